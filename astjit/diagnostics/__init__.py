@@ -1,0 +1,1 @@
+"""What astjit tells the user: codes, messages, errors and their rendering."""

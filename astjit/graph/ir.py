@@ -1,0 +1,179 @@
+"""The graph: typed values, nodes in blocks, and blocks in a tree.
+
+A graph holds the paths that recordings took. Paths part at a `Switch` and never join again, except that a `Jump` goes
+back to an enclosing `Loop`; so a value is visible in the rest of its block and in every block below it. A run that
+leaves the known paths *exits*: it undoes what it did and gives no result, and the statements run as Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from astjit.diagnostics.diagnostic import Location
+
+
+@dataclass(frozen=True)
+class Varying:
+    """A size known only at run time, which was `example` when recorded. Lowering replaces it by a `Value`."""
+
+    example: int
+
+
+@dataclass(frozen=True)
+class TensorType:
+    dtype: str  # as NumPy spells it: "float32", "bool"
+    shape: tuple[Size, ...]
+    requires_grad: bool = False
+    device: str = "cpu"  # "numpy" for an ndarray
+
+    @property
+    def example_shape(self) -> tuple[int, ...]:
+        return tuple(size if isinstance(size, int) else size.example for size in self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return all(isinstance(size, int) for size in self.shape)
+
+
+@dataclass(frozen=True)
+class ScalarType:
+    """A Python or NumPy number of exactly this class."""
+
+    kind: type
+
+
+@dataclass(eq=False)
+class Value:
+    type: TensorType | ScalarType
+    example: Any = None  # what a scalar was when recorded
+    name: str = ""  # the user's name for an input or a loop variable
+    is_weight: bool = False  # an input that is a Layer's parameter or buffer, which `freeze=True` may fold
+
+    @property
+    def tensor(self) -> TensorType:
+        assert isinstance(self.type, TensorType)
+        return self.type
+
+
+Size = int | Varying | Value
+
+
+@dataclass(eq=False)
+class Node:
+    """One call. `op` is a row of the operation table ("paddle.add") or a primitive ("add").
+
+    Arguments are constants and Values, nested in tuples, lists, dicts and slices. `result` mirrors what the call
+    returns: a Value, or tuples and lists of Values and None.
+    """
+
+    op: str
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+    target: Any = None  # what to call from Python; None for a primitive that only native code can run
+    location: Location | None = None
+    grad_enabled: bool = False
+    writes: tuple[Value, ...] = ()  # operands that the call changes in place
+
+    @property
+    def operands(self) -> list[Value]:
+        return list(values_in((self.args, self.kwargs)))
+
+    @property
+    def results(self) -> list[Value]:
+        return list(values_in(self.result))
+
+
+@dataclass(eq=False)
+class Return:
+    """The run gives `(index, *values)`. The index tells the caller which path it took."""
+
+    index: int
+    values: tuple[Value | None, ...]
+
+
+@dataclass(eq=False)
+class Switch:
+    """Go on in the arm that equals the scalar `subject`, or exit if there is none."""
+
+    subject: Value
+    arms: dict[Any, Block]
+    location: Location | None = None
+
+
+@dataclass(eq=False)
+class Loop:
+    """Bind `params` to `initial` and run `body`, which also holds whatever follows the loop."""
+
+    params: tuple[Value, ...]
+    initial: tuple[Value, ...]
+    body: Block
+    location: Location | None = None
+
+
+@dataclass(eq=False)
+class Jump:
+    """Bind the parameters of an enclosing loop to `values`, all at once, and run its body again."""
+
+    loop: Loop
+    values: tuple[Value, ...]
+
+
+End = Return | Switch | Loop | Jump
+
+
+@dataclass(eq=False)
+class Block:
+    nodes: list[Node] = field(default_factory=list)
+    end: End | None = None  # None only while the block is being built
+
+    @property
+    def children(self) -> list[Block]:
+        if isinstance(self.end, Switch):
+            return list(self.end.arms.values())
+        return [self.end.body] if isinstance(self.end, Loop) else []
+
+
+@dataclass(eq=False)
+class Graph:
+    inputs: list[Value] = field(default_factory=list)
+    body: Block = field(default_factory=Block)
+    name: str = "graph"
+
+    def blocks(self) -> Iterator[Block]:
+        """Every block, each before those below it."""
+        pending = [self.body]
+        while pending:
+            block = pending.pop()
+            yield block
+            pending.extend(reversed(block.children))
+
+    def nodes(self) -> Iterator[Node]:
+        return (node for block in self.blocks() for node in block.nodes)
+
+
+def values_in(tree: Any) -> Iterator[Value]:
+    if isinstance(tree, Value):
+        yield tree
+    elif isinstance(tree, tuple | list):
+        for item in tree:
+            yield from values_in(item)
+    elif isinstance(tree, dict):
+        yield from values_in(tuple(tree.values()))
+    elif isinstance(tree, slice):
+        yield from values_in((tree.start, tree.stop, tree.step))
+
+
+def map_values(function: Callable[[Value], Any], tree: Any) -> Any:
+    """A copy of nested arguments, with each Value replaced."""
+    if isinstance(tree, Value):
+        return function(tree)
+    if type(tree) in (tuple, list):
+        return type(tree)(map_values(function, item) for item in tree)
+    if isinstance(tree, dict):
+        return {key: map_values(function, item) for key, item in tree.items()}
+    if isinstance(tree, slice):
+        return slice(*map_values(function, (tree.start, tree.stop, tree.step)))
+    return tree

@@ -1,0 +1,83 @@
+"""The few dozen primitives that operations decompose into, and from which kernels and gradients follow.
+
+A primitive node has one result, whose type says what to compute. Tensor operands are in `args` and attributes in
+`kwargs`. Nothing is implicit: elementwise operands have the result's shape and one dtype, and axes are not negative.
+A size is an int or a scalar Value of kind int. Primitives are pure: views are values, and alias nothing.
+"""
+
+DTYPES = frozenset({"float32", "float64", "int32", "int64", "bool"})
+
+# `round` ties to even. `not` is logical on bool and bitwise on integers.
+UNARY = frozenset(
+    {"neg", "abs", "not", "floor", "ceil", "round", "trunc", "sqrt"}
+    | {"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"}
+)
+
+# `div` and `pow` take floats. `floordiv` and `mod` round towards minus infinity, and exit on an integer divisor of 0
+# or on overflow. `maximum` and `minimum` propagate NaN. Integers wrap.
+BINARY = frozenset({"add", "sub", "mul", "div", "floordiv", "mod", "pow", "maximum", "minimum", "and", "or", "xor"})
+
+COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
+
+ELEMENTWISE = (
+    UNARY
+    | BINARY
+    | COMPARISONS
+    | {
+        "select",  # (condition, if_true, if_false)
+        "cast",  # (x): as C++ converts on the host; to bool is `x != 0`
+    }
+)
+
+SOURCES = frozenset(
+    {
+        "full",  # (number or scalar Value)
+        "iota",  # (axis=): each element is its index along the axis
+        "constant",  # (ndarray)
+    }
+)
+
+MOVEMENTS = frozenset(
+    {
+        "broadcast",  # (x): same rank; axes whose size is the constant 1 grow
+        "reshape",  # (x): row-major
+        "transpose",  # (x, perm=)
+        "slice",  # (x, starts=, steps=): result[i] = x[start + i * step] on each axis; known to be in range
+        "concat",  # (*xs, axis=)
+        "gather",  # (x, index, axis=): np.take_along_axis at the index's shape; exits unless 0 <= index < size
+        "scatter_add",  # (x, index, updates, axis=): x plus the transpose of `gather`, with the same check
+    }
+)
+
+# (x, axes=): reduced axes stay, with size 1. `reduce_max` and `reduce_min` propagate NaN, and are `any` and `all` on
+# bool. `argmax` and `argmin` take one axis, give the first best int64, and exit on NaN. Only sums may be empty.
+REDUCTIONS = frozenset({"reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "argmax", "argmin"})
+
+SCANS = frozenset({"cumsum"})  # (x, axis=)
+
+# These become `library` nodes before kernels are scheduled. Images are NCHW; padding is (top, left, bottom, right).
+CONTRACTIONS = frozenset(
+    {
+        "matmul",  # (a, b): [..., M, K] by [..., K, N], with equal leading axes
+        "conv",  # (x, weight, strides=, padding=, dilations=, groups=): weight is [O, I / groups, H, W]
+        "conv_input_grad",  # (dy, weight, same attributes): also a transposed convolution
+        "conv_weight_grad",  # (x, dy, same attributes)
+        "pool",  # (x, kind="max" | "avg" | "avg_padded", window=, strides=, padding=): "avg" does not count padding
+        "pool_grad",  # (x, dy, same attributes)
+    }
+)
+
+# Scalar nodes have Python's meaning and a `target`, so either back end runs them. Native code keeps int, float and
+# bool in 64 bits, and exits where Python would raise or an int would overflow.
+SCALARS = frozenset(
+    {f"scalar.{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs")}
+    | {f"scalar.{name}" for name in (*COMPARISONS, "min", "max", "int", "float", "bool", "floor", "ceil", "sqrt")}
+    | {
+        "scalar.constant",  # (number)
+        "size",  # (x, axis)
+        "item",  # (x): the one element of x, as the Python number of its dtype
+        "expect",  # (scalar, constant): no result; exits unless they are equal
+    }
+)
+
+PRIMITIVES = ELEMENTWISE | SOURCES | MOVEMENTS | REDUCTIONS | SCANS | CONTRACTIONS | SCALARS
