@@ -1,0 +1,213 @@
+"""The stable codes, each with its reason, a snippet that draws it and a rewrite that does not.
+
+A snippet is a module that follows `PRELUDE`. Its function `step` takes a float32 tensor of three elements.
+"""
+
+from dataclasses import dataclass
+from textwrap import dedent
+
+PRELUDE = "import astjit\nimport numpy as np\nimport paddle\n\n"
+
+
+@dataclass(frozen=True)
+class Rule:
+    code: str
+    title: str
+    reason: str
+    advice: str
+    failing: str = ""  # empty where no short program shows the rule
+    rewrite: str = ""
+    static: bool = True  # `astjit check` reports the failing snippet; otherwise only a run does
+
+
+RULES: dict[str, Rule] = {}
+
+
+def _rule(code: str, title: str, reason: str, advice: str, *snippets: str, static: bool = True) -> None:
+    failing, rewrite = (dedent(snippet).lstrip("\n") for snippet in snippets or ("", ""))
+    RULES[code] = Rule(code, title, reason, advice, failing, rewrite, static)
+
+
+def _step(*statements: str, decorator: str = "astjit.compile", before: str = "") -> str:
+    body = "".join(f"    {statement}\n" for statement in statements)
+    return (f"{before}\n\n" if before else "") + f"@{decorator}\ndef step(x):\n{body}"
+
+
+_TO_STATIC = "paddle.jit.to_static(full_graph=True)"
+
+_rule(
+    "AJ001",
+    "The file cannot be read",
+    "The path is missing or not readable, or its bytes are not text in the encoding that the file declares.",
+    "save the file as UTF-8, or name its encoding on the first line, as in `# coding: gbk`",
+)
+_rule(
+    "AJ002",
+    "Syntax error",
+    "The Python that runs astjit does not accept the file, so nothing in it was checked.",
+    "fix the syntax, or run astjit under the Python version that the file is written for",
+    _step("return (x + 1"),
+    _step("return x + 1"),
+)
+_rule(
+    "AJ101",
+    "The function has no source",
+    "astjit rewrites source code. A function made by `exec` or typed at the plain prompt has none, and one whose file "
+    "was edited after the import has the wrong one. Such a function runs eagerly.",
+    "define the function in a file, and import it again after editing that file",
+    'step = astjit.compile(eval("lambda x: x + 1"))\n',
+    _step("return x + 1"),
+    static=False,
+)
+_rule(
+    "AJ102",
+    "A construct cannot be converted",
+    "`locals()`, `eval` and `exec` reach variables behind the compiler's back. A coroutine, a `class` statement and an "
+    "`import` do work that a graph cannot repeat. They run as Python.",
+    "name the variables that you need, and move classes and imports out of the function",
+    _step('return eval("x + 1")'),
+    _step("return x + 1"),
+)
+_rule(
+    "AJ201",
+    "A NumPy call runs on the host",
+    "Only NumPy calls with a provably equal graph form are lowered. Any other runs as Python between two graphs, "
+    "which cannot be fused across it.",
+    "use the Paddle function of the same meaning, or compute the array outside the compiled function",
+    _step("spread = np.percentile(x.numpy(), 50)", "return x - spread"),
+    _step("spread = paddle.sort(x)[1]", "return x - spread"),
+)
+_rule(
+    "AJ202",
+    "An array operand meets a tensor",
+    "Paddle converts an array operand by rules that differ from one operation to the next, and some operations crash "
+    "on one. The statement runs eagerly, behind the operand check, so it gives what eager Paddle gives.",
+    "convert the array with `paddle.to_tensor`, once if it is a constant",
+    _step("return x * WEIGHTS", before='WEIGHTS = np.ones(3, "float32")'),
+    _step("return x * WEIGHTS", before='WEIGHTS = paddle.to_tensor(np.ones(3, "float32"))'),
+)
+_rule(
+    "AJ203",
+    "A call is not modelled",
+    "astjit does not know what the call reads and changes: output, files, clocks, a C extension. It runs as Python on "
+    "every call, in its place among the other effects.",
+    "move the call out of the compiled function, or to its start or end",
+    _step("y = x * 2", 'print("doubled")', "return y + 1"),
+    _step("y = x * 2", "return y + 1"),
+)
+_rule(
+    "AJ204",
+    "A random draw runs on the host",
+    "A draw from `np.random` or `random` must be made afresh on every call, from the host's own stream. Draws from "
+    "Paddle's stream stay in the graph.",
+    "draw with `paddle.rand`, `paddle.randn` or `paddle.randint`, or pass the value in as an argument",
+    _step("return x * np.random.rand()"),
+    _step("return x * paddle.rand([])"),
+)
+_rule(
+    "AJ205",
+    "Python reads a tensor's values",
+    "A list or a string made from a tensor needs its values, which exist only once the graph has run. Single numbers "
+    "from `item()`, `float()`, `int()` and `bool()` stay in the graph.",
+    "keep the values in a tensor, or return the tensor and read it afterwards",
+    _step("return x * max(x.tolist())"),
+    _step("return x * x.max()"),
+)
+_rule(
+    "AJ206",
+    "Autograd needs the real tensors",
+    "`backward`, `paddle.grad`, hooks, a `PyLayer` and an optimizer step act on Paddle's own record of the "
+    "computation, so the graph before them has to finish first.",
+    "compile the function that computes the loss, and call this outside it",
+    _step("x.stop_gradient = False", "(x * x).sum().backward()", "return x.grad"),
+    _step("return (x * x).sum()"),
+)
+_rule(
+    "AJ207",
+    "A value cannot enter or leave a graph",
+    "A generator or an iterator holds a position that cannot be guarded or rebuilt. It is compiled only when it is "
+    "made and used up within one region.",
+    "pass a list or a tuple instead",
+    _step("return x * next(GAINS)", before="GAINS = (gain for gain in range(100))"),
+    _step("return x * sum(gain for gain in range(100))"),
+    static=False,
+)
+_rule(
+    "AJ208",
+    "A change of state cannot be deferred or undone",
+    "A region either runs whole or leaves no trace. A write into a NumPy array, or to other state that astjit can "
+    "neither put off nor take back, runs as Python.",
+    "build a new value instead of writing in place, or keep the state in a tensor",
+    _step("COUNTS[0] += 1", "return x + 1", before="COUNTS = np.zeros(3)"),
+    _step("COUNTS[0] += 1", "return x + 1", before="COUNTS = [0, 0, 0]"),
+)
+_rule(
+    "AJ209",
+    "The function is marked eager",
+    "`astjit.eager` keeps a function out of every graph, so the statement that calls it runs as Python.",
+    "remove `astjit.eager` from the function, or call it outside the compiled one",
+    _step("return shift(x) * 2", before="@astjit.eager\ndef shift(x):\n    return x + 1"),
+    _step("return shift(x) * 2", before="def shift(x):\n    return x + 1"),
+)
+_rule(
+    "AJ210",
+    "An operand is an array on some paths",
+    "The operand is a NumPy array after some branches and something else after others. Whenever it is the array, "
+    "the statement leaves the graph, and may give another dtype as well.",
+    "give the name one type on every path, with `paddle.to_tensor` where it is an array",
+    _step('prior = np.ones(3, "float32") if x.shape[0] < 8 else x.abs()', "return x * prior"),
+    _step("prior = paddle.ones([3]) if x.shape[0] < 8 else x.abs()", "return x * prior"),
+)
+_rule(
+    "AJ301",
+    "Too many variants",
+    "A region is compiled once for each combination of the Python values that it depends on. One of them keeps "
+    "changing, so past a limit the region runs as Python.",
+    "pass the changing value as a tensor or a number, or keep it out of the compiled function",
+    static=False,
+)
+_rule(
+    "AJ302",
+    "The source is too large or too deeply nested",
+    "The analyses and passes walk the syntax tree recursively, so its depth and size are bounded.",
+    "split the function, or name the parts of a long expression",
+)
+_rule(
+    "AJ303",
+    "Too many operations in one recording",
+    "A Python loop is unrolled while it is recorded. Past a limit, compiling the graph would cost more than it saves.",
+    "compile the body of the loop instead of the whole loop",
+    static=False,
+)
+_rule(
+    "AJ304",
+    "The Paddle version is unknown",
+    "astjit relies on private parts of Paddle, and compiles nothing under a version that it was not tested with.",
+    "install a Paddle version that astjit's requirements allow",
+    static=False,
+)
+_rule(
+    "AJ401",
+    "An array operand would crash `to_static`",
+    "In Paddle's static mode, `tensor + array` hands the array to a C++ conversion that expects a number, and the "
+    "process dies of a segmentation fault. The other arithmetic operators and the comparisons do the same.",
+    "convert the array with `paddle.to_tensor`, or use `astjit.compile`",
+    _step('return x + np.ones(3, "float32")', decorator=_TO_STATIC),
+    _step('return x + paddle.to_tensor(np.ones(3, "float32"))', decorator=_TO_STATIC),
+)
+_rule(
+    "AJ402",
+    "A random draw would be frozen by `to_static`",
+    "`paddle.jit.to_static(full_graph=True)` runs Python once, while it builds the program. A draw from `np.random` "
+    "or `random` becomes a constant, and every later call reuses it.",
+    "draw with `paddle.rand`, `paddle.randn` or `paddle.randint`, or use `astjit.compile`",
+    _step("return x * np.random.rand()", decorator=_TO_STATIC),
+    _step("return x * paddle.rand([])", decorator=_TO_STATIC),
+)
+_rule(
+    "AJ901",
+    "Internal fault",
+    "astjit itself failed. At run time the call falls back to eager, so its result is still right.",
+    "please report this, with the message and the function",
+    static=False,
+)
