@@ -1,0 +1,1 @@
+"""A fusing compiler from graphs of primitives to machine code."""

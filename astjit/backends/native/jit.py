@@ -1,0 +1,76 @@
+"""From LLVM IR text to machine code in this process.
+
+Text should hold no addresses, or the disk cache never hits: name what it calls with `define_symbol`, or pass it in.
+"""
+
+import hashlib
+from functools import cache
+
+from llvmlite import binding as llvm
+
+from astjit.backends.native import disk_cache, target
+
+
+class MachineCode:
+    """A loaded module. Its memory is released with this object, so keep it for as long as an address is in use."""
+
+    def __init__(self, text: str, cpu: target.Target | None = None) -> None:
+        cpu = cpu or target.current()
+        key = _key(text, cpu)
+        code = disk_cache.load(key)
+        if code is None:
+            code = emit_object(text, cpu)
+            disk_cache.store(key, code)
+        # An engine frees code only when it is destroyed, so each module has its own. llvmlite's memory manager keeps
+        # a module's sections together, which the small code model needs.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu), use_lmm=True)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        address: int = self._engine.get_function_address(function)
+        if not address:
+            raise KeyError(function)
+        return address
+
+
+def define_symbol(name: str, address: int) -> None:
+    """Let every later module `declare` this name. The C library and Python's API need no defining."""
+    llvm.add_symbol(name, address)
+
+
+def emit_object(text: str, cpu: target.Target) -> bytes:
+    """No optimiser runs before instruction selection, so `text` should be in SSA form and explicitly vectorised."""
+    machine = _machine(cpu)
+    # A context never forgets a constant, so each module has its own.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple = cpu.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        code: bytes = machine.emit_object(module)
+    return code
+
+
+def _key(text: str, cpu: target.Target) -> str:
+    """The text is all that astjit contributes to an object file, so it stands for astjit's version."""
+    compiler = (llvm.llvm_version_info, cpu.triple, cpu.cpu, sorted(cpu.features))
+    return hashlib.sha256(f"{compiler}{text}".encode()).hexdigest()
+
+
+def _new_machine(cpu: target.Target) -> llvm.TargetMachine:
+    _initialize()
+    features = [f"+{name}" for name in sorted(cpu.features)]
+    if cpu == target.host():  # a hypervisor may hide features that the CPU's name implies
+        features = [llvm.get_host_cpu_features().flatten()]
+    return llvm.Target.from_triple(cpu.triple).create_target_machine(
+        cpu=cpu.cpu, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+    )
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()

@@ -1,0 +1,68 @@
+"""The CPU that code is generated for: the host, or the host with features masked so that other paths can be tested."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+
+from llvmlite import binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: frozenset[str]
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def vector_bytes(self) -> int:
+        if "avx512f" in self.features:
+            return 64
+        return 32 if "avx2" in self.features else 16
+
+    @property
+    def vector_registers(self) -> int:
+        return 16 if self.is_x86 and "avx512f" not in self.features else 32
+
+    @property
+    def has_fma(self) -> bool:
+        return "fma" in self.features or not self.is_x86
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+_AVX2 = frozenset({"sse4.2", "avx", "avx2", "fma"})
+
+BASELINE = Target(_X86, "x86-64", frozenset())
+AVX2 = Target(_X86, "x86-64-v3", _AVX2)
+AVX512 = Target(_X86, "x86-64-v4", _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"})
+AARCH64 = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
+
+_overrides: list[Target] = []
+
+
+@cache
+def host() -> Target:
+    features = frozenset(name for name, enabled in llvm.get_host_cpu_features().items() if enabled)
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def current() -> Target:
+    return _overrides[-1] if _overrides else host()
+
+
+def can_run(target: Target) -> bool:
+    return target.triple.split("-")[0] == host().triple.split("-")[0] and target.features <= host().features
+
+
+@contextmanager
+def targeting(target: Target) -> Iterator[None]:
+    """Generate code for another CPU meanwhile. Whatever caches code must have `current()` in its key."""
+    _overrides.append(target)
+    try:
+        yield
+    finally:
+        _overrides.pop()
