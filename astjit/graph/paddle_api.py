@@ -55,3 +55,7 @@ def _methods_served_by_functions() -> Iterator[tuple[str, Op]]:
         namespace, _, attribute = name.partition(".")
         if namespace in owners and (method := f"{owners[namespace]}.{attribute}") not in _UNLIKE_THEIR_FUNCTIONS:
             yield method, op
+
+
+# What `paddle.set_grad_enabled` calls, without the context manager around it.
+set_grad_enabled = paddle.base.core._set_has_grad

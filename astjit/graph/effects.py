@@ -1,0 +1,117 @@
+"""What a node does besides computing its results, and which tensors may share memory."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from astjit.graph.ir import Graph, Jump, Loop, Node, ScalarType, Switch, TensorType, Value
+from astjit.graph.rewrite import is_primitive, is_tensor
+from astjit.ops import TABLE, Op
+
+SET_STOP_GRADIENT = "Tensor.set_stop_gradient"
+_UNKNOWN = Op("unknown", view=True, fallible=True)
+_CHECKED_PRIMITIVES = frozenset({"expect", "gather", "scatter_add"})
+_TOTAL_SCALARS = frozenset({"size", "scalar.constant", "scalar.bool"}) | {
+    f"scalar.{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge", "min", "max")
+}
+_TOTAL_ON_ONE_KIND = frozenset({"scalar.add", "scalar.sub", "scalar.mul", "scalar.neg", "scalar.abs"})
+
+
+def row_of(node: Node) -> Op:
+    """The row of a node that is no primitive."""
+    method_as_function = node.op.replace("Tensor.", "paddle.").replace("ndarray.", "numpy.")
+    return TABLE.get(node.op) or TABLE.get(method_as_function) or _UNKNOWN
+
+
+def is_call(node: Node) -> bool:
+    """Whether the node is a recorded call of Paddle or NumPy."""
+    return not (is_primitive(node) or node.op.startswith(("scalar.", "native")))
+
+
+def is_random(node: Node) -> bool:
+    return is_call(node) and row_of(node).random
+
+
+def is_view(node: Node) -> bool:
+    return is_call(node) and row_of(node).view
+
+
+def is_numpy(value: Value) -> bool:
+    if isinstance(value.type, ScalarType):
+        return issubclass(value.type.kind, np.generic)
+    return value.type.device == "numpy"
+
+
+def has_run_time_sizes(node: Node) -> bool:
+    """Whether the shapes in this call may differ from the recorded ones."""
+    if any(isinstance(value.type, ScalarType) or not value.type.is_static for value in node.operands):
+        return True
+    return row_of(node).sized_by_values or any(is_tensor(v) and not v.tensor.is_static for v in node.results)
+
+
+def may_fail(node: Node) -> bool:
+    """Whether eager could raise here, or the graph must exit, although the recording got through."""
+    operands = node.operands
+    if any(map(is_numpy, (*operands, *node.results))):
+        return True
+    if is_call(node):
+        tracked = any(value.tensor.requires_grad for value in node.writes)
+        return row_of(node).fallible or has_run_time_sizes(node) or (tracked and node.op != SET_STOP_GRADIENT)
+    if node.op == "native":
+        return bool(node.kwargs.get("fallible", True))
+    if node.op in ("floordiv", "mod"):
+        return not node.result.tensor.dtype.startswith("float")
+    if node.op == "item":
+        return not operands[0].tensor.is_static
+    if node.op in _TOTAL_ON_ONE_KIND:
+        return len({arg.type.kind if isinstance(arg, Value) else type(arg) for arg in node.args}) > 1  # type: ignore[union-attr]
+    return node.op in _CHECKED_PRIMITIVES or (node.op.startswith("scalar.") and node.op not in _TOTAL_SCALARS)
+
+
+def is_exhaustive(switch: Switch) -> bool:
+    return switch.subject.type == ScalarType(bool) and len(switch.arms) == 2
+
+
+class Aliases:
+    """Classes of tensors that may share memory. Inputs are in one class, since the caller may pass views."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._parent: dict[Value, Value] = {}
+        self._outside = Value(TensorType("bool", ()))
+        for value in filter(is_tensor, graph.inputs):
+            self._unite(value, self._outside)
+        for block in graph.blocks():
+            for node in block.nodes:
+                if base := self.base_of(node):
+                    for result in filter(is_tensor, node.results):
+                        self._unite(result, base)
+            if isinstance(block.end, Loop):
+                self._bind(block.end, block.end.initial)
+            elif isinstance(block.end, Jump):
+                self._bind(block.end.loop, block.end.values)
+
+    @staticmethod
+    def base_of(node: Node) -> Value | None:
+        """The operand whose memory the node's results may share."""
+        return next(filter(is_tensor, node.operands), None) if is_view(node) else None
+
+    def class_of(self, value: Value) -> Value:
+        root = value
+        while root in self._parent:
+            root = self._parent[root]
+        while value is not root:
+            self._parent[value], value = root, self._parent[value]
+        return root
+
+    def is_outside(self, value: Value) -> bool:
+        return self.class_of(value) is self.class_of(self._outside)
+
+    def _bind(self, loop: Loop, values: tuple[Value, ...]) -> None:
+        for param, value in zip(loop.params, values):
+            if is_tensor(param):
+                self._unite(param, value)
+
+    def _unite(self, first: Value, second: Value) -> None:
+        first, second = self.class_of(first), self.class_of(second)
+        if first is not second:
+            self._parent[first] = second
