@@ -1,0 +1,177 @@
+"""Wraps each Paddle callable in the checks that it needs."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
+from typing import Any
+
+from paddle import Tensor
+
+from astjit.graph.ir import Node, ScalarType
+from astjit.graph.paddle_api import operation_of
+from astjit.runtime.operands.arrays import Retry, call_with_arrays, holds_array
+from astjit.runtime.operands.integers import check_division, check_power
+from astjit.runtime.operands.refusal import Refusal
+from astjit.runtime.operands.rules import rules_of
+from astjit.runtime.operands.subscripts import check_assigned_value, check_subscript
+
+Function = Callable[..., Any]
+
+# Where the functions live that hand their arguments to kernels.
+_API_MODULES = tuple(
+    f"paddle.{module}"
+    for module in """
+        audio.functional base.dygraph.generated_tensor_methods_patch base.dygraph.math_op_patch base.libpaddle.eager.ops
+        base.libpaddle.pir.ops compat fft geometric incubate.nn.functional incubate.operators incubate.tensor
+        nn.functional signal sparse tensor vision.ops
+    """.split()
+)
+
+# These take arrays as data, and long lists that are not worth searching.
+_CONVERTERS = frozenset({"to_tensor", "tensor", "as_tensor", "asarray", "from_numpy", "assign"})
+
+_ALIASES = {"input": "x", "other": "y", "exponent": "y", "dim": "axis", "dims": "axis", "size": "shape"}
+_PLAIN_INDICES = frozenset({int, slice})
+
+
+def checked(function: Any) -> Any:
+    """`function` itself if it is no Paddle operation, or else a stand-in that refuses what would be fatal."""
+    kind = type(function)
+    if kind is MethodType:
+        if isinstance(function.__self__, Tensor):
+            return MethodType(checked(function.__func__), function.__self__)
+        return function
+    if kind is BuiltinFunctionType and isinstance(function.__self__, Tensor):
+        wrapper = _wrappers.get(getattr(Tensor, function.__name__, None))
+        return function if wrapper is None else MethodType(wrapper, function.__self__)
+    if kind is not FunctionType and kind is not BuiltinFunctionType and kind is not MethodDescriptorType:
+        return function
+    wrapper = _wrappers.get(function)
+    if wrapper is not None:
+        return wrapper
+    if not str(getattr(function, "__module__", "")).startswith(_API_MODULES) or function.__name__ in _CONVERTERS:
+        return function
+    return _wrappers.setdefault(function, _wrap(function))
+
+
+def checked_node(node: Node) -> Function:
+    """What replays a node. Its recording passed the checks, so only those are left that another run could fail."""
+    wrapper = checked(node.target)
+    if wrapper is node.target:
+        return wrapper
+    types = [operand.type for operand in node.operands]
+    if node.op.startswith("operator."):
+        return wrapper if _operator_may_fail(node) else node.target
+    has_array = holds_array((node.args, *node.kwargs.values()))
+    has_array |= any(not isinstance(each, ScalarType) and each.device == "numpy" for each in types)
+    form_varies = any(isinstance(each, ScalarType) or not each.is_static for each in types)
+    may_fail = has_array or any(rule.reads_values or form_varies for rule in rules_of(node.target))
+    return wrapper if may_fail else node.target
+
+
+def _operator_may_fail(node: Node) -> bool:
+    tensors = [operand.type for operand in node.operands if not isinstance(operand.type, ScalarType)]
+    if node.op in ("operator.getitem", "operator.setitem"):
+        has_index_array = any(each.dtype.startswith("int") for each in tensors[1:])
+        return has_index_array or not all(each.is_static for each in tensors) or len(tensors) < len(node.operands)
+    return all(each.dtype.startswith("int") for each in tensors)
+
+
+def _wrap(function: Function) -> Function:
+    row = operation_of(function)
+    name = row.name if row else function.__name__
+    rules = [rule.check for rule in rules_of(function)]
+    names, defaults = _parameters(function)
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if rules:
+            call = defaults | dict(zip(names, args))
+            for keyword, value in kwargs.items():
+                call[keyword if keyword in names else _ALIASES.get(keyword, keyword)] = value
+            for rule in rules:
+                _enforce(name, rule, call)
+        if not holds_array(args) and not (kwargs and holds_array(kwargs.values())):
+            return function(*args, **kwargs)
+        try:
+            return call_with_arrays(function, names, args, kwargs)
+        except Refusal as refusal:
+            raise refusal.as_error(name) from None
+        except Retry as retry:
+            args, kwargs = retry.args
+        return wrapper(*args, **kwargs)
+
+    return wrapper
+
+
+def _parameters(function: Function) -> tuple[Sequence[str], dict[str, Any]]:
+    """The names of the positional parameters, and the defaults."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # a C function
+        return (), {}
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
+    return names, {each.name: each.default for each in parameters if each.default is not each.empty}
+
+
+def _enforce(name: str, check: Function, *operands: Any) -> None:
+    try:
+        check(*operands)
+    except Refusal as refusal:
+        raise refusal.as_error(name) from None
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
+        pass  # arguments too malformed to check are Paddle's to reject, in its own words
+
+
+def _arithmetic(function: Function, symbol: str, check: Function, reflected: bool = False) -> Function:
+    def wrapper(left: Any, right: Any) -> Any:
+        if isinstance(left, Tensor) or isinstance(right, Tensor):
+            _enforce(f"`{symbol}`", check, *((right, left) if reflected else (left, right)))
+        return function(left, right)
+
+    return functools.update_wrapper(wrapper, function)
+
+
+@functools.wraps(pow)
+def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
+    if isinstance(base, Tensor):
+        _enforce("pow", check_power, base, exp)
+    return pow(base, exp, mod)
+
+
+@functools.wraps(operator.getitem)
+def _getitem(container: Any, index: Any) -> Any:
+    if isinstance(container, Tensor) and type(index) not in _PLAIN_INDICES:
+        _enforce("a subscript", check_subscript, container, index)
+    return container[index]
+
+
+@functools.wraps(operator.setitem)
+def _setitem(container: Any, index: Any, value: Any) -> None:
+    if isinstance(container, Tensor):
+        _enforce("a subscript", check_subscript, container, index)
+        _enforce("a subscript", check_assigned_value, container, index, value)
+    container[index] = value
+
+
+_wrappers: dict[Any, Function] = {
+    pow: _pow,
+    operator.getitem: _getitem,
+    operator.setitem: _setitem,
+    Tensor.__getitem__: _getitem,
+    Tensor.__setitem__: _setitem,
+}
+
+
+def _wrap_operator(name: str, symbol: str, check: Function) -> None:
+    for function in (getattr(operator, name), getattr(operator, f"i{name}"), getattr(Tensor, f"__{name}__")):
+        _wrappers[function] = _arithmetic(function, symbol, check)
+    reflection = getattr(Tensor, f"__r{name}__")
+    _wrappers[reflection] = _arithmetic(reflection, symbol, check, reflected=True)
+
+
+_wrap_operator("floordiv", "//", check_division)
+_wrap_operator("mod", "%", check_division)
+_wrap_operator("pow", "**", check_power)
