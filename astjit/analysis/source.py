@@ -1,0 +1,184 @@
+"""Finding a live function's source, and compiling a changed tree in its place.
+
+Source is trusted only if compiling it gives the live code again, so a file edited after import is never mistaken for
+what runs. Both compilations put the function in a *scaffold*: its enclosing classes and functions, emptied. That gives
+it the same qualified name, private names and free variables as the original.
+"""
+
+import __future__
+
+import ast
+import contextlib
+import copy
+import functools
+import inspect
+import linecache
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+import gast
+
+Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
+
+
+@dataclass(frozen=True)
+class FunctionSource:
+    definition: ast.FunctionDef  # bare: no decorators, defaults or annotations
+    enclosing: tuple[Scope, ...]
+    imported: tuple[str, ...]  # CPython compiles `name.method()` differently when the module imports `name`
+    path: str
+    free: tuple[str, ...]
+    flags: int
+
+    @property
+    def class_name(self) -> str:
+        """The class that mangles this function's private names."""
+        return next((scope.name for scope in reversed(self.enclosing) if isinstance(scope, ast.ClassDef)), "")
+
+    def tree(self) -> gast.FunctionDef:
+        """A new tree, which the caller may change."""
+        return gast.ast_to_gast(self.definition)
+
+    def compile(self, definition: ast.FunctionDef) -> CodeType:
+        """The code of `definition`, as if it stood where the function does."""
+        imports = [ast.Import([ast.alias(name)]) for name in self.imported]
+        module = ast.Module([*map(ast.fix_missing_locations, imports), self._scaffold(definition)], [])
+        with _no_syntax_warnings():
+            code = compile(module, self.path, "exec", self.flags, dont_inherit=True)
+        for name in [*map(_name_of, self.enclosing), definition.name]:
+            code = _nested(_nested(code, f"<generic parameters of {name}>") or code, name)  # type: ignore[assignment]
+        return code
+
+    def _scaffold(self, statement: ast.stmt) -> ast.stmt:
+        free = [name for name in self.free if name != "__class__" or not self.class_name]
+        for scope in reversed(self.enclosing):
+            if isinstance(scope, ast.ClassDef):
+                statement = _replace(scope, bases=[], keywords=[], body=[statement], decorator_list=[])
+            else:
+                parameters = [ast.copy_location(ast.arg(name), scope) for name in free]
+                statement = _replace(
+                    _bare(scope), args=ast.arguments([], parameters, None, [], [], None, []), body=[statement]
+                )
+                free = []
+        return statement
+
+
+def find_source(code: CodeType, module_globals: dict[str, Any] | None = None) -> FunctionSource | None:
+    for _ in range(2):
+        text = "".join(linecache.getlines(code.co_filename, module_globals))
+        for source in _candidates(code, text):
+            with contextlib.suppress(SyntaxError):
+                if _fingerprint(source.compile(source.definition)) == _fingerprint(code):
+                    return source
+        linecache.checkcache(code.co_filename)  # the cached text may be older than a reloaded module
+    return None
+
+
+def _candidates(code: CodeType, text: str) -> Iterator[FunctionSource]:
+    functions, imported = _index(text)
+    used = tuple(sorted(imported.intersection(_names(code))))
+    flags = code.co_flags & __future__.annotations.compiler_flag
+    for node, enclosing in functions.get((code.co_firstlineno, code.co_name), ()):
+        # An interactive shell compiles each statement apart from the imports above it.
+        for imports in dict.fromkeys([used, ()]):
+            yield FunctionSource(_bare(node), enclosing, imports, code.co_filename, code.co_freevars, flags)
+
+
+@functools.lru_cache(maxsize=32)
+def _index(text: str) -> tuple[dict[tuple[int, str], list[tuple[Any, tuple[Scope, ...]]]], set[str]]:
+    """A module's functions by first line and name, and the names that it imports."""
+    functions, imported = defaultdict(list), set()
+    try:
+        with _no_syntax_warnings():
+            pending: list[tuple[ast.AST, tuple[Scope, ...]]] = [(ast.parse(text), ())]
+    except (SyntaxError, ValueError):
+        return {}, set()
+    while pending:
+        node, enclosing = pending.pop()
+        if isinstance(node, ast.alias) and not enclosing:
+            imported.add(node.asname or node.name.partition(".")[0])
+        if isinstance(node, ast.FunctionDef | ast.Lambda):
+            functions[_first_line(node), _name_of(node)].append((node, enclosing))
+        if isinstance(node, Scope):
+            for child in ast.iter_child_nodes(node):
+                inside = isinstance(child, ast.stmt) or child is node.body
+                pending.append((child, (*enclosing, node) if inside else enclosing))
+        else:
+            pending += [(child, enclosing) for child in ast.iter_child_nodes(node)]
+    return functions, imported
+
+
+def _bare(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> ast.FunctionDef:
+    """The function without what its enclosing scope evaluates. A lambda becomes a `def`."""
+
+    def parameter(original: ast.arg | None) -> Any:
+        return original and _replace(original, annotation=None)
+
+    old = node.args
+    arguments = ast.arguments(
+        [parameter(arg) for arg in old.posonlyargs],
+        [parameter(arg) for arg in old.args],
+        parameter(old.vararg),
+        [parameter(arg) for arg in old.kwonlyargs],
+        [None] * len(old.kwonlyargs),
+        parameter(old.kwarg),
+        [],
+    )
+    body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
+    blank: Any = ast.parse("def blank(): pass").body[0]
+    fields = {"name": _name_of(node), "args": arguments, "body": body, "type_params": getattr(node, "type_params", [])}
+    return _replace(ast.copy_location(blank, node), **fields, lineno=_first_line(node))
+
+
+def _replace(node: Any, **fields: Any) -> Any:
+    changed = copy.copy(node)
+    vars(changed).update(fields)
+    return changed
+
+
+def _name_of(scope: Scope) -> str:
+    return "<lambda>" if isinstance(scope, ast.Lambda) else scope.name
+
+
+def _first_line(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> int:
+    return min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+
+
+def _nested(code: CodeType, name: str) -> CodeType | None:
+    return next((inner for inner in code.co_consts if isinstance(inner, CodeType) and inner.co_name == name), None)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from (*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_cellvars)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names(inner)
+
+
+def _fingerprint(value: Any) -> Any:
+    """What decides a code object's behaviour, without its positions."""
+    if isinstance(value, CodeType):
+        signature = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
+        names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
+        return value.co_code, signature, names, value.co_flags & ~inspect.CO_NESTED, _fingerprint(value.co_consts)
+    if isinstance(value, tuple | frozenset):
+        return type(value)(map(_fingerprint, value))
+    return type(value), value if isinstance(value, int) else repr(value)
+
+
+@contextlib.contextmanager
+def _no_syntax_warnings() -> Iterator[None]:
+    """The user saw these on import. `catch_warnings` would also make every once-only warning show again."""
+    filters: Any = warnings.filters
+    entries = [("ignore", None, category, None, 0) for category in (SyntaxWarning, DeprecationWarning)]
+    filters[:0] = entries
+    try:
+        yield
+    finally:
+        for entry in entries:
+            with contextlib.suppress(ValueError):
+                filters.remove(entry)

@@ -1,0 +1,90 @@
+"""What every pass shares: the facts about the function, and a walk that knows where it is."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import gast
+
+from astjit.analysis.cfg import ControlFlow
+from astjit.analysis.liveness import Liveness
+from astjit.analysis.scopes import Scope
+from astjit.transformers.syntax import is_generated
+
+
+@dataclass(frozen=True)
+class RegionPlan:
+    """What the run time needs to know of a region. Names are as frames store them."""
+
+    lines: range
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    shares_cells: bool  # whether a closure over the frame's cells follows the inputs
+    bound_at: tuple[tuple[int, ...], ...]  # for each output, the lines that bind it
+
+
+@dataclass
+class Facts:
+    """Found once, on the user's tree. Passes keep the statements and calls that these are keyed by."""
+
+    scope: Scope
+    flow: ControlFlow
+    liveness: Liveness
+    class_name: str
+    eager_lines: Collection[int]
+    numpy_calls: Collection[gast.Call]
+    inline: bool  # the whole body is recorded into its caller's region
+    regions: list[RegionPlan] = field(default_factory=list)
+    recordings: set[gast.With] = field(default_factory=set)  # the blocks that hold the regions' statements
+
+
+class Transformer(gast.NodeTransformer):
+    """A pass over one function. Nested functions are left alone: they are rewritten when they are called."""
+
+    name: ClassVar[str]
+    reaches_eager_statements: ClassVar[bool] = False
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        self.recorded = facts.inline
+
+    def run(self, function: gast.FunctionDef) -> None:
+        self.rewrite_fields(function, "body")
+
+    def visit(self, node: gast.AST) -> Any:
+        if node in self.facts.recordings:
+            self.recorded = True
+            self.rewrite_fields(node, "body")
+            self.recorded = False
+            return node
+        if is_generated(node) or not (self.recorded or self.reaches_eager_statements):
+            return self.generic_visit(node)
+        return super().visit(node)
+
+    def generic_visit(self, node: gast.AST) -> gast.AST:
+        if isinstance(node, gast.FunctionDef | gast.AsyncFunctionDef | gast.Lambda):
+            self.rewrite_fields(node.args, "defaults", "kw_defaults")
+            self.rewrite_fields(node, "decorator_list")
+        elif isinstance(node, gast.AnnAssign):
+            self.rewrite_fields(node, "target", "value")
+        elif isinstance(node, gast.match_case):
+            self.rewrite_fields(node, "guard", "body")
+        elif not (isinstance(node, gast.ClassDef | gast.TypeAlias) or is_asynchronous(node)):
+            self.rewrite_fields(node, *node._fields)
+        return node
+
+    def rewrite_fields(self, node: gast.AST, *fields: str) -> None:
+        for label in fields:
+            value = getattr(node, label, None)
+            if isinstance(value, gast.AST):
+                setattr(node, label, self.visit(value))
+            elif isinstance(value, list):
+                results = [self.visit(item) if isinstance(item, gast.AST) else item for item in value]
+                value[:] = [item for result in results for item in (result if type(result) is list else [result])]
+
+
+def is_asynchronous(node: gast.AST) -> bool:
+    """An asynchronous generator expression, the one piece of async code that a plain function can hold."""
+    return isinstance(node, gast.GeneratorExp) and any(
+        isinstance(part, gast.Await) or getattr(part, "is_async", False) for part in gast.walk(node)
+    )

@@ -1,0 +1,55 @@
+"""The passes for calls."""
+
+import gast
+
+from astjit.transformers.base import Transformer
+from astjit.transformers.syntax import hook, is_hook
+
+
+class NumPyCalls(Transformer):
+    """A call that inference traces to NumPy goes straight to the NumPy rows of the operation table.
+
+    With a row it is a node of the graph; without one it is host work, reported in NumPy's terms.
+
+    >>> show(NumPyCalls, "y = np.sqrt(n)", numpy=True)
+    y = rt.numpy(np.sqrt)(n)
+    """
+
+    name = "numpy"
+
+    def visit_Call(self, node: gast.Call) -> gast.AST:
+        self.generic_visit(node)
+        if node in self.facts.numpy_calls:
+            node.func = hook("numpy", node.func, at=node.func)
+        return node
+
+
+class Calls(Transformer):
+    """The run time chooses what to call, and the user's own frame calls it, so `super()` and tracebacks stay right.
+
+    In a region that is a node, a model, or the callee's rewritten body. In an eager statement it is the callee
+    compiled in its turn, or a Paddle function behind the operand check.
+
+    >>> show(Calls, "y = head(x, scale=2)")
+    y = rt.callee(head)(x, scale=2)
+    """
+
+    name = "calls"
+    reaches_eager_statements = True
+
+    def visit_Call(self, node: gast.Call) -> gast.AST:
+        self.generic_visit(node)
+        if isinstance(node.func, gast.Attribute) and node.func.end_lineno != node.lineno:
+            # CPython reports a chained method call at the method's name.
+            node.lineno = node.func.end_lineno
+            node.col_offset = max(node.func.end_col_offset - len(node.func.attr), 0)
+        if not is_hook(node.func, "numpy"):
+            node.func = hook("callee", node.func, at=node)
+        return node
+
+    def visit_FunctionDef(self, node: gast.AST) -> gast.AST:
+        self.generic_visit(node)
+        node.decorator_list = [hook("callee", decorator, at=decorator) for decorator in node.decorator_list]
+        return node
+
+    visit_AsyncFunctionDef = visit_FunctionDef

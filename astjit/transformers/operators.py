@@ -1,0 +1,152 @@
+"""The passes for operators and subscripts."""
+
+from typing import Any
+
+import gast
+
+from astjit.transformers.base import Transformer
+from astjit.transformers.syntax import hook, name, place
+
+HOOKS = {
+    gast.Add: "add",
+    gast.Sub: "sub",
+    gast.Mult: "mul",
+    gast.Div: "truediv",
+    gast.FloorDiv: "floordiv",
+    gast.Mod: "mod",
+    gast.Pow: "pow",
+    gast.MatMult: "matmul",
+    gast.LShift: "lshift",
+    gast.RShift: "rshift",
+    gast.BitAnd: "and_",
+    gast.BitOr: "or_",
+    gast.BitXor: "xor",
+    gast.USub: "neg",
+    gast.UAdd: "pos",
+    gast.Invert: "invert",
+    gast.Eq: "eq",
+    gast.NotEq: "ne",
+    gast.Lt: "lt",
+    gast.LtE: "le",
+    gast.Gt: "gt",
+    gast.GtE: "ge",
+    gast.Is: "is_",
+    gast.IsNot: "is_not",
+    gast.In: "in_",
+    gast.NotIn: "not_in",
+}
+
+# On integer tensors these can kill or hang the process, so even an eager statement has them checked.
+_DANGEROUS = (gast.FloorDiv, gast.Mod, gast.Pow)
+
+
+class Subscripts(Transformer):
+    """Items are read, written and deleted through a view of their container, which also checks a tensor's indices.
+
+    >>> show(Subscripts, "y[0, 1:] = x[picks]")
+    rt.items(y)[0, 1:] = rt.items(x)[picks]
+    """
+
+    name = "subscripts"
+    reaches_eager_statements = True
+
+    def visit_Subscript(self, node: gast.Subscript) -> gast.AST:
+        self.generic_visit(node)
+        node.value = hook("items", node.value, at=node)
+        return node
+
+
+class Operators(Transformer):
+    """Each operator becomes a call, so that the recorder sees both operands before Paddle does.
+
+    So does any other use that looks inside a value: formatting it, or hashing it as a key.
+
+    >>> show(Operators, "y = -x * 2 + 1\\ny += b\\nok = 0 < n <= 9")
+    y = rt.add(rt.mul(rt.neg(x), 2), 1)
+    y = rt.iadd(y, b)
+    ok = rt.chosen(rt.link(0) < rt.link(n) <= rt.link(9))
+    """
+
+    name = "operators"
+    reaches_eager_statements = True
+
+    def wants(self, op: gast.AST) -> bool:
+        return self.recorded or isinstance(op, _DANGEROUS)
+
+    def visit_BinOp(self, node: gast.BinOp) -> gast.AST:
+        self.generic_visit(node)
+        if not self.wants(node.op) or _is_literal(node):
+            return node
+        return hook(HOOKS[type(node.op)], node.left, node.right, at=node)
+
+    def visit_UnaryOp(self, node: gast.UnaryOp) -> gast.AST:
+        self.generic_visit(node)
+        if not self.recorded or isinstance(node.op, gast.Not) or _is_literal(node):
+            return node
+        return hook(HOOKS[type(node.op)], node.operand, at=node)
+
+    def visit_AugAssign(self, node: gast.AugAssign) -> gast.AST:
+        self.generic_visit(node)
+        if not self.wants(node.op):
+            return node
+        if not isinstance(node.target, gast.Name):
+            node.target.value = hook("updating", node.target.value, at=node)
+            return node
+        value = hook("i" + HOOKS[type(node.op)].rstrip("_"), name(node.target.id, node.target), node.value, at=node)
+        return place(gast.Assign([node.target], value, None), node)
+
+    def visit_Compare(self, node: gast.Compare) -> gast.AST:
+        self.generic_visit(node)
+        operands = [node.left, *node.comparators]
+        is_identity = any(isinstance(op, gast.Is | gast.IsNot) for op in node.ops)
+        if not self.recorded or (is_identity and any(map(_is_settled_by_type, operands)) and len(operands) == 2):
+            return node
+        if len(operands) == 2:
+            return hook(HOOKS[type(node.ops[0])], *operands, at=node)
+        if is_identity:
+            node.left = hook("unconverted", "a chain of comparisons with `is`", node.left, at=node)
+            return node
+        node.left, *node.comparators = (hook("link", operand, at=operand) for operand in operands)
+        return hook("chosen", node, at=node)
+
+    def visit_FormattedValue(self, node: gast.FormattedValue) -> gast.AST:
+        self.generic_visit(node)
+        node.value = hook("formatted", node.value, at=node.value) if self.recorded else node.value
+        return node
+
+    def visit_Dict(self, node: gast.Dict) -> gast.AST:
+        self.generic_visit(node)
+        node.keys = [self.key(key) for key in node.keys]
+        return node
+
+    def visit_Set(self, node: gast.Set) -> gast.AST:
+        self.generic_visit(node)
+        node.elts = [self.key(key) for key in node.elts]
+        return node
+
+    def visit_DictComp(self, node: gast.DictComp) -> gast.AST:
+        node.key = self.key(self.generic_visit(node).key)
+        return node
+
+    def visit_SetComp(self, node: gast.SetComp) -> gast.AST:
+        node.elt = self.key(self.generic_visit(node).elt)
+        return node
+
+    def key(self, node: Any) -> Any:
+        if not self.recorded or node is None or _is_literal(node):
+            return node
+        if isinstance(node, gast.Starred):
+            node.value = hook("keys", node.value, at=node)
+            return node
+        return hook("key", node, at=node)
+
+
+def _is_literal(node: gast.AST) -> bool:
+    if isinstance(node, gast.BinOp):
+        return _is_literal(node.left) and _is_literal(node.right)
+    return _is_literal(node.operand) if isinstance(node, gast.UnaryOp) else isinstance(node, gast.Constant)
+
+
+def _is_settled_by_type(node: gast.AST) -> bool:
+    """Whether the guards on any value already tell if it is this one."""
+    return isinstance(node, gast.Constant) or (isinstance(node, gast.Attribute) and node.attr == "UNBOUND")

@@ -1,0 +1,109 @@
+"""The passes in their order, and the limits on what they take."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import gast
+
+from astjit.analysis.cfg import control_flow
+from astjit.analysis.liveness import Liveness
+from astjit.analysis.scopes import scope_of, walk_scope
+from astjit.transformers.base import Facts, RegionPlan, Transformer
+from astjit.transformers.branches import BooleanOperators, Branches
+from astjit.transformers.calls import Calls, NumPyCalls
+from astjit.transformers.generators import Generators
+from astjit.transformers.loops import Iteration, Loops
+from astjit.transformers.operators import Operators, Subscripts
+from astjit.transformers.partition import Partition
+from astjit.transformers.state import Attributes, NonLocalState
+
+PASSES: tuple[type[Transformer], ...] = (
+    Partition,
+    NonLocalState,
+    Branches,
+    BooleanOperators,
+    Loops,
+    Iteration,
+    Generators,
+    NumPyCalls,
+    Calls,
+    Attributes,
+    Subscripts,
+    Operators,
+)
+
+MAX_NODES = 200_000
+MAX_DEPTH = 100
+
+_FRAME_READERS = frozenset({"locals", "vars", "dir", "eval", "exec", "breakpoint"})
+
+
+class Unconvertible(Exception):
+    """The function runs as it was written."""
+
+    def __init__(self, code: str, message: str, line: int) -> None:
+        super().__init__(message)
+        self.code = code
+        self.line = line
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    tree: gast.FunctionDef
+    regions: list[RegionPlan]
+
+
+def rewrite(
+    function: gast.FunctionDef,
+    *,
+    eager_lines: Collection[int] = (),
+    numpy_calls: Collection[gast.Call] = (),
+    free: Collection[str] = (),
+    class_name: str = "",
+    inline: bool = False,
+    until: str | None = None,
+) -> Rewritten:
+    """Rewrite the tree in place: into regions and eager statements, or, if `inline`, for its caller's recording."""
+    facts = analyse(function, eager_lines, numpy_calls, free, class_name, inline)
+    for transformer in PASSES:
+        transformer(facts).run(function)
+        if transformer.name == until:
+            break
+    return Rewritten(function, facts.regions)
+
+
+def analyse(
+    function: gast.FunctionDef,
+    eager_lines: Collection[int],
+    numpy_calls: Collection[gast.Call],
+    free: Collection[str],
+    class_name: str,
+    inline: bool,
+) -> Facts:
+    if isinstance(function, gast.AsyncFunctionDef):
+        raise Unconvertible("AJ102", "a coroutine runs as it was written", function.lineno)
+    _check_size(function)
+    if not inline:
+        _check_frame_is_private(function)
+    scope, flow = scope_of(function, free), control_flow(function)
+    return Facts(scope, flow, Liveness(flow, scope), class_name, eager_lines, numpy_calls, inline)
+
+
+def _check_size(function: gast.FunctionDef) -> None:
+    level, count = [function], 0
+    for _ in range(MAX_DEPTH):
+        level = [child for node in level for child in gast.iter_child_nodes(node)]
+        count += len(level)
+        if count > MAX_NODES:
+            raise Unconvertible("AJ302", f"the function has over {MAX_NODES:,} syntax nodes", function.lineno)
+    if level:
+        raise Unconvertible("AJ302", f"the function is nested over {MAX_DEPTH} levels deep", function.lineno)
+
+
+def _check_frame_is_private(function: gast.FunctionDef) -> None:
+    """A replayed region binds only the names that the source goes on to read."""
+    for node in walk_scope(function.body):
+        if isinstance(node, gast.Call) and getattr(node.func, "id", None) in _FRAME_READERS:
+            given_namespace = len(node.args) > (node.func.id in ("eval", "exec"))
+            if not given_namespace:
+                raise Unconvertible("AJ102", f"`{node.func.id}` can read any local variable", node.lineno)

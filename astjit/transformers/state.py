@@ -1,0 +1,72 @@
+"""The passes for state that outlives the call: globals, imports and attributes."""
+
+import gast
+
+from astjit.analysis.scopes import mangle, names_in
+from astjit.transformers.base import Transformer
+from astjit.transformers.syntax import hook, name, statement, template
+
+
+class NonLocalState(Transformer):
+    """Recorded code first says which globals it reads and writes, so that they are guarded before they are used.
+
+    What is written is compared at the region's end, so every form of binding is covered. Closure variables are
+    found the same way, from the function that is called.
+
+    >>> show(NonLocalState, "global calls\\ncalls += 1\\ny = x * GAIN")
+    rt.reads('GAIN', 'calls')
+    rt.writes('calls')
+    global calls
+    calls += 1
+    y = x * GAIN
+    """
+
+    name = "state"
+
+    def run(self, function: gast.FunctionDef) -> None:
+        super().run(function)
+        for block in [function] if self.facts.inline else self.facts.recordings:
+            used, at = names_in(block.body), block.body[0]
+            for kind, found in (("writes", used.written), ("reads", used.read | used.written)):
+                stored = [mangle(n, self.facts.class_name) for n in sorted(found) if self.is_global(n)]
+                if stored:
+                    block.body.insert(0, statement(hook(kind, *stored, at=at)))
+
+    def is_global(self, identifier: str) -> bool:
+        return self.facts.scope.is_global(identifier) and not identifier.startswith("$") and identifier != "__class__"
+
+    def visit_ImportFrom(self, node: gast.ImportFrom) -> list[gast.AST]:
+        """An import reads attributes of a module, which may be patched later."""
+        result = [node]
+        for alias in node.names:
+            value = hook("imported", "." * node.level + (node.module or ""), alias.name, at=node)
+            result += template(
+                "target = value", node, target=name(alias.asname or alias.name, node, gast.Store), value=value
+            )
+        return result
+
+    def visit_ClassDef(self, node: gast.ClassDef) -> list[gast.AST]:
+        return [statement(hook("unconverted", "a class statement", at=node)), node]
+
+
+class Attributes(Transformer):
+    """Attributes are read, written and deleted through a view of their owner, which guards reads and logs writes.
+
+    Python's own syntax stays, and with it the order of evaluation and the mangling of private names.
+
+    >>> show(Attributes, "self.last = self.head.weight")
+    rt.attributes(self).last = rt.attributes(rt.attributes(self).head).weight
+    """
+
+    name = "attributes"
+
+    def visit_Attribute(self, node: gast.Attribute) -> gast.AST:
+        node.value = hook("attributes", self.visit(node.value), at=node)
+        return node
+
+    def visit_With(self, node: gast.With) -> gast.With:
+        """`with` looks up two attributes and calls them."""
+        self.generic_visit(node)
+        for item in node.items:
+            item.context_expr = hook("context", item.context_expr, at=item.context_expr)
+        return node
