@@ -1,0 +1,99 @@
+"""The pass that replaces contractions by calls of routines."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from astjit.backends.native import target
+from astjit.backends.native.abi import Routine
+from astjit.backends.native.library import canonical, epilogue
+from astjit.backends.native.library.calls import Call, Planner
+from astjit.backends.native.library.code import FLOATS
+from astjit.backends.native.library.editor import VIEWS, Editor
+from astjit.backends.native.library.fusion import Fusion, fuse
+from astjit.backends.native.library.views import Monomial, View
+from astjit.graph.ir import Graph, Node, Value, values_in
+from astjit.graph.rewrite import copy_graph, end_operands
+from astjit.ops.primitives import CONTRACTIONS
+
+_ABSORBED = VIEWS | epilogue.OPERATIONS | {"full"}
+
+
+def supports(node: Node) -> bool:
+    """Any float32 or float64 contraction whose window, padding and weight's shape are known when it is compiled."""
+    if node.op not in CONTRACTIONS or node.result.tensor.dtype not in FLOATS or any(values_in(node.kwargs)):
+        return False
+    return not node.op.startswith("conv") or canonical.weight_of(node).tensor.is_static
+
+
+def select_routines(graph: Graph, frozen: Mapping[Value, Any] | None = None) -> Graph:
+    """A copy of `graph` with "library" nodes for what `supports` accepts. Tensors in `frozen` are read only now."""
+    graph = copy_graph(graph)
+    if not any(map(supports, graph.nodes())):
+        return graph
+    editor = Editor(graph)
+    for nodes in editor.stretches():
+        nodes[:] = [new for node in nodes for new in (canonical.rewrite(editor, node) if supports(node) else [node])]
+
+    editor = Editor(graph)
+    planner = Planner(editor, frozen or {})
+    uses = _count_uses(graph)
+    for nodes in editor.stretches():
+        replacements: dict[Node, list[Node]] = {}
+        for position, node in enumerate(nodes):
+            if not supports(node):
+                continue
+            call = planner.plan(node)
+            later = (nodes[index] for index in range(position + 1, len(nodes)) if nodes[index] not in replacements)
+            fusion = (
+                fuse(editor, node, call.axes, later, uses) if call.axes else Fusion(epilogue.Epilogue(), [], [node])
+            )
+            _add_call(editor, call, fusion)
+            # An operand may be a view of a later contraction's result, which then has to stay in memory.
+            uses.update(view.base for view in fusion.operands)
+            replacements |= {fused: [] for fused in fusion.nodes}
+            replacements[fusion.nodes[-1]] = editor.take(fusion.nodes[-1])
+        nodes[:] = [new for node in nodes for new in replacements.get(node, [node])]
+    _remove_absorbed(graph)
+    return graph
+
+
+def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
+    result = fusion.nodes[-1].result
+    finish = epilogue.load(target.current(), result.tensor.dtype, fusion.epilogue)
+    context = np.array([finish.address("finish"), *(array.ctypes.data for array in call.data)], np.uintp)
+    name = "+".join([call.name, *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
+    routine = Routine(name, call.code.address("routine"), context.ctypes.data, (call.code, finish, call.data, context))
+
+    sizes = list(call.sizes)
+    for view in [*fusion.operands, View.dense(result, call.axes)] if call.axes else []:
+        sizes += [view.offset, *view.strides[:-1]]
+    numbers = tuple(_number(editor, size) for size in sizes)
+    buffers = (*call.buffers, *(view.base for view in fusion.operands))
+    editor.append(Node("library", buffers, {"sizes": numbers}, result, routine))
+
+
+def _number(editor: Editor, size: int | Monomial | tuple[Monomial, ...]) -> int | Value:
+    if isinstance(size, tuple):
+        return editor.total(size)
+    return editor.size(size) if isinstance(size, Monomial) else size
+
+
+def _count_uses(graph: Graph) -> Counter[Value]:
+    uses = Counter(value for node in graph.nodes() for value in node.operands)
+    uses.update(value for block in graph.blocks() for value in end_operands(block.end))
+    return uses
+
+
+def _remove_absorbed(graph: Graph) -> None:
+    uses = _count_uses(graph)
+    for block in reversed(list(graph.blocks())):
+        kept = []
+        for node in reversed(block.nodes):
+            if node.op in _ABSORBED and not uses[node.result]:
+                uses.subtract(node.operands)
+            else:
+                kept.append(node)
+        block.nodes = kept[::-1]

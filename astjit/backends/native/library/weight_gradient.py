@@ -1,0 +1,126 @@
+"""The gradient of a convolution's weights: for each tap, the staged source times the result's gradient.
+
+A task owns a part of the weights and passes over the whole batch, so sums do not depend on the number of threads.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+
+from astjit.backends.native import jit, target
+from astjit.backends.native.library import tiles
+from astjit.backends.native.library.code import Code, Term, ceil_div, round_up
+from astjit.backends.native.library.tiles import Strip
+from astjit.backends.native.library.windows import Across, Blocks, Slide
+
+_BLOCK_ROWS = 128
+_BLOCK_TAPS = 576  # over all of a block's channels
+_TAPS_AT_ONCE = 9
+
+
+@cache
+def load(cpu: target.Target, dtype: str, across: Across, is_depthwise: bool) -> jit.MachineCode:
+    code = Code(dtype)
+    with code.routine() as (context, buffers, sizes):
+        slide = Slide(*(sizes[index] for index in range(len(Slide._fields))))
+        size = slide.groups * slide.rows * slide.channels * slide.tap_count
+        code.return_if(size.compare("eq", 0))
+        workers = code.thread_count(size * slide.images * slide.result_height * slide.result_width)
+        emit = _emit_depthwise if is_depthwise else _emit_dense
+        emit(code, slide, across, context, workers, *(buffers[index] for index in range(3)))
+    return code.load()
+
+
+def _emit_dense(
+    code: Code, slide: Slide, across: Across, context: Term, workers: Term, x: Term, dy: Term, result: Term
+) -> None:
+    """Strips run over channels, their depth over a block's positions, and their columns over the rows of `dy`."""
+    panel = tiles.panel_width(code)
+    block_channels = code.even_part(ceil_div(slide.channels, workers), _BLOCK_TAPS // slide.tap_count)
+    block_rows = code.even_part(slide.rows, _BLOCK_ROWS, panel)
+    blocks = Blocks(code, slide, across, context, block_channels + block_rows)
+    positions = round_up(blocks.lines * blocks.columns, 8)
+    pitch = block_rows + code.lanes
+    sums_size = block_channels * slide.tap_count * pitch
+    grid = [slide.groups, ceil_div(slide.rows, block_rows), ceil_div(slide.channels, block_channels)]
+    scratch = positions * (16 // code.itemsize), block_channels * blocks.channel, positions * block_rows, sums_size
+    for (group, row_block, channel_block), (table, staged, panels, sums) in code.tasks(grid, workers, *scratch):
+        first_row, first_channel = row_block * block_rows, channel_block * block_channels
+        rows = code.min(block_rows, slide.rows - first_row)
+        channels = code.min(block_channels, slide.channels - first_channel)
+        _clear(code, sums, sums_size)
+        _fill_table(code, blocks, table.to("i64"))
+        for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, first_channel, channels):
+            plane = slide.result_height * slide.result_width
+            depth = lines * columns
+            b_panel = tiles.pack_columns(code, panels, gradient + first_row * plane, plane, depth, rows)
+            for channel, height in tiles.strips(code, 0, channels):
+                for position in code.range(0, slide.tap_count):
+                    index, offset = blocks.tap(position)
+                    a = staged + (channel * blocks.channel + offset)
+                    c = sums + (channel * slide.tap_count + index) * pitch
+                    strip = Strip(height, rows, depth, a, blocks.channel, panels, b_panel, c, slide.tap_count * pitch)
+                    tiles.multiply(code, strip._replace(accumulate=1, table=table))
+        for row in code.range(0, rows):
+            weights = (
+                result + ((group * slide.rows + first_row + row) * slide.channels + first_channel) * slide.tap_count
+            )
+            for index in code.range(0, channels * slide.tap_count):
+                (weights + index).store(sums[index * pitch + row])
+
+
+def _emit_depthwise(
+    code: Code, slide: Slide, across: Across, context: Term, workers: Term, x: Term, dy: Term, result: Term
+) -> None:
+    blocks = Blocks(code, slide, across, context, 1)
+    sums_size = (slide.tap_count + _TAPS_AT_ONCE) * code.lanes
+    for (group,), (staged, sums) in code.tasks([slide.groups], workers, blocks.channel, sums_size):
+        _clear(code, sums, sums_size)
+        for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, code.term(0), code.term(1)):
+            for first in code.range(0, slide.tap_count, _TAPS_AT_ONCE):
+                positions = [code.min(first + index, slide.tap_count - 1) for index in range(_TAPS_AT_ONCE)]
+                planes = [staged + blocks.tap(position)[1] for position in positions]
+                totals = [code.filled(0.0) for _ in planes]
+                for line in code.range(0, lines, carried=totals):
+                    inner = list(totals)
+                    for column in code.range(0, columns, code.lanes, carried=inner):
+                        mask = code.within(column, columns)
+                        factor = (gradient + (line * columns + column)).load_where(mask)
+                        for index, plane in enumerate(planes):
+                            values = (plane + (line * blocks.pitch + column)).load_where(mask)
+                            inner[index] = code.intrinsic("fmuladd", values, factor, inner[index])
+                    totals[:] = inner
+                for index, total in enumerate(totals):
+                    address = sums + (first + index) * code.lanes
+                    address.store(address.load(code.lanes) + total)
+        for tap in code.range(0, slide.tap_count):
+            (result + (group * slide.tap_count + tap)).store(code.total((sums + tap * code.lanes).load(code.lanes)))
+
+
+def _staged_blocks(
+    blocks: Blocks, x: Term, dy: Term, staged: Term, group: Term, channel: Term, channels: Term
+) -> Iterator[tuple[Term, Term, Term]]:
+    """Stage each block of each image. Gives its gradient in the group's first row, its lines and its columns.
+
+    A block is whole lines or a part of one, so its gradient is contiguous.
+    """
+    code, slide = blocks.code, blocks.slide
+    for image in code.range(0, slide.images):
+        unit = image * slide.groups + group
+        source = x + (unit * slide.channels + channel) * (slide.height * slide.width)
+        for line, lines in code.parts(0, blocks.height, blocks.lines):
+            for column, columns in code.parts(0, blocks.width, blocks.columns):
+                blocks.stage(staged, source, channels, line, lines, column, code.filled(0.0))
+                yield dy + ((unit * slide.rows * blocks.height + line) * blocks.width + column), lines, columns
+
+
+def _fill_table(code: Code, blocks: Blocks, table: Term) -> None:
+    for line in code.range(0, blocks.lines):
+        for column in code.range(0, blocks.columns):
+            position = line * blocks.columns + column
+            (table + position * 2).store(line * blocks.pitch + column)
+            (table + (position * 2 + 1)).store(position * tiles.panel_width(code))
+
+
+def _clear(code: Code, memory: Term, size: Term) -> None:
+    for position in code.range(0, size, code.lanes):
+        (memory + position).store(code.filled(0.0))

@@ -1,0 +1,115 @@
+import numpy as np
+import paddle
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from routine_runner import Primitives, assert_close, run
+
+from astjit.backends.native.library import supports
+from astjit.graph.ir import Node
+
+SIZES = [(1, 1, 1), (1, 70, 200), (2, 9, 70), (5, 3, 7), (7, 33, 17), (13, 300, 45), (40, 700, 531), (1100, 20, 9)]
+
+
+def matrix(graph, rows, columns, transposed):
+    if transposed:
+        return graph("transpose", (rows, columns), graph.input(columns, rows), perm=(1, 0))
+    return graph.input(rows, columns)
+
+
+def relu(graph, x):
+    shape = x.tensor.shape
+    zero = graph("full", shape, 0.0)
+    return graph("select", shape, graph("gt", shape, x, zero), x, zero)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize("sizes", [*SIZES, (50, 40, 1), (0, 3, 4), (3, 0, 4), (3, 4, 0)])
+def test_ragged_and_transposed(dtype, transposed, sizes):
+    rows, depth, columns = sizes
+    graph = Primitives(dtype)
+    a, b = matrix(graph, rows, depth, transposed[0]), matrix(graph, depth, columns, transposed[1])
+    left = graph.check(graph("matmul", (rows, columns), a, b))
+    assert left == ["library"] or (rows == columns == 1) or 0 in sizes
+
+
+@given(st.tuples(*[st.integers(0, 70)] * 4), st.booleans())
+def test_one_selection_serves_every_size(sizes, transposed):
+    graph = Primitives()
+    batch, rows, depth, columns = map(graph.size, sizes)
+    weight = graph("reshape", (1, depth, columns), matrix(graph, depth, columns, transposed))
+    shape = batch, rows, columns
+    y = graph("matmul", shape, graph.input(batch, rows, depth), graph("broadcast", (batch, depth, columns), weight))
+    assert graph.check(graph("add", shape, y, graph.spread(graph.input(columns), shape, 2))) == ["library"]
+
+
+@pytest.mark.parametrize("varying", [False, True])
+def test_attention_heads_are_strides(varying):
+    graph = Primitives()
+    batch, length = (graph.size(3), graph.size(19)) if varying else (3, 19)
+    packed = graph.input(batch, length, 60)
+
+    def heads(index, perm):
+        part = graph("slice", (batch, length, 20), packed, starts=(0, 0, 20 * index), steps=(1, 1, 1))
+        shape = batch, length, 4, 5
+        return graph("transpose", [shape[axis] for axis in perm], graph("reshape", shape, part), perm=perm)
+
+    scores = graph("matmul", (batch, 4, length, length), heads(0, (0, 2, 1, 3)), heads(1, (0, 2, 3, 1)))
+    mixed = graph("matmul", (batch, 4, length, 5), scores, heads(2, (0, 2, 1, 3)))
+    assert graph.check(mixed) == ["library"] * 2
+
+
+def test_operands_that_no_strides_describe_are_copied():
+    graph = Primitives()
+    a = graph("transpose", (4, 3, 2, 5, 6), graph.input(2, 3, 4, 5, 6), perm=(2, 1, 0, 3, 4))
+    b = graph("slice", (4, 3, 2, 6, 7), graph.input(4, 3, 2, 12, 14), starts=(0, 0, 0, 11, 1), steps=(1, 1, 1, -2, 2))
+    assert graph.check(graph("matmul", (4, 3, 2, 5, 7), a, b)) == ["transpose", "slice", "library"]
+
+
+@pytest.mark.parametrize("sizes", SIZES[1:])
+def test_bias_residual_and_relu_are_fused(sizes):
+    rows, depth, columns = sizes
+    graph = Primitives()
+    shape = rows, columns
+    y = graph("matmul", shape, graph.input(rows, depth), graph.input(depth, columns))
+    y = graph("add", shape, y, graph.spread(graph.input(columns), shape, 1))
+    y = graph("sub", shape, graph.input(*shape), y)
+    graph.arguments[-1][0, :3] = np.nan, np.inf, -np.inf
+    assert graph.check(relu(graph, y), relu(graph, graph.input(1)))[0] == "library"
+    assert graph.check(graph("maximum", shape, y, graph("full", shape, 0.0))).count("library") == 1
+
+
+def test_a_value_that_others_need_ends_the_epilogue():
+    graph = Primitives()
+    x, weight = graph.input(9, 9), graph.input(9, 9)
+    first, second = graph("matmul", (9, 9), x, weight), graph("matmul", (9, 9), weight, x)
+    total = graph("add", (81,), graph("reshape", (81,), first), graph("reshape", (81,), second))
+    assert graph.check(graph("neg", (81,), total), total) == ["library", "library", "neg"]
+
+
+def test_nothing_moves_past_a_write():
+    graph = Primitives()
+    x = graph.input(4, 4)
+    swapped = graph("transpose", (4, 4), x, perm=(1, 0))
+    y = graph("matmul", (4, 4), x, x)
+    graph.graph.body.nodes.append(Node("Tensor.zero_", (x,), writes=(x,)))
+    selected = graph.select(graph("neg", (4, 4), y), graph("matmul", (4, 4), swapped, x))
+    assert [node.op for node in selected.nodes()] == ["transpose", "library", "Tensor.zero_", "neg", "library"]
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("sizes", SIZES[1:])
+def test_a_frozen_weight_is_read_once(sizes, transposed):
+    rows, depth, columns = sizes
+    graph = Primitives()
+    y = graph("matmul", (rows, columns), graph.input(rows, depth), matrix(graph, depth, columns, transposed))
+    x, weight = graph.arguments
+    selected = graph.select(y, frozen={graph.graph.inputs[1]: paddle.to_tensor(weight)})
+    assert_close(run(selected, x, np.zeros_like(weight))[0], x @ (weight.T if transposed else weight))
+
+
+def test_integers_are_left_to_paddle():
+    graph = Primitives("int64")
+    graph("matmul", (2, 2), graph.input(2, 2), graph.input(2, 2))
+    assert not supports(graph.graph.body.nodes[0])

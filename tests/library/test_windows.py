@@ -1,0 +1,116 @@
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from routine_runner import Primitives, assert_close, run
+
+
+def result_plane(plane, window, strides, padding, dilations=(1, 1)):
+    return [
+        (plane[axis] + padding[axis] + padding[axis + 2] - (window[axis] - 1) * dilations[axis] - 1) // strides[axis]
+        + 1
+        for axis in (0, 1)
+    ]
+
+
+def check_convolution(images, inputs, outputs, plane, window, dtype="float32", varying=False, **attributes):
+    attributes = {"strides": (1, 1), "padding": (0, 0, 0, 0), "dilations": (1, 1), "groups": 1} | attributes
+    groups = attributes["groups"]
+    graph = Primitives(dtype)
+    other = result_plane(plane, window, attributes["strides"], attributes["padding"], attributes["dilations"])
+    if varying:
+        images, plane, other = graph.size(images), [*map(graph.size, plane)], [*map(graph.size, other)]
+    x, dy = graph.input(images, inputs * groups, *plane), graph.input(images, outputs * groups, *other)
+    weight = graph.input(outputs * groups, inputs, *window)
+    graph.check(
+        graph("conv", dy.tensor.shape, x, weight, **attributes),
+        graph("conv_input_grad", x.tensor.shape, dy, weight, **attributes),
+        graph("conv_weight_grad", weight.tensor.shape, x, dy, **attributes),
+    )
+
+
+def pairs(low, high):
+    return st.tuples(st.integers(low, high), st.integers(low, high))
+
+
+@settings(max_examples=settings().max_examples * 4)
+@given(st.data(), pairs(1, 4), pairs(1, 3), pairs(1, 2), pairs(0, 3), pairs(0, 3), pairs(0, 25), st.booleans())
+def test_any_convolution_and_its_gradients(data, window, strides, dilations, before, after, extra, varying):
+    reach = [(size - 1) * dilation + 1 for size, dilation in zip(window, dilations)]
+    plane = [max(1, reach[axis] - before[axis] - after[axis]) + extra[axis] for axis in (0, 1)]
+    inputs, outputs = data.draw(st.just((1, 1)) | pairs(1, 20))
+    images, groups = data.draw(pairs(1, 3))
+    attributes = {"strides": strides, "padding": (*before, *after), "dilations": dilations, "groups": groups}
+    check_convolution(images, inputs, outputs, plane, window, varying=varying, **attributes)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "attributes"),
+    [
+        ((1, 3, 10, (70, 90), (7, 7)), {"strides": (2, 2), "padding": (3, 3, 3, 3)}),
+        ((2, 150, 140, (7, 7), (3, 3)), {"padding": (1, 1, 1, 1)}),
+        ((1, 40, 20, (61, 59), (3, 3)), {"padding": (1, 1, 1, 1)}),
+        ((1, 2, 3, (2, 4500), (1, 5)), {"strides": (1, 2), "padding": (0, 2, 0, 2)}),
+        ((1, 1, 1, (3, 2500), (3, 3)), {"padding": (1, 1, 1, 1), "groups": 2}),
+        ((2, 1, 1, (15, 14), (7, 7)), {"padding": (3, 3, 3, 3), "groups": 15}),
+        ((2, 3, 5, (33, 48), (16, 16)), {"strides": (16, 16)}),
+        ((2, 3, 5, (9, 9), (3, 3)), {"dilations": (12, 12), "padding": (12, 12, 12, 12)}),
+        ((3, 19, 21, (9, 5), (1, 1)), {}),
+        ((3, 19, 21, (1, 1), (1, 1)), {}),
+        ((3, 19, 1, (6, 6), (1, 1)), {}),
+        ((0, 2, 3, (5, 5), (3, 3)), {"varying": True}),
+        ((2, 9, 11, (13, 12), (3, 3)), {"strides": (2, 2), "padding": (1, 1, 1, 1), "dtype": "float64"}),
+        ((2, 1, 1, (13, 12), (3, 3)), {"padding": (1, 1, 1, 1), "groups": 7, "dtype": "float64"}),
+    ],
+)
+def test_convolutions_that_take_several_blocks_or_other_routes(sizes, attributes):
+    check_convolution(*sizes, **attributes)
+
+
+@pytest.mark.parametrize(("window", "groups"), [(1, 1), (3, 1), (3, 2), (3, 10)])
+@pytest.mark.parametrize("side", [3, 7, 19])
+def test_batch_norm_residual_and_clamp_are_fused(window, groups, side):
+    graph = Primitives()
+    shape = 2, 10, side, side
+    x = graph.input(*shape)
+    attributes = {"strides": (1, 1), "padding": (window // 2,) * 4, "dilations": (1, 1), "groups": groups}
+    y = graph("conv", shape, x, graph.input(10, 10 // groups, window, window), **attributes)
+    deviation = graph("sqrt", (10,), graph("add", (10,), graph("abs", (10,), graph.input(10)), graph("full", (10,), 1)))
+    y = graph(
+        "div", shape, graph("sub", shape, y, graph.spread(graph.input(10), shape, 1)), graph.spread(deviation, shape, 1)
+    )
+    y = graph("maximum", shape, graph("add", shape, y, x), graph("full", shape, 0.0))
+    graph.arguments[0][0, 0, 1, 1] = np.nan
+    assert graph.check(graph("minimum", shape, y, graph("full", shape, 6.0))) == ["library"]
+
+
+@pytest.mark.parametrize("kind", ["max", "avg", "avg_padded"])
+@given(pairs(1, 6), pairs(1, 3), pairs(0, 20), st.booleans())
+def test_any_pooling_and_its_gradient(kind, window, strides, extra, padded):
+    graph = Primitives()
+    plane = [size + more for size, more in zip(window, extra)]
+    padding = tuple(size // 2 * padded for size in window * 2)
+    x, dy = graph.input(2, 7, *plane), graph.input(2, 7, *result_plane(plane, window, strides, padding))
+    graph.arguments[0] = graph.arguments[0].round()  # ties
+    attributes = {"kind": kind, "window": window, "strides": strides, "padding": padding}
+    graph.check(
+        graph("pool", dy.tensor.shape, x, **attributes), graph("pool_grad", x.tensor.shape, x, dy, **attributes)
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_max_pooling_treats_ties_nan_and_infinities_as_eager_does(dtype):
+    graph = Primitives(dtype)
+    x, dy = graph.input(2, 30, 9, 11), graph.input(2, 30, 5, 6)
+    attributes = {"kind": "max", "window": (3, 3), "strides": (2, 2), "padding": (1, 1, 1, 1)}
+    results = graph("pool", dy.tensor.shape, x, **attributes), graph("pool_grad", x.tensor.shape, x, dy, **attributes)
+    values = graph.rng.choice([np.nan, -np.inf, -np.inf, -np.inf, np.inf, 0.0, 1.0], x.tensor.shape).astype(dtype)
+    pooled, gradient = run(graph.select(*results), values, graph.arguments[1])
+
+    tensor = paddle.to_tensor(values, stop_gradient=False)
+    expected = F.max_pool2d(tensor, 3, 2, 1)
+    expected.backward(paddle.to_tensor(graph.arguments[1]))
+    np.testing.assert_array_equal(pooled, expected.numpy())
+    assert_close(gradient, tensor.grad.numpy())

@@ -1,0 +1,100 @@
+"""Runs the library's routines alone: NumPy does the other primitives, and every buffer touches a guard page."""
+
+import ctypes
+import mmap
+from unittest import mock
+
+import numpy as np
+import primitive_reference
+
+from astjit.backends.native.library import select_routines
+from astjit.graph.ir import Graph, Node, Return, ScalarType, TensorType, Value, map_values
+from astjit.ops.primitives import COMPARISONS, CONTRACTIONS
+
+_ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_run_primitive = primitive_reference._run
+
+
+class Primitives:
+    """`graph("add", shape, x, y)` appends a primitive."""
+
+    def __init__(self, dtype="float32"):
+        self.dtype = dtype
+        self.graph = Graph()
+        self.arguments = []
+        self.rng = np.random.default_rng(0)
+
+    def size(self, example):
+        return self._input(Value(ScalarType(int), example), example)
+
+    def input(self, *shape):
+        array = self.rng.standard_normal(TensorType(self.dtype, shape).example_shape).astype(self.dtype)
+        return self._input(Value(TensorType(self.dtype, shape)), array)
+
+    def _input(self, value, argument):
+        self.graph.inputs.append(value)
+        self.arguments.append(argument)
+        return value
+
+    def __call__(self, op, shape, *args, **kwargs):
+        result = Value(TensorType("bool" if op in COMPARISONS else self.dtype, tuple(shape)))
+        self.graph.body.nodes.append(Node(op, args, kwargs, result))
+        return result
+
+    def spread(self, vector, shape, axis):
+        sizes = [size if index == axis else 1 for index, size in enumerate(shape)]
+        return self("broadcast", shape, self("reshape", sizes, vector))
+
+    def select(self, *results, frozen=None):
+        self.graph.body.end = Return(0, results)
+        selected = select_routines(self.graph, frozen or {})
+        assert not any(node.op in CONTRACTIONS for node in selected.nodes())
+        return selected
+
+    def check(self, *results, frozen=None):
+        """Compares with the reference, and gives the operations that are left."""
+        selected = self.select(*results, frozen=frozen)
+        expected = primitive_reference.evaluate(self.graph, *self.arguments)
+        for at_end in (True, False):
+            for got, wanted in zip(run(selected, *self.arguments, at_end=at_end), expected[1:], strict=True):
+                assert_close(got, wanted)
+        return [node.op for node in selected.nodes() if not node.op.startswith("scalar.")]
+
+
+def assert_close(got, wanted):
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1.0)
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=scale * np.finfo(wanted.dtype).eps * 50)
+
+
+def run(graph, *arguments, at_end=True):
+    def run_node(node, values):
+        if node.op != "library":
+            return _run_primitive(node, values)
+        shape = map_values(values.__getitem__, node.result.tensor.shape)
+        arrays = [*(values[value] for value in node.args), np.full(shape, np.nan, node.result.tensor.dtype)]
+        buffers = [_guarded(array, at_end) for array in arrays]
+        call(node, buffers, map_values(values.__getitem__, node.kwargs["sizes"]))
+        values[node.result] = buffers[-1]
+
+    with mock.patch.object(primitive_reference, "_run", run_node):
+        return primitive_reference.evaluate(graph, *arguments)[1:]
+
+
+def call(node, buffers, sizes):
+    addresses = np.array([buffer.ctypes.data for buffer in buffers], np.uintp)
+    sizes = np.array(sizes, np.int64)
+    assert _ROUTINE(node.target.address)(node.target.context, addresses.ctypes.data, sizes.ctypes.data) == 0
+
+
+def _guarded(array, at_end):
+    page = mmap.PAGESIZE
+    room = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * page), np.uint8)
+    for offset in (0, page + room):
+        assert _mprotect(memory.ctypes.data + offset, page, 0) == 0
+    start = page + (room - array.nbytes if at_end else 0)
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
