@@ -1,0 +1,238 @@
+"""Finding the work that cannot be in a graph, from the inferred types."""
+
+import linecache
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import gast
+
+from astjit.analysis.inference import live as live_types
+from astjit.analysis.inference import numpy_rules
+from astjit.analysis.inference.definitions import called_function
+from astjit.analysis.inference.facts import Facts
+from astjit.analysis.inference.lattice import (
+    A_TENSOR,
+    NONE,
+    TENSOR,
+    Arguments,
+    Array,
+    Atom,
+    Container,
+    Made,
+    Member,
+    Named,
+    Type,
+    single,
+)
+from astjit.diagnostics.diagnostic import Diagnostic, Location
+from astjit.ops import TABLE
+
+_OUTPUT_AND_CLOCKS = (
+    *("builtins.print", "builtins.open", "builtins.input", "paddle.save", "paddle.load", "logging.getLogger"),
+    *("time.", "logging.", "sys.stdout.", "sys.stderr.", "subprocess.", "shutil.", "cv2.", "pickle.", "os.makedirs"),
+)
+_NUMPY_FILES = ("numpy.load", "numpy.save", "numpy.fromfile", "numpy.genfromtxt")
+_AUTOGRAD = ("paddle.grad", "paddle.autograd.backward", "paddle.autograd.grad")
+_FORMATTERS = ("builtins.str", "builtins.repr", "builtins.format")
+_ARRAY_WRITERS = ("fill", "itemset", "partition", "put", "resize", "sort")
+_SHAPE_READERS = ("numpy.shape", "numpy.ndim", "numpy.size", "numpy.isscalar")
+_VALUE_COMPARISONS = (gast.Eq, gast.NotEq, gast.Lt, gast.LtE, gast.Gt, gast.GtE)
+
+
+@dataclass(frozen=True)
+class HostWork:
+    node: gast.AST
+    code: str
+    message: str
+    help: str = ""
+    certain: bool = True  # whenever the node runs; otherwise unless an array has no axes, or on some paths only
+    array: Array | None = None  # the operand that meets a tensor in arithmetic or a comparison
+
+    def diagnostic(self, path: str, function: str, lines: Sequence[str]) -> Diagnostic:
+        return Diagnostic(self.code, self.message, locate(self.node, path, function, lines), self.help)
+
+
+def find_host_work(function: gast.FunctionDef, path: str, live: Mapping[str, object]) -> list[Diagnostic]:
+    """The work in the function's own body that is sure to run on the host whenever its line runs.
+
+    `live` holds globals, builtins and closure variables. An entry named like a parameter is taken for the argument, so
+    leave out any global that a parameter hides.
+    """
+    try:
+        found = [work for work in host_work(live_types.infer(function, path, live)) if work.certain]
+    except RecursionError:
+        return []
+    return [work.diagnostic(path, function.name, linecache.getlines(path)) for work in found]
+
+
+def numpy_calls(function: gast.FunctionDef, live: Mapping[str, object]) -> set[gast.Call]:
+    """The calls that go to a NumPy function, whatever the arguments of this function are."""
+    try:
+        return calls_into_numpy(live_types.infer(function, "", live, arguments=False))
+    except RecursionError:
+        return set()
+
+
+def calls_into_numpy(facts: Facts) -> set[gast.Call]:
+    callees = ((site, single(callee)) for site, (callee, _) in facts.applications.items())
+    named = ((site, callee) for site, callee in callees if isinstance(site, gast.Call) and isinstance(callee, Named))
+    return {site for site, callee in named if callee.path.startswith("numpy.")}
+
+
+def host_work(facts: Facts) -> list[HostWork]:
+    found = (work for node in facts.types for work in _examine(node, facts))
+    return sorted(found, key=lambda work: (work.node.lineno, work.node.col_offset))
+
+
+def locate(node: gast.AST, path: str, function: str, lines: Sequence[str]) -> Location:
+    """The tree counts columns in bytes of UTF-8, and people in characters."""
+    line = lines[node.lineno - 1].encode(errors="replace") if node.lineno <= len(lines) else b""
+    end = node.end_col_offset if node.end_lineno == node.lineno else len(line.rstrip())
+    column, end_column = (len(line[:offset].decode(errors="replace")) + 1 for offset in (node.col_offset, end))
+    return Location(path, node.lineno, column, end_column, function)
+
+
+def _examine(node: gast.AST, facts: Facts) -> Iterator[HostWork]:
+    types = facts.types
+    if isinstance(node, gast.Call):
+        callee, arguments = facts.applications[node]
+        if (atom := single(callee)) and (work := _call(node, atom, arguments, types[node])):
+            yield work
+    elif isinstance(node, gast.BinOp):
+        yield from _mixture(node, [types[node.left], types[node.right]])
+    elif isinstance(node, gast.Compare) and len(node.ops) == 1 and isinstance(node.ops[0], _VALUE_COMPARISONS):
+        yield from _mixture(node, [types[node.left], types[node.comparators[0]]])
+    elif isinstance(node, gast.AugAssign):
+        yield from _mixture(node, [types[node], types[node.value]])
+        if _is_array(types[node]) and not isinstance(node.target, gast.Subscript):
+            yield HostWork(node, "AJ208", "this writes into a NumPy array, so the graph is split here")
+    elif isinstance(node, gast.Subscript) and not isinstance(node.ctx, gast.Del):
+        stored = [types[node]] if isinstance(node.ctx, gast.Store) else []
+        if stored and _is_array(types[node.value]):
+            yield HostWork(node, "AJ208", "this writes into a NumPy array, so the graph is split here")
+        elif types[node.value] == TENSOR or _is_array(types[node.value]):
+            yield from _mixture(node, [types[node.value], *_spread([types[node.slice]]), *stored])
+    elif isinstance(node, gast.FormattedValue) and types[node.value] == TENSOR:
+        yield HostWork(node.value, "AJ205", "formatting a tensor reads its values, so the graph is split here")
+    elif isinstance(node, gast.Import | gast.ImportFrom | gast.ClassDef):
+        statement = "a `class` statement" if isinstance(node, gast.ClassDef) else "an import"
+        yield HostWork(
+            node, "AJ102", f"{statement} runs as Python, so the graph is split here", "move it out of the function"
+        )
+
+
+def _mixture(node: gast.AST, operands: list[Type]) -> Iterator[HostWork]:
+    operands = [operand - NONE for operand in operands]
+    if TENSOR not in operands:
+        return
+    arrays = [(operand, atom) for operand in operands for atom in operand if isinstance(atom, Array)]
+    arrays = [(operand, array) for operand, array in arrays if array.sure or array.has_axes]
+    if always := [array for operand, array in arrays if len(operand) == 1]:
+        message = "a NumPy array meets a tensor, so this statement runs eagerly"
+        operand = None if isinstance(node, gast.Call | gast.Subscript) else always[0]
+        yield HostWork(node, "AJ202", message, certain=any(array.sure for array in always), array=operand)
+    elif arrays:
+        yield HostWork(
+            node, "AJ210", "an operand is a NumPy array on some paths, and then leaves the graph", certain=False
+        )
+
+
+def _call(node: gast.Call, callee: Atom, arguments: Arguments, result: Type) -> HostWork | None:
+    name = _spelling(node.func)
+    function = called_function(callee)
+    if function and function.eager:
+        return HostWork(node, "AJ209", f"`{name}` is marked `astjit.eager`, so the graph is split here")
+    path = callee.path if isinstance(callee, Named) else ""
+    if path.startswith("paddle.") and path not in (*_AUTOGRAD, *_OUTPUT_AND_CLOCKS, "paddle.to_tensor"):
+        return next(_mixture(node, _spread(arguments.all())), None)
+    code = _method_code(callee) if isinstance(callee, Member) else _function_code(path, arguments, result)
+    if not code:
+        is_tensor_method = isinstance(callee, Member) and callee.owner == A_TENSOR
+        return next(_mixture(node, [TENSOR, *_spread(arguments.all())]), None) if is_tensor_method else None
+    what = {
+        "AJ201": "runs on the host",
+        "AJ203": "runs as Python on every call",
+        "AJ204": "draws on the host, afresh on every call",
+        "AJ205": "reads a tensor's values",
+        "AJ206": "acts on Paddle's autograd",
+        "AJ208": "writes into a NumPy array",
+    }[code]
+    return HostWork(node, code, f"`{name}` {what}, so the graph is split here", _rewrite(code, callee))
+
+
+def _function_code(path: str, arguments: Arguments, result: Type) -> str:
+    operands = _spread(arguments.all())
+    has_data = TENSOR in operands or any(map(_is_array, operands))
+    if path.startswith(("numpy.random.", "random.")):
+        return "AJ204" if is_draw(Named(path)) else "AJ203"
+    if path.startswith((*_OUTPUT_AND_CLOCKS, *_NUMPY_FILES)):
+        return "AJ203"
+    if path.startswith("scipy."):
+        return "AJ201" if has_data or not path.startswith("scipy.special.") else ""
+    if path.startswith("numpy.") and path not in _SHAPE_READERS:
+        if path in TABLE:
+            return "AJ208" if TABLE[path].writes and "out" in arguments.keywords else ""
+        if numpy_rules.delegates(path.removeprefix("numpy.")) and not _is_array(arguments.get(0) or NONE):
+            return "AJ201" if _is_array(result) else ""
+        return "AJ201" if has_data or _is_array(result) or numpy_rules.makes_arrays(path.removeprefix("numpy.")) else ""
+    if path in _FORMATTERS and arguments.get(0) == TENSOR:
+        return "AJ205"
+    return "AJ206" if path in _AUTOGRAD else ""
+
+
+def _method_code(method: Member) -> str:
+    owner, name = method.owner, method.name
+    if owner == A_TENSOR:
+        return {"tolist": "AJ205", "backward": "AJ206", "register_hook": "AJ206"}.get(name, "")
+    if isinstance(owner, Array) and (owner.sure or name == "tolist") and name != "item":
+        if name in _ARRAY_WRITERS:
+            return "AJ208"
+        return "" if f"ndarray.{name}" in TABLE or f"numpy.{name}" in TABLE or not owner.sure else "AJ201"
+    if not isinstance(owner, Made):
+        return ""
+    if is_draw(method):
+        return "AJ204"
+    if owner.path in ("logging.Logger", "io.IOBase"):
+        return "AJ203"
+    steps = owner.path.startswith("paddle.optimizer.") and name in ("step", "minimize", "clear_grad")
+    return "AJ206" if steps or (name == "apply" and owner.path.endswith(".PyLayer")) else ""
+
+
+def is_draw(callee: Atom) -> bool:
+    if isinstance(callee, Member) and callee.owner in (numpy_rules.STREAM, Made("random.Random")):
+        name = callee.name
+    elif isinstance(callee, Named) and callee.path.startswith(("numpy.random.", "random.")):
+        name = callee.path.rpartition(".")[2]
+    else:
+        return False
+    return name.islower() and not name.endswith(("seed", "state", "default_rng", "spawn"))
+
+
+def _rewrite(code: str, callee: Atom) -> str:
+    name = str(callee).rpartition(".")[2]
+    if code in ("AJ201", "AJ204") and not str(callee).startswith(("scipy.", "random.", "Random.")):
+        name = {"concatenate": "concat", "permutation": "randperm", "random": "rand"}.get(name, name)
+        for twin in (f"paddle.{name}", f"paddle.linalg.{name}"):
+            if twin in TABLE:
+                return f"`{twin}` on tensors keeps one graph"
+    return ""
+
+
+def _spread(operands: list[Type]) -> list[Type]:
+    """The operands, and the items of those that are lists and tuples."""
+    inner = (atom.items or () for atom in map(single, operands) if isinstance(atom, Container))
+    return [*operands, *(item for items in inner for item in items)]
+
+
+def _is_array(type_: Type) -> bool:
+    atom = single(type_ - NONE)
+    return isinstance(atom, Array) and atom.sure
+
+
+def _spelling(callee: gast.AST) -> str:
+    """A callee as the user wrote it, or just the method's name where the receiver is more than a dotted name."""
+    parts = []
+    while isinstance(callee, gast.Attribute):
+        parts.append(callee.attr)
+        callee = callee.value
+    return ".".join([callee.id, *parts[::-1]] if isinstance(callee, gast.Name) else parts[:1]) or "the call"

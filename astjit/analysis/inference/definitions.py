@@ -1,0 +1,186 @@
+"""Atoms for the user's own functions, classes and objects, and for the decorators that convert them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import gast
+
+from astjit.analysis.inference.facts import Facts, Scope
+from astjit.analysis.inference.lattice import (
+    NEVER,
+    UNKNOWN,
+    Arguments,
+    Atom,
+    Made,
+    Member,
+    Named,
+    Type,
+    each,
+    join,
+    lasting,
+    only,
+    single,
+)
+from astjit.analysis.inference.names import scan
+
+LAYER_METHODS = frozenset(
+    {"add_parameter", "add_sublayer", "create_parameter", "register_forward_post_hook", "register_forward_pre_hook"}
+)
+_EMPTY_BASES = ("builtins.object", "abc.ABC")
+
+
+@dataclass(frozen=True)
+class Function(Atom):
+    node: gast.AST
+    outer: Scope
+    qualified_name: str
+    defaults: tuple[tuple[str, Type], ...] = ()
+    binding: str = "method"  # or the name of the builtin that decorates it: staticmethod, classmethod, property
+    receiver: Type | None = None
+    owner: "Class | None" = None  # where `super()` starts from
+    eager: bool = False
+
+    def __str__(self) -> str:
+        return f"function {self.qualified_name}"
+
+
+@dataclass(frozen=True)
+class Converter(Atom):
+    """`astjit.compile` or `paddle.jit.to_static`, with its options, waiting for a target."""
+
+    to_static: bool
+    full_graph: bool
+
+    def __str__(self) -> str:
+        return "decorator"
+
+
+@dataclass(frozen=True)
+class Deferred(Atom):
+    """`from module import name`, looked up on first use so that unused modules are never read."""
+
+    module: Atom
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def resolved(type_: Type) -> Type:
+    return each(type_, lambda atom: atom.module.attribute(atom.name) if isinstance(atom, Deferred) else only(atom))
+
+
+@dataclass(frozen=True)
+class Class(Atom):
+    body: Facts
+    bases: tuple[Type, ...]
+
+    @cached_property
+    def lineage(self) -> list[Atom | None]:
+        """The classes in the order that attributes are looked up. None stands for one that is unknown."""
+        order: list[Atom | None] = [self]
+        for base in map(single, self.bases):
+            order += base.lineage if isinstance(base, Class) else [base if isinstance(base, Named) else None]
+        order = [class_ for class_ in order if not (isinstance(class_, Named) and class_.path in _EMPTY_BASES)]
+        return list(dict.fromkeys(order[::-1]))[::-1]
+
+    @cached_property
+    def library_base(self) -> str:
+        return next((class_.path for class_ in self.lineage if isinstance(class_, Named)), "")
+
+    @property
+    def is_layer(self) -> bool:
+        return self.library_base.startswith("paddle.nn.")
+
+    def member(self, name: str, instance: Type | None, after: "Class | None" = None) -> Type | None:
+        """An attribute of the class, bound to the instance. None if no class of the user's has it."""
+        for class_ in self.lineage[self.lineage.index(after) + 1 if after in self.lineage and after else 0 :]:
+            if not isinstance(class_, Class):
+                break
+            if name in class_.body.names.sites:
+                return each(class_.body.lookup(name), lambda atom, owner=class_: self._bound(atom, owner, instance))  # type: ignore[misc]
+        return None
+
+    def _bound(self, atom: Atom, owner: "Class", instance: Type | None) -> Type:
+        if isinstance(atom, Instance):  # it may be a descriptor
+            return UNKNOWN
+        if not isinstance(atom, Function):
+            return resolved(only(atom))
+        receiver = {"staticmethod": None, "classmethod": only(self)}.get(atom.binding, instance)
+        function = replace(atom, receiver=receiver, owner=owner)
+        if atom.binding == "property":
+            return self.body.program.result(function, Arguments()) if instance else UNKNOWN
+        return only(function)
+
+    def attribute(self, name: str) -> Type:
+        if name in self.body.foreign_attributes:
+            return UNKNOWN
+        return self.member(name, None) or (only(Member(Made(self.library_base), name)) if name == "apply" else UNKNOWN)
+
+    def __str__(self) -> str:
+        return f"class {self.body.qualified_name}"
+
+
+@dataclass(frozen=True)
+class Instance(Atom):
+    class_: Class
+
+    def attribute(self, name: str) -> Type:
+        classes = [class_ for class_ in self.class_.lineage if isinstance(class_, Class)]
+        member = self.class_.member(name, only(self))
+        if any(name in class_.body.foreign_attributes for class_ in classes):
+            return member if isinstance(single(member), Function) and member else UNKNOWN
+        stores = [type_ for class_ in classes for type_ in self._stores(class_, name)]
+        if stores:
+            dynamic = any({"setattr", "__dict__"} & class_.body.names.mentioned for class_ in classes)
+            return UNKNOWN if dynamic else lasting(join(*stores, member or NEVER))
+        if member is None and self.class_.is_layer and name in LAYER_METHODS:
+            return only(Member(Made("paddle.nn.Layer"), name))
+        return member or UNKNOWN
+
+    def _stores(self, class_: Class, name: str) -> list[Type]:
+        """What each method of one class stores in the attribute."""
+        if name not in class_.body.names.attribute_sites:
+            return []
+        program, stores = class_.body.program, []
+        for definition in class_.body.definitions.values():
+            method = single(definition)
+            if not isinstance(method, Function):
+                continue
+            sites = scan(method.node, program.names).attribute_sites.get(name)
+            if not sites:
+                continue
+            facts = program.infer_alone(replace(method, receiver=only(self), owner=class_))
+            if facts is None or (facts.done and any(site not in facts.types for site in sites)):
+                stores.append(UNKNOWN)
+            elif facts.done and method.node.name == "__init__" and f"self.{name}" in facts.final:
+                stores.append(facts.final[f"self.{name}"])
+            else:
+                stores.append(facts.stored(sites))
+        return stores
+
+    def __str__(self) -> str:
+        return self.class_.body.qualified_name
+
+
+@dataclass(frozen=True)
+class Super(Atom):
+    instance: Instance
+    after: Class
+
+    def attribute(self, name: str) -> Type:
+        return self.instance.class_.member(name, only(self.instance), self.after) or UNKNOWN
+
+    def __str__(self) -> str:
+        return "super"
+
+
+def called_function(callee: Atom) -> Function | None:
+    """The user's function that calling this runs."""
+    if isinstance(callee, Instance):
+        method = callee.class_.member("__call__", only(callee))
+        if method is None and callee.class_.is_layer:
+            method = callee.class_.member("forward", only(callee))
+        found = single(method)
+        return found if isinstance(found, Function) else None
+    return callee if isinstance(callee, Function) else None

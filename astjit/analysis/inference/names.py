@@ -1,0 +1,140 @@
+"""What inference must know about a scope before it runs it: who else can rebind a name or change its contents."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import gast
+
+FUNCTIONS = (gast.FunctionDef, gast.AsyncFunctionDef, gast.Lambda)
+_SCOPES = (*FUNCTIONS, gast.ClassDef)
+_COMPREHENSIONS = (gast.ListComp, gast.SetComp, gast.DictComp, gast.GeneratorExp)
+_READING_CALLS = frozenset({"enumerate", "isinstance", "len", "list", "max", "min", "sorted", "sum", "tuple", "zip"})
+_READING_METHODS = frozenset({"append", "get", "items", "keys", "values"})  # inference follows `append` itself
+
+
+@dataclass
+class Names:
+    sites: dict[str, list[gast.AST]] = field(default_factory=lambda: defaultdict(list))  # where each local is bound
+    attribute_sites: dict[str, list[gast.AST]] = field(default_factory=lambda: defaultdict(list))
+    declared: set[str] = field(default_factory=set)  # `global` and `nonlocal`, here or in an inner scope
+    volatile: set[str] = field(default_factory=set)  # may be rebound behind this scope's back
+    escaping: set[str] = field(default_factory=set)  # other code may get hold of the value
+    mentioned: set[str] = field(default_factory=set)  # names and attributes, here or in an inner scope
+    foreign_attributes: set[str] = field(default_factory=set)  # stored on something other than `self`
+    tested: set[str] = field(default_factory=set)  # by `isinstance`
+    yields: bool = False
+    defines_classes: bool = False
+
+
+def parameters(function: gast.AST) -> list[gast.Name]:
+    signature = function.args
+    every = [*signature.posonlyargs, *signature.args, signature.vararg, *signature.kwonlyargs, signature.kwarg]
+    return [parameter for parameter in every if parameter is not None]
+
+
+def scan(scope: gast.AST, known: dict[gast.AST, Names]) -> Names:
+    """The names of a module, class, function or lambda. `known` keeps those of inner scopes, to stay linear."""
+    if scope in known:
+        return known[scope]
+    names = known[scope] = Names()
+    for parameter in parameters(scope) if isinstance(scope, FUNCTIONS) else ():
+        names.sites[parameter.id].append(parameter)
+    own_declarations: set[str] = set()
+    pending = [(node, scope) for node in (scope.body if isinstance(scope.body, list) else [scope.body])]
+    while pending:
+        node, parent = pending.pop()
+        if isinstance(node, gast.Name):
+            _note_name(names, node, parent)
+            continue
+        if isinstance(node, gast.Global | gast.Nonlocal):
+            own_declarations.update(node.names)
+        elif isinstance(node, _SCOPES):
+            _note_scope(names, node, scan(node, known))
+        else:
+            _note_other(names, node)
+        pending.extend((child, node) for child in _children(node))
+    names.volatile |= names.declared | {name for name in own_declarations if name in names.sites}
+    names.declared |= {name for name in own_declarations if name in names.sites}
+    return names
+
+
+def _children(node: gast.AST) -> list[gast.AST]:
+    """The parts of a node that run in the scope where the node stands."""
+    if isinstance(node, FUNCTIONS):
+        parts = [*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults]
+    elif isinstance(node, gast.ClassDef):
+        parts = [*node.decorator_list, *node.bases, *node.keywords]
+    elif isinstance(node, gast.comprehension):  # its target is not a local of the scope
+        parts = [node.iter, *node.ifs]
+    else:
+        parts = []
+        for name in node._fields:
+            value = getattr(node, name, None) if name != "ctx" else None
+            parts += value if isinstance(value, list) else [value]
+    return [part for part in parts if isinstance(part, gast.AST)]
+
+
+def _note_name(names: Names, node: gast.Name, parent: gast.AST) -> None:
+    names.mentioned.add(node.id)
+    if not isinstance(node.ctx, gast.Load):
+        names.sites[node.id].append(node)
+    elif not _only_reads(node, parent):
+        names.escaping.add(node.id)
+
+
+def _only_reads(node: gast.Name, parent: gast.AST) -> bool:
+    if isinstance(parent, gast.Subscript):
+        return parent.slice is node or isinstance(parent.ctx, gast.Load)
+    if isinstance(parent, gast.Attribute):
+        return parent.attr in _READING_METHODS
+    if isinstance(parent, gast.Call):
+        return isinstance(parent.func, gast.Name) and parent.func.id in _READING_CALLS
+    if isinstance(parent, gast.Assign):
+        return all(isinstance(target, gast.Tuple | gast.List) for target in parent.targets)
+    return isinstance(parent, gast.For | gast.comprehension | gast.Return | gast.Starred | gast.Compare | gast.If)
+
+
+def _note_scope(names: Names, node: gast.AST, inner: Names) -> None:
+    if not isinstance(node, gast.Lambda):
+        names.sites[node.name].append(node)
+    names.declared |= inner.declared
+    names.escaping |= inner.mentioned
+    names.mentioned |= inner.mentioned
+    names.foreign_attributes |= inner.foreign_attributes
+    names.defines_classes |= inner.defines_classes or isinstance(node, gast.ClassDef)
+    for attribute, sites in inner.attribute_sites.items() if not isinstance(node, gast.ClassDef) else ():
+        names.attribute_sites[attribute] += sites
+
+
+def _note_other(names: Names, node: gast.AST) -> None:
+    if isinstance(node, gast.Attribute):
+        names.mentioned.add(node.attr)
+        if not isinstance(node.ctx, gast.Load):
+            names.attribute_sites[node.attr].append(node)
+            if not (isinstance(node.value, gast.Name) and node.value.id == "self"):
+                names.foreign_attributes.add(node.attr)
+    elif isinstance(node, gast.Call):
+        first = node.args[0] if node.args else None
+        if isinstance(first, gast.Name) and getattr(node.func, "id", None) == "isinstance":
+            names.tested.add(first.id)
+        elif buffer := registered_name(node):
+            names.attribute_sites[buffer].append(node.args[1])
+    elif isinstance(node, gast.alias):
+        names.sites[node.asname or node.name.partition(".")[0]].append(node)
+    elif isinstance(node, gast.Yield | gast.YieldFrom):
+        names.yields = True
+    elif isinstance(node, _COMPREHENSIONS):
+        inner = (part for part in gast.walk(node) if isinstance(part, gast.NamedExpr))
+        names.volatile.update(part.target.id for part in inner)
+    elif isinstance(node, gast.MatchAs | gast.MatchStar | gast.MatchMapping):
+        captured = node.rest if isinstance(node, gast.MatchMapping) else node.name
+        if captured:
+            names.sites[captured].append(node)
+
+
+def registered_name(call: gast.Call) -> str:
+    """The attribute that a call such as `self.register_buffer("mask", ...)` sets."""
+    if getattr(call.func, "attr", None) in ("register_buffer", "add_parameter", "add_sublayer") and len(call.args) > 1:
+        name = getattr(call.args[0], "value", None)
+        return name if isinstance(name, str) else ""
+    return ""

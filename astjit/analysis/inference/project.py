@@ -1,0 +1,106 @@
+"""The static context of a file: its own top level, and the files that it imports, read but never run."""
+
+import builtins
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from astjit.analysis.files import SourceFile, Unreadable, read
+from astjit.analysis.inference import library_rules
+from astjit.analysis.inference.definitions import resolved
+from astjit.analysis.inference.facts import Facts, Scope
+from astjit.analysis.inference.lattice import STR, UNKNOWN, Atom, Named, Type, only, single
+from astjit.analysis.inference.names import scan
+from astjit.analysis.inference.program import Program
+from astjit.analysis.inference.statements import Interpreter
+
+_LIBRARIES = frozenset({"astjit", "numpy", "paddle", "scipy", *sys.stdlib_module_names})
+
+
+class Project(Program):
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources: dict[str, SourceFile] = {}
+        self._modules: dict[str, Facts] = {}
+        self.asking: set[tuple[Atom, str]] = set()  # imports can go round in a circle
+
+    def load(self, path: str) -> Facts:
+        """The facts of a file's top level. Raises Unreadable."""
+        key = os.path.abspath(path)
+        if key not in self._modules:
+            source = self.sources[key] = read(path)
+            facts = self._modules[key] = Facts(source.tree, _File(self, key), scan(source.tree, self.names))
+            Interpreter(facts).run({})
+        return self._modules[key]
+
+
+class _File(Scope):
+    """What lies outside a module: its star imports, the builtins and the file system."""
+
+    program: Project
+
+    def lookup(self, name: str) -> Type:
+        if starred := _from_stars(self.program.load(self.path), name):
+            return starred
+        if name in ("__name__", "__file__"):
+            return STR
+        return only(Named(f"builtins.{name}")) if hasattr(builtins, name) else UNKNOWN
+
+    def imported(self, module: str, level: int) -> Type:
+        folders, parts = Path(self.path).parents, module.split(".") if module else []
+        if level:
+            return _module_at(self.program, folders[min(level, len(folders)) - 1].joinpath(*parts)) or UNKNOWN
+        if parts[0] not in _LIBRARIES:
+            root = next((folder for folder in folders if not (folder / "__init__.py").is_file()), folders[0])
+            installed = root.name.endswith("-packages")
+            if not installed or Path(self.path).is_relative_to(root / parts[0]):
+                for folder in (root, *(() if installed else (folders[0], Path.cwd()))):
+                    if found := _module_at(self.program, folder.joinpath(*parts)):
+                        return found
+        return only(Named(module))
+
+
+@dataclass(frozen=True)
+class Module(Atom):
+    project: Project
+    stem: Path  # a package's folder, or a file without ".py"
+
+    def defined(self, name: str) -> Type | None:
+        if (self, name) in self.project.asking:
+            return None
+        self.project.asking.add((self, name))
+        try:
+            facts = self.project.load(_file_of(self.stem))
+            if name not in facts.names.sites:
+                return _from_stars(facts, name)
+            type_ = resolved(facts.lookup(name))
+            return None if type_ == UNKNOWN and _module_at(self.project, self.stem / name) else type_
+        except Unreadable:
+            return None
+        finally:
+            self.project.asking.remove((self, name))
+
+    def attribute(self, name: str) -> Type:
+        return self.defined(name) or _module_at(self.project, self.stem / name) or UNKNOWN
+
+    def __str__(self) -> str:
+        return f"module {self.stem.name}"
+
+
+def _file_of(stem: Path) -> str:
+    package = stem / "__init__.py"
+    return str(package) if os.path.isfile(package) else f"{stem}.py"
+
+
+def _module_at(project: Project, stem: Path) -> Type | None:
+    return only(Module(project, stem)) if os.path.isfile(_file_of(stem)) or os.path.isdir(stem) else None
+
+
+def _from_stars(facts: Facts, name: str) -> Type | None:
+    for module in map(single, reversed(facts.stars)) if not name.startswith("_") else ():
+        if isinstance(module, Module) and (type_ := module.defined(name)):
+            return type_
+        if isinstance(module, Named) and library_rules.is_known(f"{module.path}.{name}"):
+            return library_rules.attribute(module, name)
+    return None
