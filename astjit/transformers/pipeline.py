@@ -80,13 +80,17 @@ def analyse(
     class_name: str,
     inline: bool,
 ) -> Facts:
+    check_convertible(function, inline)
+    scope, flow = scope_of(function, free), control_flow(function)
+    return Facts(scope, flow, Liveness(flow, scope), class_name, eager_lines, numpy_calls, inline)
+
+
+def check_convertible(function: gast.FunctionDef, inline: bool = False) -> None:
     if isinstance(function, gast.AsyncFunctionDef):
         raise Unconvertible("AJ102", "a coroutine runs as it was written", function.lineno)
     _check_size(function)
     if not inline:
         _check_frame_is_private(function)
-    scope, flow = scope_of(function, free), control_flow(function)
-    return Facts(scope, flow, Liveness(flow, scope), class_name, eager_lines, numpy_calls, inline)
 
 
 def _check_size(function: gast.FunctionDef) -> None:
