@@ -46,7 +46,6 @@ class HostWork:
     message: str
     help: str = ""
     certain: bool = True  # whenever the node runs; otherwise unless an array has no axes, or on some paths only
-    array: Array | None = None  # the operand that meets a tensor in arithmetic or a comparison
 
     def diagnostic(self, path: str, function: str, lines: Sequence[str]) -> Diagnostic:
         return Diagnostic(self.code, self.message, locate(self.node, path, function, lines), self.help)
@@ -129,8 +128,7 @@ def _mixture(node: gast.AST, operands: list[Type]) -> Iterator[HostWork]:
     arrays = [(operand, array) for operand, array in arrays if array.sure or array.has_axes]
     if always := [array for operand, array in arrays if len(operand) == 1]:
         message = "a NumPy array meets a tensor, so this statement runs eagerly"
-        operand = None if isinstance(node, gast.Call | gast.Subscript) else always[0]
-        yield HostWork(node, "AJ202", message, certain=any(array.sure for array in always), array=operand)
+        yield HostWork(node, "AJ202", message, certain=any(array.sure for array in always))
     elif arrays:
         yield HostWork(
             node, "AJ210", "an operand is a NumPy array on some paths, and then leaves the graph", certain=False

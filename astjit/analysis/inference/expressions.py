@@ -33,6 +33,7 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.names import parameters, registered_name
+from astjit.analysis.inference.presumptions import presumed
 
 _CONVERTERS = {"astjit.compile": False, "paddle.jit.to_static": True, "paddle.jit.api.to_static": True}
 _BINDINGS = ("builtins.classmethod", "builtins.property", "builtins.staticmethod")
@@ -65,6 +66,8 @@ class Expressions:
 
     def evaluate(self, node: gast.AST) -> Type:
         type_ = self.facts.types[node] = getattr(self, f"_{type(node).__name__}", self._anything)(node)
+        if type_ == UNKNOWN and self.facts.program.presumes:
+            type_ = self.facts.types[node] = presumed(node, self.facts.types)
         return type_
 
     def _anything(self, node: gast.AST) -> Type:

@@ -86,6 +86,7 @@ class Made(Atom):
     """An instance of the library class with this dotted path."""
 
     path: str
+    parts: Type = frozenset()  # the Layers that a container of Layers was built from
 
     def __str__(self) -> str:
         return self.path.rpartition(".")[2]

@@ -47,7 +47,7 @@ GIVES_A_TENSOR = _words(
     argmax argmin argsort asin assign astype atan atan2 avg_pool1d avg_pool2d batch_norm bernoulli binary_cross_entropy
     binary_cross_entropy_with_logits bincount bitwise_and bitwise_not bitwise_or bitwise_xor bmm broadcast_to cast ceil
     clamp clip clone concat contiguous conv1d conv2d conv2d_transpose conv3d cos cosh cosine_similarity cpu
-    create_parameter cross cross_entropy cumprod cumsum detach diag diagonal divide dot dropout dropout2d einsum elu
+    create_parameter cross cross_entropy cumprod cumsum detach diag diagonal divide dot dropout dropout2d elu
     embedding empty empty_like equal_all erf exp expand expand_as expm1 eye flatten flip floor floor_divide fmax fmin
     full full_like gather gather_nd gelu greater_equal greater_than grid_sample hardsigmoid hardswish hardtanh
     index_sample index_select interpolate isclose isfinite isinf isnan kl_div l1_loss layer_norm leaky_relu lerp
@@ -154,10 +154,17 @@ def _function(path: str, arguments: Arguments) -> Type:
     if module in ("paddle", "paddle.nn.functional", "paddle.tensor"):
         return _paddle(name, arguments)
     if module in ("paddle.nn", "paddle.optimizer") and name[0].isupper():
-        return only(Made(path))
+        parts = each(join(*arguments.positional), _layers) if name in ("LayerList", "Sequential") else NEVER
+        return only(Made(path, parts))
     if path == "random.Random":
         return only(Made(path))
     return _builtin(name, arguments) if module == "builtins" else UNKNOWN
+
+
+def _layers(atom: Atom) -> Type:
+    if isinstance(atom, Container):
+        return each(atom.element, _layers)
+    return atom.parts if isinstance(atom, Made) else NEVER if isinstance(atom, Plain) else only(atom)
 
 
 def _paddle(name: str, arguments: Arguments) -> Type:
@@ -280,6 +287,8 @@ def subscript(owner: Type, index: Type) -> Type:
             return UNKNOWN if isinstance(key, str) else TENSOR
         if isinstance(atom, Array):
             return numpy_rules.indexed(atom, index)
+        if isinstance(atom, Made) and str(atom) in ("LayerList", "Sequential", "Layer"):
+            return only(Made("paddle.nn.Layer", atom.parts))
         if not isinstance(atom, Container):
             return UNKNOWN
         if atom.kind == "dict":

@@ -128,6 +128,8 @@ def draw(name: str, arguments: Arguments) -> Type:
     size = arguments.get(_DRAWS[name], "size")
     if size is not None and size != NONE:
         shaped = _of_shape(size)
+        if name == "choice":  # it may pick whole rows
+            shaped = replace(shaped, exact=False)
         return only(shaped) if (all(map(_is_shape, size)) and name != "choice") or shaped.rank else UNKNOWN
     if name == "choice":
         return UNKNOWN
@@ -309,7 +311,7 @@ _declare("arange bartlett bincount blackman convolve flatnonzero fromiter hammin
 _declare("argwhere eye identity outer tri", only(Array(2, exact=True)))
 _declare("column_stack dstack linalg.inv linalg.pinv tril triu vstack", only(Array(2)))
 _declare(
-    """append argpartition argsort ascontiguousarray cumprod cumsum delete diag diff fft.fft fft.ifft fft.irfft fft.rfft
+    """append argpartition argsort ascontiguousarray cumprod cumsum delete diag fft.fft fft.ifft fft.irfft fft.rfft
     hstack insert intersect1d linalg.solve logspace partition repeat setdiff1d sort take_along_axis union1d""",
     only(Array(1)),
 )

@@ -16,7 +16,8 @@ _RUNS_WITH_TYPES = 32
 
 
 class Program:
-    def __init__(self, call_depth: int = 12) -> None:
+    def __init__(self, call_depth: int = 12, *, presumes: bool = False) -> None:
+        self.presumes = presumes
         self.names: dict[gast.AST, Names] = {}
         self.scopes: dict[object, Scope] = {}  # one for each live function, so that its runs are shared
         self._call_depth = call_depth

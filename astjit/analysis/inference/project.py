@@ -19,8 +19,8 @@ _LIBRARIES = frozenset({"astjit", "numpy", "paddle", "scipy", *sys.stdlib_module
 
 
 class Project(Program):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, *, presumes: bool = False) -> None:
+        super().__init__(presumes=presumes)
         self.sources: dict[str, SourceFile] = {}
         self._modules: dict[str, Facts] = {}
         self.asking: set[tuple[Atom, str]] = set()  # imports can go round in a circle

@@ -1,0 +1,3 @@
+from astjit.cli import main
+
+main()

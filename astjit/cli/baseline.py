@@ -1,0 +1,74 @@
+"""Findings that a project has accepted. They are known by their text, so they survive when lines move."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from astjit.cli.terminal import UsageError
+from astjit.diagnostics.diagnostic import Diagnostic, Location
+
+VERSION = 1
+_FIELDS = ("path", "function", "code", "severity", "source")
+
+Key = tuple[str, ...]
+
+
+class Baseline:
+    def __init__(self, file: Path, line_at: Callable[[Location], str]) -> None:
+        self._file = file
+        self._line_at = line_at
+
+    def new_among(self, findings: list[Diagnostic]) -> list[Diagnostic]:
+        accepted, new = self.read(), []
+        for finding in findings:
+            key = self._key(finding)
+            accepted[key] -= 1
+            if accepted[key] < 0:
+                new.append(finding)
+        return new
+
+    def read(self) -> Counter[Key]:
+        try:
+            document = json.loads(self._file.read_text("utf-8-sig"))
+            if document["version"] != VERSION:
+                raise UsageError(
+                    f"{self._file}: baseline version {document['version']!r} is not {VERSION}; upgrade astjit"
+                )
+            return Counter(
+                {tuple(entry[name] for name in _FIELDS): int(entry["count"]) for entry in document["findings"]}
+            )
+        except OSError as error:
+            raise UsageError(f"{self._file}: {error.strerror}; --write-baseline makes a baseline") from None
+        except (ValueError, LookupError, TypeError):
+            raise UsageError(f"{self._file}: this is not a baseline that astjit wrote") from None
+
+    def write(self, findings: list[Diagnostic], checked: list[str]) -> None:
+        """Replace the entries of the checked files, and keep those of other files that still exist."""
+        counts = Counter(map(self._key, findings))
+        replaced = {*map(self._relative, checked)}
+        for key, count in self.read().items() if self._file.exists() and self._file.stat().st_size else ():
+            if key[0] not in replaced and (self._file.parent / key[0]).exists():
+                counts[key] = max(counts[key], count)
+        entries = [dict(zip(_FIELDS, key), count=count) for key, count in sorted(counts.items())]
+        temporary = self._file.with_name(f".{self._file.name}.{os.getpid()}")
+        try:
+            with temporary.open("w", encoding="utf-8") as file:
+                file.write(json.dumps({"version": VERSION, "findings": entries}, indent=2) + "\n")
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(self._file)
+        except OSError as error:
+            raise UsageError(f"{self._file}: {error.strerror}") from None
+        finally:
+            if os.path.exists(temporary):
+                temporary.unlink()
+
+    def _key(self, finding: Diagnostic) -> Key:
+        location = finding.location
+        source = " ".join(self._line_at(location).split())
+        return self._relative(location.path), location.function, finding.code, finding.severity, source
+
+    def _relative(self, path: str) -> str:
+        return Path(os.path.relpath(path, self._file.parent)).as_posix()

@@ -1,0 +1,146 @@
+"""The commands and their options. Each imports its own machinery, so that the others start fast."""
+
+import io
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import astjit
+from astjit.cli.terminal import UsageError, print_source, with_deep_stack
+from astjit.diagnostics.render import printable
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class Format(str, Enum):
+    text = "text"
+    json = "json"
+    github = "github"
+    sarif = "sarif"
+
+
+def _finish(work: Callable[[], int | None]) -> None:
+    try:
+        status = work()
+    except UsageError as error:
+        print(f"astjit: {printable(str(error))}", file=sys.stderr)
+        status = 2
+    raise typer.Exit(status or 0)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"astjit {astjit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def start(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """See and check how astjit converts PaddlePaddle code."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # files and pipes get UTF-8, which is what Python reads source as
+        sys.stdout.reconfigure(
+            encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="backslashreplace"
+        )
+
+
+@app.command()
+def check(
+    paths: Annotated[list[Path], Argument(metavar="PATH...", readable=False, help="Files and folders.")],
+    output_format: Annotated[Format, Option("--format", help="How to print the findings.")] = Format.text,
+    strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
+    ignore: Annotated[list[str] | None, Option(metavar="CODES", help="Leave out these codes, comma-separated.")] = None,
+    baseline: Annotated[Path | None, Option(metavar="FILE", help="Leave out the findings that FILE accepts.")] = None,
+    write_baseline: Annotated[bool, Option("--write-baseline", help="Accept the present findings.")] = False,
+    config: Annotated[Path | None, Option(metavar="FILE", help="Read [tool.astjit] from FILE.")] = None,
+) -> None:
+    """Report what will not convert, without running anything.
+
+    Exit status: 1 for errors, 2 for bad usage or a file that cannot be read, otherwise 0.
+    """
+    from astjit.cli import check, settings
+
+    def work() -> int:
+        found = settings.find(paths, config)
+        codes = settings.known_codes(
+            [code for option in ignore or () for code in option.split(",") if code], "--ignore"
+        )
+        found = replace(
+            found, strict=strict or found.strict, ignore=found.ignore + codes, baseline=baseline or found.baseline
+        )
+        return with_deep_stack(lambda: check.check(paths, found, output_format.value, write_baseline))
+
+    _finish(work)
+
+
+@app.command()
+def dump(
+    target: Annotated[str | None, Argument(metavar="FILE[:FUNCTION]", help="As in model.py:Net.forward.")] = None,
+    after: Annotated[str | None, Option(metavar="PASS", help="Stop after this pass.")] = None,
+    diff: Annotated[bool, Option("--diff", help="Show the change as a unified diff.")] = False,
+    types: Annotated[bool, Option("--types", help="Show what inference concluded, line by line.")] = False,
+    list_passes: Annotated[bool, Option("--list-passes", help="List the passes in their order.")] = False,
+) -> None:
+    """Print the rewritten source, without running anything."""
+    from astjit.analysis.files import Unreadable
+    from astjit.cli import dump
+
+    def work() -> None:
+        if list_passes:
+            print(dump.list_passes())
+            return
+        if target is None:
+            raise UsageError("dump needs FILE[:FUNCTION], or --list-passes")
+        try:
+            print_source(with_deep_stack(lambda: dump.dump(target, after, diff, types)), "diff" if diff else "python")
+        except Unreadable as error:
+            raise UsageError(str(error)) from None
+        except RecursionError:
+            raise UsageError(f"{target}: the file and its imports are nested too deeply") from None
+
+    _finish(work)
+
+
+@app.command()
+def rule(
+    code: Annotated[str | None, Argument(help="As in AJ201. Without one, the rules are listed.")] = None,
+    everything: Annotated[bool, Option("--all", help="Explain every rule.")] = False,
+) -> None:
+    """Explain a diagnostic."""
+    from astjit.cli import manual, settings
+    from astjit.diagnostics.rules import RULES
+
+    def work() -> None:
+        if code:
+            print_source(manual.page(RULES[settings.known_codes([code], "rule")[0]]), "markdown")
+        else:
+            print(manual.all_pages() if everything else manual.index())
+
+    _finish(work)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def run(
+    script: Annotated[str, Argument(metavar="SCRIPT")],
+    arguments: Annotated[list[str] | None, Argument(metavar="[ARGS]...", help="Passed to the script.")] = None,
+    verify: Annotated[bool, Option("--verify", help="Compare every region with its eager run.")] = False,
+    max_breaks: Annotated[
+        int | None, Option(min=0, metavar="N", help="Fail if over N statements leave the graph.")
+    ] = None,
+) -> None:
+    """Run a script, and report what was compiled and where a native crash happened.
+
+    The script's exit status passes through. Options go before SCRIPT.
+    """
+    from astjit.cli import run
+
+    _finish(lambda: run.run(script, arguments or [], verify, max_breaks))

@@ -1,0 +1,191 @@
+"""`astjit dump`: a file or one function as the passes leave it, or with what inference concluded."""
+
+import difflib
+import os
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import gast
+
+from astjit.analysis.entries import functions, infer_converted
+from astjit.analysis.files import SourceFile
+from astjit.analysis.hostwork import HostWork, calls_into_numpy, host_work
+from astjit.analysis.inference.facts import Facts
+from astjit.analysis.inference.lattice import describe
+from astjit.analysis.inference.names import parameters
+from astjit.analysis.inference.project import Project
+from astjit.analysis.scopes import scope_of
+from astjit.cli.comments import logical_lines
+from astjit.cli.terminal import UsageError
+from astjit.diagnostics.render import printable
+from astjit.transformers import PASSES, Unconvertible, rewrite, unparse
+
+_DEFINITIONS = (gast.FunctionDef, gast.AsyncFunctionDef)
+
+
+@dataclass(frozen=True)
+class Definition:
+    node: gast.FunctionDef
+    enclosing: tuple[gast.AST, ...]  # classes and functions
+    block: list[gast.AST]
+
+    @property
+    def name(self) -> str:
+        return ".".join(scope.name for scope in (*self.enclosing, self.node))
+
+    @property
+    def outer_functions(self) -> list[gast.AST]:
+        return [scope for scope in self.enclosing if isinstance(scope, _DEFINITIONS)]
+
+
+def list_passes() -> str:
+    width = max(len(transformer.name) for transformer in PASSES)
+    summaries = (" ".join((transformer.__doc__ or "").split("\n\n")[0].split()) for transformer in PASSES)
+    return "\n".join(f"{transformer.name:{width}}  {summary}" for transformer, summary in zip(PASSES, summaries))
+
+
+def dump(target: str, after: str | None, diff: bool, types: bool) -> str:
+    """Raises Unreadable and UsageError."""
+    names = [transformer.name for transformer in PASSES]
+    if after is not None and after not in names:
+        raise UsageError(f"there is no pass {after!r}; the passes are {', '.join(names)}")
+    if types and (diff or after):
+        raise UsageError("--types shows the source before any pass, so it takes neither --diff nor --after")
+    path, wanted = _split(target)
+    project = Project(presumes=True)
+    module = project.load(path)
+    source = project.sources[module.path]
+    facts = {one.node: one for one in _inferred(module)}
+    definitions = list(_definitions(source.tree, ()))
+    chosen = _named(definitions, wanted, path) if wanted else [one for one in definitions if not one.outer_functions]
+    if types:
+        return _with_types(source, [module, *facts.values()], chosen if wanted else None)
+
+    tree = gast.Module([_standing_alone(one) for one in chosen], []) if wanted else source.tree
+    before = unparse(tree) if diff else ""
+    work = {one.node: host_work(facts[one.node]) if one.node in facts else [] for one in chosen}
+    notes = {one.node: _rewrite(one, facts.get(one.node), work[one.node], after) for one in chosen}
+    rewritten = _with_notes(tree, notes)
+    if not diff:
+        return rewritten
+    labels = printable(target), printable(f"{target} after {after or 'all passes'}")
+    return "\n".join(difflib.unified_diff(before.split("\n"), rewritten.split("\n"), *labels, lineterm=""))
+
+
+def _split(target: str) -> tuple[str, str]:
+    path, _, name = target.rpartition(":")
+    is_name = path and all(part.isidentifier() for part in name.split("."))
+    return (path, name) if is_name and not os.path.exists(target) else (target, "")
+
+
+def _inferred(scope: Facts) -> Iterator[Facts]:
+    for function in functions(scope):
+        if facts := infer_converted(function):
+            yield facts
+            yield from _inferred(facts)
+
+
+def _definitions(node: gast.AST, enclosing: tuple[gast.AST, ...]) -> Iterator[Definition]:
+    for label in ("body", "handlers", "cases", "orelse", "finalbody"):
+        block = getattr(node, label, [])
+        for child in block:
+            if isinstance(child, _DEFINITIONS):
+                yield Definition(child, enclosing, block)
+            opens_scope = isinstance(child, (*_DEFINITIONS, gast.ClassDef))
+            yield from _definitions(child, (*enclosing, child) if opens_scope else enclosing)
+
+
+def _named(definitions: list[Definition], wanted: str, path: str) -> list[Definition]:
+    """A function by its qualified name, the methods of a class, or the one function whose name ends like this."""
+    exact = [one for one in definitions if one.name == wanted]
+    methods = [one for one in definitions if one.name.rpartition(".")[0] == wanted]
+    ending = [one for one in definitions if one.name.endswith(f".{wanted}")]
+    if not exact and not methods and len(names := sorted({one.name for one in ending})) > 1:
+        raise UsageError(f"{path}: {wanted} may be any of {', '.join(names)}")
+    if not (found := exact or methods or ending):
+        close = difflib.get_close_matches(wanted, [one.name for one in definitions], 1)
+        raise UsageError(f"{path}: there is no function {wanted}" + (f"; did you mean {close[0]}?" if close else ""))
+    return found
+
+
+def _free(definition: Definition) -> set[str]:
+    outer = {name for function in definition.outer_functions for name in scope_of(function, ()).local}
+    mentioned = {node.id for node in gast.walk(definition.node) if isinstance(node, gast.Name)}
+    declared = (node.names for node in gast.walk(definition.node) if isinstance(node, gast.Nonlocal))
+    return outer & mentioned.union(*declared) - scope_of(definition.node, ()).local if outer else set()
+
+
+def _standing_alone(definition: Definition) -> gast.AST:
+    """`nonlocal` compiles only inside a function that has the name."""
+    if not definition.outer_functions or not any(isinstance(n, gast.Nonlocal) for n in gast.walk(definition.node)):
+        return definition.node
+    outer = gast.parse(f"def {definition.outer_functions[-1].name}({', '.join(sorted(_free(definition)))}): pass").body[
+        0
+    ]
+    outer.body = [definition.node]
+    return outer
+
+
+def _rewrite(definition: Definition, facts: Facts | None, found: list[HostWork], after: str | None) -> list[str]:
+    """Rewrite a function in place, and give the comments that go above it."""
+    node, signature = definition.node, definition.node.args
+    eager = {work.node.lineno: work for work in reversed(found) if work.certain}
+    classes = [scope.name for scope in definition.enclosing if isinstance(scope, gast.ClassDef)]
+    # The passes take a bare function: the rest is evaluated by the enclosing scope.
+    bare = [(node, "decorator_list", []), (node, "returns", None), (signature, "defaults", [])]
+    bare += [(signature, "kw_defaults", [None] * len(signature.kwonlyargs))]
+    bare += [(parameter, "annotation", None) for parameter in parameters(node)]
+    written = [(owner, field, getattr(owner, field)) for owner, field, _ in bare]
+    free, numpy_calls = _free(definition), calls_into_numpy(facts) if facts else ()
+    try:
+        for assignment in bare:
+            setattr(*assignment)
+        rewrite(
+            node, eager_lines=eager, numpy_calls=numpy_calls, free=free, class_name="".join(classes[-1:]), until=after
+        )
+    except Unconvertible as obstacle:
+        return [f"line {obstacle.line}: {obstacle.code} {obstacle}, so the function is not converted"]
+    finally:
+        for assignment in written:
+            setattr(*assignment)
+    return [f"line {line}: {work.code} {work.message}" for line, work in sorted(eager.items())]
+
+
+def _with_notes(tree: gast.Module, notes: dict[gast.AST, list[str]]) -> str:
+    """A tree has no comments, so each goes in as a name, which is then replaced in the text."""
+    comments: list[str] = []
+    for definition in list(_definitions(tree, ())):
+        for note in notes.get(definition.node, ()):
+            marker = gast.parse(f"__astjit_note_{len(comments)}__").body[0]
+            definition.block.insert(definition.block.index(definition.node), marker)
+            comments.append(f"# {printable(note)}")
+    marked = re.compile(r"^( *)__astjit_note_(\d+)__\n+", re.MULTILINE)
+    text = re.sub(r"(?<!__\n)(?<=\n)(?= *__astjit_note_)", "\n", unparse(tree))
+    return marked.sub(lambda match: f"{match[1]}{comments[int(match[2])]}\n", text)
+
+
+def _with_types(source: SourceFile, scopes: list[Facts], chosen: list[Definition] | None) -> str:
+    conclusions = defaultdict(list)
+    for facts in scopes:
+        for node, label in _conclusions(facts):
+            conclusions[node.lineno].append((node.col_offset, label))
+    lines = ["".join(c if c == "\t" else printable(c) for c in line.replace("\f", "")) for line in source.lines]
+    for span, _ in logical_lines(source.text):
+        if labels := [label for line in span for _, label in sorted(conclusions[line])]:
+            lines[span[-1] - 1] = f"{lines[span[-1] - 1].rstrip()}  # {', '.join(dict.fromkeys(labels))}"
+    for index, line in enumerate(lines[:2]):  # the output is not in the file's encoding
+        lines[index] = "" if re.match(r"\s*#.*coding[:=]", line) else line
+    if chosen is None:
+        return "\n".join(lines).rstrip()
+    return "\n\n".join(textwrap.dedent("\n".join(lines[one.node.lineno - 1 : one.node.end_lineno])) for one in chosen)
+
+
+def _conclusions(facts: Facts) -> Iterator[tuple[gast.AST, str]]:
+    for node, type_ in facts.types.items():
+        if isinstance(node, gast.Return) and node.value:
+            yield node, f"returns {describe(facts.types[node.value])}"
+        elif isinstance(node, gast.Name | gast.Attribute) and isinstance(node.ctx, gast.Store | gast.Param):
+            yield node, f"{getattr(node, 'id', None) or '.' + node.attr}: {describe(type_)}"
