@@ -59,3 +59,16 @@ def _methods_served_by_functions() -> Iterator[tuple[str, Op]]:
 
 # What `paddle.set_grad_enabled` calls, without the context manager around it.
 set_grad_enabled = paddle.base.core._set_has_grad
+
+
+# Operations without the checks of their public wrappers, and the parts of a tensor that autograd is built from.
+view_shape = paddle._C_ops.view_shape
+stack = paddle._C_ops.stack
+multiply = paddle._C_ops.multiply
+add_gradient_hook = paddle.Tensor._register_grad_hook
+inplace_version = paddle.Tensor._inplace_version
+bump_inplace_version = paddle.Tensor._bump_inplace_version
+lend_contents = paddle.Tensor._share_underline_tensor_to  # (source, target): the target keeps its place in autograd
+
+# `empty(shape, dtype, place)` is the cheapest way to a new tensor.
+empty = paddle._C_ops.empty

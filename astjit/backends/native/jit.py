@@ -10,6 +10,8 @@ from llvmlite import binding as llvm
 
 from astjit.backends.native import disk_cache, target
 
+_OPTIONS = {"opt": 2, "jit": True}
+
 
 class MachineCode:
     """A loaded module. Its memory is released with this object, so keep it for as long as an address is in use."""
@@ -21,16 +23,16 @@ class MachineCode:
         if code is None:
             code = emit_object(text, cpu)
             disk_cache.store(key, code)
-        # An engine frees code only when it is destroyed, so each module has its own. llvmlite's memory manager keeps
-        # a module's sections together, which the small code model needs.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu), use_lmm=True)
+        # An engine frees code only when it is destroyed, so each module has its own.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
-    def address(self, function: str) -> int:
-        address: int = self._engine.get_function_address(function)
+    def address(self, name: str) -> int:
+        """Of a function or a global variable."""
+        address: int = self._engine.get_function_address(name)
         if not address:
-            raise KeyError(function)
+            raise KeyError(name)
         return address
 
 
@@ -53,7 +55,7 @@ def emit_object(text: str, cpu: target.Target) -> bytes:
 
 def _key(text: str, cpu: target.Target) -> str:
     """The text is all that astjit contributes to an object file, so it stands for astjit's version."""
-    compiler = (llvm.llvm_version_info, cpu.triple, cpu.cpu, sorted(cpu.features))
+    compiler = (_OPTIONS, llvm.llvm_version_info, cpu.triple, cpu.cpu, sorted(cpu.features))
     return hashlib.sha256(f"{compiler}{text}".encode()).hexdigest()
 
 
@@ -62,8 +64,10 @@ def _new_machine(cpu: target.Target) -> llvm.TargetMachine:
     features = [f"+{name}" for name in sorted(cpu.features)]
     if cpu == target.host():  # a hypervisor may hide features that the CPU's name implies
         features = [llvm.get_host_cpu_features().flatten()]
+    # The default for a JIT is the large code model. The small one would need a module's sections to lie together, and
+    # the memory manager that promises this aborts the process when it has underestimated them.
     return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu=cpu.cpu, features=",".join(features), opt=2, reloc="pic", codemodel="small"
+        cpu=cpu.cpu, features=",".join(features), **_OPTIONS
     )
 
 

@@ -1,0 +1,64 @@
+"""Primitives that are better written in terms of others before kernels are formed."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from astjit.graph.ir import Node, Size, TensorType, Value
+
+COMBINERS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "maximum", "reduce_min": "minimum"}
+
+# A reduction of so few elements is cheaper written out: it then fuses like any elementwise operation.
+_MOST_UNROLLED = 4
+
+
+def expand(nodes: list[Node]) -> Iterator[Node]:
+    for node in nodes:
+        if node.op in ("argmax", "argmin"):
+            yield from expand(_first_best(node))
+        elif node.op in COMBINERS and (sizes := _few_reduced(node)) is not None:
+            yield from _unrolled(node, sizes)
+        else:
+            yield node
+
+
+class _Nodes(list[Node]):
+    def add(self, op: str, dtype: str, shape: tuple[Size, ...], *args: Any, **kwargs: Any) -> Value:
+        self.append(Node(op, args, kwargs, Value(TensorType(dtype, shape))))
+        result: Value = self[-1].result
+        return result
+
+
+def _first_best(node: Node) -> list[Node]:
+    """The least index at which the best value stands. A NaN equals nothing, which leaves an index out of range."""
+    (x,), (axis,) = node.args, node.kwargs["axes"]
+    dtype, shape, kept = x.tensor.dtype, x.tensor.shape, node.result.tensor.shape
+    nodes = _Nodes()
+    best = nodes.add(node.op.replace("arg", "reduce_"), dtype, kept, x, axes=(axis,))
+    is_best = nodes.add("eq", "bool", shape, x, nodes.add("broadcast", dtype, shape, best))
+    # Counting in 32 bits keeps the indices in as few registers as the values.
+    counter = "int32" if isinstance(shape[axis], int) and shape[axis] < 2**31 else "int64"
+    index, beyond = nodes.add("iota", counter, shape, axis=axis), nodes.add("full", counter, shape, shape[axis])
+    candidates = nodes.add("select", counter, shape, is_best, index, beyond)
+    first = nodes.add("cast", "int64", kept, nodes.add("reduce_min", counter, kept, candidates, axes=(axis,)))
+    return [*nodes, Node("checked", (first,), {"size": shape[axis]}, node.result)]
+
+
+def _few_reduced(node: Node) -> list[int] | None:
+    sizes = [size if axis in node.kwargs["axes"] else 1 for axis, size in enumerate(node.args[0].tensor.shape)]
+    is_few = all(isinstance(size, int) for size in sizes) and 0 < math.prod(sizes) <= _MOST_UNROLLED
+    return sizes if is_few else None
+
+
+def _unrolled(node: Node, sizes: list[int]) -> list[Node]:
+    dtype, shape = node.args[0].tensor.dtype, node.result.tensor.shape
+    nodes = _Nodes()
+    total, *others = [
+        nodes.add("slice", dtype, shape, node.args[0], starts=starts, steps=(1,) * len(sizes))
+        for starts in itertools.product(*map(range, sizes))
+    ]
+    for other in others:
+        total = nodes.add(COMBINERS[node.op], dtype, shape, total, other)
+    nodes[-1].result = node.result
+    return nodes

@@ -1,0 +1,262 @@
+"""From a group of stages to a kernel: one program, an order for its loops, and the loop that runs in vector lanes.
+
+A kernel names no buffer and no scalar of its graph, so equal work gives equal kernels wherever it occurs.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from astjit.backends.native import target
+from astjit.backends.native.arithmetic import COSTS
+from astjit.backends.native.assembly import ITEM_BYTES
+from astjit.backends.native.expansions import COMBINERS
+from astjit.backends.native.extents import Affine, Extent, Polynomial, Shape, dense_strides, estimate, product
+from astjit.backends.native.fusion import Group
+from astjit.backends.native.stages import Buffer, Instruction, Program, Stage, reindexed
+from astjit.graph.ir import ScalarType, Value
+
+LARGE_WORK = 1 << 19  # elements times instructions: some tens of microseconds, which pays for waking threads
+_CHEAP = 3  # a value of at most so many instructions is computed again in a later sweep rather than kept
+_HORIZONTAL_COST = 12
+_HEAVIEST_TILED = 48
+
+
+class Phase(NamedTuple):
+    """The instructions to run for their effect: once for the row, and then for each element of it."""
+
+    once: tuple[int, ...]
+    sweep: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Called as `void kernel(frame, i64 begin, i64 end)`. The frame's first word is set if the run must exit.
+
+    Further words hold the arguments. `detail` of a load or store is an argument's number, or -1 - k for scratch row k.
+    """
+
+    loops: Shape
+    rows: int  # how many of the loops pick the row; the others sweep it
+    vector: int | None
+    tile: int | None  # a loop whose steps are taken `lanes` at a time, so that a transposition happens in registers
+    lanes: int
+    body: tuple[Instruction, ...]
+    phases: tuple[Phase, ...]
+    arguments: tuple[str, ...]  # the dtype of each, or "ptr"
+    scratch: tuple[str, ...]
+    splits: bool  # whether the first loop runs from `begin` to `end`, counted in `grain`s
+
+    @property
+    def weight(self) -> int:
+        return sum(COSTS.get(instruction.op, 1) for instruction in self.body)
+
+    @property
+    def may_exit(self) -> bool:
+        return bool(self.scratch) or any(instruction.op in ("checked", "floordiv", "mod") for instruction in self.body)
+
+    @property
+    def grain(self) -> int:
+        return self.lanes * 8 if 0 in (self.vector, self.tile) else 1
+
+
+class Pointer(NamedTuple):
+    buffer: Buffer
+    offset: Extent
+
+
+Argument = Pointer | Polynomial | tuple[Value, str]  # the last is a scalar, and the dtype to give it
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    kernel: Kernel
+    arguments: tuple[Argument, ...]
+    loops: Shape
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [argument.buffer for argument in self.arguments if isinstance(argument, Pointer)]
+
+
+@cache
+def size_argument(number: int) -> Polynomial:
+    """How a kernel refers to the run-time size in its argument `number`."""
+    return Polynomial(frozenset({((Value(ScalarType(int)),), 1)}))
+
+
+def loops_of(body: list[Instruction] | tuple[Instruction, ...], kept: int, every: int) -> list[int]:
+    """For each instruction, a bit for each loop that its value changes with. `kept` are the loops not reduced."""
+    masks: list[int] = []
+    for op, _, args, _, at in body:
+        mask = sum(1 << loop for loop, stride in enumerate(at.strides) if stride != 0) if at else 0
+        for arg in args:
+            mask |= masks[arg]
+        masks.append(kept if op in COMBINERS else every if op in ("cumsum", "scatter") else mask)
+    return masks
+
+
+def launch_of(group: Group, needed: set[Buffer]) -> Launch:
+    body, phases, spilled = _Linker(group).link(needed)
+    floats = [ITEM_BYTES[step.dtype] for step in body if step.dtype.startswith("float")]
+    widths = floats or [ITEM_BYTES[step.dtype] for step in body if step.op in ("load", "store")]
+    lanes = target.current().vector_bytes // max(4, min(widths, default=4))
+    vector = _vector_loop(group, body, lanes)
+    tile = _tile_loop(group, body, vector, lanes)
+    order = sorted(range(len(group.loops)), key=lambda loop: (group.reduced[loop], loop == vector, loop == tile))
+    loops, rows = tuple(group.loops[loop] for loop in order), group.reduced.count(False)
+    body = reindexed(body, lambda at: Affine(at.offset, tuple(at.strides[loop] for loop in order)))
+
+    has_one_row = vector is None or group.reduced[vector]
+    scratch = [buffer for buffer in spilled if has_one_row and buffer not in needed]
+    naming = _Naming(scratch, Affine(0, (0,) * rows + dense_strides(loops[rows:])))
+    named_body = tuple(map(naming.instruction, body))
+    named_loops = tuple(map(naming.size, loops))
+    work = product(loops) * sum(COSTS.get(step.op, 1) for step in body)
+    kernel = Kernel(
+        loops=named_loops,
+        rows=rows,
+        vector=None if vector is None else order.index(vector),
+        tile=None if tile is None else order.index(tile),
+        lanes=1 if vector is None else lanes,
+        body=named_body,
+        phases=phases,
+        arguments=tuple(map(_dtype_of, naming.arguments)),
+        scratch=tuple(buffer.dtype for buffer in scratch),
+        splits=rows > 0 and body[-1].op != "scatter" and not (isinstance(work, int) and work < LARGE_WORK),
+    )
+    return Launch(kernel, tuple(naming.arguments), loops)
+
+
+def _dtype_of(argument: Argument) -> str:
+    if isinstance(argument, Pointer):
+        return "ptr"
+    return "int64" if isinstance(argument, Polynomial) else argument[1]
+
+
+class _Result(NamedTuple):
+    number: int
+    phase: int  # the first in which it can be read
+    is_swept: bool
+
+
+class _Linker:
+    """Joins the members' programs, so that what one writes reaches the next in a register."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._program = Program()
+        self._costs: list[int] = []
+        self._results: dict[Buffer, _Result] = {}
+        self._spilled: dict[Buffer, None] = {}
+        self._effects: list[tuple[int, bool, Instruction]] = []
+
+    def link(self, needed: set[Buffer]) -> tuple[list[Instruction], tuple[Phase, ...], list[Buffer]]:
+        for stage in self._group.members:
+            self._add_stage(stage)
+        phases: dict[tuple[int, bool], dict[int, None]] = {}
+        for phase, is_swept, effect in self._effects:
+            if effect.op != "store" or effect.detail in needed or effect.detail in self._spilled:
+                phases.setdefault((phase, is_swept), {})[self._program.add(effect)] = None
+        count = 1 + max((phase for phase, _ in phases), default=-1)
+        listed = (Phase(*(tuple(phases.get((phase, swept), ())) for swept in (False, True))) for phase in range(count))
+        return self._program, tuple(listed), list(self._spilled)
+
+    def _add_stage(self, stage: Stage) -> None:
+        is_swept = any(self._group.reduced) and not self._group.members[stage]
+        phase = max(
+            (self._results[load.detail].phase for load in stage.loads() if load.detail in self._results), default=0
+        )
+        numbers: list[int] = []
+        for op, dtype, args, detail, at in stage.body:
+            at = at and self._group.position(stage, at)
+            instruction = Instruction(op, dtype, tuple(numbers[arg] for arg in args), detail, at)
+            divides = op in ("floordiv", "mod") and dtype.startswith("int")
+            if divides or op in COMBINERS or op in ("checked", "store", "scatter"):
+                self._effects.append((phase, is_swept, instruction))
+            if op in COMBINERS:
+                phase, is_swept = phase + 1, False
+            if op == "store":
+                self._results[detail] = _Result(numbers[-1], phase, is_swept)
+            elif op != "scatter":
+                numbers.append(self._add(instruction, phase, is_swept))
+
+    def _add(self, instruction: Instruction, phase: int, is_swept: bool) -> int:
+        if instruction.op == "load" and (result := self._results.get(instruction.detail)):
+            if result.phase == phase or not result.is_swept or self._costs[result.number] <= _CHEAP:
+                return result.number
+            self._spilled[instruction.detail] = None
+        number = self._program.add(instruction)
+        if number == len(self._costs):
+            cost = COSTS.get(instruction.op, 1) + sum(self._costs[arg] for arg in set(instruction.args))
+            self._costs.append(min(cost, _CHEAP + 1) if is_swept else 0)
+        return number
+
+
+def _vector_loop(group: Group, body: list[Instruction], lanes: int) -> int | None:
+    """The loop whose vectorisation leaves the fewest instructions for each element, if any beats scalar code."""
+    bits = [1 << loop for loop in range(len(group.loops))]
+    masks = loops_of(body, sum(bit for bit, reduced in zip(bits, group.reduced) if not reduced), sum(bits))
+    row = estimate(product(extent for extent, reduced in zip(group.loops, group.reduced) if reduced))
+
+    def cost(loop: int | None) -> float:
+        if loop is None:
+            return sum(COSTS.get(step.op, 1) for step in body)
+        total = 0.0
+        for step, mask in zip(body, masks):
+            total += COSTS.get(step.op, 1) * (1 if mask & bits[loop] or step.op in COMBINERS else 0.25)
+            if step.op in ("load", "store", "scatter") and step.at:
+                distance = step.args[0 if step.op == "load" else 1 :]
+                if step.at.strides[loop] not in (0, 1) or any(masks[arg] & bits[loop] for arg in distance):
+                    total += math.inf if step.op == "scatter" else lanes * (1 if step.op == "load" else 1.5)
+                elif step.op == "scatter" and step.at.strides[loop] == 0:
+                    return math.inf  # the lanes would add to one place
+            elif step.op == "cumsum" and group.reduced[loop]:
+                return math.inf
+        extent = estimate(group.loops[loop])
+        reductions = sum(step.op in COMBINERS for step in body) if group.reduced[loop] else 0
+        return (total * math.ceil(extent / lanes) + 1) / extent + reductions * _HORIZONTAL_COST / row
+
+    return min([*reversed(range(len(group.loops))), None], key=cost)
+
+
+def _tile_loop(group: Group, body: list[Instruction], vector: int | None, lanes: int) -> int | None:
+    if vector is None or any(group.reduced) or sum(COSTS.get(step.op, 1) for step in body) > _HEAVIEST_TILED:
+        return None
+    for step in body:
+        if step.op == "load" and not step.args and step.at and step.at.strides[vector] not in (0, 1):
+            for loop, stride in enumerate(step.at.strides):
+                if stride == 1 and min(estimate(group.loops[loop]), estimate(group.loops[vector])) >= lanes:
+                    return None if body[-1].op == "scatter" else loop
+    return None
+
+
+@dataclass
+class _Naming:
+    """Replaces what belongs to the graph by numbered arguments."""
+
+    scratch: list[Buffer]
+    in_scratch: Affine
+    arguments: dict[Argument, int] = field(default_factory=dict)
+    _origins: dict[Buffer, Extent] = field(default_factory=dict)
+
+    def size(self, extent: Extent) -> Extent:
+        return extent if isinstance(extent, int) else size_argument(self._number(extent))
+
+    def instruction(self, instruction: Instruction) -> Instruction:
+        op, dtype, args, detail, at = instruction
+        if op == "scalar":
+            detail = self._number((detail, dtype))
+        elif isinstance(detail, Buffer) and detail in self.scratch:
+            detail, at = -1 - self.scratch.index(detail), self.in_scratch
+        elif isinstance(detail, Buffer) and at:
+            # Pointing at the first element used makes the steps of an unrolled loop over slices one kernel.
+            origin = self._origins.setdefault(detail, at.offset)
+            detail, at = self._number(Pointer(detail, origin)), Affine(at.offset - origin, at.strides)
+        return Instruction(op, dtype, args, detail, at and Affine(self.size(at[0]), tuple(map(self.size, at[1]))))
+
+    def _number(self, argument: Argument) -> int:
+        return self.arguments.setdefault(argument, len(self.arguments))

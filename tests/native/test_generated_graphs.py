@@ -1,0 +1,194 @@
+"""Random graphs of primitives against the reference evaluator.
+
+Elements are small whole numbers, so that every order of summing gives the same result and comparisons never sit on a
+rounding error.
+"""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from native_graphs import Sketch, check
+
+from astjit.backends.native import target
+from astjit.graph.ir import Value
+from astjit.ops.primitives import COMPARISONS, DTYPES
+
+SIZES = [1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 33, 40, 67]
+MOST_ELEMENTS = 30_000
+
+
+class Generator:
+    def __init__(self, seed):
+        self.random = np.random.default_rng(seed)
+        self.sketch = Sketch()
+        self.inputs = []
+        self.examples = {}
+        self.symbols = [self.scalar_input(self.pick(SIZES)) for _ in range(self.pick([0, 0, 1, 2]))]
+        shape = [self.size() for _ in range(self.pick([0, 1, 2, 2, 3, 3, 4]))]
+        while self.count(shape) > MOST_ELEMENTS:
+            shape.pop()
+        self.values = [self.tensor_input(shape, self.pick(["float32", "float32", *sorted(DTYPES)]))]
+
+    def graph(self, length):
+        moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
+        moves += [self.move_binary, self.move_normalise, self.move_reshape]
+        for _ in range(length):
+            result = self.pick(moves)(self.pick(self.values[-3:]))
+            if result is not None and self.count(result.type.shape) <= MOST_ELEMENTS:
+                self.values.append(result)
+        return self.sketch.returns(self.values[-1], *(self.pick(self.values) for _ in range(self.pick([0, 0, 1, 3]))))
+
+    def pick(self, options):
+        return options[self.random.integers(len(options))]
+
+    def size(self):
+        return self.pick(self.symbols) if self.symbols and self.pick([0, 1]) else self.pick(SIZES)
+
+    def example(self, size):
+        return self.examples.get(size, size)
+
+    def count(self, shape):
+        return math.prod(map(self.example, shape))
+
+    def axis(self, x):
+        return self.pick(range(len(x.type.shape))) if x.type.shape else None
+
+    def combined(self, name, a, b):
+        example = self.example(a) * self.example(b) if name == "mul" else self.example(a) + self.example(b)
+        if not (isinstance(a, Value) or isinstance(b, Value)):
+            return example
+        size = self.sketch.number(f"scalar.{name}", int, a, b)
+        self.examples[size] = example
+        return size
+
+    def scalar_input(self, number):
+        scalar = self.sketch.scalar()
+        self.inputs.append(number)
+        self.examples[scalar] = number
+        return scalar
+
+    def tensor_input(self, shape, dtype, low=-3, high=4):
+        self.inputs.append(np.array(self.random.integers(low, high, tuple(map(self.example, shape)))).astype(dtype))
+        return self.sketch.tensor(*shape, dtype=dtype)
+
+    def partner(self, x):
+        dtype, shape = x.type.dtype, x.type.shape
+        way = self.pick(["earlier", "earlier", "broadcast", "input", "full", "iota", "constant"])
+        if way == "earlier":
+            return self.sketch.cast(self.pick([y for y in self.values if y.type.shape == shape]), dtype)
+        if way == "full":
+            return self.sketch.node("full", dtype, shape, self.pick([2, -1, *self.symbols]))
+        if way == "iota" and shape:
+            return self.sketch.node("iota", dtype, shape, axis=self.axis(x))
+        if way == "constant" and x.type.is_static:
+            return self.sketch.node("constant", dtype, shape, np.array(self.random.integers(3, size=shape), dtype))
+        if way == "broadcast":
+            small = self.tensor_input([self.pick([1, size]) for size in shape], dtype)
+            return self.sketch.view("broadcast", small, shape)
+        return self.tensor_input(shape, dtype)
+
+    def bounded(self, x):
+        return x if x.type.dtype == "bool" else self.sketch.minimum(self.sketch.maximum(x, -9), 9)
+
+    def move_binary(self, x):
+        ops = ["add", "mul", "maximum", "minimum", *(["and", "or", "xor"] if x.type.dtype[0] != "f" else [])]
+        op = self.pick(ops if x.type.dtype == "bool" else [*ops, "sub", "floordiv", "mod"])
+        other = self.partner(x)
+        if op in ("floordiv", "mod"):
+            other = self.sketch.select(self.sketch.eq(other, 0), 3, other)
+        return self.bounded(getattr(self.sketch, op)(x, other))
+
+    def move_select(self, x):
+        test = getattr(self.sketch, self.pick(sorted(COMPARISONS)))(x, self.partner(x))
+        return self.pick([test, self.sketch.select(test, x, self.partner(x))])
+
+    def move_unary(self, x):
+        if x.type.dtype != "bool" and self.pick([0, 1]):
+            return getattr(self.sketch, self.pick(["neg", "abs", "floor", "round"]))(x)
+        return self.sketch.cast(x, self.pick(sorted(DTYPES)))
+
+    def move_transpose(self, x):
+        return self.sketch.transpose(x, *map(int, self.random.permutation(len(x.type.shape))))
+
+    def move_reshape(self, x):
+        shape, axis = list(x.type.shape), self.axis(x)
+        for _ in range(self.pick([1, 2])):
+            axis = self.pick(range(len(shape))) if shape else None
+            if axis is not None and axis + 1 < len(shape) and self.pick([0, 1]):
+                shape[axis : axis + 2] = [self.combined("mul", *shape[axis : axis + 2])]
+            elif axis is not None and isinstance(shape[axis], int) and shape[axis] and len(shape) < 5:
+                factor = self.pick([k for k in range(1, shape[axis] + 1) if shape[axis] % k == 0])
+                shape[axis : axis + 1] = [factor, shape[axis] // factor]
+        return self.sketch.view("reshape", x, shape or [1])
+
+    def move_slice(self, x):
+        if (axis := self.axis(x)) is None or not (size := self.example(x.type.shape[axis])):
+            return None
+        start, step = self.pick(range(size)), self.pick([1, 1, 1, 2, -1, 3])
+        most = len(range(start, size if step > 0 else -1, step))
+        count = self.pick([most, most, most, most, 1, most // 2])
+        start, count = (self.scalar_input(n) if self.symbols and self.pick([0, 1]) else n for n in (start, count))
+        return self.sketch.slice(x, axis, start, count, step)
+
+    def move_broadcast(self, x):
+        shape = [self.size() if size == 1 else size for size in x.type.shape]
+        return self.sketch.view("broadcast", x, shape) if self.count(shape) <= MOST_ELEMENTS else None
+
+    def move_concat(self, x):
+        if (axis := self.axis(x)) is None:
+            return None
+        shape = list(x.type.shape)
+        shape[axis] = self.combined("add", shape[axis], shape[axis])
+        return self.sketch.node("concat", x.type.dtype, shape, x, self.partner(x), axis=axis)
+
+    def move_reduce(self, x):
+        axes = [axis for axis in range(len(x.type.shape)) if self.pick([0, 1])]
+        ops = ["reduce_sum", "reduce_max", "reduce_min"] if self.count(x.type.shape) else ["reduce_sum"]
+        return self.bounded(self.sketch.reduce(self.pick(ops), x, *axes))
+
+    def move_normalise(self, x):
+        reduced = self.move_reduce(x)
+        return self.bounded(self.sketch.add(x, self.sketch.view("broadcast", reduced, x.type.shape)))
+
+    def move_along_axis(self, x):
+        if (axis := self.axis(x)) is None or not self.count(x.type.shape):
+            return None
+        op = self.pick(["argmax", "argmin", "cumsum", "reduce_prod"])
+        if op == "cumsum":
+            return self.bounded(self.sketch.view(op, x, x.type.shape, axis=axis))
+        return self.bounded(self.sketch.reduce(op, self.sketch.cast(x, "int32") if op == "reduce_prod" else x, axis))
+
+    def move_indexed(self, x):
+        if (axis := self.axis(x)) is None or not self.count(x.type.shape):
+            return None
+        shape = list(x.type.shape)
+        size, shape[axis] = self.example(shape[axis]), self.pick([1, 3, 11])
+        narrow = [self.pick([1, extent]) for extent in shape]
+        index = self.tensor_input(narrow, self.pick(["int32", "int64"]), 0, size + self.pick([0] * 20 + [1]))
+        index = self.sketch.view("broadcast", index, shape)
+        if self.pick([0, 1]):
+            return self.sketch.node("gather", x.type.dtype, shape, x, index, axis=axis)
+        updates = self.tensor_input(shape, x.type.dtype)
+        return self.sketch.node("scatter_add", x.type.dtype, x.type.shape, x, index, updates, axis=axis)
+
+
+def check_generated(seed):
+    generator = Generator(seed)
+    check(generator.graph(2 + seed % 11), generator.inputs, tolerance=0)
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_generated_graphs_match_the_reference(batch):
+    given(st.integers(0, 2**30))(lambda seed: check_generated(4 * seed + batch))()
+
+
+@pytest.mark.parametrize("cpu", [target.BASELINE, target.AVX2, target.AVX512], ids=lambda cpu: cpu.cpu)
+@given(seed=st.integers(0, 2**30))
+def test_generated_graphs_match_with_features_masked(cpu, seed):
+    if not target.can_run(cpu):
+        pytest.skip("this CPU lacks the features")
+    with target.targeting(cpu):
+        check_generated(seed)

@@ -1,0 +1,113 @@
+"""Graphs of primitives written by hand, and their comparison with the reference evaluator."""
+
+import numpy as np
+import paddle
+from primitive_reference import evaluate
+
+from astjit.backends.native import compile_native, supports
+from astjit.backends.native.kernel import Launch
+from astjit.backends.native.schedule import schedule
+from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value
+from astjit.ops.primitives import COMPARISONS
+
+
+class Sketch:
+    """Appends nodes to `block`. Any primitive that keeps its operands' shape is a method: `sketch.add(x, 1)`."""
+
+    def __init__(self):
+        self.graph = Graph()
+        self.block = self.graph.body
+
+    def tensor(self, *shape, dtype="float32"):
+        self.graph.inputs.append(Value(TensorType(dtype, shape)))
+        return self.graph.inputs[-1]
+
+    def scalar(self, kind=int):
+        self.graph.inputs.append(Value(ScalarType(kind)))
+        return self.graph.inputs[-1]
+
+    def node(self, op, dtype, shape, *args, **kwargs):
+        self.block.nodes.append(Node(op, args, kwargs, Value(TensorType(dtype, tuple(shape)))))
+        return self.block.nodes[-1].result
+
+    def number(self, op, kind, *args):
+        self.block.nodes.append(Node(op, args, {}, Value(ScalarType(kind)) if kind else None))
+        return self.block.nodes[-1].result
+
+    def __getattr__(self, op):
+        def elementwise(*operands):
+            like = [x for x in operands if isinstance(x, Value)][-1].type
+            args = [x if isinstance(x, Value) else self.node("full", like.dtype, like.shape, x) for x in operands]
+            return self.node(op, "bool" if op in COMPARISONS else like.dtype, like.shape, *args)
+
+        return elementwise
+
+    def cast(self, x, dtype):
+        return self.node("cast", dtype, x.type.shape, x)
+
+    def view(self, op, x, shape, **kwargs):
+        return self.node(op, x.type.dtype, shape, x, **kwargs)
+
+    def transpose(self, x, *perm):
+        return self.view("transpose", x, [x.type.shape[axis] for axis in perm], perm=perm)
+
+    def slice(self, x, axis, start, size, step=1):
+        def along(value, others):
+            return tuple(value if each == axis else other for each, other in enumerate(others))
+
+        rank = len(x.type.shape)
+        return self.view(
+            "slice", x, along(size, x.type.shape), starts=along(start, [0] * rank), steps=along(step, [1] * rank)
+        )
+
+    def reduce(self, op, x, *axes):
+        shape = [1 if axis in axes else size for axis, size in enumerate(x.type.shape)]
+        return self.node(op, "int64" if op.startswith("arg") else x.type.dtype, shape, x, axes=axes)
+
+    def spread(self, op, x, *axes):
+        return self.view("broadcast", self.reduce(op, x, *axes), x.type.shape)
+
+    def softmax(self, x, axis):
+        grown = self.exp(self.sub(x, self.spread("reduce_max", x, axis)))
+        return self.div(grown, self.spread("reduce_sum", grown, axis))
+
+    def returns(self, *values, index=0):
+        self.block.end = Return(index, values)
+        return self.graph
+
+    def loop(self, *initial):
+        self.block.end = loop = Loop(tuple(Value(value.type) for value in initial), initial, Block())
+        self.block = loop.body
+        return loop
+
+    def switch(self, subject, *constants):
+        self.block.end = Switch(subject, {constant: Block() for constant in constants})
+        return list(self.block.end.arms.values())
+
+    def jump(self, loop, *values):
+        self.block.end = Jump(loop, values)
+
+
+def launches(graph):
+    return [step for steps in schedule(graph).steps.values() for step in steps if isinstance(step, Launch)]
+
+
+def run(function, *inputs):
+    result = function(*(paddle.to_tensor(x) if isinstance(x, np.ndarray) else x for x in inputs))
+    return result and tuple(x.numpy() if isinstance(x, paddle.Tensor) else x for x in result)
+
+
+def check(graph, *calls, tolerance=1e-5):
+    """Each call is a list of inputs. Gives the results of the last."""
+    assert all(map(supports, graph.nodes()))
+    function = compile_native(graph)
+    for inputs in calls:
+        actual, expected = run(function, *inputs), evaluate(graph, *inputs)
+        assert (actual is None) == (expected is None)
+        for got, wanted in zip(actual or (), expected or (), strict=True):
+            assert type(got) is type(wanted)
+            if isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f":
+                np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance, strict=True)
+            else:
+                np.testing.assert_array_equal(got, wanted, strict=True)
+    return actual
