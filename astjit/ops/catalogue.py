@@ -158,8 +158,8 @@ declare("paddle", "bincount", sized_by_values=True, fallible=True)
 
 declare("paddle", "rand randn randperm standard_normal uniform", random=True, sized_by=after(0))
 declare("paddle", "randint normal log_normal", random=True, sized_by=(2, "shape", "size"))
-declare("paddle", "rand_like randn_like randint_like binomial poisson standard_gamma", random=True)
-declare("paddle", "bernoulli", random=True, fallible=True)
+declare("paddle", "rand_like randn_like randint_like poisson standard_gamma", random=True)
+declare("paddle", "bernoulli binomial", random=True, fallible=True)
 declare("paddle", "multinomial", random=True, fallible=True, sized_by=after(1))
 
 # In-place operations. Those that change their operand's shape or dtype (`reshape_`, `cast_`, `equal_`) have no row,
@@ -195,10 +195,10 @@ declare("Tensor", "exponential_ random_ uniform_", writes=first, random=True)
 declare(
     "F",
     """bilinear binary_cross_entropy_with_logits celu channel_shuffle conv1d conv2d conv3d cosine_embedding_loss
-    diag_embed elu gelu grid_sample group_norm hardshrink hardsigmoid hardswish hardtanh hinge_embedding_loss
+    elu gelu grid_sample group_norm hardshrink hardsigmoid hardswish hardtanh hinge_embedding_loss
     instance_norm kl_div l1_loss label_smooth layer_norm leaky_relu linear local_response_norm log_loss log_sigmoid
     log_softmax margin_ranking_loss mish mse_loss multi_label_soft_margin_loss normalize npair_loss pairwise_distance
-    poisson_nll_loss prelu relu relu6 rms_norm selu sigmoid sigmoid_focal_loss smooth_l1_loss soft_margin_loss softmax
+    poisson_nll_loss prelu relu relu6 selu sigmoid sigmoid_focal_loss smooth_l1_loss soft_margin_loss softmax
     softplus softshrink softsign square_error_cost swiglu swish tanhshrink temporal_shift thresholded_relu
     triplet_margin_loss""",
 )
@@ -211,6 +211,7 @@ declare(
 )
 declare("F", "pad", sized_by=(1, "pad"))
 declare("F", "cosine_similarity", sized_by=after(2))
+declare("F", "diag_embed", sized_by=after(1))
 declare("F", "conv1d_transpose conv2d_transpose conv3d_transpose", sized_by=after(3))
 declare(
     "F",
@@ -237,8 +238,8 @@ declare("F", "batch_norm", writes=_running_statistics)
 declare("paddle", "cholesky eigvalsh inverse", fallible=True)
 declare(
     "paddle.linalg",
-    """cholesky_inverse cholesky_solve cond corrcoef cov det eig eigh eigvals householder_product lu lu_solve lu_unpack
-    matrix_exp matrix_power matrix_rank multi_dot ormqr pinv qr slogdet solve svd svdvals triangular_solve""",
+    """cholesky_inverse cholesky_solve cond corrcoef cov det eig eigh eigvals lu lu_solve lu_unpack
+    matrix_exp matrix_power matrix_rank multi_dot pinv qr slogdet solve svd svdvals triangular_solve""",
     fallible=True,
 )
 declare("paddle.linalg", "matrix_norm vector_norm", sized_by=after(1))

@@ -17,7 +17,7 @@ Condition = Callable[[Sequence[Any], Mapping[str, Any]], bool]
 class Op:
     name: str
     random: bool = False  # it may draw from Paddle's random stream
-    view: bool = False  # a result may share memory with the first operand
+    view: bool = False  # a result may share memory with the first tensor operand
     sized_by_values: bool = False  # a result's shape may depend on the values in its tensor operands
     sized_by: tuple[int | str, ...] = ()  # ... or only on tensors given for these parameters (positions and keywords)
     sized_when: Condition | None = None  # ... or only in the forms of the call for which this holds

@@ -1,9 +1,9 @@
 """NumPy arrays given where Paddle's C++ wants a number.
 
-The bindings take any object whose type is named "numpy..." for a number, and convert it with `float(array)` or
-`array[0]` without looking at the outcome; when NumPy refuses, they follow a null pointer. No signature says which
-parameters end up there. So each array goes in as a view that behaves like it everywhere else, and notes those two
-conversions when they fail.
+The bindings take any object whose type is named "numpy..." for a number or a list of numbers, and convert it with
+`float(array)`, `len(array)` or `array[0]` without looking at the outcome; when NumPy refuses, they follow a null
+pointer. No signature says which parameters end up there. So each array goes in as a view that behaves like it
+everywhere else, and notes those conversions when they fail.
 """
 
 from __future__ import annotations
@@ -11,6 +11,8 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -31,13 +33,20 @@ def holds_array(arguments: Iterable[Any]) -> bool:
     return False
 
 
-class _Watched(np.ndarray):
-    original: np.ndarray
+@dataclass
+class _Origin:
+    array: np.ndarray
     parameter: str
-    failures: list[_Watched]
+    failures: list[_Origin]
+
+
+class _Watched(np.ndarray):
+    __slots__ = ("origin",)
+    origin: _Origin
 
     def __array_finalize__(self, source: Any) -> None:
-        self.__dict__.update(getattr(source, "__dict__", {}))
+        if isinstance(source, _Watched):
+            self.origin = source.origin
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else super().__array_wrap__(array, context, False)
@@ -48,22 +57,37 @@ class _Watched(np.ndarray):
     def __repr__(self) -> str:
         return repr(self.view(np.ndarray))
 
+    # A binding cannot be stopped, so each of these hands it something harmless, and its result is thrown away.
+
     def __float__(self) -> float:
-        try:
-            return super().__float__()
-        except (TypeError, ValueError):
-            self.failures.append(self)
-            return 1.0  # the caller cannot be stopped, so its result is thrown away
+        return self._convert(np.ndarray.__float__, harmless=1.0)
+
+    def __index__(self) -> int:
+        return self._convert(np.ndarray.__index__, harmless=0)
+
+    def __len__(self) -> int:
+        return self._convert(np.ndarray.__len__, harmless=1)
 
     def __getitem__(self, index: Any) -> Any:
+        return self._convert(np.ndarray.__getitem__, index, harmless="no number")
+
+    def _convert(self, conversion: Callable[..., Any], *args: Any, harmless: Any) -> Any:
         try:
-            return super().__getitem__(index)
-        except IndexError:
-            caller = sys._getframe(1)
-            if "CALL" not in dis.opname[caller.f_code.co_code[caller.f_lasti]]:
-                raise  # a subscript in Python code, which copes
-            self.failures.append(self)
-            return "no number"  # the bindings do reject this
+            return conversion(self, *args)
+        except (IndexError, TypeError, ValueError):
+            if not _is_calling_a_binding(sys._getframe(2)):
+                raise  # Python code and NumPy cope
+            self.origin.failures.append(self.origin)
+            return harmless
+
+
+def _is_calling_a_binding(frame: FrameType) -> bool:
+    if frame.f_code is call_with_arrays.__code__:
+        return True
+    line = [range(start, end) for start, end, number in frame.f_code.co_lines() if number == frame.f_lineno]
+    on_line = [each for each in dis.get_instructions(frame.f_code) if any(each.offset in span for span in line)]
+    is_in_call = "CALL" in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+    return is_in_call and any(str(each.argval).endswith("_C_ops") for each in on_line)
 
 
 _Watched.__name__ = "numpy.ndarray"  # the name by which the bindings know an array
@@ -72,11 +96,11 @@ _Watched.__module__, _Watched.__qualname__ = "numpy", "ndarray"  # ... and the o
 
 def call_with_arrays(function: Callable[..., Any], names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> Any:
     """Call `function`. Where C++ fails to read a number from an array, a 0-d one gives its number; others raise."""
-    failures: list[_Watched] = []
+    failures: list[_Origin] = []
 
     def watch(array: np.ndarray, parameter: str) -> _Watched:
         watched = array.view(_Watched)
-        watched.original, watched.parameter, watched.failures = array, parameter, failures
+        watched.origin = _Origin(array, parameter, failures)
         return watched
 
     try:
@@ -90,7 +114,7 @@ def call_with_arrays(function: Callable[..., Any], names: Sequence[str], args: A
             return _unwatched(result)
 
     failed = failures[0]
-    culprit = failed.original
+    culprit = failed.array
     if culprit.ndim or culprit.dtype.kind not in "biufc":
         problem = f"must be a number, not a NumPy array of shape {culprit.shape} and dtype {culprit.dtype}"
         raise Refusal(TypeError, failed.parameter, problem)
@@ -119,6 +143,6 @@ def _replace_arrays(
 
 def _unwatched(result: Any) -> Any:
     if isinstance(result, _Watched):
-        same = result.__array_interface__ == result.original.__array_interface__
-        return result.original if same else result.view(np.ndarray)
+        same = result.__array_interface__ == result.origin.array.__array_interface__
+        return result.origin.array if same else result.view(np.ndarray)
     return type(result)(map(_unwatched, result)) if type(result) in (list, tuple) else result

@@ -8,7 +8,7 @@ import paddle
 
 from astjit.runtime.operands.refusal import Refusal, values_of
 
-_WIDE_INTEGERS = {paddle.int32: np.int32, paddle.int64: np.int64}  # C++ widens narrower ones before it divides
+_WIDE_INTEGERS = {paddle.int32: "int32", paddle.int64: "int64"}  # C++ widens narrower ones before it divides
 
 
 def check_division(dividend: Any, divisor: Any) -> None:
@@ -28,11 +28,14 @@ def check_division(dividend: Any, divisor: Any) -> None:
 
 
 def check_power(base: Any, exponent: Any) -> None:
-    """Paddle's loop over the bits of a negative exponent never ends. It copes with a tensor of exponents."""
+    """Paddle's loop over the bits of a negative exponent never ends. It rounds a number to float32 first."""
     if isinstance(exponent, Integral) and isinstance(base, paddle.Tensor) and base.dtype in _WIDE_INTEGERS:
-        wrapped = _as_paddle_reads(exponent, base)
-        if wrapped < 0 and 0 not in base.shape:
-            raise Refusal(ValueError, "y", f"is {wrapped} as an {wrapped.dtype}, and integers have no negative powers")
+        if 0 in base.shape:
+            return
+        if exponent < 0:
+            raise Refusal(ValueError, "y", f"is {exponent}, and integers have no negative powers")
+        if float(np.float32(min(int(exponent), 2**64))) > np.iinfo(_WIDE_INTEGERS[base.dtype]).max:
+            raise Refusal(OverflowError, "y", f"is {exponent}, which Paddle would read as a negative power")
 
 
 def _as_paddle_reads(operand: Any, tensor: paddle.Tensor) -> np.ndarray:

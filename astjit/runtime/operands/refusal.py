@@ -12,6 +12,9 @@ import astjit
 
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (astjit, paddle))
 
+# What a check may raise on arguments that make no sense. Those are Paddle's to reject, in its own words.
+MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
 
 class Refusal(Exception):
     """An argument that Paddle would not survive. It never leaves this package: the user gets a `kind`."""

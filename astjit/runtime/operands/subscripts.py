@@ -18,17 +18,38 @@ def check_subscript(tensor: paddle.Tensor, index: Any, parameter: str = "index")
     else:
         return
 
-    items = [_read(item) for item in items]
+    items = tuple(map(_read, items))
     shape = tensor.shape
     spare_axes = len(shape) - sum(map(_axes_taken, items))
     arrays = [item for item in items if isinstance(item, np.ndarray)]
     if spare_axes < 0 or any(array.size == 0 for array in arrays):
         return  # Paddle raises, or touches nothing
-    axis = 0
+    sliced_shape, uses = _apply_plain_items(items, list(shape), spare_axes)
+    for array, axis, intended_axis in uses:
+        size = sliced_shape[axis]
+        note = "" if axis == intended_axis else " (Paddle skips each `None` when it finds the axis of an index array)"
+        check_range(array, -size, size, parameter, f"an axis of size {size}{note}")
+
+
+def _apply_plain_items(items: Any, sizes: list[int], spare_axes: int) -> tuple[list[int], list[Any]]:
+    """The shape that integers, slices and None leave; and each index array, with its actual and its intended axis."""
+    kept: list[int] = []
+    uses = []
+    new_axes = 0
     for item in items:
-        if isinstance(item, np.ndarray) and item.dtype.kind == "i":
-            check_range(item, -shape[axis], shape[axis], parameter, f"axis {axis} of size {shape[axis]}")
-        axis += spare_axes if item is Ellipsis else _axes_taken(item)
+        taken = spare_axes if item is Ellipsis else _axes_taken(item)
+        own, sizes = sizes[:taken], sizes[taken:]
+        if item is None:
+            own = [1]
+            new_axes += 1
+        elif isinstance(item, slice):
+            own = [len(range(own[0])[item])]
+        elif item is not Ellipsis and np.ndim(item) == 0:
+            own = []
+        elif isinstance(item, np.ndarray) and item.dtype.kind == "i":
+            uses.append((item, len(kept) - new_axes, len(kept)))
+        kept += own
+    return kept + sizes, uses
 
 
 def check_range(indices: np.ndarray, start: int, stop: int, parameter: str, what: str) -> None:

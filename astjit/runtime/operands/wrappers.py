@@ -1,9 +1,8 @@
 """Wraps each Paddle callable in the checks that it needs."""
 
 import functools
-import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
@@ -11,28 +10,26 @@ from paddle import Tensor
 
 from astjit.graph.ir import Node, ScalarType
 from astjit.graph.paddle_api import operation_of
+from astjit.runtime.operands import fatal_calls  # noqa: F401  (adds the rules)
 from astjit.runtime.operands.arrays import Retry, call_with_arrays, holds_array
 from astjit.runtime.operands.integers import check_division, check_power
-from astjit.runtime.operands.refusal import Refusal
-from astjit.runtime.operands.rules import rules_of
+from astjit.runtime.operands.refusal import MALFORMED, Refusal
+from astjit.runtime.operands.rules import Parameters, Reads, check_call, rules_of
 from astjit.runtime.operands.subscripts import check_assigned_value, check_subscript
 
 Function = Callable[..., Any]
 
 # Where the functions live that hand their arguments to kernels.
-_API_MODULES = tuple(
-    f"paddle.{module}"
-    for module in """
-        audio.functional base.dygraph.generated_tensor_methods_patch base.dygraph.math_op_patch base.libpaddle.eager.ops
-        base.libpaddle.pir.ops compat fft geometric incubate.nn.functional incubate.operators incubate.tensor
-        nn.functional signal sparse tensor vision.ops
-    """.split()
+_API_MODULES = (
+    *("paddle.tensor.", "paddle.nn.functional.", "paddle.fft", "paddle.signal", "paddle.vision.ops", "paddle.compat"),
+    *("paddle.geometric.", "paddle.sparse.", "paddle.audio.functional.", "paddle.incubate.nn.functional."),
+    *("paddle.incubate.operators.", "paddle.incubate.tensor.", "paddle.base.libpaddle.pir.ops"),
+    *("paddle.base.libpaddle.eager.ops", "paddle.base.dygraph.generated_tensor", "paddle.base.dygraph.math_op_patch"),
 )
 
 # These take arrays as data, and long lists that are not worth searching.
 _CONVERTERS = frozenset({"to_tensor", "tensor", "as_tensor", "asarray", "from_numpy", "assign"})
 
-_ALIASES = {"input": "x", "other": "y", "exponent": "y", "dim": "axis", "dims": "axis", "size": "shape"}
 _PLAIN_INDICES = frozenset({int, slice})
 
 
@@ -66,8 +63,11 @@ def checked_node(node: Node) -> Function:
         return wrapper if _operator_may_fail(node) else node.target
     has_array = holds_array((node.args, *node.kwargs.values()))
     has_array |= any(not isinstance(each, ScalarType) and each.device == "numpy" for each in types)
-    form_varies = any(isinstance(each, ScalarType) or not each.is_static for each in types)
-    may_fail = has_array or any(rule.reads_values or form_varies for rule in rules_of(node.target))
+    if any(isinstance(each, ScalarType) for each in types):
+        changing = Reads.NUMBERS
+    else:
+        changing = Reads.VALUES if all(operand.tensor.is_static for operand in node.operands) else Reads.SHAPES
+    may_fail = has_array or any(rule.reads >= changing for rule in rules_of(node.target))
     return wrapper if may_fail else node.target
 
 
@@ -82,21 +82,17 @@ def _operator_may_fail(node: Node) -> bool:
 def _wrap(function: Function) -> Function:
     row = operation_of(function)
     name = row.name if row else function.__name__
-    rules = [rule.check for rule in rules_of(function)]
-    names, defaults = _parameters(function)
+    rules = rules_of(function)
+    parameters = Parameters.of(function)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if rules:
-            call = defaults | dict(zip(names, args))
-            for keyword, value in kwargs.items():
-                call[keyword if keyword in names else _ALIASES.get(keyword, keyword)] = value
-            for rule in rules:
-                _enforce(name, rule, call)
+            _enforce(name, check_call, rules, parameters, args, kwargs)
         if not holds_array(args) and not (kwargs and holds_array(kwargs.values())):
             return function(*args, **kwargs)
         try:
-            return call_with_arrays(function, names, args, kwargs)
+            return call_with_arrays(function, parameters.positional, args, kwargs)
         except Refusal as refusal:
             raise refusal.as_error(name) from None
         except Retry as retry:
@@ -106,23 +102,13 @@ def _wrap(function: Function) -> Function:
     return wrapper
 
 
-def _parameters(function: Function) -> tuple[Sequence[str], dict[str, Any]]:
-    """The names of the positional parameters, and the defaults."""
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # a C function
-        return (), {}
-    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
-    return names, {each.name: each.default for each in parameters if each.default is not each.empty}
-
-
 def _enforce(name: str, check: Function, *operands: Any) -> None:
     try:
         check(*operands)
     except Refusal as refusal:
         raise refusal.as_error(name) from None
-    except (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError):
-        pass  # arguments too malformed to check are Paddle's to reject, in its own words
+    except MALFORMED:
+        return
 
 
 def _arithmetic(function: Function, symbol: str, check: Function, reflected: bool = False) -> Function:
