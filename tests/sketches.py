@@ -20,6 +20,7 @@ from astjit.graph.ir import (
     map_values,
 )
 from astjit.graph.paddle_api import callable_named
+from astjit.ops import TABLE, Op
 
 TARGETS = {
     "item": lambda x: x.item(),
@@ -41,8 +42,9 @@ class Sketch:
     """`sketch("paddle.exp", x)` runs the call on the examples and appends its node to the current block."""
 
     def __init__(self, *examples, varying=()):
+        """`varying` lists, for each input, the axes whose sizes are known only at run time."""
         self.examples = {}
-        self.graph = Graph([self.value_of(example, varying) for example in examples])
+        self.graph = Graph(list(map(self.value_of, examples, varying or [()] * len(examples))))
         self.inputs = self.graph.inputs
         self.block = self.graph.body
         self.returns = 0
@@ -62,6 +64,7 @@ class Sketch:
 
     def __call__(self, op, *args, **kwargs):
         node = Node(op, args, kwargs, target=target_of(op), grad_enabled=paddle.is_grad_enabled())
+        node.op = TABLE.get(op, TABLE.get(op.replace("Tensor.", "paddle."), Op(op))).name
         result = node.target(*map_values(self.examples.get, args), **map_values(self.examples.get, kwargs))
         if writes := row_of(node).writes:
             node.writes = tuple(writes(args, kwargs))

@@ -63,7 +63,7 @@ class _Writer:
         self.liveness = Liveness(graph)
         self.aliases = effects.Aliases(graph)
         self.inputs = set(graph.inputs)
-        self.targets = {n: checked(n) if checked and effects.is_call(n) else n.target for n in graph.nodes()}
+        self.targets = {n: checked(n) if checked and effects.is_recorded(n) else n.target for n in graph.nodes()}
         self.outside_writes = {n: list(filter(self.aliases.is_outside, n.writes)) for n in self.targets}
         self.switches_mode = False
 
@@ -163,7 +163,7 @@ class _Writer:
             last_uses.append({*node.operands, *node.results} - needed)
             needed |= last_uses[-1]
         for node, dead in zip(block.nodes, reversed(last_uses)):
-            if effects.is_call(node):
+            if effects.is_call(node) or (node.op == "native" and node.grad_enabled):
                 mode = self.set_mode(indent, mode, node.grad_enabled)
             self.node(node, indent)
             self.release(indent, dead)

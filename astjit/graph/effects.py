@@ -2,13 +2,29 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 import numpy as np
 
-from astjit.graph.ir import Graph, Jump, Loop, Node, ScalarType, Switch, TensorType, Value
+from astjit.graph.ir import Graph, Jump, Loop, Node, ScalarType, Switch, Value
 from astjit.graph.rewrite import is_primitive, is_tensor
 from astjit.ops import TABLE, Op
+from astjit.ops.decompositions.mutation import PURE
 
 SET_STOP_GRADIENT = "Tensor.set_stop_gradient"
+ITSELF = "Tensor.itself"  # (x): the same tensor, whose type a write has just changed
+
+# Calls that the passes make up.
+STORE = "astjit.store"  # (destination, source): copy, unseen by autograd
+DROPOUT_MASK = "astjit.dropout_mask"  # (shape, dtype, p): what dropout makes of ones
+CHOOSE = "astjit.choose"  # (x, key, others): `others.get(key, x)`
+_OWN_ROWS = {
+    row.name: row for row in (Op(STORE), Op(DROPOUT_MASK, random=True), Op(CHOOSE, view=True), Op(ITSELF, view=True))
+}
+
+_CASTS = frozenset({"paddle.cast", "Tensor.astype", "Tensor.to", "Tensor.type_as"}) | {
+    f"Tensor.{name}" for name in ("bool", "int", "long", "float", "double")
+}
 _UNKNOWN = Op("unknown", view=True, fallible=True)
 _CHECKED_PRIMITIVES = frozenset({"expect", "gather", "scatter_add"})
 _TOTAL_SCALARS = frozenset({"size", "scalar.constant", "scalar.bool"}) | {
@@ -19,13 +35,19 @@ _TOTAL_ON_ONE_KIND = frozenset({"scalar.add", "scalar.sub", "scalar.mul", "scala
 
 def row_of(node: Node) -> Op:
     """The row of a node that is no primitive."""
-    method_as_function = node.op.replace("Tensor.", "paddle.").replace("ndarray.", "numpy.")
-    return TABLE.get(node.op) or TABLE.get(method_as_function) or _UNKNOWN
+    if node.op.startswith(PURE):
+        return Op(node.op, fallible=TABLE[node.op.removeprefix(PURE)].fallible)
+    return TABLE.get(node.op) or _OWN_ROWS.get(node.op, _UNKNOWN)
 
 
 def is_call(node: Node) -> bool:
-    """Whether the node is a recorded call of Paddle or NumPy."""
+    """Whether the node is a call of Paddle or NumPy."""
     return not (is_primitive(node) or node.op.startswith(("scalar.", "native")))
+
+
+def is_recorded(node: Node) -> bool:
+    """Whether the node is a call that the program itself made."""
+    return is_call(node) and node.op not in _OWN_ROWS
 
 
 def is_random(node: Node) -> bool:
@@ -33,7 +55,14 @@ def is_random(node: Node) -> bool:
 
 
 def is_view(node: Node) -> bool:
-    return is_call(node) and row_of(node).view
+    if not is_call(node) or not row_of(node).view:
+        return False
+    tensors = [value.tensor for value in node.operands if is_tensor(value)]
+    if node.op in _CASTS:
+        return tensors[0].dtype == node.result.tensor.dtype
+    if node.op in ("operator.getitem", "paddle.einsum"):  # an index array, or a second factor, makes a new tensor
+        return not any(tensor.shape for tensor in tensors[1:])
+    return True
 
 
 def is_numpy(value: Value) -> bool:
@@ -54,11 +83,13 @@ def may_fail(node: Node) -> bool:
     operands = node.operands
     if any(map(is_numpy, (*operands, *node.results))):
         return True
+    if node.op in _OWN_ROWS:
+        return False
     if is_call(node):
         tracked = any(value.tensor.requires_grad for value in node.writes)
         return row_of(node).fallible or has_run_time_sizes(node) or (tracked and node.op != SET_STOP_GRADIENT)
-    if node.op == "native":
-        return bool(node.kwargs.get("fallible", True))
+    if node.op.startswith("native"):
+        return True
     if node.op in ("floordiv", "mod"):
         return not node.result.tensor.dtype.startswith("float")
     if node.op == "item":
@@ -77,18 +108,23 @@ class Aliases:
 
     def __init__(self, graph: Graph) -> None:
         self._parent: dict[Value, Value] = {}
-        self._outside = Value(TensorType("bool", ()))
-        for value in filter(is_tensor, graph.inputs):
-            self._unite(value, self._outside)
+        # Running statistics are taken to overlap no other input, or each update would hold up every later layer.
+        statistics = {node.args[0] for node in graph.nodes() if node.op == STORE and node.args[0].is_weight}
+        inputs = list(filter(is_tensor, graph.inputs))
+        for first, second in pairwise(value for value in inputs if value not in statistics):
+            self._unite(first, second)
         for block in graph.blocks():
             for node in block.nodes:
                 if base := self.base_of(node):
                     for result in filter(is_tensor, node.results):
                         self._unite(result, base)
+                for candidate in node.args[2].values() if node.op == CHOOSE else ():
+                    self._unite(node.result, candidate)
             if isinstance(block.end, Loop):
                 self._bind(block.end, block.end.initial)
             elif isinstance(block.end, Jump):
                 self._bind(block.end.loop, block.end.values)
+        self._outside = set(map(self.class_of, inputs))
 
     @staticmethod
     def base_of(node: Node) -> Value | None:
@@ -104,7 +140,7 @@ class Aliases:
         return root
 
     def is_outside(self, value: Value) -> bool:
-        return self.class_of(value) is self.class_of(self._outside)
+        return self.class_of(value) in self._outside
 
     def _bind(self, loop: Loop, values: tuple[Value, ...]) -> None:
         for param, value in zip(loop.params, values):

@@ -19,15 +19,18 @@ from astjit.graph.ir import (
     Switch,
     TensorType,
     Value,
+    Varying,
     map_values,
+    values_in,
 )
 from astjit.graph.sizes import TARGETS, Numbers, read_item, read_size
-from astjit.ops import decompositions
+from astjit.ops import TABLE, decompositions
 from astjit.ops.builder import (
     BUILDER,
     DECOMPOSITIONS,
     Scalar,
     Shape,
+    Source,
     Tensor,
     Unsupported,
     check,
@@ -52,6 +55,37 @@ def lower(graph: Graph, wanted: Predicate, *, supported: Predicate = lambda node
         return lowering.run(graph)
     finally:
         BUILDER.reset(token)
+
+
+def pure_form(node: Node) -> Node | None:
+    """A node that gives the results of an in-place call and then the new values of what it writes, if there is one."""
+    if decompositions.PURE + node.op not in DECOMPOSITIONS:
+        return None
+    operands = node.operands
+    given = {**dict(enumerate(node.args)), **node.kwargs}
+    places = [next(place for place in given if given[place] is written) for written in node.writes]
+
+    def on_copies(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        copies = [arguments[place].clone() for place in places]
+        arguments.update(zip(places, copies))
+        result = node.target(*map(arguments.pop, range(len(args))), **arguments)
+        return (result, *copies) if node.results else tuple(copies)
+
+    # What a call with results of its own writes is only a by-product, such as running statistics.
+    flows = node.grad_enabled and not node.results and any(getattr(x.type, "requires_grad", False) for x in operands)
+    written = [Value(replace(x.tensor, requires_grad=flows and "float" in x.tensor.dtype)) for x in node.writes]
+    return replace(node, op=decompositions.PURE + node.op, result=(*node.results, *written), target=on_copies, writes=())
+
+
+def _has_static_results(node: Node) -> bool:
+    """Whether nothing that decides a call's sizes is left to run time, whatever the recorder had to assume."""
+    row, operands = TABLE.get(node.op), node.operands
+    if row is None or not all(isinstance(x.type, TensorType) and x.type.is_static for x in operands):
+        return False
+    if node.op == "operator.getitem":  # by a mask, or by a slice whose bounds are tensors
+        return len(operands) == 1
+    return not row.is_sized(node.args, node.kwargs, lambda argument: any(values_in(argument)))
 
 
 class _Lowering:
@@ -164,7 +198,7 @@ class _Lowering:
     def keep(self, node: Node) -> None:
         args, kwargs = map_values(self.argument, (node.args, node.kwargs))
         kept = replace(node, args=args, kwargs=kwargs, writes=tuple(map(self.value, node.writes)))
-        results = dict(zip(node.results, self.define(node.results, by=kept)))
+        results = dict(zip(node.results, self.define(node.results, by=kept, static=_has_static_results(kept))))
         kept.result = map_values(results.__getitem__, node.result)
 
     def copy_primitive(self, node: Node) -> None:
@@ -174,7 +208,9 @@ class _Lowering:
         operands = map_values(self.term, (node.args, node.kwargs))
         self.terms[node.result] = self.primitive(node.op, *operands, declared.dtype, shape, declared.requires_grad)
 
-    def define(self, values: Sequence[Value], by: Node | None = None, trust_sizes: bool = True) -> list[Value]:
+    def define(
+        self, values: Sequence[Value], by: Node | None = None, trust_sizes: bool = True, static: bool = False
+    ) -> list[Value]:
         """Bring in values that no primitive computes, and read those of their sizes that are not known."""
         defined = {value: value for value in values}
         for value in values:
@@ -188,7 +224,9 @@ class _Lowering:
             if not value.type.is_static:
                 defined[value] = replace(value)
             for axis, size in enumerate(shape):
-                if trust_sizes and size in self.terms:
+                if static and isinstance(size, Varying):
+                    shape[axis] = size.example
+                elif trust_sizes and size in self.terms:
                     shape[axis] = self.terms[size]
                 elif not isinstance(size, int):
                     read = Value(ScalarType(int), size.example)
@@ -262,11 +300,14 @@ class _Lowering:
     def primitive(
         self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, requires_grad: bool
     ) -> Tensor:
+        source = Source(op, args, attributes)
         args = tuple(map(self.operand, args))
         attributes = {name: self.operand(attribute) for name, attribute in attributes.items()}
         result = Value(TensorType(dtype, self.operand(tuple(shape)), requires_grad))
         self.add(Node(op, args, attributes, result))
-        return Tensor(result, dtype, shape, requires_grad)
+        tensor = Tensor(result, dtype, shape, requires_grad)
+        tensor.source = source
+        return tensor
 
     def operand(self, term: Any) -> Any:
         if isinstance(term, Scalar):

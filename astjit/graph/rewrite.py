@@ -64,3 +64,7 @@ def is_scalar_node(node: Node) -> bool:
 
 def is_tensor(value: Value) -> bool:
     return isinstance(value.type, TensorType)
+
+
+def requires_grad(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and value.type.requires_grad

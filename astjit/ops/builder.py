@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -191,10 +191,18 @@ def _tensor_method(op: str, reflected: bool = False) -> Callable[[Any, Any], Ten
     return (lambda x, y: elementwise(op, y, x)) if reflected else (lambda x, y: elementwise(op, x, y))
 
 
+class Source(NamedTuple):
+    """The primitive that made a tensor, which differentiation retraces."""
+
+    op: str
+    operands: Sequence[Any]
+    attributes: dict[str, Any]
+
+
 class Tensor:
     """`value` is the builder's handle. Axes given to these methods are not negative."""
 
-    __slots__ = ("_shape", "dtype", "elements", "requires_grad", "value")
+    __slots__ = ("_shape", "dtype", "elements", "requires_grad", "source", "value")
     __array_ufunc__ = None  # a NumPy number on the left defers to the reflected method
 
     def __init__(self, value: Any, dtype: str, shape: Shape, requires_grad: bool) -> None:
@@ -203,6 +211,7 @@ class Tensor:
         self._shape = shape
         self.requires_grad = requires_grad
         self.elements: tuple[Size, ...] | None = None  # known for the small integer tensors that hold sizes
+        self.source: Source | None = None
 
     @property
     def shape(self) -> tuple[Size, ...]:

@@ -135,9 +135,9 @@ def test_an_interrupt_is_raised_after_undoing():
 
 
 def test_another_rank_or_number_of_results_exits():
-    g = Sketch(paddle.ones([2, 3]), varying=[0])
+    g = Sketch(paddle.ones([2, 3]), varying=[[0]])
     assert replay(g.finish(g("paddle.squeeze", g.inputs[0]))).run(paddle.ones([1, 3])) is None
-    g = Sketch(paddle.ones([2, 3]), varying=[0])
+    g = Sketch(paddle.ones([2, 3]), varying=[[0]])
     run = replay(g.finish(*g("paddle.unbind", g.inputs[0]))).run
     assert run(paddle.ones([3, 3])) is None and len(run(paddle.ones([2, 3]))) == 3
 

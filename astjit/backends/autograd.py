@@ -1,0 +1,152 @@
+"""A native forward and backward as an ordinary part of eager autograd.
+
+A `PyLayer` cannot serve: Paddle frees its context after one backward, and crashes on the next even under
+`retain_graph=True`. So the output is joined to the inputs by a few of Paddle's own operations on dummy numbers, whose
+hooks swap in the real gradients:
+
+    input -> tap -+
+    input -> tap -+-> stack -> multiply by a keeper -> view = output
+
+Paddle then does the bookkeeping. The multiplication holds the keeper, and the keeper the saved values, until autograd
+frees the graph; and it raises what eager raises on a second backward, or for a tensor changed in place.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from astjit.graph import paddle_api
+from astjit.graph.paddle_api import add_gradient_hook, inplace_version, lend_contents, view_shape
+
+Function = Callable[..., Any]
+
+_CPU = paddle.CPUPlace()
+_DUMMY = paddle.to_tensor(np.ones((), np.float32), place=_CPU)
+
+
+@dataclass(eq=False)
+class Differentiated:
+    """Called like a native function. The positions are those of `astjit.graph.differentiate.Split`."""
+
+    forward: Function
+    output_count: int
+    output_position: int
+    output_is_read: bool
+    read_inputs: list[int]
+    reached_inputs: list[int]
+    # Each of these compiles its function when it is first asked for.
+    native_backward: Callable[[], Function]
+    paddle_backward: Callable[[], Function]  # takes the output's gradient and every input
+    paddle_forward: Callable[[], Function]
+    needs_higher_order: bool = False
+    native_backward_runs: int = 0
+
+    def __call__(self, *inputs: Any) -> Sequence[Any] | None:
+        if self.needs_higher_order:  # a differentiable backward would have to run the forward again
+            return self.paddle_forward()(*inputs)
+        results = self.forward(*inputs)
+        if results is None:
+            return None
+        outputs = list(results[: 1 + self.output_count])
+        at = 1 + self.output_position
+        outputs[at] = _Call(self).attach(outputs[at], inputs, results[1 + self.output_count :])
+        return outputs
+
+
+class _Saved:
+    """What a backward needs, and the state that it was in."""
+
+    __slots__ = ("__weakref__", "inputs", "output", "states", "values")
+
+    def __init__(self, inputs: Sequence[Any], values: Sequence[Any], output: Tensor | None) -> None:
+        self.inputs = inputs
+        self.values = values
+        self.output = output
+        self.states = list(map(_state_of, inputs))
+
+
+def _state_of(value: Any) -> tuple[int, int] | None:
+    return (inplace_version(value), value.data_ptr()) if isinstance(value, Tensor) else None
+
+
+class _Keeper(np.ndarray):
+    """The memory of a tensor, which carries what is to live for as long as that tensor does."""
+
+    saved: _Saved
+
+
+class _Call:
+    """One run of the forward. Hooks own it for as long as the output lives, so it holds nothing large."""
+
+    def __init__(self, segment: Differentiated) -> None:
+        self.segment = segment
+        self.arrived: tuple[Tensor, _Saved] | None = None
+        self.gradients: list[Tensor | None] = []
+
+    def attach(self, output: Tensor, inputs: Sequence[Any], values: Sequence[Any]) -> Tensor:
+        taps = []
+        for number, position in enumerate(self.segment.reached_inputs):
+            tap = view_shape(inputs[position], inputs[position].shape)
+            add_gradient_hook(tap, partial(self.on_input, number))
+            lend_contents(_DUMMY, tap)
+            taps.append(tap)
+        stacked = paddle_api.stack(taps, 0)
+        self.dummy = stacked.detach()
+
+        saved = _Saved(inputs, values, output if self.segment.output_is_read else None)
+        self.saved: Callable[[], _Saved | None] = weakref.ref(saved)
+        keeper = _Keeper(len(taps), np.float32)
+        keeper.fill(1)
+        keeper.saved = saved
+        joint = paddle_api.multiply(stacked, Tensor(keeper, _CPU, False, True))
+        kept = weakref.ref(keeper)
+        del keeper
+        if kept() is None:  # `saved_tensors_hooks` have packed the tensor away
+            self.saved = lambda: saved
+        add_gradient_hook(joint, self.on_output)
+        lend_contents(output, joint)
+        self.shape, self.dtype = output.shape, output.dtype
+        return view_shape(joint, self.shape)  # so that the caller's hooks run before ours
+
+    def on_output(self, gradient: Tensor) -> Tensor:
+        if saved := self.saved():
+            self.arrived = gradient, saved
+            versions = ((saved.inputs[at], saved.states[at]) for at in self.segment.read_inputs)
+            is_stale = any(state and state[0] != inplace_version(value) for value, state in versions)
+            if is_stale or (saved.output is not None and inplace_version(saved.output)):
+                paddle_api.bump_inplace_version(self.dummy)
+        return self.dummy
+
+    def on_input(self, number: int, dummy: Tensor) -> Tensor | None:
+        if self.arrived:
+            (seed, saved), self.arrived = self.arrived, None
+            self.gradients = list(self.backward(seed, saved, create_graph=dummy.grad_fn is not None)[1:])
+        gradient, self.gradients[number] = self.gradients[number], None
+        return gradient
+
+    def backward(self, seed: Tensor, saved: _Saved, create_graph: bool) -> Sequence[Any]:
+        segment = self.segment
+        read = [saved.inputs[at] for at in segment.read_inputs]
+        is_as_compiled = seed.shape == self.shape and seed.dtype is self.dtype
+        is_as_compiled &= all(_state_of(value) == saved.states[at] for at, value in zip(segment.read_inputs, read))
+        operands = (seed, *read, *saved.values, *[saved.output] * segment.output_is_read)
+        if is_as_compiled and not create_graph and (results := segment.native_backward()(*operands)):
+            segment.native_backward_runs += 1
+            return results
+
+        segment.needs_higher_order |= create_graph
+        if any(then and then[0] != inplace_version(value) for value, then in zip(saved.inputs, saved.states)):
+            raise RuntimeError("a tensor needed for this gradient has been modified by an in-place operation")
+        with paddle.set_grad_enabled(create_graph):
+            results = segment.paddle_backward()(seed, *saved.inputs)
+        if results is None:
+            raise RuntimeError("a tensor needed for this gradient has changed its shape or dtype")
+        return results

@@ -1,0 +1,81 @@
+"""Decide which nodes run natively: assume that all do, and give back to Python what turns out not to fit."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from astjit.backends.segments import has_native_type, lower_segment, may_be_native, pays
+from astjit.graph.identity import keep_carried_inputs, sharing_culprits
+from astjit.graph.ir import Graph, Loop, Node, Return
+from astjit.graph.mutation import purify
+from astjit.graph.outline import Segment, outline
+from astjit.graph.rewrite import is_scalar_node
+from astjit.ops.decompositions.mutation import PURE
+
+_MOST_ROUNDS = 24  # each gives back all that it finds, so real graphs take three or four
+
+
+@dataclass
+class Placement:
+    graph: Graph  # what runs in Python, and calls the segments
+    segments: dict[Segment, Graph]  # each with its graph of primitives
+    is_one_call: bool = False  # whether the only segment takes the graph's inputs and gives its results
+
+
+def place(graph: Graph, however_small: bool) -> Placement:
+    refused: set[Hashable] = set()  # nodes of `graph`, and the parameters of its loops
+    for _ in range(_MOST_ROUNDS):
+        outcome = _try_placing(graph, refused, however_small)
+        if isinstance(outcome, Placement):
+            return outcome
+        refused |= outcome
+    return Placement(graph, {})
+
+
+def _try_placing(graph: Graph, refused: set[Hashable], however_small: bool) -> Placement | set[Hashable]:
+    """A placement, or else more to refuse. Lowering takes the most time, so it waits until nothing else objects."""
+    pure, originals = purify(graph, refused)
+
+    def named(culprits: Iterable[Node | Loop]) -> set[Hashable]:
+        return {loops[culprit] if isinstance(culprit, Loop) else originals[culprit] for culprit in culprits}
+
+    natives = {node for node in pure.nodes() if originals[node] not in refused and may_be_native(node)}
+    outer, segments = outline(pure, natives.__contains__, lambda loop: loop.params not in refused)
+    loops = {loop: loop.params for segment in segments for loop in segment.loops}
+    culprits: set[Node | Loop] = {node for node in outer.nodes() if node.op.startswith(PURE)}
+    culprits.update(*map(sharing_culprits, segments))
+    if not culprits and not however_small:
+        is_alone = len(list(outer.nodes())) == 1
+        losses = (segment for segment in segments if not pays(segment, is_alone))
+        culprits = {node for segment in losses for node in segment.graph.nodes() if not is_scalar_node(node)}
+    if culprits:
+        return named(culprits)
+
+    for segment in segments:
+        keep_carried_inputs(segment)
+    is_one_call = len(segments) == 1 and _take_over(outer, segments[0])
+    lowered = {segment: lower_segment(segment) for segment in segments}
+    if culprits := set().union(*(found for _, found in lowered.values())):
+        return named(culprits)
+    return Placement(outer, {segment: primitives for segment, (primitives, _) in lowered.items()}, is_one_call)
+
+
+def _take_over(outer: Graph, segment: Segment) -> bool:
+    """If the outer graph only passes the segment's results on, let the segment stand for it."""
+    ends = [block.end for block in segment.onward or [outer.body]]
+    returns = [end for end in ends if isinstance(end, Return)]
+    if list(outer.nodes()) != [segment.call] or segment.caller is not outer.body or len(returns) != len(ends):
+        return False
+    made = set(segment.call.results)
+    for end in returns:
+        values = [value for value in end.values if value is not None]
+        if segment.differentiable_outputs or not made.issuperset(values) or len(set(values)) != len(values):
+            return False
+    if not all(map(has_native_type, outer.inputs)):
+        return False
+    for inner in segment.returns:
+        inner.values = returns[inner.index].values
+        inner.index = returns[inner.index].index
+    segment.graph.inputs = outer.inputs
+    return True

@@ -1,0 +1,151 @@
+"""One segment's way to machine code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from typing import Any
+
+from astjit.backends import native
+from astjit.backends.autograd import Differentiated
+from astjit.backends.executable import Counts
+from astjit.backends.native import library
+from astjit.backends.primitives import give_targets
+from astjit.backends.python import Checked, compile_python
+from astjit.graph import differentiate, effects
+from astjit.graph.identity import separate_outputs
+from astjit.graph.ir import Graph, Jump, Loop, Node, ScalarType, Value
+from astjit.graph.lower import lower
+from astjit.graph.outline import Segment
+from astjit.graph.rewrite import copy_graph, is_scalar_node, is_tensor, requires_grad
+from astjit.graph.simplify import simplify
+from astjit.ops.builder import DECOMPOSITIONS
+from astjit.ops.gradients import DIFFERENTIABLE
+from astjit.ops.primitives import DTYPES
+
+Function = Callable[..., Any]
+
+# Rough costs in microseconds, which decide only whether a small segment is worth a native call.
+_PADDLE_CALL = 3.0
+_PADDLE_ELEMENT = 0.001
+_NATIVE_CALL = 5.0
+_BACKWARD_FACTOR = 4.0
+_JOINING_AUTOGRAD = 80.0
+_JOINING_AN_INPUT = 8.0
+
+
+def has_native_type(value: Value) -> bool:
+    if isinstance(value.type, ScalarType):
+        return value.type.kind in (bool, int, float)
+    return value.type.dtype in DTYPES and value.type.device == "cpu"
+
+
+def may_be_native(node: Node) -> bool:
+    """A first guess. Only lowering can tell whether a call's arguments are covered."""
+    if node.writes or not all(map(has_native_type, (*node.operands, *node.results))):
+        return False
+    return native.supports(node) if is_scalar_node(node) else node.op in DECOMPOSITIONS
+
+
+def pays(segment: Segment, is_alone: bool) -> bool:
+    """A segment that is alone in its graph also spares the Python function around it."""
+    work = [node for node in segment.graph.nodes() if not is_scalar_node(node)]
+    if all(map(effects.is_view, work)):
+        return False
+    saving = sum(map(_cost_in_paddle, work))
+    if not segment.differentiable_outputs:
+        return is_alone or saving > _NATIVE_CALL or bool(segment.loops)
+    tracked = sum(map(requires_grad, segment.graph.inputs))
+    return _BACKWARD_FACTOR * saving > _JOINING_AUTOGRAD + _JOINING_AN_INPUT * tracked
+
+
+def _cost_in_paddle(node: Node) -> float:
+    if effects.is_view(node):
+        return _PADDLE_CALL
+    elements = sum(math.prod(v.tensor.example_shape) for v in (*node.operands, *node.results) if is_tensor(v))
+    is_composite = not node.op.startswith(("operator.", "paddle.", "Tensor."))
+    return (1 + is_composite) * (_PADDLE_CALL + _PADDLE_ELEMENT * elements)
+
+
+def lower_segment(segment: Segment) -> tuple[Graph, set[Node | Loop]]:
+    """The segment in primitives, with its backward if it has one, or else what has to stay in Python."""
+    graph = segment.graph
+    outputs = segment.differentiable_outputs
+    if len(outputs) > 1:
+        return graph, {node for node in graph.nodes() if not set(outputs).isdisjoint(node.results)}
+    lowered = _lower(differentiate.with_backward(graph, outputs[0]) if outputs else graph)
+    left = {node.target for node in lowered.nodes() if effects.is_call(node)}
+    culprits: set[Node | Loop] = set(left.intersection(graph.nodes()))
+    if left and not culprits:  # only the backward is left
+        culprits = {node for node in graph.nodes() if any(map(requires_grad, node.results))}
+    if not culprits and any(_changes_shape(block.end) for block in lowered.blocks() if isinstance(block.end, Jump)):
+        culprits = set(segment.loops)
+    return lowered, culprits
+
+
+def _lower(graph: Graph) -> Graph:
+    """The target of a call that is left is the node that it was."""
+    marked = copy_graph(graph)
+    for original, node in zip(graph.nodes(), marked.nodes()):
+        node.target = original if effects.is_call(node) else node.target
+    return lower(marked, lambda node: True, supported=_is_supported)
+
+
+def _is_supported(node: Node) -> bool:
+    if node.op in differentiate.PLACEHOLDERS:
+        return True
+    if requires_grad(node.result) and node.op not in DIFFERENTIABLE:
+        return False
+    return library.supports(node) or native.supports(node)
+
+
+def _changes_shape(jump: Jump) -> bool:
+    pairs = zip(jump.loop.params, jump.values)
+    return any(is_tensor(param) and param.tensor.example_shape != new.tensor.example_shape for param, new in pairs)
+
+
+def compile_segment(
+    segment: Segment, lowered: Graph, frozen: Mapping[Value, Any], checked: Checked | None, counts: Counts
+) -> Function:
+    simplify(lowered)
+    counts.native_calls += 1
+    if not segment.differentiable_outputs:
+        separate_outputs(lowered)
+        known = {new: frozen[old] for old, new in zip(segment.graph.inputs, lowered.inputs) if old in frozen}
+        return _compile_primitives(lowered, known, counts)
+
+    counts.differentiated_calls += 1
+    (output,) = segment.differentiable_outputs
+    outputs = segment.call.results
+    halves = differentiate.split(lowered, outputs.index(output))
+    separate_outputs(halves.forward)
+    separate_outputs(halves.backward)
+    return Differentiated(
+        _compile_primitives(halves.forward, {}, counts),
+        len(outputs),
+        outputs.index(output),
+        halves.output_is_read,
+        halves.read_inputs,
+        halves.reached_inputs,
+        native_backward=cache(partial(_compile_primitives, halves.backward, {}, counts)),
+        paddle_backward=cache(partial(_backward_in_paddle, segment.graph, output)),
+        paddle_forward=cache(partial(_forward_in_paddle, segment.graph, checked)),
+    )
+
+
+def _compile_primitives(graph: Graph, frozen: Mapping[Value, Any], counts: Counts) -> Function:
+    graph = library.select_routines(graph, frozen)
+    function = native.compile_native(graph)
+    counts.kernels += len(function.__self__.kernels) + sum(node.op == "library" for node in graph.nodes())  # type: ignore[attr-defined]
+    return function
+
+
+def _backward_in_paddle(graph: Graph, output: Value) -> Function:
+    backward = differentiate.whole_backward(_lower(differentiate.with_backward(graph, output)))
+    give_targets(backward)
+    return compile_python(backward, True, None)[0]
+
+
+def _forward_in_paddle(graph: Graph, checked: Checked | None) -> Function:
+    return compile_python(graph, True, checked)[0]

@@ -1,0 +1,159 @@
+"""A segment with one differentiable output, as a forward graph and a backward graph.
+
+The two are lowered and simplified as one graph, and then cut apart at the values that are worth saving.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from astjit.graph.ir import Block, Graph, Node, Return, Value
+from astjit.graph.rewrite import end_operands, is_scalar_node, is_tensor, requires_grad, size_values
+from astjit.graph.simplify import remove_dead_code
+from astjit.ops import primitives
+from astjit.ops.builder import Tensor, decomposes, emit
+from astjit.ops.gradients import gradients
+
+BACKWARD = "autograd.backward"
+
+# These stand in the joint graph for the output's gradient, and for a gradient that is None.
+PLACEHOLDERS = SEED, ABSENT = "seed", "absent"
+
+_VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
+_CHEAP = _VIEWS | primitives.ELEMENTWISE | primitives.SOURCES
+_MOST_READS = 2  # recomputing a value from more large ones than this moves more memory than saving it
+
+
+@dataclass
+class Split:
+    """`forward` returns the segment's outputs and then what it saves.
+
+    `backward` takes the output's gradient, the inputs `read_inputs`, the saved values and perhaps the output,
+    and returns the gradients of the inputs `reached_inputs`. Inputs are given by position.
+    """
+
+    forward: Graph
+    backward: Graph
+    read_inputs: list[int]
+    reached_inputs: list[int]
+    output_is_read: bool
+
+
+@decomposes(BACKWARD)
+def _backward(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    seed = emit(SEED, [], output.dtype, output.shape)
+    seed.requires_grad = True
+    found = gradients([output], [seed], inputs)
+    results = [emit(ABSENT, [], x.dtype, x.shape) if g is None else g for x, g in zip(inputs, found)]
+    for result in results:
+        result.requires_grad = True  # as declared, although a constant does not
+    return results
+
+
+def with_backward(graph: Graph, output: Value) -> Graph:
+    """The recorded graph of one block, which also returns a gradient for each input that requires one."""
+    assert isinstance(graph.body.end, Return)
+    inputs = list(filter(requires_grad, graph.inputs))
+    results = [Value(value.type) for value in inputs]
+    nodes = [*graph.body.nodes, Node(BACKWARD, (output, inputs), result=results)]
+    return replace(graph, body=Block(nodes, Return(0, (*graph.body.end.values, *results))))
+
+
+def split(joint: Graph, output_position: int) -> Split:
+    """Cut a lowered and simplified graph from `with_backward` in two."""
+    producers = {node.result: node for node in joint.body.nodes if node.result}
+    outputs, found = _results_of(joint)
+    output = outputs[output_position]
+    seed = next((value for value, node in producers.items() if node.op == SEED), None) or Value(output.type)
+    early, late, after_seed = [], [], {seed}
+    for node in joint.body.nodes:
+        if not after_seed.isdisjoint(node.operands):
+            after_seed.update(node.results)
+            late.append(node)
+        elif node.op not in PLACEHOLDERS:
+            early.append(node)
+
+    needed = [*size_values(seed), *(value for node in late for value in _reads(node)), *found.values()]
+    recomputed, saved = _plan_saving(early, [value for value in needed if value not in after_seed], set(outputs))
+    read_inputs = [position for position, value in enumerate(joint.inputs) if value in saved]
+    kept = [value for value in saved if value in producers and value is not output]
+    output_is_read = output in saved and output in producers
+
+    forward = replace(joint, body=Block(early, Return(0, (*outputs, *kept))))
+    remove_dead_code(forward)
+    inputs = [seed, *(joint.inputs[position] for position in read_inputs), *kept, *[output] * output_is_read]
+    body = Block([replace(node) for node in (*recomputed, *late)], Return(0, tuple(found.values())))
+    return Split(forward, Graph(inputs, body, f"{joint.name}_backward"), read_inputs, list(found), output_is_read)
+
+
+def whole_backward(joint: Graph) -> Graph:
+    """From the output's gradient and the inputs to the gradients, saving nothing. `joint` is not simplified."""
+    seed = next(node.result for node in joint.body.nodes if node.op == SEED)
+    nodes = [node for node in joint.body.nodes if node.op not in PLACEHOLDERS]
+    graph = Graph([seed, *joint.inputs], Block(nodes, Return(0, tuple(_results_of(joint)[1].values()))), "backward")
+    remove_dead_code(graph)
+    return graph
+
+
+def _results_of(joint: Graph) -> tuple[list[Value], dict[int, Value]]:
+    """The outputs, and the gradient of each input that has one."""
+    absent = {node.result for node in joint.body.nodes if node.op == ABSENT}
+    tracked = [position for position, value in enumerate(joint.inputs) if requires_grad(value)]
+    returned = end_operands(joint.body.end)
+    outputs = returned[: len(returned) - len(tracked)]
+    return outputs, {position: g for position, g in zip(tracked, returned[len(outputs) :]) if g not in absent}
+
+
+def _reads(node: Node) -> list[Value]:
+    return [*node.operands, *(size for result in node.results for size in size_values(result))]
+
+
+def _plan_saving(nodes: list[Node], needed: list[Value], outputs: set[Value]) -> tuple[list[Node], dict[Value, None]]:
+    """The forward nodes to run again, and the values to save, so that the backward has what it needs.
+
+    Nothing is recomputed from an input or an output. The caller may change those before `backward` where eager has not
+    saved them, so the backward reads them only where a gradient rule names them.
+    """
+    producers = {node.result: node for node in nodes if node.result}
+
+    def unviewed(value: Value) -> Value:
+        while value in producers and producers[value].op in _VIEWS:
+            value = producers[value].args[0]
+        return value
+
+    wanted = set(map(unviewed, needed))
+    contractions = (node for node in nodes if node.op in primitives.CONTRACTIONS)
+    in_memory = outputs.union(unviewed(value) for node in contractions for value in node.operands)
+
+    # For each value that the backward can have, the large saved values that it comes from.
+    sources: dict[Value, frozenset[Value]] = {}
+    to_save: set[Value] = set()
+    for value, node in producers.items():
+        operands = list(filter(is_tensor, node.operands))
+        if is_scalar_node(node):
+            to_save.update([value] if operands else [])
+            continue
+        if node.op in _CHEAP and all(x in sources for x in operands) and not (value in wanted and value in in_memory):
+            origins = frozenset().union(*map(sources.__getitem__, operands))
+            if len(origins) <= _MOST_READS:
+                sources[value] = origins
+                continue
+        if node.op in _VIEWS:
+            continue
+        to_save.add(value)
+        if value in wanted or (node.op not in _CHEAP and value not in outputs):
+            is_small = node.op in primitives.REDUCTIONS
+            sources[value] = frozenset() if is_small else frozenset([value])
+
+    saved: dict[Value, None] = {}
+    again: set[Node] = set()
+    pending = needed[::-1]
+    while pending:
+        value = pending.pop()
+        if value in to_save or value not in producers:
+            saved[value] = None
+            pending += size_values(value)
+        elif producers[value] not in again:
+            again.add(producers[value])
+            pending += _reads(producers[value])
+    return [node for node in nodes if node in again], saved

@@ -1,0 +1,181 @@
+"""Take the effects out of calls, so that their arithmetic can run natively."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import paddle
+
+from astjit.graph import effects
+from astjit.graph.ir import Block, Graph, Node, ScalarType, Value, map_values
+from astjit.graph.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
+from astjit.graph.sizes import read_size
+from astjit.ops.builder import DECOMPOSITIONS, Tensor, decomposes, select
+from astjit.ops.decompositions.mutation import PURE
+from astjit.ops.table import argument
+
+_APPLY_MASK = f"{PURE}F.dropout"
+
+
+def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[Node, Node]]:
+    """A copy with pure forms in place of calls that write or draw, except the `unchanged`; and each node's original."""
+    same = _first_names(graph)
+    private = _private_writes(graph, same, unchanged)
+    copy = copy_graph(graph)
+    originals: dict[Node, Node] = {}
+    versions: dict[Value, Value] = {}  # by a tensor's first name
+
+    def latest(value: Value) -> Value:
+        return versions.get(same.get(value, value), value)
+
+    for old_block, block in zip(graph.blocks(), copy.blocks()):
+        nodes, block.nodes = block.nodes, []
+        for original, node in zip(old_block.nodes, nodes):
+            if _changes_nothing(node) or (node.op == effects.ITSELF and same[node.result] in versions):
+                continue
+            if versions:
+                node.args, node.kwargs = map_values(latest, (node.args, node.kwargs))
+            if original in private:
+                forms = [_as_value(node)]
+                versions[same.get(node.writes[0], node.writes[0])] = forms[0].result
+            else:
+                forms = [] if original in unchanged else _without_statistics(node) or _without_draw(node)
+            block.nodes += forms or [node]
+            originals.update(dict.fromkeys(forms or [node], original))
+        map_end_operands(latest, block.end)
+    return copy, originals
+
+
+def _first_names(graph: Graph) -> dict[Value, Value]:
+    """For each Value that stands for a tensor after its type changed, the one that stood for it first."""
+    same: dict[Value, Value] = {}
+    for node in graph.nodes():
+        if node.op == effects.ITSELF:
+            same[node.result] = same.get(node.args[0], node.args[0])
+    return same
+
+
+def _changes_nothing(node: Node) -> bool:
+    return node.op == effects.SET_STOP_GRADIENT and node.args[1] is (not requires_grad(node.args[0]))
+
+
+def _private_writes(graph: Graph, same: dict[Value, Value], unchanged: Container[Hashable]) -> set[Node]:
+    """The writes to tensors that are made in the same block, and of which no view is read afterwards."""
+    if not any(node.writes for node in graph.nodes()):
+        return set()
+    aliases = effects.Aliases(graph)
+    birthplaces: dict[Value, Block] = {}
+    writes: dict[Value, list[Node]] = defaultdict(list)
+    views: set[Value] = set()
+    generation: dict[Value, int] = {}  # how many writes its memory had seen when a view was made
+    spoilt: set[Value] = set()
+
+    def read(values: list[Value]) -> None:
+        for view in views.intersection(values):
+            if generation[view] != len(writes[aliases.class_of(view)]):
+                spoilt.add(aliases.class_of(view))
+
+    for block in graph.blocks():
+        for node in block.nodes:
+            read(node.operands)
+            for target in () if _changes_nothing(node) else node.writes:
+                writes[aliases.class_of(target)].append(node)
+                is_local = birthplaces.get(same.get(target, target)) is block
+                if node in unchanged or not is_local or not _has_pure_form(node):
+                    spoilt.add(aliases.class_of(target))
+            for value in filter(is_tensor, node.results):
+                if effects.is_view(node) and value not in same:
+                    views.add(value)
+                    generation[value] = len(writes[aliases.class_of(value)])
+                else:
+                    birthplaces[value] = block
+        read(end_operands(block.end))
+    return {node for memory, nodes in writes.items() if memory not in spoilt for node in nodes}
+
+
+def _has_pure_form(node: Node) -> bool:
+    if PURE + node.op not in DECOMPOSITIONS or len(node.writes) != 1 or node.results or effects.is_random(node):
+        return False
+    if not node.args or node.args[0] is not node.writes[0]:
+        return False
+    if node.op == effects.SET_STOP_GRADIENT:
+        return node.args[1] is True
+    return node.grad_enabled or not requires_grad(node.writes[0])  # an unrecorded write keeps the tensor's history
+
+
+def _as_value(node: Node) -> Node:
+    written = node.writes[0].tensor
+    tracked = node.grad_enabled and written.dtype.startswith("float") and any(map(requires_grad, node.operands))
+    result = Value(replace(written, requires_grad=tracked and node.op != effects.SET_STOP_GRADIENT))
+    return replace(node, op=PURE + node.op, result=result, writes=(), target=partial(_written_copy, node.target))
+
+
+def _written_copy(write: Callable[..., Any], x: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:
+    copy = x.clone()
+    write(copy, *args, **kwargs)
+    return copy
+
+
+def _without_statistics(node: Node) -> list[Node]:
+    if node.op != "F.batch_norm" or len(set(node.writes)) != 2 or any(map(requires_grad, node.writes)):
+        return []
+    updated = [Value(statistic.type) for statistic in node.writes]
+    stores = [
+        replace(node, op=effects.STORE, args=(old, new), kwargs={}, result=None, target=_store, writes=(old,))
+        for old, new in zip(node.writes, updated)
+    ]
+    return [replace(node, op=PURE + node.op, result=(node.result, *updated), writes=(), target=_batch_norm), *stores]
+
+
+def _batch_norm(x: Any, running_mean: Any, running_var: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
+    mean, variance = running_mean.clone(), running_var.clone()
+    return paddle.nn.functional.batch_norm(x, mean, variance, *args, **kwargs), mean, variance
+
+
+def _store(destination: paddle.Tensor, source: paddle.Tensor) -> None:
+    destination.copy_(source, False)
+
+
+def _without_draw(node: Node) -> list[Node]:
+    """Paddle draws a mask from the shape alone, which can be done before the native call that applies it."""
+    if node.op != "F.dropout" or node.writes or len(node.args) > 4 or not node.args:
+        return []
+    x = node.args[0]
+    p, axis = argument(node.args, node.kwargs, 1, "p", 0.5), argument(node.args, node.kwargs, 2, "axis")
+    is_plain = axis is None and node.kwargs.get("mode", "upscale_in_train") == "upscale_in_train"
+    if not is_plain or argument(node.args, node.kwargs, 3, "training", True) is not True:
+        return []
+    if type(p) is not float or not 0 < p < 1 or x.tensor.device != "cpu":
+        return []
+    sizes = {
+        axis: Node("size", (x, axis), result=Value(ScalarType(int), size.example), target=read_size)
+        for axis, size in enumerate(x.tensor.shape)
+        if not isinstance(size, int)
+    }
+    shape = [sizes[axis].result if axis in sizes else size for axis, size in enumerate(x.tensor.shape)]
+    mask = Value(replace(x.tensor, requires_grad=False))
+    draw = replace(node, op=effects.DROPOUT_MASK, args=(shape, x.tensor.dtype, p), kwargs={}, result=mask)
+    draw.target = _dropout_mask
+    return [*sizes.values(), draw, replace(node, op=_APPLY_MASK, args=(x, mask), kwargs={}, target=_masked)]
+
+
+def _dropout_mask(shape: list[int], dtype: Any, p: float) -> paddle.Tensor:
+    return paddle.nn.functional.dropout(paddle.ones(shape, dtype), p)
+
+
+@decomposes(PURE + effects.SET_STOP_GRADIENT)
+def _stop_gradient(x: Tensor, flag: bool) -> Tensor:
+    return x
+
+
+def _masked(x: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
+    return paddle.where(mask == 0, mask, x * mask)
+
+
+@decomposes(_APPLY_MASK)
+def _apply_mask(x: Tensor, mask: Tensor) -> Tensor:
+    return select(mask.eq(0), 0, x * mask)
