@@ -114,3 +114,40 @@ def test_max_pooling_treats_ties_nan_and_infinities_as_eager_does(dtype):
     expected.backward(paddle.to_tensor(graph.arguments[1]))
     np.testing.assert_array_equal(pooled, expected.numpy())
     assert_close(gradient, tensor.grad.numpy())
+
+
+def winograd_graph(images, channels, rows, plane, padding=(1, 1, 1, 1), groups=1, dtype="float32"):
+    graph = Primitives(dtype)
+    attributes = {"strides": (1, 1), "padding": padding, "dilations": (1, 1), "groups": groups}
+    x, weight = graph.input(images, channels * groups, *plane), graph.input(rows * groups, channels, 3, 3)
+    shape = images, rows * groups, *result_plane(plane, (3, 3), (1, 1), padding)
+    y = graph("conv", shape, x, weight, **attributes)
+    y = graph("add", shape, y, graph.spread(graph.input(rows * groups), shape, 1))
+    dx = graph("conv_input_grad", x.tensor.shape, graph.input(*shape), weight, **attributes)
+    names = [node.target.name for node in graph.select(y, dx).nodes() if node.op == "library"]
+    assert sum(name.startswith("winograd") for name in names) == 2
+    return graph, y, dx
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (1, 33, 37, (23, 17)),
+        (2, 20, 26, (14, 14), (0, 0, 0, 0), 2),
+        (1, 24, 24, (4, 301), (2, 0, 1, 2)),
+        (9, 40, 31, (7, 7), (1, 1, 1, 1), 1, "float64"),
+    ],
+)
+def test_winograd_with_live_and_frozen_weights(sizes):
+    graph, *results = winograd_graph(*sizes)
+    graph.check(*results)
+    frozen = {graph.graph.inputs[1]: paddle.to_tensor(graph.arguments[1])}
+    assert graph.check(*results, frozen=frozen) == ["constant", "library"] * 2
+
+
+@pytest.mark.parametrize("operand", [0, 1])
+@pytest.mark.parametrize("special", [np.inf, -np.inf, np.nan])
+def test_winograd_keeps_infinities(operand, special):
+    graph, y, _ = winograd_graph(1, 32, 32, (19, 21))
+    graph.arguments[operand][0, 5, -1, -1] = special
+    graph.check(y)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from astjit.backends.native import jit, target
-from astjit.backends.native.library import matmul, sliding, stencils, weight_gradient
+from astjit.backends.native.library import matmul, sliding, stencils, weight_gradient, winograd
 from astjit.backends.native.library.canonical import weight_of
 from astjit.backends.native.library.editor import Editor
 from astjit.backends.native.library.views import ONE, Monomial, Shape, View, product
@@ -43,7 +43,7 @@ class Planner:
             b = editor.dense(right)
         a_views, b_views = (editor.view(left), editor.dense(left)), (b, editor.dense(right))
         a, b = next(pair for b in b_views for a in a_views for pair in _on_two_batch_axes(a, b))
-        sizes = matmul.Product(*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides)
+        sizes = matmul.Product._make([*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides])
         axes = (*a.shape[:3], ONE, b.shape[-1])
         panels = self._panels(b)
         if panels is not None:
@@ -89,7 +89,12 @@ class Planner:
             return Call(node.op, code, list(node.args), sizes, None, window.tables())
         code = sliding.load(target.current(), weight.tensor.dtype, sliding.DENSE, window.across, None)
         axes = images, Monomial(groups), Monomial(rows), *result_plane
-        return Call(node.op, code, list(node.args), sizes, axes, window.tables())
+        x, _, *factors = node.args
+        if not factors:
+            return Call(node.op, code, [x, weight], sizes, axes, window.tables())
+        data = [*window.tables(), np.array([code.address("routine")], np.uintp)]
+        code = winograd.load(target.current(), weight.tensor.dtype)
+        return Call(f"winograd_{node.op}", code, [*factors, x, weight], sizes, axes, data)
 
     def _pool(self, node: Node) -> Call:
         window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")

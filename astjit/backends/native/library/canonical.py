@@ -1,20 +1,31 @@
 """Contractions that are better computed as others, and those that take more than one routine."""
 
+import math
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
+from astjit.backends.native.library import winograd
 from astjit.backends.native.library.editor import Editor
 from astjit.backends.native.library.views import product
 from astjit.graph.ir import Node, Value
 
 
-def rewrite(editor: Editor, node: Node) -> list[Node]:
-    """Besides the primitives' kinds of pooling, the result has "sum", "argmax" and "route"."""
+def rewrite(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> list[Node]:
+    """The nodes to put in its place.
+
+    Pooling comes out as the kinds of `stencils`, and a convolution may gain Winograd's factors as a third operand.
+    """
     if node.op == "matmul":
         _matmul(editor, *node.args)
     elif node.op in ("pool", "pool_grad"):
         _pool(editor, node)
     elif _is_pointwise(node):
         _pointwise(editor, node)
+    elif _suits_winograd(node, weight_of(node) in frozen):
+        factors = _winograd_factors(editor, node, frozen)
+        editor.add(node.op, node.result, node.result.tensor.shape, *node.args, factors, **node.kwargs)
     else:
         return [node]
     return editor.take(node)
@@ -71,6 +82,26 @@ def _pointwise(editor: Editor, node: Node) -> None:
         weight = editor.add("broadcast", weight, (count, *weight.tensor.shape[1:]), weight)
         result = _matmul(editor, weight, editor.add("reshape", images, (count, channels, product(plane)), images))
     editor.add("reshape", result, node.result.tensor.shape, result)
+
+
+def _suits_winograd(node: Node, is_frozen: bool) -> bool:
+    outputs, inputs, *window = weight_of(node).tensor.example_shape
+    if node.op == "conv_weight_grad" or window != [3, 3] or {*node.kwargs["strides"], *node.kwargs["dilations"]} != {1}:
+        return False
+    images, _, height, width = node.result.tensor.example_shape
+    return winograd.is_faster(images, inputs, outputs // node.kwargs["groups"], height, width, is_frozen)
+
+
+def _winograd_factors(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> Value:
+    weight = weight_of(node)
+    windows = math.prod(weight.tensor.example_shape[:2])
+    transform = winograd.weight_transform(weight.tensor.dtype, backward=node.op == "conv_input_grad")
+    shape = len(transform), windows
+    if weight in frozen:
+        with np.errstate(all="ignore"):
+            return editor.add("constant", weight, shape, transform @ frozen[weight].numpy().reshape(windows, -1).T)
+    columns = _swapped(editor, editor.add("reshape", weight, (windows, transform.shape[1]), weight))
+    return editor.add("matmul", weight, shape, editor.add("constant", weight, transform.shape, transform), columns)
 
 
 def _pool(editor: Editor, node: Node) -> None:

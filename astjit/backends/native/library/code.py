@@ -88,6 +88,9 @@ class Term:
     def __or__(self, other: Any) -> Term:
         return self.operate("or", other)
 
+    def __invert__(self) -> Term:
+        return self.operate("xor", -1)
+
     def __lt__(self, other: Any) -> Term:
         return self.compare("lt", other)
 
@@ -200,6 +203,13 @@ class Code:
         term.text = f"splat ({term.element} {literal})" if term.lanes else literal
         return term
 
+    def variable(self, initial: int, slots: int = 1) -> Term:
+        """Integers on the stack, of which the first is set."""
+        address = self.emit("ptr", f"alloca i64, i64 {slots}", "i64")
+        self._lines.insert(0, self._lines.pop())
+        address.store(initial)
+        return address
+
     def filled(self, number: float, lanes: int = 0) -> Term:
         return self.term(number, vector(self.element, lanes or self.lanes))
 
@@ -237,9 +247,12 @@ class Code:
     def within(self, start: Any, stop: Any, lanes: int = 0) -> Term:
         """The mask of `0 <= start + lane < stop`, for a `stop` that is not negative."""
         lanes = lanes or self.lanes
-        steps = Term(self, vector("i32", lanes), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
-        start, stop = (self.term(bound).convert("trunc", "i32").splat(lanes) for bound in (start, stop))
-        return (start + steps).compare("ult", stop)
+        return self.positions(start, lanes) < self.positions(stop, lanes, 0)
+
+    def positions(self, start: Any, lanes: int, step: int = 1) -> Term:
+        """`start + lane * step`, biased so that a signed comparison, the only cheap one, orders them as unsigned."""
+        steps = ", ".join(f"i32 {lane * step - (1 << 31)}" for lane in range(lanes))
+        return self.term(start).convert("trunc", "i32").splat(lanes) + Term(self, vector("i32", lanes), f"<{steps}>")
 
     def even_part(self, size: Any, most: Any, multiple: int = 1) -> Term:
         """The length of the parts when `size` is cut into as few as possible of at most about `most`. Never 0."""
@@ -316,8 +329,7 @@ class Code:
 
     def tasks(self, counts: Sequence[Term], workers: Term, *scratch: Any) -> Iterator[tuple[list[Term], list[Term]]]:
         """Share a grid of tasks among threads. Gives a task's indices, and private buffers of these many elements."""
-        failed = self.emit("ptr", "alloca i64", "i64")
-        failed.store(0)
+        failed = self.variable(0)
         total = counts[0]
         for count in counts[1:]:
             total = total * count
@@ -339,8 +351,7 @@ class Code:
                 yield [rest, *reversed(indices)], [buffer.to(self.element) for buffer in buffers]
             self.call("void", "free", memory)
             captured = self._capture(frame)
-        shared = self.emit("ptr", f"alloca i64, i64 {len(captured)}", "i64")
-        self._lines.insert(0, self._lines.pop())
+        shared = self.variable(0, len(captured))
         for slot, term in enumerate(captured):
             (shared + slot).store(term)
         task = Term(self, "ptr", "@task")

@@ -14,8 +14,11 @@ from astjit.backends.native.library.tiles import STRIP_ROWS, Strip
 # Which axis of B is contiguous, or "panels" for a frozen B that `packed` has laid out.
 Order = Literal["rows", "columns", "panels"]
 
-_BLOCK_BYTES = 128 << 10  # of B, which stays in the second-level cache while every strip passes over it
-_DEPTH = 256
+_BLOCK_BYTES = 96 << 10  # of B, which stays in the second-level cache while every strip passes over it
+_DEPTH = 192
+_NEAR_BYTES = 16 << 10
+_CACHED_BYTES = 256 << 10
+_MOST_AHEAD = 4
 _ROWS = 1024
 _COLUMNS = 512
 
@@ -89,32 +92,61 @@ def _emit(code: Code, order: Order, product: Product, a: Term, b: Term, finish: 
         b_matrix = b + (product.b_offset + outer * product.b_outer + inner * product.b_inner)
         for k in code.range(0, code.max(product.depth, 1), block_depth):
             depth = code.min(block_depth, product.depth - k)
-            block, b_step, b_panel = _block_of_b(code, order, product, b_matrix, panels, k, depth, column, columns)
+            is_last = k + depth >= product.depth
+            block = _block_of_b(code, order, product, b_matrix, k, column)
+            following = code.select(is_last, 0, k + depth), column + code.select(is_last, columns, 0)
+            ahead = _block_of_b(code, order, product, b_matrix, *following)
+            ahead_rows = ceil_div(depth, last_row - first_row)
+            is_large = product.depth * product.columns * code.itemsize > _CACHED_BYTES
+            ahead_rows = code.select(is_large & (ahead_rows <= _MOST_AHEAD), ahead_rows, 0)
+            if order == "columns":
+                distance = tiles.pack_columns(code, panels, block.start, product.b_column, depth, columns)
+                block = _Block(panels, panel, distance)
+                ahead_rows = code.term(0)
+            # A copy pays only if enough strips read it, and the rows are far enough apart to collide in the cache.
+            copies = (last_row - first_row > 2 * STRIP_ROWS) & (depth * block.step * code.itemsize > _NEAR_BYTES)
             for row, rows in tiles.strips(code, first_row, last_row):
                 c = sums + code.select(is_deep, (row - first_row) * pitch, 0)
                 a_strip = a_matrix + (row * product.a_row + k * product.a_step)
-                strip = Strip(rows, columns, depth, a_strip, product.a_row, block, b_panel, c, pitch)
-                tiles.multiply(code, strip._replace(accumulate=code.min(k, 1), a_step=product.a_step, b_step=b_step))
-                with code.when(k + depth >= product.depth):
+                strip = Strip(
+                    rows, columns, depth, a_strip, product.a_row, block.start, block.panel, c, pitch
+                )._replace(
+                    accumulate=code.min(k, 1),
+                    a_step=product.a_step,
+                    b_step=block.step,
+                    ahead=ahead.start + (row - first_row) * ahead_rows * ahead.step,
+                    ahead_count=rows * ahead_rows,
+                    ahead_step=ahead.step,
+                    ahead_panel=ahead.panel,
+                )
+                if order == "rows":
+                    _multiply_through_copy(code, strip, panels, copies, row > first_row)
+                else:
+                    tiles.multiply(code, strip)
+                with code.when(is_last):
                     finish(Patch(c, pitch, outer, inner, row, rows, column, columns))
 
 
-def _block_of_b(
-    code: Code, order: Order, product: Product, b: Term, panels: Term, k: Term, depth: Term, column: Term, columns: Term
-) -> tuple[Term, Any, Any]:
-    """Where strips read this block of B: its start, the distance between its rows, and that between its panels."""
+class _Block(NamedTuple):
+    start: Term
+    step: Any
+    panel: Any
+
+
+def _block_of_b(code: Code, order: Order, product: Product, b: Term, k: Term, column: Term) -> _Block:
     panel = tiles.panel_width(code)
     if order == "panels":
-        return b + (column * product.depth + k * panel), panel, product.depth * panel
-    corner = b + (k * product.b_step + column * product.b_column)
-    if order == "columns":
-        return panels, panel, tiles.pack_columns(code, panels, corner, product.b_column, depth, columns)
-    # A copy pays only if enough strips read it, and the rows are far enough apart to collide in the cache.
-    is_worth_packing = (product.rows > 2 * STRIP_ROWS) & (product.b_step * depth * code.itemsize > 16 << 10)
-    with code.when(is_worth_packing):
-        tiles.pack_rows(code, panels, corner, product.b_step, depth, columns)
-    return (
-        code.select(is_worth_packing, panels, corner),
-        code.select(is_worth_packing, panel, product.b_step),
-        code.select(is_worth_packing, depth * panel, panel),
-    )
+        return _Block(b + (column * product.depth + k * panel), panel, product.depth * panel)
+    return _Block(b + (k * product.b_step + column * product.b_column), product.b_step, panel)
+
+
+def _multiply_through_copy(code: Code, strip: Strip, panels: Term, copies: Term, is_later: Term) -> None:
+    """The first strip copies B as it reads it, which hides the copy behind its arithmetic."""
+    panel = tiles.panel_width(code)
+    is_copying = copies & ~is_later
+    with code.when(is_copying):
+        tiles.multiply(code, strip._replace(copy=panels))
+    with code.when(~is_copying):
+        copied = {"b": panels, "b_step": panel, "b_panel": strip.depth * panel}
+        chosen = {field: code.select(copies, value, getattr(strip, field)) for field, value in copied.items()}
+        tiles.multiply(code, strip._replace(**chosen))

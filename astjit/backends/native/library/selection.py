@@ -28,17 +28,19 @@ def supports(node: Node) -> bool:
     return not node.op.startswith("conv") or canonical.weight_of(node).tensor.is_static
 
 
-def select_routines(graph: Graph, frozen: Mapping[Value, Any] | None = None) -> Graph:
+def select_routines(graph: Graph, frozen: Mapping[Value, Any]) -> Graph:
     """A copy of `graph` with "library" nodes for what `supports` accepts. Tensors in `frozen` are read only now."""
     graph = copy_graph(graph)
     if not any(map(supports, graph.nodes())):
         return graph
     editor = Editor(graph)
     for nodes in editor.stretches():
-        nodes[:] = [new for node in nodes for new in (canonical.rewrite(editor, node) if supports(node) else [node])]
+        nodes[:] = [
+            new for node in nodes for new in (canonical.rewrite(editor, node, frozen) if supports(node) else [node])
+        ]
 
     editor = Editor(graph)
-    planner = Planner(editor, frozen or {})
+    planner = Planner(editor, frozen)
     uses = _count_uses(graph)
     for nodes in editor.stretches():
         replacements: dict[Node, list[Node]] = {}

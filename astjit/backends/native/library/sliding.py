@@ -4,6 +4,7 @@ A convolution is a matrix product whose depth runs over channels and taps: the w
 B is the staged source through a table of offsets. A window within one channel is a stencil instead.
 """
 
+from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -12,9 +13,12 @@ from astjit.backends.native.library import stencils, tiles
 from astjit.backends.native.library.code import Code, Term, ceil_div, round_up
 from astjit.backends.native.library.epilogue import Finisher, Patch
 from astjit.backends.native.library.tiles import STRIP_ROWS, Strip
-from astjit.backends.native.library.windows import Across, Blocks, Slide
+from astjit.backends.native.library.windows import Across, Blocks, Limits, Slide
 
 DENSE = "dense"
+_DEPTH = 144  # so that the weights, the table and the stage of one call fit the first-level cache
+_STENCIL_BYTES = 12 << 10
+_STAGE_BYTES = 160 << 10
 _SOURCES = {"route": 2}
 _WEIGHTED = (DENSE, "weighted")
 
@@ -60,20 +64,14 @@ class _Sliding:
         self.weights = buffers[1] if kind in _WEIGHTED else None
         self.finish = Finisher(context[0], buffers + (len(self.sources) + (kind in _WEIGHTED)), sizes + len(slide))
         self.depth_channels = slide.channels if kind == DENSE else code.term(1)
-        self.blocks = Blocks(code, slide, across, context, self.depth_channels)
+        self.phase_starts, self.taps = context[1].to("i64"), context[2]
+        room = _STAGE_BYTES // code.max(slide.channels, 1) if kind == DENSE else _STENCIL_BYTES
+        self.blocks = Blocks(code, slide, across, Limits(room))
         self.pitch = round_up(self.blocks.lines * self.blocks.pitch, stencils.OVERRUN * code.lanes) + code.lanes
 
     def emit(self) -> None:
         code, slide, blocks = self.code, self.slide, self.blocks
-        size = slide.images * slide.groups * slide.rows * blocks.height * blocks.width
-        code.return_if(size.compare("eq", 0))
-        workers = code.thread_count(size * slide.tap_count * code.max(self.depth_channels, 4))
-        grid = [slide.images, slide.groups, *blocks.grid]
-        count = grid[0] * grid[1] * grid[2] * grid[3]
-        is_balanced = (count >= workers * 8) | divmod(count, workers)[1].compare("eq", 0)
-        block_rows = ceil_div(slide.rows, code.select(is_balanced, 1, workers))
-        grid.insert(0, ceil_div(slide.rows, block_rows))
-
+        grid, block_rows, workers = blocks.share_out(slide.tap_count * code.max(self.depth_channels, 4))
         staged_channels = slide.channels if self.kind == DENSE else STRIP_ROWS
         staged_size = blocks.channel * staged_channels + stencils.OVERRUN * code.lanes
         table_size = self.depth_channels * slide.tap_count * (16 // code.itemsize)
@@ -90,7 +88,8 @@ class _Sliding:
             self._fill_table(task.table)
             if self.kind == DENSE:
                 self._stage(task, group * slide.channels, slide.channels)
-            for row, rows in tiles.strips(code, first_row, code.min(first_row + block_rows, slide.rows)):
+            last_row = code.min(first_row + block_rows, slide.rows)
+            for row, rows in self._strips(first_row, last_row):
                 if self.kind != DENSE:
                     self._stage(task, row, rows)
                 for phase_y in code.range(0, slide.result_phases_y):
@@ -98,13 +97,20 @@ class _Sliding:
                         self._compute(task, row, rows, phase_y, phase_x)
                     self._finish(task, row, rows, phase_y)
 
+    def _strips(self, first: Term, last: Term) -> Iterator[tuple[Term, Term]]:
+        code = self.code
+        if self.kind == DENSE:
+            return tiles.strips(code, first, last)
+        fitting = _STENCIL_BYTES // code.itemsize // self.blocks.channel
+        return code.parts(first, last, code.max(1, code.min(fitting, STRIP_ROWS)))
+
     def _fill_table(self, table: Term) -> None:
         """For each result phase, channel and tap: an offset into a row of the weights and one into the stage."""
         code, blocks = self.code, self.blocks
         for phase in code.range(0, self.slide.result_phases_y * self.across.result_phases):
-            start, stop = blocks.phase_starts[phase], blocks.phase_starts[phase + 1]
+            start, stop = self.phase_starts[phase], self.phase_starts[phase + 1]
             for position in code.range(start, stop):
-                index, offset = blocks.tap(position)
+                index, offset = blocks.tap(self.taps, position)
                 for channel in code.range(0, self.depth_channels):
                     entry = table + (start * self.depth_channels + channel * (stop - start) + position - start) * 2
                     entry.store(channel * self.slide.weight_channel + index)
@@ -120,7 +126,7 @@ class _Sliding:
     def _compute(self, task: _Task, row: Term, rows: Term, phase_y: Term, phase_x: Term) -> None:
         code, slide, blocks = self.code, self.slide, self.blocks
         phase = phase_y * self.across.result_phases + phase_x
-        start, stop = (blocks.phase_starts[phase + side] * self.depth_channels for side in (0, 1))
+        start, stop = (self.phase_starts[phase + side] * self.depth_channels for side in (0, 1))
         table = task.table + start * 2
         length = (task.lines - 1) * blocks.pitch + blocks.columns
         sums = task.sums + phase_x * self.pitch * STRIP_ROWS
@@ -129,8 +135,12 @@ class _Sliding:
             a = self.weights + (task.group * slide.rows * slide.channels * slide.tap_count + row * slide.weight_row)
             panel = tiles.panel_width(code)
             length = round_up(length, code.lanes)
-            strip = Strip(rows, length, stop - start, a, slide.weight_row, task.staged[0], panel, sums, self.pitch)
-            tiles.multiply(code, strip._replace(table=table))
+            step = code.even_part(stop - start, _DEPTH)
+            for k in code.range(0, code.max(stop - start, 1), step):
+                depth = code.min(step, stop - start - k)
+                strip = Strip(rows, length, depth, a, slide.weight_row, task.staged[0], panel, sums, self.pitch)
+                strip = tiles.fetching(code, strip, a + rows * (slide.weight_row + k), rows * depth)
+                tiles.multiply(code, strip._replace(accumulate=code.min(k, 1), table=table + k * 2))
             return
         for index in code.range(0, rows):
             weights = None if self.weights is None else self.weights + (row + index) * slide.tap_count

@@ -16,7 +16,7 @@ _PADDING_BITS = {"float32": ("i32", 0x7FD5A3C9), "float64": ("i64", 0x7FFA_B479_
 
 
 class Tap(NamedTuple):
-    index: Term  # in the window, as a vector of floats
+    number: Term  # in the window, as a vector of floats
     offset: Term
     weight: Any
 
@@ -87,7 +87,7 @@ def _argmax(stencil: Stencil) -> list[Term]:
     """The first tap that equals the maximum, or -1."""
 
     def combine(found: Term, tap: Tap, x: Term, best: Term) -> Term:
-        return stencil.code.select((found < 0) & x.compare("eq", best), tap.index, found)
+        return stencil.code.select((found < 0) & x.compare("eq", best), tap.number, found)
 
     return stencil.fold(-1.0, combine, _max(stencil))
 
@@ -96,7 +96,7 @@ def _route(stencil: Stencil) -> list[Term]:
     """The gradients of the windows whose `argmax` is here."""
 
     def combine(total: Term, tap: Tap, gradient: Term, found: Term) -> Term:
-        return total + stencil.code.select(found.compare("eq", tap.index), gradient, 0.0)
+        return total + stencil.code.select(found.compare("eq", tap.number), gradient, 0.0)
 
     return stencil.fold(0.0, combine)
 

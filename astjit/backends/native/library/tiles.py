@@ -14,10 +14,12 @@ from astjit.backends.native.library.code import Code, Term, ceil_div
 
 STRIP_ROWS = 6
 _BUSY_SUMS = 8  # the independent sums that keep two multiply-add units of latency 4 busy
+_LINE_BYTES = 64
+_POINTERS = ("a", "b", "c", "table", "copy", "ahead")
 
 
 class Strip(NamedTuple):
-    """Step `k` of the depth is `a_step * k` into A and `b_step * k` into B, unless a table of pairs gives both."""
+    """Step `k` of the depth is `a_step * k` into A and `b_step * k` into B. Code is made for the pointers given."""
 
     rows: Any
     columns: Any
@@ -31,7 +33,12 @@ class Strip(NamedTuple):
     accumulate: Any = 0
     a_step: Any = 0
     b_step: Any = 0
-    table: Any = None
+    table: Any = None  # for each step, its offsets into A and B, which replace the two above
+    copy: Any = None  # where a strip of full height leaves B as panels, for the strips that follow
+    ahead: Any = None  # memory that is needed soon: each panel fetches `ahead_count` cache lines of it
+    ahead_count: Any = 0
+    ahead_step: Any = 0
+    ahead_panel: Any = 0
 
 
 def panel_width(code: Code) -> int:
@@ -48,23 +55,29 @@ def strips(code: Code, start: Any, stop: Any) -> Iterator[tuple[Term, Term]]:
         state[0] += rows
 
 
+def fetching(code: Code, strip: Strip, start: Term, length: Any) -> Strip:
+    """The strip, which also fetches these many contiguous elements, spread over its panels."""
+    line = _LINE_BYTES // code.itemsize
+    count = ceil_div(length, code.max(strip.columns // panel_width(code), 1) * line)
+    return strip._replace(ahead=start, ahead_count=count, ahead_step=line, ahead_panel=count * line)
+
+
 def multiply(code: Code, strip: Strip) -> None:
-    name, _ = _load(code.cpu, code.dtype, strip.table is not None)
-    code.call("i32", name, *(argument for argument in strip if argument is not None))
+    given = {field: argument for field, argument in strip._asdict().items() if argument is not None}
+    name, _ = _load(code.cpu, code.dtype, tuple(given))
+    code.call("i32", name, *given.values())
 
 
 @cache
-def _load(cpu: target.Target, dtype: str, indexed: bool) -> tuple[str, jit.MachineCode]:
+def _load(cpu: target.Target, dtype: str, fields: tuple[str, ...]) -> tuple[str, jit.MachineCode]:
     code = Code(dtype)
-    pointers = ("a", "b", "c", "table")
-    fields = Strip._fields if indexed else Strip._fields[:-1]
-    with code.function("strip", *("ptr" if field in pointers else "i64" for field in fields)) as parameters:
-        strip = Strip(*parameters)
-        for rows in range(STRIP_ROWS, 0, -1):
+    with code.function("strip", *("ptr" if field in _POINTERS else "i64" for field in fields)) as parameters:
+        strip = Strip(**dict(zip(fields, parameters)))
+        for rows in range(STRIP_ROWS, 0, -1) if strip.copy is None else [STRIP_ROWS]:
             with code.when(strip.rows.compare("eq", rows)):
                 _emit_strip(code, strip._replace(rows=rows))
     machine_code = code.load()
-    name = f"astjit_strip_{cpu.cpu}_{dtype}_{'indexed' if indexed else 'strided'}".replace("-", "_")
+    name = "_".join(["astjit", cpu.cpu.replace("-", "_"), dtype, *(field for field in fields if field in _POINTERS)])
     jit.define_symbol(name, machine_code.address("strip"))
     return name, machine_code
 
@@ -77,48 +90,45 @@ def _emit_strip(code: Code, strip: Strip) -> None:
     for width in sorted({widest * panel, panel}, reverse=True):
         stop = strip.columns // width * width
         for column in code.range(done, stop, width):
-            b = strip.b + column // panel * strip.b_panel
-            starts = [b + (strip.b_panel * (at // panel) + at % panel) for at in range(0, width, code.lanes)]
-            _emit_tile(code, strip, column, starts, None)
+            if strip.ahead is not None:
+                for line in code.range(0, strip.ahead_count):
+                    (strip.ahead + (column // panel * strip.ahead_panel + line * strip.ahead_step)).prefetch()
+            _emit_tile(code, strip, column // panel, 0, width, None)
         done = stop
     for column in code.range(done, strip.columns, code.lanes):
-        b = strip.b + (done // panel * strip.b_panel + column - done)
-        _emit_tile(code, strip, column, [b], code.within(column, strip.columns))
+        _emit_tile(code, strip, done // panel, column - done, code.lanes, code.within(column, strip.columns))
 
 
-def _emit_tile(code: Code, strip: Strip, column: Term, b_starts: list[Term], mask: Term | None) -> None:
+def _emit_tile(code: Code, strip: Strip, panels_before: Term, offset: Any, width: int, mask: Term | None) -> None:
+    panel = panel_width(code)
+    columns = range(0, width, code.lanes)
     a_starts = [strip.a + strip.a_row * row for row in range(strip.rows)]
-    cells = [(row, index) for row in range(strip.rows) for index in range(len(b_starts))]
+    b = strip.b + (panels_before * strip.b_panel + offset)
+    b_starts = {column: b + (strip.b_panel * (column // panel) + column % panel) for column in columns}
+    cells = [(row, column) for row in range(strip.rows) for column in columns]
     sums = [code.filled(0.0) for _ in cells]
     for k in code.range(0, strip.depth, carried=sums):
         if strip.table is None:
             a_offset, b_offset = k * strip.a_step, k * strip.b_step
         else:
             a_offset, b_offset = (strip.table.to("i64")[k * 2 + side] for side in (0, 1))
-        addresses = [start + b_offset for start in b_starts]
-        vectors = [address.load(code.lanes) if mask is None else address.load_where(mask) for address in addresses]
-        for cell, (row, index) in enumerate(cells):
-            if index == 0:
+        vectors = {}
+        for column, start in b_starts.items():
+            vectors[column] = (
+                (start + b_offset).load(code.lanes) if mask is None else (start + b_offset).load_where(mask)
+            )
+            if strip.copy is not None:
+                (strip.copy + ((panels_before * strip.depth + k) * panel + offset + column)).store(vectors[column])
+        for cell, (row, column) in enumerate(cells):
+            if column == 0:
                 factor = a_starts[row][a_offset].splat(code.lanes)
-            sums[cell] = code.intrinsic("fmuladd", factor, vectors[index], sums[cell])
-    corner = strip.c + column
+            sums[cell] = code.intrinsic("fmuladd", factor, vectors[column], sums[cell])
+    corner = strip.c + (panels_before * panel + offset)
     for accumulate in (0, 1):
         with code.when(strip.accumulate.compare("eq", accumulate)):
-            for total, (row, index) in zip(sums, cells):
-                address = corner + strip.c_row * row + index * code.lanes
+            for total, (row, column) in zip(sums, cells):
+                address = corner + strip.c_row * row + column
                 address.store(total + address.load(code.lanes) if accumulate else total)
-
-
-def pack_rows(code: Code, packed: Term, b: Term, b_step: Term, depth: Term, columns: Term) -> None:
-    """Copy `b[k * b_step + column]` into panels of `depth` rows each."""
-    panel = panel_width(code)
-    whole = columns // panel * panel
-    for k in code.range(0, depth):
-        row = b + k * b_step
-        for column in code.range(0, whole, panel):
-            (packed + (column * depth + k * panel)).store((row + column).load(panel))
-        with code.when(whole < columns):
-            (packed + (whole * depth + k * panel)).store((row + whole).load_where(code.within(whole, columns, panel)))
 
 
 def pack_columns(code: Code, packed: Term, b: Term, b_column: Term, depth: Term, columns: Term) -> Term:

@@ -47,7 +47,7 @@ def product(sizes: Iterable[Monomial]) -> Monomial:
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """Element `index` is at `sum(offset) + index . strides` in the dense tensor `base`. Axes of size 1 have stride 0."""
+    """Element `index` is at `sum(offset) + index . strides` in dense `base`. Axes of size 1 have stride 0."""
 
     base: Value
     shape: Shape

@@ -10,8 +10,9 @@ from astjit.backends.native import jit, target
 from astjit.backends.native.library import tiles
 from astjit.backends.native.library.code import Code, Term, ceil_div, round_up
 from astjit.backends.native.library.tiles import Strip
-from astjit.backends.native.library.windows import Across, Blocks, Slide
+from astjit.backends.native.library.windows import Across, Blocks, Limits, Slide
 
+_STAGE_BYTES = 160 << 10
 _BLOCK_ROWS = 128
 _BLOCK_TAPS = 576  # over all of a block's channels
 _TAPS_AT_ONCE = 9
@@ -26,18 +27,18 @@ def load(cpu: target.Target, dtype: str, across: Across, is_depthwise: bool) -> 
         code.return_if(size.compare("eq", 0))
         workers = code.thread_count(size * slide.images * slide.result_height * slide.result_width)
         emit = _emit_depthwise if is_depthwise else _emit_dense
-        emit(code, slide, across, context, workers, *(buffers[index] for index in range(3)))
+        emit(code, slide, across, context[2], workers, *(buffers[index] for index in range(3)))
     return code.load()
 
 
 def _emit_dense(
-    code: Code, slide: Slide, across: Across, context: Term, workers: Term, x: Term, dy: Term, result: Term
+    code: Code, slide: Slide, across: Across, taps: Term, workers: Term, x: Term, dy: Term, result: Term
 ) -> None:
     """Strips run over channels, their depth over a block's positions, and their columns over the rows of `dy`."""
     panel = tiles.panel_width(code)
     block_channels = code.even_part(ceil_div(slide.channels, workers), _BLOCK_TAPS // slide.tap_count)
     block_rows = code.even_part(slide.rows, _BLOCK_ROWS, panel)
-    blocks = Blocks(code, slide, across, context, block_channels + block_rows)
+    blocks = Blocks(code, slide, across, Limits(_STAGE_BYTES // (block_channels + block_rows)))
     positions = round_up(blocks.lines * blocks.columns, 8)
     pitch = block_rows + code.lanes
     sums_size = block_channels * slide.tap_count * pitch
@@ -55,7 +56,7 @@ def _emit_dense(
             b_panel = tiles.pack_columns(code, panels, gradient + first_row * plane, plane, depth, rows)
             for channel, height in tiles.strips(code, 0, channels):
                 for position in code.range(0, slide.tap_count):
-                    index, offset = blocks.tap(position)
+                    index, offset = blocks.tap(taps, position)
                     a = staged + (channel * blocks.channel + offset)
                     c = sums + (channel * slide.tap_count + index) * pitch
                     strip = Strip(height, rows, depth, a, blocks.channel, panels, b_panel, c, slide.tap_count * pitch)
@@ -69,16 +70,16 @@ def _emit_dense(
 
 
 def _emit_depthwise(
-    code: Code, slide: Slide, across: Across, context: Term, workers: Term, x: Term, dy: Term, result: Term
+    code: Code, slide: Slide, across: Across, taps: Term, workers: Term, x: Term, dy: Term, result: Term
 ) -> None:
-    blocks = Blocks(code, slide, across, context, 1)
+    blocks = Blocks(code, slide, across, Limits(_STAGE_BYTES))
     sums_size = (slide.tap_count + _TAPS_AT_ONCE) * code.lanes
     for (group,), (staged, sums) in code.tasks([slide.groups], workers, blocks.channel, sums_size):
         _clear(code, sums, sums_size)
         for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, code.term(0), code.term(1)):
             for first in code.range(0, slide.tap_count, _TAPS_AT_ONCE):
                 positions = [code.min(first + index, slide.tap_count - 1) for index in range(_TAPS_AT_ONCE)]
-                planes = [staged + blocks.tap(position)[1] for position in positions]
+                planes = [staged + blocks.tap(taps, position)[1] for position in positions]
                 totals = [code.filled(0.0) for _ in planes]
                 for line in code.range(0, lines, carried=totals):
                     inner = list(totals)

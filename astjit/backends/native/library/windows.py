@@ -15,14 +15,11 @@ import numpy as np
 
 from astjit.backends.native.library.code import Code, Term, ceil_div, round_up
 
-_STAGE_BYTES = 160 << 10
-_LEAST_FLAT = 256  # fewer positions in a block would not repay reading the weights
-_MOST_FLAT = 1024
 _WIDEST_SHUFFLE = 2
 
 
 class Axis(NamedTuple):
-    """Position `j` of a result phase reads the source at `first + (j + shift) * stride + phase` for each of its taps."""
+    """Position `j` of a result phase reads the source at `first + (j + shift) * stride + phase` for each tap."""
 
     first: int
     stride: int
@@ -123,18 +120,24 @@ class Window:
         return [np.array(starts, np.int64), np.array(taps, np.int64)]
 
 
+class Limits(NamedTuple):
+    """A block has between `least` and `most` positions, and within that, as many as fit `room` bytes per channel."""
+
+    room: Any
+    least: int = 256  # fewer would not repay reading the weights
+    most: int = 1024
+
+
 class Blocks:
     """How the positions of one result phase are cut into blocks, and how a block's source is staged."""
 
-    def __init__(self, code: Code, slide: Slide, across: Across, context: Term, staged_channels: Any) -> None:
+    def __init__(self, code: Code, slide: Slide, across: Across, limits: Limits) -> None:
         self.code = code
         self.slide = slide
         self.across = across
-        self.phase_starts = context[1].to("i64")
-        self._taps = context[2].to("i64")
         self.height = ceil_div(slide.result_height, slide.result_phases_y)
         self.width = ceil_div(slide.result_width, across.result_phases)
-        self.columns = code.even_part(self.width, _MOST_FLAT)
+        self.columns = code.even_part(self.width, limits.most)
         is_whole = self.columns >= self.width
 
         # The padding on the right of one line can also be that on the left of the next.
@@ -143,19 +146,31 @@ class Blocks:
         self.pitch = self.columns + slide.halo_x - (code.select(is_whole, shared, 0) if across.stride == 1 else 0)
 
         planes = slide.phases_y * across.phases
-        fitting = (_STAGE_BYTES // code.itemsize) // (code.max(staged_channels, 1) * planes * self.pitch) - slide.halo_y
-        most_lines = code.min(code.max(fitting, _LEAST_FLAT // self.pitch), _MOST_FLAT // self.pitch)
+        fitting = limits.room // (self.pitch * planes * code.itemsize) - slide.halo_y
+        most_lines = code.min(code.max(fitting, limits.least // self.pitch), limits.most // self.pitch)
         self.lines = code.even_part(self.height, code.select(is_whole, most_lines, 1))
         self.plane = round_up((self.lines + slide.halo_y) * self.pitch, code.lanes) + code.lanes
         self.channel = self.plane * planes
 
-    @property
-    def grid(self) -> list[Term]:
-        return [ceil_div(self.height, self.lines), ceil_div(self.width, self.columns)]
+    def share_out(self, depth: Term) -> tuple[list[Term], Term, Term]:
+        """The grid of tasks (rows, image, group, lines, columns), the rows in each, and the threads to use.
 
-    def tap(self, position: Any) -> tuple[Term, Term]:
+        Each task stages its own source, so rows are split only when the rest would leave threads idle. Returns from
+        the routine if there is nothing to do.
+        """
+        code, slide = self.code, self.slide
+        size = slide.images * slide.groups * slide.rows * self.height * self.width
+        code.return_if(size.compare("eq", 0))
+        workers = code.thread_count(size * depth)
+        grid = [slide.images, slide.groups, ceil_div(self.height, self.lines), ceil_div(self.width, self.columns)]
+        count = grid[0] * grid[1] * grid[2] * grid[3]
+        is_balanced = (count >= workers * 8) | divmod(count, workers)[1].compare("eq", 0)
+        rows = ceil_div(slide.rows, code.select(is_balanced, 1, workers))
+        return [ceil_div(slide.rows, rows), *grid], rows, workers
+
+    def tap(self, taps: Term, position: Any) -> tuple[Term, Term]:
         """A tap's index in the window, and its offset in a staged channel."""
-        index, plane, down, right = (self._taps[position * 4 + field] for field in range(4))
+        index, plane, down, right = (taps.to("i64")[position * 4 + field] for field in range(4))
         return index, plane * self.plane + down * self.pitch + right
 
     def stage(
@@ -164,29 +179,36 @@ class Blocks:
         """Whole vectors are stored in order, so what spills past a line's end is overwritten by the next."""
         code, slide = self.code, self.slide
         left = slide.left + column * self.across.stride
+        first_positions = code.positions(left, code.lanes)
+        widths = code.positions(slide.width, code.lanes, 0), code.positions(0, code.lanes, 0)
+        top = slide.top + line * slide.stride_y
+        lines += slide.halo_y
         for channel in code.range(0, channels):
-            image = source + channel * (slide.height * slide.width)
+            image = source + (channel * (slide.height * slide.width) + left)
             for phase in code.range(0, slide.phases_y):
                 planes = staged + (channel * self.channel + phase * (self.plane * self.across.phases))
-                top = slide.top + line * slide.stride_y + phase
-                for index in code.range(0, lines + slide.halo_y):
-                    y = top + index * slide.stride_y
-                    width = code.select(y.compare("ult", slide.height), slide.width, 0)
-                    self._stage_line(planes + index * self.pitch, image + y * slide.width, left, width, fill)
-                (planes + (lines + slide.halo_y) * self.pitch).store(fill)
+                for index in code.range(0, lines):
+                    y = top + phase + index * slide.stride_y
+                    width = code.select(y.compare("ult", slide.height), *widths)
+                    self._stage_line(planes + index * self.pitch, image + y * slide.width, first_positions, width, fill)
+                (planes + lines * self.pitch).store(fill)
 
-    def _stage_line(self, planes: Term, source: Term, left: Term, width: Term, fill: Term) -> None:
+    def _stage_line(self, planes: Term, source: Term, positions: Term, width: Term, fill: Term) -> None:
         code, stride = self.code, self.across.stride
         if stride > _WIDEST_SHUFFLE:
-            for phase in code.range(0, self.across.phases):
+            first, width, fill = (term.shuffle(term, [0]) for term in (positions, width, fill))
+            for plane in code.range(0, self.across.phases):
                 for position in code.range(0, self.pitch):
-                    x = left + position * stride + phase
-                    value = (source + x).load_where(code.within(x, width, 1), fill.shuffle(fill, [0]))
-                    (planes + (phase * self.plane + position)).store(value)
+                    x = position * stride + plane
+                    value = (source + x).load_where(first + x.convert("trunc", "i32").splat(1) < width, fill)
+                    (planes + (plane * self.plane + position)).store(value)
             return
-        for position in code.range(0, self.pitch, code.lanes):
-            starts = [left + position * stride + part * code.lanes for part in range(stride)]
-            parts = [(source + x).load_where(code.within(x, width), fill) for x in starts]
+        state = [positions]
+        for position in code.range(0, self.pitch, code.lanes, carried=state):
+            parts = []
+            for part in range(stride):
+                parts.append((source + (position * stride + part * code.lanes)).load_where(state[0] < width, fill))
+                state[0] += code.lanes
             for phase in range(self.across.phases):
                 values = parts[0].shuffle(parts[-1], range(phase, stride * code.lanes, stride))
                 (planes + (self.plane * phase + position)).store(values)
