@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-from unittest import mock
 
 import numpy as np
 import primitive_reference
@@ -14,7 +13,6 @@ from astjit.ops.primitives import COMPARISONS, CONTRACTIONS
 _ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-_run_primitive = primitive_reference._run
 
 
 class Primitives:
@@ -69,17 +67,17 @@ def assert_close(got, wanted):
 
 
 def run(graph, *arguments, at_end=True):
-    def run_node(node, values):
+    values = dict(zip(graph.inputs, arguments, strict=True))
+    for node in graph.body.nodes:
         if node.op != "library":
-            return _run_primitive(node, values)
+            primitive_reference._run(node, values)
+            continue
         shape = map_values(values.__getitem__, node.result.tensor.shape)
         arrays = [*(values[value] for value in node.args), np.full(shape, np.nan, node.result.tensor.dtype)]
         buffers = [_guarded(array, at_end) for array in arrays]
         call(node, buffers, map_values(values.__getitem__, node.kwargs["sizes"]))
         values[node.result] = buffers[-1]
-
-    with mock.patch.object(primitive_reference, "_run", run_node):
-        return primitive_reference.evaluate(graph, *arguments)[1:]
+    return [values[value] for value in graph.body.end.values]
 
 
 def call(node, buffers, sizes):

@@ -23,6 +23,7 @@ class Call:
     sizes: Sequence[Any]  # ints, Monomials, and tuples of Monomials to be added up
     axes: Shape | None  # of the result as an epilogue sees it; None if the routine takes no epilogue
     data: list[np.ndarray] = field(default_factory=list)
+    fallback: jit.MachineCode | None = None  # a routine that this one may call
 
 
 class Planner:
@@ -92,9 +93,8 @@ class Planner:
         x, _, *factors = node.args
         if not factors:
             return Call(node.op, code, [x, weight], sizes, axes, window.tables())
-        data = [*window.tables(), np.array([code.address("routine")], np.uintp)]
-        code = winograd.load(target.current(), weight.tensor.dtype)
-        return Call(f"winograd_{node.op}", code, [*factors, x, weight], sizes, axes, data)
+        faster = winograd.load(target.current(), weight.tensor.dtype)
+        return Call(f"winograd_{node.op}", faster, [*factors, x, weight], sizes, axes, window.tables(), code)
 
     def _pool(self, node: Node) -> Call:
         window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")

@@ -65,9 +65,10 @@ def select_routines(graph: Graph, frozen: Mapping[Value, Any]) -> Graph:
 def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
     result = fusion.nodes[-1].result
     finish = epilogue.load(target.current(), result.tensor.dtype, fusion.epilogue)
-    context = np.array([finish.address("finish"), *(array.ctypes.data for array in call.data)], np.uintp)
+    addresses = [finish.address("finish"), *(array.ctypes.data for array in call.data)]
+    context = np.array(addresses + ([call.fallback.address("routine")] if call.fallback else []), np.uintp)
     name = "+".join([call.name, *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
-    routine = Routine(name, call.code.address("routine"), context.ctypes.data, (call.code, finish, call.data, context))
+    routine = Routine(name, call.code.address("routine"), context.ctypes.data, (call, finish, context))
 
     sizes = list(call.sizes)
     for view in [*fusion.operands, View.dense(result, call.axes)] if call.axes else []:

@@ -17,6 +17,8 @@ _BUSY_SUMS = 8  # the independent sums that keep two multiply-add units of laten
 _LINE_BYTES = 64
 _POINTERS = ("a", "b", "c", "table", "copy", "ahead")
 
+_linked: list[jit.MachineCode] = []  # routines call strips by name, so none is ever released
+
 
 class Strip(NamedTuple):
     """Step `k` of the depth is `a_step * k` into A and `b_step * k` into B. Code is made for the pointers given."""
@@ -64,12 +66,11 @@ def fetching(code: Code, strip: Strip, start: Term, length: Any) -> Strip:
 
 def multiply(code: Code, strip: Strip) -> None:
     given = {field: argument for field, argument in strip._asdict().items() if argument is not None}
-    name, _ = _load(code.cpu, code.dtype, tuple(given))
-    code.call("i32", name, *given.values())
+    code.call("i32", _symbol(code.cpu, code.dtype, tuple(given)), *given.values())
 
 
 @cache
-def _load(cpu: target.Target, dtype: str, fields: tuple[str, ...]) -> tuple[str, jit.MachineCode]:
+def _symbol(cpu: target.Target, dtype: str, fields: tuple[str, ...]) -> str:
     code = Code(dtype)
     with code.function("strip", *("ptr" if field in _POINTERS else "i64" for field in fields)) as parameters:
         strip = Strip(**dict(zip(fields, parameters)))
@@ -77,9 +78,11 @@ def _load(cpu: target.Target, dtype: str, fields: tuple[str, ...]) -> tuple[str,
             with code.when(strip.rows.compare("eq", rows)):
                 _emit_strip(code, strip._replace(rows=rows))
     machine_code = code.load()
-    name = "_".join(["astjit", cpu.cpu.replace("-", "_"), dtype, *(field for field in fields if field in _POINTERS)])
+    _linked.append(machine_code)
+    variant = (field for field in fields if field in _POINTERS)
+    name = "_".join(["astjit", cpu.cpu.replace("-", "_"), dtype, str(panel_width(code)), *variant])
     jit.define_symbol(name, machine_code.address("strip"))
-    return name, machine_code
+    return name
 
 
 def _emit_strip(code: Code, strip: Strip) -> None:

@@ -137,7 +137,10 @@ class Blocks:
         self.across = across
         self.height = ceil_div(slide.result_height, slide.result_phases_y)
         self.width = ceil_div(slide.result_width, across.result_phases)
-        self.columns = code.even_part(self.width, limits.most)
+        planes = slide.phases_y * across.phases
+        room = limits.room // (planes * code.itemsize)
+        widest = code.min(code.max(room // (slide.halo_y + 1), limits.least), limits.most)
+        self.columns = code.even_part(self.width, widest)
         is_whole = self.columns >= self.width
 
         # The padding on the right of one line can also be that on the left of the next.
@@ -145,8 +148,7 @@ class Blocks:
         shared = code.max(0, code.min(padding, code.min(slide.halo_x, code.lanes)))
         self.pitch = self.columns + slide.halo_x - (code.select(is_whole, shared, 0) if across.stride == 1 else 0)
 
-        planes = slide.phases_y * across.phases
-        fitting = limits.room // (self.pitch * planes * code.itemsize) - slide.halo_y
+        fitting = room // self.pitch - slide.halo_y
         most_lines = code.min(code.max(fitting, limits.least // self.pitch), limits.most // self.pitch)
         self.lines = code.even_part(self.height, code.select(is_whole, most_lines, 1))
         self.plane = round_up((self.lines + slide.halo_y) * self.pitch, code.lanes) + code.lanes

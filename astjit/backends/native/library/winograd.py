@@ -48,7 +48,7 @@ def load(cpu: target.Target, dtype: str) -> jit.MachineCode:
         all_finite = code.variable(1)
         _emit(code, slide, buffers[0], buffers[1], finish, all_finite)
         code.return_if(all_finite.load() > 0)
-        direct = context[3].to("ptr").load()
+        direct = context[3]
         code.return_if(code.call("i32", direct, context, buffers + 1, sizes).compare("ne", 0), 1)
     return code.load()
 
