@@ -97,6 +97,7 @@ declare("paddle", "trapezoid cumulative_trapezoid", sized_by=(3, "axis"))
 declare("paddle", "where", sized_when=_has_only_a_condition)
 declare("paddle", "assign", writes=_assigned_output)
 declare("Tensor", "clone")
+declare("Tensor", "itself", view=True)  # the same tensor, under the type that a write in place has given it
 declare("Tensor", "repeat new_empty new_ones new_zeros", sized_by=after(1))
 declare("Tensor", "new_full", sized_by=(1, "size"))
 declare("Tensor", "fill_diagonal_tensor")

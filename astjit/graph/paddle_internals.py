@@ -1,0 +1,48 @@
+"""The parts of Paddle's Python layer that the recorder has to know by name."""
+
+import paddle
+from paddle.base import framework
+from paddle.base.dygraph import base as dygraph
+from paddle.base.layer_helper_base import LayerHelperBase
+from paddle.nn.layer import layers
+
+Parameter = framework.EagerParamBase
+Place = paddle.base.libpaddle.Place
+DTYPES = (paddle.dtype, paddle.base.core.VarDesc.VarType)
+
+has_grad = paddle.base.core._has_grad
+set_has_grad = paddle.base.core._set_has_grad
+name_struct = framework.name_struct
+unique_name = paddle.base.unique_name.generate
+
+# Reading the class attribute costs a tenth of `paddle.get_default_dtype()`.
+DEFAULT_DTYPE = (LayerHelperBase, "_LayerHelperBase__dtype")
+
+# Without an accelerator every tensor is on the CPU and `auto_cast` does nothing, which saves two guards.
+HAS_DEVICES = bool(
+    paddle.is_compiled_with_cuda() or paddle.is_compiled_with_xpu() or paddle.device.get_all_custom_device_type()
+)
+
+# What these answer is fixed by dynamic mode, the only one in which regions are compiled.
+MODE_QUERIES = (
+    framework.in_dygraph_mode,
+    framework.in_dynamic_or_pir_mode,
+    framework.in_pir_mode,
+    dygraph.in_to_static_mode,
+    layers.in_sot_simulation_mode,
+)
+in_profiler_mode = layers.in_profiler_mode
+
+
+def device_state() -> tuple[object, ...]:
+    """The default device and the mixed-precision settings, which decide where and how new tensors are made."""
+    amp = paddle.base.core._get_amp_attrs()
+    return paddle.get_device(), int(amp._amp_level), amp._amp_dtype, framework._dygraph_tracer()._get_amp_op_list()
+
+
+def random_state() -> object:
+    return paddle.base.core.default_cpu_generator().get_state()
+
+
+def set_random_state(state: object) -> None:
+    paddle.base.core.default_cpu_generator().set_state(state)

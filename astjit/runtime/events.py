@@ -1,0 +1,63 @@
+"""What the run time reports: to listeners, to the log that `ASTJIT_LOG` selects, and as warnings."""
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from astjit.diagnostics import render
+from astjit.diagnostics.diagnostic import Diagnostic, Location
+from astjit.diagnostics.errors import FallbackWarning
+
+
+@dataclass(frozen=True)
+class Event:
+    """`topic` is one of:
+
+    - "variants": a region was recorded, and `variant` is the result;
+    - "graphs": that variant was reused and has been compiled; `message` is its Python;
+    - "breaks": a statement was found to need Python, for the reason in `diagnostic`;
+    - "recompiles": no variant fitted, and `message` says which guard failed;
+    - "fallbacks": a limit or a fault, in `diagnostic`, keeps code eager.
+    """
+
+    topic: str
+    location: Location
+    message: str
+    diagnostic: Diagnostic | None = None
+    variant: Any = None
+
+
+_listeners: list[Callable[[Event], None]] = []
+
+
+@contextlib.contextmanager
+def listen(callback: Callable[[Event], None]) -> Iterator[None]:
+    """Within the block, every thread's events go to the callback."""
+    _listeners.append(callback)
+    try:
+        yield
+    finally:
+        _listeners.remove(callback)
+
+
+def emit(event: Event) -> None:
+    for listener in tuple(_listeners):
+        listener(event)
+    topics = os.environ.get("ASTJIT_LOG", "").replace(" ", "").split(",")
+    if event.topic in topics or "all" in topics:
+        text = render.text(event.diagnostic) if event.diagnostic else f"{event.location}: {event.message}"
+        print(f"astjit [{event.topic}] {text}", file=sys.stderr)
+
+
+def report(topic: str, diagnostic: Diagnostic) -> None:
+    emit(Event(topic, diagnostic.location, diagnostic.message, diagnostic))
+
+
+def warn(diagnostic: Diagnostic) -> None:
+    report("fallbacks", diagnostic)
+    place = diagnostic.location
+    warnings.warn_explicit(render.text(diagnostic), FallbackWarning, place.path, place.line)

@@ -1,0 +1,189 @@
+"""The call tree of a compiled target, and each function's partition at its place in that tree.
+
+Host work in one `Sequential` says nothing of another, so what is learned belongs to a call path, not to the code.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+import types
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from paddle.nn import Layer
+
+from astjit.analysis import hostwork
+from astjit.diagnostics import render
+from astjit.diagnostics.diagnostic import Diagnostic, Location
+from astjit.diagnostics.errors import GraphBreakError
+from astjit.graph.paddle_api import operation_of
+from astjit.runtime import events, hooks, kinds, sources
+from astjit.runtime.models import dispatch
+from astjit.runtime.operands import checked
+from astjit.runtime.recording.context import FunctionKey, Stack, current, key_of
+from astjit.runtime.recording.recorder import Options
+from astjit.runtime.regions import Region
+from astjit.transformers import Rewritten, Unconvertible
+
+MAX_RECURSION = 3  # appearances of one function on a path; deeper calls share the last
+
+
+class CallPath:
+    """One function, as called from one chain of eager statements. The root stands for the caller of the target."""
+
+    def __init__(self, options: Options, key: FunctionKey | None = None, parent: CallPath | None = None) -> None:
+        self.options = options
+        self.key = key
+        self.parent = parent
+        self.captured: list[Any] | None = parent.captured if parent else None  # what `export` collects
+        self.children: dict[FunctionKey, CallPath] = {}
+        self.python_lines: dict[int, Diagnostic | None] = {}  # with no diagnostic, Python control or too little work
+        self.partitions: dict[int, Partition] = {}  # by the id of the code; two lambdas may share a line
+        self._callees: dict[int, tuple[types.CodeType, Partition | None]] = {}
+        self._reference = weakref.ref(self)
+
+    @property
+    def is_capturing(self) -> bool:
+        return self.captured is not None
+
+    def child(self, key: FunctionKey) -> CallPath:
+        if key not in self.children:
+            same = [path for path in self._ancestry() if path.key == key]
+            self.children[key] = same[0] if len(same) >= MAX_RECURSION else CallPath(self.options, key, self)
+        return self.children[key]
+
+    def _ancestry(self) -> Iterator[CallPath]:
+        path: CallPath | None = self
+        while path:
+            yield path
+            path = path.parent
+
+    def walk(self) -> Iterator[CallPath]:
+        yield self
+        for child in list(self.children.values()):
+            if child.parent is self:
+                yield from child.walk()
+
+    def enter(self) -> None:
+        current.path = self._reference
+
+    def keep_in_python(self, stack: Stack, reason: Diagnostic | None = None) -> None:
+        """Make a statement of this function eager, and so at each level down to where the reason lies."""
+        path = self
+        for depth, (key, line) in enumerate(stack):
+            path = path.child(key) if depth else self
+            path.python_lines[line] = path.python_lines.get(line) or reason
+            for partition in list(path.partitions.values()):
+                partition.is_stale = True
+        if reason:
+            events.report("breaks", reason)
+
+    def callee(self, function: Any) -> Any:
+        """What an eager statement calls in place of `function`."""
+        if current.recorder:
+            return dispatch.callee(function)
+        kind = type(function)
+        if kind is types.FunctionType:
+            known = self._callees.get(id(function.__code__))
+            partition = known[1] if known else self._meet(function)
+            return partition.instantiate(function) if partition else checked(function)
+        if kind is types.MethodType and not kinds.is_tensor(function.__self__):
+            if function.__func__ is Layer.__call__ and _runs_forward_only(function.__self__):
+                return self.callee(function.__self__.forward)
+            inner = self.callee(function.__func__)
+            return function if inner is function.__func__ else types.MethodType(inner, function.__self__)
+        if kind is functools.partial:
+            return functools.partial(self.callee(function.func), *function.args, **function.keywords)
+        if type(method := kind.__call__) is types.FunctionType and not kinds.is_a(function, type):
+            return self.callee(types.MethodType(method, function))
+        return checked(function)
+
+    def _meet(self, function: types.FunctionType) -> Partition | None:
+        code = function.__code__
+        follows_hooks = function is Layer.__call__ or function is Layer._dygraph_call_func or code in _HOOK_RUNNERS
+        is_wanted = self.parent is None or follows_hooks or sources.is_worth_compiling(function)
+        if not is_wanted or operation_of(function) or code.co_filename.startswith(sources.OWN_FOLDER):
+            partition = None
+        else:
+            partition = self.child(key_of(code)).partition(function)
+        if not operation_of(function):  # Paddle's decorators give many functions one code
+            self._callees[id(code)] = code, partition
+        return partition
+
+    def partition(self, function: types.FunctionType) -> Partition:
+        key = id(function.__code__)
+        return self.partitions.get(key) or self.partitions.setdefault(key, Partition(self, function))
+
+
+_HOOK_RUNNERS = [inner for inner in Layer._dygraph_call_func.__code__.co_consts if isinstance(inner, types.CodeType)]
+
+
+def _runs_forward_only(layer: Any) -> bool:
+    has_hooks = layer._forward_pre_hooks or layer._forward_post_hooks
+    return not has_hooks and type(layer)._build_once is Layer._build_once
+
+
+class Partition:
+    """One code object, divided into regions and eager statements by what its call path has learned so far."""
+
+    def __init__(self, path: CallPath, function: types.FunctionType) -> None:
+        self.path = path
+        self.original = function.__code__
+        self.code = self.original
+        self.regions: list[Region] = []
+        self.is_stale = True
+        self.reason: Diagnostic | None = None  # why the function runs as it was written
+        self._is_inferred = False
+        self._lock = threading.RLock()
+        self._runtime = types.ModuleType("rt")
+        vars(self._runtime).update(vars(hooks), callee=path.callee, numpy=path.callee)
+
+    def instantiate(self, function: types.FunctionType, arguments: dict[str, Any] | None = None) -> Any:
+        if self.is_stale:
+            with self._lock:
+                self._refresh(function, arguments or {})
+        return function if self.code is self.original else sources.instantiate(self.code, function)
+
+    def rewritten(self, function: types.FunctionType, arguments: dict[str, Any]) -> Rewritten:
+        original, live = sources.original_of(function), sources.live_names(function)
+        if not self._is_inferred and not self.path.options.full_graph:
+            self._is_inferred = True
+            for found in hostwork.find_host_work(original.tree(), self.original.co_filename, live | arguments):
+                self.path.keep_in_python(((key_of(self.original), found.location.line),), found)
+        self.is_stale = False
+        return original.rewritten(live, eager_lines=list(self.path.python_lines))
+
+    def _refresh(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
+        if not self.is_stale:
+            return
+        key = key_of(self.original)
+        try:
+            rewritten = self.rewritten(function, arguments)
+            earlier = {region.plan: region for region in self.regions if region.variants or not region.is_closed}
+            regions = [earlier.pop(plan, None) or Region(self.path, key, plan) for plan in rewritten.regions]
+            named = {f"region_{number}": region for number, region in enumerate(regions)}
+            self.code = sources.original_of(function).compile(rewritten, {"rt": self._runtime, **named})
+            self.regions = regions
+        except RecursionError:  # the user's own recursion has used up the stack
+            self.is_stale = True
+        except Unconvertible as reason:
+            is_async = self.original.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR)
+            code, message = ("AJ102", "a coroutine runs as it was written") if is_async else (reason.code, str(reason))
+            self._give_up(Diagnostic(code, message, Location(key[0], reason.line, function=key[2])), None)
+        except Exception as error:
+            place = Location(key[0], key[1], function=key[2])
+            self._give_up(Diagnostic("AJ901", f"internal fault while rewriting: {error!r}", place), error)
+
+    def _give_up(self, reason: Diagnostic, cause: Exception | None) -> None:
+        if self.path.options.full_graph:
+            self.is_stale = True
+            raise GraphBreakError(render.text(reason)) from cause
+        self.code, self.regions, self.is_stale = self.original, [], False
+        is_new, self.reason = self.reason is None, reason
+        if is_new and reason.code in ("AJ302", "AJ901"):
+            events.warn(reason)
+        elif is_new:
+            events.report("breaks", reason)

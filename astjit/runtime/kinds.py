@@ -1,0 +1,135 @@
+"""Sorting Python objects into the kinds that the recorder treats alike."""
+
+import collections
+import enum
+import marshal
+import types
+import typing
+from typing import Any
+
+import numpy as np
+import paddle
+
+from astjit.graph import paddle_internals
+
+
+class _Absent:
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+MISSING = _Absent("MISSING")  # no such attribute, key or cell content
+UNBOUND = _Absent("UNBOUND")  # a local variable with no value
+
+CONTAINERS = (list, dict, set, collections.deque)
+TensorSize = type(paddle.Tensor(np.zeros(0)).size)  # an int that can also be called, like `torch.Tensor.size`
+
+_NUMBERS = frozenset({int, float, TensorSize, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + "efd")})
+_BY_VALUE = frozenset({*_NUMBERS, bool, complex, str, bytes, range, np.bool_, np.complex64, np.complex128})
+_BY_EQUALITY = (np.dtype, np.finfo, np.iinfo, paddle_internals.Place, *paddle_internals.DTYPES)
+_BY_IDENTITY = (
+    *(type, types.ModuleType, types.CodeType, enum.Enum, np.ufunc, type(np.sum), _Absent),
+    *(types.NoneType, types.EllipsisType, types.NotImplementedType, types.GenericAlias, type(typing.Sequence)),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
+)
+
+
+def is_a(value: Any, classes: Any) -> bool:
+    """`isinstance`, without asking the object for its `__class__`, which may run the user's code."""
+    return issubclass(type(value), classes)
+
+
+def is_tensor(value: Any) -> bool:
+    return is_a(value, paddle.Tensor)
+
+
+def is_array(value: Any) -> bool:
+    return type(value) is np.ndarray
+
+
+def is_tensor_or_array(value: Any) -> bool:
+    return is_tensor(value) or is_array(value)
+
+
+def is_number(value: Any) -> bool:
+    """Whether it is a number that may become a value of the graph. A bool never does: there are only two."""
+    return type(value) in _NUMBERS
+
+
+def has_value_semantics(value: Any) -> bool:
+    return type(value) in _BY_VALUE or is_a(value, _BY_EQUALITY)
+
+
+def is_singleton(value: Any) -> bool:
+    """Whether it lives as long as the program, so that compiled code may hold it and compare by identity."""
+    if type(value) is types.BuiltinFunctionType:
+        owner = value.__self__
+        return owner is None or is_a(owner, types.ModuleType) or value.__name__ == "__new__" or _is_capsule(owner)
+    return is_a(value, _BY_IDENTITY)
+
+
+def _is_capsule(owner: Any) -> bool:
+    return type(owner).__name__ == "PyCapsule" or type(owner).__module__ == "pybind11_builtins"
+
+
+def is_constant(value: Any) -> bool:
+    return has_value_semantics(value) or is_singleton(value)
+
+
+def same(first: Any, second: Any) -> bool:
+    """Equality that tells 1 from 1.0 and 0.0 from -0.0, and finds NaN equal to itself."""
+    if first is second:
+        return True
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, tuple | list):
+        return len(first) == len(second) and all(map(same, first, second))
+    if isinstance(first, dict):
+        return same(list(first.items()), list(second.items()))
+    if isinstance(first, slice):
+        return same((first.start, first.stop, first.step), (second.start, second.stop, second.step))
+    if isinstance(first, float | complex | np.inexact | range | np.finfo | np.iinfo | paddle_internals.Place):
+        return repr(first) == repr(second)
+    return has_value_semantics(first) and bool(first == second)
+
+
+def distinct_copy(number: Any) -> Any:
+    """An equal number of the same class that is a new object, so that the recorder can follow it by its id.
+
+    CPython shares small ints, except those that `marshal` reads in its long format.
+    """
+    if type(number) is int and abs(number) < 2**15:
+        digits = abs(number).to_bytes(2, "little") if number else b""
+        return marshal.loads(b"l" + ((number > 0) - (number < 0)).to_bytes(4, "little", signed=True) + digits)
+    if type(number) in (int, float):
+        return marshal.loads(marshal.dumps(number))
+    return np.array(number)[()] if isinstance(number, np.generic) else number
+
+
+def lookup(cls: type, name: str, after: type | None = None) -> Any:
+    """What a class, or the part of its bases that `super(after)` sees, holds under a name. No descriptor runs."""
+    bases = type.__getattribute__(cls, "__mro__")
+    for base in bases[bases.index(after) + 1 :] if after else bases:
+        namespace = type.__getattribute__(base, "__dict__")
+        if name in namespace:
+            return namespace[name]
+    return MISSING
+
+
+def cell_contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def describe(value: Any) -> str:
+    """A callable's name, or anything else's class, for a message."""
+    named = is_a(value, (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, np.ufunc, type(np.sum)))
+    if named or is_a(value, types.MethodDescriptorType | types.WrapperDescriptorType):
+        return str(getattr(value, "__qualname__", value.__name__)).rpartition("<locals>.")[2]
+    return type(value).__name__

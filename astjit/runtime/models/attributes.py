@@ -1,0 +1,260 @@
+"""Reading, writing and deleting attributes, by Python's own rules of lookup."""
+
+import collections
+import enum
+import functools
+import types
+from typing import Any
+
+from astjit.runtime import kinds
+from astjit.runtime.kinds import MISSING
+from astjit.runtime.models import tensors
+from astjit.runtime.models.dispatch import (
+    Step,
+    call,
+    class_attribute,
+    given,
+    is_python,
+    later,
+    model,
+    plain,
+    require_known,
+    special,
+)
+from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.recorder import Recorder
+
+# The C classes whose attribute lookup is `object`'s.
+_ORDINARY = frozenset(
+    {object, dict, list, tuple, set, frozenset, BaseException, collections.defaultdict, collections.deque}
+    | {types.SimpleNamespace, types.ModuleType, functools.partial, types.CellType, property, slice}
+)
+_BINDS_PURELY = (
+    *(types.FunctionType, staticmethod, classmethod),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+)
+_STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+@model(getattr)
+def get(recorder: Recorder, _: Any, owner: Any, name: str, default: Any = MISSING, /) -> Step:
+    if type(name) is not str:
+        raise HostWork("AJ203", "an attribute's name is no plain string")
+    if default is not MISSING:
+        return later(_get_or, owner, name, default)
+    if kinds.is_tensor_or_array(owner):
+        return tensors.attribute(recorder, owner, name)
+    if kinds.is_a(owner, type):
+        return _of_class(recorder, owner, name)
+    if type(owner) is super:
+        found = class_attribute(recorder, owner.__self_class__, name, owner.__thisclass__)  # type: ignore[attr-defined]
+        instance = None if owner.__self__ is owner.__self_class__ else owner.__self__  # type: ignore[attr-defined]
+        return None if found is MISSING else _bind(recorder, found, instance, owner.__self_class__, name)  # type: ignore[attr-defined]
+    if _is_settled(recorder, owner, name):
+        return None
+    if is_python(custom := kinds.lookup(type(owner), "__getattribute__")):
+        step = later(call, special(recorder, owner, "__getattribute__"), owner, name)
+    elif custom.__objclass__ in _ORDINARY:
+        step, may_raise = _find(recorder, owner, name)
+        if not may_raise:
+            return step
+    else:
+        raise HostWork("AJ203", f"the attributes of a `{type(owner).__name__}` cannot be guarded")
+    fallback = special(recorder, owner, "__getattr__")
+    if kinds.is_a(owner, types.ModuleType) and step is None:
+        if (hook := recorder.outside.read_key(namespace_of(recorder, owner), "__getattr__")) is not MISSING:
+            return later(call, hook, name)
+    if fallback is MISSING:
+        return step
+    return later(call, fallback, owner, name) if step is None else later(_or_else, step, fallback, owner, name)
+
+
+def _is_settled(recorder: Recorder, owner: Any, name: str) -> bool:
+    """Whether the guards on an object already decide its attribute."""
+    if kinds.is_a(owner, enum.Enum):
+        is_field = name in ("name", "value")
+        plain(recorder, [owner._value_] if is_field else [])
+        return is_field
+    if kinds.is_constant(owner) and not kinds.is_a(owner, types.ModuleType):
+        plain(recorder, [] if callable(kinds.lookup(type(owner), name)) else [owner])
+        return True
+    if type(owner) in (types.MethodType, types.BuiltinMethodType):
+        return name in ("__func__", "__self__", "__name__", "__doc__", "__qualname__")
+    return (
+        type(owner).__module__ in ("builtins", "itertools")
+        and not recorder.outside.entry(owner)
+        and not (kinds.is_a(owner, types.ModuleType))
+    )
+
+
+@model(object.__getattribute__)
+def get_generically(recorder: Recorder, _: Any, owner: Any, name: str, /) -> Step:
+    return _find(recorder, owner, name)[0]
+
+
+def _find(recorder: Recorder, owner: Any, name: str) -> tuple[Step, bool]:
+    """`object.__getattribute__`: the step, or None if there is no such attribute, and whether it may yet fail."""
+    if name == "__dict__" and type(owner).__dictoffset__:
+        return given(namespace_of(recorder, owner)), False
+    found = special(recorder, owner, name)
+    if not hasattr(type(found), "__set__") and type(owner).__dictoffset__:
+        label = f"{entry.slot.label}.{name}" if (entry := recorder.outside.entry(owner)) else None
+        if (own := recorder.outside.read_key(namespace_of(recorder, owner), name, label)) is not MISSING:
+            return given(own), False
+    if found is MISSING:
+        return None, True
+    return _bind(recorder, found, owner, type(owner), name), not isinstance(found, _BINDS_PURELY)
+
+
+def namespace_of(recorder: Recorder, owner: Any) -> dict[str, Any]:
+    namespace, outside = object.__getattribute__(owner, "__dict__"), recorder.outside
+    if kinds.is_a(owner, types.ModuleType | enum.Enum):
+        outside.root(owner, namespace.get("__name__") or type(owner).__name__)
+        outside.root(namespace, "globals()")
+    elif entry := outside.entry(owner):
+        name = entry.slot.name
+        is_custom = is_python(kinds.lookup(type(owner), "__getattribute__"))
+        expression = f"object.__getattribute__({name}, '__dict__')" if is_custom else f"{name}.__dict__"
+        outside.adopt_namespace(namespace, recorder.guards.load(expression, f"vars({entry.slot.label})"))
+    return namespace
+
+
+def _bind(recorder: Recorder, found: Any, owner: Any, cls: type, name: str) -> Step:
+    """What a class's attribute gives when it is read from an instance, or from the class if `owner` is None."""
+    kind = type(found)
+    if not hasattr(kind, "__get__"):
+        return given(found)
+    if kind in _BINDS_PURELY or kind.__name__ in ("_tuplegetter", "instancemethod"):
+        return later(found.__get__, owner, cls)
+    if owner is None and not is_python(kind.__get__):
+        return given(found)
+    if kind is property:
+        return later(call, found.fget, owner) if found.fget else later(found.__get__, owner, cls)
+    if kind is functools.cached_property and owner is not None:
+        return later(_cache, found, owner, name)
+    if kind in _STORED:
+        return _stored(recorder, found, owner, name)
+    if is_python(kind.__get__):
+        return later(call, special(recorder, found, "__get__"), found, owner, cls)
+    raise HostWork("AJ203", f"`{cls.__name__}.{name}` is a descriptor that is not modelled")
+
+
+def _stored(recorder: Recorder, descriptor: Any, owner: Any, name: str) -> Step:
+    """An attribute that C code keeps in the object: one of `__slots__`, or a function's name."""
+    entry = recorder.outside.entry(owner)
+    if entry is None or name in entry.written or name == "__class__":
+        return later(descriptor.__get__, owner)
+    entry.read.add(name)
+    expression = f"{recorder.guards.literal(_read_stored)}({recorder.guards.literal(descriptor)}, {entry.slot.name})"
+    found = recorder.outside.load(
+        _read_stored(descriptor, owner), expression, f"{entry.slot.label}.{name}", replaceable=True
+    )
+    return later(descriptor.__get__, owner) if found is MISSING else given(found)
+
+
+def _read_stored(descriptor: Any, owner: Any) -> Any:
+    try:
+        return descriptor.__get__(owner)
+    except AttributeError:
+        return MISSING
+
+
+def _of_class(recorder: Recorder, cls: type, name: str) -> Step:
+    if name in ("__name__", "__qualname__", "__module__", "__mro__", "__class__", "__doc__", "__bases__"):
+        return None
+    if name != "__dict__" and (found := class_attribute(recorder, cls, name)) is not MISSING:
+        is_member = issubclass(cls, enum.Enum) and name in cls.__members__
+        return None if is_member else _bind(recorder, found, None, cls, name)
+    if issubclass(cls, enum.Enum) and name in cls.__members__:
+        return None
+    if name != "__dict__" and (found := class_attribute(recorder, type(cls), name)) is not MISSING:
+        return _bind(recorder, found, cls, type(cls), name)
+    if name == "__dict__" or hasattr(type(cls), "__getattr__"):
+        raise HostWork("AJ203", f"`{cls.__name__}.{name}` cannot be guarded")
+    return None
+
+
+def _get_or(owner: Any, name: str, default: Any) -> Any:
+    try:
+        return call(getattr, owner, name)
+    except AttributeError:
+        return default
+
+
+def _or_else(step: Any, fallback: Any, owner: Any, name: str) -> Any:
+    try:
+        return step()
+    except AttributeError:
+        pass
+    return call(fallback, owner, name)
+
+
+def _cache(descriptor: Any, owner: Any, name: str) -> Any:
+    value = call(call(getattr, descriptor, "func"), owner)
+    call(dict.__setitem__, call(getattr, owner, "__dict__"), name, value)
+    return value
+
+
+@model(hasattr)
+def has(recorder: Recorder, _: Any, owner: Any, name: str, /) -> Step:
+    absent = object()
+    return lambda: _get_or(owner, name, absent) is not absent
+
+
+@model(vars)
+def variables(recorder: Recorder, _: Any, owner: Any = MISSING, /) -> Step:
+    if owner is MISSING or not type(owner).__dictoffset__:
+        raise HostWork("AJ102", "`vars` reads a frame")
+    return later(call, getattr, owner, "__dict__")
+
+
+@model(setattr, delattr)
+def change(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: Any) -> Step:
+    if kinds.is_tensor_or_array(owner):
+        return tensors.set_attribute(recorder, owner, name, *value)
+    if kinds.is_a(owner, type):
+        if is_python(type(owner).__setattr__):
+            raise HostWork("AJ208", f"the metaclass of `{owner.__name__}` sees its attributes change")
+        recorder.outside.root(owner, owner.__name__)
+        return write(recorder, owner, name, function, (owner, name, *value))
+    if is_python(method := special(recorder, owner, f"__{function.__name__}__")):
+        return later(call, method, owner, name, *value)
+    if method.__objclass__ not in _ORDINARY:
+        raise HostWork("AJ208", f"the attributes of a `{type(owner).__name__}` cannot be changed later")
+    return change_generically(recorder, function, owner, name, *value)
+
+
+@model(object.__setattr__, object.__delattr__)
+def change_generically(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: Any) -> Step:
+    found = special(recorder, owner, name)
+    if type(found) is property:
+        accessor = found.fset if value else found.fdel
+        return later(call, accessor, owner, *value) if accessor else None
+    if (method := getattr(type(found), "__set__" if value else "__delete__", None)) is not None:
+        if is_python(method):
+            return later(call, special(recorder, found, method.__name__), found, owner, *value)
+        if type(found) not in _STORED or name in ("__class__", "__dict__", "__code__", "__defaults__"):
+            raise HostWork("AJ208", f"a change of `{name}` cannot be made later")
+        return write(recorder, owner, name, method, (found, owner, *value))
+    if not type(owner).__dictoffset__:
+        return None
+    namespace = namespace_of(recorder, owner)
+    if value:
+        return later(call, dict.__setitem__, namespace, name, *value)
+    is_there = recorder.outside.read_key(namespace, name) is not MISSING
+    return later(call, dict.__delitem__, namespace, name) if is_there else None
+
+
+def write(recorder: Recorder, target: Any, key: Any, function: Any, args: tuple[Any, ...]) -> Step:
+    """A step that changes `target`, at one key or (MISSING) as a whole, and defers the change if it is outside."""
+    require_known(recorder, target)
+    if not recorder.outside.will_write(target, key):
+        recorder.mutated.append(target)
+        return later(function, *args)
+
+    def step() -> Any:
+        result = function(*args)
+        recorder.defer(function, *args)
+        return result
+
+    return step

@@ -1,0 +1,229 @@
+"""The methods of lists, tuples, dicts, sets and deques.
+
+Reads of an outside container become guards, on one key where that is enough. Writes are deferred, and one that reads
+nothing, like `append`, leaves the container's contents unguarded.
+"""
+
+import collections
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from astjit.runtime import kinds
+from astjit.runtime.kinds import MISSING
+from astjit.runtime.models import iteration
+from astjit.runtime.models.attributes import write
+from astjit.runtime.models.dispatch import M, Step, call, given, is_python, later, model, plain, pure, special, truth
+from astjit.runtime.models.iteration import key
+from astjit.runtime.recording import scalars
+from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.recorder import Recorder
+
+DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+SEQUENCES = (list, tuple, collections.deque)
+SETS = (set, frozenset)
+
+
+def methods(classes: tuple[type, ...], names: str) -> Callable[[M], M]:
+    return model(*(vars(cls)[name] for cls in classes for name in names.split() if name in vars(cls)))
+
+
+# Dicts
+
+
+@methods(DICTS, "get __contains__")
+def read_key(recorder: Recorder, _: Any, mapping: Any, name: Any, /, *default: Any) -> Step:
+    key(recorder, name, mapping)
+    recorder.outside.read_key(mapping, name)
+    return None
+
+
+@methods(DICTS, "__getitem__")
+def get_item(recorder: Recorder, function: Any, mapping: Any, name: Any, /) -> Step:
+    read_key(recorder, function, mapping, name)
+    if dict.__contains__(mapping, name) or type(mapping) is dict:
+        return None
+    missing = special(recorder, mapping, "__missing__")
+    return None if missing is MISSING else later(call, missing, mapping, name)
+
+
+@methods(DICTS, "__missing__")
+def fill_default(recorder: Recorder, _: Any, mapping: Any, name: Any, /) -> Step:
+    def step() -> Any:
+        factory = call(getattr, mapping, "default_factory")
+        if factory is None:
+            raise KeyError(name)
+        call(operator.setitem, mapping, name, made := call(factory))
+        return made
+
+    return step
+
+
+@methods(DICTS, "__setitem__")
+def set_item(recorder: Recorder, function: Any, mapping: Any, name: Any, value: Any, /) -> Step:
+    key(recorder, name, mapping)
+    entry, present = recorder.outside.entry(mapping), dict.get(mapping, name, MISSING)
+    is_setting = type(value) in (str, bool, types.NoneType) and kinds.same(present, value)
+    if entry and is_setting:  # storing what is already there is no effect, under a guard that it is
+        recorder.outside.read_key(mapping, name)
+        return None
+    return write(recorder, mapping, name, function, (mapping, name, value))
+
+
+@methods(DICTS, "pop setdefault __delitem__")
+def change_key(recorder: Recorder, function: Any, mapping: Any, name: Any, /, *default: Any) -> Step:
+    read_key(recorder, function, mapping, name)
+    _require_unhooked(mapping, "__setitem__", "__getitem__", "__delitem__")
+    return write(recorder, mapping, name, function, (mapping, name, *default))
+
+
+@methods(DICTS, "update __init__ __ior__")
+def update(recorder: Recorder, function: Any, mapping: Any, /, *args: Any, **named: Any) -> Step:
+    if function.__objclass__ is collections.defaultdict and function.__name__ == "__init__" and args:
+        return lambda: function(mapping, args[0]) or call(dict.update, mapping, *args[1:], **named)
+    if len(args) > 1:
+        return None
+    store = operator.setitem if function.__objclass__ is collections.OrderedDict else dict.__setitem__
+
+    def step() -> Any:
+        for name, value in (*(iteration.pairs(args[0]) if args else ()), *named.items()):
+            call(store, mapping, name, value)
+        return mapping if function.__name__ == "__ior__" else None
+
+    return step
+
+
+@model(vars(dict)["fromkeys"], vars(collections.OrderedDict)["fromkeys"])
+def from_keys(recorder: Recorder, function: Any, cls: type, names: Any, /, *value: Any) -> Step:
+    if cls not in DICTS:
+        raise HostWork("AJ203", f"`{cls.__name__}.fromkeys` is not modelled")
+    return lambda: function(cls, iteration.keys(names), *value)
+
+
+def _require_unhooked(container: Any, *names: str) -> None:
+    """The C methods of an OrderedDict call those of a subclass, unseen."""
+    if kinds.is_a(container, collections.OrderedDict) and any(is_python(getattr(type(container), n)) for n in names):
+        raise HostWork("AJ203", f"a method of `{type(container).__name__}` is called from C")
+
+
+# All containers
+
+
+@methods(DICTS + SEQUENCES + SETS, "keys values items copy __iter__ __reversed__")
+def read_all(recorder: Recorder, function: Any, container: Any, /) -> Step:
+    if function.__name__ == "copy":
+        _require_unhooked(container, "__setitem__")
+    recorder.outside.expand(container)
+    return None
+
+
+@methods(DICTS + SEQUENCES + SETS, "__len__")
+def read_length(recorder: Recorder, _: Any, container: Any, /) -> Step:
+    recorder.outside.read_length(container)
+    return None
+
+
+@methods(DICTS + SEQUENCES + SETS, "append appendleft clear")
+def write_blindly(recorder: Recorder, function: Any, container: Any, /, *args: Any) -> Step:
+    return write(recorder, container, MISSING, function, (container, *args))
+
+
+@methods(DICTS, "popitem move_to_end")
+@methods(SEQUENCES, "pop popleft insert reverse rotate __delitem__ __imul__")
+def rearrange(recorder: Recorder, function: Any, container: Any, /, *args: Any, **named: Any) -> Step:
+    plain(recorder, [*args[:1], *named.values()])
+    recorder.outside.expand(container)
+    return write(recorder, container, MISSING, function, (container, *args, *named.values()))
+
+
+# Sequences
+
+
+@methods(SEQUENCES, "extend extendleft __iadd__")
+def extend(recorder: Recorder, function: Any, container: Any, items: Any, /) -> Step:
+    if type(items) is not _Items:
+        return lambda: call(function, container, _Items(iteration.iterable(items)))
+    return write(recorder, container, MISSING, function, (container, list(items)))
+
+
+class _Items(list[Any]):
+    """Items that have been taken from their source, so that a deferred write does not depend on it."""
+
+
+@methods(SEQUENCES, "__setitem__")
+def set_index(recorder: Recorder, function: Any, container: Any, index: Any, value: Any, /) -> Step:
+    if type(index) is slice and type(value) is not _Items:
+        return lambda: call(function, container, index, _Items(iteration.iterable(value)))
+    return rearrange(recorder, function, container, index, list(value) if type(index) is slice else value)
+
+
+@methods((*SEQUENCES, paddle.Size), "__getitem__")
+def get_index(recorder: Recorder, function: Any, container: Any, index: Any, /) -> Step:
+    if kinds.is_tensor(index):
+        return lambda: call(function, container, call(operator.index, index))
+    plain(recorder, [index])
+    if type(index) is int and kinds.is_a(container, list):
+        recorder.outside.read_index(container, index)
+    else:
+        recorder.outside.expand(container)
+    if type(container) is paddle.Size and type(index) is slice:
+        return given(scalars.as_size(list.__getitem__(container, index)))
+    return None
+
+
+@methods(SEQUENCES, "__contains__ index count remove")
+def search(recorder: Recorder, function: Any, container: Any, wanted: Any, /, *bounds: Any) -> Step:
+    recorder.outside.expand(container)
+    if function.__name__ == "__contains__":
+        return lambda: any(item is wanted or truth(call(operator.eq, item, wanted)) for item in container)
+    plain(recorder, [container, wanted, *bounds], "compares")
+    return write(recorder, container, MISSING, function, (container, wanted)) if function.__name__ == "remove" else None
+
+
+@methods((list,), "sort")
+def sort(recorder: Recorder, _: Any, container: Any, /, **options: Any) -> Step:
+    return lambda: call(list.__setitem__, container, slice(None), call(sorted, container, **options))
+
+
+@methods((list,), "__init__")
+def initialise_list(recorder: Recorder, _: Any, container: Any, items: Any = (), /) -> Step:
+    return lambda: call(list.__setitem__, container, slice(None), items)
+
+
+@methods((paddle.Size,), "numel")
+def count_elements(recorder: Recorder, _: Any, size: Any, /) -> Step:
+    recorder.outside.expand(size)
+    return given(scalars.product(recorder, size))
+
+
+# Sets
+
+
+@methods(SETS, "__contains__")
+def has_member(recorder: Recorder, _: Any, container: Any, member: Any, /) -> Step:
+    key(recorder, member, container)
+    recorder.outside.expand(container)
+    return None
+
+
+@methods(SETS, "add discard remove")
+def change_member(recorder: Recorder, function: Any, container: Any, member: Any, /) -> Step:
+    key(recorder, member, container)
+    if function.__name__ == "remove":
+        recorder.outside.expand(container)
+    return write(recorder, container, MISSING, function, (container, member))
+
+
+@methods(SETS, "update")
+def add_members(recorder: Recorder, _: Any, container: Any, /, *groups: Any) -> Step:
+    def step() -> None:
+        for member in (member for group in groups for member in list(iteration.iterable(group))):
+            call(set.add, container, member)
+
+    return step
+
+
+methods(SETS, "union intersection difference symmetric_difference issubset issuperset isdisjoint")(pure)

@@ -1,0 +1,278 @@
+"""From a callable to what is called in its place: a node, a model, or its rewritten body."""
+
+import functools
+import importlib
+import operator
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from astjit.graph.paddle_api import operation_of
+from astjit.ops import Op
+from astjit.runtime import kinds, sources
+from astjit.runtime.kinds import MISSING
+from astjit.runtime.operands import checked
+from astjit.runtime.recording import scalars
+from astjit.runtime.recording.context import HostWork, current
+from astjit.runtime.recording.operations import Operation
+from astjit.runtime.recording.recorder import Recorder
+from astjit.transformers import Unconvertible
+
+Step = Callable[[], Any] | None
+Model = Callable[..., Step]  # takes the recorder, the callable and its arguments
+Resolver = Callable[[Recorder, Any], Any]  # gives what to call in a callable's place, or None if it has no opinion
+M = TypeVar("M", bound=Callable[..., Any])
+
+_MODELS: dict[int, tuple[Any, Model]] = {}
+_RESOLVERS: list[Resolver] = []
+
+
+def model(*functions: Any) -> Callable[[M], M]:
+    def register(modeller: M) -> M:
+        _MODELS.update({id(function): (function, modeller) for function in functions})
+        return modeller
+
+    return register
+
+
+def resolver(function: M) -> M:
+    _RESOLVERS.append(function)
+    return function
+
+
+def attempt(recorder: Recorder, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Do a piece of bookkeeping. If it fails, the recording ends and the answer is MISSING."""
+    try:
+        return action(*args, **kwargs)
+    except scalars.Unroll:
+        failure = None
+    except Exception as error:
+        failure = error
+    recorder.abandon(failure)
+    return MISSING
+
+
+def perform(modeller: Model, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    recorder = current.recorder
+    step = MISSING if recorder is None else attempt(recorder, modeller, recorder, function, *args, **kwargs)
+    if step is MISSING:
+        return checked(function)(*args, **kwargs)
+    return function(*args, **kwargs) if step is None else step()
+
+
+def callee(function: Any) -> Any:
+    """What the user's frame calls in place of `function`."""
+    recorder = current.recorder
+    chosen = MISSING if recorder is None else attempt(recorder, resolve, recorder, function)
+    if chosen is not MISSING:
+        return chosen
+    path = current.path and current.path()
+    return path.callee(function) if path else checked(function)
+
+
+def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call as rewritten code does. The stand-ins for Python's own protocols are written with this."""
+    return callee(function)(*args, **kwargs)
+
+
+def later(function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    return functools.partial(function, *args, **kwargs)
+
+
+def given(value: Any) -> Step:
+    return lambda: value
+
+
+def unseen(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a real call whose failure depends on values that no guard covers, with the recorder looking away."""
+    current.recorder = None
+    try:
+        result = function(*args, **kwargs)
+    except BaseException:
+        recorder.abandon()
+        raise
+    current.recorder = recorder
+    return result
+
+
+def then(recorder: Recorder, action: Callable[[], Any], finish: Callable[[Any], Any]) -> Step:
+    """A step that makes a real call unseen, and records its result."""
+
+    def step() -> Any:
+        result = unseen(recorder, action)
+        recorded = attempt(recorder, finish, result)
+        return result if recorded is MISSING else recorded
+
+    return step
+
+
+def operate(op: Op, recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    """The model of every row of the operation table."""
+    operation = Operation(recorder, op, function, args, kwargs)
+    return then(recorder, functools.partial(checked(function), *args, **kwargs), operation.finish)
+
+
+def modelled(modeller: Model, function: Any) -> Any:
+    return functools.partial(perform, modeller, function)
+
+
+def resolve(recorder: Recorder, function: Any) -> Any:
+    if entry := _MODELS.get(id(function)):
+        return modelled(entry[1], function)
+    if op := operation_of(function):
+        return modelled(functools.partial(operate, op), function)
+    kind = type(function)
+    if kind is types.MethodType:
+        return _bound(recorder, function.__func__, function.__self__)
+    if kind in (types.BuiltinMethodType, types.MethodWrapperType) and not kinds.is_singleton(function):
+        return _bound(recorder, _descriptor_of(function), function.__self__)
+    if kind is functools.partial:
+        recorder.outside.expand(function.keywords)
+        return functools.partial(resolve(recorder, function.func), *function.args, **function.keywords)
+    if kind is staticmethod:
+        return resolve(recorder, function.__func__)
+    for resolver_ in _RESOLVERS:
+        if (chosen := resolver_(recorder, function)) is not None:
+            return chosen
+    if kind is types.FunctionType and sources.can_record(function):
+        return inline(recorder, function)
+    if not callable(function):
+        return function
+    if is_python(kinds.lookup(kind, "__call__")):
+        return _bound(recorder, special(recorder, function, "__call__"), function)
+    raise host_call(function)
+
+
+def _bound(recorder: Recorder, function: Any, owner: Any) -> Any:
+    return functools.partial(resolve(recorder, function), owner)
+
+
+def _descriptor_of(method: Any) -> Any:
+    """The C function behind a bound one, which `super()` may have taken from any base."""
+    owner = method.__self__
+    for base in (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__):
+        found = vars(base).get(method.__name__)
+        if type(found) is types.ClassMethodDescriptorType:
+            return found
+        if type(found) in (types.MethodDescriptorType, types.WrapperDescriptorType) and isinstance(owner, base):
+            if found.__get__(owner) == method:
+                return found
+    raise host_call(method)
+
+
+def host_call(function: Any) -> HostWork:
+    owner = getattr(function, "__objclass__", function)
+    is_named = kinds.is_a(owner, type | types.FunctionType | types.BuiltinFunctionType) or kinds.is_singleton(owner)
+    module = str((getattr(owner, "__module__", None) if is_named else None) or type(owner).__module__)
+    name = kinds.describe(function)
+    if module.startswith(("numpy.random", "random", "_random")):
+        return HostWork("AJ204", f"`{name}` draws on the host on every call, so the graph is split here")
+    if module.startswith(("numpy", "scipy")):
+        return HostWork("AJ201", f"`{name}` runs on the host, so the graph is split here")
+    return HostWork("AJ203", f"`{name}` is not modelled, so the graph is split here")
+
+
+def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionType:
+    """The function with its body rewritten to be recorded, and what it brings from outside guarded."""
+    original = sources.original_of(function)
+    if original.inlined is None:
+        try:
+            rewritten = original.rewritten(sources.live_names(function), inline=True)
+            # The hooks are built on this module, so they can only be named here.
+            original.inlined = original.compile(rewritten, {"rt": importlib.import_module("astjit.runtime.hooks")})
+        except Unconvertible as reason:
+            raise HostWork(reason.code, f"`{kinds.describe(function)}` cannot be followed: {reason}") from None
+    twin = sources.instantiate(original.inlined, function)
+    if original.writes_cells:
+        recorder.mutated.append(None)
+    if entry := recorder.outside.entry(function):
+        slot, outside = entry.slot, recorder.outside
+        outside.load(function.__code__, f"{slot.name}.__code__", slot.label)
+        recorder.adopt_cells(function, slot)
+        label = f"the defaults of {function.__name__}"
+        if function.__defaults__:
+            twin.__defaults__ = outside.load(
+                function.__defaults__, f"{slot.name}.__defaults__", label, replaceable=True
+            )
+        if function.__kwdefaults__:
+            outside.expand(outside.load(function.__kwdefaults__, f"{slot.name}.__kwdefaults__", label))
+    return twin
+
+
+def class_attribute(recorder: Recorder, cls: type, name: str, after: type | None = None) -> Any:
+    """What a class holds under a name, or MISSING, guarded unless the class cannot change."""
+    found, outside, literal = kinds.lookup(cls, name, after), recorder.outside, recorder.guards.literal
+    is_immutable = not cls.__flags__ & (1 << 9) or cls.__flags__ & (1 << 8)  # no heap type, or marked so
+    if is_immutable or any((entry := outside.entry(base)) and name in entry.written for base in cls.__mro__):
+        return found
+    # Plain attribute access is many times faster, where it is known to run nothing and give the same object.
+    is_plain = type(found) in (types.FunctionType, property) or not hasattr(type(found), "__get__")
+    if is_plain and after is None and all(kinds.lookup(type(cls), n) is MISSING for n in (name, "__getattr__")):
+        expression = f"getattr({literal(cls)}, {name!r}, {literal(MISSING)})"
+    else:
+        expression = f"{literal(kinds.lookup)}({literal(cls)}, {name!r}, {literal(after)})"
+    return outside.load(found, expression, f"{cls.__name__}.{name}", replaceable=True)
+
+
+def special(recorder: Recorder, thing: Any, name: str) -> Any:
+    """A special method of an object's class, or MISSING."""
+    require_known(recorder, thing)
+    return class_attribute(recorder, type(thing), name)
+
+
+def is_python(method: Any) -> bool:
+    return type(method) is types.FunctionType
+
+
+def require_known(recorder: Recorder, thing: Any) -> None:
+    """An instance that the recording neither reached by a slot nor saw being made has come by a way with no guard."""
+    cls = type(thing)
+    is_builtin = cls.__module__ in ("builtins", "collections", "itertools", "functools", "operator")
+    if is_builtin or kinds.is_constant(thing) or kinds.is_tensor_or_array(thing) or kinds.is_a(thing, (tuple, list)):
+        return
+    if not (recorder.outside.entry(thing) or id(thing) in recorder.instances or kinds.is_a(thing, BaseException)):
+        raise HostWork("AJ207", f"a `{cls.__name__}` comes from a place that cannot be guarded")
+
+
+def plain(recorder: Recorder, things: Iterable[Any], purpose: str = "reads") -> None:
+    """Make values constant through and through, so that Python may compare, hash or print them unseen."""
+    pending, seen = list(things), set()
+    while pending:
+        thing = pending.pop()
+        if kinds.is_number(thing):
+            scalars.pin(recorder, thing)
+        elif id(thing) in recorder.ranges:
+            pending += recorder.ranges[id(thing)][1:]
+        elif not kinds.is_constant(thing) and id(thing) not in seen:
+            seen.add(id(thing))
+            pending += _contents(recorder, thing, purpose)
+
+
+def _contents(recorder: Recorder, thing: Any, purpose: str) -> Iterable[Any]:
+    cls = type(thing)
+    if cls is slice:
+        return thing.start, thing.stop, thing.step
+    is_view = cls.__name__ in ("dict_keys", "dict_values", "odict_keys") and not recorder.outside.entry(thing)
+    if is_view or (kinds.is_a(thing, (*kinds.CONTAINERS, tuple, frozenset)) and not is_python(cls.__eq__)):
+        recorder.outside.expand(thing)
+        return [*dict.keys(thing), *dict.values(thing)] if kinds.is_a(thing, dict) else list(thing)
+    if kinds.is_a(thing, BaseException) and not recorder.outside.entry(thing) and not is_python(cls.__str__):
+        return thing.args
+    if kinds.is_tensor_or_array(thing):
+        raise HostWork("AJ205", f"Python {purpose} the values of a tensor")
+    raise HostWork("AJ203", f"Python {purpose} a `{cls.__name__}` in a way that is not modelled")
+
+
+def pure(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    """The model of a function whose result depends on its arguments' values alone."""
+    if not kwargs and all(kinds.is_number(argument) or type(argument) is bool for argument in args):
+        if any(scalars.is_symbolic(recorder, argument) for argument in args):
+            return then(
+                recorder, lambda: function(*args), lambda result: scalars.applied(recorder, function, args, result)
+            )
+    plain(recorder, [*args, *kwargs.values()])
+    return None
+
+
+def truth(thing: Any) -> Any:
+    return thing if type(thing) is bool else call(operator.truth, thing)

@@ -1,0 +1,228 @@
+"""Iteration: making a value safe for Python's own loops, and the builtins and itertools that take iterables."""
+
+import collections
+import functools
+import itertools
+import operator
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from astjit.runtime import kinds
+from astjit.runtime.kinds import MISSING
+from astjit.runtime.models import tensors
+from astjit.runtime.models.dispatch import Step, call, is_python, later, model, perform, plain, special, truth
+from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.outside import is_permanent_key
+from astjit.runtime.recording.recorder import Recorder
+
+
+def _itself(thing: Any) -> Any:
+    return thing
+
+
+def _prepare(recorder: Recorder, _: Any, thing: Any) -> Step:
+    if kinds.is_tensor_or_array(thing):
+        return tensors.iterate(recorder, thing)
+    if kinds.is_constant(thing):
+        plain(recorder, [thing] if type(thing) is range else [])
+        return None
+    method = special(recorder, thing, "__iter__")
+    if is_python(method):
+        return lambda: iterator(call(method, thing))
+    if method is MISSING:
+        return None if special(recorder, thing, "__getitem__") is MISSING else later(_by_index, thing)
+    if kinds.is_a(thing, (*kinds.CONTAINERS, tuple, frozenset)):
+        recorder.outside.expand(thing)
+        return None
+    return _prepare_iterator(recorder, _, thing)
+
+
+def _prepare_iterator(recorder: Recorder, _: Any, thing: Any) -> Step:
+    if is_python(special(recorder, thing, "__next__")):
+        if any(hasattr(type(thing), name) for name in ("send", "throw", "close")):
+            raise HostWork("AJ203", f"a `{type(thing).__name__}` imitates a generator")
+        return later(_by_next, thing)
+    advance(recorder, _, thing)
+    return None
+
+
+# Each gives something whose iteration by Python does what the original's would, with nothing left unrecorded.
+iterable = functools.partial(perform, _prepare, _itself)
+iterator = functools.partial(perform, _prepare_iterator, _itself)
+
+
+def _by_index(sequence: Any) -> Iterator[Any]:
+    for index in itertools.count():
+        try:
+            item = call(operator.getitem, sequence, index)
+        except (IndexError, StopIteration):
+            return
+        yield item
+
+
+def _by_next(source: Any) -> Iterator[Any]:
+    while (item := call(next, source, MISSING)) is not MISSING:
+        yield item
+
+
+@model(types.GeneratorType.send, types.GeneratorType.throw, types.GeneratorType.close, types.GeneratorType.__next__)
+def advance(recorder: Recorder, _: Any, source: Any, /, *args: Any) -> Step:
+    if recorder.outside.entry(source):
+        raise HostWork("AJ207", f"a `{type(source).__name__}` from outside is consumed, which cannot be undone")
+    recorder.mutated.append(source)
+    return None
+
+
+@model(next)
+def next_item(recorder: Recorder, function: Any, source: Any, /, *default: Any) -> Step:
+    method = special(recorder, source, "__next__")
+    if not is_python(method):
+        return advance(recorder, function, source)
+
+    def step() -> Any:
+        try:
+            return call(method, source)
+        except StopIteration:
+            if not default:
+                raise
+            return default[0]
+
+    return step
+
+
+@model(iter)
+def start(recorder: Recorder, _: Any, thing: Any, /, *sentinel: Any) -> Step:
+    if sentinel:
+        raise HostWork("AJ203", "`iter` with a sentinel is not modelled")
+    if not kinds.is_constant(thing) and is_python(method := special(recorder, thing, "__iter__")):
+        return later(call, method, thing)
+    return lambda: iter(iterable(thing))
+
+
+@model(reversed)
+def backwards(recorder: Recorder, _: Any, thing: Any, /) -> Step:
+    method = MISSING if kinds.is_constant(thing) else special(recorder, thing, "__reversed__")
+    if is_python(method):
+        return later(call, method, thing)
+    if method is MISSING and hasattr(type(thing), "__getitem__") and not kinds.is_a(thing, (tuple, str, bytes, range)):
+        return lambda: (call(operator.getitem, thing, i) for i in reversed(iterable(call(range, call(len, thing)))))
+    return lambda: reversed(iterable(thing))
+
+
+def key(recorder: Recorder, thing: Any, container: Any = None) -> None:
+    """Prepare a value for being hashed and compared as a key."""
+    if type(thing) is tuple:
+        for part in thing:
+            key(recorder, part, container)
+    elif kinds.is_constant(thing) or type(thing) is frozenset:
+        plain(recorder, [thing])
+    elif recorder.outside.entry(container) and not is_permanent_key(thing):
+        raise HostWork("AJ207", f"a `{type(thing).__name__}` is a key of a container from outside")
+    elif kinds.is_tensor(thing) or type(thing).__hash__ in (object.__hash__, None):
+        recorder.hashed[id(thing)] = thing
+    else:
+        plain(recorder, [thing], "hashes")
+
+
+def as_key(thing: Any) -> Any:
+    return perform(lambda recorder, _, value: key(recorder, value), _itself, thing)
+
+
+def keys(things: Any) -> Iterator[Any]:
+    return map(as_key, iterable(things))
+
+
+def pairs(source: Any) -> list[tuple[Any, Any]]:
+    """What `dict(source)` would store."""
+    if call(hasattr, source, "keys"):
+        read = (
+            dict.__getitem__
+            if kinds.is_a(source, dict) and type(source).__iter__ is dict.__iter__
+            else operator.getitem
+        )
+        return [(name, call(read, source, name)) for name in list(iterable(call(call(getattr, source, "keys"))))]
+    return [next(iter(dict([(as_key(pair[0]), *pair[1:]) if pair else pair]).items())) for pair in _tuples(source)]
+
+
+def _tuples(source: Any) -> Iterator[Any]:
+    return (tuple(iterable(pair)) for pair in iterable(source))
+
+
+# For each function, what its positional arguments are; the last letter stands for any further ones.
+# i: iterable, k: iterable of keys, n: iterable of iterables, f: function, p: predicate, c: constant, v: any value
+_SIGNATURES: dict[Any, str] = {
+    **dict.fromkeys([list, tuple, zip, itertools.chain, itertools.cycle, itertools.product], "i"),
+    **dict.fromkeys([itertools.pairwise, itertools.zip_longest], "i"),
+    **dict.fromkeys([enumerate, itertools.islice, itertools.tee, collections.deque, itertools.permutations], "ic"),
+    **dict.fromkeys([itertools.combinations, itertools.combinations_with_replacement], "ic"),
+    **dict.fromkeys([filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile], "pi"),
+    **dict.fromkeys([set, frozenset], "k"),
+    map: "fi",
+    itertools.starmap: "fn",
+    itertools.repeat: "vc",
+    itertools.count: "c",
+    functools.reduce: "fiv",
+    vars(itertools.chain)["from_iterable"]: "vn",
+    tuple.__new__: "vi",
+}
+_KEYWORDS = {"iterable": "i", "fillvalue": "v", "initial": "v", "object": "v"}
+_ADAPTERS: dict[str, Any] = {
+    "i": iterable,
+    "k": keys,
+    "n": lambda groups: map(iterable, iterable(groups)),
+    "f": lambda function: functools.partial(call, function),
+    "p": lambda test: truth if test is None else lambda item: truth(call(test, item)),
+    "c": _itself,
+    "v": _itself,
+}
+
+
+@model(*_SIGNATURES)
+def combine(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    """These only move items about, so Python's own do the work, on arguments that record what is done to them."""
+    letters = _SIGNATURES[function].ljust(len(args), _SIGNATURES[function][-1])
+    named = {name: _KEYWORDS.get(name, "c") for name in kwargs}
+    plain(
+        recorder,
+        [thing for letter, thing in (*zip(letters, args), *zip(named.values(), kwargs.values())) if letter == "c"],
+    )
+
+    def step() -> Any:
+        positional = [_ADAPTERS[letter](thing) for letter, thing in zip(letters, args)]
+        made = function(*positional, **{name: _ADAPTERS[named[name]](thing) for name, thing in kwargs.items()})
+        if function is tuple.__new__:
+            recorder.instances[id(made)] = made
+        return made
+
+    return step
+
+
+@model(itertools.accumulate)
+def accumulate(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    def adapted(iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
+        return function(_ADAPTERS["i"](iterable), functools.partial(call, func or operator.add), initial=initial)
+
+    return later(adapted, *args, **kwargs)
+
+
+@model(any, all)
+def quantify(recorder: Recorder, function: Any, items: Any, /) -> Step:
+    return lambda: function(map(truth, iterable(items)))
+
+
+@model(sum)
+def total(recorder: Recorder, _: Any, items: Any, /, start: Any = 0) -> Step:
+    def is_literal(number: Any) -> bool:
+        return type(number) in (int, float, bool) and not recorder.values.get(number)
+
+    def step() -> Any:
+        source, leading = iter(iterable(items)), []
+        for item in source:
+            if not (is_literal(item) and is_literal(start)):
+                rest = itertools.chain([item], source)
+                return functools.reduce(functools.partial(call, operator.add), rest, sum(leading, start))
+            leading.append(item)  # Python's own sum of floats is compensated
+        return sum(leading, start)
+
+    return None if isinstance(start, str | bytes) else step

@@ -1,0 +1,106 @@
+"""Layers, and the state of Paddle itself."""
+
+import contextlib
+import functools
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from astjit.graph import paddle_internals
+from astjit.runtime import kinds
+from astjit.runtime.kinds import MISSING
+from astjit.runtime.models.attributes import get_generically, namespace_of
+from astjit.runtime.models.dispatch import Step, call, class_attribute, given, inline, later, model, plain, unseen
+from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.recorder import Recorder
+
+_REGISTERS = ("_parameters", "_sub_layers", "_buffers")
+
+
+@model(Layer.__call__)
+def run_layer(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Step:
+    hooks = [_field(recorder, layer, name) for name in ("_forward_pre_hooks", "_forward_post_hooks")]
+    for table in hooks:
+        recorder.outside.read_length(table, only_emptiness=True)
+    builds = class_attribute(recorder, type(layer), "_build_once") is not Layer._build_once
+    if any(hooks) or builds or MISSING in hooks:
+        return later(inline(recorder, function), layer, *args, **kwargs)
+    return lambda: call(call(getattr, layer, "forward"), *args, **kwargs)
+
+
+def _field(recorder: Recorder, layer: Any, name: str) -> Any:
+    label = f"{entry.slot.label}.{name}" if (entry := recorder.outside.entry(layer)) else None
+    return recorder.outside.read_key(namespace_of(recorder, layer), name, label)
+
+
+@model(Layer.__getattr__)
+def registered(recorder: Recorder, _: Any, layer: Any, name: str, /) -> Step:
+    label = f"{entry.slot.label}.{name}" if (entry := recorder.outside.entry(layer)) else None
+    for register in _REGISTERS:
+        table = _field(recorder, layer, register)
+        if table is not MISSING and (found := recorder.outside.read_key(table, name, label)) is not MISSING:
+            return given(found)
+    return get_generically(recorder, None, layer, name)
+
+
+@model(Layer.__setattr__)
+def register(recorder: Recorder, function: Any, layer: Any, name: str, value: Any, /) -> Step:
+    tables = [_field(recorder, layer, register) for register in _REGISTERS]
+    if any(table is MISSING for table in tables) or type(class_attribute(recorder, type(layer), name)) is property:
+        return later(inline(recorder, function), layer, name, value)
+    present = [recorder.outside.read_key(table, name) is not MISSING for table in tables]
+    if not any(present) and not kinds.is_a(value, (paddle.Tensor, Layer)):
+        return later(call, object.__setattr__, layer, name, value)
+    if not recorder.outside.entry(layer):
+        recorder.mutated.append(layer)
+        return later(unseen, recorder, function, layer, name, value)
+    for table in (namespace_of(recorder, layer), *tables):
+        recorder.outside.will_write(table, name)
+
+    def step() -> None:
+        unseen(recorder, function, layer, name, value)
+        recorder.defer(function, layer, name, value)
+
+    return step
+
+
+@model(Layer.__init__)
+def initialise(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Step:
+    """Models build their losses in `forward`. All that remains of such a Layer is the name that it used up."""
+    if recorder.outside.entry(layer):
+        raise HostWork("AJ208", "a Layer from outside is initialised again")
+    plain(recorder, [*args, *kwargs.values()])
+
+    def step() -> None:
+        unseen(recorder, function, layer, *args, **kwargs)
+        recorder.defer(paddle_internals.unique_name, layer.full_name().rpartition("_")[0])
+
+    return step
+
+
+@model(Layer.create_parameter, paddle.create_parameter, paddle.seed, paddle.set_default_dtype, paddle.set_device)
+def change_paddle(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    raise HostWork("AJ208", f"`{function.__name__}` changes Paddle's own state, so the graph is split here")
+
+
+@model(paddle_internals.has_grad, paddle_internals.set_has_grad, *paddle_internals.MODE_QUERIES)
+def mode(recorder: Recorder, _: Any, /, *args: Any) -> Step:
+    """The grad mode is guarded on entry, and each node knows its own."""
+    plain(recorder, args)
+    return None
+
+
+@model(paddle.get_default_dtype, paddle.get_device, paddle.get_flags, paddle_internals.in_profiler_mode)
+@model(paddle.distributed.get_world_size, paddle.distributed.get_rank, paddle.distributed.is_initialized)
+@model(*(getattr(paddle, name) for name in dir(paddle) if name.startswith("is_compiled_with")))
+def query(recorder: Recorder, function: Any, /, *args: Any) -> Step:
+    plain(recorder, args)
+    recorder.guard_query(f"{function.__name__}()", function, *args)
+    return later(unseen, recorder, function, *args)
+
+
+@model(paddle_internals.name_struct)
+def name_scope(recorder: Recorder, _: Any, /, *args: Any) -> Step:
+    """It only names static operations."""
+    return functools.partial(call, contextlib.nullcontext)

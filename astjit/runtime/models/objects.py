@@ -1,0 +1,114 @@
+"""Making objects: calls of classes, and the constructors that have no source."""
+
+import collections
+import dataclasses
+import enum
+import functools
+import inspect
+import types
+from typing import Any
+
+from astjit.runtime import kinds
+from astjit.runtime.models.dispatch import Step, call, class_attribute, is_python, model, modelled, pure, resolver
+from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.recorder import Recorder
+
+_BASES = (object, dict, list, set, collections.defaultdict, types.SimpleNamespace, BaseException)
+
+
+@resolver
+def _class_call(recorder: Recorder, cls: Any) -> Any:
+    if not kinds.is_a(cls, type):
+        return None
+    if cls is super:
+        return cls  # it reads its caller's frame
+    if issubclass(cls, enum.Enum):
+        return modelled(pure, cls)
+    if type(cls).__call__ is not type.__call__:
+        return None
+    if issubclass(cls, BaseException) and not is_python(cls.__init__) and not is_python(cls.__new__):
+        return cls
+    if hasattr(cls, "__del__"):
+        raise HostWork("AJ208", f"a `{cls.__name__}` has a finalizer, which a graph would never run")
+    new = class_attribute(recorder, cls, "__new__")
+    if (
+        type(new) is not staticmethod
+        and not issubclass(cls, BaseException)
+        and not any(new is base.__new__ for base in (*_BASES, tuple))
+    ):
+        return None
+    return functools.partial(_construct, cls)
+
+
+def _construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    made = call(call(getattr, cls, "__new__"), cls, *args, **kwargs)
+    if isinstance(made, cls):
+        result = call(call(getattr, type(made), "__init__"), made, *args, **kwargs)
+        if result is not None:
+            raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
+    return made
+
+
+@model(*(base.__new__ for base in _BASES))
+def allocate(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    def step() -> Any:
+        made = function(*args, **kwargs)
+        if type(made) not in (dict, list, set, collections.OrderedDict):
+            recorder.instances[id(made)] = made
+        return made
+
+    return step
+
+
+@model(object.__init__, types.SimpleNamespace.__init__)
+def initialise(recorder: Recorder, function: Any, made: Any, /, *args: Any, **kwargs: Any) -> Step:
+    if recorder.outside.entry(made) and function is not object.__init__:
+        raise HostWork("AJ208", "an object from outside is initialised again")
+    return None
+
+
+@resolver
+def _generated(recorder: Recorder, function: Any) -> Any:
+    """The methods of exceptions, and those that `namedtuple` and `dataclass` write as text."""
+    owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+    if isinstance(owner, type) and issubclass(owner, BaseException) and function.__name__ in ("__new__", "__init__"):
+        return modelled(allocate if function.__name__ == "__new__" else initialise, function)
+    if not is_python(function) or not function.__code__.co_filename.startswith("<"):
+        return None
+    if function.__name__ == "__new__" and "_tuple_new" in function.__globals__:
+        return modelled(allocate, function)
+    if function.__name__ == "__init__" and function.__code__.co_filename == "<string>":
+        return modelled(_initialise_fields, function)
+    return None
+
+
+def _initialise_fields(recorder: Recorder, function: Any, made: Any, /, *args: Any, **kwargs: Any) -> Step:
+    cls: Any = next((base for base in type(made).__mro__ if vars(base).get("__init__") is function), None)
+    if cls is None or "__dataclass_fields__" not in vars(cls):
+        raise HostWork("AJ101", f"the `__init__` of `{type(made).__name__}` has no source")
+    try:
+        given = inspect.signature(function).bind(made, *args, **kwargs).arguments
+    except TypeError:
+        return None
+    declared, stored = cls.__dataclass_fields__.values(), dataclasses.fields(cls)
+    store = object.__setattr__ if cls.__dataclass_params__.frozen else setattr
+    for field in declared:
+        for fallback in (field.default, field.default_factory):
+            if fallback is not dataclasses.MISSING and not kinds.is_constant(fallback):
+                recorder.outside.adopt(fallback, recorder.guards.load(recorder.guards.literal(fallback), field.name))
+
+    def value_of(field: dataclasses.Field[Any]) -> Any:
+        if field.init and field.name in given:
+            return given[field.name]
+        return field.default if field.default_factory is dataclasses.MISSING else call(field.default_factory)
+
+    def step() -> None:
+        for field in stored:
+            has_slot = "__slots__" in vars(cls) and field.default is not dataclasses.MISSING
+            if field.init or has_slot or field.default_factory is not dataclasses.MISSING:
+                call(store, made, field.name, value_of(field))
+        if "__post_init__" in function.__code__.co_names:
+            extra = [field for field in declared if field not in stored and field.name in function.__code__.co_varnames]
+            call(call(getattr, made, "__post_init__"), *map(value_of, extra))
+
+    return step

@@ -1,0 +1,270 @@
+"""Operators, on whatever their operands turn out to be."""
+
+import builtins
+import collections
+import operator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from astjit.runtime import kinds
+from astjit.runtime.kinds import MISSING
+from astjit.runtime.models import iteration, tensors
+from astjit.runtime.models.dispatch import (
+    Step,
+    call,
+    given,
+    is_python,
+    later,
+    model,
+    operate,
+    plain,
+    pure,
+    special,
+    truth,
+)
+from astjit.runtime.recording import scalars
+from astjit.runtime.recording.context import HostWork, current
+from astjit.runtime.recording.operations import row
+from astjit.runtime.recording.recorder import Recorder
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor".split()
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+_IN_PLACE = {getattr(operator, "i" + name.rstrip("_")): getattr(operator, name) for name in _ARITHMETIC}
+_SEQUENCES = (list, tuple, collections.deque)
+
+
+def _dunder(function: Any, prefix: str = "") -> str:
+    return f"__{prefix}{function.__name__.rstrip('_')}__"
+
+
+def _overload(recorder: Recorder, thing: Any, name: str) -> Any:
+    """The method, if the user's class has one in Python."""
+    if kinds.is_constant(thing) or kinds.is_tensor_or_array(thing):
+        return None
+    return method if is_python(method := special(recorder, thing, name)) else None
+
+
+@model(*(getattr(operator, name) for name in (*_ARITHMETIC, *_MIRRORED)))
+def binary(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
+    name = function.__name__
+    reflected = f"__{_MIRRORED[name]}__" if name in _MIRRORED else _dunder(function, "r")
+    forward, backward = _overload(recorder, left, _dunder(function)), _overload(recorder, right, reflected)
+    if forward or backward:
+        if backward and (
+            kinds.is_tensor_or_array(left) or (type(left) is not type(right) and isinstance(right, type(left)))
+        ):
+            raise HostWork("AJ203", f"two classes compete for `{name}`")
+        return later(
+            _overloaded, function, *((forward, left, right) if forward else (backward, right, left)), (left, right)
+        )
+    if kinds.is_tensor_or_array(left) or kinds.is_tensor_or_array(right):
+        return operate(row(f"operator.{name}"), recorder, function, left, right)
+    if name in ("eq", "ne") and not (kinds.is_constant(left) and kinds.is_constant(right)):
+        return _equality(recorder, function, left, right)
+    if name in ("add", "mul") and (kinds.is_a(left, _SEQUENCES) or kinds.is_a(right, _SEQUENCES)):
+        return _join(recorder, function, left, right)
+    if name == "or_" and type(left) is type(right) is dict:
+        recorder.outside.expand(left)
+        recorder.outside.expand(right)
+        return None
+    if (
+        name in ("eq", "ne")
+        and not (_is_numeric(left) and _is_numeric(right))
+        and (_is_numeric(left) or _is_numeric(right))
+    ):
+        return None  # a number differs from anything that is none, whatever its value
+    return pure(recorder, function, left, right)
+
+
+def _is_numeric(thing: Any) -> bool:
+    return kinds.is_a(thing, int | float | complex | np.generic)
+
+
+def _overloaded(function: Any, method: Any, owner: Any, other: Any, operands: tuple[Any, Any]) -> Any:
+    result = call(method, owner, other)
+    if result is not NotImplemented:
+        return result
+    if recorder := current.recorder:
+        recorder.abandon(HostWork("AJ203", f"`{method.__qualname__}` declines its operand"))
+    return function(*operands)
+
+
+def _equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
+    wanted = function is operator.eq
+    if not wanted and (_overload(recorder, left, "__eq__") or _overload(recorder, right, "__eq__")):
+        return lambda: not truth(call(operator.eq, left, right))
+    if all(kinds.is_a(side, list) for side in (left, right)) or all(kinds.is_a(side, tuple) for side in (left, right)):
+        recorder.outside.expand(left)
+        recorder.outside.expand(right)
+        pairs = zip(left, right)
+        return lambda: (
+            wanted == (len(left) == len(right) and all(a is b or truth(call(operator.eq, a, b)) for a, b in pairs))
+        )
+    if any(side is None or type(side).__eq__ is object.__eq__ for side in (left, right)):
+        return identity(recorder, function, left, right)
+    return pure(recorder, function, left, right)
+
+
+def _join(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
+    for side in (left, right):
+        if kinds.is_a(side, _SEQUENCES):
+            recorder.outside.expand(side)
+        else:
+            plain(recorder, [side])
+    if paddle.Size not in (type(left), type(right)) or type(function(left, right)) is not paddle.Size:
+        return None
+    # Its own methods would copy the numbers, and with that lose those that are symbolic.
+    return given(
+        scalars.as_size(function(*(list(side) if kinds.is_a(side, _SEQUENCES) else side for side in (left, right))))
+    )
+
+
+@model(*_IN_PLACE)
+def in_place(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
+    method = MISSING if kinds.is_constant(left) else special(recorder, left, _dunder(function))
+    if method is MISSING:  # as for a tensor, which is rebound
+        return binary(recorder, _IN_PLACE[function], left, right) or later(function, left, right)
+    if kinds.is_array(left):
+        raise HostWork("AJ208", "an array is changed in place")
+    if is_python(method):
+        return later(_overloaded, function, method, left, right, (left, right))
+    return later(call, method, left, right)
+
+
+@model(operator.neg, operator.pos, operator.invert, operator.abs, abs)
+def unary(recorder: Recorder, function: Any, operand: Any, /) -> Step:
+    if kinds.is_tensor_or_array(operand):
+        return operate(row(f"operator.{function.__name__}"), recorder, function, operand)
+    if method := _overload(recorder, operand, _dunder(function)):
+        return later(call, method, operand)
+    return pure(recorder, function, operand)
+
+
+@model(builtins.pow)
+def power(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    return (
+        later(call, operator.pow, *args) if len(args) == 2 and not kwargs else pure(recorder, function, *args, **kwargs)
+    )
+
+
+@model(operator.is_, operator.is_not)
+def identity(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
+    if type(left) is not type(right):
+        return None
+    if kinds.is_number(left) and (recorder.values.get(left) or recorder.values.get(right)) and left is not right:
+        plain(recorder, [left, right])  # a symbolic number is a copy; the original may have been shared
+        return given((left == right) == (function is operator.is_))
+    if left is not right:
+        recorder.outside.guard_distinct([left, right])
+    return None
+
+
+@model(operator.truth, bool)
+def true(recorder: Recorder, function: Any, thing: Any = False, /) -> Step:
+    if kinds.is_tensor_or_array(thing):
+        return tensors.convert(recorder, bool, thing)
+    if kinds.is_constant(thing):
+        return pure(recorder, bool, thing)
+    if method := _overload(recorder, thing, "__bool__"):
+        return lambda: _as_bool(call(method, thing))
+    if method := _overload(recorder, thing, "__len__"):
+        return lambda: truth(call(len, thing))
+    if kinds.is_a(thing, kinds.CONTAINERS):
+        recorder.outside.read_length(thing, only_emptiness=True)
+    elif recorder.outside.entry(thing) and not kinds.is_a(thing, tuple):
+        if hasattr(type(thing), "__bool__") or hasattr(type(thing), "__len__"):
+            raise HostWork("AJ203", f"the truth of a `{type(thing).__name__}` cannot be guarded")
+    return None
+
+
+def _as_bool(result: Any) -> bool:
+    if type(result) is not bool:
+        raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
+    return result
+
+
+@model(operator.not_)
+def false(recorder: Recorder, _: Any, thing: Any, /) -> Step:
+    return lambda: not truth(thing)
+
+
+@model(operator.getitem, operator.setitem, operator.delitem)
+def subscript(recorder: Recorder, function: Any, owner: Any, /, *args: Any) -> Step:
+    if kinds.is_tensor_or_array(owner):
+        return operate(row(f"operator.{function.__name__}"), recorder, function, owner, *args)
+    if kinds.is_constant(owner):
+        return pure(recorder, function, owner, *args)
+    method = special(recorder, owner, _dunder(function))
+    return None if method is MISSING else later(call, method, owner, *args)
+
+
+@model(len)
+def length(recorder: Recorder, function: Any, thing: Any, /) -> Step:
+    if kinds.is_tensor_or_array(thing):
+        return tensors.length(recorder, thing)
+    if kinds.is_constant(thing):
+        return pure(recorder, function, thing)
+    method = special(recorder, thing, "__len__")
+    is_view = type(thing).__name__.startswith(("dict_", "odict_")) and not recorder.outside.entry(thing)
+    return None if method is MISSING or is_view else later(call, method, thing)
+
+
+@model(operator.contains)
+def contains(recorder: Recorder, function: Any, container: Any, member: Any, /) -> Step:
+    if kinds.is_constant(container) or kinds.is_tensor_or_array(container):
+        return pure(recorder, function, container, member)
+    if type(container).__name__ in ("dict_keys", "odict_keys") and not recorder.outside.entry(container):
+        return iteration.key(recorder, member)  # type: ignore[func-returns-value]
+    if (method := special(recorder, container, "__contains__")) is not MISSING:
+        return lambda: truth(call(method, container, member))
+    return lambda: any(
+        item is member or truth(call(operator.eq, item, member)) for item in iteration.iterable(container)
+    )
+
+
+class Tested:
+    """A value whose truth Python is about to ask for, in `and`, `or`, a chain of comparisons or a sort."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __bool__(self) -> bool:
+        return bool(truth(self.value))
+
+
+class Link:
+    """A value that Python is about to compare with another."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __contains__(self, member: "Link") -> bool:
+        return bool(call(operator.contains, self.value, member.value))
+
+
+def _comparison(function: Any) -> Any:
+    return lambda left, right: Tested(call(function, left.value, right.value))
+
+
+for _name in _MIRRORED:
+    setattr(Link, f"__{_name}__", _comparison(getattr(operator, _name)))
+
+
+@model(min, max, sorted)
+def order(recorder: Recorder, function: Any, /, *args: Any, key: Any = None, **options: Any) -> Step:
+    is_pair = function is not sorted and len(args) == 2 and key is None and not options
+    if is_pair and type(args[0]) is type(args[1]) and kinds.is_number(args[0]):
+        return pure(recorder, function, *args)
+    plain(recorder, [options.get("reverse")])
+
+    def step() -> Any:
+        items = [iteration.iterable(args[0])] if len(args) == 1 else args
+        return function(*items, key=lambda item: Link(item if key is None else call(key, item)), **options)
+
+    return step

@@ -1,0 +1,153 @@
+"""What Python reads from tensors and arrays, and the calls on them that are no rows of the operation table."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from astjit.runtime import kinds
+from astjit.runtime.kinds import MISSING
+from astjit.runtime.models.dispatch import Step, call, class_attribute, given, later, model, operate, resolver, then
+from astjit.runtime.recording import scalars
+from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.operations import row
+from astjit.runtime.recording.recorder import Recorder
+
+# These follow from the type of a Value, which is guarded.
+_METADATA = frozenset({"dtype", "ndim", "stop_gradient", "requires_grad", "place", "itemsize", "is_cuda", "type"})
+_VIEWS = {name: operator.attrgetter(name) for name in ("T", "mT")}
+
+
+def attribute(recorder: Recorder, tensor: Any, name: str) -> Step:
+    if name == "__class__":
+        return None
+    if name == "shape":
+        return given(scalars.shape(recorder, tensor))
+    if name == "size":
+        return given(_size(recorder, tensor))
+    if name in _METADATA:
+        recorder.value_of(tensor)
+        return None
+    if name in _VIEWS:
+        return operate(
+            row(f"{'ndarray' if kinds.is_array(tensor) else 'Tensor'}.{name}"), recorder, _VIEWS[name], tensor
+        )
+    if name == "data" and kinds.is_tensor(tensor):
+        raise HostWork("AJ206", "`Tensor.data` steps around autograd")
+    found = class_attribute(recorder, type(tensor), name)
+    if callable(found):
+        return None
+    if found is not MISSING:
+        raise HostWork("AJ206" if "grad" in name else "AJ203", f"`{name}` of a tensor is not modelled")
+    if kinds.is_tensor(tensor) and (entry := recorder.outside.entry(tensor)):
+        label = f"{entry.slot.label}.{name}"
+        recorder.outside.adopt_namespace(vars(tensor), recorder.guards.load(f"{entry.slot.name}.__dict__", label))
+        recorder.outside.read_key(vars(tensor), name, label)
+    return None
+
+
+def _size(recorder: Recorder, tensor: Any) -> Any:
+    count = scalars.product(recorder, scalars.shape(recorder, tensor))
+    if kinds.is_array(tensor):
+        return count
+    size = tensor.size
+    recorder.sized[id(size)] = size, tensor
+    if scalars.is_symbolic(recorder, count):
+        recorder.values.bind(size, scalars.operand(recorder, count))
+    return size
+
+
+@resolver
+def _called_size(recorder: Recorder, size: Any) -> Any:
+    if id(size) not in recorder.sized:
+        return None
+    tensor = recorder.sized[id(size)][1]
+
+    def sizes(dim: int | None = None) -> Any:
+        shape = call(getattr, tensor, "shape")
+        return shape if dim is None else call(operator.getitem, shape, dim)
+
+    return sizes
+
+
+def set_attribute(recorder: Recorder, tensor: Any, name: str, value: Any = MISSING) -> Step:
+    if not kinds.is_tensor(tensor) or name not in ("stop_gradient", "requires_grad") or type(value) is not bool:
+        raise HostWork("AJ208", f"a change of a tensor's `{name}` cannot be made later")
+    stops = value == (name == "stop_gradient")
+    if recorder.value_of(tensor).tensor.requires_grad != stops:
+        return None  # it is so already
+    return operate(row("Tensor.set_stop_gradient"), recorder, set_stop_gradient, tensor, stops)
+
+
+def set_stop_gradient(tensor: Any, stops: bool) -> None:
+    tensor.stop_gradient = stops
+
+
+def convert(recorder: Recorder, function: Any, tensor: Any) -> Step:
+    """`bool`, `int`, `float` or `item` of a tensor or an array that has one element."""
+
+    def finish(result: Any) -> Any:
+        value = scalars.item(recorder, tensor)
+        element = tensor.item()
+        if type(result) is type(element):
+            return scalars.deliver(recorder, value, result)
+        if type(result) is bool:  # to Paddle a negative number is false, and so is NaN
+            op, target = ("scalar.gt", operator.gt) if kinds.is_tensor(tensor) else ("scalar.ne", operator.ne)
+            return scalars.deliver(recorder, scalars.node(recorder, op, target, (value, 0), result), result)
+        kind = type(result)
+        return scalars.deliver(
+            recorder, scalars.node(recorder, f"scalar.{kind.__name__}", kind, (value,), result), result
+        )
+
+    recorder.value_of(tensor)
+    return then(recorder, lambda: function(tensor), finish)
+
+
+@model(paddle.Tensor.item, np.ndarray.item)
+def item(recorder: Recorder, function: Any, tensor: Any, /, *position: Any) -> Step:
+    if position:
+        raise HostWork("AJ205", "Python reads one element of a tensor")
+    return convert(recorder, function, tensor)
+
+
+@model(paddle.Tensor.tolist, paddle.tolist, np.ndarray.tolist)
+def to_list(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    raise HostWork("AJ205", "`tolist` hands a tensor's values to Python, so the graph is split here")
+
+
+@model(paddle.Tensor.dim, paddle.Tensor.ndimension, paddle.Tensor.element_size, paddle.Tensor.is_dense)
+@model(paddle.Tensor.is_sparse, paddle.Tensor.is_dist, paddle.is_floating_point, paddle.is_complex, paddle.is_integer)
+def describe(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    for tensor in filter(kinds.is_tensor, (*args, *kwargs.values())):
+        recorder.value_of(tensor)
+    return None
+
+
+@model(paddle.Tensor.backward, paddle.autograd.backward, paddle.grad, paddle.Tensor.register_hook)
+@model(paddle.Tensor.clear_grad, paddle.Tensor.clear_gradient, paddle.Tensor.retain_grads)
+def barrier(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    raise HostWork("AJ206", f"`{function.__name__}` works on autograd's own graph, so ours is split here")
+
+
+@resolver
+def _py_layer(recorder: Recorder, function: Any) -> Any:
+    if getattr(getattr(function, "__objclass__", None), "__name__", "") == "PyLayer":
+        raise HostWork("AJ206", "a `PyLayer` brings its own backward, so the graph is split here")
+
+
+def rows(tensor: Any) -> Any:
+    index = 0
+    while call(operator.lt, index, call(len, tensor)):
+        yield call(operator.getitem, tensor, index)
+        index += 1
+
+
+def length(recorder: Recorder, tensor: Any) -> Step:
+    return given(scalars.size(recorder, tensor, 0)) if recorder.value_of(tensor).tensor.shape else None
+
+
+def iterate(recorder: Recorder, tensor: Any) -> Step:
+    if not recorder.value_of(tensor).tensor.shape:
+        raise HostWork("AJ205", "a tensor with no axes is iterated")
+    return later(rows, tensor)

@@ -1,0 +1,83 @@
+"""The thread's recorder, the signal that ends a recording, and where in the user's code it stands."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+import paddle
+
+import astjit
+from astjit.diagnostics.diagnostic import Location
+
+if TYPE_CHECKING:
+    from astjit.runtime.recording.recorder import Recorder
+
+# A function, told apart without holding its code. Rewritten code has the same key as the original.
+FunctionKey = tuple[str, int, str]
+# The line at which each function stands, from a region's own frame inwards.
+Stack = tuple[tuple[FunctionKey, int], ...]
+
+OWN_FOLDER = os.path.dirname(astjit.__file__) + os.sep
+PADDLE_FOLDER = os.path.dirname(paddle.__file__) + os.sep
+_STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
+_EXPRESSION_SCOPES = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
+
+
+class _Current(threading.local):
+    recorder: Recorder | None = None
+    path: Any = None  # a weak reference to the call path of the last recording, for the frames that it left behind
+
+
+current = _Current()
+
+
+class HostWork(Exception):
+    """What is about to happen cannot be part of a graph."""
+
+    def __init__(self, code: str, message: str, stack: Stack | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.stack = stack  # the statement to blame, if not the one that is running
+
+
+def key_of(code: CodeType) -> FunctionKey:
+    return code.co_filename, code.co_firstlineno, code.co_name
+
+
+def is_standard(path: str) -> bool:
+    return path.startswith("<frozen") or (path.startswith(_STANDARD_FOLDER) and "-packages" not in path)
+
+
+def frames(outermost: FrameType | None = None) -> Iterator[FrameType]:
+    """The running frames that are not astjit's own, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(OWN_FOLDER):
+            yield frame
+        frame = None if frame is outermost else frame.f_back
+
+
+def stack_from(outermost: FrameType) -> Stack:
+    functions = (frame for frame in frames(outermost) if frame.f_code.co_name not in _EXPRESSION_SCOPES)
+    return tuple((key_of(frame.f_code), frame.f_lineno) for frame in functions)[::-1]
+
+
+def location_of(stack: Stack) -> Location:
+    """The innermost line that the user wrote."""
+    own = [entry for entry in stack if not entry[0][0].startswith(PADDLE_FOLDER) and not is_standard(entry[0][0])]
+    (path, _, function), line = (own or stack)[-1]
+    return Location(path, line, function=function)
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    view = frame.f_locals
+    snapshot = dict(view)
+    if type(view) is dict and frame.f_trace is None:
+        view.clear()  # before Python 3.13 the frame keeps this copy, and with it every value
+    return snapshot

@@ -1,0 +1,181 @@
+"""Recording a loop as a cycle of the graph.
+
+A loop is unrolled unless its course depends on data or it is long. Then each head compares the state with that at the
+earlier ones. The state is the carried names alone, provided that no round changed an object that outlives it. What
+the loop made becomes a parameter of a `Loop`, and a head whose state has the same form jumps back to it.
+
+The first round is never part of the cycle: a tensor from before the loop may also be reached by other names, and
+those must not follow the parameter.
+"""
+
+import gc
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from astjit.graph.ir import Loop, TensorType, Value, Varying
+from astjit.runtime import kinds
+from astjit.runtime.recording import scalars
+from astjit.runtime.recording.context import key_of, locals_of
+from astjit.runtime.recording.recorder import Recorder
+from astjit.runtime.recording.trace import without_examples
+
+LONG = 64  # rounds
+MAX_FORMS = 4
+
+
+@dataclass
+class _Form:
+    """One `Loop` of the graph, and the state that it stands for."""
+
+    loop: Loop
+    pattern: list[Any]
+    known: set[Value]
+
+
+class Cycle:
+    """One run of one loop."""
+
+    def __init__(self, recorder: Recorder, frame: types.FrameType, number: int) -> None:
+        self.recorder = recorder
+        self.key = key_of(frame.f_code), number
+        self.possible = self.key not in recorder.lessons.unrolled
+        self.is_long = False
+        self.rounds = 0
+        self.counter: Any = None  # the position of a `for` loop in its range
+        self.forms: list[_Form] = []
+        self._start = recorder.values.clock
+        self._branches = recorder.branches
+        self._mutations = len(recorder.mutated)
+        self._roots = [thing for thing in locals_of(frame).values() if not kinds.is_tensor_or_array(thing)]
+        self._shapes: list[Any] = []
+
+    @property
+    def is_rolling(self) -> bool:
+        return self.possible and self.rounds > 0 and (self.is_long or self.recorder.branches > self._branches)
+
+    def carry(self, thing: Any) -> Any:
+        """A number becomes an object of the loop's own, so that it can stand for a parameter."""
+        if not self.is_rolling or type(thing) not in (int, float) or not self._is_undisturbed([]):
+            return thing
+        value = self.recorder.values.get(thing) or scalars.constant(self.recorder, thing)
+        return scalars.deliver(self.recorder, value, thing)
+
+    def head(self, carried: Sequence[Any]) -> None:
+        self.counter = self.carry(self.counter)
+        leaves = list(_flatten([*carried, self.counter]))
+        if self.is_rolling and self._is_undisturbed(carried):
+            self._roll(leaves)
+        self._shapes = [tuple(leaf.shape) if kinds.is_tensor_or_array(leaf) else None for leaf in leaves]
+        self.rounds += 1
+
+    def _is_undisturbed(self, carried: Sequence[Any]) -> bool:
+        mutated = self.recorder.mutated[self._mutations :]
+        if mutated:
+            reachable = _reachable(self.recorder, [*self._roots, *carried])
+            self.possible = not any(thing is None or id(thing) in reachable for thing in mutated)
+        if not self.possible and self.forms:
+            self._unroll()
+        if self.possible and carried:
+            self._mutations = len(self.recorder.mutated)
+        return self.possible
+
+    def _roll(self, leaves: list[Any]) -> None:
+        recorder = self.recorder
+        own = {id(leaf): leaf for leaf in leaves if recorder.values.bound_since(leaf, self._start)}
+        own = {key: leaf for key, leaf in own.items() if not recorder.outside.entry(leaf) and not self._is_input(leaf)}
+        order = list(own)
+        pattern = [_Parameter(order.index(id(leaf))) if id(leaf) in own else leaf for leaf in leaves]
+        values = tuple(recorder.value_of(leaf) for leaf in own.values())
+
+        form = next((form for form in self.forms if self._fits(form, pattern, own.values())), None)
+        if form is not None:
+            recorder.trace.jump(form.loop, values)
+            del self.forms[self.forms.index(form) + 1 :]
+            recorder.trace.known = set(form.known)
+        elif len(self.forms) < MAX_FORMS:
+            earlier = dict(zip(map(id, leaves), self._shapes))
+            params = tuple(self._parameter(leaf, earlier.get(key)) for key, leaf in own.items())
+            form = _Form(
+                recorder.trace.open_loop(params, values, recorder.location()), pattern, set(recorder.trace.known)
+            )
+            self.forms.append(form)
+        if form is None or recorder.trace.diverged:
+            self._unroll()
+            return
+        for leaf, before, param in zip(own.values(), values, form.loop.params):
+            recorder.values.bind(leaf, param)
+            recorder.origins[param] = frozenset({self.key if kinds.is_number(leaf) else "data"})
+            if before in recorder.shares_input:
+                recorder.shares_input.add(param)
+        recorder.values.forget_unused_numbers(self._start)
+
+    def _is_input(self, leaf: Any) -> bool:
+        return kinds.is_number(leaf) and any(leaf is thing for thing in self.recorder.outside.adopted.values())
+
+    def _fits(self, form: _Form, pattern: list[Any], own: Iterable[Any]) -> bool:
+        if len(pattern) != len(form.pattern) or not all(map(self._is_unchanged, form.pattern, pattern)):
+            return False
+        kinds_now = (self.recorder.value_of(leaf).type for leaf in own)
+        return all(_admits(param.type, kind) for param, kind in zip(form.loop.params, kinds_now))
+
+    def _is_unchanged(self, old: Any, new: Any) -> bool:
+        if isinstance(old, _Parameter | _Sequence):
+            return type(new) is type(old) and old == new
+        is_followed = self.recorder.values.get(old) or self.recorder.values.get(new)
+        return old is new or (not is_followed and kinds.is_constant(old) and kinds.same(old, new))
+
+    def _parameter(self, leaf: Any, earlier_shape: Any) -> Value:
+        value = self.recorder.value_of(leaf)
+        kind = value.type
+        if isinstance(kind, TensorType) and earlier_shape and len(earlier_shape) == len(kind.shape):
+            sizes = zip(kind.shape, leaf.shape, earlier_shape)
+            kind = replace(kind, shape=tuple(size if now == then else Varying(now) for size, now, then in sizes))
+        return Value(kind, leaf if kinds.is_number(leaf) else None)
+
+    def _unroll(self) -> None:
+        self.recorder.lessons.unrolled.add(self.key)
+        raise scalars.Unroll
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    index: int
+
+
+@dataclass(frozen=True)
+class _Sequence:
+    kind: type
+    length: int
+
+
+def _admits(parameter: Any, kind: Any) -> bool:
+    if isinstance(parameter, TensorType) and isinstance(kind, TensorType) and len(parameter.shape) == len(kind.shape):
+        widened = tuple(old if isinstance(old, Varying) else new for old, new in zip(parameter.shape, kind.shape))
+        kind = replace(kind, shape=widened)
+    return bool(without_examples(parameter) == without_examples(kind))
+
+
+def _flatten(things: Iterable[Any]) -> Iterator[Any]:
+    for thing in things:
+        if type(thing) is tuple:
+            yield _Sequence(tuple, len(thing))
+            yield from _flatten(thing)
+        else:
+            yield thing
+
+
+def _reachable(recorder: Recorder, roots: list[Any]) -> set[int]:
+    """The objects made by this recording that can be reached from the roots."""
+    seen: set[int] = set()
+    while roots:
+        thing = roots.pop()
+        if id(thing) in seen or kinds.is_constant(thing) or recorder.outside.entry(thing):
+            continue
+        seen.add(id(thing))
+        if type(thing) is types.FunctionType:
+            roots += [thing.__closure__, thing.__defaults__, thing.__kwdefaults__]
+        elif not kinds.is_tensor_or_array(thing) and not kinds.is_a(thing, (Recorder, Cycle, types.FrameType)):
+            roots += gc.get_referents(thing)
+    return seen

@@ -1,0 +1,175 @@
+"""The effects that a region defers to its end, and the objects that leave it.
+
+A recording changes Python's state for real and notes each change here. The *epilogue* is the Python that makes the
+same changes after a compiled run, building anew whatever the region made and left within reach.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import types
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import paddle
+
+from astjit.graph.ir import Value
+from astjit.runtime import kinds
+from astjit.runtime.kinds import MISSING
+from astjit.runtime.recording.context import HostWork, Stack
+
+if TYPE_CHECKING:
+    from astjit.runtime.recording.recorder import Recorder
+
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__doc__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
+_FILLED_BY = {
+    collections.OrderedDict: "__setitem__",
+    dict: "__setitem__",
+    list: "append",
+    set: "add",
+    collections.deque: "append",
+}
+
+
+@dataclass(frozen=True)
+class Effect:
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    stack: Stack
+
+
+class Epilogue:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.literal = recorder.guards.literal
+        self.lines: list[str] = []
+        self.outputs: dict[Value, Any] = {}
+        self._names: dict[int, tuple[str, Any]] = {}
+
+    def perform(self, effect: Effect) -> None:
+        arguments = ", ".join(self.build(argument, effect.stack) for argument in effect.args)
+        self.lines.append(f"{self.literal(effect.function)}({arguments})")
+
+    def build(self, thing: Any, blame: Stack) -> str:
+        """An expression for the object that stands, after a compiled run, where `thing` stands now."""
+        try:
+            return self._expression(thing)
+        except HostWork as work:
+            raise HostWork(work.code, str(work), blame) from None
+
+    def _expression(self, thing: Any) -> str:
+        recorder = self.recorder
+        if entry := recorder.outside.entry(thing):
+            return entry.slot.name
+        if id(thing) in self._names:
+            return self._names[id(thing)][0]
+        if (value := recorder.values.get(thing)) is not None:
+            return self._output(thing, value)
+        if id(thing) in recorder.ranges:
+            return f"range({self._listed(recorder.ranges[id(thing)][1:])})"
+        if kinds.is_constant(thing):
+            return self.literal(thing)
+        return self._made(thing)
+
+    def _output(self, thing: Any, value: Value) -> str:
+        self.outputs.setdefault(value, thing)
+        name = f"o{list(self.outputs).index(value)}"
+        self._names[id(thing)] = name, thing
+        if kinds.is_tensor(thing) and vars(thing):
+            raise HostWork("AJ208", "a tensor leaves the graph with attributes of its own")
+        return name
+
+    def _made(self, thing: Any) -> str:
+        kind = type(thing)
+        if kind is tuple:
+            return self._define(thing, f"({self._listed(thing)})")
+        if kind is slice:
+            return f"slice({self._listed((thing.start, thing.stop, thing.step))})"
+        if kind is frozenset or kind is paddle.Size:
+            return self._define(thing, f"{self.literal(kind)}([{self._listed(thing)}])")
+        if kind is types.MethodType:
+            return self._define(thing, f"{self.literal(kind)}({self._listed((thing.__func__, thing.__self__))})")
+        if kind is functools.partial:
+            arguments = f"{self._listed((thing.func, *thing.args))} **{self._expression(thing.keywords)}"
+            return self._define(thing, f"{self.literal(kind)}({arguments})")
+        if kind is types.CellType:
+            return self._cell(thing)
+        if kind is types.FunctionType:
+            return self._function(thing)
+        if kind in _FILLED_BY or id(thing) in self.recorder.instances:
+            return self._instance(thing)
+        raise HostWork("AJ207", f"a `{kinds.describe(thing)}` made here is still needed after the graph has run")
+
+    def _cell(self, cell: types.CellType) -> str:
+        name = self._define(cell, f"{self.literal(types.CellType)}()")
+        if (contents := kinds.cell_contents(cell)) is not MISSING:
+            self.lines.append(f"{name}.cell_contents = {self._expression(contents)}")
+        return name
+
+    def _function(self, function: types.FunctionType) -> str:
+        closure = self._expression(function.__closure__)
+        if id(function) in self._names:  # it refers to itself
+            return self._names[id(function)][0]
+        code, namespace = self.literal(function.__code__), self.literal(function.__globals__)
+        name = self._define(function, f"{self.literal(types.FunctionType)}({code}, {namespace}, closure={closure})")
+        for label in _FUNCTION_FIELDS:
+            self.lines.append(f"{name}.{label} = {self._expression(getattr(function, label))}")
+        self.lines.append(f"{name}.__annotations__ = {self.literal(function.__annotations__)}.copy()")
+        return name
+
+    def _instance(self, thing: Any) -> str:
+        """Make it empty and then fill it, since it may be among its own parts. None of the user's code runs."""
+        cls = type(thing)
+        base: Any = next(base for base in cls.__mro__ if base.__module__ in ("builtins", "collections", "types"))
+        if issubclass(base, BaseException) or getattr(thing, "maxlen", None) is not None and base is collections.deque:
+            raise HostWork("AJ207", f"a `{cls.__name__}` made here is still needed after the graph has run")
+        items = f", [{self._listed(tuple.__iter__(thing))}]" if base is tuple else ""
+        empty = {list: "[]", dict: "{}"}.get(cls) or f"{self.literal(base)}.__new__({self.literal(cls)}{items})"
+        name = self._define(thing, empty)
+        if filler := next((kind for kind in _FILLED_BY if issubclass(base, kind)), None):
+            fill = self.literal(getattr(filler, _FILLED_BY[filler]))
+            for key in list(base.__iter__(thing)):
+                parts = (key, dict.__getitem__(thing, key)) if issubclass(base, dict) else (key,)
+                self.lines.append(f"{fill}({name}, {self._listed(parts)})")
+        self._attributes(thing, name)
+        return name
+
+    def _attributes(self, thing: Any, name: str) -> None:
+        stored = object.__getattribute__(thing, "__dict__") if type(thing).__dictoffset__ else {}
+        if stored:
+            self._names[id(stored)] = f"object.__getattribute__({name}, '__dict__')", stored
+            items = ", ".join(f"{label!r}: {self._expression(item)}" for label, item in stored.items())
+            self.lines.append(f"{self._names[id(stored)][0]}.update({{{items}}})")
+        members = (member for base in type(thing).__mro__ for member in vars(base).values())
+        for member in members:
+            if type(member) is types.MemberDescriptorType and member.__name__ != "__dict__":
+                try:
+                    item = member.__get__(thing)
+                except AttributeError:
+                    continue
+                self.lines.append(f"{self.literal(member)}.__set__({name}, {self._expression(item)})")
+
+    def _listed(self, things: Iterable[Any]) -> str:
+        return " ".join(f"{self._expression(thing)}," for thing in things)
+
+    def _define(self, thing: Any, expression: str) -> str:
+        if id(thing) not in self._names:
+            self._names[id(thing)] = f"t{len(self._names)}", thing
+            self.lines.append(f"{self._names[id(thing)][0]} = {expression}")
+        return self._names[id(thing)][0]
+
+
+def store_cell(cell: types.CellType, contents: Any) -> None:
+    if contents is MISSING:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = contents
+
+
+def store_global(namespace: dict[str, Any], name: str, value: Any) -> None:
+    if value is MISSING:
+        namespace.pop(name, None)
+    else:
+        namespace[name] = value

@@ -1,0 +1,204 @@
+"""Recording one call of the operation table."""
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import paddle
+
+from astjit.graph import paddle_internals
+from astjit.graph.ir import Node, TensorType, Value, values_in
+from astjit.ops import TABLE, Op
+from astjit.runtime import kinds
+from astjit.runtime.recording import scalars
+from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.recorder import Recorder
+from astjit.runtime.recording.values import type_of
+
+_TAKE_ARRAYS = frozenset({"paddle.to_tensor", "paddle.assign"})
+
+
+class Operation:
+    """Made before the call, while the arguments are as it will find them; `finish` adds the node."""
+
+    def __init__(self, recorder: Recorder, op: Op, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self.recorder = recorder
+        self.op = op
+        self.tensors: list[Any] = []
+        self.node = Node(op.name, self._translate(args), self._translate(kwargs), target=function)
+        self.written = [thing for thing in op.writes(args, kwargs) if thing is not None] if op.writes else []
+        self.node.writes = tuple(recorder.value_of(thing) for thing in _flatten(self.written))
+        self._check(kwargs)
+
+        operands = self.node.operands
+        holds_tensor = lambda part: any(isinstance(v.type, TensorType) for v in values_in(part))  # noqa: E731
+        self.is_sized = op.is_sized(self.node.args, self.node.kwargs, holds_tensor) and bool(self.tensors)
+        self.is_sized |= op.name == "operator.getitem" and _selects_by_value(self.node.args[1])
+        self.varies = self.is_sized or any(isinstance(v.type, TensorType) and not v.type.is_static for v in operands)
+        # A number that is only an operand of arithmetic decides no size.
+        is_arithmetic = op.name.startswith("operator.") and op.name != "operator.getitem"
+        self.varies |= not is_arithmetic and any(_may_be_size(op, value) for value in operands)
+
+    def _translate(self, thing: Any) -> Any:
+        recorder = self.recorder
+        if kinds.is_tensor_or_array(thing):
+            self.tensors.append(thing)
+            return recorder.value_of(thing)
+        if kinds.is_number(thing):
+            return scalars.operand(recorder, thing)
+        if id(thing) in recorder.ranges:
+            for bound in recorder.ranges[id(thing)][1:]:
+                scalars.pin(recorder, bound)
+        if kinds.is_constant(thing):
+            return thing
+        if type(thing) is slice:
+            return slice(*map(self._translate, (thing.start, thing.stop, thing.step)))
+        if type(thing) in (list, paddle.Size, dict) or kinds.is_a(thing, tuple):
+            recorder.outside.expand(thing)
+            if type(thing) is dict:
+                return {key: self._translate(item) for key, item in thing.items()}
+            return (list if isinstance(thing, list) else tuple)(map(self._translate, thing))
+        raise HostWork("AJ207", f"a `{kinds.describe(thing)}` is an argument of `{self.op.name}`")
+
+    def _check(self, kwargs: Any) -> None:
+        name = self.op.name
+        has_array, has_tensor = any(map(kinds.is_array, self.tensors)), any(map(kinds.is_tensor, self.tensors))
+        if name.startswith(("numpy.", "ndarray.")):
+            if has_tensor:
+                raise HostWork("AJ201", f"`{name}` is given a tensor, so it runs on the host")
+        elif has_array and (has_tensor or not name.startswith("operator.")) and not self._converts_array():
+            raise HostWork("AJ202", "a NumPy array is an operand of a Paddle operation, so the statement runs eagerly")
+        if kwargs.get("out") is not None or any(map(kinds.is_array, self.written)):
+            raise HostWork("AJ208", f"`{name}` writes into an array or an `out` argument")
+        outside = [value for value in self.node.writes if value in self.recorder.shares_input]
+        if outside and paddle_internals.has_grad() and name != "Tensor.set_stop_gradient" and name[:2] != "F.":
+            if any(not tensor.stop_gradient for tensor in self.tensors) and self.written[0] is self.tensors[0]:
+                raise HostWork("AJ208", "a tensor from outside is changed in place while autograd records it")
+        if outside and self.recorder.options.verify:
+            self.recorder.originals += [(tensor, tensor.detach().clone()) for tensor in _flatten(self.written)]
+
+    def _converts_array(self) -> bool:
+        return self.op.name in _TAKE_ARRAYS and len(self.tensors) == 1
+
+    def finish(self, result: Any) -> Any:
+        """Give what the user's code goes on with: the result, or an equal copy if that is a number."""
+        recorder, node = self.recorder, self.node
+        if kinds.is_constant(result) and result is not None:
+            return self._finish_scalar(result)
+        leaves = list(_flatten([result]))
+        if not all(leaf is None or kinds.is_tensor_or_array(leaf) for leaf in leaves):
+            raise HostWork("AJ205", f"`{self.op.name}` gives Python values")
+        known = [leaf for leaf in leaves if leaf is not None and recorder.values.get(leaf) is not None]
+        if known and known[0] is result and not node.writes and not self._may_copy(result):
+            return result
+        node.result = self._mirror(result)
+        node = recorder.add(node)
+        from_data = self.is_sized or any("data" in recorder.origins.get(value, ()) for value in node.operands)
+        for leaf, value in zip(leaves, _flatten([node.result])):
+            if value is None:
+                continue
+            if from_data and self.varies:
+                recorder.origins[value] = frozenset({"data"})
+            if self.op.view and node.operands and node.operands[0] in recorder.shares_input:
+                recorder.shares_input.add(value)
+            if any(leaf is tensor for tensor in known):
+                self._expect_same_shape(leaf, value)
+            else:
+                recorder.values.bind(leaf, value)
+        for tensor in _flatten(self.written):
+            self._retype(tensor)
+        return result
+
+    def _finish_scalar(self, result: Any) -> Any:
+        is_number = kinds.is_number(result) or type(result) is np.bool_
+        if not self.node.operands and (not is_number or np.isfinite(result)):
+            return result  # NumPy arithmetic on constants, which gave no warning
+        if type(result) is bool and self.op.name.startswith("operator."):
+            return result  # a comparison with something that is no number
+        if not is_number:
+            raise HostWork("AJ205", f"`{self.op.name}` gives a Python value")
+        self.node.result = Value(type_of(result), result)
+        value = self.recorder.add(self.node).result
+        inherited = (self.recorder.origins.get(operand, frozenset()) for operand in self.node.operands)
+        self.recorder.origins[value] = frozenset({"data"} if self.tensors else ()).union(*inherited)
+        return scalars.deliver(self.recorder, value, result)
+
+    def _mirror(self, result: Any) -> Any:
+        if isinstance(result, tuple | list):
+            return (list if isinstance(result, list) else tuple)(map(self._mirror, result))
+        if result is None or any(result is thing for thing in self.written):
+            return None
+        return Value(type_of(result, range(len(result.shape)) if self.varies else ()))
+
+    def _may_copy(self, tensor: Any) -> bool:
+        """Whether a call that gave back its own operand might not on another run."""
+        entry = self.recorder.outside.entry(tensor)
+        if self.op.name.endswith("contiguous") and entry and kinds.is_tensor(tensor):
+            self.recorder.guards.test(f"{entry.slot.name}.is_contiguous()", entry.slot, "the strides of")
+        numbers = [thing for thing in self.node.operands if not isinstance(thing.type, TensorType)]
+        if numbers and not self.op.view:
+            raise HostWork("AJ207", f"`{self.op.name}` does nothing for this value of a changing number")
+        return self.varies and self.op.view and not self.op.name.endswith(("astype", "cast", "contiguous", "cpu"))
+
+    def _expect_same_shape(self, tensor: Any, result: Value) -> None:
+        recorder = self.recorder
+        for axis in range(len(tensor.shape)) if self.varies else ():
+            old = scalars.operand(recorder, length := scalars.size(recorder, tensor, axis))
+            new = scalars.node(recorder, "size", scalars.read_size, (result, axis), length)
+            recorder.expect(scalars.node(recorder, "scalar.eq", operator.eq, (old, new), True), True)
+
+    def _retype(self, tensor: Any) -> None:
+        """A write may change a tensor's type, and a Value has only one."""
+        recorder = self.recorder
+        old = recorder.value_of(tensor)
+        varying = range(len(tensor.shape)) if not old.tensor.is_static else ()
+        new = type_of(tensor, varying)
+        assert isinstance(new, TensorType)
+        reshaped = new.dtype != old.tensor.dtype or len(new.shape) != len(old.tensor.shape)
+        reshaped |= old.tensor.is_static and new.shape != old.tensor.shape
+        if reshaped and recorder.outside.entry(tensor):
+            raise HostWork("AJ208", "the shape or dtype of a tensor from outside is changed in place")
+        if reshaped or new.requires_grad != old.tensor.requires_grad:
+            recorder.outside.will_write(tensor, "stop_gradient")
+            recorder.outside.guard_distinct(recorder.outside.inputs.values() if old in recorder.shares_input else ())
+            value = recorder.add(Node("Tensor.itself", (old,), {}, Value(new), _itself)).result
+            recorder.values.bind(tensor, value)
+            if old in recorder.shares_input:
+                recorder.shares_input.add(value)
+
+
+def row(name: str) -> Op:
+    if name not in TABLE:
+        raise HostWork("AJ203", f"`{name}` is not in the operation table")
+    return TABLE[name]
+
+
+def _may_be_size(op: Op, value: Value) -> bool:
+    if isinstance(value.type, TensorType):
+        return False
+    return not issubclass(value.type.kind, float | np.floating) or op.name.endswith(
+        ("arange", "interpolate", "upsample")
+    )
+
+
+def _selects_by_value(index: Any) -> bool:
+    """Whether an index holds a mask, or a slice with a tensor for a bound."""
+    parts = index if isinstance(index, tuple) else (index,)
+    return any(
+        isinstance(value.type, TensorType) and (value.type.dtype == "bool" or isinstance(part, slice))
+        for part in parts
+        for value in values_in(part)
+    )
+
+
+def _flatten(things: Any) -> Iterator[Any]:
+    for thing in things:
+        if isinstance(thing, tuple | list):
+            yield from _flatten(thing)
+        else:
+            yield thing
+
+
+def _itself(tensor: Any) -> Any:
+    return tensor

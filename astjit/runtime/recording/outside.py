@@ -1,0 +1,329 @@
+"""The objects that were there before the region began, and the guards on what it reads from them.
+
+Every such object is *adopted* as it is reached, with the slot that leads to it; whatever a recording meets that was
+not adopted, it made itself. Guards describe the state on entry, so nothing that the recording has already written is
+guarded when it is read back.
+"""
+
+import functools
+import types
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from astjit.graph import paddle_internals
+from astjit.graph.ir import Value
+from astjit.graph.paddle_api import operation_of
+from astjit.runtime import kinds
+from astjit.runtime.guards import Guards, Slot, Varied
+from astjit.runtime.kinds import MISSING
+from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.values import Values, type_of
+
+MAX_ITEMS = 20_000
+
+# Immutable objects are adopted with their parts, after which Python may take them apart unseen.
+_PARTS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinMethodType: ("__name__", "__self__"),
+    types.MethodWrapperType: ("__name__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    slice: ("start", "stop", "step"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+}
+
+
+@dataclass
+class Entry:
+    thing: Any
+    slot: Slot
+    read: set[Any] = field(default_factory=set)  # keys, indices or attribute names
+    written: set[Any] = field(default_factory=set)
+    expanded: bool = False  # all of a container's items are guarded
+    reordered: bool = False  # it was changed as a whole, not at known keys
+    before: Any = None  # a container's items as they were before the first write
+
+
+class Outside:
+    def __init__(self, guards: Guards, values: Values, varied: Collection[Varied], freeze: bool) -> None:
+        self.guards = guards
+        self.values = values
+        self.varied = varied
+        self.freeze = freeze
+        self.entries: dict[int, Entry] = {}
+        self.adopted: dict[Slot, Any] = {}
+        self.inputs: dict[Value, Any] = {}
+
+    def entry(self, thing: Any) -> Entry | None:
+        return self.entries.get(id(thing))
+
+    def root(self, thing: Any, label: str) -> Entry:
+        """Enter an object that compiled code holds itself, such as a module's namespace."""
+        if id(thing) not in self.entries:
+            self.entries[id(thing)] = Entry(thing, Slot(self.guards.literal(thing), label))
+        return self.entries[id(thing)]
+
+    def load(self, thing: Any, expression: str, label: str, *, replaceable: bool = False) -> Any:
+        return self.adopt(thing, self.guards.load(expression, label), replaceable=replaceable)
+
+    def adopt(self, thing: Any, slot: Slot, *, replaceable: bool = False) -> Any:
+        """Guard what a slot holds. If `replaceable`, the caller goes on with the result, which may be an equal copy."""
+        if slot not in self.adopted:
+            self.adopted[slot] = self._adopt(thing, slot, replaceable)
+        return self.adopted[slot]
+
+    def adopt_namespace(self, namespace: dict[str, Any], slot: Slot) -> None:
+        """An instance's `__dict__` needs no guard of its own."""
+        entry = self.entries.setdefault(id(namespace), Entry(namespace, slot))
+        if entry.slot != slot:
+            self.guards.test(f"{slot.name} is {entry.slot.name}", slot, "the identity of")
+
+    def _adopt(self, thing: Any, slot: Slot, replaceable: bool) -> Any:
+        guards = self.guards
+        if kinds.is_number(thing) and replaceable:
+            return self._number(thing, slot)
+        if kinds.is_constant(thing):
+            guards.test_same(slot, thing)
+        elif type(thing) is tuple:
+            return self._tuple(thing, slot, replaceable)
+        elif entry := self.entry(thing):
+            guards.test(f"{slot.name} is {entry.slot.name}", slot, "the identity of")
+        elif type(thing) is types.FunctionType and _is_permanent(thing):
+            guards.test_same(slot, thing)
+            self.root(thing, slot.label)
+        else:
+            self._object(thing, slot)
+        return thing
+
+    def _number(self, number: Any, slot: Slot) -> Any:
+        kind = type(number)
+        if (slot.label, None) not in self.varied or kind is kinds.TensorSize:
+            self.guards.test_same(slot, number, relax=lambda new: [(slot.label, None)] if type(new) is kind else None)
+            return number
+        self._test_class(slot, kind)
+        self.guards.test(f"{slot.name} == {self.guards.literal(number)}", slot, is_hint=True)
+        copy = kinds.distinct_copy(number)
+        self.values.bind(copy, self._input(slot, number, Value(type_of(number), number, slot.label)))
+        return copy
+
+    def _tuple(self, items: tuple[Any, ...], slot: Slot, replaceable: bool) -> Any:
+        self._test_class(slot, type(items))
+        adopted = self._items(items, slot, replaceable)
+        result = items if all(new is old for new, old in zip(adopted, items)) else tuple(adopted)
+        if items:  # equal tuples may or may not be one object, which no guard should ask
+            self.entries.setdefault(id(result), Entry(result, slot, expanded=True))
+        return result
+
+    def _items(self, items: Iterable[Any], slot: Slot, replaceable: bool, base: type | None = None) -> list[Any]:
+        listed = list(items)
+        if len(listed) > MAX_ITEMS:
+            raise HostWork("AJ207", f"`{slot.label}` has over {MAX_ITEMS:,} items, too many to guard")
+        if base is not None:
+            slot = self.guards.load(f"[*{self.guards.literal(base)}.__iter__({slot.name})]", slot.label)
+        self.guards.test(f"len({slot.name}) == {len(listed)}", slot, "the length of")
+        return [
+            self.load(item, f"{slot.name}[{index}]", f"{slot.label}[{index}]", replaceable=replaceable)
+            for index, item in enumerate(listed)
+        ]
+
+    def _object(self, thing: Any, slot: Slot) -> None:
+        self._test_class(slot, type(thing))
+        self.entries[id(thing)] = Entry(thing, slot)
+        for part in _PARTS.get(type(thing), ()):
+            self.load(getattr(thing, part), f"{slot.name}.{part}", slot.label)
+        if kinds.is_a(thing, tuple):
+            self.expand(thing)
+        elif type(thing) is types.FunctionType:
+            self.guards.test(f"{slot.name}.__globals__ is {self.guards.literal(thing.__globals__)}", slot)
+            self.guards.test(f"{slot.name}.__code__ is {self.guards.literal(thing.__code__)}", slot)
+
+    def _test_class(self, slot: Slot, cls: type) -> None:
+        self.guards.test(f"type({slot.name}) is {self.guards.literal(cls)}", slot, "the class of")
+
+    def _input(self, slot: Slot, thing: Any, value: Value) -> Value:
+        value = self.guards.inputs.setdefault(slot, value)
+        self.inputs[value] = thing
+        return value
+
+    def tensor(self, entry: Entry) -> Value:
+        """Make a tensor or an array an input of the graph. This waits for its first use, as many are never used."""
+        tensor, slot, guards = entry.thing, entry.slot, self.guards
+        if kinds.is_array(tensor):
+            if tensor.dtype.kind not in "biufc":
+                raise HostWork("AJ201", f"`{slot.label}` is an array of dtype {tensor.dtype}")
+            guards.test(f"{slot.name}.dtype == {guards.literal(tensor.dtype)}", slot, "the dtype of")
+        else:
+            if not tensor.is_dense():
+                raise HostWork("AJ207", f"`{slot.label}` is not a dense tensor")
+            guards.test(f"{slot.name}.dtype is {guards.literal(tensor.dtype)}", slot, "the dtype of")
+            guards.test(f"{slot.name}.stop_gradient is {tensor.stop_gradient}", slot, "`stop_gradient` of")
+            if type(tensor) is not paddle_internals.Parameter:
+                guards.test(f"{slot.name}.is_dense()", slot, "the layout of")
+            if paddle_internals.HAS_DEVICES:
+                guards.test(f"str({slot.name}.place) == {str(tensor.place)!r}", slot, "the device of")
+        is_weight = kinds.is_tensor(tensor) and bool(tensor.persistable)
+        if is_weight and self.freeze:
+            guards.test_same(slot, tensor, "the frozen weight")
+        varying = self._shape(tensor, slot)
+        value = self._input(slot, tensor, Value(type_of(tensor, varying), name=slot.label, is_weight=is_weight))
+        self.values.bind(tensor, value)
+        return value
+
+    def _shape(self, tensor: Any, slot: Slot) -> list[int]:
+        """Guard the shape, and give the axes that may vary. Sizes 0 and 1 broadcast and squeeze, so they are fixed."""
+        example = tuple(tensor.shape)
+        varying = [axis for axis, size in enumerate(example) if size > 1 and (slot.label, axis) in self.varied]
+
+        def relax(new: Any) -> list[Varied] | None:
+            if len(new.shape) != len(example) or type(new) is paddle_internals.Parameter:
+                return None
+            return [(slot.label, axis) for axis, size in enumerate(new.shape) if size != example[axis]]
+
+        exact = f"{slot.name}.shape == {self.guards.literal(example if kinds.is_array(tensor) else list(example))}"
+        if not varying:
+            self.guards.test(exact, slot, "the shape of", relax=relax)
+            return []
+        sizes = [f"shape[{axis}] {'> 1' if axis in varying else f'== {size}'}" for axis, size in enumerate(example)]
+        condition = " and ".join([f"len(shape := {slot.name}.shape) == {len(example)}", *sizes])
+        self.guards.test(condition, slot, "the shape of", relax=relax)
+        self.guards.test(exact, slot, is_hint=True)
+        return varying
+
+    def read_key(self, mapping: dict[Any, Any], key: Any, label: str | None = None) -> Any:
+        """The item of any dict, or MISSING."""
+        entry = self.entry(mapping)
+        if entry and entry.reordered:
+            self.expand(mapping)
+        found = dict.get(mapping, key, MISSING)
+        if not entry or entry.expanded or key in entry.read or key in entry.written:
+            return found
+        entry.read.add(key)
+        name, literal = entry.slot.name, self.guards.literal(key)
+        label = label or f"{entry.slot.label}[{key!r}]"
+        is_plain = type(mapping).__getitem__ is dict.__getitem__ and not hasattr(type(mapping), "__missing__")
+        if found is MISSING:
+            absent = f"{literal} not in {name}" if is_plain else f"not dict.__contains__({name}, {literal})"
+            self.guards.test(absent, Slot(name, label))
+            return MISSING
+        expression = (
+            f"{name}[{literal}]" if is_plain else f"dict.get({name}, {literal}, {self.guards.literal(MISSING)})"
+        )
+        adopted = self.load(found, expression, label, replaceable=True)
+        if adopted is not found:
+            dict.__setitem__(mapping, key, adopted)
+        return adopted
+
+    def read_index(self, items: list[Any], index: int) -> None:
+        """Guard one item of a list, which leaves its length free to change."""
+        entry = self.entry(items)
+        if entry is None or entry.expanded:
+            return
+        if entry.reordered or type(items) is not list or not -len(items) <= index < len(items):
+            self.expand(items)
+        elif index not in entry.read:
+            entry.read.add(index)
+            slot = entry.slot
+            items[index] = self.load(items[index], f"{slot.name}[{index}]", f"{slot.label}[{index}]", replaceable=True)
+
+    def read_length(self, container: Any, *, only_emptiness: bool = False) -> None:
+        entry = self.entry(container)
+        if entry is None or entry.expanded:
+            return
+        if entry.before is not None or type(type(container).__len__) is types.FunctionType:
+            self.expand(container)
+            return
+        entry.read.add(len)
+        size = "> 0" if only_emptiness and container else f"== {len(container)}"
+        self.guards.test(f"len({entry.slot.name}) {size}", entry.slot, "the length of")
+
+    def expand(self, container: Any) -> None:
+        """Guard all of a container's items, after which Python may read it unseen."""
+        entry = self.entry(container)
+        if entry is None or entry.expanded:
+            return
+        untouched = entry.before is None
+        items = _snapshot(container) if untouched else entry.before
+        base = _base_of(container)
+        if issubclass(base, dict):
+            self._expand_dict(entry, base, items)
+        else:
+            replaceable = untouched and base is list
+            adopted = self._items(items, entry.slot, replaceable, None if type(container) is list else base)
+            if replaceable and any(new is not old for new, old in zip(adopted, items)):
+                list.__setitem__(container, slice(None), adopted)
+        entry.expanded = True
+
+    def _expand_dict(self, entry: Entry, base: type, items: dict[Any, Any]) -> None:
+        slot, guards, keys = entry.slot, self.guards, list(items)
+        if not all(map(is_permanent_key, keys)) or len(keys) > MAX_ITEMS:
+            raise HostWork("AJ207", f"the keys of `{slot.label}` cannot be guarded")
+        listed = f"[*{guards.literal(base)}.__iter__({slot.name})]"
+        if all(type(key) is str for key in keys):
+            guards.test(f"{listed} == {guards.literal(keys)}", slot, "the keys of")
+        else:
+            guards.test(f"{guards.literal(kinds.same)}({listed}, {guards.literal(keys)})", slot, "the keys of")
+        for key, item in items.items():
+            if key not in entry.read:
+                stored = f"dict.__getitem__({slot.name}, {guards.literal(key)})"
+                replaceable = entry.before is None
+                adopted = self.load(item, stored, f"{slot.label}[{key!r}]", replaceable=replaceable)
+                if adopted is not item:
+                    dict.__setitem__(entry.thing, key, adopted)
+
+    def will_write(self, thing: Any, key: Any = MISSING) -> bool:
+        """Note a write to one key or attribute, or to the whole. Tell whether the object is an outside one."""
+        entry = self.entry(thing)
+        if entry is None:
+            return False
+        if entry.before is None and kinds.is_a(thing, kinds.CONTAINERS):
+            entry.before = _snapshot(thing)
+        if key is MISSING:
+            entry.reordered = True
+        else:
+            entry.written.add(key)
+        return True
+
+    def guard_distinct(self, things: Iterable[Any]) -> None:
+        """Objects that are one are guarded as they are adopted; that they are not is guarded only where it matters."""
+        slots = list(dict.fromkeys(entry.slot for thing in things if (entry := self.entry(thing))))
+        if len(slots) > 1:
+            identities = ", ".join(f"id({slot.name})" for slot in slots)
+            self.guards.test(f"len({{{identities}}}) == {len(slots)}", slots[0], "the aliasing of")
+
+    def guard_writes_are_unseen(self) -> None:
+        """A write to one object must not turn out to be a write to another that was read."""
+        changed = [entry for entry in self.entries.values() if entry.written or entry.reordered]
+        keys = {key for entry in changed for key in entry.written}
+        whole = {type(entry.thing) for entry in changed if entry.reordered}
+        for cls in {type(entry.thing) for entry in changed}:
+            self.guard_distinct(
+                entry.thing
+                for entry in self.entries.values()
+                if type(entry.thing) is cls
+                and (cls in whole or entry.expanded or entry.written or len in entry.read or keys & entry.read)
+            )
+
+
+def is_permanent_key(key: Any) -> bool:
+    return all(map(is_permanent_key, key)) if type(key) is tuple else kinds.is_constant(key)
+
+
+def _is_permanent(function: types.FunctionType) -> bool:
+    """Whether it is made once. A closure or a lambda is guarded by its code, as each call may bring a new one."""
+    is_module_level = "<" not in function.__code__.co_name + function.__qualname__ and not function.__closure__
+    return (
+        is_module_level
+        or function.__globals__.get("__name__", "").startswith("paddle.")
+        or bool(operation_of(function))
+    )
+
+
+def _base_of(container: Any) -> Any:
+    return next(base for base in type(container).__mro__ if base.__module__ in ("builtins", "collections"))
+
+
+def _snapshot(container: Any) -> Any:
+    keys = list(_base_of(container).__iter__(container))
+    return {key: dict.__getitem__(container, key) for key in keys} if kinds.is_a(container, dict) else keys

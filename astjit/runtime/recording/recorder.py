@@ -1,0 +1,195 @@
+"""The recorder: the state of one recording, and the ways in which it ends."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from astjit.diagnostics import render
+from astjit.diagnostics.diagnostic import Diagnostic, Location
+from astjit.diagnostics.errors import AstjitError, GraphBreakError
+from astjit.graph import paddle_internals
+from astjit.graph.ir import Graph, Node, Value
+from astjit.runtime import kinds
+from astjit.runtime.guards import Guards, Slot, Varied
+from astjit.runtime.recording.context import FunctionKey, HostWork, Stack, current, location_of, stack_from
+from astjit.runtime.recording.journal import Effect, Epilogue, store_cell, store_global
+from astjit.runtime.recording.outside import Outside
+from astjit.runtime.recording.trace import Trace
+from astjit.runtime.recording.values import Values
+
+MAX_OPERATIONS = 50_000
+
+LoopKey = tuple[FunctionKey, int]
+
+
+@dataclass(frozen=True)
+class Options:
+    full_graph: bool = False
+    freeze: bool = False
+    verify: bool = False
+
+
+@dataclass
+class Lessons:
+    """What a region's earlier recordings learned about it."""
+
+    varied: set[Varied] = field(default_factory=set)
+    unrolled: set[LoopKey] = field(default_factory=set)  # loops whose rounds proved to differ
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Why a recording ended early. With no diagnostic nothing is to blame, and the next call may try again."""
+
+    stack: Stack = ()
+    diagnostic: Diagnostic | None = None
+    error: AstjitError | None = None  # what it raised under `full_graph=True`
+
+
+class Recorder:
+    def __init__(
+        self, frame: types.FrameType, guards: Guards, graph: Graph, lessons: Lessons, options: Options
+    ) -> None:
+        self.frame = frame
+        self.guards = guards
+        self.lessons = lessons
+        self.options = options
+        self.trace = Trace(graph)
+        self.values = Values()
+        self.outside = Outside(guards, self.values, lessons.varied, options.freeze)
+        self.grad_enabled = paddle_internals.has_grad()
+        self.stop: Stop | None = None
+        self.exit: tuple[str, Any, Stack] = ("next", None, ())
+
+        self.effects: list[Effect] = []
+        self.cells: dict[int, tuple[types.CellType, Any, Stack]] = {}  # outside cells, with what they held
+        self.globals_written: dict[tuple[int, str], tuple[dict[str, Any], Stack]] = {}
+        self.mutated: list[Any] = []  # in order; None stands for any outside state
+
+        # Objects that the recording made, by id.
+        self.instances: dict[int, Any] = {}
+        self.ranges: dict[int, tuple[Any, ...]] = {}  # each range with symbolic bounds, and those
+        self.sized: dict[int, tuple[Any, Any]] = {}  # each `Tensor.size`, and its tensor
+        self.hashed: dict[int, Any] = {}  # outside objects that served as keys
+
+        self.origins: dict[Value, frozenset[Any]] = {}  # "data" for what depends on tensors' contents; loops' keys
+        self.shares_input: set[Value] = set()  # views of outside tensors
+        self.originals: list[tuple[Any, Any]] = []  # under `verify`, outside tensors as they were before a write
+        self.loops: dict[tuple[int, int], Any] = {}
+        self.branches = 0
+        self.first_branch: Stack | None = None
+        self.fork: Stack | None = None  # where it opened a new arm
+
+    def stack(self) -> Stack:
+        return stack_from(self.frame)
+
+    def location(self) -> Location:
+        return location_of(self.stack())
+
+    # Building the graph
+
+    def value_of(self, tensor: Any) -> Value:
+        if (value := self.values.get(tensor)) is not None:
+            return value
+        if entry := self.outside.entry(tensor):
+            self.shares_input.add(value := self.outside.tensor(entry))
+            return value
+        raise HostWork("AJ207", "a tensor comes from a place that cannot be guarded")
+
+    def add(self, node: Node) -> Node:
+        if self.trace.added > MAX_OPERATIONS:
+            raise HostWork("AJ303", f"one recording has over {MAX_OPERATIONS:,} operations")
+        node.location = self.location()
+        node.grad_enabled = paddle_internals.has_grad()
+        return self.trace.add(node)
+
+    def expect(self, subject: Value, outcome: Any) -> None:
+        stack = self.stack()
+        if "data" in self.origins.get(subject, ()):
+            self.branches += 1
+            self.first_branch = self.first_branch or stack
+        if self.trace.expect(subject, outcome, location_of(stack)):
+            self.fork = self.fork or stack
+
+    # Effects
+
+    def defer(self, function: Callable[..., Any], *args: Any) -> None:
+        self.effects.append(Effect(function, args, self.stack()))
+        self.mutated.append(None)
+
+    def guard_query(self, label: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Guard the answer of a function that only reads the state of the process."""
+        answer, literal = function(*args), self.guards.literal
+        slot = self.guards.load(f"{literal(function)}({', '.join(map(literal, args))})", label)
+        self.guards.test(f"{slot.name} == {literal(answer)}", slot)
+        return answer
+
+    def adopt_cells(self, function: types.FunctionType, slot: Slot) -> None:
+        """Guard what an outside function closes over. Whatever is written there is found at the end."""
+        for index, (name, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__ or ())):
+            holder = self.guards.load(f"{slot.name}.__closure__[{index}]", name)
+            self.outside.adopt(cell, holder)
+            if id(cell) not in self.cells:
+                found = kinds.cell_contents(cell)
+                empty = f"{self.guards.literal(kinds.cell_contents)}({holder.name})"
+                expression = empty if found is kinds.MISSING else f"{holder.name}.cell_contents"
+                adopted = self.outside.load(found, expression, name, replaceable=True)
+                if adopted is not found:
+                    cell.cell_contents = adopted
+                self.cells[id(cell)] = cell, adopted, self.stack()
+                self.outside.entries[id(cell)].read.add("cell_contents")
+
+    # Ending
+
+    def abandon(self, error: Exception | None = None) -> None:
+        """Let the call go on as plain Python. `error` is the host work or the fault that ends the recording."""
+        if self.stop is None:
+            self.stop = self._explain(error) if error else Stop()
+            self.release()
+        if error and self.stop.error:
+            raise self.stop.error from (None if isinstance(error, HostWork) else error)
+
+    def _explain(self, error: Exception) -> Stop:
+        if isinstance(error, RecursionError):  # the user's own recursion has used up the stack
+            return Stop()
+        if isinstance(error, HostWork):
+            stack, code, message = error.stack or self.stack(), error.code, str(error)
+        else:
+            stack, code, message = self.stack(), "AJ901", f"internal fault while recording: {error!r}"
+        diagnostic = Diagnostic(code, message, location_of(stack))
+        return Stop(stack, diagnostic, GraphBreakError(render.text(diagnostic)) if self.options.full_graph else None)
+
+    def release(self) -> None:
+        """Drop the user's objects, whose finalizers must not wait for us."""
+        if current.recorder is self:
+            current.recorder = None
+        self.exit = ("next", None, ())
+        outside = self.outside
+        for table in (self.values, outside.entries, outside.adopted, outside.inputs, self.effects, self.cells):
+            table.clear()
+        for table in (self.mutated, self.instances, self.sized, self.hashed, self.loops, self.originals):
+            table.clear()
+
+    def epilogue(self, outputs: Sequence[tuple[Any, Stack]]) -> Epilogue:
+        """Finish the guards, and write what a compiled run does after its graph."""
+        for cell, before, stack in self.cells.values():
+            if (now := kinds.cell_contents(cell)) is not before:
+                self.outside.will_write(cell, "cell_contents")
+                self.effects.append(Effect(store_cell, (cell, now), stack))
+        for (_, name), (namespace, stack) in self.globals_written.items():
+            self.effects.append(Effect(store_global, (namespace, name, namespace.get(name, kinds.MISSING)), stack))
+        if paddle_internals.has_grad() != self.grad_enabled:
+            self.defer(paddle_internals.set_has_grad, not self.grad_enabled)
+        self.outside.guard_writes_are_unseen()
+        self.outside.guard_distinct(self.hashed.values())
+
+        epilogue = Epilogue(self)
+        kind, value, stack = self.exit
+        results = [epilogue.build(thing, blame) for thing, blame in [(value, stack), *outputs]]
+        for effect in self.effects:
+            epilogue.perform(effect)
+        epilogue.lines.append(f"return {kind!r}, {results[0]}, ({' '.join(f'{name},' for name in results[1:])})")
+        return epilogue

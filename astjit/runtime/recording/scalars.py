@@ -1,0 +1,149 @@
+"""Numbers that are values of the graph.
+
+A symbolic number is a real `int` or `float`, known by its identity, so the user's code cannot tell it from any other.
+Arithmetic on it becomes a node; any use that is not modelled *pins* it, and the graph exits if it is ever different.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+
+from astjit.graph.ir import Node, ScalarType, Value
+from astjit.runtime import kinds
+from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.recorder import Recorder
+from astjit.runtime.recording.values import type_of
+
+_NAMED: dict[Any, str] = {
+    **{getattr(operator, name): name for name in "add sub mul truediv floordiv mod pow neg eq ne lt le gt ge".split()},
+    **{function: function.__name__ for function in (abs, min, max, int, float, bool, math.floor, math.ceil, math.sqrt)},
+}
+
+
+class Unroll(Exception):
+    """A loop that was being recorded as a cycle needs one of its counters as a constant."""
+
+
+def operand(recorder: Recorder, number: Any) -> Any:
+    """The Value that a number stands for, or the number if it is constant on this path."""
+    value = recorder.values.get(number)
+    if value is None or value in recorder.trace.known:
+        return int(number) if type(number) is kinds.TensorSize else number
+    return value
+
+
+def is_symbolic(recorder: Recorder, thing: Any) -> bool:
+    return kinds.is_number(thing) and isinstance(operand(recorder, thing), Value)
+
+
+def pin(recorder: Recorder, number: Any) -> None:
+    if not is_symbolic(recorder, number):
+        return
+    value = operand(recorder, number)
+    if loops := recorder.origins.get(value, frozenset()) - {"data"}:
+        recorder.lessons.unrolled.update(loops)
+        raise Unroll
+    if number == 0 and not isinstance(number, int) or number != number:  # `==` misjudges -0.0 and NaN
+        recorder.expect(node(recorder, "scalar.call", kinds.same, (value, number), True), True)
+    else:
+        recorder.expect(value, type_of(number).kind(number))  # type: ignore[union-attr]
+
+
+def node(recorder: Recorder, op: str, target: Any, operands: Sequence[Any], result: Any) -> Value:
+    made = recorder.add(Node(op, tuple(operands), {}, Value(type_of(result), result), target))
+    origins = [recorder.origins.get(value, frozenset()) for value in made.operands]
+    if op == "item":
+        origins = [frozenset({"data"})]
+    recorder.origins[made.result] = frozenset().union(*origins)
+    return made.result
+
+
+def deliver(recorder: Recorder, value: Value, result: Any) -> Any:
+    """Hand a computed scalar to the user's code: as a number that is followed, or else as a constant that is checked."""
+    if not kinds.is_number(result):
+        recorder.expect(value, bool(result))
+        return result
+    copy = kinds.distinct_copy(result)
+    if copy is result and type(result) is not kinds.TensorSize:
+        raise HostWork("AJ207", "this Python shares its small numbers, so none can be followed")
+    recorder.values.bind(copy, value)
+    return copy
+
+
+def applied(recorder: Recorder, function: Callable[..., Any], args: Sequence[Any], result: Any) -> Any:
+    """Record that a pure function of numbers gave `result`."""
+    if function is operator.pow:
+        _keep_power_real(recorder, *args)
+    operands = [operand(recorder, argument) for argument in args]
+    if not any(isinstance(item, Value) for item in operands):
+        # It may be a pinned operand, handed back; as a constant it must not be taken for that.
+        return kinds.distinct_copy(result) if recorder.values.get(result) else result
+    if not (kinds.is_number(result) or type(result).__name__ == "bool"):
+        for argument in args:
+            pin(recorder, argument)
+        return result
+    is_python = all(type(item) in (int, float, bool, kinds.TensorSize) for item in (*args, result))
+    is_named = is_python and function in _NAMED and len(args) <= 2
+    op = f"scalar.{_NAMED[function]}" if is_named else "scalar.call"
+    return deliver(recorder, node(recorder, op, function, operands, result), result)
+
+
+def _keep_power_real(recorder: Recorder, base: Any, exponent: Any) -> None:
+    """The class of a power depends on the signs of its operands."""
+    if isinstance(base, int) and isinstance(exponent, int):
+        applied(recorder, operator.ge, (exponent, 0), exponent >= 0)
+    elif not isinstance(exponent, int):
+        applied(recorder, operator.ge, (base, 0), base >= 0)
+
+
+def constant(recorder: Recorder, number: Any) -> Value:
+    return node(recorder, "scalar.constant", type(number), (number,), number)
+
+
+def size(recorder: Recorder, tensor: Any, axis: int) -> int:
+    value, length = recorder.value_of(tensor), tensor.shape[axis]
+    if isinstance(value.tensor.shape[axis], int):
+        return length
+    return deliver(recorder, node(recorder, "size", read_size, (value, axis), length), length)
+
+
+def shape(recorder: Recorder, tensor: Any) -> Any:
+    sizes = [size(recorder, tensor, axis) for axis in range(len(recorder.value_of(tensor).tensor.shape))]
+    return tuple(sizes) if kinds.is_array(tensor) else as_size(sizes)
+
+
+def as_size(sizes: Sequence[int]) -> Any:
+    """A `paddle.Size` that holds these very objects."""
+    result = paddle.Size([])
+    list.extend(result, sizes)
+    return result
+
+
+def product(recorder: Recorder, numbers: Sequence[Any]) -> Any:
+    total = 1
+    for number in numbers:
+        total = applied(recorder, operator.mul, (total, number), total * number)
+    return total
+
+
+def item(recorder: Recorder, tensor: Any) -> Value:
+    """The one element of a tensor or an array."""
+    count = product(recorder, shape(recorder, tensor))
+    applied(recorder, operator.eq, (count, 1), count == 1)
+    value = recorder.value_of(tensor)
+    if value.tensor.dtype.startswith("complex"):
+        raise HostWork("AJ205", "Python reads a complex number from a tensor")
+    made = node(recorder, "item", _item, (value,), tensor.item())
+    assert isinstance(made.type, ScalarType)
+    return made
+
+
+def read_size(tensor: Any, axis: int) -> int:
+    return tensor.shape[axis]
+
+
+def _item(tensor: Any) -> Any:
+    return tensor.item()

@@ -1,0 +1,111 @@
+"""A recording's way through the graph.
+
+A variant's graph is a tree of the paths recorded so far. A recording follows it for as long as it does the same
+things, and grows a new arm where a condition first comes out differently.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from astjit.diagnostics.diagnostic import Location
+from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, Switch, TensorType, Value, Varying, map_values
+from astjit.runtime.kinds import same
+
+
+class Trace:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.block = graph.body
+        self.position = 0
+        self.known: set[Value] = set()  # the scalars that this path has pinned
+        self.added = 0
+        self.diverged = False  # it contradicted the graph, and cut off what was there
+
+    def add(self, node: Node) -> Node:
+        """Give the graph's node for this call: an equal one that is already there, or else this one."""
+        existing = self._next_node()
+        if existing is None or not _same_call(existing, node):
+            self._clear_ahead()
+            self.block.nodes.append(existing := node)
+            self.added += 1
+        self.position += 1
+        return existing
+
+    def expect(self, subject: Value, outcome: Any, location: Location) -> bool:
+        """Go on only where `subject` is `outcome`. Tell whether that opened an arm beside another."""
+        if subject in self.known:
+            return False
+        self.known.add(subject)
+        existing = self._next_node()
+        if existing and existing.op == "expect" and existing.args[0] is subject and existing.args[1] != outcome:
+            arm = Block(self.block.nodes[self.position + 1 :], self.block.end)
+            del self.block.nodes[self.position :]
+            self.block.end = Switch(subject, {existing.args[1]: arm}, location)
+        end = self._next_end()
+        if not (isinstance(end, Switch) and end.subject is subject):
+            self.add(Node("expect", (subject, outcome), location=location))
+            return False
+        is_new = outcome not in end.arms
+        self.added += is_new
+        self._enter(end.arms.setdefault(outcome, Block()))
+        return is_new
+
+    def open_loop(self, params: tuple[Value, ...], initial: tuple[Value, ...], location: Location) -> Loop:
+        end = self._next_end()
+        if not (isinstance(end, Loop) and end.initial == initial and _types(end.params) == _types(params)):
+            self._clear_ahead()
+            end = self.block.end = Loop(params, initial, Block(), location)
+        self._enter(end.body)
+        return end
+
+    def jump(self, loop: Loop, values: tuple[Value, ...]) -> None:
+        end = self._next_end()
+        if not (isinstance(end, Jump) and end.loop is loop and end.values == values):
+            self._clear_ahead()
+            self.block.end = Jump(loop, values)
+            self.added += 1
+        self._enter(loop.body)
+
+    def finish(self, index: int, values: tuple[Value, ...]) -> Return:
+        """Give the end of this path, which has the given index if it is new."""
+        end = self._next_end()
+        if not (isinstance(end, Return) and end.values == values):
+            self._clear_ahead()
+            end = self.block.end = Return(index, values)
+            self.added += 1
+        return end
+
+    def _next_node(self) -> Node | None:
+        return self.block.nodes[self.position] if self.position < len(self.block.nodes) else None
+
+    def _next_end(self) -> Any:
+        return None if self._next_node() else self.block.end
+
+    def _enter(self, block: Block) -> None:
+        self.block, self.position = block, 0
+
+    def _clear_ahead(self) -> None:
+        if self._next_node() or self.block.end:
+            self.diverged = True
+            del self.block.nodes[self.position :]
+            self.block.end = None
+
+
+def without_examples(kind: Any) -> Any:
+    """A type that equals another whatever their varying sizes were when recorded."""
+    if not isinstance(kind, TensorType) or kind.is_static:
+        return kind
+    return replace(kind, shape=tuple(Varying(0) if isinstance(size, Varying) else size for size in kind.shape))
+
+
+def _types(tree: Any) -> Any:
+    return map_values(lambda value: without_examples(value.type), tree)
+
+
+def _same_call(old: Node, new: Node) -> bool:
+    return (
+        (old.op, old.grad_enabled) == (new.op, new.grad_enabled)
+        and old.target is new.target
+        and same((old.args, old.kwargs), (new.args, new.kwargs))
+        and _types(old.result) == _types(new.result)
+    )

@@ -1,0 +1,55 @@
+"""Which of the real tensors, arrays and numbers of a recording stand for which Values."""
+
+import sys
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+from astjit.graph import paddle_internals
+from astjit.graph.ir import ScalarType, TensorType, Value, Varying
+from astjit.runtime import kinds
+
+
+class Values:
+    """Objects are followed by identity. Tensors are held weakly, so a recording needs no more memory than eager."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[Any, Value, int]] = {}
+        self.clock = 0
+        self._swept = 0
+
+    def bind(self, thing: Any, value: Value) -> None:
+        self.clock += 1
+        key, entries = id(thing), self._entries
+        holder = thing if kinds.is_number(thing) else weakref.ref(thing, lambda _: entries.pop(key, None))
+        entries[key] = (holder, value, self.clock)
+
+    def get(self, thing: Any) -> Value | None:
+        entry = self._entries.get(id(thing))
+        return entry and entry[1]
+
+    def bound_since(self, thing: Any, clock: int) -> bool:
+        entry = self._entries.get(id(thing))
+        return entry is not None and entry[2] > clock
+
+    def forget_unused_numbers(self, clock: int) -> None:
+        """A long loop would otherwise keep every number that it ever made."""
+        if self.clock - self._swept < 4096:
+            return
+        self._swept = self.clock
+        for key, entry in list(self._entries.items()):
+            if entry[2] > clock and kinds.is_number(entry[0]) and sys.getrefcount(entry[0]) <= 2:
+                del self._entries[key]
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+def type_of(thing: Any, varying: Collection[int] = ()) -> TensorType | ScalarType:
+    if not kinds.is_tensor_or_array(thing):
+        return ScalarType(int if type(thing) is kinds.TensorSize else type(thing))
+    shape = tuple(Varying(size) if axis in varying else size for axis, size in enumerate(thing.shape))
+    if kinds.is_array(thing):
+        return TensorType(thing.dtype.name, shape, device="numpy")
+    on_cpu = not paddle_internals.HAS_DEVICES or thing.place.is_cpu_place()
+    return TensorType(thing.dtype.name.lower(), shape, not thing.stop_gradient, "cpu" if on_cpu else str(thing.place))

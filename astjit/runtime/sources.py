@@ -1,0 +1,167 @@
+"""Which functions are rewritten, and their source and rewritten code, kept for as long as the original lives."""
+
+import inspect
+import linecache
+import threading
+import types
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import gast
+
+from astjit.analysis import hostwork
+from astjit.analysis.scopes import names_in
+from astjit.analysis.source import FunctionSource, find_source
+from astjit.runtime import kinds
+from astjit.runtime.recording.context import OWN_FOLDER, PADDLE_FOLDER, is_standard
+from astjit.transformers import Rewritten, Unconvertible, rewrite
+from astjit.transformers.linking import compile_tree, link
+
+T = TypeVar("T")
+
+# The standard modules whose Python is recorded like the user's. The others talk to the world.
+_RECORDED_STANDARD = frozenset(
+    {"abc", "collections", "collections.abc", "contextlib", "copy", "dataclasses", "enum", "functools", "typing"}
+)
+_HOST_PACKAGES = frozenset({"numpy", "scipy", "torch", "pandas", "matplotlib", "PIL", "cv2", "tqdm", "sklearn"})
+_HOST_PADDLE = (
+    "paddle.optimizer",
+    "paddle.distributed.communication",
+    "paddle.io",
+    "paddle.jit",
+    "paddle.framework.io",
+)
+_COMPILED_PADDLE = ("paddle.nn.layer", "paddle.vision.models")
+
+
+@dataclass
+class Original:
+    """What is known of one code object. It must not refer to the code, or neither would ever be freed."""
+
+    source: FunctionSource | None
+    line: int
+    inlined: types.CodeType | None = None
+
+    @cached_property
+    def writes_cells(self) -> bool:
+        return bool(self.source and names_in(self.source.tree().body).declared_nonlocal)
+
+    def rewritten(
+        self, live: Mapping[str, Any], *, eager_lines: Collection[int] = (), inline: bool = False
+    ) -> Rewritten:
+        tree = self.tree()
+        assert self.source is not None
+        return rewrite(
+            tree,
+            eager_lines=eager_lines,
+            numpy_calls=hostwork.numpy_calls(tree, live) if any(map(_is_from_numpy, live.values())) else (),
+            free=self.source.free,
+            class_name=self.source.class_name,
+            inline=inline,
+        )
+
+    def tree(self) -> gast.FunctionDef:
+        if self.source is None:
+            raise Unconvertible(
+                "AJ101", "the function has no source, or its file has changed since it was loaded", self.line
+            )
+        return _within_limits(self.source.tree, self.line)
+
+    def compile(self, rewritten: Rewritten, objects: Mapping[str, Any]) -> types.CodeType:
+        source = self.source
+        assert source is not None
+        return link(_within_limits(lambda: compile_tree(source, rewritten.tree), self.line), objects)
+
+
+_originals: dict[int, Original] = {}
+_lock = threading.RLock()
+
+
+def original_of(function: types.FunctionType) -> Original:
+    code = function.__code__
+    if id(code) not in _originals:
+        with _lock:
+            _originals[id(code)] = Original(_find(code, function.__globals__), code.co_firstlineno)
+            weakref.finalize(code, _originals.pop, id(code), None)
+    return _originals[id(code)]
+
+
+def _find(code: types.CodeType, namespace: dict[str, Any]) -> FunctionSource | None:
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE):
+        return None
+    if code.co_filename.startswith("<frozen") and code.co_filename not in linecache.cache:
+        lines = linecache.getlines(namespace.get("__file__", ""))
+        linecache.cache[code.co_filename] = (0, None, lines, code.co_filename)
+    return find_source(code, namespace)
+
+
+def _within_limits(action: Callable[[], T], line: int) -> T:
+    try:
+        return action()
+    except (RecursionError, SyntaxError) as error:  # CPython allows 20 nested blocks, and a region adds one
+        if isinstance(error, SyntaxError) and "nested" not in error.msg:
+            raise
+        raise Unconvertible("AJ302", "the function is nested too deeply to rewrite", line) from None
+
+
+def instantiate(code: types.CodeType, function: types.FunctionType) -> types.FunctionType:
+    """The function, with other code."""
+    twin = types.FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__qualname__ = function.__qualname__
+    return twin
+
+
+def live_names(function: types.FunctionType) -> dict[str, Any]:
+    """The objects behind the globals, builtins and closure variables that a function mentions."""
+    code, pending, mentioned = function.__code__, [function.__code__], set()
+    while pending:
+        inner = pending.pop()
+        mentioned.update(inner.co_names)
+        pending += [constant for constant in inner.co_consts if isinstance(constant, types.CodeType)]
+    scopes = (function.__builtins__, function.__globals__)  # type: ignore[attr-defined]
+    live = {name: scope[name] for scope in scopes for name in mentioned - set(code.co_varnames) if name in scope}
+    cells = zip(code.co_freevars, map(kinds.cell_contents, function.__closure__ or ()))
+    return live | {name: contents for name, contents in cells if contents is not kinds.MISSING}
+
+
+def module_name(function: types.FunctionType) -> str:
+    return str(function.__globals__.get("__name__", ""))
+
+
+def can_record(function: types.FunctionType) -> bool:
+    """Whether a region follows a call into this function."""
+    module, path = module_name(function), function.__code__.co_filename
+    if is_standard(path):
+        return module in _RECORDED_STANDARD or module.startswith("test.")
+    return not (
+        path.startswith(OWN_FOLDER) or module.partition(".")[0] in _HOST_PACKAGES or module.startswith(_HOST_PADDLE)
+    )
+
+
+def is_worth_compiling(function: types.FunctionType) -> bool:
+    """Whether an eager statement's call is compiled in its turn. An installed library must be one that uses Paddle."""
+    path = function.__code__.co_filename
+    if path.startswith(PADDLE_FOLDER):
+        return module_name(function).startswith(_COMPILED_PADDLE) and function.__name__ == "forward"
+    if is_standard(path) or not can_record(function):
+        return False
+    return "-packages" not in path or any(
+        _package_of(thing) == "paddle" for thing in list(function.__globals__.values())
+    )
+
+
+def _is_from_numpy(thing: Any) -> bool:
+    return _package_of(thing) == "numpy"
+
+
+def _package_of(thing: Any) -> str:
+    if kinds.is_a(thing, types.ModuleType):
+        return str(thing.__name__).partition(".")[0]
+    owner = thing if kinds.is_a(thing, type | types.FunctionType | types.BuiltinFunctionType) else type(thing)
+    return str(owner.__module__).partition(".")[0]

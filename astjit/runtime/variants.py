@@ -1,0 +1,109 @@
+"""A variant: the guards, graph and effects of a region under one set of conditions, as one flat Python function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from astjit.backends import Executable, compile_graph
+from astjit.diagnostics.diagnostic import Location
+from astjit.graph import paddle_internals
+from astjit.graph.effects import is_call
+from astjit.graph.ir import Graph, Value
+from astjit.runtime import events
+from astjit.runtime.guards import Guards, Miss
+from astjit.runtime.operands import checked_node
+from astjit.runtime.recording.recorder import Options
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What follows one of the graph's Returns."""
+
+    outputs: int
+    lines: tuple[str, ...]
+
+
+class Variant:
+    """`replay(*inputs)` gives how the region was left, its return value and its outputs; or None, having done nothing."""
+
+    def __init__(
+        self,
+        guards: Guards,
+        graph: Graph,
+        endings: list[Ending],
+        *,
+        grad_enabled: bool,
+        options: Options,
+        location: Location,
+        on_fault: Callable[[Exception], None],
+    ) -> None:
+        self.guards = guards
+        self.graph = graph
+        self.endings = endings
+        self.grad_enabled = grad_enabled
+        self.options = options
+        self.location = location
+        self.executable: Executable | None = None
+        self._on_fault = on_fault
+        self.source = "\n".join(self._lines())
+        self._namespace = guards.namespace() | {"run": self._compile_and_run}
+        exec(compile(self.source, f"<astjit variant of {location}>", "exec"), self._namespace)
+        self.replay: Callable[..., Any] = self._namespace["replay"]
+
+    @cached_property
+    def examine(self) -> Callable[..., Miss]:
+        return self.guards.examiner()
+
+    @cached_property
+    def operations(self) -> int:
+        return sum(map(is_call, self.graph.nodes()))
+
+    def _lines(self) -> list[str]:
+        inputs = ", ".join(slot.name for slot in self.guards.inputs)
+        lines = [f"def replay({self.guards.signature}):", "    try:"]
+        lines += [f"        {line}" for line in self.guards.lines()]
+        lines += ["    except Exception:", "        return None"]
+        lines += [f"    results = run({inputs})", "    if results is None:", "        return None"]
+        for index, ending in enumerate(self.endings):
+            body = [f"_, {' '.join(f'o{n},' for n in range(ending.outputs))} = results"] * bool(ending.outputs)
+            if index == len(self.endings) - 1:
+                lines += [f"    {line}" for line in (*body, *ending.lines)]
+            else:
+                lines += [f"    if results[0] == {index}:", *(f"        {line}" for line in (*body, *ending.lines))]
+        return lines
+
+    def compiled(self, inputs: dict[Value, Any]) -> Executable:
+        """Machine code waits for the first reuse, as much of what is recorded is never seen again."""
+        if self.executable is None:
+            is_written = any(node.writes for node in self.graph.nodes())
+            is_fixed = self.options.freeze and not is_written
+            weights = (value for value in inputs if value.is_weight and is_fixed)
+            frozen = {
+                value: inputs[value] for value in weights if not (self.grad_enabled and value.tensor.requires_grad)
+            }
+            self.executable = compile_graph(
+                self.graph,
+                native=not paddle_internals.HAS_DEVICES or paddle_internals.device_state()[:2] == ("cpu", 0),
+                frozen=frozen,
+                grad_enabled=self.grad_enabled,
+                checked=checked_node,
+            )
+            self._namespace["run"] = self.executable.run
+            events.emit(
+                events.Event("graphs", self.location, f"{self.source}\n\n{self.executable.source}", variant=self)
+            )
+        return self.executable
+
+    def _compile_and_run(self, *inputs: Any) -> Any:
+        try:
+            executable = self.compiled(dict(zip(self.graph.inputs, inputs)))
+        except RecursionError:
+            return None
+        except Exception as error:
+            self._namespace["run"] = lambda *inputs: None
+            self._on_fault(error)
+            return None
+        return executable.run(*inputs)

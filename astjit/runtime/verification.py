@@ -1,0 +1,88 @@
+"""`verify=True`: the statements have run as Python, so the compiled graph is run beside them and compared."""
+
+from typing import Any
+
+import numpy as np
+import paddle
+
+from astjit.diagnostics.errors import MismatchError
+from astjit.graph import paddle_internals
+from astjit.graph.ir import Value
+from astjit.runtime import kinds
+from astjit.runtime.variants import Variant
+
+_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4, "complex64": 1e-4}
+
+
+def verify(
+    variant: Variant,
+    inputs: dict[Value, Any],
+    originals: list[tuple[Any, Any]],
+    random_state: object,
+    index: int,
+    expected: list[Any],
+) -> bool:
+    """Tell whether the graph ran to its end. `originals` are the written tensors, each with its earlier contents."""
+    written = [(tensor, tensor.detach().clone(), tensor.stop_gradient) for tensor, _ in originals]
+    after = paddle_internals.random_state(), paddle_internals.has_grad()
+    executable = variant.compiled(inputs)
+    try:
+        for tensor, contents in reversed(originals):
+            _fill(tensor, contents)
+        paddle_internals.set_random_state(random_state)
+        paddle_internals.set_has_grad(variant.grad_enabled)
+        results = executable.run(*(inputs[value] for value in variant.graph.inputs))
+        if results is None:
+            return False
+        if results[0] != index:
+            raise MismatchError(f"{variant.location}: the compiled graph takes another branch than eager")
+        for number, (want, got) in enumerate(zip(expected, results[1:]), 1):
+            _compare(f"{variant.location}: result {number}", want, got)
+        for tensor, want, _ in written:
+            _compare(f"{variant.location}: a tensor that is changed in place", want, tensor.detach())
+        return True
+    finally:
+        for tensor, contents, stop_gradient in written:
+            _fill(tensor, contents)
+            tensor.stop_gradient = stop_gradient
+        paddle_internals.set_random_state(after[0])
+        paddle_internals.set_has_grad(after[1])
+
+
+def _fill(tensor: Any, contents: Any) -> None:
+    with paddle.no_grad():
+        tensor.detach()[...] = contents
+
+
+def _compare(what: str, want: Any, got: Any) -> None:
+    if _describe(want) != _describe(got):
+        raise MismatchError(f"{what} is {_describe(got)}, and in eager {_describe(want)}")
+    tolerance = _TOLERANCES.get(_dtype(want), 1e-9)
+    a, b = _as_array(want), _as_array(got)
+    if a.dtype.kind in "fc":
+        scale = float(np.abs(a[np.isfinite(a)]).max(initial=0))
+        wrong = ~np.isclose(b, a, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+    else:
+        wrong = a != b
+    if np.any(wrong):
+        first = tuple(int(axis[0]) for axis in np.nonzero(np.atleast_1d(wrong)))
+        found = f"{np.atleast_1d(b)[first]} at {list(first)}, and in eager {np.atleast_1d(a)[first]}"
+        raise MismatchError(f"{what} differs in {int(np.sum(wrong))} of {a.size} elements: {found}")
+
+
+def _dtype(thing: Any) -> str:
+    return str(thing.dtype.name).lower() if hasattr(thing, "dtype") else type(thing).__name__
+
+
+def _describe(thing: Any) -> str:
+    if kinds.is_tensor(thing):
+        return f"a {_dtype(thing)} tensor of shape {list(thing.shape)} with stop_gradient={thing.stop_gradient}"
+    if kinds.is_array(thing):
+        return f"a {_dtype(thing)} array of shape {list(thing.shape)}"
+    return "an int" if type(thing) in (int, kinds.TensorSize) else f"a {type(thing).__name__}"
+
+
+def _as_array(thing: Any) -> np.ndarray:
+    if kinds.is_tensor(thing):
+        return (thing.astype("float32") if _dtype(thing) == "bfloat16" else thing).numpy()
+    return np.asarray(thing)
