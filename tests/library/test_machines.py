@@ -27,6 +27,10 @@ class Narrow(target.Target):
     vector_registers = 32
 
 
+class Foreign(target.Target):
+    """Equal to no real target, so the stand-ins cached for it reach no other test."""
+
+
 def every_routine(images=2):
     graph = Primitives()
     a, b = graph.input(150, 210), graph.input(210, 150)
@@ -79,7 +83,8 @@ def test_code_is_emitted_for_cpus_that_cannot_run_here(cpu):
         return mock.Mock(address=lambda name: 1)
 
     graph, results = every_routine()
-    with target.targeting(cpu), mock.patch.object(Code, "load", emit):
+    foreign = Foreign(cpu.triple, cpu.cpu, cpu.features)
+    with target.targeting(foreign), mock.patch.object(Code, "load", emit), mock.patch.object(jit, "define_symbol"):
         graph.select(*results)
     assert len(objects) > 10
 
