@@ -33,6 +33,7 @@ _OUTPUT_AND_CLOCKS = (
 )
 _NUMPY_FILES = ("numpy.load", "numpy.save", "numpy.fromfile", "numpy.genfromtxt")
 _AUTOGRAD = ("paddle.grad", "paddle.autograd.backward", "paddle.autograd.grad")
+_FRAME_READERS = ("builtins.eval", "builtins.exec", "builtins.locals")
 _FORMATTERS = ("builtins.str", "builtins.repr", "builtins.format")
 _ARRAY_WRITERS = ("fill", "itemset", "partition", "put", "resize", "sort")
 _SHAPE_READERS = ("numpy.shape", "numpy.ndim", "numpy.size", "numpy.isscalar")
@@ -148,6 +149,7 @@ def _call(node: gast.Call, callee: Atom, arguments: Arguments, result: Type) -> 
         is_tensor_method = isinstance(callee, Member) and callee.owner == A_TENSOR
         return next(_mixture(node, [TENSOR, *_spread(arguments.all())]), None) if is_tensor_method else None
     what = {
+        "AJ102": "can read any variable",
         "AJ201": "runs on the host",
         "AJ203": "runs as Python on every call",
         "AJ204": "draws on the host, afresh on every call",
@@ -160,7 +162,8 @@ def _call(node: gast.Call, callee: Atom, arguments: Arguments, result: Type) -> 
 
 def _function_code(path: str, arguments: Arguments, result: Type) -> str:
     operands = _spread(arguments.all())
-    has_data = TENSOR in operands or any(map(_is_array, operands))
+    takes_tensors = path.removeprefix("numpy.") not in numpy_rules.ELEMENTWISE
+    has_data = (takes_tensors and TENSOR in operands) or any(map(_is_array, operands))
     if path.startswith(("numpy.random.", "random.")):
         return "AJ204" if is_draw(Named(path)) else "AJ203"
     if path.startswith((*_OUTPUT_AND_CLOCKS, *_NUMPY_FILES)):
@@ -169,10 +172,12 @@ def _function_code(path: str, arguments: Arguments, result: Type) -> str:
         return "AJ201" if has_data or not path.startswith("scipy.special.") else ""
     if path.startswith("numpy.") and path not in _SHAPE_READERS:
         if path in TABLE:
-            return "AJ208" if TABLE[path].writes and "out" in arguments.keywords else ""
+            return "AJ208" if numpy_rules.writes_out(path.removeprefix("numpy."), arguments) and has_data else ""
         if numpy_rules.delegates(path.removeprefix("numpy.")) and not _is_array(arguments.get(0) or NONE):
             return "AJ201" if _is_array(result) else ""
         return "AJ201" if has_data or _is_array(result) or numpy_rules.makes_arrays(path.removeprefix("numpy.")) else ""
+    if path in _FRAME_READERS:
+        return "AJ102"
     if path in _FORMATTERS and arguments.get(0) == TENSOR:
         return "AJ205"
     return "AJ206" if path in _AUTOGRAD else ""

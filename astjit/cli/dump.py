@@ -135,7 +135,11 @@ def _rewrite(definition: Definition, facts: Facts | None, found: list[HostWork],
     eager = {work.node.lineno: work for work in reversed(found) if work.certain}
     classes = [scope.name for scope in definition.enclosing if isinstance(scope, gast.ClassDef)]
     # The passes take a bare function: the rest is evaluated by the enclosing scope.
-    bare = [(node, "decorator_list", []), (node, "returns", None), (signature, "defaults", [])]
+    bare: list[tuple[gast.AST, str, object]] = [
+        (node, "decorator_list", []),
+        (node, "returns", None),
+        (signature, "defaults", []),
+    ]
     bare += [(signature, "kw_defaults", [None] * len(signature.kwonlyargs))]
     bare += [(parameter, "annotation", None) for parameter in parameters(node)]
     written = [(owner, field, getattr(owner, field)) for owner, field, _ in bare]

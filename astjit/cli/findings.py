@@ -1,5 +1,6 @@
 """What `astjit check` finds: the host work in converted functions and their helpers, and how serious it is there."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -23,7 +24,7 @@ class Checker:
     def __init__(self) -> None:
         self.project = Project(presumes=True)
         self._visited: set[tuple[Facts, Converter]] = set()
-        self._obstacles: dict[gast.AST, Unconvertible | None] = {}
+        self._obstacle = functools.cache(_obstacle)
         self._found: dict[tuple[str, int, str], Diagnostic] = {}
 
     def check(self, path: str) -> None:
@@ -42,7 +43,7 @@ class Checker:
 
     def _follow(self, entry: Entry) -> None:
         how = entry.converter
-        if self._is_obstructed(entry.function, "warning" if how.to_static else "error") or entry.function.eager:
+        if not how.to_static and (entry.function.eager or self._is_obstructed(entry.function, "error", inline=False)):
             return
         pending = [infer_converted(entry.function, how)]
         while pending:
@@ -58,23 +59,15 @@ class Checker:
         severity = "error" if how.full_graph and not how.to_static else "warning"
         for callee, arguments in list(facts.applications.values()):
             for function in targets(callee):
-                if function.eager or self._is_obstructed(function, severity):
+                if function.eager or self._is_obstructed(function, severity, inline=True):
                     continue
                 if any(isinstance(atom, Made) for atom in callee):
                     yield infer_converted(function)
                 else:
                     yield self.project.infer(function, matched(function, arguments))
 
-    def _is_obstructed(self, function: Function, severity: str) -> bool:
-        node = function.node
-        if node not in self._obstacles:
-            self._obstacles[node] = None
-            try:
-                if not isinstance(node, gast.Lambda):
-                    check_convertible(node)
-            except Unconvertible as obstacle:
-                self._obstacles[node] = obstacle
-        if found := self._obstacles[node]:
+    def _is_obstructed(self, function: Function, severity: str, *, inline: bool) -> bool:
+        if found := self._obstacle(function.node, inline):
             line = self.project.sources[function.outer.path].lines[found.line - 1]
             column = len(line) - len(line.lstrip()) + 1
             location = Location(shown(function.outer.path), found.line, column, 0, function.qualified_name)
@@ -89,6 +82,15 @@ class Checker:
             self._found[key] = diagnostic
 
 
+def _obstacle(function: gast.AST, inline: bool) -> Unconvertible | None:
+    try:
+        if not isinstance(function, gast.Lambda):
+            check_convertible(function, inline)
+    except Unconvertible as obstacle:
+        return obstacle
+    return None
+
+
 def _judged(work: HostWork, facts: Facts, how: Converter, lines: list[str]) -> Diagnostic:
     location = locate(work.node, shown(facts.path), facts.qualified_name, lines)
     warning = Diagnostic(work.code, work.message, location, work.help)
@@ -96,6 +98,8 @@ def _judged(work: HostWork, facts: Facts, how: Converter, lines: list[str]) -> D
         return warning
     if not how.to_static:
         return replace(warning, message=f"{work.message}; `full_graph=True` forbids that", severity="error")
+    if "in_dynamic_mode" in facts.names.mentioned:  # inference followed the other arm
+        return warning
     if work.code == "AJ204":
         message = "`to_static(full_graph=True)` makes this draw once, and every later call reuses it"
         return Diagnostic("AJ402", message, location, severity="error")

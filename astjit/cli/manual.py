@@ -24,8 +24,8 @@ def page(rule: Rule) -> str:
 def all_pages() -> str:
     introduction = (
         "# Rules\n\n"
-        "`astjit check`, `astjit run`, `astjit.explain` and run-time fallbacks share these codes, and a code keeps its\n"
-        "meaning. `astjit rule CODE` prints one section, and `astjit rule --all` this page. The snippets follow\n\n"
+        "Static findings and run-time fallbacks share these codes, and a code keeps its meaning.\n"
+        "`astjit rule CODE` prints one section, and `astjit rule --all` this page. Each snippet follows\n\n"
         f"```python\n{PRELUDE.rstrip()}\n```"
     )
     return "\n\n".join([introduction, *map(page, RULES.values())])

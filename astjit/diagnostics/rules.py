@@ -33,6 +33,8 @@ def _step(*statements: str, decorator: str = "astjit.compile", before: str = "")
     return (f"{before}\n\n" if before else "") + f"@{decorator}\ndef step(x):\n{body}"
 
 
+_WEIGHTS = 'WEIGHTS = np.ones(3, "float32")'
+_TENSOR_WEIGHTS = 'WEIGHTS = paddle.to_tensor(np.ones(3, "float32"))'
 _TO_STATIC = "paddle.jit.to_static(full_graph=True)"
 
 _rule(
@@ -83,8 +85,8 @@ _rule(
     "Paddle converts an array operand by rules that differ from one operation to the next, and some operations crash "
     "on one. The statement runs eagerly, behind the operand check, so it gives what eager Paddle gives.",
     "convert the array with `paddle.to_tensor`, once if it is a constant",
-    _step("return x * WEIGHTS", before='WEIGHTS = np.ones(3, "float32")'),
-    _step("return x * WEIGHTS", before='WEIGHTS = paddle.to_tensor(np.ones(3, "float32"))'),
+    _step("return x * WEIGHTS", before=_WEIGHTS),
+    _step("return x * WEIGHTS", before=_TENSOR_WEIGHTS),
 )
 _rule(
     "AJ203",
@@ -155,8 +157,8 @@ _rule(
     "The operand is a NumPy array after some branches and something else after others. Whenever it is the array, "
     "the statement leaves the graph, and may give another dtype as well.",
     "give the name one type on every path, with `paddle.to_tensor` where it is an array",
-    _step('prior = np.ones(3, "float32") if x.shape[0] < 8 else x.abs()', "return x * prior"),
-    _step("prior = paddle.ones([3]) if x.shape[0] < 8 else x.abs()", "return x * prior"),
+    _step("prior = WEIGHTS if x.shape[0] < 8 else x.abs()", "return x * prior", before=_WEIGHTS),
+    _step("prior = WEIGHTS if x.shape[0] < 8 else x.abs()", "return x * prior", before=_TENSOR_WEIGHTS),
 )
 _rule(
     "AJ301",
@@ -192,8 +194,8 @@ _rule(
     "In Paddle's static mode, `tensor + array` hands the array to a C++ conversion that expects a number, and the "
     "process dies of a segmentation fault. The other arithmetic operators and the comparisons do the same.",
     "convert the array with `paddle.to_tensor`, or use `astjit.compile`",
-    _step('return x + np.ones(3, "float32")', decorator=_TO_STATIC),
-    _step('return x + paddle.to_tensor(np.ones(3, "float32"))', decorator=_TO_STATIC),
+    _step("return x + WEIGHTS", before=_WEIGHTS, decorator=_TO_STATIC),
+    _step("return x + paddle.to_tensor(WEIGHTS)", before=_WEIGHTS, decorator=_TO_STATIC),
 )
 _rule(
     "AJ402",

@@ -92,7 +92,7 @@ FORMS += ["arrays, 0", "arrays, None", "m, axis=0", "m, axis=0, keepdims=True", 
 
 
 def test_numpy_functions():
-    names = sorted(set(numpy_rules._RULES) - numpy_rules.ELEMENTWISE | {"add", "clip", "exp", "float32", "round"})
+    names = sorted(set(numpy_rules._RULES) - {*numpy_rules.ELEMENTWISE} | {"add", "clip", "exp", "float32", "round"})
     assert wrong_claims(f"np.{name}({form})" for name in names for form in FORMS) == []
 
 

@@ -62,7 +62,7 @@ class Facts(Scope):
             return UNKNOWN
         if not self.done or not isinstance(self.node, gast.Module | gast.ClassDef):
             return lasting(self.stored(self.names.sites[name]))
-        type_ = self.final.get(name, UNKNOWN)
+        type_ = self.final.get(name) or self.stored(self.names.sites[name]) or UNKNOWN
         is_constant = name.isupper() and isinstance(self.node, gast.Module) and isinstance(single(type_), Plain)
         return type_ if is_constant else lasting(type_)
 

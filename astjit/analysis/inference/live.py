@@ -188,7 +188,10 @@ def _tree(code: CodeType) -> gast.FunctionDef | None:
 
 
 def _lineage(class_: Any) -> list[tuple[str, str]]:
-    read = type.__getattribute__
+    def read(base: type, name: str) -> Any:
+        with contextlib.suppress(AttributeError):  # some extension types have no module
+            return vars(type)[name].__get__(base)
+
     return [(str(read(base, "__module__")), read(base, "__name__")) for base in read(class_, "__mro__")]
 
 

@@ -21,7 +21,7 @@ class Names:
     escaping: set[str] = field(default_factory=set)  # other code may get hold of the value
     mentioned: set[str] = field(default_factory=set)  # names and attributes, here or in an inner scope
     foreign_attributes: set[str] = field(default_factory=set)  # stored on something other than `self`
-    tested: set[str] = field(default_factory=set)  # by `isinstance`
+    doubtful: set[str] = field(default_factory=set)  # tested by `isinstance` or counted by `range`: maybe no tensor
     yields: bool = False
     defines_classes: bool = False
 
@@ -115,8 +115,11 @@ def _note_other(names: Names, node: gast.AST) -> None:
                 names.foreign_attributes.add(node.attr)
     elif isinstance(node, gast.Call):
         first = node.args[0] if node.args else None
-        if isinstance(first, gast.Name) and getattr(node.func, "id", None) == "isinstance":
-            names.tested.add(first.id)
+        called = getattr(node.func, "id", None) or getattr(node.func, "attr", None)
+        if isinstance(first, gast.Name) and called in ("isinstance", "is_tensor", "type"):
+            names.doubtful.add(first.id)
+        elif called == "range":
+            names.doubtful.update(name for argument in node.args for name in _terms(argument))
         elif buffer := registered_name(node):
             names.attribute_sites[buffer].append(node.args[1])
     elif isinstance(node, gast.alias):
@@ -130,6 +133,12 @@ def _note_other(names: Names, node: gast.AST) -> None:
         captured = node.rest if isinstance(node, gast.MatchMapping) else node.name
         if captured:
             names.sites[captured].append(node)
+
+
+def _terms(node: gast.AST) -> list[str]:
+    if isinstance(node, gast.BinOp):
+        return _terms(node.left) + _terms(node.right)
+    return [node.id] if isinstance(node, gast.Name) else []
 
 
 def registered_name(call: gast.Call) -> str:

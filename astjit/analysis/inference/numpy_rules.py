@@ -33,14 +33,24 @@ STREAM = Made("numpy.random.Generator")
 _NO_AXES = Array(0, exact=True)
 _VECTOR = only(Array(1, exact=True))
 
-ELEMENTWISE = frozenset(
-    """abs absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh around bitwise_and bitwise_or bitwise_xor
-    bool_ cbrt ceil clip copysign cos cosh deg2rad degrees divide equal exp exp2 expm1 fabs float16 float32 float64
-    floor floor_divide fmax fmin fmod gcd greater greater_equal hypot int16 int32 int64 int8 invert isfinite isinf isnan
-    lcm less less_equal log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum minimum
-    mod multiply negative not_equal power rad2deg radians reciprocal remainder rint round sign sin sinh sqrt square
-    subtract tan tanh true_divide trunc uint16 uint32 uint64 uint8""".split()  # noqa: SIM905
-)
+# How many operands each takes. One more argument is `out`.
+ELEMENTWISE = {
+    name: count
+    for count, names in enumerate(
+        (
+            """abs absolute arccos arccosh arcsin arcsinh arctan arctanh bool_ cbrt ceil cos cosh deg2rad degrees exp
+            exp2 expm1 fabs float16 float32 float64 floor int16 int32 int64 int8 invert isfinite isinf isnan log log10
+            log1p log2 logical_not negative rad2deg radians reciprocal rint sign sin sinh sqrt square tan tanh trunc
+            uint16 uint32 uint64 uint8""",
+            """add arctan2 around bitwise_and bitwise_or bitwise_xor copysign divide equal floor_divide fmax fmin fmod
+            gcd greater greater_equal hypot lcm less less_equal logaddexp logical_and logical_or logical_xor maximum
+            minimum mod multiply not_equal power remainder round subtract true_divide""",
+            "clip",
+        ),
+        start=1,
+    )
+    for name in names.split()
+}
 _REDUCTIONS = "all amax amin any argmax argmin max mean median min nanmax nanmean nanmin nansum prod ptp std sum var"
 
 # Given anything but their own kind, these call its method of the same name: `np.sum(tensor)` is a tensor.
@@ -72,13 +82,17 @@ def result(name: str, arguments: Arguments) -> Type:
         return draw(name.removeprefix("random."), arguments)
     if delegates(name) and not _is_host_data(arguments.get(0, "a")):
         return UNKNOWN
-    if name not in _RULES or "out" in arguments.keywords:
+    if name not in _RULES or writes_out(name, arguments):
         return UNKNOWN
     return _RULES[name](arguments)
 
 
 def is_known(name: str) -> bool:
     return name in _RULES or name in ("random", "random.rand", "random.randn") or name.partition("random.")[2] in _DRAWS
+
+
+def writes_out(name: str, arguments: Arguments) -> bool:
+    return "out" in arguments.keywords or (name in ELEMENTWISE and len(arguments.positional) > ELEMENTWISE[name])
 
 
 def delegates(name: str) -> bool:

@@ -31,12 +31,12 @@ def presumed(node: gast.AST, types: Mapping[gast.AST, Type]) -> Type:
 
 
 def presume_tensors(function: Function, names: Names, types: dict[str, Type]) -> dict[str, Type]:
-    """Unannotated parameters are tensors, unless a default value or an `isinstance` test says otherwise."""
+    """Unannotated parameters are tensors, unless a default value or the way they are used says otherwise."""
     signature, defaults = function.node.args, dict(function.defaults)
     result = dict(types)
     for parameter in (*signature.posonlyargs, *signature.args, *signature.kwonlyargs):
         name = parameter.id
         is_open = types[name] == UNKNOWN and parameter.annotation is None and name not in ("self", "cls")
-        if is_open and name not in names.tested and defaults.get(name, NONE) == NONE:
+        if is_open and name not in names.doubtful and defaults.get(name, NONE) == NONE:
             result[name] = TENSOR | NONE if name in defaults else TENSOR
     return result

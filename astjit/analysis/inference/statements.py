@@ -20,6 +20,7 @@ from astjit.analysis.inference.lattice import (
     Arguments,
     Array,
     Atom,
+    Member,
     Named,
     Type,
     container,
@@ -63,7 +64,7 @@ class Interpreter(Expressions):
         facts.final = self.bindings.joined(self._exits)
         if facts.names.yields or isinstance(node, gast.AsyncFunctionDef):
             facts.returns = container("generator", shared(self.yielded)) if facts.names.yields else UNKNOWN
-        elif AN_UNKNOWN in facts.returns and (declared := self.declared(getattr(node, "returns", None))) != UNKNOWN:
+        elif _is_vague(facts.returns) and (declared := self.declared(getattr(node, "returns", None))) != UNKNOWN:
             facts.returns = declared
         facts.done = True
         return facts
@@ -311,6 +312,10 @@ def _imported(name: str, module: Atom) -> Type:
     if isinstance(module, Named):
         return library_rules.attribute(module, name)
     return only(Deferred(module, name))
+
+
+def _is_vague(type_: Type) -> bool:
+    return any(atom == AN_UNKNOWN or isinstance(atom, Member | Named) for atom in type_)
 
 
 def _widened(before: Type, after: Type) -> Type:

@@ -1,0 +1,7 @@
+- id: astjit-check
+  name: astjit check
+  description: Report code that will not convert, and hazards under paddle.jit.to_static.
+  entry: astjit check
+  language: python
+  types: [python]
+  require_serial: true

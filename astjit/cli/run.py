@@ -1,0 +1,136 @@
+"""`astjit run`: a script in a child process, then a report of what was compiled and of how it ended."""
+
+import contextlib
+import json
+import linecache
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from astjit.cli import child
+from astjit.cli.crash import users_place
+from astjit.cli.terminal import UsageError, counted, shown, wants_colour
+from astjit.diagnostics import render
+from astjit.diagnostics.diagnostic import Diagnostic, Location
+
+_SECONDS_TO_DESCRIBE_A_CRASH = 10
+_FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+) in (?P<function>.*)')
+
+Record = dict[str, Any]
+
+
+def run(script: str, arguments: list[str], verify: bool, max_breaks: int | None) -> int:
+    if not os.path.isfile(script) or not os.access(script, os.R_OK):
+        raise UsageError(f"{script}: there is no such readable file")
+    with tempfile.TemporaryDirectory(prefix="astjit-run-") as folder:
+        events_file, stack_file = Path(folder, child.EVENTS), Path(folder, child.STACK)
+        events_file.touch()
+        stack_file.touch()
+        command = [sys.executable, "-m", child.__name__, folder, script, *arguments]
+        status = _wait(
+            subprocess.Popen(command, env=os.environ | ({"ASTJIT_VERIFY": "1"} if verify else {})), stack_file
+        )
+        records = [
+            json.loads(line) for line in events_file.read_text().splitlines(keepends=True) if line.endswith("\n")
+        ]
+        stack = stack_file.read_text(errors="replace")
+
+    eager = _diagnostics(records)
+    statements = len({(diagnostic.location.path, diagnostic.location.line) for diagnostic in eager})
+    paragraphs = [_rendered(diagnostic) for diagnostic in eager]
+    paragraphs.append("\n".join(_summary(records, statements, verify and not status)))
+    if status < 0:
+        paragraphs.append("\n".join(_death(signal.Signals(-status), records, stack)))
+    elif max_breaks is not None and statements > max_breaks:
+        paragraphs.append(
+            f"astjit: {counted(statements, 'statement')} left the graph; --max-breaks allows {max_breaks}"
+        )
+        status = status or 1
+    print("\n" + "\n\n".join(paragraphs), file=sys.stderr)
+    return 128 - status if status < 0 else status
+
+
+def _wait(process: subprocess.Popen[bytes], stack_file: Path) -> int:
+    """The terminal sends Ctrl-C to the script itself. A script that hangs while it dies is killed."""
+    handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: process.terminate()}
+    previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
+    deadline = None
+    try:
+        while True:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return process.wait(1)
+            if stack_file.stat().st_size:
+                deadline = deadline or time.monotonic() + _SECONDS_TO_DESCRIBE_A_CRASH
+                if time.monotonic() > deadline:
+                    process.kill()
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def _location(fields: Record) -> Location:
+    location = Location(**fields)
+    return replace(location, path=shown(location.path)) if os.path.isabs(location.path) else location
+
+
+def _diagnostics(records: list[Record]) -> list[Diagnostic]:
+    found: dict[tuple[str, int, str], Diagnostic] = {}
+    for fields in filter(None, (record.get("diagnostic") for record in records)):
+        location = _location(fields["location"])
+        found.setdefault((location.path, location.line, fields["code"]), Diagnostic(**fields | {"location": location}))
+    return [found[key] for key in sorted(found)]
+
+
+def _rendered(diagnostic: Diagnostic) -> str:
+    return render.text(diagnostic, colour=wants_colour(sys.stderr))
+
+
+def _summary(records: list[Record], statements: int, verified: bool) -> Iterator[str]:
+    def places(topic: str) -> list[tuple[Location, str]]:
+        return [(_location(record["location"]), record["message"]) for record in records if record["topic"] == topic]
+
+    recorded = Counter(location for location, _ in places("variants"))
+    compiled = Counter(location for location, _ in places("graphs"))
+    reasons = dict(places("recompiles"))
+    yield (
+        f"astjit: {counted(len(recorded), 'region')} recorded, {len(compiled)} compiled; "
+        f"{counted(statements, 'statement')} ran as Python"
+        + ("; every call matched eager" if verified and recorded else "")
+    )
+    for location, count in recorded.items():
+        state = f"{compiled[location]} compiled" if compiled[location] else "never reused, so not compiled"
+        reason = f"; last recorded again because {reasons[location]}" if location in reasons else ""
+        yield render.printable(f"  {location} in {location.function}: {counted(count, 'variant')}, {state}{reason}")
+
+
+def _death(number: signal.Signals, records: list[Record], stack: str) -> Iterator[str]:
+    places = next((record["places"] for record in records[::-1] if record["topic"] == "crash"), None)
+    frames = [match.groupdict() for match in _FRAME.finditer(stack)]
+    if not places and frames:
+        frame = frames[users_place([frame["path"] for frame in frames])]
+        places = [frame | {"line": int(frame["line"])}]
+    cause = f"{number.name} ({signal.strsignal(number)})"
+    if stack and number == signal.SIGKILL:
+        cause = stack.splitlines()[0].removeprefix("Fatal Python error: ")
+    if not places:
+        yield f"astjit: the script was killed by {cause}"
+        return
+    for place, message in zip(places, (f"the script died of {cause} in native code", "the last Python line was this")):
+        line = linecache.getline(place["path"], place["line"]).rstrip().encode()
+        location = _location({name: place[name] for name in ("path", "line", "function")})
+        if "call" in place:
+            start, end = (len(line[:offset].decode(errors="replace")) + 1 for offset in (place["column"], place["end"]))
+            location = replace(location, column=start, end_column=end)
+        yield _rendered(Diagnostic("astjit:", message, location))
+        if "call" in place:
+            yield render.printable(f"call: {place['call']:.300}")
+            yield from (render.printable(f"  {text[:60]}: {summary}") for text, summary in place["arguments"])
