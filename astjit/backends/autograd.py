@@ -29,7 +29,8 @@ from astjit.graph.paddle_api import add_gradient_hook, inplace_version, lend_con
 Function = Callable[..., Any]
 
 _CPU = paddle.CPUPlace()
-_DUMMY = paddle.to_tensor(np.ones((), np.float32), place=_CPU)
+# Autograd casts a gradient to the dtype that its tensor had, so the dummies have that of the output.
+_DUMMIES = {name: paddle.to_tensor(np.ones((), name), place=_CPU) for name in ("float32", "float64")}
 
 
 @dataclass(eq=False)
@@ -37,6 +38,7 @@ class Differentiated:
     """Called like a native function. The positions are those of `astjit.graph.differentiate.Split`."""
 
     forward: Function
+    dtype: str  # of the differentiable output
     output_count: int
     output_position: int
     output_is_read: bool
@@ -96,14 +98,15 @@ class _Call:
         for number, position in enumerate(self.segment.reached_inputs):
             tap = view_shape(inputs[position], inputs[position].shape)
             add_gradient_hook(tap, partial(self.on_input, number))
-            lend_contents(_DUMMY, tap)
+            lend_contents(_DUMMIES[self.segment.dtype], tap)
             taps.append(tap)
         stacked = paddle_api.stack(taps, 0)
+        add_gradient_hook(stacked, self.on_stack)
         self.dummy = stacked.detach()
 
         saved = _Saved(inputs, values, output if self.segment.output_is_read else None)
         self.saved: Callable[[], _Saved | None] = weakref.ref(saved)
-        keeper = _Keeper(len(taps), np.float32)
+        keeper = _Keeper(len(taps), self.segment.dtype)
         keeper.fill(1)
         keeper.saved = saved
         joint = paddle_api.multiply(stacked, Tensor(keeper, _CPU, False, True))
@@ -125,10 +128,13 @@ class _Call:
                 paddle_api.bump_inplace_version(self.dummy)
         return self.dummy
 
-    def on_input(self, number: int, dummy: Tensor) -> Tensor | None:
+    def on_stack(self, dummy: Tensor) -> None:
+        """The dummy has been through the multiplication's backward, which leaves a history under `create_graph`."""
         if self.arrived:
             (seed, saved), self.arrived = self.arrived, None
             self.gradients = list(self.backward(seed, saved, create_graph=dummy.grad_fn is not None)[1:])
+
+    def on_input(self, number: int, dummy: Tensor) -> Tensor | None:
         gradient, self.gradients[number] = self.gradients[number], None
         return gradient
 

@@ -75,8 +75,8 @@ def _unpatched(
 
 
 def _conv_input_grad(shape: Shape, dtype: str, dy: Tensor, weight: Tensor, groups: int, **window: Any) -> Tensor:
-    filters = weight.reshape([groups, weight.shape[0] // groups, -1])
-    patches = paddle.matmul(filters, dy.reshape([shape[0], *filters.shape[:2], -1]), transpose_x=True)
+    filters = weight.reshape([1, groups, weight.shape[0] // groups, -1]).tile([shape[0], 1, 1, 1])
+    patches = paddle.matmul(filters, dy.reshape([*filters.shape[:3], -1]), transpose_x=True)
     return _unpatched(patches.flatten(1, 2), shape, weight.shape[2:], **window)
 
 

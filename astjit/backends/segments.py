@@ -21,7 +21,6 @@ from astjit.graph.outline import Segment
 from astjit.graph.rewrite import copy_graph, is_scalar_node, is_tensor, requires_grad
 from astjit.graph.simplify import simplify
 from astjit.ops.builder import DECOMPOSITIONS
-from astjit.ops.gradients import DIFFERENTIABLE
 from astjit.ops.primitives import DTYPES
 
 Function = Callable[..., Any]
@@ -75,7 +74,7 @@ def lower_segment(segment: Segment) -> tuple[Graph, set[Node | Loop]]:
     if len(outputs) > 1:
         return graph, {node for node in graph.nodes() if not set(outputs).isdisjoint(node.results)}
     lowered = _lower(differentiate.with_backward(graph, outputs[0]) if outputs else graph)
-    left = {node.target for node in lowered.nodes() if effects.is_call(node)}
+    left = {node.target for node in lowered.nodes() if isinstance(node.target, Node)}
     culprits: set[Node | Loop] = set(left.intersection(graph.nodes()))
     if left and not culprits:  # only the backward is left
         culprits = {node for node in graph.nodes() if any(map(requires_grad, node.results))}
@@ -95,8 +94,6 @@ def _lower(graph: Graph) -> Graph:
 def _is_supported(node: Node) -> bool:
     if node.op in differentiate.PLACEHOLDERS:
         return True
-    if requires_grad(node.result) and node.op not in DIFFERENTIABLE:
-        return False
     return library.supports(node) or native.supports(node)
 
 
@@ -123,6 +120,7 @@ def compile_segment(
     separate_outputs(halves.backward)
     return Differentiated(
         _compile_primitives(halves.forward, {}, counts),
+        output.tensor.dtype,
         len(outputs),
         outputs.index(output),
         halves.output_is_read,

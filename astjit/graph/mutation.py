@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Container, Hashable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import paddle
 
 from astjit.graph import effects
 from astjit.graph.ir import Block, Graph, Node, ScalarType, Value, map_values
+from astjit.graph.lower import pure_form
 from astjit.graph.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
 from astjit.graph.sizes import read_size
 from astjit.ops.builder import DECOMPOSITIONS, Tensor, decomposes, select
@@ -41,7 +41,7 @@ def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[No
                 node.args, node.kwargs = map_values(latest, (node.args, node.kwargs))
             if original in private:
                 forms = [_as_value(node)]
-                versions[same.get(node.writes[0], node.writes[0])] = forms[0].result
+                versions[same.get(node.writes[0], node.writes[0])] = forms[0].results[0]
             else:
                 forms = [] if original in unchanged else _without_statistics(node) or _without_draw(node)
             block.nodes += forms or [node]
@@ -98,42 +98,30 @@ def _private_writes(graph: Graph, same: dict[Value, Value], unchanged: Container
 
 
 def _has_pure_form(node: Node) -> bool:
-    if PURE + node.op not in DECOMPOSITIONS or len(node.writes) != 1 or node.results or effects.is_random(node):
-        return False
-    if not node.args or node.args[0] is not node.writes[0]:
-        return False
     if node.op == effects.SET_STOP_GRADIENT:
         return node.args[1] is True
+    if PURE + node.op not in DECOMPOSITIONS or len(node.writes) != 1 or node.results or effects.is_random(node):
+        return False
     return node.grad_enabled or not requires_grad(node.writes[0])  # an unrecorded write keeps the tensor's history
 
 
 def _as_value(node: Node) -> Node:
-    written = node.writes[0].tensor
-    tracked = node.grad_enabled and written.dtype.startswith("float") and any(map(requires_grad, node.operands))
-    result = Value(replace(written, requires_grad=tracked and node.op != effects.SET_STOP_GRADIENT))
-    return replace(node, op=PURE + node.op, result=result, writes=(), target=partial(_written_copy, node.target))
-
-
-def _written_copy(write: Callable[..., Any], x: paddle.Tensor, *args: Any, **kwargs: Any) -> paddle.Tensor:
-    copy = x.clone()
-    write(copy, *args, **kwargs)
-    return copy
+    if node.op == effects.SET_STOP_GRADIENT:
+        result = Value(replace(node.writes[0].tensor, requires_grad=False))
+        return replace(
+            node, op="Tensor.detach", args=node.writes, result=result, target=paddle.Tensor.detach, writes=()
+        )
+    pure = pure_form(node)
+    assert pure
+    return pure
 
 
 def _without_statistics(node: Node) -> list[Node]:
     if node.op != "F.batch_norm" or len(set(node.writes)) != 2 or any(map(requires_grad, node.writes)):
         return []
-    updated = [Value(statistic.type) for statistic in node.writes]
-    stores = [
-        replace(node, op=effects.STORE, args=(old, new), kwargs={}, result=None, target=_store, writes=(old,))
-        for old, new in zip(node.writes, updated)
-    ]
-    return [replace(node, op=PURE + node.op, result=(node.result, *updated), writes=(), target=_batch_norm), *stores]
-
-
-def _batch_norm(x: Any, running_mean: Any, running_var: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any, Any]:
-    mean, variance = running_mean.clone(), running_var.clone()
-    return paddle.nn.functional.batch_norm(x, mean, variance, *args, **kwargs), mean, variance
+    pure = _as_value(node)
+    store = replace(node, op=effects.STORE, kwargs={}, result=None, target=_store)
+    return [pure, *(replace(store, args=pair, writes=pair[:1]) for pair in zip(node.writes, pure.results[1:]))]
 
 
 def _store(destination: paddle.Tensor, source: paddle.Tensor) -> None:
@@ -165,11 +153,6 @@ def _without_draw(node: Node) -> list[Node]:
 
 def _dropout_mask(shape: list[int], dtype: Any, p: float) -> paddle.Tensor:
     return paddle.nn.functional.dropout(paddle.ones(shape, dtype), p)
-
-
-@decomposes(PURE + effects.SET_STOP_GRADIENT)
-def _stop_gradient(x: Tensor, flag: bool) -> Tensor:
-    return x
 
 
 def _masked(x: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:

@@ -74,7 +74,7 @@ def _like(op: str, like: Tensor, operands: Sequence[Tensor], attributes: dict[st
 
 RULES: dict[str, tuple[Rule, ...]] = {
     "neg": (lambda g, y, x: -g,),
-    "abs": (lambda g, y, x: select(x.eq(0), 0, g * (x / y)),),
+    "abs": (lambda g, y, x: g * select(x > 0, 1, select(x < 0, -1, x.detach())),),
     **dict.fromkeys(("floor", "ceil", "round", "trunc"), (None,)),
     "sqrt": (lambda g, y, x: g * 0.5 / y,),
     "exp": (lambda g, y, x: g * y,),
@@ -89,6 +89,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)),
+    "floordiv": (None, None),
     "mod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * (a / b).apply("floor")),
     "pow": (lambda g, y, a, b: g * b * elementwise("pow", a, b - 1), lambda g, y, a, b: g * y * a.apply("log")),
     "maximum": (lambda g, y, a, b: _share(g, a > b, a.eq(b)), lambda g, y, a, b: _share(g, b > a, a.eq(b))),
@@ -119,8 +120,6 @@ RULES: dict[str, tuple[Rule, ...]] = {
     ),
     "pool": (lambda g, y, x, **window: _like("pool_grad", x, [x, g], window),),
 }
-
-DIFFERENTIABLE = frozenset({*RULES, "slice", "concat"})
 
 
 class _Gradient:
@@ -215,7 +214,7 @@ def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequen
 def _propagate(g: Tensor, y: Tensor, wanted: dict[Tensor, _Gradient]) -> None:
     assert y.source
     op, operands, attributes = y.source
-    check(op in DIFFERENTIABLE or not wanted)
+    check(op in RULES or op in ("slice", "concat") or not wanted)
     start: Any = 0
     for position, x in enumerate(operands if wanted else ()):
         if op == "concat":
