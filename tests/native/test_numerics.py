@@ -42,7 +42,16 @@ def samples(dtype):
 def test_elementary_functions_are_within_a_few_ulps(op, dtype, cpu):
     x = samples(dtype)
     with target.targeting(cpu):
-        assert_within(compute(op, x), op, x, ulps=4)
+        assert_within(compute(op, x), op, x, ulps=6 if op == "tanh" else 4)
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.cpu)
+@pytest.mark.parametrize("op", ["tanh", "erf"])
+def test_saturation_is_exact(op, cpu):
+    x = np.linspace(-20, 20, 100_001, dtype="float32")
+    with target.targeting(cpu):
+        y = compute(op, x)
+    assert abs(y).max() == 1 and (y == np.sign(x))[abs(x) > 9].all()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

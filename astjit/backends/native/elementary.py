@@ -18,7 +18,7 @@ from astjit.backends.native.assembly import Operand, Register, Variable
 class _Format:
     fraction_bits: int
     bias: int
-    exp_terms: int
+    exp_series: tuple[float, ...]  # (exp(r) - 1 - r) / r**2, where abs(r) <= log(2) / 2
     log_terms: int
     sine_terms: int
     ln2: tuple[float, float]  # the first part is short enough for its product with an exponent to be exact
@@ -29,9 +29,16 @@ class _Format:
         return 1.5 * 2.0**self.fraction_bits
 
 
+# The float32 coefficients here are minimax fits for relative error; the rest are Taylor's.
+_SHORT_EXP = (0.49999994, 0.16666521, 0.04166839, 0.008368711, 0.001381461)
+_LONG_EXP = tuple(1 / math.factorial(k) for k in range(2, 14))
+_TANH_NUMERATOR = (1.0, 0.1338398, 0.003498996, 2.0661262e-05, 1.341982e-08)
+_TANH_DENOMINATOR = (1.0, 0.467173, 0.025890207, 0.00032910382, 7.804729e-07)
+_TANH_SATURATES = 9.0
+
 _FORMATS = {
-    "float32": _Format(23, 127, 7, 4, 5, (355 / 512, math.log(2) - 355 / 512)),
-    "float64": _Format(52, 1023, 13, 10, 9, (0.6931471803691238, 1.9082149292705877e-10)),
+    "float32": _Format(23, 127, _SHORT_EXP, 4, 5, (355 / 512, math.log(2) - 355 / 512)),
+    "float64": _Format(52, 1023, _LONG_EXP, 10, 9, (0.6931471803691238, 1.9082149292705877e-10)),
 }
 
 _HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)  # 33, 33 and 53 bits of it
@@ -59,19 +66,21 @@ def _at_least(x: Register, limit: float) -> Register:
     return (x < limit).select(limit, x)
 
 
-def _power_of_two(exponent: Register, form: _Format) -> Register:
-    """Only the low bits of `exponent` count."""
-    return (exponent + form.bias).apply("shl", form.fraction_bits).reinterpret()
+def _clamped(x: Register, limit: float) -> Register:
+    return _at_least(_at_most(x, limit), -limit)
 
 
 def _split_exponential(x: Register) -> tuple[Register, Register]:
-    """`n + rounder` and `q`, such that exp(x) is `2**n * (1 + q)`."""
+    """`r`, and an integer to add to a float's bits, such that adding it to those of exp(r) gives exp(x)."""
     form = _FORMATS[x.dtype]
     shifted = _multiply_add(x, 1 / math.log(2), form.rounder)
     n = shifted - form.rounder
     r = _multiply_add(n, -form.ln2[1], _multiply_add(n, -form.ln2[0], x))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, form.exp_terms + 1)])
-    return shifted, _multiply_add(r * r, series, r)
+    return r, shifted.reinterpret().apply("shl", form.fraction_bits)
+
+
+def _scaled(x: Register, exponent_bits: Register) -> Register:
+    return (x.reinterpret() + exponent_bits).reinterpret()
 
 
 def exp(x: Register) -> Register:
@@ -79,27 +88,32 @@ def exp(x: Register) -> Register:
     limit = (form.bias + form.fraction_bits + 3) * math.log(2)
     underflows = x < -limit
     # Products that underflow are slow on many CPUs, and masked attention scores would be full of them.
-    shifted, q = _split_exponential(underflows.select(0.0, _at_most(x, limit)))
-    n = shifted.reinterpret() - x.code.constant(form.rounder, x.dtype).reinterpret()
-    half = n.apply("ashr", 1)  # two steps reach both infinity and the subnormal numbers
-    first = _power_of_two(half, form)
-    return underflows.select(0.0, _multiply_add(q, first, first) * _power_of_two(n - half, form))
+    r, exponent_bits = _split_exponential(underflows.select(0.0, _at_most(x, limit)))
+    # Scaling in two steps reaches both infinity and the subnormal numbers.
+    large, small = (x.code.constant(2.0**power, x.dtype) for power in (64, -64))
+    is_negative = exponent_bits < 0
+    first = _scaled(is_negative.select(large, small), exponent_bits)
+    second = underflows.select(0.0, is_negative.select(small, large))
+    return _polynomial(r, (1.0, 1.0, *form.exp_series)) * first * second
 
 
 def _bounded_expm1(x: Register) -> Register:
-    shifted, q = _split_exponential(x)
-    scale = _power_of_two(shifted.reinterpret(), _FORMATS[x.dtype])
-    return _multiply_add(scale, q, scale - 1.0)
+    r, exponent_bits = _split_exponential(x)
+    scale = _scaled(x.code.constant(1.0, x.dtype), exponent_bits)
+    near = _multiply_add(r * r, _polynomial(r, _FORMATS[x.dtype].exp_series), r)
+    return _multiply_add(scale, near, scale - 1.0)
 
 
 def expm1(x: Register) -> Register:
-    near = _bounded_expm1(_at_least(_at_most(x, 40.0), -40.0)).intrinsic("copysign", x)
-    return (x > 40.0).select(exp(x), near)
+    return (x > 40.0).select(exp(x), _bounded_expm1(_clamped(x, 40.0)).intrinsic("copysign", x))
 
 
 def tanh(x: Register) -> Register:
-    magnitude = _at_most(abs(x), 20.0)
-    grown = _bounded_expm1(magnitude + magnitude)
+    if x.dtype == "float32":
+        x = _clamped(x, _TANH_SATURATES)
+        square = x * x
+        return _clamped(x * _polynomial(square, _TANH_NUMERATOR) / _polynomial(square, _TANH_DENOMINATOR), 1.0)
+    grown = _bounded_expm1(_at_most(abs(x), 20.0) * 2.0)
     return (grown / (grown + 2.0)).intrinsic("copysign", x)
 
 

@@ -244,7 +244,7 @@ class _Nest:
         return tuple(reversed(indices))
 
     def _indices(self, position: Affine, shape: Shape) -> tuple[Affine, ...] | None:
-        indices = []
+        indices: list[Affine] = []
         for axis in reversed(range(len(shape))):
             if product(shape[:axis]) == 1:
                 return (*[self._zero] * axis, position, *indices)
@@ -256,6 +256,7 @@ class _Nest:
 
     def _divided(self, position: Affine, size: Extent) -> tuple[Affine, Affine] | None:
         """`divmod(position, size)`, if the terms that `size` does not divide are sure to stay below it."""
+        whole: Extent
         if isinstance(position.offset, int) and isinstance(size, int) and size:
             whole, rest = divmod(position.offset, size)
         elif (exact := quotient(position.offset, size)) is not None:

@@ -1,13 +1,12 @@
 """Python's arithmetic on int, float and bool in 64 bits. Wherever that would differ from Python, the run exits."""
 
 import math
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from astjit.backends.native.arithmetic import cast, compute, divide, least
-from astjit.backends.native.assembly import Function, Register, Variable
+from astjit.backends.native.assembly import Register, Variable
 from astjit.graph.ir import ScalarType, Value
 from astjit.ops.primitives import COMPARISONS
 
@@ -88,17 +87,14 @@ def _integer(x: Register, rounding: str) -> Register:
 
 def _extreme(test: str, dtype: str, *operands: Register) -> Register:
     """The winner keeps its own class, so among mixed classes one of the recorded class has to win."""
-    code: Function = operands[0].code
-
-    def better(best: tuple[Register, ...], other: tuple[Register, ...]) -> tuple[Register, ...]:
-        wins = other[0].compare(test, best[0])
-        return tuple(wins.select(new, old) for new, old in zip(other, best))
-
-    has_floats = any(x.is_float for x in operands)
+    code, has_floats = operands[0].code, any(x.is_float for x in operands)
     keys = [_exact_float(x) if has_floats else cast(x, "int64") for x in operands]
-    key, is_other = reduce(better, [(key, code.constant(x.dtype != dtype, "bool")) for key, x in zip(keys, operands)])
-    code.exit_if(is_other)
-    return cast(key, dtype)
+    best, is_other_class = keys[0], code.constant(operands[0].dtype != dtype, "bool")
+    for key, x in zip(keys[1:], operands[1:]):
+        wins = key.compare(test, best)
+        best, is_other_class = wins.select(key, best), wins.select(x.dtype != dtype, is_other_class)
+    code.exit_if(is_other_class)
+    return cast(best, dtype)
 
 
 def _power(dtype: str, base: Register, exponent: Register) -> Register:
