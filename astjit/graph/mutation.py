@@ -38,10 +38,10 @@ def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[No
             if _changes_nothing(node) or (node.op == effects.ITSELF and same[node.result] in versions):
                 continue
             if versions:
-                node.args, node.kwargs = map_values(latest, (node.args, node.kwargs))
+                node.args, node.kwargs, node.writes = map_values(latest, (node.args, node.kwargs, node.writes))
             if original in private:
                 forms = [_as_value(node)]
-                versions[same.get(node.writes[0], node.writes[0])] = forms[0].results[0]
+                versions[same.get(original.writes[0], original.writes[0])] = forms[0].results[0]
             else:
                 forms = [] if original in unchanged else _without_statistics(node) or _without_draw(node)
             block.nodes += forms or [node]

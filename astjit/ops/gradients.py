@@ -118,6 +118,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
         lambda g, y, x, dy, **window: _like("conv_input_grad", x, [dy, g], window),
         lambda g, y, x, dy, **window: _like("conv", dy, [x, g], window),
     ),
+    "custom": (lambda g, y, *_, rules: rules[0](g), lambda g, y, *_, rules: rules[1](g)),  # see `with_gradient`
     "pool": (lambda g, y, x, **window: _like("pool_grad", x, [x, g], window),),
 }
 

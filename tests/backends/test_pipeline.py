@@ -110,6 +110,7 @@ def test_writes_to_a_private_tensor_become_values():
     earlier = g("operator.add", y, 1)
     g("operator.setitem", y, slice(1, None), g("operator.getitem", y, slice(-1)))
     g("Tensor.clip_", y, 0.5, 2.0)
+    g("Tensor.scale_", y, 3.0)
     g.finish(y, earlier)
     assert isinstance(check(g).run, types.BuiltinFunctionType)
 
