@@ -135,6 +135,13 @@ class Register:
     def __truediv__(self, other: Operand) -> Register:
         return self.apply("fdiv", other)
 
+    def __floordiv__(self, other: Operand) -> Register:
+        """Truncates, so it is Python's only where neither side is negative."""
+        return self.apply("sdiv", other)
+
+    def __rfloordiv__(self, other: int) -> Register:
+        return self.code.constant(other) // self
+
     def __and__(self, other: Operand) -> Register:
         return self.apply("and", other)
 
@@ -155,6 +162,12 @@ class Register:
 
     def __gt__(self, other: Operand) -> Register:
         return self.compare("gt", other)
+
+    def __le__(self, other: Operand) -> Register:
+        return self.compare("le", other)
+
+    def __ge__(self, other: Operand) -> Register:
+        return self.compare("ge", other)
 
     __radd__ = __add__
     __rmul__ = __mul__
