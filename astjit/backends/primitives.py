@@ -26,11 +26,14 @@ def give_targets(graph: Graph) -> None:
 
 
 def _run(op: str, declared: TensorType, shape: Shape, *operands: Any, **attributes: Any) -> Tensor:
-    if op in _BY_OPERANDS:
-        result = _BY_OPERANDS[op](*operands, **attributes)
-    else:
-        result = _BY_RESULT[op](shape, declared.dtype, *operands, **attributes)
+    result = evaluate(op, declared.dtype, shape, *operands, **attributes)
     return result if declared.requires_grad else result.detach()
+
+
+def evaluate(op: str, dtype: str, shape: Shape, *operands: Any, **attributes: Any) -> Tensor:
+    if op in _BY_OPERANDS:
+        return _BY_OPERANDS[op](*operands, **attributes)
+    return _BY_RESULT[op](shape, dtype, *operands, **attributes)
 
 
 def _reduction(on_numbers: Callable[..., Tensor], on_bool: Callable[..., Tensor]) -> Callable[..., Tensor]:
