@@ -79,12 +79,12 @@ def test_code_is_emitted_for_cpus_that_cannot_run_here(cpu):
     objects = []
 
     def emit(code):
-        objects.append(jit.emit_object(code.text, code.cpu))
+        objects.append(jit.emit_object(code.module, code.cpu))
         return mock.Mock(address=lambda name: 1)
 
     graph, results = every_routine()
     foreign = Foreign(cpu.triple, cpu.cpu, cpu.features)
-    with target.targeting(foreign), mock.patch.object(Code, "load", emit), mock.patch.object(jit, "define_symbol"):
+    with target.targeting(foreign), mock.patch.object(Code, "compile", emit), mock.patch.object(jit, "define_symbol"):
         graph.select(*results)
     assert len(objects) > 10
 

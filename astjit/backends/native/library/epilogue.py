@@ -9,12 +9,13 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from astjit.backends.native import jit, target
-from astjit.backends.native.library.code import Code, Term
+from astjit.backends.native import arithmetic, jit, target
+from astjit.backends.native.assembly import Register
+from astjit.backends.native.library.code import Code, Pointer
 from astjit.ops.primitives import COMPARISONS
 
-_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt"}
-OPERATIONS = frozenset({"add", "sub", "mul", "div", "neg", "maximum", "minimum", "select", *_INTRINSICS, *COMPARISONS})
+_COSTLY = frozenset({"exp", "tanh", "erf", "log", "log1p"})
+OPERATIONS = _COSTLY | COMPARISONS | {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "maximum", "minimum", "select"}
 _LAYOUT_LENGTH = 5  # the offset of a view, and its strides but for the last
 
 
@@ -54,7 +55,7 @@ class Epilogue:
 class Patch(NamedTuple):
     """A finished part of the result: where it is in scratch memory, and where it belongs."""
 
-    values: Term
+    values: Pointer
     row_pitch: Any
     outer: Any
     inner: Any
@@ -71,40 +72,47 @@ class Patch(NamedTuple):
 class Finisher(NamedTuple):
     """A routine's handle on its epilogue: the code, and the buffers and sizes that follow the routine's own."""
 
-    function: Term
-    buffers: Term
-    layouts: Term
+    code: Code
+    function: Register
+    buffers: Pointer
+    layouts: Pointer
 
     def __call__(self, patch: Patch) -> None:
-        self.function.code.call("i32", self.function, self.buffers, self.layouts, *patch)
+        self.code.invoke(self.function, self.buffers, self.layouts, *patch)
 
 
 @lru_cache(maxsize=256)
 def load(cpu: target.Target, dtype: str, epilogue: Epilogue) -> jit.MachineCode:
     code = Code(dtype)
-    integers = ["i64"] * (len(Patch._fields) - 1)
-    with code.function("finish", "ptr", "ptr", "ptr", *integers) as (buffers, layouts, *fields):
-        patch = Patch(*fields)
+    integers = ["int64"] * (len(Patch._fields) - 1)
+    with code.function("finish", "ptr", "ptr", "ptr", *integers) as (buffers, layouts, values, *fields):
+        patch = Patch(Pointer(values, dtype), *fields)
         views = [
-            _View.at(patch, buffers.to("ptr")[position], layouts.to("i64") + position * _LAYOUT_LENGTH)
+            _View.at(
+                patch,
+                Pointer(buffers, "ptr").follow(position, dtype),
+                Pointer(layouts, "int64") + position * _LAYOUT_LENGTH,
+            )
             for position in range(epilogue.operand_count + 1)
         ]
         # Masked stores are slow, so a line is covered by overlapping vectors of the greatest width that fits in it.
-        for lanes in [*(width for width in (16, 8, 4) if width <= code.lanes), 1]:
+        # Two at a time hide the latency of a long polynomial.
+        widest = code.lanes * (2 if any(step.op in _COSTLY for step in epilogue.steps) else 1)
+        for lanes in [*(width for width in (32, 16, 8, 4) if width <= widest), 1]:
             fits = patch.columns >= lanes
             with code.when(fits):
                 _emit_loops(code, epilogue, patch, views, lanes)
             code.return_if(fits)
-    return code.load()
+    return code.compile()
 
 
 class _View(NamedTuple):
-    corner: Term
-    row_stride: Term
-    line_stride: Term
+    corner: Pointer
+    row_stride: Register
+    line_stride: Register
 
     @classmethod
-    def at(cls, patch: Patch, buffer: Term, layout: Term) -> "_View":
+    def at(cls, patch: Patch, buffer: Pointer, layout: Pointer) -> "_View":
         offset, outer, inner, row, line = (layout[index] for index in range(_LAYOUT_LENGTH))
         offset += patch.outer * outer + patch.inner * inner + patch.row * row + patch.line * line
         return cls(buffer + offset, row, line * patch.line_step)
@@ -112,9 +120,9 @@ class _View(NamedTuple):
 
 def _emit_loops(code: Code, epilogue: Epilogue, patch: Patch, views: list[_View], lanes: int) -> None:
     levels = epilogue.levels()
-    values: dict[int, Term] = {}
+    values: dict[int, Register] = {}
 
-    def evaluate(level: Level, addresses: list[Term]) -> None:
+    def evaluate(level: Level, addresses: list[Pointer]) -> None:
         for index, (op, arguments) in enumerate(epilogue.steps):
             if levels[index] != level or op == "product":
                 continue
@@ -122,9 +130,9 @@ def _emit_loops(code: Code, epilogue: Epilogue, patch: Patch, views: list[_View]
                 values[index] = code.filled(float.fromhex(arguments[0]), lanes)
             elif op == "operand":
                 address = addresses[arguments[0]]
-                values[index] = address.load(lanes) if level == Level.COLUMN else address.load().splat(lanes)
+                values[index] = address.load(lanes) if level == Level.COLUMN else address.load().spread(lanes)
             else:
-                values[index] = _apply(code, op, [values[argument] for argument in arguments])
+                values[index] = arithmetic.compute(op, code.dtype, *(values[argument] for argument in arguments))
 
     last_column = patch.columns - lanes
     for row in code.range(0, patch.rows):
@@ -140,18 +148,3 @@ def _emit_loops(code: Code, epilogue: Epilogue, patch: Patch, views: list[_View]
                 values[0] = (products + column).load(lanes)
                 evaluate(Level.COLUMN, [start + column for start in lines])
                 (lines[-1] + column).store(values[len(levels) - 1])
-
-
-def _apply(code: Code, op: str, operands: list[Term]) -> Term:
-    first = operands[0]
-    if op in COMPARISONS:
-        return first.compare(op, operands[1])
-    if op in _INTRINSICS:
-        return code.intrinsic(_INTRINSICS[op], first)
-    if op == "select":
-        return code.select(*operands)
-    if op == "neg":
-        return code.emit(first.type, f"fneg {first}")
-    if op in ("maximum", "minimum"):
-        return code.intrinsic(op, *operands)
-    return first.operate(op, operands[1])

@@ -6,8 +6,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from astjit.backends.native import jit, target
+from astjit.backends.native.assembly import Index, Register
 from astjit.backends.native.library import tiles
-from astjit.backends.native.library.code import Code, Term, ceil_div, round_up
+from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.epilogue import Finisher, Patch
 from astjit.backends.native.library.tiles import STRIP_ROWS, Strip
 
@@ -16,11 +17,11 @@ Order = Literal["rows", "columns", "panels"]
 
 _BLOCK_BYTES = 96 << 10  # of B, which stays in the second-level cache while every strip passes over it
 _DEPTH = 192
-_NEAR_BYTES = 16 << 10
-_CACHED_BYTES = 256 << 10
-_MOST_AHEAD = 4
 _ROWS = 1024
 _COLUMNS = 512
+_NEAR_BYTES = 16 << 10  # rows that lie within so much do not collide in the first-level cache
+_CACHED_BYTES = 256 << 10  # a smaller B is not worth fetching ahead
+_MOST_FETCHED = 4
 
 
 class Product(NamedTuple):
@@ -59,94 +60,124 @@ def load(cpu: target.Target, dtype: str, order: Order) -> jit.MachineCode:
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
         product = Product(*(sizes[index] for index in range(len(Product._fields))))
-        b = context[1] if order == "panels" else buffers[1]
-        finish = Finisher(context[0], buffers + (1 if order == "panels" else 2), sizes + len(product))
-        _emit(code, order, product, buffers[0], b, finish)
-    return code.load()
-
-
-def _emit(code: Code, order: Order, product: Product, a: Term, b: Term, finish: Finisher) -> None:
-    panel = tiles.panel_width(code)
-    batch = product.outer * product.inner
-    code.return_if((batch * product.rows * product.columns).compare("eq", 0))
-    workers = code.thread_count(batch * code.max(product.rows, 8) * product.depth * product.columns)
-
-    block_depth = code.even_part(product.depth, _DEPTH)
-    most_columns = code.min(_BLOCK_BYTES // code.itemsize // block_depth, _COLUMNS)
-    # Threads share out the batch if it is large, then the longer side.
-    sharers = code.select(batch < workers * 4, workers, 1)
-    by_rows = (product.rows > product.columns) & (product.columns <= most_columns * 4)
-    row_sharers, column_sharers = code.select(by_rows, sharers, 1), code.select(by_rows, 1, sharers)
-    block_rows = code.even_part(ceil_div(product.rows, row_sharers), _ROWS)
-    block_columns = code.even_part(ceil_div(product.columns, column_sharers), most_columns, panel)
-    pitch = block_columns + code.lanes
-    is_deep = product.depth > block_depth
-
-    grid = [product.outer, product.inner, ceil_div(product.columns, block_columns), ceil_div(product.rows, block_rows)]
-    scratch = round_up(block_depth, 8) * block_columns, code.select(is_deep, block_rows, STRIP_ROWS) * pitch
-    for (outer, inner, column_block, row_block), (panels, sums) in code.tasks(grid, workers, *scratch):
-        first_row, column = row_block * block_rows, column_block * block_columns
-        last_row = code.min(first_row + block_rows, product.rows)
-        columns = code.min(block_columns, product.columns - column)
-        a_matrix = a + (product.a_offset + outer * product.a_outer + inner * product.a_inner)
-        b_matrix = b + (product.b_offset + outer * product.b_outer + inner * product.b_inner)
-        for k in code.range(0, code.max(product.depth, 1), block_depth):
-            depth = code.min(block_depth, product.depth - k)
-            is_last = k + depth >= product.depth
-            block = _block_of_b(code, order, product, b_matrix, k, column)
-            following = code.select(is_last, 0, k + depth), column + code.select(is_last, columns, 0)
-            ahead = _block_of_b(code, order, product, b_matrix, *following)
-            ahead_rows = ceil_div(depth, last_row - first_row)
-            is_large = product.depth * product.columns * code.itemsize > _CACHED_BYTES
-            ahead_rows = code.select(is_large & (ahead_rows <= _MOST_AHEAD), ahead_rows, 0)
-            if order == "columns":
-                distance = tiles.pack_columns(code, panels, block.start, product.b_column, depth, columns)
-                block = _Block(panels, panel, distance)
-                ahead_rows = code.term(0)
-            # A copy pays only if enough strips read it, and the rows are far enough apart to collide in the cache.
-            copies = (last_row - first_row > 2 * STRIP_ROWS) & (depth * block.step * code.itemsize > _NEAR_BYTES)
-            for row, rows in tiles.strips(code, first_row, last_row):
-                c = sums + code.select(is_deep, (row - first_row) * pitch, 0)
-                a_strip = a_matrix + (row * product.a_row + k * product.a_step)
-                strip = Strip(
-                    rows, columns, depth, a_strip, product.a_row, block.start, block.panel, c, pitch
-                )._replace(
-                    accumulate=code.min(k, 1),
-                    a_step=product.a_step,
-                    b_step=block.step,
-                    ahead=ahead.start + (row - first_row) * ahead_rows * ahead.step,
-                    ahead_count=rows * ahead_rows,
-                    ahead_step=ahead.step,
-                    ahead_panel=ahead.panel,
-                )
-                if order == "rows":
-                    _multiply_through_copy(code, strip, panels, copies, row > first_row)
-                else:
-                    tiles.multiply(code, strip)
-                with code.when(is_last):
-                    finish(Patch(c, pitch, outer, inner, row, rows, column, columns))
+        b = (context if order == "panels" else buffers).follow(1, dtype)
+        finish = Finisher(code, context[0], buffers + (1 if order == "panels" else 2), sizes + len(product))
+        _Blocked(code, order, product, finish).emit(buffers.follow(0, dtype), b)
+    return code.compile()
 
 
 class _Block(NamedTuple):
-    start: Term
+    """A part of B: its corner, and the distances between its rows and between its panels."""
+
+    corner: Pointer
     step: Any
     panel: Any
 
 
-def _block_of_b(code: Code, order: Order, product: Product, b: Term, k: Term, column: Term) -> _Block:
-    panel = tiles.panel_width(code)
-    if order == "panels":
-        return _Block(b + (column * product.depth + k * panel), panel, product.depth * panel)
-    return _Block(b + (k * product.b_step + column * product.b_column), product.b_step, panel)
+class _Blocked:
+    """A task is a block of the result. It takes B in blocks along the depth, and passes its strips over each."""
 
+    def __init__(self, code: Code, order: Order, product: Product, finish: Finisher) -> None:
+        self.code = code
+        self.order = order
+        self.product = product
+        self.finish = finish
+        self.panel = tiles.panel_width(code)
+        batch = product.outer * product.inner
+        code.return_if((batch * product.rows * product.columns).compare("eq", 0))
+        self.workers = code.thread_count(batch * code.max(product.rows, 8) * product.depth * product.columns)
 
-def _multiply_through_copy(code: Code, strip: Strip, panels: Term, copies: Term, is_later: Term) -> None:
-    """The first strip copies B as it reads it, which hides the copy behind its arithmetic."""
-    panel = tiles.panel_width(code)
-    is_copying = copies & ~is_later
-    with code.when(is_copying):
-        tiles.multiply(code, strip._replace(copy=panels))
-    with code.when(~is_copying):
-        copied = {"b": panels, "b_step": panel, "b_panel": strip.depth * panel}
-        chosen = {field: code.select(copies, value, getattr(strip, field)) for field, value in copied.items()}
-        tiles.multiply(code, strip._replace(**chosen))
+        self.depth = code.even_part(product.depth, _DEPTH)
+        most_columns = code.min(_BLOCK_BYTES // code.itemsize // self.depth, _COLUMNS)
+        # Threads share out the batch if it is large, and else the longer side.
+        sharers = (batch < self.workers * 4).select(self.workers, 1)
+        by_rows = (product.rows > product.columns) & (product.columns <= most_columns * 4)
+        self.rows = code.even_part(ceil_div(product.rows, by_rows.select(sharers, 1)), _ROWS)
+        self.columns = code.even_part(ceil_div(product.columns, by_rows.select(1, sharers)), most_columns, self.panel)
+
+    def emit(self, a: Pointer, b: Pointer) -> None:
+        code, product = self.code, self.product
+        pitch = self.columns + code.lanes
+        is_deep = product.depth > self.depth
+        grid = product.outer, product.inner, ceil_div(product.columns, self.columns), ceil_div(product.rows, self.rows)
+        scratch = round_up(self.depth, 8) * self.columns, is_deep.select(self.rows, STRIP_ROWS) * pitch, self.depth * 8
+        for (outer, inner, across, down), (panels, sums, gathered) in code.tasks(grid, self.workers, *scratch):
+            first_row, column = down * self.rows, across * self.columns
+            rows, columns = (
+                code.min(self.rows, product.rows - first_row),
+                code.min(self.columns, product.columns - column),
+            )
+            a_rows = a + (
+                product.a_offset + outer * product.a_outer + inner * product.a_inner + first_row * product.a_row
+            )
+            b_matrix = b + (product.b_offset + outer * product.b_outer + inner * product.b_inner)
+            for k in code.range(0, code.max(product.depth, 1), self.depth):
+                depth = code.min(self.depth, product.depth - k)
+                is_last = k + depth >= product.depth
+                block = self._block(b_matrix, k, column)
+                if self.order == "columns":
+                    distance = tiles.pack_columns(code, panels, block.corner, product.b_column, depth, columns)
+                    block = _Block(panels, self.panel, distance)
+                following = self._block(b_matrix, is_last.select(0, k + depth), column + is_last.select(columns, 0))
+                share = self._rows_to_fetch(depth, rows)
+                for row, height in tiles.strips(code, 0, rows):
+                    a_strip = a_rows + (row * product.a_row + k * product.a_step)
+                    c = sums + is_deep.select(row * pitch, 0)
+                    strip = Strip(height, columns, depth, a_strip, product.a_row, block.corner, block.panel, c, pitch)
+                    strip = strip._replace(
+                        accumulate=code.min(k, 1),
+                        a_step=product.a_step,
+                        b_step=block.step,
+                        ahead=following.corner + row * share * following.step,
+                        ahead_count=height * share,
+                        ahead_step=following.step,
+                        ahead_panel=following.panel,
+                    )
+                    self._multiply(self._gathered(strip, gathered), panels, row, rows)
+                    with code.when(is_last):
+                        self.finish(Patch(c, pitch, outer, inner, first_row + row, height, column, columns))
+
+    def _block(self, b: Pointer, k: Register, column: Register) -> _Block:
+        product = self.product
+        if self.order == "panels":
+            return _Block(b + (column * product.depth + k * self.panel), self.panel, product.depth * self.panel)
+        return _Block(b + (k * product.b_step + column * product.b_column), product.b_step, self.panel)
+
+    def _rows_to_fetch(self, depth: Register, rows: Register) -> Index:
+        """How many rows of the following block each row of A fetches. Too many at once would only stall."""
+        if self.order == "columns":
+            return 0
+        share = ceil_div(depth, rows)
+        is_large = self.product.depth * self.product.columns * self.code.itemsize > _CACHED_BYTES
+        return (is_large & (share <= _MOST_FETCHED)).select(share, 0)
+
+    def _gathered(self, strip: Strip, gathered: Pointer) -> Strip:
+        """A transposed A has a cache line for each step, so a strip that every panel reads is copied together."""
+        code = self.code
+        gathers = strip.a_row.compare("eq", 1) & self._is_scattered(strip.depth, strip.a_step)
+        gathers &= strip.columns > 2 * self.panel
+        with code.when(gathers):
+            mask = code.within(0, strip.rows, 8)
+            for k in code.range(0, strip.depth):
+                (gathered + k * 8).store((strip.a + k * strip.a_step).load_where(mask))
+        return strip._replace(a=strip.a.unless(gathers, gathered), a_step=gathers.select(8, strip.a_step))
+
+    def _multiply(self, strip: Strip, panels: Pointer, row: Register, rows: Register) -> None:
+        """If enough strips follow, the first copies B as it reads it, which hides the copy behind its arithmetic."""
+        code = self.code
+        if self.order != "rows":
+            tiles.multiply(code, strip)
+            return
+        copies = (rows > 2 * STRIP_ROWS) & self._is_scattered(strip.depth, strip.b_step)
+        is_copying = copies & row.compare("eq", 0)
+        with code.when(is_copying):
+            tiles.multiply(code, strip._replace(copy=panels))
+        with code.when(~is_copying):
+            step, distance = (
+                copies.select(self.panel, strip.b_step),
+                copies.select(strip.depth * self.panel, self.panel),
+            )
+            tiles.multiply(code, strip._replace(b=strip.b.unless(copies, panels), b_step=step, b_panel=distance))
+
+    def _is_scattered(self, depth: Register, step: Register) -> Register:
+        return depth * step * self.code.itemsize > _NEAR_BYTES

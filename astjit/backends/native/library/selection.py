@@ -10,7 +10,6 @@ from astjit.backends.native import target
 from astjit.backends.native.abi import Routine
 from astjit.backends.native.library import canonical, epilogue
 from astjit.backends.native.library.calls import Call, Planner
-from astjit.backends.native.library.code import FLOATS
 from astjit.backends.native.library.editor import VIEWS, Editor
 from astjit.backends.native.library.fusion import Fusion, fuse
 from astjit.backends.native.library.views import Monomial, View
@@ -23,7 +22,11 @@ _ABSORBED = VIEWS | epilogue.OPERATIONS | {"full"}
 
 def supports(node: Node) -> bool:
     """Any float32 or float64 contraction whose window, padding and weight's shape are known when it is compiled."""
-    if node.op not in CONTRACTIONS or node.result.tensor.dtype not in FLOATS or any(values_in(node.kwargs)):
+    if (
+        node.op not in CONTRACTIONS
+        or node.result.tensor.dtype not in ("float32", "float64")
+        or any(values_in(node.kwargs))
+    ):
         return False
     return not node.op.startswith("conv") or canonical.weight_of(node).tensor.is_static
 

@@ -9,8 +9,9 @@ from functools import cache
 from typing import NamedTuple
 
 from astjit.backends.native import jit, target
+from astjit.backends.native.assembly import Register
 from astjit.backends.native.library import stencils, tiles
-from astjit.backends.native.library.code import Code, Term, ceil_div, round_up
+from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.epilogue import Finisher, Patch
 from astjit.backends.native.library.tiles import STRIP_ROWS, Strip
 from astjit.backends.native.library.windows import Across, Blocks, Limits, Slide
@@ -29,19 +30,19 @@ def load(cpu: target.Target, dtype: str, kind: str, across: Across, unrolled_tap
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
         _Sliding(code, kind, across, unrolled_taps, context, buffers, sizes).emit()
-    return code.load()
+    return code.compile()
 
 
 class _Task(NamedTuple):
-    image: Term
-    group: Term
-    line: Term
-    lines: Term
-    column: Term
-    table: Term
-    staged: list[Term]
-    sums: Term
-    merged: Term
+    image: Register
+    group: Register
+    line: Register
+    lines: Register
+    column: Register
+    table: Pointer
+    staged: list[Pointer]
+    sums: Pointer
+    merged: Pointer
 
 
 class _Sliding:
@@ -51,20 +52,22 @@ class _Sliding:
         kind: str,
         across: Across,
         unrolled_taps: int | None,
-        context: Term,
-        buffers: Term,
-        sizes: Term,
+        context: Pointer,
+        buffers: Pointer,
+        sizes: Pointer,
     ) -> None:
         self.code = code
         self.kind = kind
         self.across = across
         self.unrolled_taps = unrolled_taps
         self.slide = slide = Slide(*(sizes[index] for index in range(len(Slide._fields))))
-        self.sources = [buffers[index] for index in range(_SOURCES.get(kind, 1))]
-        self.weights = buffers[1] if kind in _WEIGHTED else None
-        self.finish = Finisher(context[0], buffers + (len(self.sources) + (kind in _WEIGHTED)), sizes + len(slide))
-        self.depth_channels = slide.channels if kind == DENSE else code.term(1)
-        self.phase_starts, self.taps = context[1].to("i64"), context[2]
+        self.sources = [buffers.follow(index, code.dtype) for index in range(_SOURCES.get(kind, 1))]
+        self.weights = buffers.follow(1, code.dtype) if kind in _WEIGHTED else None
+        self.finish = Finisher(
+            code, context[0], buffers + (len(self.sources) + (kind in _WEIGHTED)), sizes + len(slide)
+        )
+        self.depth_channels = slide.channels if kind == DENSE else code.constant(1)
+        self.phase_starts, self.taps = context.follow(1, "int64"), context.follow(2, "int64")
         room = _STAGE_BYTES // code.max(slide.channels, 1) if kind == DENSE else _STENCIL_BYTES
         self.blocks = Blocks(code, slide, across, Limits(room))
         self.pitch = round_up(self.blocks.lines * self.blocks.pitch, stencils.OVERRUN * code.lanes) + code.lanes
@@ -82,7 +85,7 @@ class _Sliding:
             line = line_block * blocks.lines
             lines = code.min(blocks.lines, blocks.height - line)
             task = _Task(
-                image, group, line, lines, column_block * blocks.columns, table.to("i64"), staged, sums, merged
+                image, group, line, lines, column_block * blocks.columns, table.to("int64"), staged, sums, merged
             )
             first_row = row_block * block_rows
             self._fill_table(task.table)
@@ -97,14 +100,14 @@ class _Sliding:
                         self._compute(task, row, rows, phase_y, phase_x)
                     self._finish(task, row, rows, phase_y)
 
-    def _strips(self, first: Term, last: Term) -> Iterator[tuple[Term, Term]]:
+    def _strips(self, first: Register, last: Register) -> Iterator[tuple[Register, Register]]:
         code = self.code
         if self.kind == DENSE:
             return tiles.strips(code, first, last)
         fitting = _STENCIL_BYTES // code.itemsize // self.blocks.channel
         return code.parts(first, last, code.max(1, code.min(fitting, STRIP_ROWS)))
 
-    def _fill_table(self, table: Term) -> None:
+    def _fill_table(self, table: Pointer) -> None:
         """For each result phase, channel and tap: an offset into a row of the weights and one into the stage."""
         code, blocks = self.code, self.blocks
         for phase in code.range(0, self.slide.result_phases_y * self.across.result_phases):
@@ -116,14 +119,14 @@ class _Sliding:
                     entry.store(channel * self.slide.weight_channel + index)
                     (entry + 1).store(channel * blocks.channel + offset)
 
-    def _stage(self, task: _Task, channel: Term, channels: Term) -> None:
+    def _stage(self, task: _Task, channel: Register, channels: Register) -> None:
         slide = self.slide
         start = (task.image * slide.groups * slide.channels + channel) * (slide.height * slide.width)
         fill = stencils.padding(self.code, self.kind)
         for staged, source in zip(task.staged, self.sources):
             self.blocks.stage(staged, source + start, channels, task.line, task.lines, task.column, fill)
 
-    def _compute(self, task: _Task, row: Term, rows: Term, phase_y: Term, phase_x: Term) -> None:
+    def _compute(self, task: _Task, row: Register, rows: Register, phase_y: Register, phase_x: Register) -> None:
         code, slide, blocks = self.code, self.slide, self.blocks
         phase = phase_y * self.across.result_phases + phase_x
         start, stop = (self.phase_starts[phase + side] * self.depth_channels for side in (0, 1))
@@ -148,7 +151,7 @@ class _Sliding:
             stencil = stencils.Stencil(code, planes, weights, table, self.unrolled_taps or stop - start)
             stencil.emit(self.kind, sums + index * self.pitch, length)
 
-    def _finish(self, task: _Task, row: Term, rows: Term, phase_y: Term) -> None:
+    def _finish(self, task: _Task, row: Register, rows: Register, phase_y: Register) -> None:
         code, slide, blocks = self.code, self.slide, self.blocks
         across, down = self.across.result_phases, slide.result_phases_y
         values = task.sums

@@ -5,35 +5,38 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from astjit.backends.native.library.code import Code, Term, vector
+from astjit.backends.native.assembly import Register
+from astjit.backends.native.library.code import Code, Pointer
 
 MOST_UNROLLED = 25
 OVERRUN = 4  # the vectors that a stencil may read and write at the end of a plane
 
 # Eager's maximum forgets a NaN at the next element, so no number can stand for padding. A NaN that no arithmetic
 # produces does.
-_PADDING_BITS = {"float32": ("i32", 0x7FD5A3C9), "float64": ("i64", 0x7FFA_B479_2D5A_3C96)}
+_PADDING_BITS = {"float32": 0x7FD5A3C9, "float64": 0x7FFAB4792D5A3C96}
 
 
 class Tap(NamedTuple):
-    number: Term  # in the window, as a vector of floats
-    offset: Term
+    number: Register  # in the window, as a vector of floats
+    offset: Register
     weight: Any
 
 
 class Stencil:
     """Emits one channel. `table` holds a pair for each tap: its index in the window, and its offset in a plane."""
 
-    def __init__(self, code: Code, planes: list[Term], weights: Term | None, table: Term, count: int | Term) -> None:
+    def __init__(
+        self, code: Code, planes: list[Pointer], weights: Pointer | None, table: Pointer, count: int | Register
+    ) -> None:
         self.code = code
         self._planes = planes
         self._weights = weights
         self._table = table
         self._count = count
         self._unrolled = [self._tap(position) for position in range(count)] if isinstance(count, int) else None
-        self._positions: list[Term] = []
+        self._positions: list[Register] = []
 
-    def emit(self, kind: str, result: Term, length: Term) -> None:
+    def emit(self, kind: str, result: Pointer, length: Register) -> None:
         code = self.code
         vectors = 1 if self._unrolled else OVERRUN
         for start in code.range(0, length, vectors * code.lanes):
@@ -41,7 +44,7 @@ class Stencil:
             for position, values in zip(self._positions, KINDS[kind](self)):
                 (result + position).store(values)
 
-    def fold(self, initial: float, combine: Callable[..., Term], *extras: list[Term]) -> list[Term]:
+    def fold(self, initial: float, combine: Callable[..., Register], *extras: list[Register]) -> list[Register]:
         """Over the taps in order: `combine(state, tap, *what it reads of each plane, *extras)`."""
         code = self.code
         states = [code.filled(initial) for _ in self._positions]
@@ -54,49 +57,45 @@ class Stencil:
     def _tap(self, position: Any) -> Tap:
         code = self.code
         index, offset = (self._table[position * 2 + side] for side in (0, 1))
-        weight = None if self._weights is None else self._weights[index].splat(code.lanes)
-        return Tap(index.convert("sitofp", code.element).splat(code.lanes), offset, weight)
+        weight = None if self._weights is None else self._weights[index].spread(code.lanes)
+        return Tap(index.convert("sitofp", code.dtype).spread(code.lanes), offset, weight)
 
 
-def padding(code: Code, kind: str) -> Term:
+def padding(code: Code, kind: str) -> Register:
     if kind not in ("max", "argmax"):
         return code.filled(0.0)
-    integer, bits = _PADDING_BITS[code.dtype]
-    return code.term(bits, vector(integer, code.lanes)).convert("bitcast", code.element)
+    return code.constant(_PADDING_BITS[code.dtype], f"int{8 * code.itemsize}", code.lanes).reinterpret()
 
 
-def _weighted(stencil: Stencil) -> list[Term]:
-    return stencil.fold(0.0, lambda total, tap, x: stencil.code.intrinsic("fmuladd", x, tap.weight, total))
+def _weighted(stencil: Stencil) -> list[Register]:
+    return stencil.fold(0.0, lambda total, tap, x: x.intrinsic("fmuladd", tap.weight, total))
 
 
-def _sum(stencil: Stencil) -> list[Term]:
+def _sum(stencil: Stencil) -> list[Register]:
     return stencil.fold(0.0, lambda total, tap, x: total + x)
 
 
-def _max(stencil: Stencil) -> list[Term]:
-    code = stencil.code
-    integer, bits = _PADDING_BITS[code.dtype]
-
-    def combine(best: Term, tap: Tap, x: Term) -> Term:
-        return code.select(x.convert("bitcast", integer).compare("eq", bits), best, code.select(best > x, best, x))
+def _max(stencil: Stencil) -> list[Register]:
+    def combine(best: Register, tap: Tap, x: Register) -> Register:
+        return x.reinterpret().compare("eq", _PADDING_BITS[x.dtype]).select(best, (best > x).select(best, x))
 
     return stencil.fold(float(np.finfo(np.float32).min), combine)  # eager starts there in float64 too
 
 
-def _argmax(stencil: Stencil) -> list[Term]:
+def _argmax(stencil: Stencil) -> list[Register]:
     """The first tap that equals the maximum, or -1."""
 
-    def combine(found: Term, tap: Tap, x: Term, best: Term) -> Term:
-        return stencil.code.select((found < 0) & x.compare("eq", best), tap.number, found)
+    def combine(found: Register, tap: Tap, x: Register, best: Register) -> Register:
+        return ((found < 0) & x.compare("eq", best)).select(tap.number, found)
 
     return stencil.fold(-1.0, combine, _max(stencil))
 
 
-def _route(stencil: Stencil) -> list[Term]:
+def _route(stencil: Stencil) -> list[Register]:
     """The gradients of the windows whose `argmax` is here."""
 
-    def combine(total: Term, tap: Tap, gradient: Term, found: Term) -> Term:
-        return total + stencil.code.select(found.compare("eq", tap.number), gradient, 0.0)
+    def combine(total: Register, tap: Tap, gradient: Register, found: Register) -> Register:
+        return total + found.compare("eq", tap.number).select(gradient, 0.0)
 
     return stencil.fold(0.0, combine)
 

@@ -10,11 +10,11 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from astjit.backends.native import jit, target
-from astjit.backends.native.library.code import Code, Term, ceil_div
+from astjit.backends.native.assembly import Register
+from astjit.backends.native.library.code import LINE_BYTES, Code, Pointer, ceil_div
 
 STRIP_ROWS = 6
 _BUSY_SUMS = 8  # the independent sums that keep two multiply-add units of latency 4 busy
-_LINE_BYTES = 64
 _POINTERS = ("a", "b", "c", "table", "copy", "ahead")
 
 _linked: list[jit.MachineCode] = []  # routines call strips by name, so none is ever released
@@ -26,11 +26,11 @@ class Strip(NamedTuple):
     rows: Any
     columns: Any
     depth: Any
-    a: Term
+    a: Pointer
     a_row: Any
-    b: Term
+    b: Pointer
     b_panel: Any
-    c: Term
+    c: Pointer
     c_row: Any
     accumulate: Any = 0
     a_step: Any = 0
@@ -47,37 +47,39 @@ def panel_width(code: Code) -> int:
     return code.lanes * code.cpu.vector_registers // 8
 
 
-def strips(code: Code, start: Any, stop: Any) -> Iterator[tuple[Term, Term]]:
+def strips(code: Code, start: Any, stop: Any) -> Iterator[tuple[Register, Register]]:
     """The first row and the height of each strip. The last two are evened out, because thin strips are slow."""
-    state: list[Term] = []
+    state: list[Register] = []
     for _ in code.repeat(start, stop, state):
         left = stop - state[0]
-        rows = code.select(left <= STRIP_ROWS, left, code.min(ceil_div(left, 2), STRIP_ROWS))
+        rows = (left <= STRIP_ROWS).select(left, code.min(ceil_div(left, 2), STRIP_ROWS))
         yield state[0], rows
         state[0] += rows
 
 
-def fetching(code: Code, strip: Strip, start: Term, length: Any) -> Strip:
+def fetching(code: Code, strip: Strip, start: Pointer, length: Any) -> Strip:
     """The strip, which also fetches these many contiguous elements, spread over its panels."""
-    line = _LINE_BYTES // code.itemsize
+    line = LINE_BYTES // code.itemsize
     count = ceil_div(length, code.max(strip.columns // panel_width(code), 1) * line)
     return strip._replace(ahead=start, ahead_count=count, ahead_step=line, ahead_panel=count * line)
 
 
 def multiply(code: Code, strip: Strip) -> None:
     given = {field: argument for field, argument in strip._asdict().items() if argument is not None}
-    code.call("i32", _symbol(code.cpu, code.dtype, tuple(given)), *given.values())
+    code.invoke(_symbol(code.cpu, code.dtype, tuple(given)), *given.values())
 
 
 @cache
 def _symbol(cpu: target.Target, dtype: str, fields: tuple[str, ...]) -> str:
     code = Code(dtype)
-    with code.function("strip", *("ptr" if field in _POINTERS else "i64" for field in fields)) as parameters:
-        strip = Strip(**dict(zip(fields, parameters)))
+    with code.function("strip", *("ptr" if field in _POINTERS else "int64" for field in fields)) as parameters:
+        given: dict[str, Any] = dict(zip(fields, parameters))
+        given |= {field: Pointer(given[field], dtype) for field in fields if field in _POINTERS}
+        strip = Strip(**given)
         for rows in range(STRIP_ROWS, 0, -1) if strip.copy is None else [STRIP_ROWS]:
             with code.when(strip.rows.compare("eq", rows)):
                 _emit_strip(code, strip._replace(rows=rows))
-    machine_code = code.load()
+    machine_code = code.compile()
     _linked.append(machine_code)
     variant = (field for field in fields if field in _POINTERS)
     name = "_".join(["astjit", cpu.cpu.replace("-", "_"), dtype, str(panel_width(code)), *variant])
@@ -102,7 +104,9 @@ def _emit_strip(code: Code, strip: Strip) -> None:
         _emit_tile(code, strip, done // panel, column - done, code.lanes, code.within(column, strip.columns))
 
 
-def _emit_tile(code: Code, strip: Strip, panels_before: Term, offset: Any, width: int, mask: Term | None) -> None:
+def _emit_tile(
+    code: Code, strip: Strip, panels_before: Register, offset: Any, width: int, mask: Register | None
+) -> None:
     panel = panel_width(code)
     columns = range(0, width, code.lanes)
     a_starts = [strip.a + strip.a_row * row for row in range(strip.rows)]
@@ -114,7 +118,7 @@ def _emit_tile(code: Code, strip: Strip, panels_before: Term, offset: Any, width
         if strip.table is None:
             a_offset, b_offset = k * strip.a_step, k * strip.b_step
         else:
-            a_offset, b_offset = (strip.table.to("i64")[k * 2 + side] for side in (0, 1))
+            a_offset, b_offset = (strip.table.to("int64")[k * 2 + side] for side in (0, 1))
         vectors = {}
         for column, start in b_starts.items():
             vectors[column] = (
@@ -124,8 +128,8 @@ def _emit_tile(code: Code, strip: Strip, panels_before: Term, offset: Any, width
                 (strip.copy + ((panels_before * strip.depth + k) * panel + offset + column)).store(vectors[column])
         for cell, (row, column) in enumerate(cells):
             if column == 0:
-                factor = a_starts[row][a_offset].splat(code.lanes)
-            sums[cell] = code.intrinsic("fmuladd", factor, vectors[column], sums[cell])
+                factor = a_starts[row][a_offset].spread(code.lanes)
+            sums[cell] = factor.intrinsic("fmuladd", vectors[column], sums[cell])
     corner = strip.c + (panels_before * panel + offset)
     for accumulate in (0, 1):
         with code.when(strip.accumulate.compare("eq", accumulate)):
@@ -134,33 +138,32 @@ def _emit_tile(code: Code, strip: Strip, panels_before: Term, offset: Any, width
                 address.store(total + address.load(code.lanes) if accumulate else total)
 
 
-def pack_columns(code: Code, packed: Term, b: Term, b_column: Term, depth: Term, columns: Term) -> Term:
+def pack_columns(
+    code: Code, packed: Pointer, b: Pointer, b_column: Register, depth: Register, columns: Register
+) -> Register:
     """Copy `b[k + column * b_column]` into panels, by square transpositions. Gives the distance between panels."""
     panel = panel_width(code)
     side = min(code.lanes, 8)
     distance = ceil_div(depth, side) * (side * panel)
     for column in code.range(0, columns, side):
-        starts = [b + code.min(column + lane, columns - 1) * b_column for lane in range(side)]
-        index, offset = divmod(column, panel)
+        sources = [b + code.min(column + lane, columns - 1) * b_column for lane in range(side)]
+        start = packed + (column // panel * distance + (column & panel - 1))
         for k in code.range(0, depth, side):
             mask = code.within(k, depth, side)
-            square = _transposed([(start + k).load_where(mask) for start in starts])
-            corner = packed + (index * distance + k * panel + offset)
+            square = _transposed([(source + k).load_where(mask) for source in sources])
+            corner = start + k * panel
             for row, values in enumerate(square):
                 (corner + row * panel).store(values)
     return distance
 
 
-def _transposed(rows: list[Term]) -> list[Term]:
+def _transposed(rows: list[Register]) -> list[Register]:
     """Swap the off-diagonal blocks of every size in turn."""
     side = len(rows)
     block = 1
     while block < side:
         low = [lane + (side - block if lane & block else 0) for lane in range(side)]
         high = [lane + block for lane in low]
-        rows = [
-            rows[row - block].shuffle(rows[row], high) if row & block else rows[row].shuffle(rows[row + block], low)
-            for row in range(side)
-        ]
+        rows = [rows[row & ~block].shuffle(high if row & block else low, rows[row | block]) for row in range(side)]
         block *= 2
     return rows

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from functools import cache
 
 from astjit.backends.native import jit, target
+from astjit.backends.native.assembly import Register
 from astjit.backends.native.library import tiles
-from astjit.backends.native.library.code import Code, Term, ceil_div, round_up
+from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.tiles import Strip
 from astjit.backends.native.library.windows import Across, Blocks, Limits, Slide
 
@@ -27,12 +28,19 @@ def load(cpu: target.Target, dtype: str, across: Across, is_depthwise: bool) -> 
         code.return_if(size.compare("eq", 0))
         workers = code.thread_count(size * slide.images * slide.result_height * slide.result_width)
         emit = _emit_depthwise if is_depthwise else _emit_dense
-        emit(code, slide, across, context[2], workers, *(buffers[index] for index in range(3)))
-    return code.load()
+        emit(
+            code,
+            slide,
+            across,
+            context.follow(2, "int64"),
+            workers,
+            *(buffers.follow(index, dtype) for index in range(3)),
+        )
+    return code.compile()
 
 
 def _emit_dense(
-    code: Code, slide: Slide, across: Across, taps: Term, workers: Term, x: Term, dy: Term, result: Term
+    code: Code, slide: Slide, across: Across, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
 ) -> None:
     """Strips run over channels, their depth over a block's positions, and their columns over the rows of `dy`."""
     panel = tiles.panel_width(code)
@@ -49,7 +57,7 @@ def _emit_dense(
         rows = code.min(block_rows, slide.rows - first_row)
         channels = code.min(block_channels, slide.channels - first_channel)
         _clear(code, sums, sums_size)
-        _fill_table(code, blocks, table.to("i64"))
+        _fill_table(code, blocks, table.to("int64"))
         for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, first_channel, channels):
             plane = slide.result_height * slide.result_width
             depth = lines * columns
@@ -70,13 +78,15 @@ def _emit_dense(
 
 
 def _emit_depthwise(
-    code: Code, slide: Slide, across: Across, taps: Term, workers: Term, x: Term, dy: Term, result: Term
+    code: Code, slide: Slide, across: Across, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
 ) -> None:
     blocks = Blocks(code, slide, across, Limits(_STAGE_BYTES))
     sums_size = (slide.tap_count + _TAPS_AT_ONCE) * code.lanes
     for (group,), (staged, sums) in code.tasks([slide.groups], workers, blocks.channel, sums_size):
         _clear(code, sums, sums_size)
-        for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, code.term(0), code.term(1)):
+        for gradient, lines, columns in _staged_blocks(
+            blocks, x, dy, staged, group, code.constant(0), code.constant(1)
+        ):
             for first in code.range(0, slide.tap_count, _TAPS_AT_ONCE):
                 positions = [code.min(first + index, slide.tap_count - 1) for index in range(_TAPS_AT_ONCE)]
                 planes = [staged + blocks.tap(taps, position)[1] for position in positions]
@@ -88,7 +98,7 @@ def _emit_depthwise(
                         factor = (gradient + (line * columns + column)).load_where(mask)
                         for index, plane in enumerate(planes):
                             values = (plane + (line * blocks.pitch + column)).load_where(mask)
-                            inner[index] = code.intrinsic("fmuladd", values, factor, inner[index])
+                            inner[index] = values.intrinsic("fmuladd", factor, inner[index])
                     totals[:] = inner
                 for index, total in enumerate(totals):
                     address = sums + (first + index) * code.lanes
@@ -98,8 +108,8 @@ def _emit_depthwise(
 
 
 def _staged_blocks(
-    blocks: Blocks, x: Term, dy: Term, staged: Term, group: Term, channel: Term, channels: Term
-) -> Iterator[tuple[Term, Term, Term]]:
+    blocks: Blocks, x: Pointer, dy: Pointer, staged: Pointer, group: Register, channel: Register, channels: Register
+) -> Iterator[tuple[Pointer, Register, Register]]:
     """Stage each block of each image. Gives its gradient in the group's first row, its lines and its columns.
 
     A block is whole lines or a part of one, so its gradient is contiguous.
@@ -114,7 +124,7 @@ def _staged_blocks(
                 yield dy + ((unit * slide.rows * blocks.height + line) * blocks.width + column), lines, columns
 
 
-def _fill_table(code: Code, blocks: Blocks, table: Term) -> None:
+def _fill_table(code: Code, blocks: Blocks, table: Pointer) -> None:
     for line in code.range(0, blocks.lines):
         for column in code.range(0, blocks.columns):
             position = line * blocks.columns + column
@@ -122,6 +132,6 @@ def _fill_table(code: Code, blocks: Blocks, table: Term) -> None:
             (table + (position * 2 + 1)).store(position * tiles.panel_width(code))
 
 
-def _clear(code: Code, memory: Term, size: Term) -> None:
+def _clear(code: Code, memory: Pointer, size: Register) -> None:
     for position in code.range(0, size, code.lanes):
         (memory + position).store(code.filled(0.0))

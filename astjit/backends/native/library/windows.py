@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from astjit.backends.native.library.code import Code, Term, ceil_div, round_up
+from astjit.backends.native.assembly import Register
+from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 
 _WIDEST_SHUFFLE = 2
 
@@ -146,15 +147,15 @@ class Blocks:
         # The padding on the right of one line can also be that on the left of the next.
         padding = code.min(0 - slide.left, slide.left + self.width + slide.halo_x - slide.width)
         shared = code.max(0, code.min(padding, code.min(slide.halo_x, code.lanes)))
-        self.pitch = self.columns + slide.halo_x - (code.select(is_whole, shared, 0) if across.stride == 1 else 0)
+        self.pitch = self.columns + slide.halo_x - (is_whole.select(shared, 0) if across.stride == 1 else 0)
 
         fitting = room // self.pitch - slide.halo_y
         most_lines = code.min(code.max(fitting, limits.least // self.pitch), limits.most // self.pitch)
-        self.lines = code.even_part(self.height, code.select(is_whole, most_lines, 1))
+        self.lines = code.even_part(self.height, is_whole.select(most_lines, 1))
         self.plane = round_up((self.lines + slide.halo_y) * self.pitch, code.lanes) + code.lanes
         self.channel = self.plane * planes
 
-    def share_out(self, depth: Term) -> tuple[list[Term], Term, Term]:
+    def share_out(self, depth: Register) -> tuple[list[Register], Register, Register]:
         """The grid of tasks (rows, image, group, lines, columns), the rows in each, and the threads to use.
 
         Each task stages its own source, so rows are split only when the rest would leave threads idle. Returns from
@@ -166,17 +167,24 @@ class Blocks:
         workers = code.thread_count(size * depth)
         grid = [slide.images, slide.groups, ceil_div(self.height, self.lines), ceil_div(self.width, self.columns)]
         count = grid[0] * grid[1] * grid[2] * grid[3]
-        is_balanced = (count >= workers * 8) | divmod(count, workers)[1].compare("eq", 0)
-        rows = ceil_div(slide.rows, code.select(is_balanced, 1, workers))
+        is_balanced = (count >= workers * 8) | count.compare("eq", round_up(count, workers))
+        rows = ceil_div(slide.rows, is_balanced.select(1, workers))
         return [ceil_div(slide.rows, rows), *grid], rows, workers
 
-    def tap(self, taps: Term, position: Any) -> tuple[Term, Term]:
+    def tap(self, taps: Pointer, position: Any) -> tuple[Register, Register]:
         """A tap's index in the window, and its offset in a staged channel."""
-        index, plane, down, right = (taps.to("i64")[position * 4 + field] for field in range(4))
+        index, plane, down, right = (taps[position * 4 + field] for field in range(4))
         return index, plane * self.plane + down * self.pitch + right
 
     def stage(
-        self, staged: Term, source: Term, channels: Any, line: Term, lines: Term, column: Term, fill: Term
+        self,
+        staged: Pointer,
+        source: Pointer,
+        channels: Any,
+        line: Register,
+        lines: Register,
+        column: Register,
+        fill: Register,
     ) -> None:
         """Whole vectors are stored in order, so what spills past a line's end is overwritten by the next."""
         code, slide = self.code, self.slide
@@ -191,18 +199,21 @@ class Blocks:
                 planes = staged + (channel * self.channel + phase * (self.plane * self.across.phases))
                 for index in code.range(0, lines):
                     y = top + phase + index * slide.stride_y
-                    width = code.select(y.compare("ult", slide.height), *widths)
+                    width = y.compare("ult", slide.height).select(*widths)
                     self._stage_line(planes + index * self.pitch, image + y * slide.width, first_positions, width, fill)
                 (planes + lines * self.pitch).store(fill)
 
-    def _stage_line(self, planes: Term, source: Term, positions: Term, width: Term, fill: Term) -> None:
+    def _stage_line(
+        self, planes: Pointer, source: Pointer, positions: Register, width: Register, fill: Register
+    ) -> None:
         code, stride = self.code, self.across.stride
         if stride > _WIDEST_SHUFFLE:
-            first, width, fill = (term.shuffle(term, [0]) for term in (positions, width, fill))
+            first, width, fill = (vector.lane(0) for vector in (positions, width, fill))
             for plane in code.range(0, self.across.phases):
                 for position in code.range(0, self.pitch):
                     x = position * stride + plane
-                    value = (source + x).load_where(first + x.convert("trunc", "i32").splat(1) < width, fill)
+                    is_inside = first + x.convert("trunc", "int32") < width
+                    value = is_inside.select(planes.unless(is_inside, source + x).load(), fill)
                     (planes + (plane * self.plane + position)).store(value)
             return
         state = [positions]
@@ -212,17 +223,17 @@ class Blocks:
                 parts.append((source + (position * stride + part * code.lanes)).load_where(state[0] < width, fill))
                 state[0] += code.lanes
             for phase in range(self.across.phases):
-                values = parts[0].shuffle(parts[-1], range(phase, stride * code.lanes, stride))
+                values = parts[0].shuffle(range(phase, stride * code.lanes, stride), parts[-1])
                 (planes + (self.plane * phase + position)).store(values)
 
-    def interleave(self, merged: Term, phases: Term, phase_pitch: Term, count: Term) -> None:
+    def interleave(self, merged: Pointer, phases: Pointer, phase_pitch: Register, count: Register) -> None:
         """Merge the result's horizontal phases, which hold `count` positions each."""
         code, stride = self.code, self.across.result_phases
         if stride == 2:
             order = [lane + side for lane in range(code.lanes) for side in (0, code.lanes)]
             for position in code.range(0, count, code.lanes):
                 even, odd = ((phases + position + offset).load(code.lanes) for offset in (0, phase_pitch))
-                (merged + position * 2).store(even.shuffle(odd, order))
+                (merged + position * 2).store(even.shuffle(order, odd))
             return
         for phase in code.range(0, stride):
             for position in code.range(0, count):

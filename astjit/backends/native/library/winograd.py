@@ -10,8 +10,9 @@ from functools import cache
 import numpy as np
 
 from astjit.backends.native import jit, target
+from astjit.backends.native.assembly import Register
 from astjit.backends.native.library import tiles
-from astjit.backends.native.library.code import Code, Term, ceil_div, round_up
+from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.epilogue import Finisher, Patch
 from astjit.backends.native.library.tiles import Strip
 from astjit.backends.native.library.windows import Across, Blocks, Limits, Slide
@@ -44,16 +45,16 @@ def load(cpu: target.Target, dtype: str) -> jit.MachineCode:
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
         slide = Slide(*(sizes[index] for index in range(len(Slide._fields))))
-        finish = Finisher(context[0], buffers + 3, sizes + len(slide))
+        finish = Finisher(code, context[0], buffers + 3, sizes + len(slide))
         all_finite = code.variable(1)
-        _emit(code, slide, buffers[0], buffers[1], finish, all_finite)
+        _emit(code, slide, buffers.follow(0, dtype), buffers.follow(1, dtype), finish, all_finite)
         code.return_if(all_finite.load() > 0)
         direct = context[3]
-        code.return_if(code.call("i32", direct, context, buffers + 1, sizes).compare("ne", 0), 1)
-    return code.load()
+        code.return_if(code.invoke(direct, context, buffers + 1, sizes).compare("ne", 0), 1)
+    return code.compile()
 
 
-def _emit(code: Code, slide: Slide, factors: Term, source: Term, finish: Finisher, all_finite: Term) -> None:
+def _emit(code: Code, slide: Slide, factors: Pointer, source: Pointer, finish: Finisher, all_finite: Pointer) -> None:
     tiled = slide._replace(result_height=ceil_div(slide.result_height, 2), result_width=ceil_div(slide.result_width, 2))
     tiled = tiled._replace(halo_y=1, halo_x=1, stride_y=2, phases_y=2)
     blocks = Blocks(code, tiled, Across(2, 2, 1), Limits(0, _BLOCK_TILES, _BLOCK_TILES))
@@ -84,9 +85,7 @@ def _emit(code: Code, slide: Slide, factors: Term, source: Term, finish: Finishe
                     strip = Strip(
                         height, count, slide.channels, a, a_row, b, panel, c, pitch, a_step=a_step, b_step=pitch
                     )
-                    following = code.select(
-                        start + height < rows, height * a_row, slide.groups * windows - start * a_row
-                    )
+                    following = (start + height < rows).select(height * a_row, slide.groups * windows - start * a_row)
                     tiles.multiply(code, tiles.fetching(code, strip, a + following, height * slide.channels))
             with code.when(_transform_sums(code, sums, pitch, rows, count, results)):
                 all_finite.store(0)
@@ -98,11 +97,11 @@ def _emit(code: Code, slide: Slide, factors: Term, source: Term, finish: Finishe
                 finish(patch._replace(line_pitch=blocks.columns * 2, line=first, lines=height, line_step=2))
 
 
-def _transform_source(blocks: Blocks, staged: Term, lines: Term, points: Term, point_pitch: Term) -> None:
+def _transform_source(blocks: Blocks, staged: Pointer, lines: Register, points: Pointer, point_pitch: Register) -> None:
     """From one staged channel to its sixteen planes, in which the tiles of all lines follow one another."""
     code = blocks.code
 
-    def combine(a: Term, b: Term, c: Term, d: Term) -> list[Term]:
+    def combine(a: Register, b: Register, c: Register, d: Register) -> list[Register]:
         return [a - c, b + c, c - b, b - d]
 
     for line in code.range(0, lines):
@@ -120,10 +119,12 @@ def _transform_source(blocks: Blocks, staged: Term, lines: Term, points: Term, p
                     address += point_pitch
 
 
-def _transform_sums(code: Code, sums: Term, pitch: Term, rows: Term, count: Term, results: Term) -> Term:
+def _transform_sums(
+    code: Code, sums: Pointer, pitch: Register, rows: Register, count: Register, results: Pointer
+) -> Register:
     """From sixteen planes to the even and the odd lines of each row. Tells whether any result is not finite."""
 
-    def combine(a: Term, b: Term, c: Term, d: Term) -> list[Term]:
+    def combine(a: Register, b: Register, c: Register, d: Register) -> list[Register]:
         return [a + b + c, b - c - d]
 
     order = [lane + side for lane in range(code.lanes) for side in (0, code.lanes)]
@@ -135,7 +136,7 @@ def _transform_sums(code: Code, sums: Term, pitch: Term, rows: Term, count: Term
             values = [(corner + pitch * (point * _SUM_ROWS)).load(code.lanes) for point in range(_POINTS)]
             across = [combine(*values[start : start + 4]) for start in range(0, _POINTS, 4)]
             for phase, (even, odd) in enumerate(zip(*(combine(*values) for values in zip(*across)))):
-                (results + ((row * 2 + phase) * pitch + position) * 2).store(even.shuffle(odd, order))
+                (results + ((row * 2 + phase) * pitch + position) * 2).store(even.shuffle(order, odd))
                 total[0] += even + odd
-        zero_if_finite[0] += code.select(code.within(position, count), total[0] * 0.0, 0.0)
+        zero_if_finite[0] += code.within(position, count).select(total[0] * 0.0, 0.0)
     return code.total(zero_if_finite[0]).compare("ne", 0.0)
