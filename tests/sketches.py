@@ -26,6 +26,7 @@ TARGETS = {
     "item": lambda x: x.item(),
     "size": lambda x, axis: x.shape[axis],
     "scalar.bool": bool,
+    "paddle.grad": paddle.grad,
     "Tensor.T": lambda x: x.T,
     "Tensor.set_stop_gradient": lambda x, flag: setattr(x, "stop_gradient", flag),
 }

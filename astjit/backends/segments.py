@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
 
+import paddle
+
 from astjit.backends import native
 from astjit.backends.autograd import Differentiated
 from astjit.backends.executable import Counts
@@ -62,6 +64,8 @@ def pays(segment: Segment, is_alone: bool) -> bool:
 def _cost_in_paddle(node: Node) -> float:
     if effects.is_view(node):
         return _PADDLE_CALL
+    if node.op == effects.GRAD:
+        return math.inf
     elements = sum(math.prod(v.tensor.example_shape) for v in (*node.operands, *node.results) if is_tensor(v))
     is_composite = not node.op.startswith(("operator.", "paddle.", "Tensor."))
     return (1 + is_composite) * (_PADDLE_CALL + _PADDLE_ELEMENT * elements)
@@ -107,11 +111,24 @@ def compile_segment(
 ) -> Function:
     simplify(lowered)
     counts.native_calls += 1
-    if not segment.differentiable_outputs:
+    in_paddle = cache(partial(_forward_in_paddle, segment.graph, checked))
+    if segment.differentiable_outputs:
+        function: Function = _compile_differentiated(segment, lowered, in_paddle, counts)
+    else:
         separate_outputs(lowered)
         known = {new: frozen[old] for old, new in zip(segment.graph.inputs, lowered.inputs) if old in frozen}
-        return _compile_primitives(lowered, known, counts)
+        function = _compile_primitives(lowered, known, counts)
+    opaque = differentiate.opaque_inputs(segment.graph)
+    return partial(_run_on_leaves, function, in_paddle, opaque) if opaque else function
 
+
+def _run_on_leaves(function: Function, in_paddle: Callable[[], Function], positions: list[int], *inputs: Any) -> Any:
+    return (function if all(inputs[at].is_leaf for at in positions) else in_paddle())(*inputs)
+
+
+def _compile_differentiated(
+    segment: Segment, lowered: Graph, in_paddle: Callable[[], Function], counts: Counts
+) -> Differentiated:
     counts.differentiated_calls += 1
     (output,) = segment.differentiable_outputs
     outputs = segment.call.results
@@ -128,7 +145,7 @@ def compile_segment(
         halves.reached_inputs,
         native_backward=cache(partial(_compile_primitives, halves.backward, {}, counts)),
         paddle_backward=cache(partial(_backward_in_paddle, segment.graph, output)),
-        paddle_forward=cache(partial(_forward_in_paddle, segment.graph, checked)),
+        paddle_forward=in_paddle,
     )
 
 
@@ -146,4 +163,4 @@ def _backward_in_paddle(graph: Graph, output: Value) -> Function:
 
 
 def _forward_in_paddle(graph: Graph, checked: Checked | None) -> Function:
-    return compile_python(graph, True, checked)[0]
+    return compile_python(graph, paddle.is_grad_enabled(), checked)[0]

@@ -6,13 +6,16 @@ The two are lowered and simplified as one graph, and then cut apart at the value
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from astjit.graph.ir import Block, Graph, Node, Return, Value
+from astjit.graph.effects import GRAD
+from astjit.graph.ir import Block, Graph, Node, Return, Value, values_in
 from astjit.graph.rewrite import end_operands, is_scalar_node, is_tensor, requires_grad, size_values
 from astjit.graph.simplify import remove_dead_code
 from astjit.ops import primitives
-from astjit.ops.builder import Tensor, decomposes, emit
+from astjit.ops.builder import Tensor, check, decomposes, emit, full
 from astjit.ops.gradients import gradients
+from astjit.ops.table import argument
 
 BACKWARD = "autograd.backward"
 
@@ -48,6 +51,47 @@ def _backward(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
     for result in results:
         result.requires_grad = True  # as declared, although a constant does not
     return results
+
+
+@decomposes(GRAD)
+def _grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool = False,
+    no_grad_vars: Any = None,
+) -> list[Tensor]:
+    """This sees no further back than the segment's inputs, and so holds only while `opaque_inputs` have no history."""
+    check(only_inputs and not no_grad_vars)
+    outputs, inputs = _listed(outputs), _listed(inputs)
+    given = [None] * len(outputs) if grad_outputs is None else _listed(grad_outputs)
+    seeds = [_seed_for(output, seed) for output, seed in zip(outputs, given, strict=True)]
+    return [g for g in gradients(outputs, seeds, inputs) if g is not None]
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return list(tensors) if isinstance(tensors, tuple | list) else [tensors]
+
+
+def _seed_for(output: Tensor, given: Tensor | None) -> Tensor:
+    if given is None:
+        return full(output.shape, 1, output.dtype)
+    check(given.dtype == output.dtype and given.ndim == output.ndim)
+    for axis, size in enumerate(output.shape):
+        given = given.resized(axis, size)
+    return given
+
+
+def opaque_inputs(graph: Graph) -> list[int]:
+    """The positions of inputs through whose history a `paddle.grad` might reach another input."""
+    calls = (node for node in graph.nodes() if node.op == GRAD)
+    targets = {value for node in calls for value in values_in(argument(node.args, node.kwargs, 1, "inputs"))}
+    targets.intersection_update(graph.inputs)
+    inputs = enumerate(graph.inputs)
+    return [at for at, value in inputs if requires_grad(value) and not value.is_weight and targets - {value}]
 
 
 def with_backward(graph: Graph, output: Value) -> Graph:

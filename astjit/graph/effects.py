@@ -12,6 +12,7 @@ from astjit.ops import TABLE, Op
 from astjit.ops.decompositions.mutation import PURE
 
 SET_STOP_GRADIENT = "Tensor.set_stop_gradient"
+GRAD = "paddle.grad"
 ITSELF = "Tensor.itself"  # (x): the same tensor, whose type a write has just changed
 
 # Calls that the passes make up.
@@ -19,7 +20,10 @@ STORE = "astjit.store"  # (destination, source): copy, unseen by autograd
 DROPOUT_MASK = "astjit.dropout_mask"  # (shape, dtype, p): what dropout makes of ones
 CHOOSE = "astjit.choose"  # (x, key, others): `others.get(key, x)`
 _OWN_ROWS = {
-    row.name: row for row in (Op(STORE), Op(DROPOUT_MASK, random=True), Op(CHOOSE, view=True), Op(ITSELF, view=True))
+    STORE: Op(STORE),
+    DROPOUT_MASK: Op(DROPOUT_MASK, random=True),
+    CHOOSE: Op(CHOOSE, view=True),
+    ITSELF: Op(ITSELF, view=True),
 }
 
 _CASTS = frozenset({"paddle.cast", "Tensor.astype", "Tensor.to", "Tensor.type_as"}) | {
@@ -35,6 +39,8 @@ _TOTAL_ON_ONE_KIND = frozenset({"scalar.add", "scalar.sub", "scalar.mul", "scala
 
 def row_of(node: Node) -> Op:
     """The row of a node that is no primitive."""
+    if node.op == GRAD:
+        return Op(GRAD, fallible=True)
     if node.op.startswith(PURE):
         return Op(node.op, fallible=TABLE[node.op.removeprefix(PURE)].fallible)
     return TABLE.get(node.op) or _OWN_ROWS.get(node.op, _UNKNOWN)

@@ -51,6 +51,7 @@ def _dependencies(nodes: list[Node], aliases: effects.Aliases) -> Needs:
     readers: dict[Value, list[Node]] = defaultdict(list)
     last_draw: list[Node] = []
     last_check: list[Node] = []
+    gradients: list[Node] = []  # these read whatever autograd has saved, so no write may overtake them
     for node in nodes:
         operands = node.operands
         needs[node] = before = last_check + [producers[value] for value in operands if value in producers]
@@ -61,6 +62,10 @@ def _dependencies(nodes: list[Node], aliases: effects.Aliases) -> Needs:
         for memory in set(map(aliases.class_of, node.writes)):
             before += [reader for reader in readers.pop(memory, ()) if reader is not node]
             last_write[memory] = node
+        if node.writes:
+            before += gradients
+        if node.op == effects.GRAD:
+            gradients.append(node)
         if effects.is_random(node):
             before += last_draw
             last_draw = [node]

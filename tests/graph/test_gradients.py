@@ -96,7 +96,8 @@ def compiled(name, varying):
     )
     graph = g.finish(build(g, *g.inputs))
     executable = compile_graph(graph, grad_enabled=True, however_small=True)
-    targets = [node.target for node in executable.graph.nodes() if isinstance(node.target, Differentiated)]
+    targets = [getattr(node.target, "args", [node.target])[0] for node in executable.graph.nodes()]
+    targets = [target for target in targets if isinstance(target, Differentiated)]
     assert len(targets) == 1 and executable.counts.native_operations == executable.counts.operations, executable.source
     return executable.run, compile_graph(graph, native=False, grad_enabled=True).run, targets[0]
 
@@ -152,3 +153,27 @@ def test_second_derivative_is_the_slope_of_eagers_gradient(name):
         for size in (1e-6, -1e-6)
     )
     assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-4, abs=1e-4)
+
+
+def laplacian_loss(g, x, y, weight):
+    u = g("paddle.sum", g("paddle.tanh", g("operator.matmul", g("paddle.concat", [x, y], 1), weight)), 1)
+    curvatures = []
+    for variable in (x, y):
+        (slope,) = g("paddle.grad", u, variable, create_graph=True)
+        curvatures += g("paddle.grad", [slope], [variable], [g("paddle.cos", variable)], create_graph=True)
+    return g("paddle.square", g("operator.add", *curvatures))
+
+
+@pytest.mark.parametrize("varying", [False, True], ids=["fixed", "varying"])
+def test_paddle_grad_is_part_of_the_graph_to_any_order(varying, monkeypatch):
+    shapes = [(N, 1), (N, 1), (2, 4)]
+    monkeypatch.setitem(CASES, "laplacian", (shapes, laplacian_loss))
+    run, eager, segment = compiled("laplacian", varying)
+    assert_same(*(derivatives(each, draw(shapes, 3 + varying, 1, noise=0.3)) for each in (run, eager)))
+    assert segment.native_backward_runs == 1
+
+    def through_history(each):
+        x, _, weight = draw(shapes, 3, 1, noise=0.3)
+        return each(x, paddle.sin(x), weight)[1:]
+
+    assert_same(through_history(run), through_history(eager))

@@ -1,0 +1,294 @@
+"""A compiled backward has no seam with eager autograd. Each scenario runs eagerly and compiled, and both must agree."""
+
+import gc
+import weakref
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+from paddle.distributed.fleet.utils import recompute
+
+import astjit
+from astjit.backends import autograd, segments
+
+CALLS = 3  # the first is recorded, and so runs in Paddle
+SCENARIOS = []
+
+
+@pytest.fixture
+def native_backwards(monkeypatch):
+    """Compiles segments however small, and counts the backward passes that ran natively."""
+    made = []
+    monkeypatch.setattr(segments, "_JOINING_AUTOGRAD", -np.inf)
+    monkeypatch.setattr(segments, "Differentiated", lambda *args, **kwargs: remember(args, kwargs))
+
+    def remember(args, kwargs):
+        made.append(autograd.Differentiated(*args, **kwargs))
+        return made[-1]
+
+    return lambda: sum(segment.native_backward_runs for segment in made)
+
+
+def scenario(function):
+    SCENARIOS.append(function)
+    return function
+
+
+def leaf(*shape):
+    return paddle.randn(shape or [4]).requires_grad_()
+
+
+def outcome(function):
+    try:
+        return function()
+    except Exception as error:
+        return type(error).__name__
+
+
+def energy(x, w):
+    return paddle.tanh(x * w) * x + 1
+
+
+def two_heads(x, v, w):
+    hidden = paddle.sin(x) * 2 + x
+    return (paddle.exp(hidden * v) + 1).sum(), (paddle.cos(hidden * w) + 1).sum(), hidden
+
+
+def unrelated(a, b):
+    return (paddle.exp(a) * a).sum(), (paddle.sin(b) * b).sum()
+
+
+def saturate(x):
+    return paddle.exp(x * 0.5 + 1)
+
+
+def without_slope(x, y):
+    return paddle.floor(x * 3) + paddle.zeros_like(y) * y.detach()
+
+
+def masked(x):
+    return F.dropout(x * x, 0.5) * 2 + F.dropout(paddle.sin(x), 0.25)
+
+
+def refilled(x, w):
+    y = paddle.zeros([3, 4])
+    y[1] = x * w
+    y[:, :2] = y[:, 2:] * 2 + x[:2]
+    scale = paddle.exp(w)
+    scale.stop_gradient = True
+    return y * scale
+
+
+def iterate(x, w):
+    while x.abs().sum() < 20:
+        x = x * 2 + paddle.sin(x * w) * 0.1
+    return x * x if x.sum() > 0 else paddle.cos(x) * w
+
+
+@scenario
+def several_forwards_then_backwards_out_of_order(jit):
+    run, w, xs = jit(masked), leaf(), [leaf() for _ in range(3)]
+    ys = [run(x * w) for x in xs]
+    for index in (1, 0, 2):
+        ys[index].backward()
+    return ys, [x.grad for x in (*xs, w)], paddle.rand([1])
+
+
+@scenario
+def retained_graph_then_a_backward_too_many(jit):
+    x = leaf()
+    y = jit(energy)(x, leaf()).sum()
+    y.backward(retain_graph=True)
+    slope = paddle.grad(y, x, retain_graph=True)
+    y.backward()
+    return slope, x.grad, outcome(y.backward)
+
+
+@scenario
+def hooks_on_an_input_and_an_output_run_once(jit):
+    x, seen = leaf(), []
+    inner = x * 2
+    inner.register_hook(lambda grad: seen.append(grad * 1))
+    y = jit(energy)(inner, x)
+    y.register_hook(lambda grad: grad / 2)
+    y.retain_grads()
+    y.backward(paddle.rand([4]))
+    return x.grad, y.grad, seen
+
+
+@scenario
+def an_unused_output_leaves_gradients_none(jit):
+    x, v, w = leaf(), leaf(), leaf()
+    first, second, hidden = jit(two_heads)(x, v, w)
+    between = paddle.grad(second, hidden, retain_graph=True)
+    first.backward()
+    return between, x.grad, v.grad, w.grad
+
+
+@scenario
+def independent_outputs_take_backward_in_turn(jit):
+    a, b = leaf(), leaf()
+    first, second = jit(unrelated)(a, b)
+    first.backward()
+    before = b.grad
+    second.backward()
+    return before, a.grad, b.grad
+
+
+@scenario
+def no_slope_gives_zeros_and_no_path_gives_none(jit):
+    x, y = leaf(), leaf()
+    jit(without_slope)(x, y).backward()
+    return x.grad, y.grad
+
+
+@scenario
+def one_tensor_in_two_places_and_a_strided_one(jit):
+    x = leaf(4, 4)
+    (jit(energy)(x, x) + jit(energy)(x.T, x[1])).backward()
+    return x.grad
+
+
+@scenario
+def a_saved_input_or_output_changed_in_place_raises(jit):
+    x, w = leaf(), paddle.rand([4])
+    jit(energy)(x, w).backward()
+    y, z = jit(energy)(x, w), jit(saturate)(x)
+    w.scale_(2.0)
+    z.scale_(2.0)
+    return outcome(y.backward), outcome(z.backward), x.grad
+
+
+@scenario
+def tensors_that_eager_does_not_save_may_change(jit):
+    x = leaf()
+    inner = x * 1
+    y, z = jit(saturate)(inner), jit(energy)(x, x)
+    inner.scale_(3.0)
+    z.scale_(2.0)
+    (y + z).backward()
+    return x.grad
+
+
+@scenario
+def writes_to_a_private_tensor(jit):
+    x, w = leaf(), leaf()
+    y = jit(refilled)(x, w)
+    y.backward(paddle.rand([3, 4]))
+    return y, x.grad, w.grad
+
+
+@scenario
+def branches_and_loops_on_tensors(jit):
+    x, w = leaf(), leaf()
+    for sign in (1, -1, 2, -3):
+        jit(iterate)(x * sign, w).backward()
+    return x.grad, w.grad
+
+
+@scenario
+def a_second_derivative_after_a_first(jit):
+    x, w = leaf(), leaf()
+    for _ in range(2):
+        jit(energy)(x, w).backward()
+    (slope,) = paddle.grad(jit(energy)(x, w), x, create_graph=True)
+    slope.square().backward()
+    return slope, x.grad, w.grad
+
+
+@scenario
+def sizes_change_down_to_nothing(jit):
+    xs, w = [leaf(n, 4) for n in (2, 3, 5, 1, 0, 7)], leaf()
+    for x in xs:
+        jit(energy)(x, w).sum().backward()
+    return [x.grad for x in (*xs, w)]
+
+
+@scenario
+def recomputation(jit):
+    x, w = leaf(), leaf()
+    recompute(lambda x: jit(energy)(jit(masked)(x), w), x).sum().backward()
+    return x.grad, w.grad
+
+
+@scenario
+def saved_tensors_packed_away(jit):
+    x, w = leaf(), leaf()
+    with paddle.autograd.saved_tensors_hooks(lambda tensor: tensor.numpy(), paddle.to_tensor):
+        y = jit(energy)(x, w)
+    y.backward()
+    return x.grad, w.grad
+
+
+def assert_same(actual, expected):
+    assert type(actual) is type(expected)
+    if isinstance(expected, tuple | list):
+        for pair in zip(actual, expected, strict=True):
+            assert_same(*pair)
+    elif isinstance(expected, paddle.Tensor):
+        np.testing.assert_allclose(actual.numpy(), expected.numpy(), rtol=1e-4, atol=1e-4, strict=True)
+    else:
+        assert actual == expected
+
+
+def observe(play, jit):
+    paddle.seed(0)
+    return [play(jit) for _ in range(CALLS)]
+
+
+@pytest.mark.parametrize("play", SCENARIOS, ids=lambda play: play.__name__)
+def test_scenario(play, native_backwards):
+    compiled = {}
+
+    def jit(function):
+        if function not in compiled:
+            compiled[function] = astjit.compile(function, full_graph=True)
+        return compiled[function]
+
+    astjit.reset()
+    assert_same(observe(play, jit), observe(play, lambda function: function))
+    assert native_backwards() > 0
+
+
+def test_backward_frees_what_was_saved_although_the_output_lives(native_backwards):
+    run = astjit.compile(energy)
+    for _ in range(CALLS):
+        x, w = leaf(), paddle.rand([4])
+        y, held = run(x, w), weakref.ref(w)
+        del w
+        gc.disable()
+        y.backward()
+        is_freed = held() is None
+        gc.enable()
+        assert is_freed
+    assert native_backwards() > 0
+
+
+class Classifier(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv2D(2, 8, 3, padding=1), nn.BatchNorm2D(8), nn.ReLU(), nn.MaxPool2D(2))
+        self.mixer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.1)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, images, labels):
+        tokens = self.features(images).flatten(2).transpose([0, 2, 1])
+        return F.cross_entropy(self.head(self.mixer(tokens).mean(1)), labels)
+
+
+def test_a_network_trains_as_in_eager(native_backwards):
+    def train(jit):
+        paddle.seed(0)
+        net = jit(Classifier())
+        optimizer, losses = paddle.optimizer.Momentum(0.02, parameters=net.parameters()), []
+        for _ in range(12):
+            losses.append(net(paddle.randn([4, 2, 6, 6]), paddle.randint(0, 3, [4])))
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.clear_grad()
+        return losses, list(net.state_dict().values())
+
+    assert_same(train(astjit.compile), train(lambda net: net))
+    assert native_backwards() >= 10
