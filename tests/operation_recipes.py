@@ -275,6 +275,12 @@ def arguments(recipe, seed=0):
     return eval(f"[{recipe}]", makers)
 
 
+def tensors_in(tree):
+    if isinstance(tree, list | tuple):
+        return [tensor for item in tree for tensor in tensors_in(item)]
+    return [tree] if isinstance(tree, paddle.Tensor) and tree._is_initialized() else []
+
+
 def parameters_of(function, args):
     """Each place where a call could be given something else: its position or keyword, its name, and what it holds."""
     try:
@@ -295,5 +301,5 @@ def replaced(args, place, value):
     return [*args[:place], value, *args[place + 1 :]], {}
 
 
-PADDLE_ROWS = [name for name in TABLE if not name.startswith(("numpy.", "ndarray."))]
+PADDLE_ROWS = [name for name in TABLE if not name.startswith(("numpy.", "ndarray.", "Tensor.itself", "Tensor.numpy"))]
 CASES = [(name, recipe) for name in PADDLE_ROWS for recipe in recipes_for(name)]

@@ -3,19 +3,13 @@
 import numpy as np
 import paddle
 import pytest
-from operation_recipes import CASES, PADDLE_ROWS, arguments, function_named, parameters_of, replaced
+from operation_recipes import CASES, PADDLE_ROWS, arguments, function_named, parameters_of, replaced, tensors_in
 
 from astjit.graph.paddle_api import callable_named, operation_of
 from astjit.ops import TABLE
 from astjit.runtime.operands import checked
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-
-
-def tensors_in(tree):
-    if isinstance(tree, list | tuple):
-        return [tensor for item in tree for tensor in tensors_in(item)]
-    return [tree] if isinstance(tree, paddle.Tensor) and tree._is_initialized() else []
 
 
 def holds_only_tensors(tree):

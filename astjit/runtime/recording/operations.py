@@ -126,6 +126,8 @@ class Operation:
 
     def _mirror(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
+            if hasattr(result, "_fields"):  # a named tuple, which may have to be built again
+                self.recorder.instances[id(result)] = result
             return (list if isinstance(result, list) else tuple)(map(self._mirror, result))
         if result is None or any(result is thing for thing in self.written):
             return None
