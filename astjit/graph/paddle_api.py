@@ -1,6 +1,7 @@
 """The one module that reaches into Paddle's private interfaces, and finds the callables that table rows name."""
 
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from astjit.ops import TABLE, Op
 _NAMESPACES = {
     "paddle": paddle,
     "F": paddle.nn.functional,
+    "tensor": sys.modules["paddle.tensor"],  # Paddle's own layers call these, some of which `paddle` wraps again
     "Tensor": paddle.Tensor,
     "_C_ops": paddle._C_ops,
     "_legacy_C_ops": paddle._legacy_C_ops,
@@ -55,6 +57,8 @@ def _methods_served_by_functions() -> Iterator[tuple[str, Op]]:
         namespace, _, attribute = name.partition(".")
         if namespace in owners and (method := f"{owners[namespace]}.{attribute}") not in _UNLIKE_THEIR_FUNCTIONS:
             yield method, op
+        if namespace == "paddle":
+            yield f"tensor.{attribute}", op
 
 
 # What `paddle.set_grad_enabled` calls, without the context manager around it.
