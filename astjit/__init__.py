@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from astjit.diagnostics.errors import AstjitError, ExportError, FallbackWarning, GraphBreakError, MismatchError
 
 if TYPE_CHECKING:
+    from astjit.explanation import explain
     from astjit.runtime.api import compile, eager, reset, source
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ __all__ = [
     "MismatchError",
     "compile",
     "eager",
+    "explain",
     "reset",
     "source",
 ]
@@ -27,6 +29,7 @@ __all__ = [
 _HOMES = {
     "compile": "astjit.runtime.api",
     "eager": "astjit.runtime.api",
+    "explain": "astjit.explanation",
     "reset": "astjit.runtime.api",
     "source": "astjit.runtime.api",
 }

@@ -12,9 +12,10 @@ from astjit.cli.baseline import Baseline
 from astjit.cli.comments import IgnoreComments
 from astjit.cli.findings import Checker
 from astjit.cli.settings import Settings
-from astjit.cli.terminal import UsageError, counted, shown, wants_colour, with_progress
+from astjit.cli.terminal import UsageError, shown, wants_colour, with_progress
 from astjit.diagnostics import formats, render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
+from astjit.diagnostics.render import counted
 
 _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 

@@ -18,9 +18,10 @@ from typing import Any
 
 from astjit.cli import child
 from astjit.cli.crash import users_place
-from astjit.cli.terminal import UsageError, counted, shown, wants_colour
+from astjit.cli.terminal import UsageError, shown, wants_colour
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
+from astjit.diagnostics.render import counted
 
 _SECONDS_TO_DESCRIBE_A_CRASH = 10
 _FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+) in (?P<function>.*)')

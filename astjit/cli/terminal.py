@@ -48,10 +48,6 @@ def shown(path: str) -> str:
     return os.path.relpath(path) if inside else os.path.abspath(path)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
 def with_deep_stack(work: Callable[[], T]) -> T:
     """Run on a stack that holds the deepest file allowed. Trees are all that is made, so collection only costs time."""
     result: Future[T] = Future()

@@ -40,6 +40,10 @@ def advice(diagnostic: Diagnostic) -> str:
     return diagnostic.help or (rule.advice if rule else "")
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def printable(words: str) -> str:
     """Spell out control characters, so that source text and paths cannot steer a terminal."""
     if words.isprintable():

@@ -1,9 +1,12 @@
+import runpy
 from pathlib import Path
 
+import paddle
 import pytest
 from command_line import astjit, codes, write
 
 from astjit.diagnostics.rules import RULES
+from astjit.runtime import events
 
 
 @pytest.mark.parametrize("rule", [rule for rule in RULES.values() if rule.failing], ids=lambda rule: rule.code)
@@ -19,3 +22,18 @@ def test_the_page_is_what_the_command_prints():
 def test_one_rule_and_an_unknown_one():
     assert RULES["AJ202"].rewrite in astjit("rule", "aj202").stdout
     assert astjit("rule", "AJ999").exit_code == 2
+
+
+def reported_by_a_run(path):
+    step, found = runpy.run_path(str(Path(path).absolute()))["step"], set()
+    with events.listen(lambda event: found.add(event.diagnostic.code if event.diagnostic else event.topic)):
+        for _ in range(3):
+            step(paddle.rand([3]))
+    return found
+
+
+@pytest.mark.parametrize("code", [code for code, rule in RULES.items() if rule.failing and code[2] in "12"])
+def test_a_run_reports_the_snippet_and_compiles_its_rewrite(code):
+    at_run_time = "AJ202" if code == "AJ210" else code  # a run takes one path, and finds the array there
+    assert at_run_time in reported_by_a_run(write("failing.py", RULES[code].failing))
+    assert reported_by_a_run(write("rewrite.py", RULES[code].rewrite)) - {"recompiles"} == {"variants", "graphs"}

@@ -1,0 +1,173 @@
+"""Calling a target until it is warm, and reading what the run time then knows about it."""
+
+import ast
+import contextlib
+import linecache
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from astjit.diagnostics.diagnostic import Location
+from astjit.explanation import report
+from astjit.explanation.report import Fate
+from astjit.explanation.steps import steps_of
+from astjit.graph.effects import is_recorded
+from astjit.runtime import events
+from astjit.runtime.api import Compiled, compiled_of
+from astjit.runtime.functions import CallPath
+from astjit.runtime.guards import Test
+from astjit.runtime.recording.context import PADDLE_FOLDER
+from astjit.runtime.recording.recorder import Options
+from astjit.runtime.regions import Region
+from astjit.runtime.variants import Variant
+
+MAX_CALLS = 8
+
+
+def explain(target: Any, /, *args: Any, **kwargs: Any) -> report.Explanation:
+    """Run the target, and report its regions, eager statements, guards and kernels.
+
+    It is called, side effects and all, until a call records and compiles nothing: once if it is warm already, and at
+    most eight times. A target that was not compiled is left so.
+    """
+    if not callable(target):
+        raise TypeError(f"astjit.explain takes a function, a method or a Layer, not {type(target).__name__}")
+    name = getattr(target, "__qualname__", type(target).__name__)
+    compiled = compiled_of(target)
+    if compiled is None:
+        target = compiled = Compiled(target, Options())
+    seen: list[events.Event] = []
+    results: list[Any] = []
+    calls, is_warm = 0, False
+    with events.listen(seen.append):
+        while not is_warm and calls < MAX_CALLS:
+            before = len(seen), _recordings(compiled.root)
+            with _timing_native_calls(compiled.root) as native_seconds:
+                start = time.perf_counter()
+                result = target(*args, **kwargs)
+                seconds = time.perf_counter() - start
+            results = results or [result]
+            calls, is_warm = calls + 1, before == (len(seen), _recordings(compiled.root))
+
+    root = compiled.root
+    regions = [_described(region) for region in _regions(root) if region.variants]
+    reasons = [reason for path in root.walk() for reason in path.python_lines.values()]
+    reasons += [partition.reason for path in root.walk() for partition in path.partitions.values()]
+    reasons += [event.diagnostic for event in seen]
+    eager = {(reason.location.path, reason.location.line, reason.code): reason for reason in reasons if reason}
+    misses = [(event.location, event.message) for event in seen if event.topic == "recompiles"]
+    misses += [(region.location, region.last_miss) for region in _regions(root) if region.last_miss]
+    return report.Explanation(
+        name,
+        results[0],
+        calls,
+        is_warm,
+        seconds,
+        sum(native_seconds),
+        tuple(regions),
+        tuple(eager[key] for key in sorted(eager)),
+        tuple(report.Recompilation(*miss) for miss in dict.fromkeys(misses)),
+        tuple(_listings(root, regions)),
+    )
+
+
+def _regions(root: CallPath) -> list[Region]:
+    return [region for path in root.walk() for partition in path.partitions.values() for region in partition.regions]
+
+
+def _recordings(root: CallPath) -> int:
+    return sum(region.recordings for region in _regions(root))
+
+
+@contextlib.contextmanager
+def _timing_native_calls(root: CallPath) -> Iterator[list[float]]:
+    """Generated code finds its native calls among its globals, where a stopwatch can stand in for a while."""
+    durations: list[float] = []
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*args)
+            durations.append(time.perf_counter() - start)
+            return result
+
+        return call
+
+    variants = (variant for region in _regions(root) for variant in region.variants)
+    places = [place for variant in variants for place in _native_calls(variant)]
+    for namespace, name, function in places:
+        namespace[name] = timed(function)
+    try:
+        yield durations
+    finally:
+        for namespace, name, function in places:
+            namespace[name] = function
+
+
+def _native_calls(variant: Variant) -> list[tuple[dict[str, Any], str, Any]]:
+    executable = variant.executable
+    if executable is None or not executable.counts.native_calls:
+        return []
+    targets = [node.target for node in executable.graph.nodes() if node.op == "native"]
+    namespace = (executable.run if targets else variant.replay).__globals__
+    wanted = {*map(id, targets or [executable.run])}
+    return [(namespace, name, value) for name, value in namespace.items() if id(value) in wanted]
+
+
+def _described(region: Region) -> report.Region:
+    return report.Region(region.location, region.plan.lines, tuple(map(_described_variant, region.variants[::-1])))
+
+
+def _described_variant(variant: Variant) -> report.Variant:
+    """Guards on the user's own names come first, before those on Paddle's modes."""
+    tests = (entry for entry in variant.guards.table.values() if isinstance(entry, Test) and not entry.is_hint)
+    executable = variant.executable
+    counts = executable and executable.counts
+    return report.Variant(
+        operations=sum(map(is_recorded, variant.graph.nodes())),
+        native_operations=counts.native_operations if counts else 0,
+        native_calls=counts.native_calls if counts else 0,
+        kernels=counts.kernels if counts else 0,
+        is_compiled=executable is not None,
+        guards=tuple(sorted(dict.fromkeys(test.slot.label for test in tests), key=lambda label: " " in label)),
+        steps=steps_of(variant.graph, executable),
+        source="\n\n".join([variant.source, executable.source] if executable else [variant.source]),
+    )
+
+
+def _listings(root: CallPath, regions: list[report.Region]) -> Iterator[report.Listing]:
+    marks = [(region.location.path, line, Fate.SETTLED) for region in regions for line in region.lines]
+    telling = ([one for one in region.variants if one.is_compiled] or region.variants for region in regions)
+    steps = (step for variants in telling for variant in variants for step in variant.steps)
+    marks += [(step.location.path, step.location.line, step.fate) for step in steps if step.location and step.fate]
+    for path in root.walk():
+        marks += [
+            (path.key[0], line, Fate.EAGER if why else Fate.PYTHON)
+            for line, why in path.python_lines.items()
+            if path.key
+        ]
+    files: dict[str, dict[int, Fate]] = defaultdict(dict)
+    for file, line, fate in marks:
+        files[file][line] = max(fate, files[file].get(line, fate), key=list(Fate).index)
+    for file in sorted(files, key=lambda file: file.startswith(PADDLE_FOLDER)):
+        yield from _functions(file, files[file])
+
+
+def _functions(file: str, fates: dict[int, Fate]) -> Iterator[report.Listing]:
+    """The innermost function around each marked line, unless it lies within another such function."""
+    lines = linecache.getlines(file)
+    try:
+        nodes = ast.walk(ast.parse("".join(lines)))
+    except SyntaxError:  # the file was edited meanwhile
+        return
+    functions = (node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda))
+    spans = {range(node.lineno, (node.end_lineno or 0) + 1): getattr(node, "name", "<lambda>") for node in functions}
+    around = {min((span for span in spans if line in span), key=len, default=None) for line in fates}
+    end = 0
+    for span in sorted(filter(None, around), key=lambda span: (span.start, -len(span))):
+        if span.start >= end:
+            end = span.stop
+            text = tuple(line.rstrip() for line in lines[span.start - 1 : span.stop - 1])
+            marked = {line: fates[line] for line in span if line in fates}
+            yield report.Listing(Location(file, span.start, function=spans[span]), text, marked)
