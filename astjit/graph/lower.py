@@ -62,7 +62,7 @@ def pure_form(node: Node) -> Node | None:
     if decompositions.PURE + node.op not in DECOMPOSITIONS:
         return None
     operands = node.operands
-    given = {**dict(enumerate(node.args)), **node.kwargs}
+    given: dict[Any, Any] = {**dict(enumerate(node.args)), **node.kwargs}
     places = [next(place for place in given if given[place] is written) for written in node.writes]
 
     def on_copies(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -75,7 +75,9 @@ def pure_form(node: Node) -> Node | None:
     # What a call with results of its own writes is only a by-product, such as running statistics.
     flows = node.grad_enabled and not node.results and any(getattr(x.type, "requires_grad", False) for x in operands)
     written = [Value(replace(x.tensor, requires_grad=flows and "float" in x.tensor.dtype)) for x in node.writes]
-    return replace(node, op=decompositions.PURE + node.op, result=(*node.results, *written), target=on_copies, writes=())
+    return replace(
+        node, op=decompositions.PURE + node.op, result=(*node.results, *written), target=on_copies, writes=()
+    )
 
 
 def _has_static_results(node: Node) -> bool:
@@ -119,7 +121,7 @@ class _Lowering:
                 self.numbers.learn(*fact)
             old = self.lower_nodes(old)
             children = self.lower_end(old, new)
-            pending += [(*blocks, self.numbers.mark(), fact) for *blocks, fact in reversed(children)]
+            pending += [(below, copy, self.numbers.mark(), fact) for below, copy, fact in reversed(children)]
         return replace(graph, inputs=inputs, body=body)
 
     def lower_nodes(self, block: Block) -> Block:
@@ -205,8 +207,8 @@ class _Lowering:
         declared = node.result.tensor
         self.differentiable = declared.requires_grad
         shape = [self.terms[size] if isinstance(size, Value) else size for size in declared.shape]
-        operands = map_values(self.term, (node.args, node.kwargs))
-        self.terms[node.result] = self.primitive(node.op, *operands, declared.dtype, shape, declared.requires_grad)
+        args, kwargs = map_values(self.term, (node.args, node.kwargs))
+        self.terms[node.result] = self.primitive(node.op, args, kwargs, declared.dtype, shape, declared.requires_grad)
 
     def define(
         self, values: Sequence[Value], by: Node | None = None, trust_sizes: bool = True, static: bool = False

@@ -161,7 +161,7 @@ class Numbers:
     def learn(self, number: Any, constant: Any) -> None:
         """From here on the number equals the constant."""
         number = self.resolve(number)
-        if not isinstance(number, Scalar) or type(constant) is not number.kind:
+        if not isinstance(number, Scalar) or _kind(constant) is not number.kind:
             return
         if number.kind is int:
             self._solve(_subtract(number.form, _form(constant)))

@@ -160,7 +160,7 @@ def resolved(shape: Iterable[Size]) -> tuple[Size, ...]:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 def replaced(shape: Shape, axis: int, *sizes: Size) -> tuple[Size, ...]:
@@ -428,6 +428,15 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
             parts = [part.resized(other, parts[0].shape[other]) for part in parts]
     length = sum(part.shape[axis] for part in parts)
     return emit("concat", parts, parts[0].dtype, replaced(parts[0].shape, axis, length), axis=axis)
+
+
+def with_gradient(y: Tensor, *rules: tuple[Tensor, Callable[[Tensor], Tensor]]) -> Tensor:
+    """Differentiate `y`, which was just computed, by rules that take its gradient to those of one or two tensors.
+
+    This is for gradients that are cheaper or more stable than the derived ones, or that eager defines in its own way.
+    """
+    y.source = Source("custom", [x for x, _ in rules], {"rules": [rule for _, rule in rules]})
+    return y
 
 
 def require(condition: Tensor) -> None:

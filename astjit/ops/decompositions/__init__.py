@@ -1,15 +1,27 @@
-"""Table operations written in primitives, one module for each family. Importing this package registers them."""
+"""Table operations written in primitives, one module for each family. Importing this package registers them.
+
+A call that writes in place is never lowered as it stands. Where `PURE + name` is among the `DECOMPOSITIONS`, it has a
+*pure form*: a pseudo-operation with the same arguments that writes nothing, and whose result is a tuple of the call's
+own results followed by the new value of each operand in `writes`. `astjit.graph.lower.pure_form(node)` makes that node,
+which can be lowered, or replayed through its target. To turn a mutation into values, put it in the call's place and
+let later nodes read the new values in place of the written ones. That is all for a tensor which the graph made itself
+and of which no view is alive; any other, such as BatchNorm's statistics, must also be given its new value.
+"""
 
 from astjit.ops.decompositions import (  # noqa: F401
     activations,
     arithmetic,
     creation,
+    images,
     indexing,
     linear,
+    losses,
+    normalization,
     reductions,
     shapes,
     unary,
 )
 from astjit.ops.decompositions.arguments import canonical_keywords
+from astjit.ops.decompositions.mutation import PURE  # last, since it pairs in-place rows with those above
 
-__all__ = ["canonical_keywords"]
+__all__ = ["PURE", "canonical_keywords"]

@@ -3,7 +3,18 @@
 import math
 from typing import Any
 
-from astjit.ops.builder import Tensor, check, decomposes, pinned, recorded_dtype, same, select, single
+from astjit.ops.builder import (
+    Tensor,
+    check,
+    decomposes,
+    full,
+    pinned,
+    recorded_dtype,
+    same,
+    select,
+    single,
+    with_gradient,
+)
 from astjit.ops.decompositions.arguments import axis_of, floating
 from astjit.ops.decompositions.linear import matmul
 from astjit.ops.decompositions.shapes import offsets, repeat_along, split
@@ -45,27 +56,21 @@ def leaky_relu(x: Tensor, negative_slope: Any = 0.01) -> Tensor:
 
 @decomposes("F.prelu")
 def prelu(x: Tensor, weight: Tensor, data_format: str = "NCHW") -> Tensor:
-    if weight.size == 1:
-        slope = weight.reshape(())
-    else:
-        slope = weight.along(1 if data_format[1] == "C" else x.ndim - 1, x.ndim)
+    channels = 1 if data_format[1] == "C" else x.ndim - 1
+    slope = weight.reshape(()) if weight.size == 1 else weight.along(channels, x.ndim)
     return select(floating(x) > 0, x, x * slope)
 
 
-@decomposes("F.sigmoid", "paddle.sigmoid")
+@decomposes("F.sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
-    if not floating(x).needs_grad:
-        return 1 / (1 + exp(-x))
-    # The exponential must not overflow, or the gradient would be inf / inf.
-    is_positive = x >= 0
-    small = exp(select(is_positive, -x, x))
-    return select(is_positive, 1, small) / (1 + small)
+    y = 1 / (1 + exp(-floating(x)))
+    return with_gradient(y, (x, lambda g: g * y * (1 - y)))  # the derived one is inf / inf where `exp` overflows
 
 
 @decomposes("F.silu", "F.swish")
 def silu(x: Tensor, inplace: bool = False) -> Tensor:
     check(not inplace)
-    return x * sigmoid(x) if floating(x).needs_grad else x / (1 + exp(-x))
+    return x * sigmoid(x)
 
 
 @decomposes("F.glu")
@@ -129,11 +134,6 @@ def softsign(x: Tensor) -> Tensor:
     return floating(x) / (1 + abs(x))
 
 
-@decomposes("F.tanh")
-def tanh_activation(x: Tensor) -> Tensor:
-    return tanh(floating(x))
-
-
 @decomposes("F.tanhshrink")
 def tanhshrink(x: Tensor) -> Tensor:
     return x - tanh(floating(x))
@@ -148,28 +148,22 @@ def floored(shifted: Tensor) -> Tensor:
     return select(shifted < LOWEST_LOGIT, LOWEST_LOGIT, shifted)
 
 
-def floored_with_slope(shifted: Tensor) -> Tensor:
-    """Outside an exponential the floor shows in the value, but eager's gradient takes no notice of it."""
-    if not shifted.needs_grad:
-        return floored(shifted)
-    finite = select(shifted > -math.inf, shifted, 0)
-    return select(shifted < LOWEST_LOGIT, finite - finite.detach() + LOWEST_LOGIT, shifted)
-
-
 @decomposes("F.softmax", "paddle.softmax")
 def softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
     axis = axis_of(axis, x.ndim)
     x = x if dtype is None else x.cast(recorded_dtype())
     weights = exp(floored(x - peak_of(x, axis)))
-    return weights * (1 / weights.sum([axis]))
+    y = weights * (1 / weights.sum([axis]))
+    return with_gradient(y, (x, lambda g: y * (g - (g * y).sum([axis]))))
 
 
 @decomposes("F.log_softmax")
 def log_softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
     axis = axis_of(axis, x.ndim)
     x = x if dtype is None else x.cast(recorded_dtype())
-    shifted = x - peak_of(x, axis)
-    return floored_with_slope(shifted) - log(exp(floored(shifted)).sum([axis]))
+    shifted = floored(x - peak_of(x, axis))
+    y = shifted - log(exp(shifted).sum([axis]))
+    return with_gradient(y, (x, lambda g: g - exp(y) * g.sum([axis])))  # eager's takes no notice of the floor
 
 
 @decomposes("F.dropout")
@@ -212,7 +206,7 @@ def attention(
     if is_causal:
         scores = scores + (offsets(scores) > 0).cast(scores.dtype) * -1e4
     elif attn_mask is not None and attn_mask.dtype == "bool":
-        scores = scores + select(attn_mask, attn_mask.cast(scores.dtype) - 1, -math.inf)
+        scores = scores + select(attn_mask, full((), 0, scores.dtype), -math.inf)
     elif attn_mask is not None:
         scores = scores + attn_mask
     return matmul(softmax(scores), value).transpose([0, 2, 1, 3])

@@ -21,7 +21,6 @@ from astjit.ops.builder import (
     single,
 )
 from astjit.ops.decompositions.arguments import fixed, floating, is_constant
-from astjit.ops.primitives import COMPARISONS
 
 _WIDTH = {"bool": 0, "int32": 1, "int64": 2, "float32": 3, "float64": 4}
 _CATEGORY = {"bool": 0, "int32": 1, "int64": 1, "float32": 2, "float64": 2}
@@ -97,16 +96,15 @@ def _tensor(x: Any) -> Tensor:
 
 
 _register("floordiv", "floor_divide")
-_register("mod", "remainder", "mod", "floor_mod")
+_register("mod", "mod")
 for _op, _names in {
-    "eq": "equal eq",
-    "ne": "not_equal ne",
-    "lt": "less_than less lt",
-    "le": "less_equal le",
-    "gt": "greater_than greater gt",
-    "ge": "greater_equal ge",
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less_than",
+    "le": "less_equal",
+    "gt": "greater_than greater",
+    "ge": "greater_equal",
 }.items():
-    assert _op in COMPARISONS
     _register(_op, *_names.split())
 
 
@@ -120,7 +118,7 @@ def add(x: Any, y: Any, *, alpha: Any = 1) -> Tensor:
     return combine("add", x, y if is_constant(alpha, 1) else multiply(y, alpha))
 
 
-@decomposes("operator.sub", "paddle.subtract", "paddle.sub")
+@decomposes("operator.sub", "paddle.subtract")
 def subtract(x: Any, y: Any, *, alpha: Any = 1) -> Tensor:
     return combine("sub", x, y if is_constant(alpha, 1) else multiply(y, alpha))
 
@@ -131,7 +129,7 @@ def multiply(x: Any, y: Any) -> Tensor:
     return result if isinstance(x, Tensor) and isinstance(y, Tensor) else unsigned_zero(result)
 
 
-@decomposes("operator.truediv", "paddle.divide", "paddle.div", "paddle.true_divide")
+@decomposes("operator.truediv", "paddle.divide", "paddle.true_divide")
 def divide(x: Any, y: Any, *, rounding_mode: None = None) -> Tensor:
     check(rounding_mode is None)
     x, y = promoted(x, y)
@@ -243,6 +241,7 @@ def scale(x: Tensor, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool =
 
 @decomposes("paddle.lerp")
 def lerp(x: Tensor, y: Tensor, weight: Any) -> Tensor:
+    weight = weight.detach() if isinstance(weight, Tensor) else weight
     return floating(x) + weight * (_tensor(y) - x)
 
 
@@ -255,8 +254,8 @@ def add_n(inputs: Any) -> Tensor:
 
 @decomposes("paddle.where")
 def where(condition: Tensor, x: Any, y: Any) -> Tensor:
-    x, y = promoted(_where_operand(x), _where_operand(y))
-    return select(condition, x, y)
+    dtype = recorded_dtype()
+    return select(condition, _where_operand(x).cast(dtype), _where_operand(y).cast(dtype))
 
 
 def _where_operand(x: Any) -> Tensor:

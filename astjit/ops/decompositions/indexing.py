@@ -102,9 +102,9 @@ def subscript_of(x: Tensor, subscript: Any) -> Tensor:
     items = [_index_tensor(item) for item in expand_subscript(subscript, x.ndim)]
     advanced = [item for item in items if isinstance(item, Tensor)]
     if advanced:
-        # Paddle and NumPy place the axes differently when anything stands between the indices.
+        # Paddle places the axes in its own way when anything stands between the indices, or a new axis before them.
         places = [at for at, item in enumerate(items) if item is not None and not isinstance(item, slice)]
-        check(places[-1] - places[0] == len(places) - 1)
+        check(places[-1] - places[0] == len(places) - 1 and not any(item is None for item in items[: places[0]]))
     shape: list[Size] = []
     first = axis = 0
     for item in items:
@@ -160,7 +160,9 @@ def index_select(x: Tensor, index: Tensor, axis: Any = 0) -> Tensor:
 
 
 @decomposes("paddle.gather")
-def gather(x: Tensor, index: Any, axis: Any = None) -> Tensor:
+def gather(x: Tensor, index: Any, axis: Any = None, *, dim: Any = None) -> Tensor:
+    if dim is not None:
+        return take_along_axis(x, index, dim, broadcast=False)
     if not isinstance(index, Tensor):  # gather(input, dim, index)
         return take_along_axis(x, axis, index, broadcast=False)
     axis = axis_of(0 if axis is None else axis, x.ndim)
@@ -214,7 +216,7 @@ def embedding(
     rows = weight.take(index, 0)
     if padding_idx is None:
         return rows
-    padding = fixed(padding_idx) % pinned(weight.shape[0])
+    padding = integer(padding_idx) % weight.shape[0]
     return select(index.eq(padding).unsqueeze(index.ndim), 0, rows)
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from astjit.ops.builder import Tensor, check, decomposes, emit, pinned, product, recorded_dtype, select
+from astjit.ops.builder import Tensor, check, decomposes, emit, pinned, product, recorded_dtype, select, with_gradient
 from astjit.ops.decompositions.arguments import axes_of, axis_of, floating
-from astjit.ops.decompositions.unary import exp, log, sqrt
+from astjit.ops.decompositions.unary import exp, log, sign, sqrt
 
 
 def finish(x: Tensor, axes: Sequence[int], keepdim: Any) -> Tensor:
@@ -103,13 +103,11 @@ def p_norm(x: Tensor, p: Any, axes: Sequence[int]) -> Tensor:
     if p == 1:
         return abs(floating(x)).sum(axes)
     if p == math.inf:
-        return abs(floating(x)).reduce("reduce_max", axes)
+        largest = abs(floating(x)).reduce("reduce_max", axes)
+        return with_gradient(largest, (x, lambda g: select(abs(x).eq(largest), g * sign(x), 0)))  # ties do not share
     check(p == 2)
-    squares = (floating(x) * x).sum(axes)
-    if not x.needs_grad:
-        return sqrt(squares)
-    is_zero = squares.eq(0)  # where the gradient is 0, not 0 / 0
-    return select(is_zero, 0, sqrt(select(is_zero, 1, squares)))
+    length = sqrt((floating(x) * x).sum(axes))
+    return with_gradient(length, (x, lambda g: x * (g / select(length.eq(0), 1, length))))
 
 
 @decomposes("paddle.linalg.vector_norm")
@@ -119,7 +117,7 @@ def vector_norm(x: Tensor, p: Any = 2.0, axis: Any = None, keepdim: bool = False
     return finish(p_norm(x, p, axes), axes, keepdim)
 
 
-@decomposes("paddle.norm", "paddle.linalg.norm")
+@decomposes("paddle.norm")
 def norm(x: Tensor, p: Any = None, axis: Any = None, keepdim: bool = False) -> Tensor:
     return vector_norm(x, 2 if p is None or (isinstance(p, str) and p == "fro") else p, axis, keepdim)
 

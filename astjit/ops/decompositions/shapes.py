@@ -89,7 +89,7 @@ def swap(x: Tensor, first: Any, second: Any) -> Tensor:
     return x.transpose(perm)
 
 
-@decomposes("paddle.transpose", "paddle.swapaxes")
+@decomposes("paddle.transpose")
 def transpose(x: Tensor, *axes: Any, perm: Any = None) -> Tensor:
     return swap(x, *axes) if len(axes) == 2 else permute(x, *axes, axis=perm)
 
@@ -205,7 +205,7 @@ def _with_sizes(result: Tensor, parts: Sequence[Tensor]) -> Tensor:
     return result
 
 
-@decomposes("paddle.concat", "paddle.cat", "paddle.concatenate")
+@decomposes("paddle.concat")
 def concatenate(x: Any, axis: Any = 0) -> Tensor:
     parts = tensors(x)
     check(all(part.ndim == parts[0].ndim for part in parts))

@@ -40,9 +40,19 @@ for _name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos
     _register_real(_name, _primitive(_name))
 _register_real("rsqrt", lambda x: 1 / sqrt(x))
 _register_real("reciprocal", lambda x: 1 / x)
-_register_real("log2", lambda x: (log(floating(x).cast("float64")) / math.log(2)).cast(x.dtype))
 _register_real("tan", lambda x: x.apply("sin") / x.apply("cos"))
 _register_real("frac", lambda x: x - x.apply("trunc"))
+
+
+def _register_logarithm(base: int) -> None:
+    @decomposes(f"paddle.log{base}")
+    def logarithm(x: Tensor) -> Tensor:
+        check(x.dtype == "float32")  # the spare precision makes it exact at powers of the base
+        return (log(x.cast("float64")) / math.log(base)).cast(x.dtype)
+
+
+_register_logarithm(2)
+_register_logarithm(10)
 
 
 def _register_rounding(op: str) -> None:
@@ -117,7 +127,7 @@ _DEFAULT_BOUNDS = {
 }
 
 
-@decomposes("paddle.clip", "paddle.clamp")
+@decomposes("paddle.clip")
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     check(x.dtype != "bool")
     lowest, highest = _DEFAULT_BOUNDS[x.dtype]

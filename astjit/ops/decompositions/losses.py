@@ -1,0 +1,197 @@
+"""Loss functions."""
+
+from typing import Any
+
+from astjit.ops.builder import (
+    Tensor,
+    check,
+    decomposes,
+    elementwise,
+    iota,
+    pinned,
+    require,
+    select,
+    single,
+    with_gradient,
+)
+from astjit.ops.decompositions.activations import floored, log_softmax, peak_of, softmax
+from astjit.ops.decompositions.arguments import axis_of, fixed, floating
+from astjit.ops.decompositions.arithmetic import subtract
+from astjit.ops.decompositions.indexing import indices, one_hot
+from astjit.ops.decompositions.unary import exp, log
+
+
+def total(x: Tensor) -> Tensor:
+    return x.sum(range(x.ndim)).reshape(())
+
+
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return losses
+    check(reduction == "sum" or (reduction == "mean" and losses.size > 0))
+    return total(losses) if reduction == "sum" else total(losses) / losses.size
+
+
+def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
+    check(losses.size > 0)
+    weight = total(weights)
+    return total(losses) / select(weight.eq(0), 1, weight)
+
+
+def shaped_like(label: Tensor, x: Tensor) -> Tensor:
+    """These kernels do not broadcast."""
+    check(label.ndim == floating(x).ndim)
+    for axis, size in enumerate(x.shape):
+        label = label.resized(axis, size)
+    return label
+
+
+def constant_label(label: Tensor, x: Tensor) -> Tensor:
+    check(not label.needs_grad)  # eager gives it no gradient
+    return shaped_like(label, x)
+
+
+@decomposes("F.mse_loss")
+def mse_loss(x: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
+    difference = subtract(floating(x), floating(label))
+    return reduced(difference * difference, reduction)
+
+
+@decomposes("F.square_error_cost")
+def square_error_cost(x: Tensor, label: Tensor) -> Tensor:
+    return mse_loss(x, label, "none")
+
+
+@decomposes("F.l1_loss")
+def l1_loss(x: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
+    return reduced(abs(subtract(floating(x), floating(label))), reduction)
+
+
+@decomposes("F.smooth_l1_loss")
+def smooth_l1_loss(
+    x: Tensor, label: Tensor, reduction: str = "mean", delta: Any = 1.0, is_huber: bool = True
+) -> Tensor:
+    distance, knee = abs(shaped_like(label, x) - x), single(delta)
+    is_near = distance <= knee
+    near = select(is_near, distance, 0) if distance.needs_grad else distance
+    losses = select(is_near, 0.5 * near * near, knee * (distance - 0.5 * knee))
+    return reduced(losses if is_huber else losses / delta, reduction)
+
+
+@decomposes("F.binary_cross_entropy")
+def binary_cross_entropy(x: Tensor, label: Tensor, weight: Tensor | None = None, reduction: str = "mean") -> Tensor:
+    label = constant_label(label, x)
+    require((x >= 0) & (x <= 1))
+    losses = (label - 1) * elementwise("maximum", log(1 - x), -100) - label * elementwise("maximum", log(x), -100)
+    with_gradient(losses, (x, lambda g: g * (x - label) / elementwise("maximum", (1 - x) * x, 1e-12)))
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+@decomposes("F.binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    logit: Tensor,
+    label: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    label = constant_label(label, logit)
+    tail = exp(select(logit >= 0, -logit, logit)).apply("log1p")
+    if pos_weight is None:
+        losses = select(logit > 0, logit, 0) - logit * label + tail
+    else:
+        check(not pos_weight.needs_grad)
+        losses = (1 - label) * logit + (label * (pos_weight - 1) + 1) * (tail + select(logit < 0, -logit, 0))
+    losses = select(label.apply("trunc").eq(-100), 0, losses)  # the kernel's label to ignore
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+@decomposes("F.kl_div")
+def kl_div(x: Tensor, label: Tensor, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    label = constant_label(label, x)
+    losses = exp(label) * (label - x) if log_target else select(label <= 0, 0, label * (log(label) - x))
+    if reduction == "batchmean":
+        check(x.ndim > 0)
+        return total(losses) / x.shape[0]
+    return reduced(losses, reduction)
+
+
+def class_indices(label: Tensor, scores: Tensor, axis: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Which samples count, and their classes, both with the class axis kept."""
+    label = indices(label) if label.ndim == scores.ndim else indices(label).unsqueeze(axis)
+    check(label.ndim == scores.ndim)
+    for other, size in enumerate(scores.shape):
+        label = label.resized(other, 1 if other == axis else size)
+    counts = label.ne(ignore_index)
+    return counts, select(counts, label, 0)
+
+
+def class_weights(weight: Tensor, counts: Tensor, classes: Tensor, scores: Tensor, axis: int) -> Tensor:
+    check(weight.ndim == 1 and not weight.needs_grad)
+    return select(counts, weight.resized(0, scores.shape[axis]).take(classes, 0), 0)
+
+
+@decomposes("F.nll_loss")
+def nll_loss(
+    x: Tensor, label: Tensor, weight: Tensor | None = None, ignore_index: Any = -100, reduction: str = "mean"
+) -> Tensor:
+    check(label.ndim == floating(x).ndim - 1)
+    counts, classes = class_indices(label, x, 1, fixed(ignore_index))
+    weights = counts.cast(x.dtype) if weight is None else class_weights(weight, counts, classes, x, 1)
+    losses = select(counts, -x.gather(classes, 1) * weights, 0)
+    return weighted_mean(losses, weights) if reduction == "mean" else reduced(losses.drop(1), reduction)
+
+
+@decomposes("F.label_smooth")
+def label_smooth(label: Tensor, prior_dist: None = None, epsilon: Any = 0.1) -> Tensor:
+    check(prior_dist is None)
+    share = single(epsilon)
+    return floating(label) * single(1 - share) + single(share / pinned(label.shape[-1]))
+
+
+@decomposes("F.cross_entropy")
+def cross_entropy(
+    x: Tensor,
+    label: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: Any = -100,
+    reduction: str = "mean",
+    soft_label: bool = False,
+    axis: Any = -1,
+    use_softmax: bool = True,
+    label_smoothing: Any = 0.0,
+) -> Tensor:
+    axis, ignored = axis_of(axis, floating(x).ndim), fixed(ignore_index)
+    keeps_axis = label.ndim == x.ndim
+    check(use_softmax)
+    if label_smoothing > 0:
+        check(axis == x.ndim - 1 and x.dtype == "float32")
+        label = label_smooth(label if keeps_axis else one_hot(label, x.shape[axis]), None, label_smoothing)
+    if soft_label or label_smoothing > 0:
+        check(weight is None and ignored < 0)
+        return reduced(_soft_losses(x, constant_label(label, x), axis), reduction)
+    counts, classes = class_indices(label, x, axis, ignored)
+    losses = select(counts, _hard_losses(x, classes, axis), 0)
+    weights = counts.cast(x.dtype)
+    if weight is not None:
+        weights = class_weights(weight, counts, classes, x, axis)
+        losses = losses * weights
+    if reduction == "mean" and (ignored >= 0 or weight is not None):  # otherwise ignored samples count as zeros
+        return weighted_mean(losses, weights)
+    return reduced(losses if keeps_axis else losses.drop(axis), reduction)
+
+
+def _hard_losses(x: Tensor, classes: Tensor, axis: int) -> Tensor:
+    peak = peak_of(x, axis)
+    log_total = log(exp(floored(x - peak)).sum([axis]))
+
+    def gradient(g: Tensor) -> Tensor:
+        is_wanted = iota([x.shape[axis]]).along(axis, x.ndim).eq(classes)
+        return g * (softmax(x, axis) - is_wanted.cast(x.dtype))
+
+    return with_gradient(log_total - floored(x.gather(classes, axis) - peak), (x, gradient))
+
+
+def _soft_losses(x: Tensor, label: Tensor, axis: int) -> Tensor:
+    losses = -(label * log_softmax(x, axis)).sum([axis])
+    return with_gradient(losses, (x, lambda g: g * (softmax(x, axis) - label)))  # whatever the labels add up to

@@ -1,0 +1,85 @@
+"""The pure forms of operations that write in place: each gives the new values of what is written."""
+
+from typing import Any
+
+from astjit.ops.builder import (
+    DECOMPOSITIONS,
+    Tensor,
+    check,
+    concat,
+    decomposes,
+    full,
+    iota,
+    same,
+    select,
+)
+from astjit.ops.decompositions.arithmetic import through_double
+from astjit.ops.decompositions.indexing import Run, expand_subscript, run_of
+from astjit.ops.table import TABLE
+
+PURE = "pure."
+
+
+def _as_tensor(value: Any, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.cast(like.dtype)
+    return full((), through_double(value, like.dtype), like.dtype)
+
+
+@decomposes(f"{PURE}Tensor.fill_")
+def fill(x: Tensor, value: Any) -> Tensor:
+    check(not isinstance(value, Tensor))
+    return _as_tensor(value, x).broadcast(x.shape)
+
+
+@decomposes(f"{PURE}Tensor.zero_")
+def zero(x: Tensor) -> Tensor:
+    return fill(x, 0)
+
+
+@decomposes(f"{PURE}operator.setitem")
+def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
+    value = _as_tensor(value, x)
+    if isinstance(subscript, Tensor) and subscript.dtype == "bool":
+        check(value.ndim == 0 and subscript.ndim <= x.ndim)
+        for axis in range(subscript.ndim):
+            subscript = subscript.resized(axis, x.shape[axis])
+        return select(subscript.reshape([*subscript.shape, *[1] * (x.ndim - subscript.ndim)]), value, x)
+    items = expand_subscript(subscript, x.ndim)
+    check(not any(item is None or isinstance(item, Tensor) for item in items))
+    runs = [run_of(item, size) for item, size in zip(items, x.shape)]
+    value = value.broadcast([run.length for run in runs if not run.is_integer])
+    return _overwritten(x, runs, value.reshape([run.length for run in runs]))
+
+
+def _overwritten(x: Tensor, runs: list[Run], value: Tensor, axis: int = 0) -> Tensor:
+    if axis == len(runs):
+        return value
+    run, size = runs[axis], x.shape[axis]
+    inner = _overwritten(x.slice(axis, run.start, run.length, run.step), runs, value, axis + 1)
+    if run.step == 1 and same(run.length, size):
+        return inner
+    if run.step == 1 and all(isinstance(number, int) for number in (run.start, run.length, size)):
+        end = run.start + run.length
+        spans = ((0, run.start), (end, size - end))
+        before, after = ([x.slice(axis, start, length)] if length else [] for start, length in spans)
+        return concat([*before, inner, *after], axis)
+    offset = iota([size]) - run.start
+    if run.is_integer:
+        return select(offset.eq(0).along(axis, x.ndim), inner, x)
+    source = offset // run.step
+    is_written = (source * run.step).eq(offset) & (source >= 0) & (source < run.length)
+    return select(is_written.along(axis, x.ndim), inner.take(select(is_written, source, 0), axis), x)
+
+
+def _register_twins() -> None:
+    """`x.add_(y)` writes what `x.add(y)` gives."""
+    decomposes(f"{PURE}F.batch_norm")(DECOMPOSITIONS["F.batch_norm"])
+    for name in TABLE:
+        stem = name.partition(".")[2].removesuffix("_")
+        twin = DECOMPOSITIONS.get(f"paddle.{stem}") or DECOMPOSITIONS.get(f"F.{stem}")
+        if name.endswith("_") and TABLE[name].writes and twin:
+            decomposes(PURE + name)(twin)
+
+
+_register_twins()

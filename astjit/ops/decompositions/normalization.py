@@ -1,0 +1,133 @@
+"""Batch, layer, group and instance normalisation, and scaling by a norm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from astjit.ops.builder import Tensor, check, decomposes, elementwise, kind_of, pinned, product, single, with_gradient
+from astjit.ops.decompositions.arguments import axis_of, floating, integers
+from astjit.ops.decompositions.reductions import p_norm
+from astjit.ops.decompositions.shapes import reshape_to
+from astjit.ops.decompositions.unary import clip, sqrt
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance."""
+    check(floating(x).size > 0)
+    mean = x.mean(axes)
+    centred = x - mean
+    return mean, (centred * centred).mean(axes)
+
+
+def standardized(x: Tensor, axes: Sequence[int], epsilon: Any, weight: Tensor | None = None) -> Tensor:
+    """Times `weight`, which is the same all along the axes, so that the two gradients share their sums."""
+    mean, variance = moments(x, axes)
+    centred, inverse = x - mean, 1 / sqrt(variance + single(epsilon))
+    scale = inverse if weight is None else inverse * weight
+    y = centred * scale
+
+    def of_x(g: Tensor) -> Tensor:
+        unit = y if weight is None else centred * inverse
+        return scale * (g - g.mean(axes) - unit * (g * unit).mean(axes))
+
+    if weight is None:
+        return with_gradient(y, (x, of_x))
+    return with_gradient(y, (x, of_x), (weight, lambda g: (g * (centred * inverse)).sum(axes)))
+
+
+def per_channel(vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    check(vector.ndim == 1)
+    return vector.resized(0, x.shape[axis]).along(axis, x.ndim)
+
+
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, axis: int) -> Tensor:
+    if weight is not None:
+        x = x * per_channel(weight, x, axis)
+    return x if bias is None else x + per_channel(bias, x, axis)
+
+
+@decomposes("F.batch_norm")
+def batch_norm(
+    x: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.9,
+    epsilon: Any = 1e-5,
+    data_format: str = "NCHW",
+    use_global_stats: bool | None = None,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """Where it would update the running statistics, it gives their new values too."""
+    axis = 1 if data_format[1] == "C" else floating(x).ndim - 1
+    running_mean, running_var = running_mean.detach(), running_var.detach()
+    if not training if use_global_stats is None else use_global_stats:
+        scale = (1 if weight is None else weight) / sqrt(running_var + single(epsilon))
+        return affine(x, scale, (0 if bias is None else bias) - running_mean * scale, axis)
+    check(product(size for other, size in enumerate(x.shape) if other != axis) > 1)  # one sample passes unchanged
+    axes = [other for other in range(x.ndim) if other != axis]
+    y = standardized(x, axes, epsilon, None if weight is None else per_channel(weight, x, axis))
+    mean, variance = (moment.detach().reshape([x.shape[axis]]) for moment in moments(x, axes))
+    kept = single(momentum)
+    return (
+        affine(y, None, bias, axis),
+        running_mean * kept + mean * (1 - kept),
+        running_var * kept + variance * (1 - kept),
+    )
+
+
+@decomposes("F.layer_norm")
+def layer_norm(
+    x: Tensor, normalized_shape: Any, weight: Tensor | None = None, bias: Tensor | None = None, epsilon: Any = 1e-5
+) -> Tensor:
+    sizes = integers(normalized_shape)
+    axes = range(x.ndim - len(sizes), x.ndim)
+    for axis, size in zip(axes, sizes):
+        x = x.resized(axis, size)
+    x = standardized(x, axes, epsilon)
+    if weight is not None:
+        x = x * reshape_to(weight, sizes)
+    return x if bias is None else x + reshape_to(bias, sizes)
+
+
+@decomposes("F.instance_norm")
+def instance_norm(
+    x: Tensor,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: Any = 0.9,
+    epsilon: Any = 1e-5,
+    data_format: str = "NCHW",
+) -> Tensor:
+    check(x.ndim > 2)  # eager takes no notice of the statistics or of the format
+    return affine(standardized(x, range(2, x.ndim), epsilon), weight, bias, 1)
+
+
+@decomposes("F.group_norm")
+def group_norm(
+    x: Tensor,
+    num_groups: Any,
+    epsilon: Any = 1e-5,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    data_format: str = "NCHW",
+) -> Tensor:
+    check(kind_of(epsilon) is float and data_format[1] == "C")  # anything else in third place is the weight
+    groups = reshape_to(x, [x.shape[0], pinned(num_groups), -1, *x.shape[2:]])
+    return affine(standardized(groups, range(2, groups.ndim), epsilon).reshape(x.shape), weight, bias, 1)
+
+
+@decomposes("F.normalize")
+def normalize(x: Tensor, p: Any = 2, axis: Any = 1, epsilon: Any = 1e-12) -> Tensor:
+    return x / elementwise("maximum", p_norm(x, p, [axis_of(axis, x.ndim)]), epsilon)
+
+
+@decomposes("F.cosine_similarity")
+def cosine_similarity(x1: Tensor, x2: Tensor, axis: Any = 1, epsilon: Any = 1e-8) -> Tensor:
+    axis = axis_of(axis, floating(x1).ndim)
+    check(x1.ndim == x2.ndim and x1.shape[axis] == x2.shape[axis] and x1.shape[axis] > 0)
+    squares = (x1 * x1).sum([axis]) * (x2 * x2).sum([axis])
+    return ((x1 * x2).sum([axis]) / sqrt(clip(squares, min=epsilon * epsilon))).drop(axis)

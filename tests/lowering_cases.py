@@ -1,0 +1,300 @@
+"""Records a Python expression as a graph, lowers it, and holds the primitives to what eager Paddle gives.
+
+A name such as `x` or `image` stands for the input of that name in `INPUTS`. Its sizes are constants, or letters that
+have one value when the expression is recorded and others when the graph is run.
+"""
+
+import ast
+import operator
+import zlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+from primitive_reference import evaluate
+
+from astjit.graph import differentiate
+from astjit.graph.ir import Block, Graph, Node, Return, ScalarType, TensorType, Value, Varying, values_in
+from astjit.graph.lower import lower, pure_form
+from astjit.graph.paddle_api import operation_of
+from astjit.graph.verify import verify
+from astjit.ops import TABLE
+from astjit.ops.primitives import PRIMITIVES
+
+RECORDED_SIZES = {"n": 4, "m": 6, "h": 8, "w": 10}
+OTHER_SIZES = {"n": 5, "m": 12, "h": 12, "w": 14}
+SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -2.5, 6.0, -3.0, 3.0, 100.0, -100.0, 0.5, 1e-30, -1.0, 1.5]
+
+
+def normal(*shape):
+    return shape, lambda rng, sizes: rng.standard_normal(sizes)
+
+
+def uniform(low, high, *shape):
+    return shape, lambda rng, sizes: rng.uniform(low, high, sizes)
+
+
+def whole(low, high, *shape, dtype="int64"):
+    return shape, lambda rng, sizes: rng.integers(low, high, sizes).astype(dtype)
+
+
+def listed(values):
+    return np.shape(values), lambda rng, sizes: np.array(values)
+
+
+INPUTS = {
+    "x": normal("n", "m"),
+    "y": normal("n", "m"),
+    "row": normal("m"),
+    "column": normal("n", 1),
+    "cube": normal(2, "n", "m"),
+    "other": normal(2, "m", 3),
+    "matrix": normal("m", 3),
+    "point": normal(),
+    "p": uniform(0.1, 0.9, "n", "m"),
+    "q": uniform(0.1, 0.9, "n", "m"),
+    "special": listed(SPECIAL),
+    "kinks": listed([0.0, -0.0, 1.0, -1.0, 6.0, -3.0, 3.0, 100.0, -100.0, 0.5]),
+    "logits": listed([[0.0, -100.0, 1.0], [-1e9, 2.0, 2.0], [500.0, 499.0, 0.0]]),
+    "masked": listed([[0.0, -np.inf, 1.0], [-np.inf] * 3, [np.inf, 1.0, 0.0], [np.nan, 1.0, 0.0]]),
+    "i": whole(-9, 9, "n", "m"),
+    "j": whole(1, 5, "n", "m"),
+    "narrow": whole(-(2**31), 2**31, "n", "m", dtype="int32"),
+    "large": listed([2**53 + 1, -(2**60) - 1, 2**24 + 1, 2**63 - 1]),
+    "count": whole(1, 4),
+    "mask": whole(0, 2, "n", "m", dtype="bool"),
+    "flags": whole(0, 2, "m", dtype="bool"),
+    "index": whole(0, 3, "n"),
+    "signed": whole(-3, 3, "n"),
+    "grid": whole(0, 3, "n", "m"),
+    "image": normal(2, 4, "h", "w"),
+    "signal": normal(2, 4, "w"),
+    "filters": normal(6, 4, 3, 3),
+    "square": normal(4, 1, 3, 3),
+    "taps": normal(4, 4, 3),
+    "scale": uniform(0.5, 1.5, 4),
+    "shift": normal(4),
+    "mean": normal(4),
+    "spread": uniform(0.5, 1.5, 4),
+    "heads": normal(2, "n", 4, 8),
+    "keys": normal(2, "m", 2, 8),
+}
+NUMBERS = {"k": (2, 3), "rate": (0.3, 1.7), "single": (np.float32(2.5), np.float32(0.7))}
+
+_OPERATORS = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod",
+    ast.Pow: "pow", ast.MatMult: "matmul", ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor", ast.USub: "neg",
+    ast.UAdd: "pos", ast.Invert: "invert", ast.LShift: "lshift", ast.RShift: "rshift", ast.Eq: "eq", ast.NotEq: "ne",
+    ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+}  # fmt: skip
+NAMESPACE = {"paddle": paddle, "F": F, "np": np, "operator": operator, "abs": operator.abs, "inf": np.inf}
+
+
+@dataclass
+class Tracked:
+    real: object
+    value: Value
+
+
+def _each(function, tree):
+    if isinstance(tree, Tracked):
+        return function(tree)
+    if isinstance(tree, slice):
+        return slice(*_each(function, (tree.start, tree.stop, tree.step)))
+    if isinstance(tree, dict):
+        return {key: _each(function, item) for key, item in tree.items()}
+    return type(tree)(_each(function, item) for item in tree) if type(tree) in (tuple, list) else tree
+
+
+def track(real, varies):
+    """`varies` says of each axis, or of all, whether its size is left to run time."""
+    if isinstance(real, tuple | list):
+        return [track(item, varies) for item in real]
+    if not isinstance(real, paddle.Tensor | np.ndarray):
+        return Tracked(real, Value(ScalarType(type(real)), real))
+    flags = [varies] * real.ndim if isinstance(varies, bool) else varies
+    shape = tuple(Varying(size) if flag else size for size, flag in zip(real.shape, flags))
+    if isinstance(real, np.ndarray):
+        return Tracked(real, Value(TensorType(real.dtype.name, shape, device="numpy")))
+    return Tracked(real, Value(TensorType(str(real.dtype).removeprefix("paddle."), shape, not real.stop_gradient)))
+
+
+class Recording:
+    def __init__(self, expression, inputs):
+        self.inputs = inputs
+        self.nodes = []
+        results = []
+        _each(results.append, self.visit(ast.parse(expression, mode="eval").body))
+        self.reals = [tracked.real for tracked in results]
+        body = Block(self.nodes, Return(0, tuple(tracked.value for tracked in results)))
+        self.graph = Graph([tracked.value for tracked in inputs.values() if isinstance(tracked, Tracked)], body)
+
+    def visit(self, tree):
+        match tree:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return self.inputs[name] if name in self.inputs else NAMESPACE[name]
+            case ast.Tuple(items) | ast.List(items):
+                return (tuple if isinstance(tree, ast.Tuple) else list)(map(self.visit, items))
+            case ast.Slice(lower, upper, step):
+                return slice(*(part and self.visit(part) for part in (lower, upper, step)))
+            case ast.BinOp(left, op, right) | ast.Compare(left, [op], [right]):
+                return self.operate(_OPERATORS[type(op)], self.visit(left), self.visit(right))
+            case ast.UnaryOp(op, operand):
+                return self.operate(_OPERATORS[type(op)], self.visit(operand))
+            case ast.Subscript(ast.Attribute(owner, "shape"), ast.Constant(axis)):
+                return self.call("size", lambda x, axis: x.shape[axis], (self.visit(owner), axis), {})
+            case ast.Subscript(owner, subscript):
+                return self.operate("getitem", self.visit(owner), self.visit(subscript))
+            case ast.Attribute(owner, name):
+                owner = self.visit(owner)
+                if not isinstance(owner, Tracked):
+                    return getattr(owner, name)
+                return self.call(f"{type(owner.real).__name__}.{name}", operator.attrgetter(name), (owner,), {})
+            case ast.Call(function, args, keywords):
+                args = tuple(map(self.visit, args))
+                owner = self.visit(function.value) if isinstance(function, ast.Attribute) else None
+                if isinstance(owner, Tracked):
+                    function, args = getattr(type(owner.real), function.attr), (owner, *args)
+                else:
+                    function = self.visit(function) if owner is None else getattr(owner, function.attr)
+                kwargs = {keyword.arg: self.visit(keyword.value) for keyword in keywords}
+                if getattr(function, "__module__", "") == "_operator":
+                    return self.operate(function.__name__, *args)
+                row = operation_of(function)
+                return self.call(row.name, function, args, kwargs) if row else function(*args, **kwargs)
+        raise NotImplementedError(ast.dump(tree))
+
+    def operate(self, name, *operands):
+        values = list(values_in(_each(lambda tracked: tracked.value, operands)))
+        if not values:
+            return getattr(operator, name)(*operands)
+        namespace = "scalar" if all(isinstance(value.type, ScalarType) for value in values) else "operator"
+        return self.call(f"{namespace}.{name}", getattr(operator, name), operands, {})
+
+    def call(self, op, target, args, kwargs):
+        node = Node(op, *_each(lambda tracked: tracked.value, (args, kwargs)), target=target, grad_enabled=True)
+        varies = any(not (isinstance(x.type, TensorType) and x.type.is_static) for x in node.operands)
+        written = TABLE[op].writes(args, kwargs) if op in TABLE and TABLE[op].writes else []
+        real_args, real_kwargs = _each(lambda tracked: tracked.real, (args, kwargs))
+        real = target(*real_args, **real_kwargs)
+        is_void = written and (real is None or real is written[0].real)
+        result = None if is_void else track(real, varies)
+        node.result = _each(lambda tracked: tracked.value, result)
+        if written:
+            node = pure_form(replace(node, writes=tuple(tracked.value for tracked in written)))
+            result = list(map(Tracked, [*([] if is_void else [real]), *(x.real for x in written)], node.result))
+        self.nodes.append(node)
+        return result
+
+
+def names_in(expression):
+    found = {tree.id for tree in ast.walk(ast.parse(expression)) if isinstance(tree, ast.Name)}
+    return sorted(found & {*INPUTS, *NUMBERS})
+
+
+def draw(expression, sizes, dtype, run):
+    arguments = {}
+    for name in names_in(expression):
+        if name in NUMBERS:
+            arguments[name] = NUMBERS[name][sizes is not RECORDED_SIZES]
+            continue
+        shape, make = INPUTS[name]
+        rng = np.random.default_rng([zlib.crc32(name.encode()), run])
+        array = np.asarray(make(rng, [sizes.get(size, size) for size in shape]))
+        arguments[name] = array.astype(dtype) if array.dtype.kind == "f" else array
+    return arguments
+
+
+def as_tensors(arguments, trained=()):
+    return {
+        name: paddle.to_tensor(given, stop_gradient=name not in trained) if name in INPUTS else given
+        for name, given in arguments.items()
+    }
+
+
+def record(expression, dtype="float32", varying=False, trained=()):
+    inputs = as_tensors(draw(expression, RECORDED_SIZES, dtype, 0), trained)
+    for name, real in inputs.items():
+        if name in INPUTS:
+            inputs[name] = track(real, [varying and isinstance(size, str) for size in INPUTS[name][0]])
+        elif varying:
+            inputs[name] = track(real, False)
+    return Recording(expression, inputs).graph
+
+
+def lowered(graph, **options):
+    result = lower(graph, lambda node: True, **options)
+    verify(result)
+    return result
+
+
+def calls_left(graph):
+    return [node.op for node in graph.nodes() if node.op not in PRIMITIVES]
+
+
+def eager(expression, tensors):
+    """The results in order, as the recording sees them: an in-place call gives what it wrote."""
+    recording = Recording(
+        expression, {name: track(real, False) if name in INPUTS else real for name, real in tensors.items()}
+    )
+    return recording.reals
+
+
+def assert_same(got, wanted, tolerance):
+    got, wanted = np.asarray(got), wanted.numpy() if isinstance(wanted, paddle.Tensor) else np.asarray(wanted)
+    assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+    if got.dtype.kind == "f":
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
+    else:
+        np.testing.assert_array_equal(got, wanted)
+
+
+def compare_gradients(expression):
+    """The gradient of a weighted sum of the results, with respect to every floating input."""
+    arguments = draw(expression, RECORDED_SIZES, "float32", 0)
+    trained = [name for name in arguments if name in INPUTS and arguments[name].dtype.kind == "f"]
+    tensors = as_tensors(arguments, trained)
+    recording = Recording(expression, {name: track(x, False) if name in INPUTS else x for name, x in tensors.items()})
+    results = zip(recording.reals, recording.graph.body.end.values)
+    terms = [Tracked(real, value) for real, value in results if not real.stop_gradient]
+    if not terms:
+        assert calls_left(lowered(recording.graph)) == []
+        return
+    total = 0.0
+    for term in terms:
+        weights = np.random.default_rng(0).uniform(0.5, 1.5, term.real.shape).tolist()
+        weights = recording.call("paddle.to_tensor", paddle.to_tensor, (weights, term.real.dtype), {})
+        weighted = recording.call("paddle.sum", paddle.sum, (recording.operate("mul", term, weights),), {})
+        total = recording.operate("add", weighted, total)
+    recording.graph.body.end.values = (total.value,)
+    joint = lower(differentiate.with_backward(recording.graph, total.value), lambda node: True)
+    absent = {node.result for node in joint.nodes() if node.op == differentiate.ABSENT}
+    for node in joint.nodes():
+        if node.op in differentiate.PLACEHOLDERS:
+            node.op, node.args = "full", (1.0,)
+    assert calls_left(joint) == []
+    _, _, *found = evaluate(joint, *(given for name, given in arguments.items() if name in INPUTS))
+    total.real.backward()
+    for name, got, value in zip(trained, found, joint.body.end.values[1:], strict=True):
+        assert (value in absent) == (tensors[name].grad is None)
+        if value not in absent:
+            assert_same(got, tensors[name].grad, 2e-4)
+
+
+def compare(expression, dtype="float32", varying=False, may_exit=False):
+    """Gives the last run's results, ours and eager's."""
+    graph = lowered(record(expression, dtype, varying))
+    assert calls_left(graph) == []
+    for run, sizes in enumerate([RECORDED_SIZES, OTHER_SIZES] if varying else [RECORDED_SIZES], 1):
+        arguments = draw(expression, sizes, dtype, run)
+        outcome = evaluate(graph, *(given for name, given in arguments.items() if varying or name in INPUTS))
+        if outcome is None and may_exit and sizes is OTHER_SIZES:
+            return None
+        assert outcome is not None, "the run exits"
+        wanted = eager(expression, as_tensors(arguments))
+        for got, expected in zip(outcome[1:], wanted, strict=True):
+            assert_same(got, expected, 2e-5 if np.asarray(got).dtype == "float32" else 1e-10)
+    return outcome[1:], wanted
