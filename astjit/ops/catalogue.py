@@ -210,7 +210,7 @@ declare(
     max_pool2d max_pool3d maxout pixel_shuffle pixel_unshuffle unfold upsample zeropad2d""",
     sized_by=after(1),
 )
-declare("F", "conv._conv_nd")  # what the convolution layers call
+declare("F", "conv._conv_nd", sized_by=after(3))  # what the convolution layers call
 declare("F", "pad", sized_by=(1, "pad"))
 declare("F", "cosine_similarity", sized_by=after(2))
 declare("F", "diag_embed", sized_by=after(1))
