@@ -256,7 +256,10 @@ class _Lowering:
         try:
             function = DECOMPOSITIONS[node.op]
             args, kwargs = map_values(self.term, (node.args, node.kwargs))
-            outcome = function(*args, **decompositions.canonical_keywords(kwargs, _signature(function).parameters))
+            parameters = _signature(function).parameters
+            if len(args) == len(parameters) + 1 and args[-1] is None:  # layers pass their `name` by position
+                args = args[:-1]
+            outcome = function(*args, **decompositions.canonical_keywords(kwargs, parameters))
             terms = list(outcome) if isinstance(outcome, tuple | list) else [outcome]
             check(len(terms) == len(results))
             made = {made.result for made in self.nodes[start:]}
