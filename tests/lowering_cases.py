@@ -88,7 +88,16 @@ _OPERATORS = {
     ast.UAdd: "pos", ast.Invert: "invert", ast.LShift: "lshift", ast.RShift: "rshift", ast.Eq: "eq", ast.NotEq: "ne",
     ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
 }  # fmt: skip
-NAMESPACE = {"paddle": paddle, "F": F, "np": np, "operator": operator, "abs": operator.abs, "inf": np.inf}
+NAMESPACE = {
+    "paddle": paddle,
+    "F": F,
+    "np": np,
+    "operator": operator,
+    "abs": operator.abs,
+    "inf": np.inf,
+    "bool": bool,
+    "float": float,
+}
 
 
 @dataclass

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from astjit.backends.segments import has_native_type, lower_segment, may_be_native, pays
+from astjit.graph.arrays import stand_in_tensors
 from astjit.graph.identity import keep_carried_inputs, sharing_culprits
 from astjit.graph.ir import Graph, Loop, Node, Return
 from astjit.graph.mutation import purify
@@ -23,19 +24,23 @@ class Placement:
     is_one_call: bool = False  # whether the only segment takes the graph's inputs and gives its results
 
 
-def place(graph: Graph, however_small: bool) -> Placement:
+def place(graph: Graph, however_small: bool, lower_arrays: bool = True) -> Placement:
     refused: set[Hashable] = set()  # nodes of `graph`, and the parameters of its loops
     for _ in range(_MOST_ROUNDS):
-        outcome = _try_placing(graph, refused, however_small)
+        outcome = _try_placing(graph, refused, however_small, lower_arrays)
         if isinstance(outcome, Placement):
             return outcome
         refused |= outcome
     return Placement(graph, {})
 
 
-def _try_placing(graph: Graph, refused: set[Hashable], however_small: bool) -> Placement | set[Hashable]:
+def _try_placing(
+    graph: Graph, refused: set[Hashable], however_small: bool, lower_arrays: bool
+) -> Placement | set[Hashable]:
     """A placement, or else more to refuse. Lowering takes the most time, so it waits until nothing else objects."""
     pure, originals = purify(graph, refused)
+    stand_ins = stand_in_tensors(pure, lambda node: lower_arrays and originals[node] not in refused)
+    originals.update({node: originals[call] for node, call in stand_ins.items()})
 
     def named(culprits: Iterable[Node | Loop]) -> set[Hashable]:
         return {loops[culprit] if isinstance(culprit, Loop) else originals[culprit] for culprit in culprits}

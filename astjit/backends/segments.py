@@ -23,6 +23,7 @@ from astjit.graph.outline import Segment
 from astjit.graph.rewrite import copy_graph, is_scalar_node, is_tensor, requires_grad
 from astjit.graph.simplify import simplify
 from astjit.ops.builder import DECOMPOSITIONS
+from astjit.ops.decompositions.numpy_math import ARRAY
 from astjit.ops.primitives import DTYPES
 
 Function = Callable[..., Any]
@@ -30,6 +31,8 @@ Function = Callable[..., Any]
 # Rough costs in microseconds, which decide only whether a small segment is worth a native call.
 _PADDLE_CALL = 3.0
 _PADDLE_ELEMENT = 0.001
+_NUMPY_CALL = 0.7
+_NUMPY_ELEMENT = 0.0003
 _NATIVE_CALL = 5.0
 _BACKWARD_FACTOR = 4.0
 _JOINING_AUTOGRAD = 80.0
@@ -67,6 +70,8 @@ def _cost_in_paddle(node: Node) -> float:
     if node.op == effects.GRAD:
         return math.inf
     elements = sum(math.prod(v.tensor.example_shape) for v in (*node.operands, *node.results) if is_tensor(v))
+    if node.op.startswith(ARRAY):
+        return _NUMPY_CALL + _NUMPY_ELEMENT * elements
     is_composite = not node.op.startswith(("operator.", "paddle.", "Tensor."))
     return (1 + is_composite) * (_PADDLE_CALL + _PADDLE_ELEMENT * elements)
 

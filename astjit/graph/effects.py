@@ -10,6 +10,7 @@ from astjit.graph.ir import Graph, Jump, Loop, Node, ScalarType, Switch, Value
 from astjit.graph.rewrite import is_primitive, is_tensor
 from astjit.ops import TABLE, Op
 from astjit.ops.decompositions.mutation import PURE
+from astjit.ops.decompositions.numpy_math import ARRAY
 
 SET_STOP_GRADIENT = "Tensor.set_stop_gradient"
 GRAD = "paddle.grad"
@@ -19,7 +20,10 @@ ITSELF = "Tensor.itself"  # (x): the same tensor, whose type a write has just ch
 STORE = "astjit.store"  # (destination, source): copy, unseen by autograd
 DROPOUT_MASK = "astjit.dropout_mask"  # (shape, dtype, p): what dropout makes of ones
 CHOOSE = "astjit.choose"  # (x, key, others): `others.get(key, x)`
+FROM_NUMPY, TO_NUMPY = "astjit.from_numpy", "astjit.to_numpy"  # (x): copies between tensors and NumPy's values
 _OWN_ROWS = {
+    FROM_NUMPY: Op(FROM_NUMPY),
+    TO_NUMPY: Op(TO_NUMPY),
     STORE: Op(STORE),
     DROPOUT_MASK: Op(DROPOUT_MASK, random=True),
     CHOOSE: Op(CHOOSE, view=True),
@@ -41,6 +45,8 @@ def row_of(node: Node) -> Op:
     """The row of a node that is no primitive."""
     if node.op == GRAD:
         return Op(GRAD, fallible=True)
+    if node.op.startswith(ARRAY):
+        return Op(node.op, fallible=True)
     if node.op.startswith(PURE):
         return Op(node.op, fallible=TABLE[node.op.removeprefix(PURE)].fallible)
     return TABLE.get(node.op) or _OWN_ROWS.get(node.op, _UNKNOWN)
@@ -64,6 +70,8 @@ def is_view(node: Node) -> bool:
     if not is_call(node) or not row_of(node).view:
         return False
     tensors = [value.tensor for value in node.operands if is_tensor(value)]
+    if node.op == "ndarray.astype":
+        return node.kwargs.get("copy", True) is not True or len(node.args) > 2
     if node.op in _CASTS:
         return tensors[0].dtype == node.result.tensor.dtype
     if node.op in ("operator.getitem", "paddle.einsum"):  # an index array, or a second factor, makes a new tensor

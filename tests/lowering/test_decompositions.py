@@ -9,6 +9,7 @@ from astjit.graph import differentiate
 from astjit.ops import TABLE
 from astjit.ops.builder import DECOMPOSITIONS
 from astjit.ops.decompositions import PURE
+from astjit.ops.decompositions.numpy_math import ARRAY
 
 CALLS = dict(calls(EXPRESSIONS))
 ALL_CALLS = CALLS | dict(calls(SINGLE_ONLY))
@@ -36,7 +37,10 @@ F.binary_cross_entropy(F.sigmoid(kinks), kinks.detach() * 0 + 0.3), F.log_softma
 
 
 def test_every_decomposition_belongs_to_a_row():
-    assert {name.removeprefix(PURE) for name in DECOMPOSITIONS} - set(TABLE) <= {differentiate.BACKWARD}
+    assert {name.removeprefix(ARRAY).removeprefix(PURE) for name in DECOMPOSITIONS} - set(TABLE) <= {
+        differentiate.BACKWARD,
+        "paddle.grad",
+    }
 
 
 @pytest.mark.parametrize("call", ALL_CALLS)

@@ -17,11 +17,14 @@ from astjit.ops.decompositions import (  # noqa: F401
     linear,
     losses,
     normalization,
+    numpy_shapes,
     reductions,
     shapes,
     unary,
 )
 from astjit.ops.decompositions.arguments import canonical_keywords
-from astjit.ops.decompositions.mutation import PURE  # last, since it pairs in-place rows with those above
+from astjit.ops.decompositions.mutation import PURE, register_twins
+
+register_twins()
 
 __all__ = ["PURE", "canonical_keywords"]

@@ -72,7 +72,7 @@ def _overwritten(x: Tensor, runs: list[Run], value: Tensor, axis: int = 0) -> Te
     return select(is_written.along(axis, x.ndim), inner.take(select(is_written, source, 0), axis), x)
 
 
-def _register_twins() -> None:
+def register_twins() -> None:
     """`x.add_(y)` writes what `x.add(y)` gives."""
     decomposes(f"{PURE}F.batch_norm")(DECOMPOSITIONS["F.batch_norm"])
     for name in TABLE:
@@ -80,6 +80,3 @@ def _register_twins() -> None:
         twin = DECOMPOSITIONS.get(f"paddle.{stem}") or DECOMPOSITIONS.get(f"F.{stem}")
         if name.endswith("_") and TABLE[name].writes and twin:
             decomposes(PURE + name)(twin)
-
-
-_register_twins()
