@@ -29,6 +29,7 @@ from astjit.graph.paddle_api import add_gradient_hook, inplace_version, lend_con
 Function = Callable[..., Any]
 
 _CPU = paddle.CPUPlace()
+
 # Autograd casts a gradient to the dtype that its tensor had, so the dummies have that of the output.
 _DUMMIES = {name: paddle.to_tensor(np.ones((), name), place=_CPU) for name in ("float32", "float64")}
 
@@ -80,7 +81,10 @@ def _state_of(value: Any) -> tuple[int, int] | None:
 
 
 class _Keeper(np.ndarray):
-    """The memory of a tensor, which carries what is to live for as long as that tensor does."""
+    """The memory of a tensor, which carries what is to live for as long as that tensor does.
+
+    DLPack would wrap it faster, but Paddle deadlocks when freeing one such tensor frees another.
+    """
 
     saved: _Saved
 

@@ -178,7 +178,7 @@ class _Writer:
             for value in self.outside_writes[node]:
                 self.emit(indent, f"journal.save_{what}({self.names(value)})")
         call = self.call(node)
-        if node.results:
+        if node.results or node.op == "native":  # unpacking the None of an exit raises
             call = f"{format_tree(node.result, lambda value: self.names(value) if value else '_')} = {call}"
         if node.location:
             call += f"  # {repr(os.path.basename(node.location.path))[1:-1]}:{node.location.line}"

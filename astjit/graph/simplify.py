@@ -29,7 +29,7 @@ def simplify(graph: Graph) -> None:
 
 
 def remove_dead_code(graph: Graph) -> None:
-    used: set[Value] = set()
+    used = {size for value in graph.inputs for size in size_values(value)}
     for block in reversed(list(graph.blocks())):
         used.update(end_operands(block.end))
         if isinstance(block.end, Loop):

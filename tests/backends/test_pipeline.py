@@ -197,6 +197,13 @@ def test_an_unused_division_by_zero_still_exits():
     assert run(paddle.to_tensor([7]), paddle.to_tensor([0])) is None
 
 
+def test_a_native_call_that_only_checks_a_condition_exits():
+    g = Sketch(paddle.ones([3]), varying=[[0]])
+    g.expect(g.truth(g("operator.gt", g("paddle.sum", g.inputs[0]), 0)), True)
+    g.finish(g("paddle.sort", g.inputs[0]))
+    assert check(g, [paddle.rand([5])]).run(-paddle.ones([4])) is None
+
+
 def test_only_exact_identities_are_applied():
     g = Sketch(paddle.ones([4]))
     (x,) = g.inputs
