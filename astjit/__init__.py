@@ -3,13 +3,16 @@
 Names are imported on first use, so that the static tools never load Paddle.
 """
 
+import sys
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from astjit.diagnostics.errors import AstjitError, ExportError, FallbackWarning, GraphBreakError, MismatchError
 
 if TYPE_CHECKING:
     from astjit.explanation import explain
+    from astjit.export.api import export
     from astjit.runtime.api import compile, eager, reset, source
 
 __version__ = "0.1.0"
@@ -22,6 +25,7 @@ __all__ = [
     "compile",
     "eager",
     "explain",
+    "export",
     "reset",
     "source",
 ]
@@ -30,6 +34,7 @@ _HOMES = {
     "compile": "astjit.runtime.api",
     "eager": "astjit.runtime.api",
     "explain": "astjit.explanation",
+    "export": "astjit.export.api",
     "reset": "astjit.runtime.api",
     "source": "astjit.runtime.api",
 }
@@ -40,3 +45,13 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'astjit' has no attribute {name!r}")
     globals()[name] = found = getattr(import_module(_HOMES[name]), name)
     return found
+
+
+class _Package(ModuleType):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Importing the package `astjit.export` would bind it here, in place of the function of that name."""
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

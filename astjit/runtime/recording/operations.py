@@ -79,6 +79,8 @@ class Operation:
             self.recorder.originals += [(tensor, tensor.detach().clone()) for tensor in _flatten(self.written)]
 
     def _converts_array(self) -> bool:
+        if self.recorder.takes_array_operands and self.op.name.startswith("operator."):
+            return True
         return self.op.name in _TAKE_ARRAYS and len(self.tensors) == 1
 
     def finish(self, result: Any) -> Any:

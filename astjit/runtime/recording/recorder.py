@@ -38,6 +38,7 @@ class Lessons:
 
     varied: set[Varied] = field(default_factory=set)
     unrolled: set[LoopKey] = field(default_factory=set)  # loops whose rounds proved to differ
+    rolled: dict[LoopKey, set[tuple[int, int]]] = field(default_factory=dict)  # with (carried value, axis) that vary
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Stop:
 
 
 class Recorder:
+    takes_array_operands = False  # as the operand of an operator on a tensor; only export does
+
     def __init__(
         self, frame: types.FrameType, guards: Guards, graph: Graph, lessons: Lessons, options: Options
     ) -> None:
@@ -67,7 +70,7 @@ class Recorder:
         self.effects: list[Effect] = []
         self.cells: dict[int, tuple[types.CellType, Any, Stack]] = {}  # outside cells, with what they held
         self.globals_written: dict[tuple[int, str], tuple[dict[str, Any], Stack]] = {}
-        self.mutated: list[Any] = []  # in order; None stands for any outside state
+        self.mutated: list[int | None] = []  # ids, in order; None stands for any outside state
 
         # Objects that the recording made, by id.
         self.instances: dict[int, Any] = {}
@@ -79,6 +82,7 @@ class Recorder:
         self.shares_input: set[Value] = set()  # views of outside tensors
         self.originals: list[tuple[Any, Any]] = []  # under `verify`, outside tensors as they were before a write
         self.loops: dict[tuple[int, int], Any] = {}
+        self.rolls_at_once = False  # for an export, which needs no tensor's identity
         self.branches = 0
         self.first_branch: Stack | None = None
         self.fork: Stack | None = None  # where it opened a new arm
@@ -113,6 +117,11 @@ class Recorder:
             self.first_branch = self.first_branch or stack
         if self.trace.expect(subject, outcome, location_of(stack)):
             self.fork = self.fork or stack
+
+    def decide(self, subject: Value, outcome: Any) -> Any:
+        """The truth value that the user's code goes on with. Export steers it, to record the other arm."""
+        self.expect(subject, bool(outcome))
+        return outcome
 
     # Effects
 

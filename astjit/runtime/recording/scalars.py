@@ -64,8 +64,7 @@ def node(recorder: Recorder, op: str, target: Any, operands: Sequence[Any], resu
 def deliver(recorder: Recorder, value: Value, result: Any) -> Any:
     """Hand a computed scalar to the user's code: as a number that is followed, or else as a constant that is checked."""
     if not kinds.is_number(result):
-        recorder.expect(value, bool(result))
-        return result
+        return recorder.decide(value, result)
     copy = kinds.distinct_copy(result)
     if copy is result and type(result) is not kinds.TensorSize:
         raise HostWork("AJ207", "this Python shares its small numbers, so none can be followed")

@@ -75,6 +75,10 @@ class Trace:
             self.added += 1
         return end
 
+    @property
+    def is_on_known_path(self) -> bool:
+        return bool(self._next_node() or self.block.end)
+
     def _next_node(self) -> Node | None:
         return self.block.nodes[self.position] if self.position < len(self.block.nodes) else None
 

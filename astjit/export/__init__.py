@@ -1,0 +1,1 @@
+"""Writes a captured graph as a standard Paddle static model."""

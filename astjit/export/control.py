@@ -1,0 +1,161 @@
+"""Turns the graph's tree of paths into nested `if` and `while` operations.
+
+Every block gives a list of values to whatever encloses it: the model's outputs at the top, and inside a loop that
+loop's state, which is headed by the number of the exit taken, or by 0 to go on.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import paddle
+
+from astjit.export.errors import pinned, refusal
+from astjit.export.loops import Structure
+from astjit.export.memory import Memory
+from astjit.export.nodes import Nodes
+from astjit.export.numbers import dtype_of, static_dtype, typed
+from astjit.graph import paddle_static
+from astjit.graph.ir import Block, Jump, Loop, Return, ScalarType, Switch, Value
+from astjit.graph.paddle_static import Static
+
+
+@dataclass
+class _Round:
+    """One round of the innermost `while` that is being built."""
+
+    loop: Loop
+    structure: Structure
+    carried: dict[Value, Static]  # with what each was when the round began
+    written: list[Value]  # the tensors from before the loop that it changes
+    lasting: set[Value]  # whatever outlives a round
+
+
+class Control:
+    def __init__(self, nodes: Nodes) -> None:
+        self.nodes = nodes
+
+    def block(self, block: Block, memory: Memory, within: _Round | None = None) -> list[Static]:
+        if within and block in (exits := within.structure.exits):
+            needed = [(value, value) for value in exits[block] if value in within.carried]
+            return self._state(list(exits).index(block) + 1, needed, memory, within)
+        for node in block.nodes:
+            self.nodes.emit(node, memory)
+        match block.end:
+            case Return(values=values):
+                return [self._tensor(value, memory) for value in values if value]
+            case Jump(loop=loop, values=values) if within:
+                return self._state(0, list(zip(loop.params, values)), memory, within)
+            case Switch() as switch:
+                return self._switch(switch, memory, within)
+            case Loop() as loop:
+                return self._loop(loop, memory, within)
+        raise AssertionError(f"a block ends in {block.end!r}")
+
+    def _tensor(self, value: Value, memory: Memory) -> Static:
+        return typed(self.nodes.term(value, memory), dtype_of(value))
+
+    def _state(self, exit: int, passed: list[tuple[Value, Value]], memory: Memory, within: _Round) -> list[Static]:
+        _check_views(passed, memory, within)
+        current = {name: self._tensor(value, memory) for name, value in (*zip(within.written, within.written), *passed)}
+        return [typed(exit, "int64"), *(within.carried | current).values()]
+
+    def _switch(self, switch: Switch, memory: Memory, within: _Round | None) -> list[Static]:
+        subject = memory.terms[switch.subject]
+        if not isinstance(subject, Static):
+            return self.block(switch.arms[subject], memory, within)
+        if any(type(key) is not bool for key in switch.arms):
+            raise pinned(switch.location)
+        arms = [partial(self.block, switch.arms[key], memory.copy(), within) for key in (True, False)]
+        return _branch(subject, *arms, switch)
+
+    def _loop(self, loop: Loop, memory: Memory, within: _Round | None) -> list[Static]:
+        structure = Structure.of(loop)
+        if not structure.jumps:
+            memory.terms.update({param: memory.terms[value] for param, value in zip(loop.params, loop.initial)})
+            return self.block(loop.body, memory, within)
+        owners = {memory.owner(value) for value in structure.written if value in memory.terms}
+        written = [value for value in memory.terms if value in owners]
+        needed = [value for values in structure.exits.values() for value in values if value not in memory.terms]
+        initial = {value: _placeholder(value) for value in needed}
+        initial |= {param: self._tensor(value, memory) for param, value in zip(loop.params, loop.initial)}
+        initial |= {value: self._tensor(value, memory) for value in written}
+        first = _Round(loop, structure, initial, written, {*memory.terms, *initial})
+        _check_views(zip(loop.params, loop.initial), memory, replace(first, lasting=owners))
+
+        def bound(terms: Sequence[Static]) -> Memory:
+            scope = memory.copy()
+            scope.terms.update(zip(initial, terms))
+            for value in written:
+                scope.rebind(value, scope.terms[value])
+            return scope
+
+        def body(state: list[Static]) -> list[Static]:
+            return self.block(loop.body, bound(state[1:]), replace(first, carried=dict(zip(initial, state[1:]))))
+
+        exit, *final = _while([typed(0, "int64"), *initial.values()], body)
+        return self._dispatch(exit, list(enumerate(structure.exits, 1)), bound(final), within, loop)
+
+    def _dispatch(
+        self, taken: Static, exits: list[tuple[int, Block]], memory: Memory, within: _Round | None, loop: Loop
+    ) -> list[Static]:
+        (number, block), *others = exits
+        if not others:
+            return self.block(block, memory, within)
+        this = partial(self.block, block, memory.copy(), within)
+        return _branch(
+            taken == typed(number, "int64"), this, partial(self._dispatch, taken, others, memory, within, loop), loop
+        )
+
+
+def _branch(
+    condition: Static, if_true: Callable[[], list[Static]], if_false: Callable[[], list[Static]], source: Switch | Loop
+) -> list[Static]:
+    signatures = []
+
+    def arm(build: Callable[[], list[Static]]) -> list[Static]:
+        values = build()
+        signatures.append(", ".join(f"{value.ndim}-d {static_dtype(value)}" for value in values))
+        if signatures[0] != signatures[-1]:
+            problem = f"the paths that part here return different things: ({signatures[0]}) and ({signatures[1]})"
+            raise refusal(source.location, problem, "return the same number of tensors, with the same ranks and dtypes")
+        return values
+
+    return paddle_static.branch(condition, partial(arm, if_true), partial(arm, if_false))
+
+
+def _while(initial: list[Static], body: Callable[[list[Static]], list[Static]]) -> list[Static]:
+    """Sizes are taken to be constant until a trial round changes them, since many operations need to know theirs."""
+    shapes = [list(value.shape) for value in initial]
+    while True:
+        widened: list[list[int]] = []
+
+        def round_(state: list[Static], widened: list[list[int]] = widened) -> tuple[Static, list[Static]]:
+            following = body(state)
+            for old, new in zip(state, following):
+                widened.append([before if before == after else -1 for before, after in zip(old.shape, new.shape)])
+            return following[0] == typed(0, "int64"), following
+
+        take_back = paddle_static.checkpoint()
+        final = paddle_static.loop(initial, shapes, round_)
+        if widened == shapes:
+            return final
+        take_back()
+        shapes = widened
+
+
+def _placeholder(value: Value) -> Static:
+    """What the state holds for a value that only the last round computes."""
+    return paddle.zeros([] if isinstance(value.type, ScalarType) else value.tensor.example_shape, dtype_of(value))
+
+
+def _check_views(passed: Iterable[tuple[Value, Value]], memory: Memory, within: _Round) -> None:
+    """A loop's state holds values, so a view that passes through it would no longer follow its base."""
+    changed = within.structure.written
+    for name, value in passed if changed else ():
+        owner = memory.owner(value)
+        if owner is not value and owner in within.lasting and (name in changed or owner in changed):
+            problem = "this loop carries a view of a tensor that is also changed in place"
+            raise refusal(within.loop.location, problem, "carry a `clone()` of the view")

@@ -1,0 +1,38 @@
+"""Puts a model's files in place only once they are whole and have been tried."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+SUFFIXES = (".json", ".pdiparams")
+
+
+@contextlib.contextmanager
+def staged(path: Path) -> Iterator[str]:
+    """Gives a prefix to write to. If the block ends normally, its files replace those of `path`; if not, nothing does."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    folder = tempfile.mkdtemp(prefix=".astjit-export-", dir=path.parent)  # on the same disk, so that moves are atomic
+    try:
+        yield os.path.join(folder, "new")
+        _move_in(folder, path)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _move_in(folder: str, path: Path) -> None:
+    for suffix in SUFFIXES:
+        if os.path.isdir(f"{path}{suffix}"):
+            raise IsADirectoryError(f"{path}{suffix} is a directory")
+        with open(os.path.join(folder, f"new{suffix}"), "rb+") as file:
+            os.fsync(file.fileno())
+    # Both old files go before a new one comes, so that no reader pairs a program with another's parameters.
+    moves = [(f"{path}{s}", os.path.join(folder, f"old{s}")) for s in SUFFIXES if os.path.lexists(f"{path}{s}")]
+    moves += [(os.path.join(folder, f"new{suffix}"), f"{path}{suffix}") for suffix in reversed(SUFFIXES)]
+    with contextlib.ExitStack() as undo:
+        for source, destination in moves:
+            os.replace(source, destination)
+            undo.callback(os.replace, destination, source)
+        undo.pop_all()

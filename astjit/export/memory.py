@@ -1,0 +1,119 @@
+"""Views and in-place writes, for a program whose values are immutable.
+
+A write gives the tensor that owns the memory a new value, and each view of it is taken again. To carry a write through
+views back to the owner, the same views are taken of the owner's element numbers, which tells where the elements lie.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import paddle
+
+from astjit.export import calls
+from astjit.export.errors import refusal
+from astjit.export.numbers import dtype_of, size_of, static_dtype, typed
+from astjit.graph.ir import Node, ScalarType, Value, map_values
+from astjit.graph.paddle_static import Program, Static
+
+
+@dataclass(frozen=True)
+class View:
+    """A result that may share memory with `base`."""
+
+    base: Value
+    node: Node
+    take: Callable[[Static], Static]  # the same view of another tensor
+
+
+@dataclass
+class Memory:
+    """What each Value stands for at one point of the program."""
+
+    program: Program
+    terms: dict[Value, Any] = field(default_factory=dict)
+    views: dict[Value, View] = field(default_factory=dict)
+
+    def copy(self) -> Memory:
+        return replace(self, terms=dict(self.terms), views=dict(self.views))
+
+    def owner(self, value: Value) -> Value:
+        while self._is_view(value):
+            value = self.views[value].base
+        return value
+
+    def rebind(self, owner: Value, term: Static) -> None:
+        self.terms[owner] = term
+        for value, view in self.views.items():
+            if view.base is owner and self._is_view(value):
+                self.rebind(value, view.take(term))
+
+    def write(self, target: Value, update: Static, old_owner: Static, index: Any = ...) -> None:
+        """`target[index] = update`"""
+        chain = []
+        while self._is_view(target):
+            chain.append(self.views[target])
+            target = chain[-1].base
+        moves = [view for view in reversed(chain) if not calls.is_cast(view.node)]
+        if moves or index is not ...:
+            places = _element_numbers(old_owner)
+            for view in moves:
+                if dtype_of(view.base) != dtype_of(view.node.results[0]):
+                    problem = "a tensor is written through this view of another dtype"
+                    raise refusal(view.node.location, problem, "write to a `clone()` of the view")
+                places = view.take(places)
+            update = _scattered(old_owner, places if index is ... else calls.subscript(places, index), update)
+        else:
+            update = _shaped_like(old_owner, update)
+        self.rebind(target, update)
+
+    def _is_view(self, value: Value) -> bool:
+        """Whether Paddle shares or copies depends on strides, so it is asked, with tensors of the recorded sizes."""
+        if value not in self.views:
+            return False
+        view = self.views[value]
+        with self.program.eagerly():
+            try:
+                base = self._stand_in(view.base)
+                return bool(self._view_of(base, value)._is_shared_buffer_with(base))
+            except (IndexError, RuntimeError, ValueError):  # sizes from different examples met
+                return True
+
+    def _stand_in(self, value: Value) -> Any:
+        if isinstance(value.type, ScalarType):
+            return value.example
+        if value in self.views:
+            return self._view_of(self._stand_in(self.views[value].base), value)
+        return paddle.zeros([max(size, 1) for size in value.tensor.example_shape], value.tensor.dtype)
+
+    def _view_of(self, base: paddle.Tensor, value: Value) -> Any:
+        view = self.views[value]
+        given = (view.node.args, view.node.kwargs)
+        args, kwargs = map_values(lambda each: base if each is view.base else self._stand_in(each), given)
+        result = view.node.target(*args, **kwargs)
+        return result[view.node.results.index(value)] if isinstance(result, list | tuple) else result
+
+
+def _sizes(x: Static) -> list[Any]:
+    return [size_of(x, axis) for axis in range(x.ndim)]
+
+
+def _element_numbers(x: Static) -> Static:
+    return paddle.arange(paddle.numel(x), dtype="int64").reshape(_sizes(x))
+
+
+def _shaped_like(x: Static, update: Static) -> Static:
+    if update.ndim > x.ndim:  # the extra axes have size 1
+        update = update.reshape(_sizes(update)[update.ndim - x.ndim :])
+    is_alike = list(update.shape) == list(x.shape) and -1 not in x.shape
+    return update if is_alike or not x.ndim else paddle.expand(update, _sizes(x))
+
+
+def _scattered(x: Static, places: Static, update: Static) -> Static:
+    dtype = static_dtype(x)
+    working = dtype if dtype in ("float32", "float64", "int32", "int64") else "float64"  # the rest have no kernel
+    updates = _shaped_like(places, typed(update, working))
+    flat = paddle.scatter(typed(x, working).flatten(), places.flatten(), updates.flatten())
+    return typed(flat.reshape(_sizes(x)), dtype)

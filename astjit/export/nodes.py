@@ -1,0 +1,174 @@
+"""Adds one node of the graph to the static program."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import paddle
+
+from astjit.diagnostics.errors import ExportError
+from astjit.export import calls, numbers, primitives
+from astjit.export.errors import pinned, refusal
+from astjit.export.memory import Memory, View
+from astjit.export.numbers import dtype_of, typed
+from astjit.graph import effects, paddle_static
+from astjit.graph.ir import Node, Return, ScalarType, Value, map_values
+from astjit.graph.paddle_api import callable_named
+from astjit.graph.paddle_static import Program, Static
+from astjit.graph.rewrite import is_scalar_node
+from astjit.ops.primitives import PRIMITIVES
+
+_CONSTANTS = ("paddle.to_tensor", "paddle.assign", "paddle.as_tensor", "paddle.linspace", "paddle.logspace")
+
+
+class Nodes:
+    def __init__(self, program: Program, weights: set[Value], pinnable: set[Value], prefer_primitives: bool) -> None:
+        self.program = program
+        self.weights = weights
+        self.pinnable = pinnable  # sizes that may be taken for constants, as examples of several sizes agree on them
+        self.prefer_primitives = prefer_primitives
+        self._parameters: dict[int, tuple[Any, Static]] = {}
+
+    def term(self, value: Value, memory: Memory) -> Any:
+        """A static value, or a number that is known already."""
+        return self._lifted(memory.terms[value])
+
+    def _lifted(self, term: Any) -> Any:
+        if not isinstance(term, paddle.Tensor | np.ndarray):
+            return term
+        if id(term) not in self._parameters:
+            self._parameters[id(term)] = term, self.program.parameter(term)
+        return self._parameters[id(term)][1]
+
+    def emit(self, node: Node, memory: Memory) -> None:
+        if node.op == "expect":
+            self._expect(node, memory)
+        elif self._is_constant(node, memory):
+            with self.program.eagerly():
+                args, kwargs = map_values(memory.terms.__getitem__, (node.args, node.kwargs))
+                result = node.target(*args, **kwargs)
+            memory.terms.update(zip(node.results, result if isinstance(node.result, tuple | list) else [result]))
+        elif is_scalar_node(node):
+            memory.terms[node.result] = numbers.compute(node, list(self._arguments(node, memory)[0]))
+        elif node.op in PRIMITIVES:
+            memory.terms[node.result] = self._primitive(node, memory)
+        elif node.writes:
+            self._write(node, memory)
+        else:
+            memory.terms.update(self._call(node, memory))
+            if base := effects.Aliases.base_of(node):
+                memory.views.update({value: self._view(node, base, value, memory) for value in node.results})
+
+    def _arguments(self, node: Node, memory: Memory) -> Any:
+        return map_values(lambda value: self.term(value, memory), (node.args, node.kwargs))
+
+    def _expect(self, node: Node, memory: Memory) -> None:
+        (subject, expected), _ = self._arguments(node, memory)
+        if isinstance(subject, Static):
+            if type(expected) is not bool and node.location and node.args[0] not in self.pinnable:
+                raise pinned(node.location)
+            paddle_static.require(subject if expected is True else subject == typed(expected, dtype_of(node.args[0])))
+        elif subject != expected:
+            paddle_static.require(typed(False, "bool"))
+
+    def _is_constant(self, node: Node, memory: Memory) -> bool:
+        """NumPy work on constants is done now, as are the constructors that static mode would round."""
+        if node.target is None or node.writes or any(isinstance(memory.terms[v], Static) for v in node.operands):
+            return False
+        return node.op in _CONSTANTS or any(map(effects.is_numpy, (*node.operands, *node.results)))
+
+    def _primitive(self, node: Node, memory: Memory) -> Any:
+        if node.op == "constant":
+            return node.args[0]
+        shape = map_values(memory.terms.__getitem__, node.result.tensor.shape)
+        return primitives.emit(node.op, dtype_of(node.result), shape, *self._arguments(node, memory))
+
+    def _call(self, node: Node, memory: Memory) -> dict[Value, Any]:
+        """The first of the two ways that works."""
+        ways = [self._replayed, self._decomposed]
+        is_numpy = any(map(effects.is_numpy, node.results))
+        if is_numpy or calls.loses_precision(node) or (self.prefer_primitives and not calls.is_cast(node)):
+            ways.reverse()
+        failures = {}
+        for way in ways[: 1 if is_numpy else 2]:
+            take_back = paddle_static.checkpoint()
+            try:
+                return way(node, memory)
+            except ExportError:
+                raise
+            except Exception as error:  # static mode rejects arguments with every class of exception
+                take_back()
+                failures[way] = error
+        cause = failures.get(self._replayed) or failures[self._decomposed]
+        problem = f"`{node.op}` cannot be exported with these arguments: {str(cause).strip().splitlines()[0]}"
+        raise refusal(node.location, problem, "use other operations here, or do this step outside the model") from cause
+
+    def _replayed(self, node: Node, memory: Memory) -> dict[Value, Any]:
+        return calls.matched(node.result, calls.replay(node, *self._arguments(node, memory)))
+
+    def _decomposed(self, node: Node, memory: Memory) -> dict[Value, Any]:
+        decomposition = primitives.decompose(node, lambda value: self.term(value, memory))
+        if decomposition is None:
+            raise NotImplementedError("it has no decomposition")
+        graph, inputs = decomposition
+        inner = Memory(self.program, dict(zip(graph.inputs, inputs)))
+        for primitive in graph.body.nodes:
+            self.emit(replace(primitive, location=None), inner)  # with no location, what it expects is no pin
+        assert isinstance(graph.body.end, Return)
+        return {old: inner.terms[new] for old, new in zip(node.results, graph.body.end.values) if new}
+
+    def _view(self, node: Node, base: Value, value: Value, memory: Memory) -> View:
+        others = {operand: memory.terms[operand] for operand in node.operands}
+
+        def take(source: Static) -> Static:
+            """The source may be element numbers, whose dtype is not the recorded one."""
+            dtype = numbers.static_dtype(source)
+            twins = {old: Value(replace(old.tensor, dtype=dtype)) for old in (base, *node.results)}
+            if dtype == dtype_of(base):
+                twins = {}
+            args, kwargs, result = map_values(lambda old: twins.get(old, old), (node.args, node.kwargs, node.result))
+            scope = Memory(self.program, others | {twins.get(base, base): source})
+            results = self._call(replace(node, args=args, kwargs=kwargs, result=result), scope)
+            return self._lifted(results[twins.get(value, value)])
+
+        return View(base, node, take)
+
+    def _write(self, node: Node, memory: Memory) -> None:
+        if node.op == effects.SET_STOP_GRADIENT:
+            return
+        target = node.writes[0]
+        owner = memory.owner(target)
+        if owner in self.weights or len(node.writes) > 1 or node.results:
+            problem = f"`{node.op}` changes `{owner.name}`, and an exported model keeps no state between calls"
+            raise refusal(node.location, problem, "call `eval()` first, or pass the state in and return it")
+        index: Any = ...
+        if node.op == "operator.setitem":
+            (_, index, update), _ = self._arguments(node, memory)
+        elif node.op in ("Tensor.fill_", "Tensor.zero_", "paddle.assign"):
+            args, kwargs = self._arguments(node, memory)
+            update = args[0] if node.op == "paddle.assign" else (*args[1:], *kwargs.values(), 0)[0]
+        else:
+            twin = _out_of_place(node)
+            update = self._lifted(self._call(twin, memory)[twin.result])
+        if isinstance(update, list | tuple):
+            update = self._lifted(np.asarray(update, dtype_of(target)))
+        memory.write(target, typed(update, dtype_of(target)), self.term(owner, memory), index)
+
+
+def _out_of_place(node: Node) -> Node:
+    """`x.add_(y)` writes what `x.add(y)` gives."""
+    result = Value(node.writes[0].type)
+    assert not isinstance(result.type, ScalarType)
+    if node.op == "paddle.increment":
+        amount = (*node.args[1:2], node.kwargs.get("value", 1))[0]
+        return replace(node, op="operator.add", args=(node.writes[0], amount), kwargs={}, result=result, writes=())
+    if node.op in ("F.silu", "F.dropout"):
+        args = node.args[: 1 if node.op == "F.silu" else 4]
+        kwargs = {keyword: value for keyword, value in node.kwargs.items() if keyword != "inplace"}
+        return replace(node, args=args, kwargs=kwargs, result=result, writes=())
+    stem = node.op.partition(".")[2].removesuffix("_")
+    names = (f"F.{stem}",) if node.op.startswith("F.") else (f"paddle.{stem}", f"Tensor.{stem}")
+    for name in () if effects.is_random(node) else names:
+        if target := callable_named(name):
+            return replace(node, op=name, target=target, result=result, writes=())
+    raise refusal(node.location, f"`{node.op}` has no static form", "build a new tensor instead of changing one")

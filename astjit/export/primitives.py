@@ -1,0 +1,67 @@
+"""Nodes that static mode cannot replay exactly, by way of their decomposition."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import paddle
+
+from astjit.backends.primitives import evaluate
+from astjit.export.numbers import typed
+from astjit.graph.ir import Block, Graph, Node, Return, ScalarType, Value, Varying, map_values
+from astjit.graph.lower import lower
+from astjit.graph.paddle_static import Static
+from astjit.ops.primitives import CONTRACTIONS, PRIMITIVES
+
+Shape = Sequence[int | Static]
+
+
+def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[Any]] | None:
+    """A straight graph of primitives that returns the node's results, and the terms for its inputs."""
+    inputs: dict[Value, Value] = {}
+
+    def operand(value: Value) -> Any:
+        term = term_of(value)
+        if isinstance(value.type, ScalarType):
+            return inputs.setdefault(value, value) if isinstance(term, Static) else term
+        sizes = zip(term.shape, value.tensor.example_shape)
+        shape = tuple(known if known >= 0 else Varying(example) for known, example in sizes)
+        return inputs.setdefault(value, Value(replace(value.tensor, shape=shape)))
+
+    args, kwargs = map_values(operand, (node.args, node.kwargs))
+    body = Block([replace(node, args=args, kwargs=kwargs)], Return(0, tuple(node.results)))
+    graph = lower(Graph(list(inputs.values()), body), lambda _: True, supported=_is_portable)
+    return (graph, list(map(term_of, inputs))) if all(each.op in PRIMITIVES for each in graph.nodes()) else None
+
+
+def _is_portable(node: Node) -> bool:
+    return node.op not in CONTRACTIONS or node.op in ("matmul", "conv")
+
+
+def emit(op: str, dtype: str, shape: Shape, args: Sequence[Any], attributes: dict[str, Any]) -> Static:
+    if op == "full":
+        return _expanded(typed(args[0], dtype), shape)
+    if op == "iota":
+        axis = attributes["axis"]
+        along = [size if other == axis else 1 for other, size in enumerate(shape)]
+        return _expanded(typed(paddle.arange(shape[axis], dtype="int64"), dtype).reshape(along), shape)
+    if op == "broadcast":
+        return _expanded(args[0], shape)
+    if op == "slice":
+        return _slice(args[0], shape, **attributes)
+    return evaluate(op, dtype, list(shape), *args, **attributes)
+
+
+def _expanded(x: Static, shape: Shape) -> Static:
+    return paddle.expand(x, list(shape)) if shape else x
+
+
+def _slice(x: Static, shape: Shape, starts: Shape, steps: Shape) -> Static:
+    for axis, (start, step, size) in enumerate(zip(starts, steps, shape)):
+        if isinstance(step, Static) or step != 1:
+            places = paddle.arange(size, dtype="int64") * typed(step, "int64") + typed(start, "int64")
+            x = paddle.gather(x, places, axis)
+        elif isinstance(size, Static) or size != x.shape[axis]:
+            is_known = isinstance(start, int) and isinstance(size, int)
+            x = paddle.slice(x, [axis], [start], [start + size if is_known else typed(start, "int64") + size])
+    return x

@@ -1,0 +1,179 @@
+"""Records every example into one graph.
+
+Unlike a region's, these recordings share their slots, so that an input is the same Value in all of them, and their
+guards are never checked: whatever is not an argument becomes a constant of the model.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from astjit.diagnostics.diagnostic import Location
+from astjit.diagnostics.errors import ExportError, GraphBreakError
+from astjit.export.errors import StateError, refusal
+from astjit.export.signature import Example, Input, fresh, tensors_of
+from astjit.graph import effects, paddle_internals
+from astjit.graph.ir import Graph, Node, Value
+from astjit.runtime import kinds
+from astjit.runtime.guards import Guards, Slot
+from astjit.runtime.models import dispatch
+from astjit.runtime.recording.context import HostWork, Stack, current, frames, location_of
+from astjit.runtime.recording.outside import Outside
+from astjit.runtime.recording.recorder import Lessons, Options, Recorder
+
+
+@dataclass(frozen=True)
+class Run:
+    """An example, and the numbers of the decisions at which it is made to go the other way."""
+
+    example: int
+    reversed: tuple[int, ...] = ()
+
+
+class StartOver(Exception):
+    """A recording found that a loop has to be unrolled, which the graph so far does not reflect."""
+
+
+class _Rejoined(BaseException):
+    """A steered run is back on a known path. Its data never led there, so it might not end by itself."""
+
+
+@dataclass
+class Capture:
+    target: Any
+    names: Sequence[str]
+    examples: Sequence[Example]
+    inputs: Sequence[Input]
+    lessons: Lessons
+    graph: Graph = field(default_factory=Graph)
+    arguments: dict[Value, int] = field(default_factory=dict)  # for these inputs of the graph, the model's input
+    constants: dict[Value, Any] = field(default_factory=dict)  # for the others, the tensor or the array
+    reversals: dict[Value, Run] = field(default_factory=dict)  # for each condition, a run that takes its other arm
+
+    def __post_init__(self) -> None:
+        self.guards = Guards.over(["self", *self.names])
+
+    def record(self, run: Run) -> None:
+        args = fresh(self.examples[run.example])
+        positions = {id(tensor): position for position, tensor in enumerate(tensors_of(args))}
+        recorder = _Steered(self, run, {key: self.inputs[position] for key, position in positions.items()})
+        unrolled, random_state = len(self.lessons.unrolled), paddle_internals.random_state()
+        try:
+            self._follow(recorder, args)
+        except _Rejoined:
+            pass
+        except Exception as error:
+            if len(self.lessons.unrolled) == unrolled:
+                raise _explained(recorder, error) from None
+        finally:
+            current.recorder = None
+            self._keep_inputs(recorder, positions)
+            for tensor, before in reversed(recorder.originals):
+                tensor.copy_(before, False)
+            if recorder.has_drawn:
+                paddle_internals.set_random_state(random_state)
+        if len(self.lessons.unrolled) > unrolled:
+            raise StartOver
+
+    def _follow(self, recorder: _Steered, args: Example) -> None:
+        current.recorder = recorder
+        pairs = zip((self.target, *args), self.guards.parameters)
+        for thing, slot in pairs:
+            dispatch.attempt(recorder, recorder.outside.adopt, thing, slot)
+        result = dispatch.call(self.target, *args)
+        current.recorder = None
+        if recorder.stop is not None:
+            problem = "an exception that was raised and handled here depends on values that the graph does not check"
+            raise recorder.stop.error or refusal(recorder.last_place, problem, "test the condition with `if`")
+        _refuse_state(recorder)
+        outputs = tuple(map(recorder.value_of, tensors_of(result)))
+        if not outputs:
+            raise refusal(recorder.last_place, "the result holds no tensor", "return what is needed as tensors")
+        recorder.trace.finish(0, outputs)
+        if recorder.trace.diverged:
+            problem = "two calls differ here, though no tensor decided it"
+            raise refusal(recorder.parting or recorder.last_place, problem, "pass what changes as a tensor")
+
+    def _keep_inputs(self, recorder: Recorder, positions: dict[int, int]) -> None:
+        for value, thing in recorder.outside.inputs.items():
+            if id(thing) in positions:
+                self.arguments[value] = positions[id(thing)]
+            else:
+                self.constants[value] = thing
+        self.graph.inputs = [*self.arguments, *self.constants]
+
+    def refuse_hidden_arguments(self) -> None:
+        for value, thing in self.constants.items():
+            if kinds.is_tensor(thing) and not value.is_weight and re.split(r"\W", value.name)[0] in self.names:
+                problem = f"`{value.name}` is a tensor inside an object, so it cannot be an input"
+                raise refusal(None, problem, "pass tensors directly, or in lists, tuples and dicts")
+
+
+class _Steered(Recorder):
+    takes_array_operands = True
+
+    def __init__(self, capture: Capture, run: Run, inputs: dict[int, Input]) -> None:
+        options = Options(full_graph=True, verify=True)  # `verify` keeps what the run overwrites
+        super().__init__(next(frames()), capture.guards, capture.graph, capture.lessons, options)
+        self.outside = _Arguments(self.guards, self.values, inputs)
+        self.reversals = capture.reversals
+        self.run = run
+        self.decisions = 0
+        self.has_drawn = False
+        self.parting: Location | None = None  # where it first contradicted the graph
+        self.last_place: Location | None = None
+
+    def add(self, node: Node) -> Node:
+        added = super().add(node)
+        self.has_drawn |= effects.is_random(node)
+        self.parting = self.parting or (node.location if self.trace.diverged else None)
+        self.last_place = node.location
+        return added
+
+    def decide(self, subject: Value, outcome: Any) -> Any:
+        self.decisions += 1
+        steered = self.run.reversed
+        if steered and self.decisions > steered[-1] and self.trace.is_on_known_path:
+            raise _Rejoined
+        self.reversals.setdefault(subject, Run(self.run.example, (*steered, self.decisions)))
+        return super().decide(subject, type(outcome)(not outcome) if self.decisions in steered else outcome)
+
+
+class _Arguments(Outside):
+    def __init__(self, guards: Guards, values: Any, inputs: dict[int, Input]) -> None:
+        super().__init__(guards, values, varied=(), freeze=False)
+        self._declared = inputs
+
+    def _shape(self, tensor: Any, slot: Slot) -> list[int]:
+        declared = self._declared.get(id(tensor))
+        return [axis for axis, size in enumerate(declared.shape) if size < 0] if declared else []
+
+
+def _explained(recorder: Recorder, error: Exception) -> Exception:
+    """The user's own exceptions stay as they are."""
+    if isinstance(error, HostWork):
+        return refusal(None, str(error), "return only tensors that the model computes")
+    cause = recorder.stop.error if recorder.stop and recorder.stop.error else error
+    return ExportError(f"the model is not one graph:\n{cause}") if isinstance(cause, GraphBreakError) else error
+
+
+def _refuse_state(recorder: _Steered) -> None:
+    """Writing to Python's state is harmless, unless the next call would read what was written."""
+    stacks: list[Stack] = [
+        stack for cell, before, stack in recorder.cells.values() if kinds.cell_contents(cell) is not before
+    ]
+    for entry in recorder.outside.entries.values():
+        if entry.read & entry.written or (entry.expanded and (entry.written or entry.reordered)):
+            stacks += [stack for namespace, stack in recorder.globals_written.values() if namespace is entry.thing]
+            stacks += [effect.stack for effect in recorder.effects if _changes(effect.args, entry.thing)] or [()]
+    if stacks:
+        place = location_of(stacks[0]) if stacks[0] else recorder.last_place
+        problem = "this changes Python state that the next call reads, and an exported model keeps no state"
+        raise refusal(place, problem, "pass the state in as a tensor, and return its new value", StateError)
+
+
+def _changes(args: tuple[Any, ...], thing: Any) -> bool:
+    return bool(args) and (args[0] is thing or getattr(args[0], "__dict__", None) is thing)

@@ -1,0 +1,125 @@
+"""Building and saving a program in Paddle's static IR, through its private interfaces."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import paddle
+from paddle.base import core, framework
+from paddle.base.libpaddle import pir
+
+Static = pir.Value
+
+_one_program_at_a_time = threading.RLock()  # the insertion point belongs to the process
+
+
+@contextlib.contextmanager
+def _tracer(tracer: Any) -> Iterator[None]:
+    """Paddle's own guard also changes the mode in which new threads start. This one stays in its thread."""
+    state = vars(framework.global_var)
+    previous, state["_dygraph_tracer_"] = state["_dygraph_tracer_"], tracer
+    core._switch_tracer(tracer)
+    try:
+        yield
+    finally:
+        state["_dygraph_tracer_"] = previous
+        core._switch_tracer(previous)
+
+
+class Program:
+    """Inside `building`, Paddle calls add operations to it. No eager tensor and no array may reach such a call."""
+
+    def __init__(self) -> None:
+        self._program = paddle.static.Program()
+        self._eager_tracer = framework._dygraph_tracer()
+        self._parameters: dict[str, paddle.Tensor] = {}
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        with _one_program_at_a_time, _tracer(None), paddle.static.program_guard(self._program, paddle.static.Program()):
+            yield
+
+    def eagerly(self) -> contextlib.AbstractContextManager[None]:
+        return _tracer(self._eager_tracer)
+
+    def parameter(self, tensor: Any) -> Static:
+        """A tensor or an array as a value that is saved with the program."""
+        with self.eagerly():
+            is_readable = not isinstance(tensor, paddle.Tensor) or tensor._is_initialized()
+            stored = paddle.to_tensor(tensor).contiguous() if is_readable else paddle.zeros([1], tensor.dtype)
+        name = f"constant_{len(self._parameters):05}"  # readers take the file to be in the order of the names
+        self._parameters[name] = stored
+        ignored = paddle.nn.initializer.Constant(0)
+        return paddle.pir.core.create_parameter(stored.dtype, stored.shape, name, initializer=ignored, trainable=False)
+
+    def finish(self, outputs: Sequence[Static]) -> None:
+        for index, output in enumerate(outputs):
+            paddle._pir_ops.fetch(output, f"output_{index}", index)
+        passes = paddle.pir.PassManager()
+        passes.add_pass("dead_code_elimination_pass", {})
+        passes.run(self._program)
+        if not self._parameters_in_use():
+            self.parameter(False)  # Paddle Inference insists on a file of parameters
+
+    def save(self, model_path: str, parameters_path: str) -> None:
+        core.serialize_pir_program(self._program, model_path, True, False, True)
+        names = self._parameters_in_use()
+        tensors = [self._parameters[name].get_tensor() for name in names]
+        core.save_combine_func(tensors, names, parameters_path, True, False, False)
+
+    def _parameters_in_use(self) -> list[str]:
+        operations = self._program.global_block().ops
+        return sorted(op.attrs()["parameter_name"] for op in operations if op.name() == "builtin.parameter")
+
+
+def checkpoint() -> Callable[[], None]:
+    """Gives a function that takes back the operations added to the current block since now, except parameters."""
+    block = pir.get_current_insertion_point().block()
+    last = block.back().id() if len(block) else None
+
+    def take_back() -> None:
+        while len(block) and block.back().id() != last and block.back().name() != "builtin.parameter":
+            block.remove_op(block.back())
+
+    return take_back
+
+
+def branch(
+    condition: Static, if_true: Callable[[], list[Static]], if_false: Callable[[], list[Static]]
+) -> list[Static]:
+    operation = pir.build_if_op(condition)
+    for block, build in ((operation.true_block(), if_true), (operation.false_block(), if_false)):
+        with block:
+            pir.cf_yield([_local(value) for value in build()])
+    operation.update_output()
+    return list(operation.results())
+
+
+def loop(
+    initial: Sequence[Static], shapes: Sequence[list[int]], body: Callable[[list[Static]], tuple[Static, list[Static]]]
+) -> list[Static]:
+    """Run `body`, which gives whether to go on and the next values, at least once. In `shapes`, -1 is any size."""
+    copies = [paddle.assign(value) for value in initial]
+    for copy, shape in zip(copies, shapes):
+        copy.set_type(pir.create_shaped_type(copy.type(), shape))
+    operation = pir.build_while_op(paddle.full([1], True, "bool"), copies)
+    with operation.body() as block:
+        goes_on, values = body(block.args())
+        pir.cf_yield([paddle.reshape(goes_on, [1]), *map(paddle.assign, values)])
+    return list(operation.as_operation().results())
+
+
+def _local(value: Static) -> Static:
+    """The executor may overwrite what a block yields, so that must not be a value from outside."""
+    defining = value.get_defining_op()
+    is_local = defining is not None and defining.get_parent_block() == pir.get_current_insertion_point().block()
+    return value if is_local else paddle.assign(value)
+
+
+def require(condition: Static) -> None:
+    paddle.static.nn.control_flow.Assert(condition, [condition], 1)
+
+
+def multiclass_nms(boxes: Static, scores: Static, counts: Static | None, *attributes: Any) -> Any:
+    return paddle._C_ops.multiclass_nms3(boxes, scores, counts, *attributes)
