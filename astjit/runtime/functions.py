@@ -38,16 +38,11 @@ class CallPath:
         self.options = options
         self.key = key
         self.parent = parent
-        self.captured: list[Any] | None = parent.captured if parent else None  # what `export` collects
         self.children: dict[FunctionKey, CallPath] = {}
         self.python_lines: dict[int, Diagnostic | None] = {}  # with no diagnostic, Python control or too little work
         self.partitions: dict[int, Partition] = {}  # by the id of the code; two lambdas may share a line
         self._callees: dict[int, tuple[types.CodeType, Partition | None]] = {}
         self._reference = weakref.ref(self)
-
-    @property
-    def is_capturing(self) -> bool:
-        return self.captured is not None
 
     def child(self, key: FunctionKey) -> CallPath:
         if key not in self.children:

@@ -38,7 +38,6 @@ class Owner(Protocol):
     """The place in the call tree that a region belongs to."""
 
     options: Options
-    is_capturing: bool
 
     def keep_in_python(self, stack: Stack, reason: Diagnostic | None = None) -> None: ...
 
@@ -67,7 +66,7 @@ class Region:
     def install(self, variant: Variant, replacing: Variant | None) -> None:
         with self.lock:
             self.variants = [variant, *(other for other in self.variants if other is not replacing)]
-            if not self.owner.options.verify and not self.owner.is_capturing:
+            if not self.owner.options.verify:
                 self.replay = _first_that_fits([variant.replay for variant in self.variants])
         summary = f"variant {len(self.variants)}: {variant.operations} operations, {variant.guards.count} guards"
         events.emit(events.Event("variants", self.location, summary, variant=variant))
@@ -154,7 +153,7 @@ class Recording:
             region.last_miss = "; ".join(nearest.reasons[:3])
             events.emit(events.Event("recompiles", region.location, region.last_miss))
         # A graph is specialised by its examples, so a call with other sizes starts its own.
-        any_examples = region.owner.is_capturing or self.options.verify
+        any_examples = self.options.verify
         if not region.starts_afresh:
             self.base, miss = next((pair for pair in fitting if pair[1].same_examples or any_examples), (None, Miss()))
             self.base_inputs = miss.inputs if any_examples else {}
@@ -244,14 +243,11 @@ class Recording:
             verify(variant or self.base, inputs, recorder.originals, self.random_state, index, results)  # type: ignore[arg-type]
         if variant is None:
             # The graph has this path, so the compiled run left it on an assumption of its own.
-            region.starts_afresh = not self.options.verify and not region.owner.is_capturing
+            region.starts_afresh = not self.options.verify
             return
         region.failures = 0
-        if region.owner.is_capturing:
-            region.owner.captured.append((variant, dict(recorder.outside.inputs), index, results))  # type: ignore[attr-defined]
-        elif self._is_not_worth_keeping(recorder, variant):
-            return
-        region.install(variant, None if recorder.trace.diverged else self.base)
+        if not self._is_not_worth_keeping(recorder, variant):
+            region.install(variant, None if recorder.trace.diverged else self.base)
 
     def _is_not_worth_keeping(self, recorder: Recorder, variant: Variant) -> bool:
         region, may_give_up = self.region, not self.options.full_graph

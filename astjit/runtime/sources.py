@@ -164,4 +164,4 @@ def _package_of(thing: Any) -> str:
     if kinds.is_a(thing, types.ModuleType):
         return str(thing.__name__).partition(".")[0]
     owner = thing if kinds.is_a(thing, type | types.FunctionType | types.BuiltinFunctionType) else type(thing)
-    return str(owner.__module__).partition(".")[0]
+    return str(getattr(owner, "__module__", "")).partition(".")[0]

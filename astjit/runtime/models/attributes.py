@@ -249,7 +249,7 @@ def write(recorder: Recorder, target: Any, key: Any, function: Any, args: tuple[
     """A step that changes `target`, at one key or (MISSING) as a whole, and defers the change if it is outside."""
     require_known(recorder, target)
     if not recorder.outside.will_write(target, key):
-        recorder.mutated.append(target)
+        recorder.mutated.append(id(target))
         return later(function, *args)
 
     def step() -> Any:

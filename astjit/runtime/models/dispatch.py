@@ -124,6 +124,9 @@ def resolve(recorder: Recorder, function: Any) -> Any:
     kind = type(function)
     if kind is types.MethodType:
         return _bound(recorder, function.__func__, function.__self__)
+    for resolver_ in _RESOLVERS:
+        if (chosen := resolver_(recorder, function)) is not None:
+            return chosen
     if kind in (types.BuiltinMethodType, types.MethodWrapperType) and not kinds.is_singleton(function):
         return _bound(recorder, _descriptor_of(function), function.__self__)
     if kind is functools.partial:
@@ -131,9 +134,6 @@ def resolve(recorder: Recorder, function: Any) -> Any:
         return functools.partial(resolve(recorder, function.func), *function.args, **function.keywords)
     if kind is staticmethod:
         return resolve(recorder, function.__func__)
-    for resolver_ in _RESOLVERS:
-        if (chosen := resolver_(recorder, function)) is not None:
-            return chosen
     if kind is types.FunctionType and sources.can_record(function):
         return inline(recorder, function)
     if not callable(function):

@@ -11,7 +11,7 @@ from typing import Any
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import tensors
-from astjit.runtime.models.dispatch import Step, call, is_python, later, model, perform, plain, special, truth
+from astjit.runtime.models.dispatch import Step, call, is_python, later, model, perform, plain, resolver, special, truth
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.outside import is_permanent_key
 from astjit.runtime.recording.recorder import Recorder
@@ -66,11 +66,20 @@ def _by_next(source: Any) -> Iterator[Any]:
         yield item
 
 
-@model(types.GeneratorType.send, types.GeneratorType.throw, types.GeneratorType.close, types.GeneratorType.__next__)
+@resolver
+def _resumption(recorder: Recorder, method: Any) -> Any:
+    """The user's own frame calls `send`, `throw` and `close`, so that the generator sees it as its caller."""
+    is_bound = type(method) in (types.BuiltinMethodType, types.MethodWrapperType)
+    if not is_bound or type(method.__self__) is not types.GeneratorType:
+        return None
+    advance(recorder, method, method.__self__)
+    return method
+
+
 def advance(recorder: Recorder, _: Any, source: Any, /, *args: Any) -> Step:
     if recorder.outside.entry(source):
         raise HostWork("AJ207", f"a `{type(source).__name__}` from outside is consumed, which cannot be undone")
-    recorder.mutated.append(source)
+    recorder.mutated.append(id(source))
     return None
 
 

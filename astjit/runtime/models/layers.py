@@ -53,7 +53,7 @@ def register(recorder: Recorder, function: Any, layer: Any, name: str, value: An
     if not any(present) and not kinds.is_a(value, (paddle.Tensor, Layer)):
         return later(call, object.__setattr__, layer, name, value)
     if not recorder.outside.entry(layer):
-        recorder.mutated.append(layer)
+        recorder.mutated.append(id(layer))
         return later(unseen, recorder, function, layer, name, value)
     for table in (namespace_of(recorder, layer), *tables):
         recorder.outside.will_write(table, name)

@@ -71,7 +71,7 @@ def stack_from(outermost: FrameType) -> Stack:
 def location_of(stack: Stack) -> Location:
     """The innermost line that the user wrote."""
     own = [entry for entry in stack if not entry[0][0].startswith(PADDLE_FOLDER) and not is_standard(entry[0][0])]
-    (path, _, function), line = (own or stack)[-1]
+    (path, _, function), line = (own or stack or [(("<call>", 0, ""), 0)])[-1]
     return Location(path, line, function=function)
 
 

@@ -53,14 +53,26 @@ class Cycle:
 
     @property
     def is_rolling(self) -> bool:
+        if self.recorder.rolls_at_once and self.key in self.recorder.lessons.rolled:
+            return self.possible
         return self.possible and self.rounds > 0 and (self.is_long or self.recorder.branches > self._branches)
 
     def carry(self, thing: Any) -> Any:
         """A number becomes an object of the loop's own, so that it can stand for a parameter."""
+        if self.is_rolling and self.recorder.rolls_at_once and self.rounds == 0:
+            return self._alias(thing)
         if not self.is_rolling or type(thing) not in (int, float) or not self._is_undisturbed([]):
             return thing
-        value = self.recorder.values.get(thing) or scalars.constant(self.recorder, thing)
-        return scalars.deliver(self.recorder, value, thing)
+        return self._alias(thing)
+
+    def _alias(self, thing: Any) -> Any:
+        recorder = self.recorder
+        if type(thing) in (int, float):
+            return scalars.deliver(recorder, recorder.values.get(thing) or scalars.constant(recorder, thing), thing)
+        if kinds.is_tensor(thing):
+            recorder.values.bind(alias := thing.detach(), recorder.value_of(thing))
+            return alias
+        return tuple(map(self._alias, thing)) if type(thing) is tuple else thing
 
     def head(self, carried: Sequence[Any]) -> None:
         self.counter = self.carry(self.counter)
@@ -74,7 +86,7 @@ class Cycle:
         mutated = self.recorder.mutated[self._mutations :]
         if mutated:
             reachable = _reachable(self.recorder, [*self._roots, *carried])
-            self.possible = not any(thing is None or id(thing) in reachable for thing in mutated)
+            self.possible = None not in mutated and reachable.isdisjoint(mutated)
         if not self.possible and self.forms:
             self._unroll()
         if self.possible and carried:
@@ -95,8 +107,8 @@ class Cycle:
             del self.forms[self.forms.index(form) + 1 :]
             recorder.trace.known = set(form.known)
         elif len(self.forms) < MAX_FORMS:
-            earlier = dict(zip(map(id, leaves), self._shapes))
-            params = tuple(self._parameter(leaf, earlier.get(key)) for key, leaf in own.items())
+            positions = {id(leaf): position for position, leaf in enumerate(leaves)}
+            params = tuple(self._parameter(leaf, positions[key]) for key, leaf in own.items())
             form = _Form(
                 recorder.trace.open_loop(params, values, recorder.location()), pattern, set(recorder.trace.known)
             )
@@ -126,13 +138,19 @@ class Cycle:
         is_followed = self.recorder.values.get(old) or self.recorder.values.get(new)
         return old is new or (not is_followed and kinds.is_constant(old) and kinds.same(old, new))
 
-    def _parameter(self, leaf: Any, earlier_shape: Any) -> Value:
-        value = self.recorder.value_of(leaf)
-        kind = value.type
-        if isinstance(kind, TensorType) and earlier_shape and len(earlier_shape) == len(kind.shape):
-            sizes = zip(kind.shape, leaf.shape, earlier_shape)
-            kind = replace(kind, shape=tuple(size if now == then else Varying(now) for size, now, then in sizes))
-        return Value(kind, leaf if kinds.is_number(leaf) else None)
+    def _parameter(self, leaf: Any, position: int) -> Value:
+        kind = self.recorder.value_of(leaf).type
+        varying = self.recorder.lessons.rolled.setdefault(self.key, set())
+        varying = varying if self.recorder.rolls_at_once else set()
+        if not isinstance(kind, TensorType):
+            return Value(kind, leaf)
+        earlier = self._shapes[position] if position < len(self._shapes) else None
+        earlier = earlier if earlier and len(earlier) == len(leaf.shape) else leaf.shape
+        for axis, (size, now, then) in enumerate(zip(kind.shape, leaf.shape, earlier)):
+            if now != then or isinstance(size, Varying):
+                varying.add((position, axis))
+        sizes = (Varying(size) if (position, axis) in varying else size for axis, size in enumerate(leaf.shape))
+        return Value(replace(kind, shape=tuple(sizes)))
 
     def _unroll(self) -> None:
         self.recorder.lessons.unrolled.add(self.key)

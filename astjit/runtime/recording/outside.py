@@ -55,6 +55,7 @@ class Outside:
         self.entries: dict[int, Entry] = {}
         self.adopted: dict[Slot, Any] = {}
         self.inputs: dict[Value, Any] = {}
+        self.free_axes: dict[int, Collection[int]] = {}  # by a tensor's id, the axes that an export leaves to any size
 
     def entry(self, thing: Any) -> Entry | None:
         return self.entries.get(id(thing))
@@ -173,6 +174,8 @@ class Outside:
 
     def _shape(self, tensor: Any, slot: Slot) -> list[int]:
         """Guard the shape, and give the axes that may vary. Sizes 0 and 1 broadcast and squeeze, so they are fixed."""
+        if id(tensor) in self.free_axes:
+            return list(self.free_axes[id(tensor)])
         example = tuple(tensor.shape)
         varying = [axis for axis, size in enumerate(example) if size > 1 and (slot.label, axis) in self.varied]
 
