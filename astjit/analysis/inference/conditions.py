@@ -90,7 +90,7 @@ def _is_one(atom: Atom, wanted: Atom | None) -> bool | None:
     if isinstance(atom, Plain) and isinstance(wanted, Plain):
         return issubclass(atom.kind, wanted.kind)
     if isinstance(atom, Container) and isinstance(wanted, Container):
-        return None if atom.kind == "iterator" else atom.kind == wanted.kind
+        return None if atom.kind == "iterable" else atom.kind == wanted.kind
     return isinstance(wanted, Array) if isinstance(atom, Array) else atom == wanted
 
 
@@ -125,5 +125,5 @@ def _generic(name: str, written: list[gast.AST], evaluate: Callable[[gast.AST], 
     if name in ("dict", "list", "set"):
         return container(name, parts[-1])
     if name in ("generator", "iterable", "iterator", "sequence"):
-        return container("iterator", parts[0])
+        return container("iterable", parts[0])
     return parts[0] if name in ("annotated", "final") else UNKNOWN

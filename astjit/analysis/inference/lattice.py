@@ -59,7 +59,7 @@ class Plain(Atom):
 
 @dataclass(frozen=True)
 class Container(Atom):
-    kind: str  # tuple, list, set, dict, generator or iterator
+    kind: str  # tuple, list, set, dict, generator, or any other iterable
     element: Type  # of a dict, the values
     items: tuple[Type, ...] | None = None  # one by one, where the length is known
     keys: tuple[Any, ...] | None = None  # a dict's, beside its items

@@ -82,7 +82,7 @@ _RESULTS = {
     "builtins.dict": container("dict"),
     "builtins.open": only(Made("io.IOBase")),
     "builtins.print": NONE,
-    "builtins.range": container("iterator", INT),
+    "builtins.range": container("iterable", INT),
     "builtins.slice": SLICE,
     "logging.getLogger": only(Made("logging.Logger")),
     **dict.fromkeys(_words("paddle.in_dynamic_mode paddle.framework.in_dynamic_mode"), literal(True)),
@@ -129,7 +129,7 @@ def attribute(owner: Atom, name: str) -> Type:
         if name in ("T", "mT", "data", "grad"):
             return TENSOR | NONE if name == "grad" else TENSOR
         if name in ("shape", "ndim"):
-            return INT if name == "ndim" else container("iterator", INT)
+            return INT if name == "ndim" else container("iterable", INT)
     if owner == A_TENSOR or isinstance(owner, Made | Container | Plain):
         return only(Member(owner, name))
     return owner.attribute(name)
@@ -180,11 +180,11 @@ def _builtin(name: str, arguments: Arguments) -> Type:
         return container(name) if name in ("list", "set", "tuple") else UNKNOWN
     first = arguments.positional[0]
     if name in ("list", "set", "tuple", "sorted", "reversed", "iter"):
-        return container({"sorted": "list", "reversed": "iterator", "iter": "iterator"}.get(name, name), element(first))
+        return container({"sorted": "list", "reversed": "iterable", "iter": "iterable"}.get(name, name), element(first))
     if name == "enumerate":
-        return container("iterator", record("tuple", (INT, element(first))))
+        return container("iterable", record("tuple", (INT, element(first))))
     if name == "zip":
-        return container("iterator", record("tuple", map(element, arguments.positional)))
+        return container("iterable", record("tuple", map(element, arguments.positional)))
     if name == "next":
         return join(element(first), *arguments.positional[1:])
     if name in ("min", "max") and not arguments.keywords:
@@ -216,7 +216,7 @@ def _method(owner: Atom, name: str, arguments: Arguments) -> Type:
             return join(owner.element, arguments.get(1) or NONE)
         if name in ("values", "items"):
             return container(
-                "iterator", record("tuple", (UNKNOWN, owner.element)) if name == "items" else owner.element
+                "iterable", record("tuple", (UNKNOWN, owner.element)) if name == "items" else owner.element
             )
     return STR if isinstance(owner, Plain) and owner.kind is str and name in ("format", "join") else UNKNOWN
 
