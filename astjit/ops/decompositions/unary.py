@@ -72,7 +72,7 @@ def absolute(x: Tensor) -> Tensor:
     return abs(x)
 
 
-@decomposes("paddle.square")
+@decomposes("paddle.square", "_C_ops.square")
 def square(x: Tensor) -> Tensor:
     check(x.dtype != "bool")
     return x * x
