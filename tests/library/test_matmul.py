@@ -8,7 +8,7 @@ from routine_runner import Primitives, assert_close, run
 from astjit.backends.native.library import supports
 from astjit.graph.ir import Node
 
-SIZES = [(1, 1, 1), (1, 70, 200), (2, 9, 70), (5, 3, 7), (7, 33, 17), (13, 300, 45), (40, 700, 531), (1100, 20, 9)]
+SIZES = [(1, 1, 1), (1, 70, 600), (2, 9, 70), (5, 3, 7), (7, 33, 17), (13, 300, 45), (40, 700, 531), (1100, 20, 9)]
 
 
 def matrix(graph, rows, columns, transposed):
@@ -25,13 +25,13 @@ def relu(graph, x):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False), (True, True)])
-@pytest.mark.parametrize("sizes", [*SIZES, (50, 40, 1), (0, 3, 4), (3, 0, 4), (3, 4, 0)])
+@pytest.mark.parametrize("sizes", [*SIZES, (50, 40, 1), (1, 40, 1), (5, 1, 9), (0, 3, 4), (3, 0, 4), (3, 4, 0)])
 def test_ragged_and_transposed(dtype, transposed, sizes):
     rows, depth, columns = sizes
     graph = Primitives(dtype)
     a, b = matrix(graph, rows, depth, transposed[0]), matrix(graph, depth, columns, transposed[1])
     left = graph.check(graph("matmul", (rows, columns), a, b))
-    assert left == ["library"] or (rows == columns == 1) or 0 in sizes
+    assert left == ["library"] or rows == columns == 1 or depth == 1 or 0 in sizes
 
 
 @given(st.tuples(*[st.integers(0, 70)] * 4), st.booleans())
@@ -113,3 +113,11 @@ def test_integers_are_left_to_paddle():
     graph = Primitives("int64")
     graph("matmul", (2, 2), graph.input(2, 2), graph.input(2, 2))
     assert not supports(graph.graph.body.nodes[0])
+
+
+@pytest.mark.parametrize("op", ["exp", "tanh", "erf"])
+@pytest.mark.parametrize("columns", [3, 5, 11, 45])
+def test_elementary_functions_are_fused(op, columns):
+    graph = Primitives()
+    y = graph("matmul", (7, columns), graph.input(7, 2), graph.input(2, columns))
+    assert graph.check(graph("mul", (7, columns), y, graph(op, (7, columns), y))) == ["library"]

@@ -37,11 +37,13 @@ def weight_of(convolution: Node) -> Value:
 
 
 def _matmul(editor: Editor, a: Value, b: Value) -> Value:
-    """Vectors run along the result's columns, so a single column would leave most lanes idle."""
-    *batch, rows, _ = a.tensor.shape
+    *batch, rows, depth = a.tensor.shape
     shape = (*batch, rows, b.tensor.shape[-1])
+    if depth == 1:
+        return editor.add("mul", a, shape, *(editor.add("broadcast", a, shape, operand) for operand in (a, b)))
     if shape[-1] != 1:
         return editor.add("matmul", a, shape, a, b)
+    # Vectors run along the result's columns, so a single column would leave most lanes idle.
     row = _swapped(editor, b)
     if rows == 1:
         return editor.add("reduce_sum", a, shape, editor.add("mul", a, a.tensor.shape, a, row), axes=(len(shape) - 1,))

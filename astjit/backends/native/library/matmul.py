@@ -17,10 +17,11 @@ Order = Literal["rows", "columns", "panels"]
 
 _BLOCK_BYTES = 96 << 10  # of B, which stays in the second-level cache while every strip passes over it
 _DEPTH = 192
+_STREAMS = 32  # the depth when memory is the limit: as many rows of B as the CPU can fetch ahead by itself
 _ROWS = 1024
 _COLUMNS = 512
 _NEAR_BYTES = 16 << 10  # rows that lie within so much do not collide in the first-level cache
-_CACHED_BYTES = 256 << 10  # a smaller B is not worth fetching ahead
+_CACHED_BYTES = 64 << 10  # a smaller B is not worth fetching ahead
 _MOST_FETCHED = 4
 
 
@@ -87,7 +88,8 @@ class _Blocked:
         code.return_if((batch * product.rows * product.columns).compare("eq", 0))
         self.workers = code.thread_count(batch * code.max(product.rows, 8) * product.depth * product.columns)
 
-        self.depth = code.even_part(product.depth, _DEPTH)
+        streams = order == "rows" and (product.rows <= 2) & (product.columns >= _COLUMNS)
+        self.depth = code.even_part(product.depth, streams.select(_STREAMS, _DEPTH) if streams else _DEPTH)
         most_columns = code.min(_BLOCK_BYTES // code.itemsize // self.depth, _COLUMNS)
         # Threads share out the batch if it is large, and else the longer side.
         sharers = (batch < self.workers * 4).select(self.workers, 1)

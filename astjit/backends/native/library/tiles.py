@@ -119,6 +119,10 @@ def _emit_tile(
             a_offset, b_offset = k * strip.a_step, k * strip.b_step
         else:
             a_offset, b_offset = (strip.table.to("int64")[k * 2 + side] for side in (0, 1))
+        # These strips may be the first to read B, down its rows, where the CPU does not foresee the next tile's lines.
+        if strip.copy is not None or (strip.table is None and strip.rows < STRIP_ROWS and width == panel):
+            for column in range(0, panel, LINE_BYTES // code.itemsize):
+                (b + b_offset + (2 * panel + column)).prefetch()
         vectors = {}
         for column, start in b_starts.items():
             vectors[column] = (
