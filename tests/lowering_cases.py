@@ -15,6 +15,7 @@ import paddle.nn.functional as F
 from primitive_reference import evaluate
 
 from astjit.graph import differentiate
+from astjit.graph.effects import is_numpy
 from astjit.graph.ir import Block, Graph, Node, Return, ScalarType, TensorType, Value, Varying, values_in
 from astjit.graph.lower import lower, pure_form
 from astjit.graph.paddle_api import operation_of
@@ -181,7 +182,8 @@ class Recording:
         if not values:
             return getattr(operator, name)(*operands)
         namespace = "scalar" if all(isinstance(value.type, ScalarType) for value in values) else "operator"
-        return self.call(f"{namespace}.{name}", getattr(operator, name), operands, {})
+        row = "call" if namespace == "scalar" and any(map(is_numpy, values)) else name
+        return self.call(f"{namespace}.{row}", getattr(operator, name), operands, {})
 
     def call(self, op, target, args, kwargs):
         node = Node(op, *_each(lambda tracked: tracked.value, (args, kwargs)), target=target, grad_enabled=True)

@@ -52,7 +52,9 @@ def stand_in_tensors(graph: Graph, wanted: Callable[[Node], bool]) -> dict[Node,
 
 
 def _row(node: Node) -> str:
-    return node.op.replace("scalar.", "operator.")
+    """Arithmetic on NumPy's numbers is recorded by its target alone."""
+    is_operator = node.op == "scalar.call" and getattr(node.target, "__module__", "") == "_operator"
+    return f"operator.{node.target.__name__}" if is_operator else node.op
 
 
 def _arrays(node: Node) -> list[Value]:

@@ -69,7 +69,8 @@ def pure_form(node: Node) -> Node | None:
         arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         copies = [arguments[place].clone() for place in places]
         arguments.update(zip(places, copies))
-        result = node.target(*map(arguments.pop, range(len(args))), **arguments)
+        positional = [arguments.pop(place) for place in range(len(args))]
+        result = node.target(*positional, **arguments)
         return (result, *copies) if node.results else tuple(copies)
 
     # What a call with results of its own writes is only a by-product, such as running statistics.
