@@ -42,9 +42,7 @@ def capture(target: Any, examples: Sequence[tuple[Any, ...]], dynamic: Mapping[i
         for example in examples:  # what a first call caches is no change of state
             target(*_copied(example))
         for _ in range(_ATTEMPTS):
-            known = repr(lessons)
-            captured = _capture(target, examples, dynamic, lessons)
-            if captured is not None and repr(lessons) == known:
+            if captured := _capture(target, examples, dynamic, lessons):
                 return captured
     raise ExportError("the loops of this call take no steady form")
 
@@ -54,10 +52,11 @@ def _capture(
 ) -> Capture | None:
     guards, graph = Guards.over(["the target", "the arguments"]), Graph()
     inputs: dict[Value, Any] = {}
+    rolled, known = set(lessons.rolled), repr(lessons)
     for index, example in enumerate(map(_copied, examples)):
         _require_same_state(guards, target, example)
         recorder = Recorder(sys._getframe(), guards, graph, lessons, Options(full_graph=True))
-        recorder.rolls_at_once = True
+        recorder.rolled_at_once = rolled
         recorder.outside.free_axes = {id(tensor): dynamic.get(n, ()) for n, tensor in enumerate(_tensors(example))}
         try:
             arguments = _record(recorder, target, example, index)
@@ -66,7 +65,7 @@ def _capture(
             raise ExportError(str(error)) from None
         finally:
             recorder.release()
-        if arguments is None:
+        if arguments is None or repr(lessons) != known:
             return None
         if recorder.trace.diverged:
             raise ExportError(f"example {index} runs other operations than an earlier one, on no branch of a tensor")

@@ -41,6 +41,7 @@ class Cycle:
         self.recorder = recorder
         self.key = key_of(frame.f_code), number
         self.possible = self.key not in recorder.lessons.unrolled
+        self.is_at_once = self.key in (recorder.rolled_at_once or ())
         self.is_long = False
         self.rounds = 0
         self.counter: Any = None  # the position of a `for` loop in its range
@@ -53,13 +54,13 @@ class Cycle:
 
     @property
     def is_rolling(self) -> bool:
-        if self.recorder.rolls_at_once and self.key in self.recorder.lessons.rolled:
+        if self.is_at_once:
             return self.possible
         return self.possible and self.rounds > 0 and (self.is_long or self.recorder.branches > self._branches)
 
     def carry(self, thing: Any) -> Any:
         """A number becomes an object of the loop's own, so that it can stand for a parameter."""
-        if self.is_rolling and self.recorder.rolls_at_once and self.rounds == 0:
+        if self.is_rolling and self.is_at_once and self.rounds == 0:
             return self._alias(thing)
         if not self.is_rolling or type(thing) not in (int, float) or not self._is_undisturbed([]):
             return thing
@@ -141,7 +142,7 @@ class Cycle:
     def _parameter(self, leaf: Any, position: int) -> Value:
         kind = self.recorder.value_of(leaf).type
         varying = self.recorder.lessons.rolled.setdefault(self.key, set())
-        varying = varying if self.recorder.rolls_at_once else set()
+        varying = set() if self.recorder.rolled_at_once is None else varying
         if not isinstance(kind, TensorType):
             return Value(kind, leaf)
         earlier = self._shapes[position] if position < len(self._shapes) else None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -82,7 +82,7 @@ class Recorder:
         self.shares_input: set[Value] = set()  # views of outside tensors
         self.originals: list[tuple[Any, Any]] = []  # under `verify`, outside tensors as they were before a write
         self.loops: dict[tuple[int, int], Any] = {}
-        self.rolls_at_once = False  # for an export, which needs no tensor's identity
+        self.rolled_at_once: Collection[LoopKey] | None = None  # in an export, which needs no tensor's identity
         self.branches = 0
         self.first_branch: Stack | None = None
         self.fork: Stack | None = None  # where it opened a new arm
