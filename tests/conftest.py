@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 from hypothesis import HealthCheck, settings
 
@@ -7,3 +8,7 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=2000, derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+# Machine code made by tests stays out of the user's own cache.
+_cache = tempfile.TemporaryDirectory(prefix="astjit-tests-")
+os.environ.setdefault("ASTJIT_CACHE_DIR", _cache.name)

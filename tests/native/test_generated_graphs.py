@@ -4,15 +4,21 @@ Elements are small whole numbers, so that every order of summing gives the same 
 rounding error.
 """
 
+import ctypes
 import math
+import mmap
 
 import numpy as np
+import paddle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from native_graphs import Sketch, check
+from native_graphs import Sketch, check, launches
+from primitive_reference import evaluate
 
-from astjit.backends.native import target
+from astjit.backends.native import compile_native, compiler, jit, support, target
+from astjit.backends.native.entry import write_entry
+from astjit.backends.native.schedule import schedule
 from astjit.graph.ir import Value
 from astjit.ops.primitives import COMPARISONS, DTYPES
 
@@ -192,3 +198,55 @@ def test_generated_graphs_match_with_features_masked(cpu, seed):
         pytest.skip("this CPU lacks the features")
     with target.targeting(cpu):
         check_generated(seed)
+
+
+@pytest.mark.parametrize(("cpu", "machine"), [(target.AVX512, 62), (target.AARCH64, 183)], ids=["avx512", "aarch64"])
+@given(seed=st.integers(0, 2**30))
+def test_code_is_emitted_for_other_cpus(cpu, machine, seed):
+    generator = Generator(seed)
+    x = generator.sketch.cast(generator.values[0], generator.pick(["float32", "float64"]))
+    function = getattr(generator.sketch, generator.pick(["exp", "log", "tanh", "erf", "sin", "sqrt"]))
+    generator.values.append(function(x))
+    graph = generator.graph(6)
+    with target.targeting(cpu):
+        texts = compiler.kernels_text([launch.kernel for launch in launches(graph)]), write_entry(schedule(graph)).text
+    for text in texts:
+        assert int.from_bytes(jit.emit_object(text, cpu)[18:20], "little") == machine  # the ELF header's e_machine
+
+
+def fenced(shape, dtype, at_end):
+    """A tensor that begins or ends at a page which no access survives."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    span = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, span + 2 * mmap.PAGESIZE), "uint8")
+    for page in (0, span + mmap.PAGESIZE):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page), mmap.PAGESIZE, 0) == 0
+    array = memory[mmap.PAGESIZE + at_end * (span - size) :][:size].view(dtype).reshape(shape)
+    return paddle.Tensor(array, paddle.CPUPlace(), False, True), array
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+@given(seed=st.integers(0, 2**30))
+def test_kernels_stay_between_guard_pages(at_end, seed):
+    generator = Generator(seed)
+    generator.graph(6)
+    graph = generator.sketch.returns(*generator.values[1:])
+    function, inputs = compile_native(graph), list(generator.inputs)
+    for number, value in enumerate(inputs):
+        if isinstance(value, np.ndarray):
+            inputs[number], array = fenced(value.shape, value.dtype, at_end)
+            array[...] = value
+
+    def empty(shape, dtype, place):
+        return fenced(shape, dtype.name.lower(), at_end)[0]
+
+    allocator = ctypes.c_void_p.from_address(
+        support.install().address("objects") + 8 * [*support._OBJECTS].index("empty")
+    )
+    original, allocator.value = allocator.value, id(empty)
+    try:
+        actual = function(*inputs)
+    finally:
+        allocator.value = original
+    for got, wanted in zip(actual or (), evaluate(graph, *generator.inputs) or (), strict=True):
+        np.testing.assert_array_equal(np.array(got), wanted)

@@ -52,11 +52,11 @@ def _is_number(constant: object) -> bool:
 
 def compile_native(graph: Graph) -> Callable[..., tuple[Any, ...] | None]:
     """The function takes the graph's inputs, and gives `(return.index, *values)`, or None for an exit."""
-    text, links = write_entry(schedule(graph))
+    text, links, is_hot = write_entry(schedule(graph))
     with _lock:
         support.install()
     kernels = _load_kernels(link for link in links if isinstance(link, Kernel))
-    code = jit.MachineCode(text)
+    code = jit.MachineCode(text, effort=2 if is_hot else 0)
     table = (ctypes.c_void_p * len(links)).from_address(code.address("links"))
     table[:] = [kernels[link].address if isinstance(link, Kernel) else _address(link) for link in links]
     method = _Method(graph.name.encode(), code.address("entry"), _METH_FASTCALL, None)

@@ -20,9 +20,9 @@ from astjit.backends.native.support import KINDS, RUN_WORDS, WORK_BETWEEN_POLLS,
 from astjit.graph.ir import Block, Jump, Loop, Node, Return, Switch, TensorType, Value
 
 _MOST_STACK_BYTES = 32 << 10
+_MOST_HOT_LINES = 1500
 _ITERATION_WORK = 256
 _LIBRARY_WORK = 32  # for each element of a routine's buffers
-_MOST_OPTIMISED_LINES = 600  # a longer function spends its time in what it calls
 
 
 class Entry(NamedTuple):
@@ -33,6 +33,7 @@ class Entry(NamedTuple):
 
     text: str
     links: list[Any]
+    is_hot: bool  # whether it loops, and is short enough for its own instructions to matter beside what it calls
 
 
 class _Path(NamedTuple):
@@ -81,10 +82,10 @@ class _Writer:
         code.label("exit")
         self._leave(code.constant("null", "ptr"))
         code.lines[0] += f"\n%frame = alloca [{self._frame_words} x i64]"
-        attributes = " noinline optnone" if len(code.lines) > _MOST_OPTIMISED_LINES and not self._heads else ""
-        function = code.text(f"ptr @entry(ptr %self, ptr %args, i64 %count){attributes}")
+        function = code.text("ptr @entry(ptr %self, ptr %args, i64 %count)")
         table = f"@links = global [{len(self._links) + 1} x ptr] zeroinitializer"
-        return Entry(module_text([table, function], [code]), self._links)
+        is_hot = bool(self._heads) and len(code.lines) < _MOST_HOT_LINES
+        return Entry(module_text([table, function], [code]), self._links, is_hot)
 
     def _enter(self) -> None:
         code, plan = self._code, self._plan

@@ -18,6 +18,8 @@ _MOST_INSTRUCTIONS = 400  # LLVM's time grows faster than a kernel's length
 _MOST_STAGES = 48
 _WIDEST_STRIP = 64
 
+_Item = Stage | Node | Buffer
+
 
 @dataclass(eq=False)
 class Group:
@@ -86,7 +88,7 @@ class Group:
 
 @dataclass(eq=False)
 class _Step:
-    work: Group | Node
+    work: Group | Node | None  # None only waits for the steps that it comes after
     time: int
     after: set[_Step] = field(default_factory=set)
     before: set[_Step] = field(default_factory=set)
@@ -98,39 +100,43 @@ class Fuser:
     def __init__(self) -> None:
         self._steps: dict[_Step, None] = {}
         self._clock = 0
-        self._writers: dict[Buffer, list[Stage | Node]] = {}
-        self._homes: dict[Stage | Node, _Step] = {}
+        self._writers: dict[Buffer, list[_Item]] = {}
+        self._homes: dict[_Item, _Step] = {}
         self._last_reader: dict[Buffer, Stage] = {}
         self._barrier: _Step | None = None
 
     def steps(self) -> list[Group | Node]:
-        return [step.work for step in sorted(self._steps, key=lambda step: step.time)]
+        return [step.work for step in sorted(self._steps, key=lambda step: step.time) if step.work]
 
     def add_call(self, node: Node, reads: list[Buffer], writes: list[Buffer]) -> None:
-        self._append(node, node, reads, writes)
+        self._append(node, node, self._writing(reads), writes)
 
     def add_barrier(self, node: Node, reads: list[Buffer]) -> None:
         """Work that whatever comes later may rely on, such as a size or a check of one."""
-        self._barrier = self._append(node, node, reads, [])
+        self._barrier = self._append(node, node, self._writing(reads), [])
 
     def add_stage(self, stage: Stage) -> None:
         reads = [load.detail for load in stage.loads()]
-        updated = [stage.output] if stage.is_ordered else []
-        step = self._append(stage, Group(stage.loops, stage.reduced, {stage: False}), reads + updated, [stage.output])
+        writers = self._writing([*reads, stage.output] if stage.is_ordered else reads)
+        step = self._append(stage, Group(stage.loops, stage.reduced, {stage: False}), writers, [stage.output])
         # Stages that read the same large buffer gain from merging too, though neither feeds the other.
         shared = [buffer for buffer in reads if buffer.count == product(stage.loops) and buffer in self._last_reader]
-        candidates = [*self._writing(reads), *(self._last_reader[buffer] for buffer in shared)]
+        candidates = [*writers, *(self._last_reader[buffer] for buffer in shared)]
         for candidate in sorted(dict.fromkeys(candidates), key=lambda other: -self._homes[other].time):
             if self._homes[candidate] is not step:
                 step = self._merge(*sorted((self._homes[candidate], step), key=lambda each: each.time)) or step
         self._last_reader.update(dict.fromkeys(reads, stage))
 
-    def _writing(self, buffers: list[Buffer]) -> list[Stage | Node]:
+    def _writing(self, buffers: list[Buffer]) -> list[_Item]:
+        """A buffer that was written in parts gets one step to stand for them all, or reading it would be quadratic."""
+        for buffer in buffers:
+            if len(self._writers.get(buffer, ())) > 1:
+                self._append(buffer, None, self._writers.pop(buffer), [buffer])
         return [writer for buffer in buffers for writer in self._writers.get(buffer, ())]
 
-    def _append(self, item: Stage | Node, work: Group | Node, reads: list[Buffer], writes: list[Buffer]) -> _Step:
+    def _append(self, item: _Item, work: Group | Node | None, after: list[_Item], writes: list[Buffer]) -> _Step:
         self._clock += 1
-        step = _Step(work, self._clock, {self._homes[writer] for writer in self._writing(reads)})
+        step = _Step(work, self._clock, {self._homes[writer] for writer in after})
         if self._barrier:
             step.after.add(self._barrier)
         for earlier in step.after:

@@ -10,21 +10,22 @@ from llvmlite import binding as llvm
 
 from astjit.backends.native import disk_cache, target
 
-_OPTIONS = {"opt": 2, "jit": True}
+_FORMAT = 1  # part of every key on disk: raise it when the same text is to give another object file
 
 
 class MachineCode:
     """A loaded module. Its memory is released with this object, so keep it for as long as an address is in use."""
 
-    def __init__(self, text: str, cpu: target.Target | None = None) -> None:
+    def __init__(self, text: str, cpu: target.Target | None = None, *, effort: int = 2) -> None:
+        """`effort` is LLVM's level for code generation: 0 compiles fastest."""
         cpu = cpu or target.current()
-        key = _key(text, cpu)
+        key = _key(text, cpu, effort)
         code = disk_cache.load(key)
         if code is None:
-            code = emit_object(text, cpu)
+            code = emit_object(text, cpu, effort)
             disk_cache.store(key, code)
         # An engine frees code only when it is destroyed, so each module has its own.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu))
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu, effort))
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
@@ -41,9 +42,9 @@ def define_symbol(name: str, address: int) -> None:
     llvm.add_symbol(name, address)
 
 
-def emit_object(text: str, cpu: target.Target) -> bytes:
+def emit_object(text: str, cpu: target.Target, effort: int = 2) -> bytes:
     """No optimiser runs before instruction selection, so `text` should be in SSA form and explicitly vectorised."""
-    machine = _machine(cpu)
+    machine = _machine(cpu, effort)
     # A context never forgets a constant, so each module has its own.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple = cpu.triple
@@ -53,13 +54,12 @@ def emit_object(text: str, cpu: target.Target) -> bytes:
     return code
 
 
-def _key(text: str, cpu: target.Target) -> str:
-    """The text is all that astjit contributes to an object file, so it stands for astjit's version."""
-    compiler = (_OPTIONS, llvm.llvm_version_info, cpu.triple, cpu.cpu, sorted(cpu.features))
+def _key(text: str, cpu: target.Target, effort: int) -> str:
+    compiler = (_FORMAT, effort, llvm.llvm_version_info, cpu.triple, cpu.cpu, sorted(cpu.features))
     return hashlib.sha256(f"{compiler}{text}".encode()).hexdigest()
 
 
-def _new_machine(cpu: target.Target) -> llvm.TargetMachine:
+def _new_machine(cpu: target.Target, effort: int) -> llvm.TargetMachine:
     _initialize()
     features = [f"+{name}" for name in sorted(cpu.features)]
     if cpu == target.host():  # a hypervisor may hide features that the CPU's name implies
@@ -67,7 +67,7 @@ def _new_machine(cpu: target.Target) -> llvm.TargetMachine:
     # The default for a JIT is the large code model. The small one would need a module's sections to lie together, and
     # the memory manager that promises this aborts the process when it has underestimated them.
     return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu=cpu.cpu, features=",".join(features), **_OPTIONS
+        cpu=cpu.cpu, features=",".join(features), opt=effort, jit=True
     )
 
 

@@ -95,8 +95,8 @@ def _early_nodes(nodes: list[Node]) -> dict[Node, None]:
     late: set[Value] = set()
     is_checked = False  # an `expect` that has to wait may be what makes a later `item` safe
     for node in nodes:
-        operands = node.args[0].tensor.shape if node.op == "size" else node.operands
-        waits = any(operand in late for operand in operands) or (node.op == "item" and is_checked)
+        operands = node.args[0].tensor.shape if node.op == "size" else node.args if node.op in SCALARS else ()
+        waits = not late.isdisjoint(operands) or (node.op == "item" and is_checked)
         if node.op == "constant" or (node.op in SCALARS and not waits):
             early[node] = None
         else:
