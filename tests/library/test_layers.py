@@ -80,6 +80,7 @@ def test_live_weights_are_read_on_every_call(routines):
         (lambda: nn.Conv2D(9, 18, 3, 2, 1, groups=9, data_format="NHWC"), (3, 17, 19, 9), "conv_weight_grad"),
         (lambda: nn.Conv1D(7, 9, 5, padding=4, dilation=2), (4, 7, 301), "conv_weight_grad"),
         (lambda: nn.Conv2DTranspose(8, 5, 3, 3, 1, output_padding=2), (3, 8, 13, 11), "conv_weight_grad"),
+        (lambda: nn.Conv2D(24, 70, 3, 2, 1), (9, 24, 3, 5), "matmul"),
         (lambda: nn.MaxPool2D(3, 2, 1, ceil_mode=True), (4, 9, 34, 31), "pool_grad"),
         (lambda: nn.AvgPool2D(3, 2, 1, exclusive=False), (4, 9, 34, 31), "pool_grad"),
         (lambda: nn.MultiHeadAttention(36, 3), (3, 21, 36), "matmul"),

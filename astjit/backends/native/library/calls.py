@@ -8,8 +8,8 @@ import numpy as np
 
 from astjit.backends.native import jit, target
 from astjit.backends.native.library import matmul, sliding, stencils, weight_gradient, winograd
-from astjit.backends.native.library.canonical import weight_of
 from astjit.backends.native.library.editor import Editor
+from astjit.backends.native.library.unfolding import operands
 from astjit.backends.native.library.views import ONE, Monomial, Shape, View, product
 from astjit.backends.native.library.windows import Window
 from astjit.graph.ir import Node, Value
@@ -69,7 +69,7 @@ class Planner:
         return self._packed[key]
 
     def _convolution(self, node: Node) -> Call:
-        editor, attributes, weight = self._editor, node.kwargs, weight_of(node)
+        editor, attributes, weight = self._editor, node.kwargs, operands(node)[1]
         backward = node.op == "conv_input_grad"
         window = _window(weight.tensor.shape[2:], attributes, backward)
         groups = attributes["groups"]

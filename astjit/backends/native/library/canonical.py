@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from astjit.backends.native.library import winograd
+from astjit.backends.native.library import unfolding, winograd
 from astjit.backends.native.library.editor import Editor
 from astjit.backends.native.library.views import product
 from astjit.graph.ir import Node, Value
@@ -18,12 +18,14 @@ def rewrite(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> list[Nod
     Pooling comes out as the kinds of `stencils`, and a convolution may gain Winograd's factors as a third operand.
     """
     if node.op == "matmul":
-        _matmul(editor, *node.args)
+        editor.product(*node.args)
     elif node.op in ("pool", "pool_grad"):
         _pool(editor, node)
+    elif unfolding.suits(node):
+        unfolding.rewrite(editor, node)
     elif _is_pointwise(node):
         _pointwise(editor, node)
-    elif _suits_winograd(node, weight_of(node) in frozen):
+    elif _suits_winograd(node, frozen):
         factors = _winograd_factors(editor, node, frozen)
         editor.add(node.op, node.result, node.result.tensor.shape, *node.args, factors, **node.kwargs)
     else:
@@ -31,79 +33,42 @@ def rewrite(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> list[Nod
     return editor.take(node)
 
 
-def weight_of(convolution: Node) -> Value:
-    weight: Value = convolution.result if convolution.op == "conv_weight_grad" else convolution.args[1]
-    return weight
-
-
-def _matmul(editor: Editor, a: Value, b: Value) -> Value:
-    *batch, rows, depth = a.tensor.shape
-    shape = (*batch, rows, b.tensor.shape[-1])
-    if depth == 1:
-        return editor.add("mul", a, shape, *(editor.add("broadcast", a, shape, operand) for operand in (a, b)))
-    if shape[-1] != 1:
-        return editor.add("matmul", a, shape, a, b)
-    # Vectors run along the result's columns, so a single column would leave most lanes idle.
-    row = _swapped(editor, b)
-    if rows == 1:
-        return editor.add("reduce_sum", a, shape, editor.add("mul", a, a.tensor.shape, a, row), axes=(len(shape) - 1,))
-    return editor.add("reshape", a, shape, editor.add("matmul", a, (*batch, 1, rows), row, _swapped(editor, a)))
-
-
-def _swapped(editor: Editor, matrix: Value) -> Value:
-    *batch, rows, columns = matrix.tensor.shape
-    order = (*range(len(batch)), len(batch) + 1, len(batch))
-    return editor.add("transpose", matrix, (*batch, columns, rows), matrix, perm=order)
-
-
 def _is_pointwise(node: Node) -> bool:
-    first, second = node.args[0], node.args[1] if node.op == "conv_weight_grad" else node.result
-    return (
-        weight_of(node).tensor.shape[2:] == (1, 1)
-        and tuple(node.kwargs["strides"]) == (1, 1)
-        and not any(node.kwargs["padding"])
-        and node.kwargs["groups"] == 1
-        # The sum over a batch of images is not a matrix product.
-        and (node.op != "conv_weight_grad" or first.tensor.shape[2:] == second.tensor.shape[2:] == (1, 1))
+    """The gradient of the weight is not one, for it also sums over the images."""
+    is_plain = (
+        tuple(node.kwargs["strides"]) == (1, 1) and not any(node.kwargs["padding"]) and node.kwargs["groups"] == 1
     )
+    return is_plain and node.op != "conv_weight_grad" and node.args[1].tensor.shape[2:] == (1, 1)
 
 
 def _pointwise(editor: Editor, node: Node) -> None:
-    def matrix(value: Value) -> Value:
-        return editor.add("reshape", value, value.tensor.shape[:2], value)
-
-    images, other = node.args[0], matrix(node.args[1])
+    images, weight = node.args
     count, channels, *plane = editor.shape(images)
-    if node.op == "conv_weight_grad":
-        result = _matmul(editor, _swapped(editor, other), matrix(images))
-    elif product(plane) == 1:
-        result = _matmul(editor, matrix(images), _swapped(editor, other) if node.op == "conv" else other)
-    else:
-        weight = other if node.op == "conv" else _swapped(editor, other)
-        weight = editor.add("reshape", weight, (1, *weight.tensor.shape), weight)
-        weight = editor.add("broadcast", weight, (count, *weight.tensor.shape[1:]), weight)
-        result = _matmul(editor, weight, editor.add("reshape", images, (count, channels, product(plane)), images))
-    editor.add("reshape", result, node.result.tensor.shape, result)
+    weight = editor.reshaped(weight, (1, *weight.tensor.shape[:2]))
+    weight = weight if node.op == "conv" else editor.swapped(weight)
+    weight = editor.add("broadcast", weight, (count, *weight.tensor.shape[1:]), weight)
+    result = editor.product(weight, editor.reshaped(images, (count, channels, product(plane))))
+    editor.reshaped(result, node.result.tensor.shape)
 
 
-def _suits_winograd(node: Node, is_frozen: bool) -> bool:
-    outputs, inputs, *window = weight_of(node).tensor.example_shape
-    if node.op == "conv_weight_grad" or window != [3, 3] or {*node.kwargs["strides"], *node.kwargs["dilations"]} != {1}:
+def _suits_winograd(node: Node, frozen: Mapping[Value, Any]) -> bool:
+    weight = node.args[1]
+    if node.op == "conv_weight_grad" or weight.tensor.shape[2:] != (3, 3):
         return False
+    outputs, inputs, _, _ = weight.tensor.example_shape
     images, _, height, width = node.result.tensor.example_shape
-    return winograd.is_faster(images, inputs, outputs // node.kwargs["groups"], height, width, is_frozen)
+    is_faster = winograd.is_faster(images, inputs, outputs // node.kwargs["groups"], height, width, weight in frozen)
+    return is_faster and {*node.kwargs["strides"], *node.kwargs["dilations"]} == {1}
 
 
 def _winograd_factors(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> Value:
-    weight = weight_of(node)
-    windows = math.prod(weight.tensor.example_shape[:2])
+    weight = node.args[1]
     transform = winograd.weight_transform(weight.tensor.dtype, backward=node.op == "conv_input_grad")
-    shape = len(transform), windows
+    windows = math.prod(weight.tensor.example_shape[:2]), transform.shape[1]
     if weight in frozen:
         with np.errstate(all="ignore"):
-            return editor.add("constant", weight, shape, transform @ frozen[weight].numpy().reshape(windows, -1).T)
-    columns = _swapped(editor, editor.add("reshape", weight, (windows, transform.shape[1]), weight))
-    return editor.add("matmul", weight, shape, editor.add("constant", weight, transform.shape, transform), columns)
+            return editor.constant(transform @ frozen[weight].numpy().reshape(windows).T)
+    return editor.product(editor.constant(transform), editor.swapped(editor.reshaped(weight, windows)))
 
 
 def _pool(editor: Editor, node: Node) -> None:

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from astjit.backends.native.library.views import Monomial, Shape, View
 from astjit.graph.ir import Graph, Node, ScalarType, Size, TensorType, Value
 
@@ -42,6 +44,35 @@ class Editor:
         result = Value(TensorType(like.tensor.dtype, sizes))
         self.append(Node(op, args, kwargs, result))
         return result
+
+    def constant(self, array: np.ndarray) -> Value:
+        result = Value(TensorType(array.dtype.name, array.shape))
+        self.append(Node("constant", (array,), {}, result))
+        return result
+
+    def reshaped(self, value: Value, shape: Sequence[Any]) -> Value:
+        return self.add("reshape", value, shape, value)
+
+    def swapped(self, matrix: Value) -> Value:
+        *batch, rows, columns = matrix.tensor.shape
+        if 1 in (rows, columns):
+            return self.reshaped(matrix, (*batch, columns, rows))
+        order = (*range(len(batch)), len(batch) + 1, len(batch))
+        return self.add("transpose", matrix, (*batch, columns, rows), matrix, perm=order)
+
+    def product(self, a: Value, b: Value) -> Value:
+        """A matrix product, in the form that is fastest for its shape."""
+        *batch, rows, depth = a.tensor.shape
+        shape = (*batch, rows, b.tensor.shape[-1])
+        if depth == 1:
+            return self.add("mul", a, shape, *(self.add("broadcast", a, shape, operand) for operand in (a, b)))
+        if shape[-1] != 1:
+            return self.add("matmul", a, shape, a, b)
+        # Vectors run along the result's columns, so a single column would leave most lanes idle.
+        row = self.swapped(b)
+        if rows == 1:
+            return self.add("reduce_sum", a, shape, self.add("mul", a, a.tensor.shape, a, row), axes=(len(shape) - 1,))
+        return self.swapped(self.add("matmul", a, (*batch, 1, rows), row, self.swapped(a)))
 
     def append(self, node: Node) -> None:
         self._added.append(node)

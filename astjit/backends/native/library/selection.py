@@ -12,6 +12,7 @@ from astjit.backends.native.library import canonical, epilogue
 from astjit.backends.native.library.calls import Call, Planner
 from astjit.backends.native.library.editor import VIEWS, Editor
 from astjit.backends.native.library.fusion import Fusion, fuse
+from astjit.backends.native.library.unfolding import operands
 from astjit.backends.native.library.views import Monomial, View
 from astjit.graph.ir import Graph, Node, Value, values_in
 from astjit.graph.rewrite import copy_graph, end_operands
@@ -28,7 +29,7 @@ def supports(node: Node) -> bool:
         or any(values_in(node.kwargs))
     ):
         return False
-    return not node.op.startswith("conv") or canonical.weight_of(node).tensor.is_static
+    return not node.op.startswith("conv") or operands(node)[1].tensor.is_static
 
 
 def select_routines(graph: Graph, frozen: Mapping[Value, Any]) -> Graph:
