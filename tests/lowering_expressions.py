@@ -19,7 +19,7 @@ x < y, x <= 0, x > row, x >= y, i == j, i != 2, x.equal(y), paddle.not_equal(i, 
 paddle.greater_equal(x, y), paddle.greater_than(x, y), paddle.less_equal(x, y), paddle.greater(x, y)
 paddle.add(x, y, alpha=2), paddle.subtract(x, other=y), paddle.multiply(x, y), paddle.divide(i, j), x.mul(y)
 x ** 2, x ** 3, x ** 4, p ** 0.5, p ** -0.5, p ** -1, p ** -2, p ** 0.1, x ** 0, x ** 1, p.pow(rate), x ** k
-2.0 ** x.detach(), p ** y.detach(), paddle.pow(p, y.detach())
+2.0 ** x, p ** y.detach(), paddle.pow(p, y.detach())
 paddle.maximum(x, y), paddle.minimum(x, row), paddle.maximum(i, j), paddle.fmax(x, y), paddle.fmin(x, y)
 paddle.scale(x, 0.1, 0.3), x.scale(rate, 1, bias_after_scale=False), paddle.scale(i, 2.5, 1.5), x.scale(point.detach())
 paddle.lerp(x, y, 0.3), paddle.lerp(x, y, p), paddle.add_n([x, y, p])
@@ -68,7 +68,11 @@ cube[..., 1], cube[:, None, :, 1:3], cube[None, 1, ..., None], x[:, None]
 row[2], point[None], x[:, -k:], x[np.int64(1)]
 x[index], x[:, signed], x[grid], x[[0, 2]], x[index, signed], cube[:, index[:, None], grid], cube[1, index], x[count]
 cube[..., signed], x[1:, index], x[:, index, None], cube[:, 1, signed], x[paddle.arange(x.shape[0]), index]
-paddle.slice(cube, [1, 2], [1, -3], [100, -1])
+paddle.slice(cube, [1, 2], [1, -3], [100, -1]), paddle.strided_slice(x, [1], [1], [100], [2]), F.sequence_mask(grid, 4)
+x.ravel(), row[:5].split_with_sizes([2, 3]), F.channel_shuffle(image, 2), x.new_full([2], rate)
+x.to("float64"), i.int32()
+F.swiglu(x), F.swiglu(x, y), F.sigmoid_focal_loss(x, p.detach(), p[0, :1].detach()), paddle.add(x, y, None)
+x.reshape([count * 0 + 2, -1]), paddle.ones([count, 2]), row.expand([count, -1]), paddle.full(index[:2] + 1, 0.5)
 paddle.gather(x, signed), x.gather(index, axis=1), x.gather(count), x.gather(index[:, None]), x.gather(1, grid)
 x.index_select(index, 1), i.index_select(signed)
 x.take_along_axis(grid, 1), x.take_along_axis(signed[:, None], 1), x.gather(dim=0, index=grid)
@@ -125,7 +129,7 @@ F.cross_entropy(cube, grid % 2, axis=0, reduction="sum")
 x.clone().add_(y), x.clone().scale_(2.0, 1.0), x.clone().clip_(0, 1), x.detach().clone().zero_(), i.clone().fill_(k)
 operator.setitem(x * 1, 1, row), operator.setitem(x * 1, (k, k), 2.0), operator.setitem(x * 1, mask, 0.5)
 operator.setitem(x * 1, (np.s_[1:], np.s_[::2]), y[1:, 1::2]), operator.setitem(cube * 1, (..., np.s_[1:3]), column)
-operator.setitem(x * 1, np.s_[::-1], y), operator.setitem(i * 1, (..., -1), 7)
+operator.setitem(x * 1, np.s_[::-1], y), operator.setitem(i * 1, (..., -1), 7), operator.setitem(i * 1, np.s_[:-99], 7)
 """
 
 # Paddle computes these in single precision, or is not sound in double.

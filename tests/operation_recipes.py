@@ -121,6 +121,7 @@ f(3, 4), -1, False, False: _C_ops.argsort
 f(3, 4), 1, 1e-6, False: _C_ops.norm
 f(3, 4), 'axis', -1: _legacy_C_ops.argsort
 f(3, 4), f(3, 4): _legacy_C_ops.elementwise_add
+f(3, 4),: _legacy_C_ops.relu _legacy_C_ops.relu6 _legacy_C_ops.sigmoid _legacy_C_ops.tanh
 f(3, 4), f(3), f(4), 0, 1, 1e-6: _C_ops.spectral_norm
 spd(3): cholesky eigvalsh inverse linalg.cholesky_inverse linalg.cond linalg.det linalg.eig linalg.eigh
 spd(3): linalg.eigvals linalg.matrix_exp linalg.slogdet
@@ -144,6 +145,7 @@ f(1, 1, 2, 2), i(16, 1, 1, 2, 2).int(), 2: F.max_unpool2d
 f(1, 1, 1, 2, 2), i(32, 1, 1, 1, 2, 2).int(), 2: F.max_unpool3d
 f(2, 4, 6), f(4, 4, 3): F.conv1d F.conv1d_transpose
 image(), f(4, 4, 3, 3): F.conv2d F.conv2d_transpose
+image(), f(4, 4, 3, 3), None, [1, 1], [0, 0], "EXPLICIT", [1, 1]: F.conv._conv_nd
 f(1, 2, 4, 4, 4), f(2, 2, 3, 3, 3): F.conv3d F.conv3d_transpose
 image(), [3, 6]: F.interpolate F.upsample
 image(), [3, 6], None, 'bilinear': F.interpolate

@@ -14,6 +14,7 @@ from astjit.graph.effects import is_recorded
 from astjit.graph.ir import Graph, Value
 from astjit.graph.rewrite import copy_graph
 from astjit.graph.simplify import hoist_expectations, remove_dead_code
+from astjit.graph.spelling import respell_kernel_calls
 from astjit.ops.decompositions.numpy_math import ARRAY
 
 
@@ -35,6 +36,7 @@ def compile_graph(
     """
     counts = Counts(operations=sum(map(is_recorded, graph.nodes())))
     graph = copy_graph(graph)
+    respell_kernel_calls(graph)
     remove_dead_code(graph)
     hoist_expectations(graph)
     placement = place(graph, however_small, lower_arrays) if native else Placement(graph, {})

@@ -51,7 +51,7 @@ def stand_in_tensors(graph: Graph, wanted: Callable[[Node], bool]) -> dict[Node,
     return originals
 
 
-def _row(node: Node) -> str:
+def row_name(node: Node) -> str:
     """Arithmetic on NumPy's numbers is recorded by its target alone."""
     is_operator = node.op == "scalar.call" and getattr(node.target, "__module__", "") == "_operator"
     return f"operator.{node.target.__name__}" if is_operator else node.op
@@ -61,7 +61,7 @@ def _arrays(node: Node) -> list[Value]:
     return list(filter(effects.is_numpy, node.results))
 
 
-def _tensor_type(value: Value) -> TensorType:
+def tensor_type(value: Value) -> TensorType:
     if isinstance(value.type, ScalarType):
         return TensorType(np.dtype(value.type.kind).name, ())
     return replace(value.type, device="cpu") if effects.is_numpy(value) else value.type
@@ -71,11 +71,11 @@ def _choose(graph: Graph, wanted: Callable[[Node], bool]) -> set[Node]:
     chosen: set[Node] = set()
     made: set[Value] = set()
     for node in graph.nodes():
-        if ARRAY + _row(node) not in DECOMPOSITIONS or node.writes:
+        if ARRAY + row_name(node) not in DECOMPOSITIONS or node.writes:
             continue
         values = [*node.operands, *node.results]
         arrays = [value for value in values if effects.is_numpy(value)]
-        types = [_tensor_type(value) for value in values if value in arrays or is_tensor(value)]
+        types = [tensor_type(value) for value in values if value in arrays or is_tensor(value)]
         if not arrays or any(type_.dtype not in DTYPES or type_.device != "cpu" for type_ in types):
             continue
         if node.op == "paddle.to_tensor":
@@ -127,8 +127,8 @@ def _vouched_for(block: Block, chosen: set[Node]) -> set[Value]:
     """The values that are finite if a later one is, so that only the last of a chain of arithmetic is checked."""
     vouched: set[Value] = set()
     for node in filter(chosen.__contains__, block.nodes):
-        if _tensor_type(node.results[0]).dtype.startswith("float"):
-            spoiling = (node.args[at] for at in MAY_WARN.get(_row(node), ()) if at < len(node.args))
+        if tensor_type(node.results[0]).dtype.startswith("float"):
+            spoiling = (node.args[at] for at in MAY_WARN.get(row_name(node), ()) if at < len(node.args))
             vouched.update(value for value in spoiling if isinstance(value, Value))
     return vouched
 
@@ -137,15 +137,15 @@ def _rewrite(node: Node, tensors: dict[Value, Value], checked: bool) -> list[Nod
     nodes = []
     for value in node.operands:
         if effects.is_numpy(value) and value not in tensors:
-            tensors[value] = Value(_tensor_type(value))
+            tensors[value] = Value(tensor_type(value))
             nodes.append(
                 Node(effects.FROM_NUMPY, (value,), {}, tensors[value], _as_tensor, node.location, node.grad_enabled)
             )
-    tensors.update({value: Value(_tensor_type(value)) for value in _arrays(node)})
+    tensors.update({value: Value(tensor_type(value)) for value in _arrays(node)})
     args, kwargs, result = map_values(lambda value: tensors.get(value, value), (node.args, node.kwargs, node.result))
-    if checked and _row(node) in MAY_WARN and result.tensor.dtype.startswith("float"):
+    if checked and row_name(node) in MAY_WARN and result.tensor.dtype.startswith("float"):
         kwargs["checked"] = True
-    return [*nodes, replace(node, op=ARRAY + _row(node), args=args, kwargs=kwargs, result=result, target=None)]
+    return [*nodes, replace(node, op=ARRAY + row_name(node), args=args, kwargs=kwargs, result=result, target=None)]
 
 
 def _to_numpy(node: Node, tensor: Value, value: Value) -> Node:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from astjit.graph.ir import (
@@ -23,7 +21,7 @@ from astjit.graph.ir import (
     map_values,
     values_in,
 )
-from astjit.graph.sizes import TARGETS, Numbers, read_item, read_size
+from astjit.graph.sizes import TARGETS, Numbers, Polynomial, read_item, read_size
 from astjit.ops import TABLE, decompositions
 from astjit.ops.builder import (
     BUILDER,
@@ -41,7 +39,8 @@ from astjit.ops.primitives import DTYPES, PRIMITIVES, SCALARS
 
 Predicate = Callable[[Node], bool]
 
-_signature = cache(inspect.signature)
+# What a decomposition raises when it is given an argument of a kind that it was not written for.
+_UNUSUAL_ARGUMENT = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 def lower(graph: Graph, wanted: Predicate, *, supported: Predicate = lambda node: True) -> Graph:
@@ -49,12 +48,13 @@ def lower(graph: Graph, wanted: Predicate, *, supported: Predicate = lambda node
 
     Inputs keep their order. An input, or the result of a node that stays, is the same Value if its sizes are static.
     """
-    lowering = _Lowering(wanted, supported)
-    token = BUILDER.set(lowering)
-    try:
-        return lowering.run(graph)
-    finally:
-        BUILDER.reset(token)
+    first = _Lowering(wanted, supported)
+    lowered = first.run(graph)
+    if not (first.renamed_late and first.input_facts):
+        return lowered
+    # Kernels do not fuse well across a change of a size's name. So what has turned out to hold of the inputs is assumed
+    # from the start, which leaves such changes to the inputs alone.
+    return _Lowering(wanted, supported).run(graph, first.input_facts)
 
 
 def pure_form(node: Node) -> Node | None:
@@ -98,6 +98,7 @@ class _Lowering:
         self.wanted = wanted
         self.supported = supported
         self.dtype = ""
+        self.shape: tuple[int, ...] = ()
         self.differentiable = False
         self.numbers = Numbers(self.add)
         self.compute = self.numbers.compute
@@ -108,10 +109,22 @@ class _Lowering:
         self.nodes: list[Node] = []  # of the block being built
         self.origin = Node("start")  # the old node being lowered
         self.branched = False  # whether the examples in sight may come from different runs
+        self.renamed_late = False  # whether a computed tensor had to be given new names for its sizes
+        self.input_facts: list[Polynomial] = []  # expressions in the inputs' sizes and numbers that must be 0
 
-    def run(self, graph: Graph) -> Graph:
+    def run(self, graph: Graph, facts: Sequence[Polynomial] = ()) -> Graph:
+        token = BUILDER.set(self)
+        try:
+            return self.lower_graph(graph, facts)
+        finally:
+            BUILDER.reset(token)
+
+    def lower_graph(self, graph: Graph, facts: Sequence[Polynomial]) -> Graph:
         body = Block(self.nodes)
         inputs = self.define(graph.inputs)
+        input_atoms = self.numbers.atom_count
+        for zero in facts:
+            self.numbers.expect_zero(zero)
         pending: list[tuple[Block, Block, Any, Any]] = [(graph.body, body, self.numbers.mark(), None)]
         while pending:
             old, new, mark, fact = pending.pop()
@@ -121,6 +134,8 @@ class _Lowering:
             if fact is not None:
                 self.numbers.learn(*fact)
             old = self.lower_nodes(old)
+            if new is body:
+                self.input_facts = self.numbers.zeros_among(input_atoms)
             children = self.lower_end(old, new)
             pending += [(below, copy, self.numbers.mark(), fact) for below, copy, fact in reversed(children)]
         return replace(graph, inputs=inputs, body=body)
@@ -252,21 +267,19 @@ class _Lowering:
         if not results or any(type_.dtype not in DTYPES or type_.device != "cpu" for type_ in types):
             return False
         self.dtype = getattr(results[0].type, "dtype", "")
+        self.shape = getattr(results[0].type, "example_shape", ())
         self.differentiable = any(getattr(value.type, "requires_grad", False) for value in results)
         start, mark = len(self.nodes), self.numbers.mark()
         try:
             function = DECOMPOSITIONS[node.op]
             args, kwargs = map_values(self.term, (node.args, node.kwargs))
-            parameters = _signature(function).parameters
-            if len(args) == len(parameters) + 1 and args[-1] is None:  # layers pass their `name` by position
-                args = args[:-1]
-            outcome = function(*args, **decompositions.canonical_keywords(kwargs, parameters))
+            outcome = decompositions.call(function, args, kwargs)
             terms = list(outcome) if isinstance(outcome, tuple | list) else [outcome]
             check(len(terms) == len(results))
             made = {made.result for made in self.nodes[start:]}
             terms = [self.as_recorded(term, value, made) for term, value in zip(terms, results)]
             check(all(made.op in SCALARS or self.supported(made) for made in self.nodes[start:]))
-        except (Unsupported, TypeError, ArithmeticError, ValueError):  # the last three: an argument of an unusual kind
+        except (Unsupported, *_UNUSUAL_ARGUMENT):
             del self.nodes[start:]
             self.numbers.forget_since(mark)
             return False
@@ -298,10 +311,10 @@ class _Lowering:
         flows = self.differentiable and not detach and dtype.startswith("float")
         return self.primitive(op, args, attributes, dtype, shape, flows and any(x.requires_grad for x in tensors))
 
-    def require(self, condition: Tensor) -> None:
-        holds = Value(ScalarType(bool), True)
-        self.add(Node("item", (condition.value,), result=holds, target=read_item))
-        self.add(Node("expect", (holds, True)))
+    def item(self, x: Tensor, example: Any) -> Scalar:
+        element = Value(ScalarType(type(example)), example)
+        self.add(Node("item", (x.value,), result=element, target=read_item))
+        return self.numbers.atom(element)
 
     def primitive(
         self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, requires_grad: bool
@@ -332,6 +345,7 @@ class _Lowering:
             if current is not size:
                 # One axis at a time, so that a back end sees at once that no element moves.
                 shape = (*value.tensor.shape[:axis], current, *value.tensor.shape[axis + 1 :])
+                self.renamed_late |= tensor.source is not None
                 source, value = value, Value(TensorType(tensor.dtype, shape, tensor.needs_grad))
                 self.add(Node("reshape", (source,), result=value))
         return value

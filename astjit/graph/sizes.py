@@ -104,6 +104,18 @@ class Numbers:
             while len(facts) > length:
                 facts.popitem()
 
+    @property
+    def atom_count(self) -> int:
+        return len(self._atoms)
+
+    def zeros_among(self, count: int) -> list[Polynomial]:
+        """What has been learnt of the first so many atoms, as polynomials that are 0."""
+        integers = [atom for atom in self._known if atom < count and _kind(self._known[atom]) is int]
+        return [_subtract((((atom,), 1),), _form(self._known[atom])) for atom in integers]
+
+    def expect_zero(self, form: Polynomial) -> None:
+        self.expect(self.compute("eq", self._integer(form[:1]), self._integer(_subtract((), form[1:]))), True)
+
     def atom(self, value: Value, natural: bool = False) -> Scalar:
         assert isinstance(value.type, ScalarType)
         number = len(self._atoms)

@@ -28,6 +28,7 @@ class Builder(Protocol):
     """What `astjit.graph.lower` provides while a decomposition runs."""
 
     dtype: str  # of the call's first recorded result
+    shape: tuple[int, ...]  # likewise, as it was when recorded
     differentiable: bool  # whether a recorded result requires a gradient
 
     def emit(
@@ -35,8 +36,8 @@ class Builder(Protocol):
     ) -> Tensor:
         """Add a primitive that gives a tensor."""
 
-    def require(self, condition: Tensor) -> None:
-        """Exit unless the one element of `condition` is true."""
+    def item(self, x: Tensor, example: Any) -> Scalar:
+        """The one element of a tensor."""
 
     def compute(self, name: str, *operands: Any) -> Any:
         """Apply the primitive `scalar.<name>`."""
@@ -441,4 +442,5 @@ def with_gradient(y: Tensor, *rules: tuple[Tensor, Callable[[Tensor], Tensor]]) 
 
 def require(condition: Tensor) -> None:
     """Exit unless every element is true."""
-    BUILDER.get().require(condition.reduce("reduce_min", range(condition.ndim)))
+    builder = BUILDER.get()
+    builder.expect(builder.item(condition.reduce("reduce_min", range(condition.ndim)), True), True)

@@ -277,7 +277,7 @@ declare("_C_ops", "concat", sized_by=after(1))
 declare("_C_ops", "reshape split", view=True, sized_by=after(1))
 declare("_C_ops", "batch_norm", writes=_kernel_statistics)
 declare("_C_ops", "rnn", random=True, fallible=True)
-declare("_legacy_C_ops", "anchor_generator argsort box_coder elementwise_add prior_box")
+declare("_legacy_C_ops", "anchor_generator argsort box_coder elementwise_add prior_box relu relu6 sigmoid tanh")
 declare(
     "_legacy_C_ops",
     "distribute_fpn_proposals generate_proposals_v2 matrix_nms multiclass_nms3",

@@ -47,6 +47,13 @@ def test_sizes_that_must_be_equal_are_checked():
     assert evaluate(graph, ones(7, 3), ones(1, 3)) is None
 
 
+def test_only_inputs_are_given_new_names_for_their_sizes():
+    graph = cases.lowered(cases.record("x.exp() + y.exp()", varying=True))
+    assert ops(graph)[ops(graph).index("exp") :].count("reshape") == 2
+    assert ops(graph)[-2:] == ["exp", "add"]
+    assert evaluate(graph, ones(7, 3), ones(6, 3)) is None
+
+
 def test_a_size_of_one_broadcasts_only_while_it_is_one():
     x, y, z = vector(Varying(1)), vector(Varying(4)), vector(Varying(4))
     graph = cases.lowered(Graph([x, y], Block([Node("operator.add", (x, y), result=z)], Return(0, (z,)))))

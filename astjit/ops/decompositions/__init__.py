@@ -22,9 +22,9 @@ from astjit.ops.decompositions import (  # noqa: F401
     shapes,
     unary,
 )
-from astjit.ops.decompositions.arguments import canonical_keywords
+from astjit.ops.decompositions.arguments import call
 from astjit.ops.decompositions.mutation import PURE, register_twins
 
 register_twins()
 
-__all__ = ["PURE", "canonical_keywords"]
+__all__ = ["PURE", "call"]

@@ -23,12 +23,12 @@ from astjit.ops.decompositions.unary import clamp, exp, log, tanh
 LOWEST_LOGIT = -64.0  # Paddle raises to this whatever is further below the largest logit
 
 
-@decomposes("F.relu")
+@decomposes("F.relu", "_legacy_C_ops.relu")
 def relu(x: Tensor) -> Tensor:
     return select(floating(x) > 0, x, 0)
 
 
-@decomposes("F.relu6")
+@decomposes("F.relu6", "_legacy_C_ops.relu6")
 def relu6(x: Tensor) -> Tensor:
     return clamp(floating(x), 0, 6, slope_at_bounds=False)
 
@@ -61,7 +61,7 @@ def prelu(x: Tensor, weight: Tensor, data_format: str = "NCHW") -> Tensor:
     return select(floating(x) > 0, x, x * slope)
 
 
-@decomposes("F.sigmoid")
+@decomposes("F.sigmoid", "_legacy_C_ops.sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
     y = 1 / (1 + exp(-floating(x)))
     return with_gradient(y, (x, lambda g: g * y * (1 - y)))  # the derived one is inf / inf where `exp` overflows
@@ -77,6 +77,12 @@ def silu(x: Tensor, inplace: bool = False) -> Tensor:
 def glu(x: Tensor, axis: Any = -1) -> Tensor:
     value, gate = split(x, 2, axis)
     return value * sigmoid(gate)
+
+
+@decomposes("F.swiglu")
+def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
+    gate, value = split(x, 2, -1) if y is None else (x, y)
+    return silu(gate) * value
 
 
 @decomposes("F.gelu")
@@ -132,6 +138,9 @@ def selu(x: Tensor, scale: Any = 1.0507009873554805, alpha: Any = 1.673263242354
 @decomposes("F.softsign")
 def softsign(x: Tensor) -> Tensor:
     return floating(x) / (1 + abs(x))
+
+
+decomposes("_legacy_C_ops.tanh")(tanh)
 
 
 @decomposes("F.tanhshrink")

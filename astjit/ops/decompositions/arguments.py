@@ -1,11 +1,13 @@
 """Reading arguments as users write them. What is not understood raises `Unsupported`."""
 
-from collections.abc import Container, Mapping, Sequence
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import Scalar, Size, Tensor, check, kind_of, pinned, python_number
+from astjit.ops.builder import BUILDER, Scalar, Size, Tensor, check, kind_of, pinned, python_number
 
 # Eager accepted the call, so a keyword that the decomposition lacks can only be one of these other names.
 _ALIASES = {
@@ -27,12 +29,26 @@ _ALIASES = {
 }
 
 
-def canonical_keywords(keywords: Mapping[str, Any], parameters: Container[str]) -> dict[str, Any]:
-    return {
-        name if name in parameters else _ALIASES.get(name, name): argument
-        for name, argument in keywords.items()
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[frozenset[str], int | None]:
+    """Their names, and how many may be given by position, if there is a limit."""
+    parameters = inspect.signature(function).parameters
+    kinds = [parameter.kind for parameter in parameters.values()]
+    is_variadic = inspect.Parameter.VAR_POSITIONAL in kinds
+    return frozenset(parameters), None if is_variadic else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def call(decomposition: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Decompositions know one name for each parameter, and have none for what changes nothing."""
+    names, positions = _parameters(decomposition)
+    if len(args) - 1 == positions and args[-1] is None:  # layers pass their `name` by position
+        args = args[:-1]
+    keywords = {
+        name if name in names else _ALIASES.get(name, name): argument
+        for name, argument in kwargs.items()
         if name != "name" and not (name in ("out", "device") and argument is None)
     }
+    return decomposition(*args, **keywords)
 
 
 def integer(argument: Any) -> Size:
@@ -63,6 +79,21 @@ def spread(arguments: Sequence[Any], keyword: Any = None) -> list[Size]:
         check(not arguments)
         return integers(keyword)
     return integers(arguments[0] if len(arguments) == 1 else arguments)
+
+
+def result_sizes(arguments: Sequence[Any], keyword: Any = None) -> list[Size]:
+    """Like `spread`, for the shape of the call's result, whose sizes may also be read from tensors at run time."""
+    given = keyword if keyword is not None else arguments[0] if len(arguments) == 1 else arguments
+    builder = BUILDER.get()
+    if isinstance(given, Tensor) and given.elements is None and given.ndim == 1:
+        given = [given.slice(0, index, 1) for index in range(pinned(given.shape[0]))]
+    if not isinstance(given, tuple | list) or len(given) != len(builder.shape):
+        return spread(arguments, keyword)
+    sizes = []
+    for size, seen in zip(given, builder.shape):
+        is_read = isinstance(size, Tensor) and size.elements is None and size.dtype.startswith("int") and size.size == 1
+        sizes.append(builder.item(size, seen) if is_read else integer(size))
+    return sizes
 
 
 def repeated(argument: Any, count: int) -> tuple[int, ...]:

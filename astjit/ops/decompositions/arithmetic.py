@@ -144,7 +144,7 @@ def power(x: Any, y: Any) -> Tensor:
     if isinstance(y, Tensor):
         x, y = promoted(x, y)
         # Paddle has its own rules for the gradient at a base of 0.
-        check(y.is_float and not y.needs_grad)
+        check(y.is_float and not (y.needs_grad and (isinstance(x, Tensor) or x <= 0)))
         return elementwise("pow", x, y)
     check(kind_of(y) in (int, float))
     x = x.cast(recorded_dtype())

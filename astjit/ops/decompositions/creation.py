@@ -22,7 +22,7 @@ from astjit.ops.builder import (
     recorded_dtype,
     select,
 )
-from astjit.ops.decompositions.arguments import integer, integers, spread
+from astjit.ops.decompositions.arguments import integer, result_sizes, spread
 from astjit.ops.decompositions.arithmetic import through_double
 
 MAX_SIZES = 8  # a longer list of integers is data rather than a shape
@@ -41,7 +41,7 @@ def _register(name: str, value: int) -> None:
     @decomposes(f"paddle.{name}")
     def of_shape(*sizes: Any, shape: Any = None, dtype: Any = None) -> Tensor:
         is_listed = bool(sizes) and isinstance(sizes[0], tuple | list | Tensor)  # so what follows is the dtype
-        return filled(spread(sizes[:1] if is_listed else sizes, shape), value)
+        return filled(result_sizes(sizes[:1] if is_listed else sizes, shape), value)
 
     @decomposes(f"paddle.{name}_like")
     def like(x: Tensor, dtype: Any = None) -> Tensor:
@@ -58,7 +58,12 @@ _register("ones", 1)
 
 @decomposes("paddle.full")
 def full_of_shape(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
-    return filled(integers(shape), fill_value)
+    return filled(result_sizes([shape]), fill_value)
+
+
+@decomposes("Tensor.new_full")
+def new_full(x: Tensor, shape: Any, fill_value: Any, *, dtype: Any = None) -> Tensor:
+    return full_of_shape(shape, fill_value)
 
 
 @decomposes("paddle.full_like")

@@ -32,7 +32,7 @@ class Layout:
     def __init__(self, x: Tensor, data_format: str | None) -> None:
         check(x.ndim in (3, 4))
         self.rank = x.ndim - 2
-        self.is_channel_last = data_format is not None and data_format.upper().endswith("C")
+        self.is_channel_last = str(data_format).upper() in ("NHWC", "NLC", "NWC")
 
     def image(self, x: Tensor) -> Tensor:
         check(all(size > 0 for size in floating(x).shape))
@@ -261,7 +261,10 @@ def interpolate(
     align_corners: bool = False,
     align_mode: int = 0,
     data_format: str | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
 ) -> Tensor:
+    check(not recompute_scale_factor and not antialias)
     mode = mode.lower()
     if mode == "area":
         return adaptive_avg_pool(x, size)

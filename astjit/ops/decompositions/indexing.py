@@ -146,9 +146,15 @@ def getitem(x: Tensor, subscript: Any) -> Tensor:
 
 @decomposes("paddle.slice")
 def slice_axes(x: Tensor, axes: Any, starts: Any, ends: Any) -> Tensor:
+    return strided_slice(x, axes, starts, ends, [1] * len(integers(axes)))
+
+
+@decomposes("paddle.strided_slice")
+def strided_slice(x: Tensor, axes: Any, starts: Any, ends: Any, strides: Any) -> Tensor:
     items = [slice(None)] * x.ndim
-    for axis, start, end in zip(integers(axes), integers(starts), integers(ends), strict=True):
-        items[axis_of(axis, x.ndim)] = slice(start, end)
+    for axis, start, end, step in zip(*map(integers, (axes, starts, ends, strides)), strict=True):
+        check(step > 0)
+        items[axis_of(axis, x.ndim)] = slice(start, end, step)
     return subscript_of(x, tuple(items))
 
 
@@ -257,3 +263,9 @@ def scatter(x: Tensor, index: Tensor, updates: Tensor, overwrite: bool = True) -
 def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
     check(index.ndim == 2 and index.shape[1] == 1)
     return add_at(x, index.drop(1), updates, 0)
+
+
+@decomposes("F.sequence_mask")
+def sequence_mask(x: Tensor, maxlen: Any, dtype: Any = "int64") -> Tensor:
+    check(integer(maxlen) > 0)
+    return (iota([integer(maxlen)]) < indices(x).unsqueeze(x.ndim)).cast(recorded_dtype())

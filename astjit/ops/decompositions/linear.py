@@ -7,7 +7,7 @@ from astjit.ops.decompositions.arguments import floating, tensors
 from astjit.ops.decompositions.shapes import swap_last
 
 
-@decomposes("paddle.matmul", "operator.matmul", "paddle.mm", "paddle.bmm")
+@decomposes("paddle.matmul", "operator.matmul")
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
     check(floating(x).dtype == floating(y).dtype and x.ndim > 0 and y.ndim > 0)
     a = x.unsqueeze(0) if x.ndim == 1 else swap_last(x) if transpose_x else x
@@ -40,9 +40,9 @@ def addmm(input: Tensor, x: Tensor, y: Tensor, beta: Any = 1.0, alpha: Any = 1.0
     return input * beta + matmul(x, y) * alpha
 
 
-@decomposes("paddle.mv")
-def mv(x: Tensor, vec: Tensor) -> Tensor:
-    return matmul(x, vec)
+@decomposes("paddle.mm", "paddle.bmm", "paddle.mv")
+def plain_product(x: Tensor, y: Tensor) -> Tensor:
+    return matmul(x, y)
 
 
 @decomposes("paddle.dot")

@@ -14,9 +14,9 @@ from astjit.ops.builder import (
     single,
     with_gradient,
 )
-from astjit.ops.decompositions.activations import floored, log_softmax, peak_of, softmax
+from astjit.ops.decompositions.activations import floored, log_softmax, peak_of, sigmoid, softmax
 from astjit.ops.decompositions.arguments import axis_of, fixed, floating
-from astjit.ops.decompositions.arithmetic import subtract
+from astjit.ops.decompositions.arithmetic import constant_power, subtract
 from astjit.ops.decompositions.indexing import indices, one_hot
 from astjit.ops.decompositions.unary import exp, log
 
@@ -104,6 +104,22 @@ def binary_cross_entropy_with_logits(
         losses = (1 - label) * logit + (label * (pos_weight - 1) + 1) * (tail + select(logit < 0, -logit, 0))
     losses = select(label.apply("trunc").eq(-100), 0, losses)  # the kernel's label to ignore
     return reduced(losses if weight is None else losses * weight, reduction)
+
+
+@decomposes("F.sigmoid_focal_loss")
+def sigmoid_focal_loss(
+    logit: Tensor,
+    label: Tensor,
+    normalizer: Tensor | None = None,
+    alpha: Any = 0.25,
+    gamma: Any = 2.0,
+    reduction: str = "sum",
+) -> Tensor:
+    p = sigmoid(logit)
+    miss = 1 - (p * label + (1 - p) * (1 - label))
+    balance = label * alpha + (1 - label) * (1 - alpha)
+    losses = binary_cross_entropy_with_logits(logit, label, balance, "none") * constant_power(miss, single(gamma))
+    return reduced(losses if normalizer is None else losses / normalizer, reduction)
 
 
 @decomposes("F.kl_div")

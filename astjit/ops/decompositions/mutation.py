@@ -8,6 +8,7 @@ from astjit.ops.builder import (
     check,
     concat,
     decomposes,
+    example,
     full,
     iota,
     same,
@@ -48,6 +49,9 @@ def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
     items = expand_subscript(subscript, x.ndim)
     check(not any(item is None or isinstance(item, Tensor) for item in items))
     runs = [run_of(item, size) for item, size in zip(items, x.shape)]
+    if any(example(run.length) == 0 for run in runs):
+        check(any(run.length == 0 for run in runs) and value.ndim == 0)
+        return x
     value = value.broadcast([run.length for run in runs if not run.is_integer])
     return _overwritten(x, runs, value.reshape([run.length for run in runs]))
 

@@ -64,6 +64,7 @@ def batch_norm(
     if not training if use_global_stats is None else use_global_stats:
         scale = (1 if weight is None else weight) / sqrt(running_var + single(epsilon))
         return affine(x, scale, (0 if bias is None else bias) - running_mean * scale, axis)
+    check(training or not x.needs_grad)  # otherwise eager differentiates as if it had used the running statistics
     check(product(size for other, size in enumerate(x.shape) if other != axis) > 1)  # one sample passes unchanged
     axes = [other for other in range(x.ndim) if other != axis]
     y = standardized(x, axes, epsilon, None if weight is None else per_channel(weight, x, axis))

@@ -21,7 +21,16 @@ from astjit.ops.builder import (
     single,
     unify,
 )
-from astjit.ops.decompositions.arguments import axes_of, axis_of, fixed, integer, integers, spread, tensors
+from astjit.ops.decompositions.arguments import (
+    axes_of,
+    axis_of,
+    fixed,
+    integer,
+    integers,
+    result_sizes,
+    spread,
+    tensors,
+)
 
 
 def reshape_to(x: Tensor, shape: Shape) -> Tensor:
@@ -37,10 +46,10 @@ def reshape_to(x: Tensor, shape: Shape) -> Tensor:
     return result
 
 
-@decomposes("paddle.reshape")
+@decomposes("paddle.reshape", "_C_ops.reshape")
 def reshape(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     own = x.shape
-    wanted = spread(sizes, shape)
+    wanted = result_sizes(sizes, shape)
     for axis, size in enumerate(wanted):
         # A 0 copies the operand's size.
         if not (axis < x.ndim and same(size, own[axis])) and size == 0:
@@ -56,7 +65,7 @@ def view(x: Tensor, *sizes: Any) -> Tensor:
     return reshape_to(x, wanted)
 
 
-@decomposes("paddle.flatten")
+@decomposes("paddle.flatten", "paddle.ravel")
 def flatten(x: Tensor, start_axis: Any = 0, stop_axis: Any = -1) -> Tensor:
     if x.ndim == 0:
         return x.reshape([1])
@@ -120,7 +129,7 @@ def moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
 
 @decomposes("paddle.expand", "paddle.broadcast_to")
 def expand(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
-    wanted = spread(sizes, shape)
+    wanted = result_sizes(sizes, shape)
     added = len(wanted) - x.ndim
     for axis, size in enumerate(wanted):
         if size < 0:
@@ -168,7 +177,7 @@ def meshgrid(*vectors: Any, indexing: str = "ij") -> list[Tensor]:
     return [part.along(axis, len(parts)).broadcast(shape) for axis, part in enumerate(parts)]
 
 
-@decomposes("paddle.split")
+@decomposes("paddle.split", "Tensor.split_with_sizes")
 def split(x: Tensor, num_or_sections: Any, axis: Any = 0) -> list[Tensor]:
     axis = axis_of(axis, x.ndim)
     total = x.shape[axis]
@@ -326,3 +335,9 @@ def shape_of(x: Tensor) -> Tensor:
 @decomposes("paddle.numel")
 def numel(x: Tensor) -> Tensor:
     return reshape_to(of_sizes([x.size], recorded_dtype()), [])
+
+
+@decomposes("F.channel_shuffle")
+def channel_shuffle(x: Tensor, groups: Any, data_format: str = "NCHW") -> Tensor:
+    check(data_format == "NCHW")
+    return swap(reshape_to(x, replaced(x.shape, 1, fixed(groups), -1)), 1, 2).reshape(x.shape)

@@ -9,6 +9,7 @@ import numpy as np
 from astjit.ops.builder import Tensor, check, decomposes, full, recorded_dtype, select
 from astjit.ops.decompositions.arguments import floating, is_constant
 from astjit.ops.decompositions.arithmetic import through_double
+from astjit.ops.primitives import DTYPES
 
 
 def exp(x: Tensor) -> Tensor:
@@ -146,7 +147,12 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
     return result
 
 
-@decomposes("Tensor.float", "Tensor.double", "Tensor.int", "Tensor.long", "Tensor.bool")
+@decomposes("Tensor.to")
+def to(x: Tensor, dtype: Any) -> Tensor:
+    return cast(x, dtype)
+
+
+@decomposes(*(f"Tensor.{name}" for name in ("float", "double", "int", "long", "bool", *DTYPES - {"bool"})))
 def cast_by_name(x: Tensor) -> Tensor:
     return cast(x, None)
 

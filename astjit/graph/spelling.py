@@ -1,0 +1,21 @@
+"""Spell a kernel's call as the public function that does the same, so that later passes need know only one."""
+
+import paddle
+
+from astjit.graph.ir import Graph
+from astjit.graph.rewrite import end_operands
+
+
+def respell_kernel_calls(graph: Graph) -> None:
+    """`nn.BatchNorm` calls its kernel itself, and drops all that it gives but the first result."""
+    calls = [node for node in graph.nodes() if node.op == "_C_ops.batch_norm" and not node.kwargs]
+    if not calls:
+        return
+    used = {value for node in graph.nodes() for value in node.operands}
+    used.update(value for block in graph.blocks() for value in end_operands(block.end))
+    for node in calls:
+        *tensors, is_test, momentum, epsilon, layout, use_global_stats, trainable_statistics = node.args
+        is_plain = all(type(flag) is bool for flag in (is_test, use_global_stats)) and trainable_statistics is False
+        if is_plain and layout in ("NCHW", "NHWC") and used.isdisjoint(node.results[1:]):
+            node.op, node.target, node.result = "F.batch_norm", paddle.nn.functional.batch_norm, node.results[0]
+            node.args = (*tensors, not (is_test or use_global_stats), momentum, epsilon, layout)
