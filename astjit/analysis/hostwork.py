@@ -32,7 +32,7 @@ _OUTPUT_AND_CLOCKS = (
     *("time.", "logging.", "sys.stdout.", "sys.stderr.", "subprocess.", "shutil.", "cv2.", "pickle.", "os.makedirs"),
 )
 _NUMPY_FILES = ("numpy.load", "numpy.save", "numpy.fromfile", "numpy.genfromtxt")
-_AUTOGRAD = ("paddle.grad", "paddle.autograd.backward", "paddle.autograd.grad")
+_AUTOGRAD = ("paddle.autograd.backward",)
 _FRAME_READERS = ("builtins.eval", "builtins.exec", "builtins.locals")
 _FORMATTERS = ("builtins.str", "builtins.repr", "builtins.format")
 _ARRAY_WRITERS = ("fill", "itemset", "partition", "put", "resize", "sort")

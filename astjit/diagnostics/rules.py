@@ -118,7 +118,7 @@ _rule(
 _rule(
     "AJ206",
     "Autograd needs the real tensors",
-    "`backward`, `paddle.grad`, hooks, a `PyLayer` and an optimizer step act on Paddle's own record of the "
+    "`backward`, hooks, a `PyLayer` and an optimizer step act on Paddle's own record of the "
     "computation, so the graph before them has to finish first.",
     "compile the function that computes the loss, and call this outside it",
     _step("x.stop_gradient = False", "(x * x).sum().backward()", "return x.grad"),

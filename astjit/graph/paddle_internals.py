@@ -12,6 +12,8 @@ DTYPES = (paddle.dtype, paddle.base.core.VarDesc.VarType)
 
 has_grad = paddle.base.core._has_grad
 set_has_grad = paddle.base.core._set_has_grad
+LayerHelper = paddle.base.layer_helper.LayerHelper
+get_all_custom_device_type = paddle.base.core.get_all_custom_device_type
 name_struct = framework.name_struct
 unique_name = paddle.base.unique_name.generate
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import types
 import weakref
@@ -32,6 +33,8 @@ def _is_set(variable: str) -> bool:
 class Compiled:
     """A callable and all that was learned from its calls. It copies and pickles without the latter."""
 
+    _dismantle: Callable[[], Any] | None = None
+
     def __init__(self, target: Any, options: Options) -> None:
         self.__setstate__((target, options))
 
@@ -46,6 +49,9 @@ class Compiled:
     def reset(self) -> None:
         verify = self.options.verify or _is_set("ASTJIT_VERIFY")
         self.root = CallPath(Options(self.options.full_graph, self.options.freeze, verify))
+        if self._dismantle:
+            self._dismantle()
+        self._dismantle = weakref.finalize(self, self.root.dismantle)
         self.is_disabled = _is_set("ASTJIT_DISABLE")
 
     def callable(self) -> Any:
@@ -170,6 +176,8 @@ def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = Fals
         return type(target)(compile(target.__func__, **vars(options)))
     if not callable(target):
         raise TypeError(f"astjit.compile takes a function, a method or a Layer, not {type(target).__name__}")
+    if not full_graph and (inspect.iscoroutinefunction(target) or inspect.isasyncgenfunction(target)):
+        return target
     if isinstance(target, type) and issubclass(target, Layer):
         target.forward = compile(target.forward, **vars(options))
         return target

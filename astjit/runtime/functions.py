@@ -62,6 +62,12 @@ class CallPath:
             if child.parent is self:
                 yield from child.walk()
 
+    def dismantle(self) -> None:
+        """Rewritten code holds its regions as constants, and the collector cannot see a cycle through a code object."""
+        for path in list(self.walk()):
+            path.partitions.clear()
+            path._callees.clear()
+
     def enter(self) -> None:
         current.path = self._reference
 

@@ -39,6 +39,7 @@ class Miss:
     reasons: list[str] = field(default_factory=list)
     varied: list[Varied] | None = field(default_factory=list)  # None if varying inputs would not cure it
     same_examples: bool = True
+    culprit: str = ""  # the label of the value whose test no varying input would pass
     inputs: dict[Value, Any] = field(default_factory=dict)
 
 
@@ -135,4 +136,5 @@ def _note(miss: Miss, test: Any, value: Any) -> bool:
     miss.reasons.append(f"{test.aspect} `{test.slot.label}` changed".strip())
     varied = test.relax and test.relax(value)
     miss.varied = None if varied is None or miss.varied is None else miss.varied + varied
+    miss.culprit = test.slot.label
     return miss.varied is None

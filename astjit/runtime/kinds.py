@@ -29,7 +29,8 @@ TensorSize = type(paddle.Tensor(np.zeros(0)).size)  # an int that can also be ca
 
 _NUMBERS = frozenset({int, float, TensorSize, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + "efd")})
 _BY_VALUE = frozenset({*_NUMBERS, bool, complex, str, bytes, range, np.bool_, np.complex64, np.complex128})
-_BY_EQUALITY = (np.dtype, np.finfo, np.iinfo, paddle_internals.Place, *paddle_internals.DTYPES)
+_BY_REPR = (np.finfo, np.iinfo, type(paddle.finfo("float32")), type(paddle.iinfo("int32")), paddle_internals.Place)
+_BY_EQUALITY = (np.dtype, *_BY_REPR, *paddle_internals.DTYPES)
 _BY_IDENTITY = (
     *(type, types.ModuleType, types.CodeType, enum.Enum, np.ufunc, type(np.sum), _Absent),
     *(types.NoneType, types.EllipsisType, types.NotImplementedType, types.GenericAlias, type(typing.Sequence)),
@@ -92,7 +93,7 @@ def same(first: Any, second: Any) -> bool:
         return same(list(first.items()), list(second.items()))
     if isinstance(first, slice):
         return same((first.start, first.stop, first.step), (second.start, second.stop, second.step))
-    if isinstance(first, float | complex | np.inexact | range | np.finfo | np.iinfo | paddle_internals.Place):
+    if isinstance(first, (float, complex, np.inexact, range, *_BY_REPR)):
         return repr(first) == repr(second)
     return has_value_semantics(first) and bool(first == second)
 

@@ -120,6 +120,7 @@ class Recording:
         self.recorder: Recorder | None = None
         self.base: Variant | None = None  # the variant whose graph this one follows
         self.base_inputs: dict[Value, Any] = {}  # its inputs, some of which this path may never read
+        self.culprit = ""
         self.siblings = 0  # variants whose guards hold, and whose graphs all exited
 
     def __enter__(self) -> tuple[Any, ...]:
@@ -150,6 +151,7 @@ class Recording:
         if misses and not fitting:
             nearest = min((miss for _, miss in misses), key=lambda miss: (miss.varied is None, len(miss.reasons)))
             region.lessons.varied.update(nearest.varied or ())
+            self.culprit = nearest.culprit
             region.last_miss = "; ".join(nearest.reasons[:3])
             events.emit(events.Event("recompiles", region.location, region.last_miss))
         # A graph is specialised by its examples, so a call with other sizes starts its own.
@@ -256,7 +258,10 @@ class Recording:
                 region.leave_to_python()
             return True
         paths = max(len(variant.endings) + _jumps(variant.graph), self.siblings + 1)
-        if paths > MAX_PATHS and (branch := recorder.fork or recorder.first_branch):
+        branch = (recorder.fork or recorder.first_branch) if paths > MAX_PATHS else None
+        if len(region.variants) >= MAX_PATHS:  # a loop over a list that keeps changing its length is such a branch too
+            branch = branch or recorder.iterated.get(self.culprit)
+        if branch:
             region.is_closed = True
             region.owner.keep_in_python(branch)
             return True

@@ -11,7 +11,7 @@ class NumPyCalls(Transformer):
 
     With a row it is a node of the graph; without one it is host work, reported in NumPy's terms.
 
-    >>> show(NumPyCalls, "y = np.sqrt(n)", numpy=True)
+    >>> show(NumPyCalls, "y = np.sqrt(n)")
     y = rt.numpy(np.sqrt)(n)
     """
 

@@ -13,7 +13,7 @@ class Generators(Transformer):
     consumer. Only delegation needs a hook, since it iterates. In any other, each `yield` is an eager statement.
 
     >>> show(Generators, "count = yield from rows")
-    count = (yield from rt.iterable(rows))
+    count = yield from rt.iterable(rows)
     """
 
     name = "generators"

@@ -65,8 +65,8 @@ class Iteration(Transformer):
     """Whatever is iterated or unpacked goes through the recorder, which guards a list and records a tensor's rows.
 
     >>> show(Iteration, "a, b = pair\\nfor key, (low, high) in table:\\n    f(*rows, **options)")
-    (a, b) = rt.iterable(pair)
-    for (key, (low, high)) in rt.each(table, (None, (None, None))):
+    a, b = rt.iterable(pair)
+    for key, (low, high) in rt.each(table, (None, (None, None))):
         f(*rt.iterable(rows), **rt.mapping(options))
     """
 

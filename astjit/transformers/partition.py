@@ -35,7 +35,7 @@ class Partition(Transformer):
             y = x * 2
             rt.leave('next')
     else:
-        (y,) = outcome[2]
+        y, = outcome[2]
     print(y)
     """
 

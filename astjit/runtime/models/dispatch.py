@@ -116,7 +116,13 @@ def modelled(modeller: Model, function: Any) -> Any:
     return functools.partial(perform, modeller, function)
 
 
+def is_known(function: Any) -> bool:
+    return id(function) in _MODELS or operation_of(function) is not None
+
+
 def resolve(recorder: Recorder, function: Any) -> Any:
+    if (chosen := recorder.stand_in(function)) is not None:
+        return chosen
     if entry := _MODELS.get(id(function)):
         return modelled(entry[1], function)
     if op := operation_of(function):

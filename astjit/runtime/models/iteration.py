@@ -13,7 +13,6 @@ from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import tensors
 from astjit.runtime.models.dispatch import Step, call, is_python, later, model, perform, plain, resolver, special, truth
 from astjit.runtime.recording.context import HostWork
-from astjit.runtime.recording.outside import is_permanent_key
 from astjit.runtime.recording.recorder import Recorder
 
 
@@ -33,6 +32,8 @@ def _prepare(recorder: Recorder, _: Any, thing: Any) -> Step:
     if method is MISSING:
         return None if special(recorder, thing, "__getitem__") is MISSING else later(_by_index, thing)
     if kinds.is_a(thing, (*kinds.CONTAINERS, tuple, frozenset)):
+        if entry := recorder.outside.entry(thing):
+            recorder.iterated.setdefault(entry.slot.label, recorder.stack())
         recorder.outside.expand(thing)
         return None
     return _prepare_iterator(recorder, _, thing)
@@ -126,9 +127,8 @@ def key(recorder: Recorder, thing: Any, container: Any = None) -> None:
             key(recorder, part, container)
     elif kinds.is_constant(thing) or type(thing) is frozenset:
         plain(recorder, [thing])
-    elif recorder.outside.entry(container) and not is_permanent_key(thing):
-        raise HostWork("AJ207", f"a `{type(thing).__name__}` is a key of a container from outside")
     elif kinds.is_tensor(thing) or type(thing).__hash__ in (object.__hash__, None):
+        recorder.outside.expand(container)  # which guards that it holds no such key yet
         recorder.hashed[id(thing)] = thing
     else:
         plain(recorder, [thing], "hashes")

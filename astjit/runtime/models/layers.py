@@ -79,6 +79,19 @@ def initialise(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **k
     return step
 
 
+@model(paddle_internals.LayerHelper.__init__)
+def make_helper(recorder: Recorder, function: Any, helper: Any, kind: str, /, **arguments: Any) -> Step:
+    """Older operators make one before they look at the mode, and in dynamic mode never use it."""
+    plain(recorder, [kind, arguments.get("name")])
+
+    def step() -> None:
+        unseen(recorder, function, helper, kind, **arguments)
+        del recorder.instances[id(helper)]  # its name changes with every call, so any use of it is host work
+        recorder.defer(paddle_internals.LayerHelper, kind)
+
+    return None if arguments.get("name") else step
+
+
 @model(Layer.create_parameter, paddle.create_parameter, paddle.seed, paddle.set_default_dtype, paddle.set_device)
 def change_paddle(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
     raise HostWork("AJ208", f"`{function.__name__}` changes Paddle's own state, so the graph is split here")
@@ -92,6 +105,7 @@ def mode(recorder: Recorder, _: Any, /, *args: Any) -> Step:
 
 
 @model(paddle.get_default_dtype, paddle.get_device, paddle.get_flags, paddle_internals.in_profiler_mode)
+@model(paddle_internals.get_all_custom_device_type, paddle.device.get_all_custom_device_type)
 @model(paddle.distributed.get_world_size, paddle.distributed.get_rank, paddle.distributed.is_initialized)
 @model(*(getattr(paddle, name) for name in dir(paddle) if name.startswith("is_compiled_with")))
 def query(recorder: Recorder, function: Any, /, *args: Any) -> Step:

@@ -18,10 +18,10 @@ _BASES = (object, dict, list, set, collections.defaultdict, types.SimpleNamespac
 
 @resolver
 def _class_call(recorder: Recorder, cls: Any) -> Any:
+    if cls is super or cls is locals:
+        return cls  # it reads its caller's frame, where everything is already followed
     if not kinds.is_a(cls, type):
         return None
-    if cls is super:
-        return cls  # it reads its caller's frame
     if issubclass(cls, enum.Enum):
         return modelled(pure, cls)
     if type(cls).__call__ is not type.__call__:

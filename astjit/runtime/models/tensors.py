@@ -6,9 +6,22 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.graph.effects import GRAD
+from astjit.ops.table import Op, argument
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
-from astjit.runtime.models.dispatch import Step, call, class_attribute, given, later, model, operate, resolver, then
+from astjit.runtime.models.dispatch import (
+    Step,
+    call,
+    class_attribute,
+    given,
+    later,
+    model,
+    operate,
+    resolver,
+    then,
+    unseen,
+)
 from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.operations import row
@@ -112,7 +125,9 @@ def item(recorder: Recorder, function: Any, tensor: Any, /, *position: Any) -> S
 
 
 @model(paddle.Tensor.tolist, paddle.tolist, np.ndarray.tolist)
-def to_list(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+def to_list(recorder: Recorder, _: Any, /, x: Any) -> Step:
+    if recorder.values.get(x) in recorder.constants:
+        return later(unseen, recorder, x.tolist)
     raise HostWork("AJ205", "`tolist` hands a tensor's values to Python, so the graph is split here")
 
 
@@ -124,10 +139,24 @@ def describe(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) ->
     return None
 
 
-@model(paddle.Tensor.backward, paddle.autograd.backward, paddle.grad, paddle.Tensor.register_hook)
+@model(paddle.Tensor.backward, paddle.autograd.backward, paddle.Tensor.register_hook)
 @model(paddle.Tensor.clear_grad, paddle.Tensor.clear_gradient, paddle.Tensor.retain_grads)
 def barrier(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
     raise HostWork("AJ206", f"`{function.__name__}` works on autograd's own graph, so ours is split here")
+
+
+@model(paddle.grad)
+def gradient(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    step = operate(Op(GRAD, fallible=True), recorder, function, *args, **kwargs)
+    retains = argument(args, kwargs, 3, "retain_graph")
+    if not (argument(args, kwargs, 4, "create_graph") if retains is None else retains):
+        # Freeing the history of a tensor from outside cannot be undone, so there must be none.
+        for tensor in filter(kinds.is_tensor, recorder.outside.inputs.values()):
+            if not tensor.is_leaf:
+                return barrier(recorder, function)
+            slot = recorder.outside.entries[id(tensor)].slot
+            recorder.guards.test(f"{slot.name}.is_leaf", slot, "the history of")
+    return step
 
 
 @resolver

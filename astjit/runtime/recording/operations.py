@@ -69,7 +69,8 @@ class Operation:
                 raise HostWork("AJ201", f"`{name}` is given a tensor, so it runs on the host")
         elif has_array and (has_tensor or not name.startswith("operator.")) and not self._converts_array():
             raise HostWork("AJ202", "a NumPy array is an operand of a Paddle operation, so the statement runs eagerly")
-        if kwargs.get("out") is not None or any(map(kinds.is_array, self.written)):
+        is_folded = self.recorder.folds_arrays and self.recorder.shares_input.isdisjoint(self.node.writes)
+        if kwargs.get("out") is not None or (any(map(kinds.is_array, self.written)) and not is_folded):
             raise HostWork("AJ208", f"`{name}` writes into an array or an `out` argument")
         outside = [value for value in self.node.writes if value in self.recorder.shares_input]
         if outside and paddle_internals.has_grad() and name != "Tensor.set_stop_gradient" and name[:2] != "F.":
@@ -79,7 +80,7 @@ class Operation:
             self.recorder.originals += [(tensor, tensor.detach().clone()) for tensor in _flatten(self.written)]
 
     def _converts_array(self) -> bool:
-        if self.recorder.takes_array_operands and self.op.name.startswith("operator."):
+        if self.recorder.folds_arrays and self.op.name.startswith("operator."):
             return True
         return self.op.name in _TAKE_ARRAYS and len(self.tensors) == 1
 
@@ -100,6 +101,8 @@ class Operation:
         for leaf, value in zip(leaves, _flatten([node.result])):
             if value is None:
                 continue
+            if not self.op.random and "empty" not in self.op.name and recorder.constants.issuperset(node.operands):
+                recorder.constants.add(value)
             if from_data and self.varies:
                 recorder.origins[value] = frozenset({"data"})
             if self.op.view and node.operands and node.operands[0] in recorder.shares_input:
@@ -108,6 +111,8 @@ class Operation:
                 self._expect_same_shape(leaf, value)
             else:
                 recorder.values.bind(leaf, value)
+        if not recorder.constants.isdisjoint(node.writes):
+            recorder.constants.clear()  # any of them may be a view of what was written
         for tensor in _flatten(self.written):
             self._retype(tensor)
         return result

@@ -260,7 +260,7 @@ class Outside:
 
     def _expand_dict(self, entry: Entry, base: type, items: dict[Any, Any]) -> None:
         slot, guards, keys = entry.slot, self.guards, list(items)
-        if not all(map(is_permanent_key, keys)) or len(keys) > MAX_ITEMS:
+        if not all(map(_is_permanent_key, keys)) or len(keys) > MAX_ITEMS:
             raise HostWork("AJ207", f"the keys of `{slot.label}` cannot be guarded")
         listed = f"[*{guards.literal(base)}.__iter__({slot.name})]"
         if all(type(key) is str for key in keys):
@@ -309,8 +309,8 @@ class Outside:
             )
 
 
-def is_permanent_key(key: Any) -> bool:
-    return all(map(is_permanent_key, key)) if type(key) is tuple else kinds.is_constant(key)
+def _is_permanent_key(key: Any) -> bool:
+    return all(map(_is_permanent_key, key)) if type(key) is tuple else kinds.is_constant(key)
 
 
 def _is_permanent(function: types.FunctionType) -> bool:

@@ -51,7 +51,7 @@ class Stop:
 
 
 class Recorder:
-    takes_array_operands = False  # as the operand of an operator on a tensor; only export does
+    folds_arrays = False  # export does, so arrays may meet tensors in operators, and its own may be written
 
     def __init__(
         self, frame: types.FrameType, guards: Guards, graph: Graph, lessons: Lessons, options: Options
@@ -79,12 +79,14 @@ class Recorder:
         self.hashed: dict[int, Any] = {}  # outside objects that served as keys
 
         self.origins: dict[Value, frozenset[Any]] = {}  # "data" for what depends on tensors' contents; loops' keys
+        self.constants: set[Value] = set()  # tensors and arrays computed from constants alone
         self.shares_input: set[Value] = set()  # views of outside tensors
         self.originals: list[tuple[Any, Any]] = []  # under `verify`, outside tensors as they were before a write
         self.loops: dict[tuple[int, int], Any] = {}
         self.rolled_at_once: Collection[LoopKey] | None = None  # in an export, which needs no tensor's identity
         self.branches = 0
         self.first_branch: Stack | None = None
+        self.iterated: dict[str, Stack] = {}  # where each outside sequence was first looped over, by its label
         self.fork: Stack | None = None  # where it opened a new arm
 
     def stack(self) -> Stack:
@@ -122,6 +124,10 @@ class Recorder:
         """The truth value that the user's code goes on with. Export steers it, to record the other arm."""
         self.expect(subject, bool(outcome))
         return outcome
+
+    def stand_in(self, function: Any) -> Any:
+        """What is called in a function's place, before any model of it. Only export has such calls."""
+        return None
 
     # Effects
 

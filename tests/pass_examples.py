@@ -1,0 +1,27 @@
+"""Running one pass alone on a snippet, for the passes' docstrings and pages."""
+
+import ast
+
+import astor
+import gast
+import numpy as np
+
+from astjit.analysis.hostwork import numpy_calls
+from astjit.transformers import unparse
+from astjit.transformers.partition import Partition
+from astjit.transformers.pipeline import analyse
+
+
+def transformed(transformer, text, eager_lines=()):
+    """The function in `text` after that one pass, as it would be inside a region."""
+    function = gast.parse(text).body[0]
+    inline = transformer is not Partition
+    transformer(analyse(function, eager_lines, numpy_calls(function, {"np": np}), (), "", inline)).run(function)
+    return ast.parse(unparse(function)).body[0]
+
+
+def show(transformer, body, eager_lines=()):
+    """Print the statements of a function of `x`. astor's text is the same on every Python, unlike `ast.unparse`'s."""
+    text = "def f(x):\n" + "".join(f"    {line}\n" for line in body.splitlines())
+    for statement in transformed(transformer, text, [line + 1 for line in eager_lines]).body:
+        print(astor.to_source(statement, pretty_source="".join).strip())
