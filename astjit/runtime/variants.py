@@ -90,7 +90,6 @@ class Variant:
                 frozen=frozen,
                 grad_enabled=self.grad_enabled,
                 checked=checked_node,
-                however_small=self.options.full_graph or self.options.verify,
                 however_small=self.options.verify,
             )
             self._namespace["run"] = self.executable.run
