@@ -18,7 +18,7 @@ from astjit.export.memory import Memory
 from astjit.export.nodes import Nodes
 from astjit.export.recording import Capture, Run, StartOver
 from astjit.export.signature import Dynamic, Example, fresh, inputs_of, parameter_names, tensors_of
-from astjit.graph import effects, paddle_internals
+from astjit.graph import effects, paddle_internals, paddle_static
 from astjit.graph.paddle_static import Program
 from astjit.runtime.recording.recorder import Lessons
 
@@ -50,10 +50,12 @@ def export(
 
     with paddle.no_grad(), _attributes_restored(target):
         capture = _capture(target, examples, dynamic or {})
-        with files.staged(Path(path)) as prefix:
+        with files.staged(Path(path)) as prefix, paddle_static.exclusive_use():
             for prefer_primitives in (False, True):
                 _build(capture, prefer_primitives).save(*(prefix + suffix for suffix in files.SUFFIXES))
-                if (difference := _difference(capture, prefix)) is None:
+                with _read_back(prefix) as model:
+                    difference = _difference(capture, model)
+                if difference is None:
                     return
             way_out = "call `eval()` if it draws random numbers; otherwise export parts of it to find the operation"
             raise refusal(None, f"the exported model differs from eager: {difference}", way_out)
@@ -86,28 +88,28 @@ def _build(capture: Capture, prefer_primitives: bool) -> Program:
         warnings.simplefilter("ignore")  # the recordings have already given the model's warnings
         fed = [paddle.static.data(each.name, each.shape, each.dtype) for each in capture.inputs]
         terms = capture.constants | {value: fed[position] for value, position in capture.arguments.items()}
-        pinnable = set()
-        if all(each.is_exercised for each in capture.inputs):
-            pinnable = {value for value, sources in paths.sources_of(capture.graph).items() if not sources}
-        nodes = Nodes(program, set(capture.constants), pinnable, prefer_primitives)
+        nodes = Nodes(program, capture, prefer_primitives)
         program.finish(Control(nodes).block(capture.graph.body, Memory(program, terms)))
     return program
 
 
-def _difference(capture: Capture, prefix: str) -> str | None:
-    """How the saved model differs from eager. Each example runs twice, as some faults spare the first call."""
-    is_random = any(map(effects.is_random, capture.graph.nodes()))
+def _read_back(prefix: str) -> contextlib.AbstractContextManager[paddle_static.Trial]:
     try:
-        model = paddle.jit.load(prefix)
+        return contextlib.closing(paddle_static.Trial(prefix))
     except Exception as error:
         raise ExportError(f"the files that were written cannot be read back; is the disk full?\n{error}") from error
+
+
+def _difference(capture: Capture, model: paddle_static.Trial) -> str | None:
+    """How the saved model differs from eager. Each example runs twice, as some faults spare the first call."""
+    is_random = any(map(effects.is_random, capture.graph.nodes()))
     for number, example in enumerate(capture.examples, 1):
         with _random_state_restored(is_random):
             expected = tensors_of(capture.target(*fresh(example)))
         for _ in range(2):
             try:
                 with _random_state_restored(is_random):
-                    actual = tensors_of(model(*tensors_of(fresh(example))))
+                    actual = tensors_of(model.run(*tensors_of(fresh(example))))
             except Exception as error:
                 return f"it fails on example {number}: {error}"
             for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):

@@ -1,31 +1,51 @@
 """Replays a recorded call in static mode, mending the ways in which that differs from eager."""
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
 
 from astjit.export.numbers import dtype_of, static_dtype, typed
-from astjit.graph import paddle_static
-from astjit.graph.ir import Node, ScalarType, Value, values_in
+from astjit.graph.ir import Node, ScalarType, Value
+from astjit.graph.paddle_api import callable_named
 from astjit.graph.paddle_static import Static
 from astjit.ops.primitives import COMPARISONS
 
 # At most these change the dtype. Static values cannot be written to, so copies need no making.
-CASTS = frozenset({"paddle.cast", "paddle.clone", "paddle.positive", "operator.pos"}) | {
-    f"Tensor.{name}"
-    for name in ("itself", "clone", "detach", "contiguous", "cpu", "astype", "to", "type_as", "bool", "byte", "char")
-    + ("short", "int", "long", "half", "float", "double", "int8", "int16", "int32", "int64", "float32", "float64")
-}
-
+_CAST_METHODS = """
+    itself clone detach contiguous cpu numpy astype to type_as bool byte char short int long half float double int8
+    int16 int32 int64 float16 float32 float64
+"""
+_CASTS = {"paddle.cast", "paddle.clone", "paddle.positive", "operator.pos"}
+_CASTS.update(f"Tensor.{name}" for name in _CAST_METHODS.split())
 _CONVERTERS = frozenset({"paddle.to_tensor", "paddle.as_tensor", "paddle.asarray", "paddle.assign"})
-_NMS_DEFAULTS = {"nms_threshold": 0.3, "normalized": True, "nms_eta": 1.0, "background_label": 0}
+
+# For each old kernel: its successor, how many tensors both take, and the attributes in the successor's order.
+_SUCCESSORS: dict[str, tuple[str, int, dict[str, Any]]] = {
+    "multiclass_nms3": (
+        "multiclass_nms3",
+        3,
+        {"score_threshold": 0.0, "nms_top_k": -1, "keep_top_k": -1, "nms_threshold": 0.3}
+        | {"normalized": True, "nms_eta": 1.0, "background_label": 0},
+    ),
+    "matrix_nms": (
+        "matrix_nms",
+        2,
+        {"score_threshold": 0.0, "nms_top_k": -1, "keep_top_k": -1, "post_threshold": 0.0, "use_gaussian": False}
+        | {"gaussian_sigma": 2.0, "background_label": 0, "normalized": True},
+    ),
+    "box_coder": (
+        "box_coder",
+        3,
+        {"code_type": "encode_center_size", "box_normalized": True, "axis": 0, "variance": []},
+    ),
+}
 
 
 def is_cast(node: Node) -> bool:
-    return node.op in CASTS or (node.op in _CONVERTERS and bool(node.args) and _is_tensor(node.args[0]))
+    return node.op in _CASTS or (node.op in _CONVERTERS and bool(node.args) and _is_tensor(node.args[0]))
 
 
 def loses_precision(node: Node) -> bool:
@@ -53,8 +73,10 @@ def replay(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return getattr(args[0], name)
     if namespace == "Tensor":
         return getattr(args[0], name)(*args[1:], **kwargs)
-    if node.op == "_legacy_C_ops.multiclass_nms3":
-        return _multiclass_nms(*args)
+    if namespace == "_legacy_C_ops" and name in _SUCCESSORS:
+        return _legacy(name, args)
+    if node.op == "paddle.view_as":
+        return paddle.reshape(args[0], paddle.shape(args[1]))
     if namespace in ("_legacy_C_ops", "numpy", "ndarray"):
         raise NotImplementedError("it has no static form")
     return node.target(*args, **kwargs)
@@ -99,10 +121,11 @@ def _compared_as(node: Node) -> str:
     return str(np.result_type(*dtypes).name) if len(tensors) == 2 or deciding == ["bool"] else deciding[0]
 
 
-def _multiclass_nms(boxes: Static, scores: Static, counts: Static | None, *pairs: Any) -> Any:
-    given = _NMS_DEFAULTS | dict(zip(pairs[::2], pairs[1::2]))
-    attributes = [given[name] for name in ("score_threshold", "nms_top_k", "keep_top_k", *_NMS_DEFAULTS)]
-    return paddle_static.multiclass_nms(boxes, scores, counts, *attributes)
+def _legacy(name: str, args: Sequence[Any]) -> Any:
+    """Calls the successor of an old kernel, which took its attributes as names followed by values."""
+    successor, tensors, defaults = _SUCCESSORS[name]
+    given = defaults | dict(zip(args[tensors::2], args[tensors + 1 :: 2]))
+    return callable_named(f"_C_ops.{successor}")(*args[:tensors], *(given[attribute] for attribute in defaults))
 
 
 def _is_tensor(given: Any) -> bool:
@@ -120,15 +143,17 @@ def _plain(tree: Any) -> Any:
     return tree.item() if isinstance(tree, np.generic) else tree
 
 
-def matched(recorded: Any, result: Any) -> dict[Value, Static]:
-    """The static value for each recorded one. Raises TypeError unless they agree as far as types tell."""
+def matched(recorded: Any, result: Any, used: Container[Value]) -> dict[Value, Static]:
+    """The static value for each recorded one that is used. Raises TypeError unless they agree as far as types tell."""
     if isinstance(recorded, tuple | list):
         if not isinstance(result, tuple | list) or len(result) != len(recorded):
             raise TypeError("it gives another number of results in static mode")
-        return {value: term for pair in zip(recorded, result) for value, term in matched(*pair).items()}
-    for value in values_in(recorded):
-        shape = value.tensor.shape if _is_tensor(value) else ()
-        if not isinstance(result, Static) or static_dtype(result) != dtype_of(value) or result.ndim != len(shape):
-            raise TypeError("its result has another type in static mode")
-        return {value: result}
+        return {value: term for pair in zip(recorded, result) for value, term in matched(*pair, used).items()}
+    if recorded is None:
+        return {}
+    dtype, rank = dtype_of(recorded), len(recorded.tensor.shape) if _is_tensor(recorded) else 0
+    if isinstance(result, Static) and result.initialized() and (static_dtype(result), result.ndim) == (dtype, rank):
+        return {recorded: result}
+    if recorded in used:
+        raise TypeError(f"static mode gives {result} in place of a {rank}-d tensor of {dtype}")
     return {}

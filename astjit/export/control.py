@@ -68,8 +68,8 @@ class Control:
             return self.block(switch.arms[subject], memory, within)
         if any(type(key) is not bool for key in switch.arms):
             raise pinned(switch.location)
-        arms = [partial(self.block, switch.arms[key], memory.copy(), within) for key in (True, False)]
-        return _branch(subject, *arms, switch)
+        if_true, if_false = (partial(self.block, switch.arms[key], memory.copy(), within) for key in (True, False))
+        return _branch(subject, if_true, if_false, switch)
 
     def _loop(self, loop: Loop, memory: Memory, within: _Round | None) -> list[Static]:
         structure = Structure.of(loop)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import paddle
 
 from astjit.export import calls
@@ -35,9 +36,13 @@ class Memory:
     program: Program
     terms: dict[Value, Any] = field(default_factory=dict)
     views: dict[Value, View] = field(default_factory=dict)
+    arrays: list[np.ndarray] = field(default_factory=list)  # constants made since the last branch, and so writable
 
     def copy(self) -> Memory:
-        return replace(self, terms=dict(self.terms), views=dict(self.views))
+        return replace(self, terms=dict(self.terms), views=dict(self.views), arrays=[])
+
+    def owns(self, term: Any) -> bool:
+        return isinstance(term, np.ndarray) and any(np.may_share_memory(term, array) for array in self.arrays)
 
     def owner(self, value: Value) -> Value:
         while self._is_view(value):

@@ -1,5 +1,6 @@
 """Adds one node of the graph to the static program."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -11,23 +12,31 @@ from astjit.export import calls, numbers, primitives
 from astjit.export.errors import pinned, refusal
 from astjit.export.memory import Memory, View
 from astjit.export.numbers import dtype_of, typed
+from astjit.export.paths import sources_of
+from astjit.export.recording import Capture
 from astjit.graph import effects, paddle_static
 from astjit.graph.ir import Node, Return, ScalarType, Value, map_values
 from astjit.graph.paddle_api import callable_named
 from astjit.graph.paddle_static import Program, Static
-from astjit.graph.rewrite import is_scalar_node
+from astjit.graph.rewrite import end_operands, is_scalar_node
 from astjit.ops.primitives import PRIMITIVES
 
 _CONSTANTS = ("paddle.to_tensor", "paddle.assign", "paddle.as_tensor", "paddle.linspace", "paddle.logspace")
 
 
 class Nodes:
-    def __init__(self, program: Program, weights: set[Value], pinnable: set[Value], prefer_primitives: bool) -> None:
+    def __init__(self, program: Program, capture: Capture, prefer_primitives: bool) -> None:
         self.program = program
-        self.weights = weights
-        self.pinnable = pinnable  # sizes that may be taken for constants, as examples of several sizes agree on them
+        self.weights = set(capture.constants)
+        graph = capture.graph
+        read = {value for block in graph.blocks() for value in end_operands(block.end)}
+        read.update(value for node in graph.nodes() for value in node.operands)
+        self.unused = {value for node in graph.nodes() for value in node.results} - read
+        # A size may be taken for a constant if examples of several sizes agree on it.
+        is_exercised = all(each.is_exercised for each in capture.inputs)
+        self.pinnable = {value for value, sources in sources_of(graph).items() if is_exercised and not sources}
         self.prefer_primitives = prefer_primitives
-        self._parameters: dict[int, tuple[Any, Static]] = {}
+        self._parameters: dict[Hashable, tuple[Any, Static]] = {}
 
     def term(self, value: Value, memory: Memory) -> Any:
         """A static value, or a number that is known already."""
@@ -36,18 +45,16 @@ class Nodes:
     def _lifted(self, term: Any) -> Any:
         if not isinstance(term, paddle.Tensor | np.ndarray):
             return term
-        if id(term) not in self._parameters:
-            self._parameters[id(term)] = term, self.program.parameter(term)
-        return self._parameters[id(term)][1]
+        key = (term.dtype, term.shape, term.tobytes()) if isinstance(term, np.ndarray) else id(term)
+        if key not in self._parameters:
+            self._parameters[key] = term, self.program.parameter(term)
+        return self._parameters[key][1]
 
     def emit(self, node: Node, memory: Memory) -> None:
         if node.op == "expect":
             self._expect(node, memory)
         elif self._is_constant(node, memory):
-            with self.program.eagerly():
-                args, kwargs = map_values(memory.terms.__getitem__, (node.args, node.kwargs))
-                result = node.target(*args, **kwargs)
-            memory.terms.update(zip(node.results, result if isinstance(node.result, tuple | list) else [result]))
+            self._fold(node, memory)
         elif is_scalar_node(node):
             memory.terms[node.result] = numbers.compute(node, list(self._arguments(node, memory)[0]))
         elif node.op in PRIMITIVES:
@@ -57,7 +64,9 @@ class Nodes:
         else:
             memory.terms.update(self._call(node, memory))
             if base := effects.Aliases.base_of(node):
-                memory.views.update({value: self._view(node, base, value, memory) for value in node.results})
+                memory.views.update(
+                    {value: self._view(node, base, value, memory) for value in node.results if value in memory.terms}
+                )
 
     def _arguments(self, node: Node, memory: Memory) -> Any:
         return map_values(lambda value: self.term(value, memory), (node.args, node.kwargs))
@@ -73,9 +82,20 @@ class Nodes:
 
     def _is_constant(self, node: Node, memory: Memory) -> bool:
         """NumPy work on constants is done now, as are the constructors that static mode would round."""
-        if node.target is None or node.writes or any(isinstance(memory.terms[v], Static) for v in node.operands):
+        if node.target is None or any(isinstance(memory.terms[value], Static) for value in node.operands):
             return False
+        if node.writes:
+            return all(memory.owns(memory.terms[value]) for value in node.writes)
         return node.op in _CONSTANTS or any(map(effects.is_numpy, (*node.operands, *node.results)))
+
+    def _fold(self, node: Node, memory: Memory) -> None:
+        with self.program.eagerly():
+            args, kwargs = map_values(memory.terms.__getitem__, (node.args, node.kwargs))
+            result = node.target(*args, **kwargs)
+        terms = dict(zip(node.results, result if isinstance(node.result, tuple | list) else [result]))
+        memory.terms.update(terms)
+        fresh = (term for term in terms.values() if isinstance(term, np.ndarray))
+        memory.arrays += [term for term in fresh if not any(np.may_share_memory(term, a) for a in _arrays_in(args))]
 
     def _primitive(self, node: Node, memory: Memory) -> Any:
         if node.op == "constant":
@@ -87,10 +107,10 @@ class Nodes:
         """The first of the two ways that works."""
         ways = [self._replayed, self._decomposed]
         is_numpy = any(map(effects.is_numpy, node.results))
-        if is_numpy or calls.loses_precision(node) or (self.prefer_primitives and not calls.is_cast(node)):
+        if not calls.is_cast(node) and (is_numpy or self.prefer_primitives or calls.loses_precision(node)):
             ways.reverse()
         failures = {}
-        for way in ways[: 1 if is_numpy else 2]:
+        for way in ways:
             take_back = paddle_static.checkpoint()
             try:
                 return way(node, memory)
@@ -99,12 +119,14 @@ class Nodes:
             except Exception as error:  # static mode rejects arguments with every class of exception
                 take_back()
                 failures[way] = error
-        cause = failures.get(self._replayed) or failures[self._decomposed]
+        cause = failures[self._replayed]
         problem = f"`{node.op}` cannot be exported with these arguments: {str(cause).strip().splitlines()[0]}"
         raise refusal(node.location, problem, "use other operations here, or do this step outside the model") from cause
 
     def _replayed(self, node: Node, memory: Memory) -> dict[Value, Any]:
-        return calls.matched(node.result, calls.replay(node, *self._arguments(node, memory)))
+        return calls.matched(
+            node.result, calls.replay(node, *self._arguments(node, memory)), set(node.results) - self.unused
+        )
 
     def _decomposed(self, node: Node, memory: Memory) -> dict[Value, Any]:
         decomposition = primitives.decompose(node, lambda value: self.term(value, memory))
@@ -137,6 +159,9 @@ class Nodes:
         if node.op == effects.SET_STOP_GRADIENT:
             return
         target = node.writes[0]
+        if effects.is_numpy(target):
+            problem = "an array is changed in place by values that are known only at run time, or on only some paths"
+            raise refusal(node.location, problem, "make it a tensor first")
         owner = memory.owner(target)
         if owner in self.weights or len(node.writes) > 1 or node.results:
             problem = f"`{node.op}` changes `{owner.name}`, and an exported model keeps no state between calls"
@@ -153,6 +178,10 @@ class Nodes:
         if isinstance(update, list | tuple):
             update = self._lifted(np.asarray(update, dtype_of(target)))
         memory.write(target, typed(update, dtype_of(target)), self.term(owner, memory), index)
+
+
+def _arrays_in(args: Any) -> list[np.ndarray]:
+    return [leaf for leaf in paddle.utils.flatten(list(args)) if isinstance(leaf, np.ndarray)]
 
 
 def _out_of_place(node: Node) -> Node:

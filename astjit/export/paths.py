@@ -54,7 +54,7 @@ def complete(capture: Capture) -> None:
             problem = f"this condition on a tensor was {gap.outcome} in every example"
             raise refusal(gap.location, problem, f"add an example for which it is {not gap.outcome}")
     problem = f"the branches on tensors make over {MAX_PATHS} paths"
-    raise refusal(gap and gap.location, problem, "choose between values with `paddle.where`")
+    raise refusal(gap.location if gap else None, problem, "choose between values with `paddle.where`")
 
 
 def _outcomes(graph: Graph) -> Iterator[tuple[Location | None, bool]]:

@@ -8,9 +8,12 @@ import paddle
 
 from astjit.backends.primitives import evaluate
 from astjit.export.numbers import typed
+from astjit.graph import arrays, effects
 from astjit.graph.ir import Block, Graph, Node, Return, ScalarType, Value, Varying, map_values
 from astjit.graph.lower import lower
 from astjit.graph.paddle_static import Static
+from astjit.graph.rewrite import is_tensor
+from astjit.ops.decompositions.numpy_math import ARRAY
 from astjit.ops.primitives import CONTRACTIONS, PRIMITIVES
 
 Shape = Sequence[int | Static]
@@ -19,17 +22,25 @@ Shape = Sequence[int | Static]
 def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[Any]] | None:
     """A straight graph of primitives that returns the node's results, and the terms for its inputs."""
     inputs: dict[Value, Value] = {}
+    is_numpy = any(map(effects.is_numpy, node.results))
 
     def operand(value: Value) -> Any:
         term = term_of(value)
-        if isinstance(value.type, ScalarType):
-            return inputs.setdefault(value, value) if isinstance(term, Static) else term
-        sizes = zip(term.shape, value.tensor.example_shape)
+        if not isinstance(term, Static):
+            return term
+        kind = arrays.tensor_type(value) if is_numpy or is_tensor(value) else value.type
+        if isinstance(kind, ScalarType):
+            return inputs.setdefault(value, value)
+        sizes = zip(term.shape, kind.example_shape)
         shape = tuple(known if known >= 0 else Varying(example) for known, example in sizes)
-        return inputs.setdefault(value, Value(replace(value.tensor, shape=shape)))
+        return inputs.setdefault(value, Value(replace(kind, shape=shape)))
 
     args, kwargs = map_values(operand, (node.args, node.kwargs))
-    body = Block([replace(node, args=args, kwargs=kwargs)], Return(0, tuple(node.results)))
+    result = map_values(lambda value: Value(arrays.tensor_type(value)), node.result)
+    call = replace(
+        node, op=ARRAY + arrays.row_name(node) if is_numpy else node.op, args=args, kwargs=kwargs, result=result
+    )
+    body = Block([call], Return(0, tuple(call.results)))
     graph = lower(Graph(list(inputs.values()), body), lambda _: True, supported=_is_portable)
     return (graph, list(map(term_of, inputs))) if all(each.op in PRIMITIVES for each in graph.nodes()) else None
 

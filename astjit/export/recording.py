@@ -15,13 +15,13 @@ from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError, GraphBreakError
 from astjit.export.errors import StateError, refusal
 from astjit.export.signature import Example, Input, fresh, tensors_of
+from astjit.export.stand_ins import stand_in
 from astjit.graph import effects, paddle_internals
 from astjit.graph.ir import Graph, Node, Value
 from astjit.runtime import kinds
-from astjit.runtime.guards import Guards, Slot
+from astjit.runtime.guards import Guards
 from astjit.runtime.models import dispatch
 from astjit.runtime.recording.context import HostWork, Stack, current, frames, location_of
-from astjit.runtime.recording.outside import Outside
 from astjit.runtime.recording.recorder import Lessons, Options, Recorder
 
 
@@ -113,12 +113,12 @@ class Capture:
 
 
 class _Steered(Recorder):
-    takes_array_operands = True
+    folds_arrays = True
 
     def __init__(self, capture: Capture, run: Run, inputs: dict[int, Input]) -> None:
         options = Options(full_graph=True, verify=True)  # `verify` keeps what the run overwrites
         super().__init__(next(frames()), capture.guards, capture.graph, capture.lessons, options)
-        self.outside = _Arguments(self.guards, self.values, inputs)
+        self.outside.free_axes = {key: each.dynamic_axes for key, each in inputs.items()}
         self.reversals = capture.reversals
         self.run = run
         self.decisions = 0
@@ -133,6 +133,9 @@ class _Steered(Recorder):
         self.last_place = node.location
         return added
 
+    def stand_in(self, function: Any) -> Any:
+        return stand_in(self, function)
+
     def decide(self, subject: Value, outcome: Any) -> Any:
         self.decisions += 1
         steered = self.run.reversed
@@ -140,16 +143,6 @@ class _Steered(Recorder):
             raise _Rejoined
         self.reversals.setdefault(subject, Run(self.run.example, (*steered, self.decisions)))
         return super().decide(subject, type(outcome)(not outcome) if self.decisions in steered else outcome)
-
-
-class _Arguments(Outside):
-    def __init__(self, guards: Guards, values: Any, inputs: dict[int, Input]) -> None:
-        super().__init__(guards, values, varied=(), freeze=False)
-        self._declared = inputs
-
-    def _shape(self, tensor: Any, slot: Slot) -> list[int]:
-        declared = self._declared.get(id(tensor))
-        return [axis for axis, size in enumerate(declared.shape) if size < 0] if declared else []
 
 
 def _explained(recorder: Recorder, error: Exception) -> Exception:

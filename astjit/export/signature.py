@@ -23,6 +23,10 @@ class Input:
     shape: list[int]  # -1 where it is dynamic
     is_exercised: bool  # the examples differ on each dynamic axis
 
+    @property
+    def dynamic_axes(self) -> list[int]:
+        return [axis for axis, size in enumerate(self.shape) if size < 0]
+
 
 def tensors_of(nest: Any) -> list[paddle.Tensor]:
     return [leaf for leaf in paddle.utils.flatten(nest) if isinstance(leaf, paddle.Tensor)]

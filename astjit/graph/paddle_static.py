@@ -3,28 +3,53 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import paddle
-from paddle.base import core, framework
+from paddle.base import framework, layer_helper, libpaddle
 from paddle.base.libpaddle import pir
 
-Static = pir.Value
+if TYPE_CHECKING:
+    Static = Any  # Paddle's stubs declare its methods without `self`
+else:
+    Static = pir.Value
+LayerHelper = layer_helper.LayerHelper
 
 _one_program_at_a_time = threading.RLock()  # the insertion point belongs to the process
+_spent_runners: list[Any] = []
 
 
 @contextlib.contextmanager
-def _tracer(tracer: Any) -> Iterator[None]:
-    """Paddle's own guard also changes the mode in which new threads start. This one stays in its thread."""
-    state = vars(framework.global_var)
-    previous, state["_dygraph_tracer_"] = state["_dygraph_tracer_"], tracer
-    core._switch_tracer(tracer)
-    try:
-        yield
-    finally:
-        state["_dygraph_tracer_"] = previous
-        core._switch_tracer(previous)
+def exclusive_use() -> Iterator[None]:
+    """Static mode may be entered inside this. Paddle would also make it the mode in which other threads start."""
+    state, thread = framework.GlobalThreadLocal, threading.get_ident()
+
+    def set_state(self: Any, name: str, value: Any) -> None:
+        if name == "_dygraph_tracer_" and threading.get_ident() == thread:
+            libpaddle._switch_tracer(value)  # type: ignore[attr-defined]
+            vars(self)[name] = value
+        else:
+            original(self, name, value)
+
+    with _one_program_at_a_time:
+        original, state.__setattr__ = state.__setattr__, set_state  # type: ignore[method-assign]
+        try:
+            yield
+        finally:
+            state.__setattr__ = original  # type: ignore[method-assign]
+
+
+class Trial:
+    """A saved model, loaded to be tried."""
+
+    def __init__(self, prefix: str) -> None:
+        self.run = paddle.jit.load(prefix)
+
+    def close(self) -> None:
+        """Paddle caches what it has run under an object's id, so no model that is loaded later may get that id."""
+        if (runner := self.run._get_partial_program_layer("forward")) is not None:
+            vars(runner).clear()
+            _spent_runners.append(runner)
 
 
 class Program:
@@ -37,11 +62,11 @@ class Program:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
-        with _one_program_at_a_time, _tracer(None), paddle.static.program_guard(self._program, paddle.static.Program()):
+        with framework._dygraph_guard(None), paddle.static.program_guard(self._program, paddle.static.Program()):
             yield
 
     def eagerly(self) -> contextlib.AbstractContextManager[None]:
-        return _tracer(self._eager_tracer)
+        return framework._dygraph_guard(self._eager_tracer)
 
     def parameter(self, tensor: Any) -> Static:
         """A tensor or an array as a value that is saved with the program."""
@@ -51,7 +76,10 @@ class Program:
         name = f"constant_{len(self._parameters):05}"  # readers take the file to be in the order of the names
         self._parameters[name] = stored
         ignored = paddle.nn.initializer.Constant(0)
-        return paddle.pir.core.create_parameter(stored.dtype, stored.shape, name, initializer=ignored, trainable=False)
+        value = paddle.pir.core.create_parameter(stored.dtype, stored.shape, name, initializer=ignored, trainable=False)
+        if (first := self._program.global_block().front()).id() != value.get_defining_op().id():
+            value.get_defining_op().move_before(first)  # readers look for parameters only at the top level
+        return value
 
     def finish(self, outputs: Sequence[Static]) -> None:
         for index, output in enumerate(outputs):
@@ -63,10 +91,10 @@ class Program:
             self.parameter(False)  # Paddle Inference insists on a file of parameters
 
     def save(self, model_path: str, parameters_path: str) -> None:
-        core.serialize_pir_program(self._program, model_path, True, False, True)
+        libpaddle.serialize_pir_program(self._program, model_path, True, False, True)
         names = self._parameters_in_use()
         tensors = [self._parameters[name].get_tensor() for name in names]
-        core.save_combine_func(tensors, names, parameters_path, True, False, False)
+        libpaddle.save_combine_func(tensors, names, parameters_path, True, False, False)
 
     def _parameters_in_use(self) -> list[str]:
         operations = self._program.global_block().ops
@@ -119,7 +147,3 @@ def _local(value: Static) -> Static:
 
 def require(condition: Static) -> None:
     paddle.static.nn.control_flow.Assert(condition, [condition], 1)
-
-
-def multiclass_nms(boxes: Static, scores: Static, counts: Static | None, *attributes: Any) -> Any:
-    return paddle._C_ops.multiclass_nms3(boxes, scores, counts, *attributes)

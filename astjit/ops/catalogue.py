@@ -211,6 +211,7 @@ declare(
     sized_by=after(1),
 )
 declare("F", "conv._conv_nd", sized_by=after(3))  # what the convolution layers call
+declare("paddle.incubate.nn.functional", "swiglu")
 declare("F", "pad", sized_by=(1, "pad"))
 declare("F", "cosine_similarity", sized_by=after(2))
 declare("F", "diag_embed", sized_by=after(1))

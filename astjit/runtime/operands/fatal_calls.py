@@ -206,12 +206,17 @@ def _has_unusable_levels(call: Call) -> bool:
     )
 
 
+def _miscounts_repeats(call: Call) -> bool:
+    if call.output_size is None or not isinstance(call.repeats, int) or call.output_size in (-1, 0):
+        return False
+    return bool(call.output_size != call.repeats * (call.x.size if call.axis is None else call.x.shape[call.axis]))
+
+
 _DRAWS = "rand randn standard_normal uniform randint normal log_normal"
 
 _absurd("combinations", "r")
 _absurd("diff", "n")
 _absurd("linalg.pca_lowrank linalg.svd_lowrank", "niter")
-_absurd("repeat_interleave", "output_size")
 _absurd("repeat_interleave", "repeats", reads=VALUES)
 _absurd("unsqueeze unsqueeze_ F.cross_entropy", "axis")
 _absurd("F.adaptive_avg_pool2d", "output_size")
@@ -234,6 +239,7 @@ _elements("fft.fftfreq fft.rfftfreq", "n", lambda call: call.n // 2)
 forbid(
     "bincount", "x", "holds a huge value", VALUES, lambda call: call.x.max().item() >= _MORE_THAN_MEMORY, MemoryError
 )
+forbid("repeat_interleave", "output_size", "is not the size of the result", SHAPES, _miscounts_repeats)
 forbid(_DRAWS, "shape", "has negative sizes", NUMBERS, _negative_sizes_cancel)
 forbid("F.affine_grid", "out_shape", "has no batch", NUMBERS, lambda call: not any(n % 2**32 for n in call.out_shape))
 forbid("_legacy_C_ops.matrix_nms", "nms_top_k", "is zero", NUMBERS, lambda call: _attribute(call, "nms_top_k") == 0)

@@ -1,0 +1,69 @@
+"""Calls that would split a region, but that a model which is recorded once and for all can do without.
+
+A region has to answer for later calls, in which the machine or an array may differ. A model's constants never do.
+"""
+
+import contextlib
+import functools
+from typing import Any
+
+import numpy as np
+import paddle
+
+from astjit.graph.paddle_internals import HAS_DEVICES
+from astjit.graph.paddle_static import LayerHelper
+from astjit.ops import Op
+from astjit.runtime import kinds
+from astjit.runtime.models import dispatch, tensors
+from astjit.runtime.recording.context import HostWork, frames, locals_of
+from astjit.runtime.recording.recorder import Recorder
+
+_QUERIES = (
+    *(paddle.get_device, paddle.device.get_all_custom_device_type, paddle.get_flags),
+    *(paddle.is_compiled_with_cuda, paddle.is_compiled_with_rocm, paddle.is_compiled_with_xpu),
+    paddle.is_compiled_with_custom_device,
+    LayerHelper,  # old code makes one before it asks for the mode, and then has no use for it
+)
+
+# NumPy's functions that write to an argument, call back, or touch files or settings.
+_IMPURE = ("put", "place", "copyto", "fill_", "apply_", "from", "piecewise", "load", "save", "genfrom", "set", "empty")
+
+
+def stand_in(recorder: Recorder, function: Any) -> Any:
+    """What to call in place of `function`, or None."""
+    if any(function is query for query in _QUERIES):
+        return functools.partial(dispatch.unseen, recorder, function)
+    if function is paddle.amp.auto_cast and not HAS_DEVICES:
+        return lambda *args, **kwargs: dispatch.call(contextlib.nullcontext)
+    if function is locals:
+        return _locals
+    if function is np.ndarray.tolist or function is paddle.tolist:
+        return dispatch.modelled(_to_list, function)
+    if _is_pure_numpy(function) and not dispatch.is_known(function):
+        row = Op(f"numpy.{function.__name__}", sized_by_values=True)  # it is exported if its operands are constants
+        return dispatch.modelled(functools.partial(dispatch.operate, row), function)
+    return None
+
+
+def _is_pure_numpy(function: Any) -> bool:
+    name = getattr(function, "__name__", "") if kinds.is_singleton(function) or dispatch.is_python(function) else ""
+    is_public = name in np.__all__ and getattr(np, name) is function and not isinstance(function, type)
+    return is_public and not name.startswith(_IMPURE)
+
+
+def _locals() -> dict[str, Any]:
+    return locals_of(next(frames()))
+
+
+def _to_list(recorder: Recorder, function: Any, tensor: Any) -> dispatch.Step:
+    if kinds.is_tensor(tensor) and not recorder.value_of(tensor).tensor.is_static:
+        raise HostWork("AJ205", "`tolist` makes a list whose length is known only at run time")
+    return dispatch.later(_listed, tensor)
+
+
+def _listed(tensor: Any) -> Any:
+    if tensor.ndim:
+        return [_listed(row) for row in tensors.rows(tensor)]
+    if kinds.is_tensor_or_array(tensor):
+        return dispatch.call(tensor.item)
+    return dispatch.call(type(tensor.item()), tensor)
