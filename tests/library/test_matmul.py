@@ -31,7 +31,7 @@ def test_ragged_and_transposed(dtype, transposed, sizes):
     graph = Primitives(dtype)
     a, b = matrix(graph, rows, depth, transposed[0]), matrix(graph, depth, columns, transposed[1])
     left = graph.check(graph("matmul", (rows, columns), a, b))
-    assert left == ["library"] or rows == columns == 1 or depth == 1 or 0 in sizes
+    assert left == ["library"] or min(sizes) <= 1
 
 
 @given(st.tuples(*[st.integers(0, 70)] * 4), st.booleans())
@@ -90,16 +90,16 @@ def test_a_value_that_others_need_ends_the_epilogue():
 
 def test_nothing_moves_past_a_write():
     graph = Primitives()
-    x = graph.input(4, 4)
-    swapped = graph("transpose", (4, 4), x, perm=(1, 0))
-    y = graph("matmul", (4, 4), x, x)
+    x = graph.input(5, 5)
+    swapped = graph("transpose", (5, 5), x, perm=(1, 0))
+    y = graph("matmul", (5, 5), x, x)
     graph.graph.body.nodes.append(Node("Tensor.zero_", (x,), writes=(x,)))
-    selected = graph.select(graph("neg", (4, 4), y), graph("matmul", (4, 4), swapped, x))
+    selected = graph.select(graph("neg", (5, 5), y), graph("matmul", (5, 5), swapped, x))
     assert [node.op for node in selected.nodes()] == ["transpose", "library", "Tensor.zero_", "neg", "library"]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("sizes", SIZES[1:])
+@pytest.mark.parametrize("sizes", SIZES[2:])
 def test_a_frozen_weight_is_read_once(sizes, transposed):
     rows, depth, columns = sizes
     graph = Primitives()
@@ -121,3 +121,8 @@ def test_elementary_functions_are_fused(op, columns):
     graph = Primitives()
     y = graph("matmul", (7, columns), graph.input(7, 2), graph.input(2, columns))
     assert graph.check(graph("mul", (7, columns), y, graph(op, (7, columns), y))) == ["library"]
+
+
+def test_tiny_products_are_left_to_fused_kernels():
+    graph = Primitives()
+    assert "library" not in graph.check(graph("matmul", (50, 3, 2), graph.input(50, 3, 4), graph.input(50, 4, 2)))

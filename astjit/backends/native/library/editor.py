@@ -10,6 +10,7 @@ from astjit.backends.native.library.views import Monomial, Shape, View
 from astjit.graph.ir import Graph, Node, ScalarType, Size, TensorType, Value
 
 VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
+_TINY = 4
 
 
 class Editor:
@@ -63,16 +64,21 @@ class Editor:
     def product(self, a: Value, b: Value) -> Value:
         """A matrix product, in the form that is fastest for its shape."""
         *batch, rows, depth = a.tensor.shape
-        shape = (*batch, rows, b.tensor.shape[-1])
-        if depth == 1:
-            return self.add("mul", a, shape, *(self.add("broadcast", a, shape, operand) for operand in (a, b)))
-        if shape[-1] != 1:
-            return self.add("matmul", a, shape, a, b)
-        # Vectors run along the result's columns, so a single column would leave most lanes idle.
-        row = self.swapped(b)
-        if rows == 1:
-            return self.add("reduce_sum", a, shape, self.add("mul", a, a.tensor.shape, a, row), axes=(len(shape) - 1,))
-        return self.swapped(self.add("matmul", a, (*batch, 1, rows), row, self.swapped(a)))
+        columns = b.tensor.shape[-1]
+        # The routine's vectors run along the columns, so a single column would leave most lanes idle.
+        if columns == 1 and rows != 1:
+            return self.swapped(self.product(self.swapped(b), self.swapped(a)))
+        is_tiny = all(isinstance(size, int) and 0 < size <= _TINY for size in (rows, depth, columns))
+        if not (depth == 1 or is_tiny or (rows == 1 and (columns == 1 or self.view(b).strides[-2] == 1))):
+            return self.add("matmul", a, (*batch, rows, columns), a, b)
+        # An outer product, dot products, or too few terms for a tile: a fused kernel does these better.
+        shape = (*batch, rows, columns, depth)
+        factors = (
+            self.reshaped(a, (*batch, rows, 1, depth)),
+            self.reshaped(self.swapped(b), (*batch, 1, columns, depth)),
+        )
+        terms = self.add("mul", a, shape, *(self.add("broadcast", a, shape, factor) for factor in factors))
+        return self.reshaped(self.add("reduce_sum", a, (*shape[:-1], 1), terms, axes=(len(shape) - 1,)), shape[:-1])
 
     def append(self, node: Node) -> None:
         self._added.append(node)

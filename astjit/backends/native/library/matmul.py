@@ -17,7 +17,6 @@ Order = Literal["rows", "columns", "panels"]
 
 _BLOCK_BYTES = 96 << 10  # of B, which stays in the second-level cache while every strip passes over it
 _DEPTH = 192
-_STREAMS = 32  # the depth when memory is the limit: as many rows of B as the CPU can fetch ahead by itself
 _ROWS = 1024
 _COLUMNS = 512
 _NEAR_BYTES = 16 << 10  # rows that lie within so much do not collide in the first-level cache
@@ -88,14 +87,20 @@ class _Blocked:
         code.return_if((batch * product.rows * product.columns).compare("eq", 0))
         self.workers = code.thread_count(batch * code.max(product.rows, 8) * product.depth * product.columns)
 
-        streams = order == "rows" and (product.rows <= 2) & (product.columns >= _COLUMNS)
-        self.depth = code.even_part(product.depth, streams.select(_STREAMS, _DEPTH) if streams else _DEPTH)
+        self.depth = code.even_part(product.depth, self._most_depth())
         most_columns = code.min(_BLOCK_BYTES // code.itemsize // self.depth, _COLUMNS)
         # Threads share out the batch if it is large, and else the longer side.
         sharers = (batch < self.workers * 4).select(self.workers, 1)
         by_rows = (product.rows > product.columns) & (product.columns <= most_columns * 4)
         self.rows = code.even_part(ceil_div(product.rows, by_rows.select(sharers, 1)), _ROWS)
         self.columns = code.even_part(ceil_div(product.columns, by_rows.select(1, sharers)), most_columns, self.panel)
+
+    def _most_depth(self) -> Index:
+        """With few rows, memory is the limit, and B is read in long runs that the CPU fetches ahead by itself."""
+        product = self.product
+        if self.order == "rows":
+            return ((product.rows <= 2) & (product.columns >= _COLUMNS)).select(_DEPTH // 6, _DEPTH)
+        return (product.rows <= 2 * STRIP_ROWS).select(_DEPTH * 8, _DEPTH) if self.order == "columns" else _DEPTH
 
     def emit(self, a: Pointer, b: Pointer) -> None:
         code, product = self.code, self.product

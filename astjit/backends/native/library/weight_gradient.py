@@ -1,6 +1,6 @@
 """The gradient of a convolution's weights: for each tap, the staged source times the result's gradient.
 
-A task owns a part of the weights and passes over the whole batch, so sums do not depend on the number of threads.
+A task owns a part of the weights and passes over the whole batch, so threads never add to the same sums.
 """
 
 from collections.abc import Iterator
