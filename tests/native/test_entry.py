@@ -1,5 +1,6 @@
 """The function that Python calls: its arguments, results, control flow and exits."""
 
+import copy
 import gc
 import math
 import operator
@@ -17,6 +18,7 @@ from native_graphs import Sketch, check, run
 from astjit.backends.native import compile_native, compiler, jit, supports
 from astjit.backends.native.abi import Routine
 from astjit.graph.ir import Node, ScalarType, TensorType, Value, Varying
+from astjit.ops.primitives import DTYPES
 
 
 def ramp(*shape, dtype="float32"):
@@ -37,11 +39,33 @@ def test_results_keep_their_identity_and_are_otherwise_fresh():
     flat, doubled = sketch.view("reshape", y, [6]), sketch.number("scalar.mul", float, rate, 2)
     function = compile_native(sketch.returns(y, None, y, x, flat, doubled, sketch.view("reshape", x, [6]), index=7))
     given = paddle.to_tensor(ramp(2, 3), stop_gradient=False)
-    index, first, nothing, second, same, flat, doubled, copy = function(given, 1.5)
+    index, first, nothing, second, same, flat, doubled, reshaped = function(given, 1.5)
     assert (index, nothing, doubled) == (7, None, 3.0)
     assert first is second and same is given and first.stop_gradient
-    assert len({tensor.data_ptr() for tensor in (first, same, flat, copy)}) == 4
-    assert flat.tolist() == [1, 2, 3, 4, 5, 6] and copy.tolist() == [0, 1, 2, 3, 4, 5]
+    assert len({tensor.data_ptr() for tensor in (first, same, flat, reshaped)}) == 4
+    assert flat.tolist() == [1, 2, 3, 4, 5, 6] and reshaped.tolist() == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3, 1, 5), (600, 600)])
+def test_results_are_ordinary_tensors(shape):
+    sketch = Sketch()
+    ones = [sketch.node("full", dtype, shape, 1) for dtype in sorted(DTYPES)]
+    for dtype, result in zip(sorted(DTYPES), compile_native(sketch.returns(*ones))()[1:], strict=True):
+        eager = paddle.ones(shape, dtype)
+        for attribute in ("shape", "strides", "dtype", "place", "stop_gradient", "is_leaf", "persistable", "layout"):
+            assert repr(getattr(result, attribute)) == repr(getattr(eager, attribute))
+        assert type(result) is type(eager) and result.is_contiguous() and result.data_ptr() % 64 == 0
+        views = [tensor.reshape([-1]) for tensor in (result, eager)]
+        result.zero_()
+        eager.zero_()
+        del result, eager
+        np.testing.assert_array_equal(*copy.deepcopy(views))
+
+
+def test_the_memory_of_results_is_given_back():
+    sketch = Sketch()
+    function = compile_native(sketch.returns(sketch.node("full", "float32", [1 << 16], 1)))
+    assert len({function()[1].data_ptr() for _ in range(1000)}) < 200
 
 
 def test_a_strided_input_is_read_right_and_stays_a_view():

@@ -103,7 +103,9 @@ def test_floats_that_fit_no_integer_convert_as_on_the_host():
 
 
 @pytest.mark.parametrize("is_static", [True, False])
-@pytest.mark.parametrize(("shape", "axes"), [((1, 2_000_003), (1,)), ((200_001, 9), (0,)), ((9001, 2, 50), (0, 2))])
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((1, 2_000_003), (1,)), ((48, 40_001), (0, 1)), ((200_001, 9), (0,)), ((9001, 2, 50), (0, 2))]
+)
 def test_long_float32_sums_do_not_drift(shape, axes, is_static):
     sketch = Sketch()
     sizes = [sketch.scalar() for _ in shape]

@@ -54,6 +54,16 @@ def test_a_short_axis_that_is_sliced_away_is_never_stored():
     check_static(graph)
 
 
+def test_pairwise_distances_read_whole_vectors():
+    sketch = Sketch()
+    a, b = (sketch.view("broadcast", sketch.tensor(*shape), [30, 41, 16]) for shape in ([30, 1, 16], [1, 41, 16]))
+    graph = sketch.returns(sketch.reduce("reduce_sum", sketch.abs(sketch.sub(a, b)), 2))
+    kernel = launches(graph)[-1].kernel
+    assert kernel.vector < kernel.rows
+    assert {step.at.strides[kernel.vector] for step in kernel.body if step.at} == {0, 1}
+    check_static(graph)
+
+
 def test_column_sums_of_one_array_share_a_kernel():
     sketch = Sketch()
     dy, x = sketch.tensor(100, 300), sketch.tensor(100, 300)

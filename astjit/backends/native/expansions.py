@@ -12,6 +12,10 @@ COMBINERS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "maximum",
 # A reduction of so few elements is cheaper written out: it then fuses like any elementwise operation.
 _MOST_UNROLLED = 4
 
+# A long reduction to one number is one row, and so one thread's work, unless it is cut into parts.
+_MOST_PARTS = 32
+_LEAST_CUT = 1 << 18
+
 
 def expand(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
@@ -19,6 +23,8 @@ def expand(nodes: list[Node]) -> Iterator[Node]:
             yield from expand(_first_best(node))
         elif node.op in COMBINERS and (sizes := _few_reduced(node)) is not None:
             yield from _unrolled(node, sizes)
+        elif node.op in COMBINERS and (parts := _parts(node)) > 1:
+            yield from _in_parts(node, parts)
         else:
             yield node
 
@@ -62,3 +68,19 @@ def _unrolled(node: Node, sizes: list[int]) -> list[Node]:
         total = nodes.add(COMBINERS[node.op], dtype, shape, total, other)
     nodes[-1].result = node.result
     return nodes
+
+
+def _parts(node: Node) -> int:
+    """Only the first axis that has elements to spare is cut, which keeps every position affine."""
+    kind = node.args[0].tensor
+    if not kind.is_static or set(node.result.tensor.shape) != {1} or math.prod(kind.example_shape) < _LEAST_CUT:
+        return 1
+    return math.gcd(next(size for size in kind.example_shape if size > 1), _MOST_PARTS)
+
+
+def _in_parts(node: Node, parts: int) -> list[Node]:
+    kind, nodes = node.args[0].tensor, _Nodes()
+    rows = nodes.add("reshape", kind.dtype, (parts, math.prod(kind.example_shape) // parts), node.args[0])
+    dtype = node.result.tensor.dtype
+    total = nodes.add(node.op, dtype, (1, 1), nodes.add(node.op, dtype, (parts, 1), rows, axes=(1,)), axes=(0,))
+    return [*nodes, Node("reshape", (total,), {}, node.result)]

@@ -16,7 +16,8 @@ from astjit.graph.ir import Node
 
 _MOST_INSTRUCTIONS = 400  # LLVM's time grows faster than a kernel's length
 _MOST_STAGES = 48
-_WIDEST_STRIP = 64
+_WIDEST_STRIP = 32
+_MOST_STREAMS = 32
 
 _Item = Stage | Node | Buffer
 
@@ -65,11 +66,12 @@ class Group:
         return Group(tuple(factor for factors in cuts for factor in factors), reduced, members)
 
     def _suits_maps(self) -> bool:
-        """Summing columns walks down narrow strips, which is a slow order in which to write a wide array."""
+        """Summing columns walks down narrow strips, which is a slow order in which to write a wide, tall array."""
         if not any(self.reduced) or self.reduced[-1]:
             return True
         columns = self.loops[len(self.reduced) - self.reduced[::-1].index(True) :]
-        return estimate(product(columns)) <= _WIDEST_STRIP
+        height = product(extent for extent, reduced in zip(self.loops, self.reduced) if reduced)
+        return estimate(product(columns)) <= _WIDEST_STRIP or estimate(height) <= _MOST_STREAMS
 
     def _hands_over(self, writers: Iterable[Stage], readers: Iterable[Stage]) -> bool:
         written = {stage.output: stage for stage in writers}

@@ -15,14 +15,13 @@ from astjit.backends.native.assembly import literal
 from astjit.backends.native.demand import may_exit
 from astjit.backends.native.expansions import COMBINERS
 from astjit.backends.native.extents import Affine, Extent, Extents, Shape, dense_strides, estimate, product, quotient
+from astjit.backends.native.packing import packed
 from astjit.backends.native.stages import Buffer, Instruction, Program, Stage
 from astjit.graph.ir import Node, Value
 from astjit.ops.primitives import ELEMENTWISE
 
 # An element of a value: its index on each axis, or its row-major position.
 Element = tuple[Affine, ...] | Affine
-
-_WORTH_PACKING = 8
 
 
 class Inliner:
@@ -71,7 +70,7 @@ class Inliner:
                 loop, outer, inner = cut.args
                 loops[loop : loop + 1] = [(loops[loop][0], outer), (loops[loop][0], inner)]
             else:
-                return _packed(nest.stage().coalesced())
+                return packed(nest.stage().coalesced())
 
 
 class _Cut(Exception):
@@ -279,22 +278,3 @@ class _Nest:
 
 def _with_axis(indices: tuple[Affine, ...], axis: int, index: Affine) -> tuple[Affine, ...]:
     return (*indices[:axis], index, *indices[axis + 1 :])
-
-
-def _packed(stage: Stage) -> list[Stage]:
-    """Copy what is read many times with gaps, as a column is when it is broadcast, to where it can be read whole."""
-    copies = []
-    for number, load in enumerate(stage.body):
-        if load.op != "load" or load.args or not load.at or not stage.loops or load.at.strides[-1] in (0, 1):
-            continue
-        sizes = [extent if stride != 0 else 1 for extent, stride in zip(stage.loops, load.at.strides)]
-        repeats = product(extent for extent, stride in zip(stage.loops, load.at.strides) if stride == 0)
-        if min(estimate(repeats), estimate(stage.loops[-1])) < _WORTH_PACKING:
-            continue
-        packed, loops = Buffer(load.dtype, product(sizes)), tuple(size for size in sizes if size != 1)
-        read = load._replace(at=Affine(load.at.offset, tuple(stride for stride in load.at.strides if stride != 0)))
-        write = Instruction("store", load.dtype, (0,), packed, Affine(0, dense_strides(loops)))
-        copies.append(Stage(loops, (False,) * len(loops), [read, write]).coalesced())
-        strides = tuple(stride if size != 1 else 0 for size, stride in zip(sizes, dense_strides(sizes)))
-        stage.body[number] = load._replace(detail=packed, at=Affine(0, strides))
-    return [*copies, stage]

@@ -16,12 +16,14 @@ from astjit.backends.native.assembly import ITEM_BYTES
 from astjit.backends.native.expansions import COMBINERS
 from astjit.backends.native.extents import Affine, Extent, Polynomial, Shape, dense_strides, estimate, product
 from astjit.backends.native.fusion import Group
+from astjit.backends.native.lanes import MOST_SHUFFLED_STRIDE
 from astjit.backends.native.stages import Buffer, Instruction, Program, Stage, reindexed
 from astjit.graph.ir import ScalarType, Value
 
 LARGE_WORK = 1 << 19  # elements times instructions: some tens of microseconds, which pays for waking threads
 _CHEAP = 3  # a value of at most so many instructions is computed again in a later sweep rather than kept
-_HORIZONTAL_COST = 12
+_HORIZONTAL_COST = 48  # of combining lanes; it is mostly latency, which a short row cannot hide
+MOST_COPIES = 4
 _HEAVIEST_TILED = 48
 
 
@@ -110,9 +112,10 @@ def launch_of(group: Group, needed: set[Buffer]) -> Launch:
     loops, rows = tuple(group.loops[loop] for loop in order), group.reduced.count(False)
     body = reindexed(body, lambda at: Affine(at.offset, tuple(at.strides[loop] for loop in order)))
 
-    has_one_row = vector is None or group.reduced[vector]
-    scratch = [buffer for buffer in spilled if has_one_row and buffer not in needed]
-    naming = _Naming(scratch, Affine(0, (0,) * rows + dense_strides(loops[rows:])))
+    scratch = [buffer for buffer in spilled if buffer not in needed]
+    across = tuple(int(loop == vector) for loop in order[:rows])  # lanes that lie across rows each have their own
+    along = dense_strides((*loops[rows:], lanes * MOST_COPIES if any(across) else 1))[:-1]
+    naming = _Naming(scratch, Affine(0, across + along))
     named_body = tuple(map(naming.instruction, body))
     named_loops = tuple(map(naming.size, loops))
     work = product(loops) * sum(COSTS.get(step.op, 1) for step in body)
@@ -202,25 +205,39 @@ def _vector_loop(group: Group, body: list[Instruction], lanes: int) -> int | Non
     masks = loops_of(body, sum(bit for bit, reduced in zip(bits, group.reduced) if not reduced), sum(bits))
     row = estimate(product(extent for extent, reduced in zip(group.loops, group.reduced) if reduced))
 
+    swept = sum(bit for bit, reduced in zip(bits, group.reduced) if reduced)
+
     def cost(loop: int | None) -> float:
-        if loop is None:
-            return sum(COSTS.get(step.op, 1) for step in body)
-        total = 0.0
+        extent = 1 if loop is None else estimate(group.loops[loop])
+        bit, share = 0 if loop is None else bits[loop], math.ceil(extent / lanes) / extent
+        total = 1 / extent
         for step, mask in zip(body, masks):
-            total += COSTS.get(step.op, 1) * (1 if mask & bits[loop] or step.op in COMBINERS else 0.25)
-            if step.op in ("load", "store", "scatter") and step.at:
-                distance = step.args[0 if step.op == "load" else 1 :]
-                if step.at.strides[loop] not in (0, 1) or any(masks[arg] & bits[loop] for arg in distance):
-                    total += math.inf if step.op == "scatter" else lanes * (1 if step.op == "load" else 1.5)
-                elif step.op == "scatter" and step.at.strides[loop] == 0:
-                    return math.inf  # the lanes would add to one place
-            elif step.op == "cumsum" and group.reduced[loop]:
+            price: float = COSTS.get(step.op, 1)
+            if step.op in COMBINERS:
+                mask = sum(bits)
+                total += _HORIZONTAL_COST / row if bit & swept else 0
+            elif loop is not None and step.op == "cumsum" and bit & swept:
                 return math.inf
-        extent = estimate(group.loops[loop])
-        reductions = sum(step.op in COMBINERS for step in body) if group.reduced[loop] else 0
-        return (total * math.ceil(extent / lanes) + 1) / extent + reductions * _HORIZONTAL_COST / row
+            elif loop is not None and isinstance(step.detail, Buffer) and step.at and mask & bit:
+                is_indirect = any(masks[arg] & bit for arg in step.args[step.op != "load" :])
+                price = _access_cost(step.op, None if is_indirect else step.at.strides[loop], lanes)
+            runs = share if mask & bit or loop is None else 1 / extent
+            total += price * runs / (row if swept and not mask & swept and not bit & swept else 1)
+        return total
 
     return min([*reversed(range(len(group.loops))), None], key=cost)
+
+
+def _access_cost(op: str, stride: Extent | None, lanes: int) -> float:
+    if stride == 1:
+        return 1
+    if op == "scatter":
+        return math.inf  # two lanes might add to one place
+    if op == "load" and isinstance(stride, int) and 0 < abs(stride) <= MOST_SHUFFLED_STRIDE:
+        return 2 * abs(stride)
+    # Lanes that are far apart each need a cache line of their own.
+    distance = 1 if stride is None else abs(estimate(stride))
+    return lanes * (1 if op == "load" else 1.5) * (1 + math.log2(1 + distance) / 8)
 
 
 def _tile_loop(group: Group, body: list[Instruction], vector: int | None, lanes: int) -> int | None:

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from astjit.backends.native.assembly import ITEM_BYTES, Function, Index, Register, suffix_of
+
+MOST_SHUFFLED_STRIDE = 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Lanes:
         if is_dense and self.used > 1:
             result = code.load(pointer, dtype, self.used)
             return result.shuffle([min(lane, self.used) for lane in range(self.width)]) if self.mask else result
+        is_close = isinstance(stride, int) and 0 < abs(stride) <= MOST_SHUFFLED_STRIDE
+        if is_close and self.width > 1 and not (self.mask or distances):
+            return self._load_shuffled(pointer, dtype, [lane * stride for lane in range(self.width)])
         result = code.constant("zeroinitializer", dtype, self.width)
         for lane in range(self.used):
             distance = (lane and lane * stride) + (distances.lane(lane) if distances else 0)
@@ -69,6 +75,16 @@ class Lanes:
             rows = [rows[k & ~bit].shuffle(high if k & bit else low, rows[k | bit]) for k in range(width)]
         result = code.per_copy(rows)
         return result.compare("ne", 0) if dtype == "bool" else result
+
+    def _load_shuffled(self, pointer: Register, dtype: str, places: list[Any]) -> Register:
+        """Picks the lanes out of whole vectors. The last of those overlaps the one before, to end at the last lane."""
+        code, width = self.code, self.width
+        last = max(places) + 1 - width
+        result = code.constant("zeroinitializer", dtype, width)
+        for start in (*range(min(places), last, width), last):
+            order = [width + place - start if 0 <= place - start < width else k for k, place in enumerate(places)]
+            result = result.shuffle(order, code.load(code.advance(pointer, dtype, start), dtype, width))
+        return result
 
     def _pointers(self, pointer: Register, dtype: str, stride: Index, distances: Register | None) -> Register:
         return self.code.advance(

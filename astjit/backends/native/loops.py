@@ -11,7 +11,7 @@ from astjit.backends.native.arithmetic import compute, exit_where
 from astjit.backends.native.assembly import ITEM_BYTES, Function, Index, Register, Variable
 from astjit.backends.native.expansions import COMBINERS
 from astjit.backends.native.extents import Affine, Extent
-from astjit.backends.native.kernel import Kernel, loops_of, size_argument
+from astjit.backends.native.kernel import MOST_COPIES, Kernel, loops_of, size_argument
 from astjit.backends.native.lanes import Lanes
 from astjit.backends.native.stages import Instruction
 
@@ -73,7 +73,7 @@ class _Writer:
         code, kernel = self._code, self._kernel
         if not kernel.scratch:
             return None
-        length: Index = 1
+        length: Index = 1 if self._sweeps_lanes or kernel.vector is None else kernel.lanes * MOST_COPIES
         for extent in kernel.loops[kernel.rows :]:
             length = self._size(extent) * length
         row_bytes = (length * max(ITEM_BYTES[dtype] for dtype in kernel.scratch) + 191) & -64
@@ -180,7 +180,7 @@ class _Writer:
         is_dense = all(step.at.strides[loop] in (0, 1) for step in kernel.body if step.at)
         if not is_dense or kernel.weight > _HEAVY:
             return 1
-        return 4 if kernel.weight <= _LIGHT else 2
+        return MOST_COPIES if kernel.weight <= _LIGHT else 2
 
     @contextmanager
     def _walking(self, span: _Span, carried: Sequence[Variable] = ()) -> Iterator[None]:
@@ -235,10 +235,10 @@ class _Writer:
         if op == "index":
             stride = self._lane_stride(at)
             steps = 0 if stride == 0 else self._code.vector(range(self._lanes.width), dtype) * stride
-            return self._code.constant(self._position(at) + steps)
+            return self._code.constant(self._position(instruction) + steps)
         if op == "load":
             return self._load(instruction, at, *operands)
-        pointer, stride = self._pointer(instruction, self._position(at)), self._lane_stride(at)
+        pointer, stride = self._pointer(instruction, self._position(instruction)), self._lane_stride(at)
         lanes, value = self._lanes_for(instruction) if stride != 0 else Lanes(self._code, 1, 1), operands[0]
         if op == "scatter":
             pointer = self._code.advance(pointer, dtype, operands[1])
@@ -250,8 +250,8 @@ class _Writer:
         stride, lanes, tile = self._lane_stride(at), self._lanes_for(load), self._kernel.tile
         runs_along_copies = tile is not None and tile == self._copied and at.strides[tile] == 1
         if runs_along_copies and stride not in (0, 1) and not (distance or lanes.mask):
-            return lanes.load_transposed(self._pointer(load, self._position(at, False)), load.dtype, stride)
-        position = self._position(at)
+            return lanes.load_transposed(self._pointer(load, self._position(load, False)), load.dtype, stride)
+        position = self._position(load)
         if distance and distance.lanes == 1:
             position, distance = distance + position, None
         if stride == 0 and distance is None:
@@ -259,17 +259,18 @@ class _Writer:
         return lanes.load(self._pointer(load, position), load.dtype, stride, distance)
 
     def _lanes_for(self, access: Instruction) -> Lanes:
-        is_padded = access.detail < 0
-        return Lanes(self._code, self._lanes.width, self._lanes.width) if is_padded else self._lanes
+        return Lanes(self._code, self._lanes.width, self._lanes.width) if _is_scratch(access) else self._lanes
 
     def _pointer(self, access: Instruction, position: Index) -> Register:
-        base = self._arguments[access.detail] if access.detail >= 0 else self._scratch[-1 - access.detail]
+        base = self._scratch[-1 - access.detail] if _is_scratch(access) else self._arguments[access.detail]
         return self._code.advance(base, access.dtype, position)
 
-    def _position(self, at: Affine, for_each_copy: bool = True) -> Index:
-        """Where the first lane is."""
+    def _position(self, instruction: Instruction, for_each_copy: bool = True) -> Index:
+        """Where the first lane is. Every row uses the same scratch."""
+        at, first = instruction.at, self._kernel.rows if _is_scratch(instruction) else 0
+        assert at is not None
         position = self._size(at.offset)
-        for counter, stride in zip(self._counters, at.strides):
+        for counter, stride in zip(self._counters[first:], at.strides[first:]):
             if stride != 0 and counter != 0:
                 position = position + counter * self._size(stride)
         if for_each_copy and self._copied is not None and at.strides[self._copied] != 0:
@@ -282,3 +283,7 @@ class _Writer:
 
     def _size(self, extent: Extent) -> Index:
         return extent if isinstance(extent, int) else self._sizes[extent]
+
+
+def _is_scratch(instruction: Instruction) -> bool:
+    return instruction.op in ("load", "store") and instruction.detail < 0

@@ -37,7 +37,7 @@ _OBJECTS = {
     "data_ptr": paddle.Tensor.data_ptr,
     "is_contiguous": paddle.Tensor.is_contiguous,
     "clone": paddle.Tensor.clone,  # `contiguous` works in place, and would part the caller's view from its base
-    "empty": paddle_api.empty,
+    "empty": paddle_api.empty,  # DLPack would be faster, but Paddle deadlocks freeing a tensor imported twice over
     "place": paddle.CPUPlace(),
 }
 
