@@ -75,7 +75,13 @@ def conditions(pure):
         form("{}.sum() > {}", TENSORS, numbers(pure)), form("{}[0]", TENSORS), form("{} > {}", INTS, numbers(pure))
     )
     chained = form("-3 < {}.min() <= {}", TENSORS, INTS)
-    return st.one_of(simple, simple, chained, form("not {}", simple), form("{} {} {}", simple, st.sampled_from(["and", "or"]), simple))
+    return st.one_of(
+        simple,
+        simple,
+        chained,
+        form("not {}", simple),
+        form("{} {} {}", simple, st.sampled_from(["and", "or"]), simple),
+    )
 
 
 def simple_statements(pure):
@@ -126,7 +132,12 @@ def blocks(draw, pure, depth, in_loop=False):
             lines += [f"if {draw(conditions(pure))}:", *inner()]
         elif kind == "while":
             fuel = f"fuel{depth}"
-            lines += [f"{fuel} = 0", f"while {fuel} < 5 and ({draw(conditions(pure))}):", f"    {fuel} += 1", *inner(True)]
+            lines += [
+                f"{fuel} = 0",
+                f"while {fuel} < 5 and ({draw(conditions(pure))}):",
+                f"    {fuel} += 1",
+                *inner(True),
+            ]
         elif kind == "for":
             lines += [f"for {draw(st.sampled_from('_k'))} in range(({draw(numbers(pure))}) % 5):", *inner(True)]
         elif kind == "rows":
@@ -147,7 +158,12 @@ def programs(draw, pure=False):
     start = ["c, k = a + b, 1"]
     if not pure:
         start += ["global G", "acc, late, stream = [], (lambda: a), iter(())", "if n > 2: maybe = a"]
-    body = [*start, *draw(blocks(pure, 2)), *draw(blocks(pure, 2)), "return a, b + c" if pure else "return a, b, c, n, k, acc"]
+    body = [
+        *start,
+        *draw(blocks(pure, 2)),
+        *draw(blocks(pure, 2)),
+        "return a, b + c" if pure else "return a, b, c, n, k, acc",
+    ]
     return PRELUDE + "def run(a, b, n, box):\n" + "".join(f"    {line}\n" for line in body)
 
 

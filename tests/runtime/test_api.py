@@ -77,7 +77,9 @@ def test_warm_layer_runs_no_forward():
         net(X)
     finally:
         sys.setprofile(None)
-    assert sum(code.co_name == "forward" and "/nn/layer/" in code.co_filename for code in called) == 1  # the root's, which holds the region
+    assert (
+        sum(code.co_name == "forward" and "/nn/layer/" in code.co_filename for code in called) == 1
+    )  # the root's, which holds the region
 
 
 def test_layer_survives_pickling_and_copying():
@@ -201,7 +203,12 @@ def test_verify_finds_a_wrong_graph(monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(astjit.runtime.sources, "rewrite"), (Operation, "_check"), (Operation, "finish"), (variants_module, "compile_graph")],
+    [
+        (astjit.runtime.sources, "rewrite"),
+        (Operation, "_check"),
+        (Operation, "finish"),
+        (variants_module, "compile_graph"),
+    ],
 )
 def test_internal_fault_costs_one_warning_and_no_result(monkeypatch, owner, name):
     def fault(*args, **kwargs):
