@@ -128,9 +128,13 @@ def cell_contents(cell: types.CellType) -> Any:
         return MISSING
 
 
+def is_cython(value: Any) -> bool:
+    return type(value).__name__ == "cython_function_or_method"
+
+
 def describe(value: Any) -> str:
     """A callable's name, or anything else's class, for a message."""
     named = is_a(value, (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, np.ufunc, type(np.sum)))
-    if named or is_a(value, types.MethodDescriptorType | types.WrapperDescriptorType):
+    if named or is_cython(value) or is_a(value, types.MethodDescriptorType | types.WrapperDescriptorType):
         return str(getattr(value, "__qualname__", value.__name__)).rpartition("<locals>.")[2]
     return type(value).__name__

@@ -169,6 +169,7 @@ def _descriptor_of(method: Any) -> Any:
 def host_call(function: Any) -> HostWork:
     owner = getattr(function, "__objclass__", function)
     is_named = kinds.is_a(owner, type | types.FunctionType | types.BuiltinFunctionType) or kinds.is_singleton(owner)
+    is_named |= kinds.is_cython(owner)
     module = str((getattr(owner, "__module__", None) if is_named else None) or type(owner).__module__)
     name = kinds.describe(function)
     if module.startswith(("numpy.random", "random", "_random")):
