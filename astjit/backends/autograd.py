@@ -109,19 +109,24 @@ class _Call:
         self.dummy = stacked.detach()
 
         saved = _Saved(inputs, values, output if self.segment.output_is_read else None)
-        self.saved: Callable[[], _Saved | None] = weakref.ref(saved)
+        self.saved = weakref.ref(saved)
         keeper = _Keeper(len(taps), self.segment.dtype)
         keeper.fill(1)
         keeper.saved = saved
         joint = paddle_api.multiply(stacked, Tensor(keeper, _CPU, False, True))
-        kept = weakref.ref(keeper)
-        del keeper
-        if kept() is None:  # `saved_tensors_hooks` have packed the tensor away
-            self.saved = lambda: saved
         add_gradient_hook(joint, self.on_output)
         lend_contents(output, joint)
         self.shape, self.dtype = output.shape, output.dtype
-        return view_shape(joint, self.shape)  # so that the caller's hooks run before ours
+        view = view_shape(joint, self.shape)  # so that the caller's hooks run before `on_output`
+        add_gradient_hook(view, self.on_view)
+        return view
+
+    def on_view(self, gradient: Tensor | None) -> Tensor | None:
+        """A `PyLayer` further on may give no gradient, on which a view's backward crashes.
+
+        Paddle answers these zeros with the RuntimeError that most of its own operations raise there.
+        """
+        return paddle.zeros(self.shape, self.dtype) if gradient is None or not gradient._is_initialized() else None
 
     def on_output(self, gradient: Tensor) -> Tensor:
         if saved := self.saved():
@@ -136,7 +141,7 @@ class _Call:
         """The dummy has been through the multiplication's backward, which leaves a history under `create_graph`."""
         if self.arrived:
             (seed, saved), self.arrived = self.arrived, None
-            self.gradients = list(self.backward(seed, saved, create_graph=dummy.grad_fn is not None)[1:])
+            self.gradients = list(self.backward(seed, saved, create_graph=dummy.grad_fn is not None))
 
     def on_input(self, number: int, dummy: Tensor) -> Tensor | None:
         gradient, self.gradients[number] = self.gradients[number], None
@@ -150,13 +155,13 @@ class _Call:
         operands = (seed, *read, *saved.values, *[saved.output] * segment.output_is_read)
         if is_as_compiled and not create_graph and (results := segment.native_backward()(*operands)):
             segment.native_backward_runs += 1
-            return results
+            return results[1:]
 
         segment.needs_higher_order |= create_graph
         if any(then and then[0] != inplace_version(value) for value, then in zip(saved.inputs, saved.states)):
             raise RuntimeError("a tensor needed for this gradient has been modified by an in-place operation")
         with paddle.set_grad_enabled(create_graph):
             results = segment.paddle_backward()(seed, *saved.inputs)
-        if results is None:
-            raise RuntimeError("a tensor needed for this gradient has changed its shape or dtype")
-        return results
+            if results is None:
+                raise RuntimeError("a tensor needed for this gradient has changed its shape or dtype")
+            return [gradient.clone() for gradient in results[1:]]  # autograd adds to a gradient in place

@@ -24,3 +24,4 @@ class Executable:
     source: str
     graph: Graph
     counts: Counts
+    lowers_arrays: bool = False  # whether some of NumPy's calls run natively

@@ -12,7 +12,8 @@ from astjit.backends.python import Checked, compile_python
 from astjit.backends.segments import compile_segment
 from astjit.graph.effects import is_recorded
 from astjit.graph.ir import Graph, Value
-from astjit.graph.rewrite import copy_graph
+from astjit.graph.paddle_api import SavedTensorsHooks
+from astjit.graph.rewrite import copy_graph, requires_grad
 from astjit.graph.simplify import hoist_expectations, remove_dead_code
 from astjit.graph.spelling import respell_kernel_calls
 from astjit.ops.decompositions.numpy_math import ARRAY
@@ -26,14 +27,32 @@ def compile_graph(
     grad_enabled: bool = False,
     checked: Checked | None = None,
     however_small: bool = False,
-    lower_arrays: bool = True,
 ) -> Executable:
     """Compile a graph that will be entered in the grad mode `grad_enabled`. The graph is left as it is.
 
     `frozen` gives the inputs that may be taken for constants, and `checked` what to call in place of a node's target.
-    With `however_small`, native calls are made even where they cost more than they save. Without `lower_arrays`,
-    NumPy's calls are left to NumPy.
+    With `however_small`, native calls are made even where they cost more than they save.
     """
+    graph = copy_graph(graph)
+    verbatim = cache(partial(compile_python, graph, grad_enabled, checked))
+    compile_anew = partial(_compile, graph, native, frozen or {}, grad_enabled, checked, however_small)
+    executable = compile_anew(lower_arrays=True)
+    if executable.lowers_arrays:
+        executable.run = _or_else(executable.run, cache(partial(compile_anew, lower_arrays=False)))
+    if any(requires_grad(value) for node in graph.nodes() for value in node.results):
+        executable.run = _unless_hooked(executable.run, lambda: verbatim()[0])
+    return executable
+
+
+def _compile(
+    graph: Graph,
+    native: bool,
+    frozen: Mapping[Value, Any],
+    grad_enabled: bool,
+    checked: Checked | None,
+    however_small: bool,
+    lower_arrays: bool,
+) -> Executable:
     counts = Counts(operations=sum(map(is_recorded, graph.nodes())))
     graph = copy_graph(graph)
     respell_kernel_calls(graph)
@@ -42,20 +61,24 @@ def compile_graph(
     placement = place(graph, however_small, lower_arrays) if native else Placement(graph, {})
 
     for segment, lowered in placement.segments.items():
-        segment.call.target = compile_segment(segment, lowered, frozen or {}, checked, counts)
+        segment.call.target = compile_segment(segment, lowered, frozen, checked, counts)
     if placement.segments:
         counts.native_operations = counts.operations - sum(map(is_recorded, placement.graph.nodes()))
 
+    lowers_arrays = any(node.op.startswith(ARRAY) for segment in placement.segments for node in segment.graph.nodes())
     if placement.is_one_call:
         ((segment, lowered),) = placement.segments.items()
-        executable = Executable(segment.call.target, f"# {graph.name} is one native call\n", lowered, counts)
-    else:
-        executable = Executable(*compile_python(placement.graph, grad_enabled, checked), placement.graph, counts)
+        return Executable(segment.call.target, f"# {graph.name} is one native call\n", lowered, counts, lowers_arrays)
+    return Executable(*compile_python(placement.graph, grad_enabled, checked), placement.graph, counts, lowers_arrays)
 
-    if any(node.op.startswith(ARRAY) for segment in placement.segments for node in segment.graph.nodes()):
-        options = {"frozen": frozen, "grad_enabled": grad_enabled, "checked": checked, "however_small": however_small}
-        executable.run = _or_else(executable.run, cache(partial(compile_graph, graph, lower_arrays=False, **options)))
-    return executable
+
+def _unless_hooked(compiled: Callable[..., Any], verbatim: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+    """`saved_tensors_hooks` must see what eager saves, in its order: recomputation pairs two runs by position."""
+
+    def run(*inputs: Any) -> Any:
+        return (verbatim() if SavedTensorsHooks.are_active else compiled)(*inputs)
+
+    return run
 
 
 def _or_else(lowered: Callable[..., Any], through_numpy: Callable[[], Executable]) -> Callable[..., Any]:

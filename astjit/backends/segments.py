@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
@@ -15,6 +16,7 @@ from astjit.backends.executable import Counts
 from astjit.backends.native import library
 from astjit.backends.primitives import give_targets
 from astjit.backends.python import Checked, compile_python
+from astjit.diagnostics.errors import FallbackWarning
 from astjit.graph import differentiate, effects
 from astjit.graph.identity import separate_outputs
 from astjit.graph.ir import Graph, Jump, Loop, Node, ScalarType, Value
@@ -148,7 +150,7 @@ def _compile_differentiated(
         halves.output_is_read,
         halves.read_inputs,
         halves.reached_inputs,
-        native_backward=cache(partial(_compile_primitives, halves.backward, {}, counts)),
+        native_backward=cache(partial(_compile_backward, halves.backward, counts)),
         paddle_backward=cache(partial(_backward_in_paddle, segment.graph, output)),
         paddle_forward=in_paddle,
     )
@@ -159,6 +161,15 @@ def _compile_primitives(graph: Graph, frozen: Mapping[Value, Any], counts: Count
     function = native.compile_native(graph)
     counts.kernels += len(function.__self__.kernels) + sum(node.op == "library" for node in graph.nodes())  # type: ignore[attr-defined]
     return function
+
+
+def _compile_backward(graph: Graph, counts: Counts) -> Function:
+    """This happens inside the user's `backward`, long after a region could have fallen back."""
+    try:
+        return _compile_primitives(graph, {}, counts)
+    except Exception as error:
+        warnings.warn(f"internal fault while compiling {graph.name}: {error!r}", FallbackWarning, stacklevel=1)
+        return lambda *operands: None
 
 
 def _backward_in_paddle(graph: Graph, output: Value) -> Function:

@@ -76,3 +76,24 @@ lend_contents = paddle.Tensor._share_underline_tensor_to  # (source, target): th
 
 # `empty(shape, dtype, place)` is the cheapest way to a new tensor.
 empty = paddle._C_ops.empty
+
+
+class SavedTensorsHooks:
+    """Whether a `saved_tensors_hooks` block is open. Paddle cannot be asked, so its two switches are watched."""
+
+    are_active = False
+
+    @classmethod
+    def watch(cls, method: str, active: bool) -> None:
+        switch = getattr(paddle.autograd.saved_tensors_hooks, method)
+
+        @functools.wraps(switch)
+        def watched(*args: Any) -> Any:
+            cls.are_active = active
+            return switch(*args)
+
+        setattr(paddle.autograd.saved_tensors_hooks, method, watched)
+
+
+SavedTensorsHooks.watch("__enter__", active=True)
+SavedTensorsHooks.watch("__exit__", active=False)

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from astjit.ops.builder import Tensor, check, concat, elementwise, emit, full, iota, replaced, same, select
+from astjit.ops.builder import Tensor, check, concat, elementwise, emit, example, full, iota, replaced, same, select
 
 Rule = Callable[..., Tensor] | None
 
@@ -163,7 +163,7 @@ class _Gradient:
             if g is not None and start < end:
                 overlapping.append((start, g))
                 continue
-            if not same(start, end):
+            if example(start) != end or start != end:  # an empty gap is taken to stay empty
                 pieces.append(full(replaced(x.shape, axis, start - end), 0, x.dtype))
             if g is not None:
                 pieces.append(g)

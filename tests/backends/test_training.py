@@ -1,6 +1,5 @@
 """A compiled backward has no seam with eager autograd. Each scenario runs eagerly and compiled, and both must agree."""
 
-import gc
 import weakref
 
 import numpy as np
@@ -214,12 +213,40 @@ def recomputation(jit):
 
 
 @scenario
-def saved_tensors_packed_away(jit):
+def recomputation_through_saved_tensors_hooks(jit):
     x, w = leaf(), leaf()
-    with paddle.autograd.saved_tensors_hooks(lambda tensor: tensor.numpy(), paddle.to_tensor):
-        y = jit(energy)(x, w)
-    y.backward()
+    recompute(lambda x: jit(energy)(jit(masked)(x), w), x, use_reentrant=False).sum().backward()
+    jit(energy)(x, w).backward()
     return x.grad, w.grad
+
+
+@scenario
+def saved_tensors_packed_away(jit):
+    x, w, packed = leaf(), leaf(), []
+    with paddle.autograd.saved_tensors_hooks(
+        lambda tensor: packed.append(tensor.numpy()) or packed[-1], paddle.to_tensor
+    ):
+        y = jit(energy)(x, w)
+    (y + jit(energy)(x, w)).backward()
+    return x.grad, w.grad, len(packed)
+
+
+class KeepFirst(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, first, second):
+        return first + second
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, None
+
+
+@scenario
+def no_gradient_arrives_at_an_output(jit):
+    x, w = leaf(), leaf()
+    failure = outcome(KeepFirst.apply(x * 2, jit(saturate)(w)).backward)
+    jit(saturate)(w).backward()
+    return failure, w.grad
 
 
 def assert_same(actual, expected):
@@ -255,15 +282,24 @@ def test_scenario(play, native_backwards):
 def test_backward_frees_what_was_saved_although_the_output_lives(native_backwards):
     run = astjit.compile(energy)
     for _ in range(CALLS):
-        x, w = leaf(), paddle.rand([4])
-        y, held = run(x, w), weakref.ref(w)
-        del w
-        gc.disable()
-        y.backward()
-        is_freed = held() is None
-        gc.enable()
-        assert is_freed
+        w = paddle.rand([4])
+        y, held = run(leaf(), w), weakref.ref(w)
+    del w
+    y.backward(retain_graph=True)
+    assert held() is not None
+    y.backward()
+    assert held() is None
     assert native_backwards() > 0
+
+
+def test_a_fault_in_compiling_the_backward_costs_no_gradient(native_backwards, monkeypatch):
+    astjit.reset()
+    run, x = astjit.compile(saturate), leaf()
+    outputs = [run(x) for _ in range(CALLS)]
+    monkeypatch.setattr(segments.native, "compile_native", None)
+    with pytest.warns(astjit.FallbackWarning, match="backward"):
+        outputs[-1].backward()
+    assert_same(x.grad, saturate(x) * 0.5)
 
 
 class Classifier(nn.Layer):

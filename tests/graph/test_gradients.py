@@ -60,6 +60,7 @@ CASES = {
     "where": ([ROWS, (5,)], lambda g, x, y: g("paddle.where", g("operator.gt", x, y), x, y)),
     "transpose": ([IMAGE], lambda g, x: g("paddle.sin", g("paddle.transpose", x, [2, 0, 3, 1]))),
     "slice": ([IMAGE], lambda g, x: g("paddle.sin", g("operator.getitem", x, (slice(1, None), 2, slice(1, 6, 2))))),
+    "rows": ([ROWS], lambda g, x: g("operator.mul", *(g("operator.getitem", x, row) for row in (0, 1)))),
     "chunks": ([ROWS], chunks),
     "concat": ([ROWS, (2, 5)], lambda g, x, y: g("paddle.concat", [x, y, x])),
     "embedding": ([ROWS, (5, 3)], lambda g, x, table: g("F.embedding", classes(g, x, 1), table)),
