@@ -33,9 +33,8 @@ def always_new() -> None:
     calls = [(paddle.rand(shape), paddle.rand(shape), 0.5 + rng.random()) for shape in shapes.tolist()]
     compiled = astjit.compile(scores, full_graph=True)
     seconds(compiled, calls[:10])
-    print(
-        f"new sizes and a new float on every call: {seconds(scores, calls[10:]) / seconds(compiled, calls[10:]):.1f}x eager"
-    )
+    ratio = seconds(scores, calls[10:]) / seconds(compiled, calls[10:])
+    print(f"new sizes and a new float on every call: {ratio:.1f}x eager")
 
 
 def against_fixed_sizes() -> None:

@@ -1,4 +1,4 @@
-"""Five programs from fields that the compiler was not tuned on: `python benchmarks/speed.py benchmarks/other_fields.py`."""
+"""Programs that the compiler was not tuned on: `python benchmarks/speed.py benchmarks/other_fields.py`."""
 
 import paddle
 import paddle.nn.functional as F

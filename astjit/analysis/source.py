@@ -50,7 +50,7 @@ class FunctionSource:
         with _no_syntax_warnings():
             code = compile(module, self.path, "exec", self.flags, dont_inherit=True)
         for name in [*map(_name_of, self.enclosing), definition.name]:
-            code = _nested(_nested(code, f"<generic parameters of {name}>") or code, name)  # type: ignore[assignment]
+            code = _nested(_nested(code, f"<generic parameters of {name}>") or code, name)
         return code
 
     def _scaffold(self, statement: ast.stmt) -> ast.stmt:

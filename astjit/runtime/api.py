@@ -11,23 +11,39 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+import paddle
 from paddle.nn import Layer
 
+from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.graph.paddle_api import operation_of
-from astjit.runtime import kinds, sources
+from astjit.runtime import events, kinds, sources
 from astjit.runtime.functions import CallPath, Partition
 from astjit.runtime.models import dispatch
-from astjit.runtime.recording.context import HostWork, key_of
+from astjit.runtime.recording.context import HostWork, frames, key_of
 from astjit.runtime.recording.recorder import Options, Recorder
 from astjit.transformers import Unconvertible, unparse
 
+KNOWN_PADDLE = ("3.2.", "3.3.")
+
 Target = TypeVar("Target", bound=Callable[..., Any])
 
+_IDENTITY = ("__name__", "__qualname__", "__self__")
 _everything: weakref.WeakSet[Compiled] = weakref.WeakSet()
 
 
 def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
+@functools.cache
+def _is_known_paddle() -> bool:
+    """The operation table and the private interfaces were checked against these versions alone."""
+    if paddle.__version__.startswith(KNOWN_PADDLE):
+        return True
+    message = f"astjit does not know Paddle {paddle.__version__}, so everything runs eagerly"
+    caller = next(frames())
+    events.warn(Diagnostic("AJ304", message, Location(caller.f_code.co_filename, caller.f_lineno)))
+    return False
 
 
 class Compiled:
@@ -52,10 +68,19 @@ class Compiled:
         if self._dismantle:
             self._dismantle()
         self._dismantle = weakref.finalize(self, self.root.dismantle)
-        self.is_disabled = _is_set("ASTJIT_DISABLE")
+        self.is_disabled = _is_set("ASTJIT_DISABLE") or not _is_known_paddle()
 
     def callable(self) -> Any:
         return self.target
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("target", "options") or (name.startswith("__") and name not in _IDENTITY):
+            raise AttributeError(name)
+        return getattr(self.callable(), name)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        binds = instance is not None and hasattr(type(self.target), "__get__")
+        return types.MethodType(self, instance) if binds and type(self.target) is not types.MethodType else self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self.callable()
@@ -132,7 +157,7 @@ def compiled_of(target: Any) -> Compiled | None:
     if isinstance(target, types.MethodType):
         return compiled_of(target.__func__)
     if type(target) is types.FunctionType and target.__code__ is _WRAPPER:
-        return target.__closure__[_WRAPPER.co_freevars.index("compiled")].cell_contents  # type: ignore[no-any-return]
+        return dict(zip(_WRAPPER.co_freevars, target.__closure__ or ()))["compiled"].cell_contents
     return target if isinstance(target, Compiled) else None
 
 
@@ -179,8 +204,9 @@ def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = Fals
     if not full_graph and (inspect.iscoroutinefunction(target) or inspect.isasyncgenfunction(target)):
         return target
     if isinstance(target, type) and issubclass(target, Layer):
-        target.forward = compile(target.forward, **vars(options))
-        return target
+        layer_class: Any = target
+        layer_class.forward = compile(layer_class.forward, **vars(options))
+        return layer_class
     if isinstance(target, Layer):
         own = vars(target).get("forward")
         vars(target)["forward"] = CompiledForward(
@@ -203,7 +229,7 @@ def eager(function: Target) -> Target:
     if isinstance(function, Layer):
         vars(function)["forward"] = types.MethodType(_never_compiled(type(function).forward), function)
         return function
-    return _never_compiled(function)  # type: ignore[no-any-return]
+    return _never_compiled(function)
 
 
 def reset(target: Any = None) -> None:

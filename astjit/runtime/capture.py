@@ -88,7 +88,7 @@ def _record(recorder: Recorder, target: Any, example: tuple[Any, ...], index: in
             raise recorder.stop.error
         return None
     recorder.trace.finish(index, attempt(recorder, tuple, map(recorder.value_of, _tensors(result))))
-    return arguments  # type: ignore[no-any-return]
+    return arguments
 
 
 def _require_same_state(guards: Guards, target: Any, example: tuple[Any, ...]) -> None:

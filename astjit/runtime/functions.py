@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from paddle.nn import Layer
+from paddle.optimizer import Optimizer
 
 from astjit.analysis import hostwork
 from astjit.diagnostics import render
@@ -94,6 +95,11 @@ class CallPath:
         if kind is types.MethodType and not kinds.is_tensor(function.__self__):
             if function.__func__ is Layer.__call__ and _runs_forward_only(function.__self__):
                 return self.callee(function.__self__.forward)
+            if kinds.is_a(function.__self__, Optimizer) and not self.options.verify:
+                from astjit.runtime import optimizers
+
+                if fused := optimizers.in_place_of(function):
+                    return fused
             inner = self.callee(function.__func__)
             return function if inner is function.__func__ else types.MethodType(inner, function.__self__)
         if kind is functools.partial:
@@ -164,7 +170,9 @@ class Partition:
         try:
             rewritten = self.rewritten(function, arguments)
             earlier = {region.plan: region for region in self.regions if region.variants or not region.is_closed}
-            regions = [earlier.pop(plan, None) or Region(self.path, key, plan) for plan in rewritten.regions]
+            regions = [
+                earlier.pop(plan) if plan in earlier else Region(self.path, key, plan) for plan in rewritten.regions
+            ]
             named = {f"region_{number}": region for number, region in enumerate(regions)}
             self.code = sources.original_of(function).compile(rewritten, {"rt": self._runtime, **named})
             self.regions = regions

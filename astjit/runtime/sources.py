@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import gast
 
 from astjit.analysis import hostwork
-from astjit.analysis.scopes import names_in
+from astjit.analysis.scopes import names_in, walk_scope
 from astjit.analysis.source import FunctionSource, find_source
 from astjit.runtime import kinds
 from astjit.runtime.recording.context import OWN_FOLDER, PADDLE_FOLDER, is_standard
@@ -48,6 +48,12 @@ class Original:
     @cached_property
     def writes_cells(self) -> bool:
         return bool(self.source and names_in(self.source.tree().body).declared_nonlocal)
+
+    @cached_property
+    def cleans_up(self) -> bool:
+        """Whether it is a generator that may still act when it is dropped half way."""
+        kinds_ = {type(node) for node in walk_scope(self.tree().body)}
+        return bool(kinds_ & {gast.Yield, gast.YieldFrom} and kinds_ & {gast.Try, gast.TryStar, gast.With})
 
     def rewritten(
         self, live: Mapping[str, Any], *, eager_lines: Collection[int] = (), inline: bool = False
@@ -119,7 +125,8 @@ def instantiate(code: types.CodeType, function: types.FunctionType) -> types.Fun
 
 def live_names(function: types.FunctionType) -> dict[str, Any]:
     """The objects behind the globals, builtins and closure variables that a function mentions."""
-    code, pending, mentioned = function.__code__, [function.__code__], set()
+    code, pending = function.__code__, [function.__code__]
+    mentioned: set[str] = set()
     while pending:
         inner = pending.pop()
         mentioned.update(inner.co_names)

@@ -27,7 +27,7 @@ class Ending:
 
 
 class Variant:
-    """`replay(*inputs)` gives how the region was left, its return value and its outputs; or None, having done nothing."""
+    """`replay(*inputs)` gives how the region was left, its return value and its outputs, or else None."""
 
     def __init__(
         self,
@@ -60,6 +60,16 @@ class Variant:
     @cached_property
     def operations(self) -> int:
         return sum(map(is_call, self.graph.nodes()))
+
+    @property
+    def paths(self) -> int:
+        return sum(not block.children for block in self.graph.blocks())
+
+    def add_safety_net(self) -> None:
+        """From now on, what the optimised graph gives up is tried once more as plain Paddle calls."""
+        optimised = self._namespace["run"]
+        plain = compile_graph(self.graph, native=False, grad_enabled=self.grad_enabled, checked=checked_node).run
+        self._namespace["run"] = lambda *inputs: optimised(*inputs) or plain(*inputs)
 
     def _lines(self) -> list[str]:
         inputs = ", ".join(slot.name for slot in self.guards.inputs)

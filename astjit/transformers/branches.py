@@ -67,7 +67,7 @@ def _copy(node: gast.AST) -> gast.AST:
 
 def _lazily(dotted: gast.Attribute) -> gast.AST:
     """`Mode.FAST` as `(lambda: Mode, "FAST")`, since Python looks it up only if the case is reached."""
-    path = []
+    path: list[str] = []
     while isinstance(dotted, gast.Attribute):
         path.insert(0, dotted.attr)
         dotted = dotted.value

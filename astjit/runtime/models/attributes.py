@@ -62,8 +62,8 @@ def get(recorder: Recorder, _: Any, owner: Any, name: str, default: Any = MISSIN
         raise HostWork("AJ203", f"the attributes of a `{type(owner).__name__}` cannot be guarded")
     fallback = special(recorder, owner, "__getattr__")
     if kinds.is_a(owner, types.ModuleType) and step is None:
-        if (hook := recorder.outside.read_key(namespace_of(recorder, owner), "__getattr__")) is not MISSING:
-            return later(call, hook, name)
+        hook = recorder.outside.read_key(namespace_of(recorder, owner), "__getattr__")
+        return None if hook is MISSING else later(call, hook, name)
     if fallback is MISSING:
         return step
     return later(call, fallback, owner, name) if step is None else later(_or_else, step, fallback, owner, name)

@@ -41,7 +41,7 @@ def _of_values(recorder: Recorder, function: Any) -> Any:
     """NumPy's number classes, and the methods of anything that is its value."""
     owner = function if kinds.is_a(function, type) else getattr(function, "__objclass__", None)
     is_value = isinstance(owner, type) and issubclass(owner, (np.generic, str, bytes, int, float, complex, range))
-    is_builtin = is_value and owner.__module__ in ("builtins", "numpy")  # type: ignore[union-attr]
+    is_builtin = is_value and owner.__module__ in ("builtins", "numpy")
     return modelled(pure, function) if is_builtin else None
 
 

@@ -13,7 +13,7 @@ from astjit.runtime import kinds, sources
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.operands import checked
 from astjit.runtime.recording import scalars
-from astjit.runtime.recording.context import HostWork, current
+from astjit.runtime.recording.context import HostWork, current, key_of
 from astjit.runtime.recording.operations import Operation
 from astjit.runtime.recording.recorder import Recorder
 from astjit.transformers import Unconvertible
@@ -45,16 +45,19 @@ def attempt(recorder: Recorder, action: Callable[..., Any], /, *args: Any, **kwa
     try:
         return action(*args, **kwargs)
     except scalars.Unroll:
-        failure = None
+        failure: Exception | None = None
     except Exception as error:
         failure = error
+        assert error.__traceback__ is not None
+        if isinstance(error, TypeError) and error.__traceback__.tb_next is None:  # they do not fit the model
+            failure = HostWork("AJ203", "a call with these arguments is not modelled")
     recorder.abandon(failure)
     return MISSING
 
 
 def perform(modeller: Model, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorder = current.recorder
-    step = MISSING if recorder is None else attempt(recorder, modeller, recorder, function, *args, **kwargs)
+    step: Any = MISSING if recorder is None else attempt(recorder, modeller, recorder, function, *args, **kwargs)
     if step is MISSING:
         return checked(function)(*args, **kwargs)
     return function(*args, **kwargs) if step is None else step()
@@ -157,12 +160,12 @@ def _descriptor_of(method: Any) -> Any:
     """The C function behind a bound one, which `super()` may have taken from any base."""
     owner = method.__self__
     for base in (*(owner.__mro__ if isinstance(owner, type) else ()), *type(owner).__mro__):
-        found = vars(base).get(method.__name__)
+        found: Any = vars(base).get(method.__name__)
         if type(found) is types.ClassMethodDescriptorType:
             return found
-        if type(found) in (types.MethodDescriptorType, types.WrapperDescriptorType) and isinstance(owner, base):
-            if found.__get__(owner) == method:
-                return found
+        is_method = type(found) in (types.MethodDescriptorType, types.WrapperDescriptorType) and isinstance(owner, base)
+        if is_method and found.__get__(owner) == method:
+            return found
     raise host_call(method)
 
 
@@ -190,6 +193,8 @@ def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionTy
         except Unconvertible as reason:
             raise HostWork(reason.code, f"`{kinds.describe(function)}` cannot be followed: {reason}") from None
     twin = sources.instantiate(original.inlined, function)
+    if original.cleans_up:
+        recorder.cleaning_up.add(key_of(function.__code__))
     if original.writes_cells:
         recorder.mutated.append(None)
     if entry := recorder.outside.entry(function):
@@ -272,11 +277,9 @@ def _contents(recorder: Recorder, thing: Any, purpose: str) -> Iterable[Any]:
 
 def pure(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
     """The model of a function whose result depends on its arguments' values alone."""
-    if not kwargs and all(kinds.is_number(argument) or type(argument) is bool for argument in args):
-        if any(scalars.is_symbolic(recorder, argument) for argument in args):
-            return then(
-                recorder, lambda: function(*args), lambda result: scalars.applied(recorder, function, args, result)
-            )
+    is_arithmetic = not kwargs and all(kinds.is_number(argument) or type(argument) is bool for argument in args)
+    if is_arithmetic and any(scalars.is_symbolic(recorder, argument) for argument in args):
+        return then(recorder, lambda: function(*args), functools.partial(scalars.applied, recorder, function, args))
     plain(recorder, [*args, *kwargs.values()])
     return None
 

@@ -12,7 +12,7 @@ from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import tensors
 from astjit.runtime.models.dispatch import Step, call, is_python, later, model, perform, plain, resolver, special, truth
-from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.context import HostWork, key_of
 from astjit.runtime.recording.recorder import Recorder
 
 
@@ -81,6 +81,8 @@ def advance(recorder: Recorder, _: Any, source: Any, /, *args: Any) -> Step:
     if recorder.outside.entry(source):
         raise HostWork("AJ207", f"a `{type(source).__name__}` from outside is consumed, which cannot be undone")
     recorder.mutated.append(id(source))
+    if type(source) is types.GeneratorType and key_of(source.gi_code) in recorder.cleaning_up:
+        recorder.suspended.setdefault(source, recorder.stack())
     return None
 
 
@@ -127,7 +129,9 @@ def key(recorder: Recorder, thing: Any, container: Any = None) -> None:
             key(recorder, part, container)
     elif kinds.is_constant(thing) or type(thing) is frozenset:
         plain(recorder, [thing])
-    elif kinds.is_tensor(thing) or type(thing).__hash__ in (object.__hash__, None):
+    elif type(thing).__hash__ is None:
+        raise HostWork("AJ203", f"a `{type(thing).__name__}` is used as a key")
+    elif kinds.is_tensor(thing) or type(thing).__hash__ is object.__hash__:
         recorder.outside.expand(container)  # which guards that it holds no such key yet
         recorder.hashed[id(thing)] = thing
     else:
@@ -226,7 +230,8 @@ def total(recorder: Recorder, _: Any, items: Any, /, start: Any = 0) -> Step:
         return type(number) in (int, float, bool) and not recorder.values.get(number)
 
     def step() -> Any:
-        source, leading = iter(iterable(items)), []
+        source = iter(iterable(items))
+        leading: list[Any] = []
         for item in source:
             if not (is_literal(item) and is_literal(start)):
                 rest = itertools.chain([item], source)

@@ -31,7 +31,7 @@ from astjit.runtime.recording.recorder import Recorder
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor".split()
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-_IN_PLACE = {getattr(operator, "i" + name.rstrip("_")): getattr(operator, name) for name in _ARITHMETIC}
+IN_PLACE = {getattr(operator, "i" + name.rstrip("_")): getattr(operator, name) for name in _ARITHMETIC}
 _SEQUENCES = (list, tuple, collections.deque)
 
 
@@ -121,11 +121,11 @@ def _join(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
     )
 
 
-@model(*_IN_PLACE)
+@model(*IN_PLACE)
 def in_place(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
     method = MISSING if kinds.is_constant(left) else special(recorder, left, _dunder(function))
     if method is MISSING:  # as for a tensor, which is rebound
-        return binary(recorder, _IN_PLACE[function], left, right) or later(function, left, right)
+        return binary(recorder, IN_PLACE[function], left, right) or later(function, left, right)
     if kinds.is_array(left):
         raise HostWork("AJ208", "an array is changed in place")
     if is_python(method):
@@ -173,9 +173,10 @@ def true(recorder: Recorder, function: Any, thing: Any = False, /) -> Step:
         return lambda: truth(call(len, thing))
     if kinds.is_a(thing, kinds.CONTAINERS):
         recorder.outside.read_length(thing, only_emptiness=True)
-    elif recorder.outside.entry(thing) and not kinds.is_a(thing, tuple):
-        if hasattr(type(thing), "__bool__") or hasattr(type(thing), "__len__"):
-            raise HostWork("AJ203", f"the truth of a `{type(thing).__name__}` cannot be guarded")
+        return None
+    may_be_false = hasattr(type(thing), "__bool__") or hasattr(type(thing), "__len__")
+    if may_be_false and recorder.outside.entry(thing) and not kinds.is_a(thing, tuple):
+        raise HostWork("AJ203", f"the truth of a `{type(thing).__name__}` cannot be guarded")
     return None
 
 

@@ -123,10 +123,10 @@ class Epilogue:
         """Make it empty and then fill it, since it may be among its own parts. None of the user's code runs."""
         cls = type(thing)
         base: Any = next(base for base in cls.__mro__ if base.__module__ in ("builtins", "collections", "types"))
-        if issubclass(base, BaseException) or getattr(thing, "maxlen", None) is not None and base is collections.deque:
+        if issubclass(base, BaseException) or (base is collections.deque and thing.maxlen is not None):
             raise HostWork("AJ207", f"a `{cls.__name__}` made here is still needed after the graph has run")
         items = f", [{self._listed(tuple.__iter__(thing))}]" if base is tuple else ""
-        empty = {list: "[]", dict: "{}"}.get(cls) or f"{self.literal(base)}.__new__({self.literal(cls)}{items})"
+        empty = repr(cls()) if cls in (list, dict) else f"{self.literal(base)}.__new__({self.literal(cls)}{items})"
         name = self._define(thing, empty)
         if filler := next((kind for kind in _FILLED_BY if issubclass(base, kind)), None):
             fill = self.literal(getattr(filler, _FILLED_BY[filler]))

@@ -73,9 +73,10 @@ class Operation:
         if kwargs.get("out") is not None or (any(map(kinds.is_array, self.written)) and not is_folded):
             raise HostWork("AJ208", f"`{name}` writes into an array or an `out` argument")
         outside = [value for value in self.node.writes if value in self.recorder.shares_input]
-        if outside and paddle_internals.has_grad() and name != "Tensor.set_stop_gradient" and name[:2] != "F.":
-            if any(not tensor.stop_gradient for tensor in self.tensors) and self.written[0] is self.tensors[0]:
-                raise HostWork("AJ208", "a tensor from outside is changed in place while autograd records it")
+        # Running statistics are written behind autograd's back; only the first operand gains a history.
+        gains_history = outside and self.written[0] is self.tensors[0] and name != "Tensor.set_stop_gradient"
+        if gains_history and paddle_internals.has_grad() and not all(tensor.stop_gradient for tensor in self.tensors):
+            raise HostWork("AJ208", "a tensor from outside is changed in place while autograd records it")
         if outside and self.recorder.options.verify:
             self.recorder.originals += [(tensor, tensor.detach().clone()) for tensor in _flatten(self.written)]
 

@@ -62,9 +62,11 @@ class Outside:
 
     def root(self, thing: Any, label: str) -> Entry:
         """Enter an object that compiled code holds itself, such as a module's namespace."""
-        if id(thing) not in self.entries:
-            self.entries[id(thing)] = Entry(thing, Slot(self.guards.literal(thing), label))
-        return self.entries[id(thing)]
+        name = self.guards.literal(thing)
+        entry = self.entries.setdefault(id(thing), Entry(thing, Slot(name, label)))
+        if entry.slot.name != name:
+            self.guards.test(f"{entry.slot.name} is {name}", entry.slot, "the identity of")
+        return entry
 
     def load(self, thing: Any, expression: str, label: str, *, replaceable: bool = False) -> Any:
         return self.adopt(thing, self.guards.load(expression, label), replaceable=replaceable)

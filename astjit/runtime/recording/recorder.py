@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -76,6 +77,8 @@ class Recorder:
         self.instances: dict[int, Any] = {}
         self.ranges: dict[int, tuple[Any, ...]] = {}  # each range with symbolic bounds, and those
         self.sized: dict[int, tuple[Any, Any]] = {}  # each `Tensor.size`, and its tensor
+        self.cleaning_up: set[FunctionKey] = set()  # generator functions with a `try` or a `with`
+        self.suspended: weakref.WeakKeyDictionary[Any, Stack] = weakref.WeakKeyDictionary()  # their generators
         self.hashed: dict[int, Any] = {}  # outside objects that served as keys
 
         self.origins: dict[Value, frozenset[Any]] = {}  # "data" for what depends on tensors' contents; loops' keys
@@ -183,13 +186,15 @@ class Recorder:
             current.recorder = None
         self.exit = ("next", None, ())
         outside = self.outside
-        for table in (self.values, outside.entries, outside.adopted, outside.inputs, self.effects, self.cells):
-            table.clear()
-        for table in (self.mutated, self.instances, self.sized, self.hashed, self.loops, self.originals):
+        tables: list[Any] = [self.values, outside.entries, outside.adopted, outside.inputs, self.effects, self.cells]
+        for table in (*tables, self.instances, self.sized, self.hashed, self.loops, self.originals):
             table.clear()
 
     def epilogue(self, outputs: Sequence[tuple[Any, Stack]]) -> Epilogue:
         """Finish the guards, and write what a compiled run does after its graph."""
+        for generator, stack in self.suspended.items():
+            if generator.gi_frame is not None:
+                raise HostWork("AJ207", "a generator is left half way, and will clean up after the graph", stack)
         for cell, before, stack in self.cells.values():
             if (now := kinds.cell_contents(cell)) is not before:
                 self.outside.will_write(cell, "cell_contents")

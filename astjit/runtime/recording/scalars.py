@@ -9,6 +9,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 
 from astjit.graph.ir import Node, ScalarType, Value
@@ -46,7 +47,7 @@ def pin(recorder: Recorder, number: Any) -> None:
     if loops := recorder.origins.get(value, frozenset()) - {"data"}:
         recorder.lessons.unrolled.update(loops)
         raise Unroll
-    if number == 0 and not isinstance(number, int) or number != number:  # `==` misjudges -0.0 and NaN
+    if not isinstance(number, int | np.integer) and (number == 0 or number != number):  # `==` misjudges -0.0 and NaN
         recorder.expect(node(recorder, "scalar.call", kinds.same, (value, number), True), True)
     else:
         recorder.expect(value, type_of(number).kind(number))  # type: ignore[union-attr]
@@ -62,7 +63,7 @@ def node(recorder: Recorder, op: str, target: Any, operands: Sequence[Any], resu
 
 
 def deliver(recorder: Recorder, value: Value, result: Any) -> Any:
-    """Hand a computed scalar to the user's code: as a number that is followed, or else as a constant that is checked."""
+    """Hand a computed scalar to the user's code: as a number that is followed, or a constant that is checked."""
     if not kinds.is_number(result):
         return recorder.decide(value, result)
     copy = kinds.distinct_copy(result)

@@ -1,0 +1,16 @@
+"""What rewritten code knows as `rt`. With no recording under way, each hook does just what the syntax did."""
+
+from astjit.runtime.hooks.expressions import OPERATORS, chosen, formatted
+from astjit.runtime.hooks.frames import imported, leave, local, reads, unconverted, writes
+from astjit.runtime.hooks.loops import carried, counted, head, loop
+from astjit.runtime.hooks.patterns import each, expand_deeply, mapping, shared, sharing, subject, unpacked
+from astjit.runtime.hooks.places import attributes, context, items, updating
+from astjit.runtime.kinds import UNBOUND
+from astjit.runtime.models.dispatch import callee, truth
+from astjit.runtime.models.dispatch import callee as numpy
+from astjit.runtime.models.iteration import as_key as key
+from astjit.runtime.models.iteration import iterable, keys
+from astjit.runtime.models.operators import Link as link
+from astjit.runtime.models.operators import Tested as tested
+
+globals().update(OPERATORS)

@@ -1,0 +1,47 @@
+"""The hooks for operators, and for values that Python compares, tests or formats."""
+
+import functools
+import operator
+from typing import Any
+
+from astjit.runtime.hooks.frames import observing
+from astjit.runtime.models import operators
+from astjit.runtime.models.dispatch import call, perform, plain
+from astjit.runtime.operands import checked
+from astjit.runtime.recording.context import current
+from astjit.runtime.recording.recorder import Recorder
+from astjit.transformers.operators import HOOKS
+
+
+def _dangerous(function: Any, modeller: Any) -> Any:
+    """Eager statements have these operators too, so they take the shortest way."""
+    safe = checked(function)
+    return lambda left, right: perform(modeller, function, left, right) if current.recorder else safe(left, right)
+
+
+def in_(member: Any, container: Any) -> Any:
+    return call(operator.contains, container, member)
+
+
+def not_in(member: Any, container: Any) -> bool:
+    return not in_(member, container)
+
+
+_FUNCTIONS = [*(getattr(operator, name) for name in HOOKS.values() if hasattr(operator, name)), *operators.IN_PLACE]
+
+OPERATORS = {
+    **{function.__name__: functools.partial(call, function) for function in _FUNCTIONS},
+    **{name: _dangerous(getattr(operator, name), operators.binary) for name in ("floordiv", "mod", "pow")},
+    **{name: _dangerous(getattr(operator, name), operators.in_place) for name in ("ifloordiv", "imod", "ipow")},
+    "in_": in_,
+    "not_in": not_in,
+}
+
+
+def chosen(thing: Any) -> Any:
+    return thing.value if type(thing) is operators.Tested else thing
+
+
+@observing
+def formatted(recorder: Recorder, thing: Any) -> None:
+    plain(recorder, [thing], "formats")

@@ -1,0 +1,167 @@
+"""The `with` block around a region's statements: it starts a recorder, and turns what that found into a variant."""
+
+from __future__ import annotations
+
+import types
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import paddle
+
+from astjit.graph import paddle_internals
+from astjit.graph.ir import Graph, TensorType, Value
+from astjit.graph.rewrite import copy_graph
+from astjit.runtime import events
+from astjit.runtime.guards import Guards, Miss, Slot
+from astjit.runtime.kinds import MISSING, UNBOUND
+from astjit.runtime.models.dispatch import attempt
+from astjit.runtime.recording.context import Stack, current, locals_of
+from astjit.runtime.recording.recorder import Recorder
+from astjit.runtime.variants import Ending, Variant
+from astjit.runtime.verification import verify
+
+if TYPE_CHECKING:
+    from astjit.runtime.regions import Region
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A recording that reached the end of its region on a new path."""
+
+    variant: Variant
+    replaces: Variant | None
+    miss: Miss  # why the nearest variant did not fit
+    siblings: int  # variants whose guards held, and whose graphs all exited
+    branch: Stack | None  # where it parted from them
+    iterated: dict[str, Stack]
+
+
+class Session:
+    def __init__(self, region: Region, frame: types.FrameType, inputs: tuple[Any, ...]) -> None:
+        self.region = region
+        self.frame = frame
+        self.inputs = inputs
+        self.recorder: Recorder | None = None
+        self.base: Variant | None = None  # the variant whose graph this recording follows
+        self.base_inputs: dict[Value, Any] = {}  # for `verify`: its inputs, some of which this path may never read
+        self.miss = Miss()
+        self.siblings = 0
+
+    def __enter__(self) -> tuple[Any, ...]:
+        """Give the region's named inputs back, with copies for the numbers that are symbolic."""
+        region, inputs, self.inputs = self.region, self.inputs, ()
+        named = inputs[: len(region.plan.inputs)]
+        if current.recorder:  # reached from C code that a recording called
+            current.recorder.abandon()
+        region.owner.enter()
+        if region.is_closed or not paddle.in_dynamic_mode():
+            return named
+        try:
+            self.recorder = recorder = self._begin(inputs)
+        except RecursionError:  # the user's own recursion has used up the stack
+            return named
+        except Exception as error:
+            region.fault(error)
+            return named
+        current.recorder = recorder
+        adopted = attempt(recorder, self._adopt, recorder, inputs)
+        return named if adopted is MISSING else adopted
+
+    def _begin(self, inputs: tuple[Any, ...]) -> Recorder:
+        region, verifies = self.region, self.region.options.verify
+        misses = [(variant, variant.examine(*inputs)) for variant in region.variants]
+        fitting = [(variant, miss) for variant, miss in misses if not miss.reasons]
+        self.siblings = len(fitting)
+        if misses and not fitting:
+            self.miss = min((miss for _, miss in misses), key=lambda miss: (miss.varied is None, len(miss.reasons)))
+            region.lessons.varied.update(self.miss.varied or ())
+            events.emit(events.Event("recompiles", region.location, "; ".join(self.miss.reasons[:3])))
+        # A graph is specialised by its examples, so a call with other sizes starts one of its own.
+        for variant, miss in () if region.starts_afresh else fitting:
+            if miss.same_examples or verifies:
+                self.base, self.base_inputs = variant, miss.inputs if verifies else {}
+                break
+        region.starts_afresh = False
+        self.random_state = paddle_internals.random_state() if verifies else None
+        if self.base:
+            guards, graph = self.base.guards.copy(), copy_graph(self.base.graph)
+        else:
+            labels = [*region.plan.inputs, *["the closure"] * region.plan.shares_cells]
+            guards, graph = Guards.over(labels), Graph(name=region.function[2].strip("<>"))
+        return Recorder(self.frame, guards, graph, region.lessons, region.options)
+
+    def _adopt(self, recorder: Recorder, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        guards, count = recorder.guards, len(self.region.plan.inputs)
+        mode = guards.load(f"{guards.literal(paddle_internals.has_grad)}()", "the grad mode")
+        guards.test_same(mode, recorder.grad_enabled)
+        holder, name = paddle_internals.DEFAULT_DTYPE
+        default = guards.load(f"{guards.literal(holder)}.{name}", "the default dtype")
+        guards.test(f"{default.name} == {guards.literal(getattr(holder, name))}", default)
+        if paddle_internals.HAS_DEVICES:
+            recorder.guard_query("the device or the precision", paddle_internals.device_state)
+        if self.region.plan.shares_cells:
+            recorder.adopt_cells(inputs[count], guards.parameters[count])
+        pairs = zip(inputs[:count], guards.parameters)
+        return tuple(recorder.outside.adopt(thing, slot, replaceable=True) for thing, slot in pairs)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        recorder = self.recorder
+        if recorder is None:
+            return
+        self.region.recordings += 1
+        try:
+            if error is None and recorder.stop is None:
+                current.recorder = None
+                if (made := attempt(recorder, self._finish, recorder)) is not MISSING:
+                    self._hand_over(recorder, *made)
+                    return
+            recorder.abandon()
+            assert recorder.stop is not None
+            if recorder.stop.error is None:
+                self.region.learn(recorder.stop)
+            elif error is not recorder.stop.error:
+                raise recorder.stop.error  # the user's handler swallowed it
+        finally:
+            recorder.release()
+            del self.frame, recorder.frame
+
+    def _finish(self, recorder: Recorder) -> tuple[Variant, int, list[Any]]:
+        """The variant that holds this path, the path's index in it, and the real values of its results."""
+        region, plan, guards = self.region, self.region.plan, recorder.guards
+        variables = locals_of(self.frame) if plan.outputs else {}
+        blame = [((region.function, max(lines, default=plan.lines.start)),) for lines in plan.bound_at]
+        epilogue = recorder.epilogue([(variables.get(name, UNBOUND), at) for name, at in zip(plan.outputs, blame)])
+        endings = list(self.base.endings) if self.base else []
+        index = recorder.trace.finish(len(endings), tuple(epilogue.outputs)).index
+        results = list(epilogue.outputs.values())
+        if self.base and not recorder.trace.added:
+            return self.base, index, results
+        if index == len(endings):
+            endings.append(Ending(len(results), tuple(epilogue.lines)))
+        graph = recorder.trace.graph
+        graph.inputs = list(guards.inputs.values())
+        if not any(isinstance(value.type, TensorType) and value.type.device != "numpy" for value in graph.inputs):
+            # Eager tensors exist only in dynamic mode, so with one among the inputs this goes without saying.
+            guards.test(f"{guards.literal(paddle.in_dynamic_mode)}()", Slot("None", "dynamic mode"))
+        variant = Variant(
+            guards,
+            graph,
+            endings,
+            grad_enabled=recorder.grad_enabled,
+            options=region.options,
+            location=region.location,
+            on_fault=region.fault,
+        )
+        return variant, index, results
+
+    def _hand_over(self, recorder: Recorder, variant: Variant, index: int, results: list[Any]) -> None:
+        region = self.region
+        if region.options.verify:
+            inputs = self.base_inputs | recorder.outside.inputs
+            verify(variant, inputs, recorder.originals, self.random_state, index, results)
+        if variant is not self.base:
+            replaces = None if recorder.trace.diverged else self.base
+            branch = recorder.fork or recorder.first_branch
+            region.admit(Outcome(variant, replaces, self.miss, self.siblings, branch, recorder.iterated))
+        elif not region.options.verify:
+            region.retread(variant, self.siblings)
