@@ -57,6 +57,17 @@ def lower(graph: Graph, wanted: Predicate, *, supported: Predicate = lambda node
     return _Lowering(wanted, supported).run(graph, first.input_facts)
 
 
+def build(inputs: list[Value], function: Callable[..., Any], name: str) -> Graph:
+    """The primitives that a function of symbolic terms writes, as a decomposition does, for inputs of static sizes."""
+    lowering = _Lowering(lambda node: True, lambda node: True)
+    token = BUILDER.set(lowering)
+    try:
+        results = tuple(result.value for result in function(*map(lowering.term, lowering.define(inputs))))
+    finally:
+        BUILDER.reset(token)
+    return Graph(inputs, Block(lowering.nodes, Return(0, results)), name)
+
+
 def pure_form(node: Node) -> Node | None:
     """A node that gives the results of an in-place call and then the new values of what it writes, if there is one."""
     if decompositions.PURE + node.op not in DECOMPOSITIONS:

@@ -1,8 +1,9 @@
 """From a graph to a builtin function, and which nodes such a graph may hold."""
 
 import ctypes
+import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -14,7 +15,7 @@ from astjit.backends.native.assembly import module_text
 from astjit.backends.native.entry import write_entry
 from astjit.backends.native.kernel import Kernel
 from astjit.backends.native.loops import write_kernel
-from astjit.backends.native.schedule import schedule
+from astjit.backends.native.schedule import schedule, write_in_place
 from astjit.graph.ir import Graph, Node, ScalarType, TensorType, Value, Varying
 from astjit.ops.primitives import CONTRACTIONS, DTYPES, PRIMITIVES, SCALARS
 
@@ -24,6 +25,8 @@ _NEED_INTEGERS = frozenset({"not", "and", "or", "xor"})
 
 
 def supports(node: Node) -> bool:
+    if os.name != "posix":  # generated code calls the C library by its POSIX names
+        return False
     if node.op != "library" and (node.op not in PRIMITIVES or node.op in CONTRACTIONS):
         return False
     if not all(_supports_type(value.type, node) for value in (*node.operands, *node.results)):
@@ -50,9 +53,16 @@ def _is_number(constant: object) -> bool:
     return type(constant) in (float, bool) or (type(constant) is int and -(2**63) <= constant < 2**63)
 
 
-def compile_native(graph: Graph) -> Callable[..., tuple[Any, ...] | None]:
-    """The function takes the graph's inputs, and gives `(return.index, *values)`, or None for an exit."""
-    text, links, is_hot = write_entry(schedule(graph))
+def compile_native(graph: Graph, overwritten: Sequence[Value] = ()) -> Callable[..., tuple[Any, ...] | None]:
+    """The function takes the graph's inputs, and gives `(return.index, *values)`, or None for an exit.
+
+    With `overwritten`, the values replace those inputs instead. These must be dense and overlap no other, and each may
+    be read only by `item`, or element by element on the way to its own replacement.
+    """
+    plan = schedule(graph)
+    if overwritten:
+        write_in_place(plan, overwritten)
+    text, links, is_hot = write_entry(plan)
     with _lock:
         support.install()
     kernels = _load_kernels(link for link in links if isinstance(link, Kernel))

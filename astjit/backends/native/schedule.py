@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from astjit.backends.native.demand import stored_values
@@ -13,7 +13,7 @@ from astjit.backends.native.fusion import Fuser, Group
 from astjit.backends.native.inlining import Inliner
 from astjit.backends.native.kernel import Launch, launch_of
 from astjit.backends.native.stages import Buffer, Instruction, Stage
-from astjit.graph.ir import Block, Graph, Loop, Node, Switch, TensorType, Value
+from astjit.graph.ir import Block, Graph, Loop, Node, Return, Switch, TensorType, Value
 from astjit.ops.primitives import SCALARS
 
 
@@ -67,6 +67,15 @@ def schedule(graph: Graph) -> Schedule:
         for block in groups
     }
     return Schedule(graph, extents, inliner.buffers, steps)
+
+
+def write_in_place(plan: Schedule, overwritten: Sequence[Value]) -> None:
+    """Compute what a graph of one block would return straight into these inputs, and return nothing."""
+    end = plan.graph.body.end
+    assert isinstance(end, Return)
+    for result, given in zip(tensors(end.values), overwritten, strict=True):
+        plan.buffers[result].base = plan.buffers[given]
+    end.values = ()
 
 
 def _mentioned(group: Group) -> set[Buffer]:
