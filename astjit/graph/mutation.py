@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 
 from astjit.graph import effects
+from astjit.graph.histories import with_own_history
 from astjit.graph.ir import Block, Graph, Node, ScalarType, Value, map_values
 from astjit.graph.lower import pure_form
 from astjit.graph.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
@@ -25,6 +26,7 @@ def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[No
     """A copy with pure forms in place of calls that write or draw, except the `unchanged`; and each node's original."""
     same = _first_names(graph)
     private = _private_writes(graph, same, unchanged)
+    leaving = {value for block in graph.blocks() for value in end_operands(block.end)}
     copy = copy_graph(graph)
     originals: dict[Node, Node] = {}
     versions: dict[Value, Value] = {}  # by a tensor's first name
@@ -42,8 +44,12 @@ def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[No
             if original in private:
                 forms = [_as_value(node)]
                 versions[same.get(original.writes[0], original.writes[0])] = forms[0].results[0]
+            elif original in unchanged:
+                forms = []
+            elif node.op == effects.GRAD:
+                forms = with_own_history(node, block.nodes, leaving)
             else:
-                forms = [] if original in unchanged else _without_statistics(node) or _without_draw(node)
+                forms = _without_statistics(node) or _without_draw(node)
             block.nodes += forms or [node]
             originals.update(dict.fromkeys(forms or [node], original))
         map_end_operands(latest, block.end)

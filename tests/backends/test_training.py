@@ -197,6 +197,23 @@ def a_second_derivative_after_a_first(jit):
     return slope, x.grad, w.grad
 
 
+def with_curvature(x, w):
+    u = paddle.tanh(x * w) * w + x
+    (slope,) = paddle.grad(u, x, create_graph=True)
+    (curvature,) = paddle.grad(slope.sum(), x, create_graph=True)
+    return u, slope, curvature + u * slope
+
+
+@scenario
+def derivatives_inside_of_a_tensor_that_leaves(jit):
+    x, w, seen = leaf(), leaf(), []
+    u, slope, residual = jit(with_curvature)(x, w)
+    for output in (u, slope):
+        output.register_hook(lambda grad: seen.append(grad * 1))
+    residual.backward()
+    return residual, x.grad, w.grad, sum(seen)
+
+
 @scenario
 def sizes_change_down_to_nothing(jit):
     xs, w = [leaf(n, 4) for n in (2, 3, 5, 1, 0, 7)], leaf()
