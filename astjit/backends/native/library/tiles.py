@@ -15,7 +15,7 @@ from astjit.backends.native.library.code import LINE_BYTES, Code, Pointer, ceil_
 
 STRIP_ROWS = 6
 _BUSY_SUMS = 8  # the independent sums that keep two multiply-add units of latency 4 busy
-_POINTERS = ("a", "b", "c", "table", "copy", "ahead")
+_POINTERS = ("a", "b", "c", "table", "starts", "copy", "ahead")
 
 _linked: list[jit.MachineCode] = []  # routines call strips by name, so none is ever released
 
@@ -36,6 +36,7 @@ class Strip(NamedTuple):
     a_step: Any = 0
     b_step: Any = 0
     table: Any = None  # for each step, its offsets into A and B, which replace the two above
+    starts: Any = None  # for each vector of columns, its offset into B, which replaces `b_panel`
     copy: Any = None  # where a strip of full height leaves B as panels, for the strips that follow
     ahead: Any = None  # memory that is needed soon: each panel fetches `ahead_count` cache lines of it
     ahead_count: Any = 0
@@ -81,8 +82,8 @@ def _symbol(cpu: target.Target, dtype: str, fields: tuple[str, ...]) -> str:
                 _emit_strip(code, strip._replace(rows=rows))
     machine_code = code.compile()
     _linked.append(machine_code)
-    variant = (field for field in fields if field in _POINTERS)
-    name = "_".join(["astjit", cpu.cpu.replace("-", "_"), dtype, str(panel_width(code)), *variant])
+    variant = [f"{code.lanes}x{cpu.vector_registers}", *(field for field in fields if field in _POINTERS)]
+    name = "_".join(["astjit", cpu.cpu.replace("-", "_"), dtype, *variant])
     jit.define_symbol(name, machine_code.address("strip"))
     return name
 
@@ -112,6 +113,9 @@ def _emit_tile(
     a_starts = [strip.a + strip.a_row * row for row in range(strip.rows)]
     b = strip.b + (panels_before * strip.b_panel + offset)
     b_starts = {column: b + (strip.b_panel * (column // panel) + column % panel) for column in columns}
+    if strip.starts is not None:
+        first = strip.starts.to("int64") + (panels_before * panel + offset) // code.lanes
+        b_starts = {column: strip.b + first[column // code.lanes] for column in columns}
     cells = [(row, column) for row in range(strip.rows) for column in columns]
     sums = [code.filled(0.0) for _ in cells]
     for k in code.range(0, strip.depth, carried=sums):

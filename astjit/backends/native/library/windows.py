@@ -218,6 +218,7 @@ class Blocks:
             return
         state = [positions]
         for position in code.range(0, self.pitch, code.lanes, carried=state):
+            (source + (position * stride + self.slide.height * self.slide.width)).prefetch()  # the next channel
             parts = []
             for part in range(stride):
                 parts.append((source + (position * stride + part * code.lanes)).load_where(state[0] < width, fill))
