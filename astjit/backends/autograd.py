@@ -28,10 +28,8 @@ from astjit.graph.paddle_api import add_gradient_hook, inplace_version, lend_con
 
 Function = Callable[..., Any]
 
-_CPU = paddle.CPUPlace()
-
 # Autograd casts a gradient to the dtype that its tensor had, so the dummies have that of the output.
-_DUMMIES = {name: paddle.to_tensor(np.ones((), name), place=_CPU) for name in ("float32", "float64")}
+_DUMMIES = {name: paddle.to_tensor(np.ones((), name), place=paddle.CPUPlace()) for name in ("float32", "float64")}
 
 
 @dataclass(eq=False)
@@ -81,10 +79,7 @@ def _state_of(value: Any) -> tuple[int, int] | None:
 
 
 class _Keeper(np.ndarray):
-    """The memory of a tensor, which carries what is to live for as long as that tensor does.
-
-    DLPack would wrap it faster, but Paddle deadlocks when freeing one such tensor frees another.
-    """
+    """The memory of a tensor, which carries what is to live for as long as that tensor does."""
 
     saved: _Saved
 
@@ -113,7 +108,7 @@ class _Call:
         keeper = _Keeper(len(taps), self.segment.dtype)
         keeper.fill(1)
         keeper.saved = saved
-        joint = paddle_api.multiply(stacked, Tensor(keeper, _CPU, False, True))
+        joint = paddle_api.multiply(stacked, paddle_api.tensor_over(keeper))
         add_gradient_hook(joint, self.on_output)
         lend_contents(output, joint)
         self.shape, self.dtype = output.shape, output.dtype

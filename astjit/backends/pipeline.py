@@ -15,7 +15,7 @@ from astjit.graph.ir import Graph, Value
 from astjit.graph.paddle_api import SavedTensorsHooks
 from astjit.graph.rewrite import copy_graph, requires_grad
 from astjit.graph.simplify import hoist_expectations, remove_dead_code
-from astjit.graph.spelling import respell_kernel_calls
+from astjit.graph.spelling import respell
 from astjit.ops.decompositions.numpy_math import ARRAY
 
 
@@ -55,7 +55,7 @@ def _compile(
 ) -> Executable:
     counts = Counts(operations=sum(map(is_recorded, graph.nodes())))
     graph = copy_graph(graph)
-    respell_kernel_calls(graph)
+    respell(graph)
     remove_dead_code(graph)
     hoist_expectations(graph)
     placement = place(graph, however_small, lower_arrays) if native else Placement(graph, {})

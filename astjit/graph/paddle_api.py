@@ -1,5 +1,6 @@
 """The one module that reaches into Paddle's private interfaces, and finds the callables that table rows name."""
 
+import ctypes
 import functools
 import sys
 from collections.abc import Iterator
@@ -97,3 +98,30 @@ class SavedTensorsHooks:
 
 SavedTensorsHooks.watch("__enter__", active=True)
 SavedTensorsHooks.watch("__exit__", active=False)
+
+
+_HOST = paddle.CPUPlace()
+_SMALL = 2**14  # elements, up to which copying them twice costs less than the call
+_PLAIN_DTYPES = {np.dtype(name): getattr(paddle, name) for name in ("float32", "float64", "int32", "int64", "bool")}
+
+
+def tensor_from_numpy(array: Any) -> paddle.Tensor:
+    """A copy on the CPU of an array or a NumPy number, without the overhead of `paddle.to_tensor`."""
+    if not 0 < array.size < _SMALL or array.dtype not in _PLAIN_DTYPES:
+        return paddle.to_tensor(array, place=_HOST)
+    tensor = paddle._C_ops.empty(array.shape, _PLAIN_DTYPES[array.dtype], _HOST)
+    ctypes.memmove(tensor.data_ptr(), array.tobytes(), array.nbytes)
+    return tensor
+
+_CPU = paddle.CPUPlace()
+_initialise_tensor = getattr(paddle, "original_init", paddle.Tensor.__init__)  # without a slow wrapper in Python
+
+
+def tensor_over(array: np.ndarray) -> paddle.Tensor:
+    """A tensor that uses the array's memory, and keeps the array alive.
+
+    DLPack would be faster, but Paddle deadlocks when freeing one tensor from there frees another.
+    """
+    tensor = paddle.Tensor.__new__(paddle.Tensor)
+    _initialise_tensor(tensor, array, _CPU, False, True)
+    return tensor
