@@ -8,6 +8,7 @@ from paddle.nn.layer import layers
 
 Parameter = framework.EagerParamBase
 Place = paddle.base.libpaddle.Place
+Device = getattr(paddle.device, "Device", Place)  # since Paddle 3.3
 DTYPES = (paddle.dtype, paddle.base.core.VarDesc.VarType)
 
 has_grad = paddle.base.core._has_grad

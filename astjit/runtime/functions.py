@@ -89,7 +89,7 @@ class CallPath:
             return dispatch.callee(function)
         kind = type(function)
         if kind is types.FunctionType:
-            known = self._callees.get(id(function.__code__))
+            known = None if function.__dict__ else self._callees.get(id(function.__code__))
             partition = known[1] if known else self._meet(function)
             return partition.instantiate(function) if partition else checked(function)
         if kind is types.MethodType and not kinds.is_tensor(function.__self__):
@@ -109,14 +109,16 @@ class CallPath:
         return checked(function)
 
     def _meet(self, function: types.FunctionType) -> Partition | None:
+        if operation_of(function):
+            return None
         code = function.__code__
         follows_hooks = function is Layer.__call__ or function is Layer._dygraph_call_func or code in _HOOK_RUNNERS
         is_wanted = self.parent is None or follows_hooks or sources.is_worth_compiling(function)
-        if not is_wanted or operation_of(function) or code.co_filename.startswith(sources.OWN_FOLDER):
+        if not is_wanted or code.co_filename.startswith(sources.OWN_FOLDER):
             partition = None
         else:
             partition = self.child(key_of(code)).partition(function)
-        if not operation_of(function):  # Paddle's decorators give many functions one code
+        if not function.__dict__:  # a decorator gives many functions one code, and each its own `__wrapped__`
             self._callees[id(code)] = code, partition
         return partition
 

@@ -3,6 +3,7 @@
 import collections
 import enum
 import marshal
+import operator
 import types
 import typing
 from typing import Any
@@ -32,6 +33,7 @@ _BY_VALUE = frozenset({*_NUMBERS, bool, complex, str, bytes, range, np.bool_, np
 _BY_REPR = (np.finfo, np.iinfo, type(paddle.finfo("float32")), type(paddle.iinfo("int32")), paddle_internals.Place)
 _BY_EQUALITY = (np.dtype, *_BY_REPR, *paddle_internals.DTYPES)
 _BY_IDENTITY = (
+    *(operator.itemgetter, operator.attrgetter),
     *(type, types.ModuleType, types.CodeType, enum.Enum, np.ufunc, type(np.sum), _Absent),
     *(types.NoneType, types.EllipsisType, types.NotImplementedType, types.GenericAlias, type(typing.Sequence)),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),

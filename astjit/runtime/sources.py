@@ -153,7 +153,9 @@ def can_record(function: types.FunctionType) -> bool:
 
 def is_worth_compiling(function: types.FunctionType) -> bool:
     """Whether an eager statement's call is compiled in its turn. An installed library must be one that uses Paddle."""
-    path = function.__code__.co_filename
+    path, wrapped = function.__code__.co_filename, vars(function).get("__wrapped__")
+    if type(wrapped) is types.FunctionType and wrapped is not function and can_record(function):
+        return is_worth_compiling(wrapped)
     if path.startswith(PADDLE_FOLDER):
         return module_name(function).startswith(_COMPILED_PADDLE) and function.__name__ == "forward"
     if is_standard(path) or not can_record(function):

@@ -4,12 +4,10 @@ import functools
 import operator
 from typing import Any
 
-from astjit.runtime.hooks.frames import observing
 from astjit.runtime.models import operators
-from astjit.runtime.models.dispatch import call, perform, plain
+from astjit.runtime.models.dispatch import call, perform
 from astjit.runtime.operands import checked
 from astjit.runtime.recording.context import current
-from astjit.runtime.recording.recorder import Recorder
 from astjit.transformers.operators import HOOKS
 
 
@@ -42,6 +40,19 @@ def chosen(thing: Any) -> Any:
     return thing.value if type(thing) is operators.Tested else thing
 
 
-@observing
-def formatted(recorder: Recorder, thing: Any) -> None:
-    plain(recorder, [thing], "formats")
+class _Formatted:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __format__(self, specification: str) -> str:
+        return call(format, self.value, specification)
+
+    def __str__(self) -> str:
+        return call(str, self.value)
+
+    def __repr__(self) -> str:
+        return call(repr, self.value)
+
+
+def formatted(thing: Any) -> Any:
+    return _Formatted(thing) if current.recorder else thing

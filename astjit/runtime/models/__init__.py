@@ -6,6 +6,16 @@ if the call itself is now safe to make, or raises `HostWork`. So a model never r
 costs only the recording.
 """
 
-from astjit.runtime.models import attributes, builtins, containers, iteration, layers, objects, operators, tensors
+from astjit.runtime.models import (
+    attributes,
+    builtins,
+    containers,
+    copies,
+    iteration,
+    layers,
+    objects,
+    operators,
+    tensors,
+)
 
-__all__ = ["attributes", "builtins", "containers", "iteration", "layers", "objects", "operators", "tensors"]
+__all__ = ["attributes", "builtins", "containers", "copies", "iteration", "layers", "objects", "operators", "tensors"]

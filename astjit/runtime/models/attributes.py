@@ -26,8 +26,8 @@ from astjit.runtime.recording.recorder import Recorder
 
 # The C classes whose attribute lookup is `object`'s.
 _ORDINARY = frozenset(
-    {object, dict, list, tuple, set, frozenset, BaseException, collections.defaultdict, collections.deque}
-    | {types.SimpleNamespace, types.ModuleType, functools.partial, types.CellType, property, slice}
+    {object, str, int, float, dict, list, tuple, set, frozenset, collections.defaultdict, collections.deque}
+    | {BaseException, types.SimpleNamespace, types.ModuleType, functools.partial, types.CellType, property, slice}
 )
 _BINDS_PURELY = (
     *(types.FunctionType, staticmethod, classmethod),
@@ -54,7 +54,7 @@ def get(recorder: Recorder, _: Any, owner: Any, name: str, default: Any = MISSIN
         return None
     if is_python(custom := kinds.lookup(type(owner), "__getattribute__")):
         step = later(call, special(recorder, owner, "__getattribute__"), owner, name)
-    elif custom.__objclass__ in _ORDINARY:
+    elif custom.__objclass__ in _ORDINARY and custom.__name__ == "__getattribute__":
         step, may_raise = _find(recorder, owner, name)
         if not may_raise:
             return step
@@ -217,7 +217,8 @@ def change(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: 
             raise HostWork("AJ208", f"the metaclass of `{owner.__name__}` sees its attributes change")
         recorder.outside.root(owner, owner.__name__)
         return write(recorder, owner, name, function, (owner, name, *value))
-    if is_python(method := special(recorder, owner, f"__{function.__name__}__")):
+    method = special(recorder, owner, label := f"__{function.__name__}__")
+    if is_python(method) or getattr(method, "__name__", None) != label:  # as in `__setattr__ = dict.__setitem__`
         return later(call, method, owner, name, *value)
     if method.__objclass__ not in _ORDINARY:
         raise HostWork("AJ208", f"the attributes of a `{type(owner).__name__}` cannot be changed later")

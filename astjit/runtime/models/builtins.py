@@ -1,11 +1,13 @@
 """Pure builtins, `math`, the methods of strings and numbers, and warnings."""
 
+import abc
+import bisect
 import cmath
-import copy
 import functools
 import itertools
 import math
 import operator
+import types
 import typing
 import warnings
 from typing import Any
@@ -22,18 +24,29 @@ from astjit.runtime.models.dispatch import (
     later,
     model,
     modelled,
+    overload,
     plain,
     pure,
     resolver,
+    then,
     unseen,
 )
 from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import HostWork, frames
 from astjit.runtime.recording.recorder import Recorder
 
-model(str, repr, format, ascii, chr, ord, bin, hex, oct, round, divmod, complex, bytes, hash)(pure)
+_TAKE_A_FLOAT = (math.isfinite, math.isinf, math.isnan, math.sqrt, math.exp, math.log, math.floor, math.ceil)
+
+model(ascii, chr, ord, bin, hex, oct, complex, bytes)(pure)
 model(np.dtype, np.finfo, np.iinfo, np.issubdtype, np.result_type, np.isscalar, paddle.finfo, paddle.iinfo)(pure)
-model(*(function for module in (math, cmath) for function in vars(module).values() if callable(function)))(pure)
+model(paddle.broadcast_shape, slice.indices, bisect.bisect_left, bisect.bisect_right)(pure)
+
+
+@model(*(function for module in (math, cmath) for function in vars(module).values() if callable(function)))
+def mathematical(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    if len(args) == 1 and kinds.is_tensor(args[0]) and function in _TAKE_A_FLOAT:
+        return lambda: call(function, call(float, args[0]))
+    return pure(recorder, function, *args, **kwargs)
 
 
 @resolver
@@ -45,7 +58,29 @@ def _of_values(recorder: Recorder, function: Any) -> Any:
     return modelled(pure, function) if is_builtin else None
 
 
-@model(callable, slice, issubclass, object, typing.cast, paddle.is_tensor)
+@model(str, repr, format, round, divmod, hash)
+def by_method(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+    """A class may give these a meaning in Python. `format` falls back on `str`, and `str` on `repr`."""
+    names = {format: ("format", "str", "repr"), str: ("str", "repr")}.get(function, (function.__name__,))
+    for name in names if args and not kwargs else ():
+        if method := overload(recorder, args[0], f"__{name}__"):
+            if name == function.__name__:
+                return later(call, method, *args, *[""] * (function is format and len(args) == 1))
+            if args[1:] in ((), ("",)) and not kinds.is_constant(args[0]):
+                return later(call, method, args[0])
+            raise HostWork("AJ203", f"Python's own code calls `{method.__qualname__}`")
+        if getattr(type(args[0]), f"__{name}__", None) is not getattr(object, f"__{name}__", None):
+            break
+    return pure(recorder, function, *args, **kwargs)
+
+
+@model(callable)
+def is_callable(recorder: Recorder, _: Any, thing: Any, /) -> Step:
+    overload(recorder, thing, "__call__")
+    return None
+
+
+@model(types.MethodType, slice, issubclass, object, typing.cast, paddle.is_tensor)
 def by_class(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
     """The guards on the arguments' classes decide these."""
     return None
@@ -60,13 +95,30 @@ def class_of(recorder: Recorder, _: Any, /, *args: Any, **kwargs: Any) -> Step:
 
 @model(isinstance)
 def is_instance(recorder: Recorder, function: Any, thing: Any, classes: Any, /) -> Step:
-    return later(unseen, recorder, function, thing, classes)
+    answer = later(unseen, recorder, function, thing, classes)
+    entry = recorder.outside.entry(thing)
+    if entry is None or not (_has_own_test(classes) or type(kinds.lookup(type(thing), "__class__")) is property):
+        return answer
+
+    def guard(result: bool) -> bool:
+        test = f"isinstance({entry.slot.name}, {recorder.guards.literal(classes)}) is {result}"
+        recorder.guards.test(test, entry.slot, "the class of")
+        return result
+
+    return then(recorder, lambda: function(thing, classes), guard)
+
+
+def _has_own_test(classes: Any) -> bool:
+    """Whether the answer may change while the object's class does not, as for a protocol."""
+    return any(map(_has_own_test, classes)) if type(classes) is tuple else isinstance(classes, abc.ABCMeta)
 
 
 @model(int, float, operator.index)
 def to_number(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
     if len(args) == 1 and kinds.is_tensor_or_array(args[0]):
         return tensors.convert(recorder, function, args[0])
+    if len(args) == 1 and (method := overload(recorder, args[0], f"__{function.__name__}__")):
+        return later(call, method, *args)
     if len(args) == 1 and type(args[0]) is (int if function is operator.index else function):
         return None
     return pure(recorder, function, *args, **kwargs)
@@ -121,7 +173,7 @@ def make_getter(recorder: Recorder, _: Any, /, *args: Any) -> Step:
 
 @resolver
 def _getters(recorder: Recorder, getter: Any) -> Any:
-    if type(getter) not in (operator.itemgetter, operator.attrgetter) or recorder.outside.entry(getter):
+    if type(getter) not in (operator.itemgetter, operator.attrgetter):
         return None
 
     def read(owner: Any, part: Any) -> Any:
@@ -133,15 +185,6 @@ def _getters(recorder: Recorder, getter: Any) -> Any:
     return lambda owner: read(owner, parts[0]) if len(parts) == 1 else tuple(read(owner, part) for part in parts)
 
 
-@model(copy.copy, copy.deepcopy)
-def duplicate(recorder: Recorder, function: Any, thing: Any, /) -> Step:
-    if function is copy.copy and type(thing) in (list, dict, set, tuple):
-        recorder.outside.expand(thing)
-        return None
-    plain(recorder, [thing], "copies")
-    return None
-
-
 @model(warnings.warn)
 def warn(
     recorder: Recorder, _: Any, /, message: Any, category: Any = None, stacklevel: int = 1, source: Any = None
@@ -149,6 +192,7 @@ def warn(
     frame = next(itertools.islice(frames(recorder.frame), max(stacklevel - 1, 0), None), None)
     if frame is None or type(message) is not str or source is not None:
         raise HostWork("AJ203", "this warning depends on the caller, or on an object")
+    recorder.guard_query("the warning filters", _strict_filters, category or UserWarning)
     namespace = recorder.outside.root(frame.f_globals, "globals()").thing
     arguments = message, category or UserWarning, frame.f_code.co_filename, frame.f_lineno, namespace
 
@@ -157,6 +201,12 @@ def warn(
         recorder.defer(_warn_at, *arguments)
 
     return step
+
+
+def _strict_filters(category: type[Warning]) -> list[Any]:
+    """A warning may wait for the region's end only if it will not be raised, which these filters decide."""
+    may_raise = any(action == "error" and issubclass(category, kind) for action, _, kind, *_ in warnings.filters)
+    return list(warnings.filters) if may_raise else []
 
 
 def _warn_at(message: str, category: type[Warning], path: str, line: int, namespace: dict[str, Any]) -> None:

@@ -226,4 +226,12 @@ def add_members(recorder: Recorder, _: Any, container: Any, /, *groups: Any) -> 
     return step
 
 
+@methods(SETS, "__ior__ __iand__ __isub__ __ixor__")
+def combine_in_place(recorder: Recorder, function: Any, container: Any, other: Any, /) -> Step:
+    plain(recorder, [container, other], "hashes")
+    if not isinstance(other, SETS):
+        raise HostWork("AJ203", f"a set is combined with a `{type(other).__name__}`")
+    return write(recorder, container, MISSING, function, (container, frozenset(other)))
+
+
 methods(SETS, "union intersection difference symmetric_difference issubset issuperset isdisjoint")(pure)

@@ -1,5 +1,6 @@
 """From a callable to what is called in its place: a node, a model, or its rewritten body."""
 
+import enum
 import functools
 import importlib
 import operator
@@ -13,7 +14,7 @@ from astjit.runtime import kinds, sources
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.operands import checked
 from astjit.runtime.recording import scalars
-from astjit.runtime.recording.context import HostWork, current, key_of
+from astjit.runtime.recording.context import HostWork, current, is_standard, key_of
 from astjit.runtime.recording.operations import Operation
 from astjit.runtime.recording.recorder import Recorder
 from astjit.transformers import Unconvertible
@@ -131,6 +132,8 @@ def resolve(recorder: Recorder, function: Any) -> Any:
     if op := operation_of(function):
         return modelled(functools.partial(operate, op), function)
     kind = type(function)
+    if kind is types.MethodType and kinds.has_value_semantics(function.__self__):
+        return modelled(pure, function)
     if kind is types.MethodType:
         return _bound(recorder, function.__func__, function.__self__)
     for resolver_ in _RESOLVERS:
@@ -215,7 +218,9 @@ def class_attribute(recorder: Recorder, cls: type, name: str, after: type | None
     """What a class holds under a name, or MISSING, guarded unless the class cannot change."""
     found, outside, literal = kinds.lookup(cls, name, after), recorder.outside, recorder.guards.literal
     is_immutable = not cls.__flags__ & (1 << 9) or cls.__flags__ & (1 << 8)  # no heap type, or marked so
-    if is_immutable or any((entry := outside.entry(base)) and name in entry.written for base in cls.__mro__):
+    holder = next((base for base in cls.__mro__ if name in vars(base)), None)
+    searched = cls.__mro__[: cls.__mro__.index(holder) + 1] if holder and not after else cls.__mro__
+    if is_immutable or any((entry := outside.entry(base)) and name in entry.written for base in searched):
         return found
     # Plain attribute access is many times faster, where it is known to run nothing and give the same object.
     is_plain = type(found) in (types.FunctionType, property) or not hasattr(type(found), "__get__")
@@ -230,6 +235,17 @@ def special(recorder: Recorder, thing: Any, name: str) -> Any:
     """A special method of an object's class, or MISSING."""
     require_known(recorder, thing)
     return class_attribute(recorder, type(thing), name)
+
+
+def overload(recorder: Recorder, thing: Any, name: str) -> Any:
+    """The special method, if the user wrote one in Python. Even an enum's member or a class may have one."""
+    if kinds.is_tensor_or_array(thing) or (kinds.is_constant(thing) and not kinds.is_a(thing, enum.Enum | type)):
+        return None
+    if kinds.is_constant(thing):
+        method = kinds.lookup(type(thing), name)
+        if not is_python(method) or is_standard(method.__code__.co_filename):
+            return None
+    return method if is_python(method := special(recorder, thing, name)) else None
 
 
 def is_python(method: Any) -> bool:

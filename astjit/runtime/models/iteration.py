@@ -11,7 +11,19 @@ from typing import Any
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import tensors
-from astjit.runtime.models.dispatch import Step, call, is_python, later, model, perform, plain, resolver, special, truth
+from astjit.runtime.models.dispatch import (
+    Step,
+    call,
+    is_python,
+    later,
+    model,
+    overload,
+    perform,
+    plain,
+    resolver,
+    special,
+    truth,
+)
 from astjit.runtime.recording.context import HostWork, key_of
 from astjit.runtime.recording.recorder import Recorder
 
@@ -23,7 +35,7 @@ def _itself(thing: Any) -> Any:
 def _prepare(recorder: Recorder, _: Any, thing: Any) -> Step:
     if kinds.is_tensor_or_array(thing):
         return tensors.iterate(recorder, thing)
-    if kinds.is_constant(thing):
+    if kinds.is_constant(thing) and not overload(recorder, thing, "__iter__"):
         plain(recorder, [thing] if type(thing) is range else [])
         return None
     method = special(recorder, thing, "__iter__")
@@ -107,7 +119,7 @@ def next_item(recorder: Recorder, function: Any, source: Any, /, *default: Any) 
 def start(recorder: Recorder, _: Any, thing: Any, /, *sentinel: Any) -> Step:
     if sentinel:
         raise HostWork("AJ203", "`iter` with a sentinel is not modelled")
-    if not kinds.is_constant(thing) and is_python(method := special(recorder, thing, "__iter__")):
+    if method := overload(recorder, thing, "__iter__"):
         return later(call, method, thing)
     return lambda: iter(iterable(thing))
 
@@ -132,8 +144,9 @@ def key(recorder: Recorder, thing: Any, container: Any = None) -> None:
     elif type(thing).__hash__ is None:
         raise HostWork("AJ203", f"a `{type(thing).__name__}` is used as a key")
     elif kinds.is_tensor(thing) or type(thing).__hash__ is object.__hash__:
-        recorder.outside.expand(container)  # which guards that it holds no such key yet
-        recorder.hashed[id(thing)] = thing
+        recorder.outside.expand(container)
+        members = container if recorder.outside.entry(container) else ()
+        recorder.hashed.update({id(member): member for member in (thing, *members)})
     else:
         plain(recorder, [thing], "hashes")
 

@@ -5,6 +5,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import operator
 import types
 from typing import Any
 
@@ -79,13 +80,27 @@ def _generated(recorder: Recorder, function: Any) -> Any:
         return modelled(allocate, function)
     if function.__name__ == "__init__" and function.__code__.co_filename == "<string>":
         return modelled(_initialise_fields, function)
+    if function.__name__ == "__eq__" and function.__code__.co_filename == "<string>":
+        return modelled(_compare_fields, function)
     return None
 
 
+def _compare_fields(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
+    if type(left) is not type(right):
+        return None
+    names = [field.name for field in dataclasses.fields(_dataclass_of(left, function)) if field.compare]
+    return lambda: call(operator.eq, *(tuple(call(getattr, side, name) for name in names) for side in (left, right)))
+
+
+def _dataclass_of(instance: Any, method: Any) -> Any:
+    for base in type(instance).__mro__:
+        if vars(base).get(method.__name__) is method and "__dataclass_fields__" in vars(base):
+            return base
+    raise HostWork("AJ101", f"the `{method.__name__}` of `{type(instance).__name__}` has no source")
+
+
 def _initialise_fields(recorder: Recorder, function: Any, made: Any, /, *args: Any, **kwargs: Any) -> Step:
-    cls: Any = next((base for base in type(made).__mro__ if vars(base).get("__init__") is function), None)
-    if cls is None or "__dataclass_fields__" not in vars(cls):
-        raise HostWork("AJ101", f"the `__init__` of `{type(made).__name__}` has no source")
+    cls = _dataclass_of(made, function)
     try:
         given = inspect.signature(function).bind(made, *args, **kwargs).arguments
     except TypeError:

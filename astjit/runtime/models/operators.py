@@ -19,13 +19,14 @@ from astjit.runtime.models.dispatch import (
     later,
     model,
     operate,
+    overload,
     plain,
     pure,
     special,
     truth,
 )
 from astjit.runtime.recording import scalars
-from astjit.runtime.recording.context import HostWork, current
+from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.operations import row
 from astjit.runtime.recording.recorder import Recorder
 
@@ -39,26 +40,13 @@ def _dunder(function: Any, prefix: str = "") -> str:
     return f"__{prefix}{function.__name__.rstrip('_')}__"
 
 
-def _overload(recorder: Recorder, thing: Any, name: str) -> Any:
-    """The method, if the user's class has one in Python."""
-    if kinds.is_constant(thing) or kinds.is_tensor_or_array(thing):
-        return None
-    return method if is_python(method := special(recorder, thing, name)) else None
-
-
 @model(*(getattr(operator, name) for name in (*_ARITHMETIC, *_MIRRORED)))
 def binary(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
     name = function.__name__
     reflected = f"__{_MIRRORED[name]}__" if name in _MIRRORED else _dunder(function, "r")
-    forward, backward = _overload(recorder, left, _dunder(function)), _overload(recorder, right, reflected)
+    forward, backward = overload(recorder, left, _dunder(function)), overload(recorder, right, reflected)
     if forward or backward:
-        if backward and (
-            kinds.is_tensor_or_array(left) or (type(left) is not type(right) and isinstance(right, type(left)))
-        ):
-            raise HostWork("AJ203", f"two classes compete for `{name}`")
-        return later(
-            _overloaded, function, *((forward, left, right) if forward else (backward, right, left)), (left, right)
-        )
+        return _overloaded(function, left, right, forward, backward, reflected)
     if kinds.is_tensor_or_array(left) or kinds.is_tensor_or_array(right):
         return operate(row(f"operator.{name}"), recorder, function, left, right)
     if name in ("eq", "ne") and not (kinds.is_constant(left) and kinds.is_constant(right)):
@@ -82,18 +70,29 @@ def _is_numeric(thing: Any) -> bool:
     return kinds.is_a(thing, int | float | complex | np.generic)
 
 
-def _overloaded(function: Any, method: Any, owner: Any, other: Any, operands: tuple[Any, Any]) -> Any:
-    result = call(method, owner, other)
-    if result is not NotImplemented:
-        return result
-    if recorder := current.recorder:
-        recorder.abandon(HostWork("AJ203", f"`{method.__qualname__}` declines its operand"))
-    return function(*operands)
+def _overloaded(function: Any, left: Any, right: Any, forward: Any, backward: Any, reflected: str) -> Step:
+    """Python's protocol for two operands, of which at least one has its method in Python."""
+    is_comparison, is_alike = function.__name__ in _MIRRORED, type(left) is type(right)
+    if backward and (kinds.is_tensor_or_array(left) or (not is_alike and kinds.is_a(right, type(left)))):
+        raise HostWork("AJ203", f"two classes compete for `{function.__name__}`")
+
+    def step() -> Any:
+        result = call(forward, left, right) if forward else NotImplemented
+        other = kinds.lookup(type(right), reflected)
+        if result is NotImplemented and other is not MISSING and (is_comparison or not is_alike):
+            result = call(other, right, left) if backward or kinds.is_tensor_or_array(right) else NotImplemented
+        if result is not NotImplemented:
+            return result
+        if function in (operator.eq, operator.ne):
+            return call(operator.is_, left, right) == (function is operator.eq)
+        raise TypeError(f"unsupported operand types for `{function.__name__}`: {type(left)} and {type(right)}")
+
+    return step
 
 
 def _equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
     wanted = function is operator.eq
-    if not wanted and (_overload(recorder, left, "__eq__") or _overload(recorder, right, "__eq__")):
+    if not wanted and (overload(recorder, left, "__eq__") or overload(recorder, right, "__eq__")):
         return lambda: not truth(call(operator.eq, left, right))
     if all(kinds.is_a(side, list) for side in (left, right)) or all(kinds.is_a(side, tuple) for side in (left, right)):
         recorder.outside.expand(left)
@@ -129,15 +128,19 @@ def in_place(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Ste
     if kinds.is_array(left):
         raise HostWork("AJ208", "an array is changed in place")
     if is_python(method):
-        return later(_overloaded, function, method, left, right, (left, right))
+        return lambda: _or_else(call(method, left, right), IN_PLACE[function], left, right)
     return later(call, method, left, right)
+
+
+def _or_else(result: Any, function: Any, *operands: Any) -> Any:
+    return call(function, *operands) if result is NotImplemented else result
 
 
 @model(operator.neg, operator.pos, operator.invert, operator.abs, abs)
 def unary(recorder: Recorder, function: Any, operand: Any, /) -> Step:
     if kinds.is_tensor_or_array(operand):
         return operate(row(f"operator.{function.__name__}"), recorder, function, operand)
-    if method := _overload(recorder, operand, _dunder(function)):
+    if method := overload(recorder, operand, _dunder(function)):
         return later(call, method, operand)
     return pure(recorder, function, operand)
 
@@ -158,6 +161,9 @@ def identity(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Ste
         return given((left == right) == (function is operator.is_))
     if left is not right:
         recorder.outside.guard_distinct([left, right])
+    elif entry := recorder.outside.entry(left):
+        for slot in entry.twins:
+            recorder.guards.test(f"{slot.name} is {entry.slot.name}", slot, "the identity of")
     return None
 
 
@@ -165,12 +171,12 @@ def identity(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Ste
 def true(recorder: Recorder, function: Any, thing: Any = False, /) -> Step:
     if kinds.is_tensor_or_array(thing):
         return tensors.convert(recorder, bool, thing)
+    if method := overload(recorder, thing, "__bool__"):
+        return lambda: _as_bool(call(method, thing))
+    if method := overload(recorder, thing, "__len__"):
+        return lambda: truth(call(len, thing))
     if kinds.is_constant(thing):
         return pure(recorder, bool, thing)
-    if method := _overload(recorder, thing, "__bool__"):
-        return lambda: _as_bool(call(method, thing))
-    if method := _overload(recorder, thing, "__len__"):
-        return lambda: truth(call(len, thing))
     if kinds.is_a(thing, kinds.CONTAINERS):
         recorder.outside.read_length(thing, only_emptiness=True)
         return None
@@ -195,7 +201,9 @@ def false(recorder: Recorder, _: Any, thing: Any, /) -> Step:
 def subscript(recorder: Recorder, function: Any, owner: Any, /, *args: Any) -> Step:
     if kinds.is_tensor_or_array(owner):
         return operate(row(f"operator.{function.__name__}"), recorder, function, owner, *args)
-    if kinds.is_constant(owner):
+    if kinds.is_a(owner, type) and type(kinds.lookup(owner, "__class_getitem__")) is classmethod:
+        raise HostWork("AJ203", f"`{owner.__name__}[...]` is not modelled")
+    if kinds.is_constant(owner) and not overload(recorder, owner, _dunder(function)):
         return pure(recorder, function, owner, *args)
     method = special(recorder, owner, _dunder(function))
     return None if method is MISSING else later(call, method, owner, *args)
@@ -205,7 +213,7 @@ def subscript(recorder: Recorder, function: Any, owner: Any, /, *args: Any) -> S
 def length(recorder: Recorder, function: Any, thing: Any, /) -> Step:
     if kinds.is_tensor_or_array(thing):
         return tensors.length(recorder, thing)
-    if kinds.is_constant(thing):
+    if kinds.is_constant(thing) and not overload(recorder, thing, "__len__"):
         return pure(recorder, function, thing)
     method = special(recorder, thing, "__len__")
     is_view = type(thing).__name__.startswith(("dict_", "odict_")) and not recorder.outside.entry(thing)
@@ -214,7 +222,8 @@ def length(recorder: Recorder, function: Any, thing: Any, /) -> Step:
 
 @model(operator.contains)
 def contains(recorder: Recorder, function: Any, container: Any, member: Any, /) -> Step:
-    if kinds.is_constant(container) or kinds.is_tensor_or_array(container):
+    is_overloaded = any(overload(recorder, container, name) for name in ("__contains__", "__iter__"))
+    if (kinds.is_constant(container) and not is_overloaded) or kinds.is_tensor_or_array(container):
         return pure(recorder, function, container, member)
     if type(container).__name__ in ("dict_keys", "odict_keys") and not recorder.outside.entry(container):
         return iteration.key(recorder, member)  # type: ignore[func-returns-value]

@@ -7,7 +7,7 @@ import numpy as np
 import paddle
 
 from astjit.graph.effects import GRAD
-from astjit.ops.table import Op, argument
+from astjit.ops.table import Op
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models.dispatch import (
@@ -28,7 +28,9 @@ from astjit.runtime.recording.operations import row
 from astjit.runtime.recording.recorder import Recorder
 
 # These follow from the type of a Value, which is guarded.
-_METADATA = frozenset({"dtype", "ndim", "stop_gradient", "requires_grad", "place", "itemsize", "is_cuda", "type"})
+_METADATA = frozenset(
+    {"dtype", "ndim", "stop_gradient", "requires_grad", "place", "itemsize", "is_cuda", "device", "type"}
+)
 _VIEWS = {name: operator.attrgetter(name) for name in ("T", "mT")}
 
 
@@ -47,7 +49,7 @@ def attribute(recorder: Recorder, tensor: Any, name: str) -> Step:
             row(f"{'ndarray' if kinds.is_array(tensor) else 'Tensor'}.{name}"), recorder, _VIEWS[name], tensor
         )
     if name == "data" and kinds.is_tensor(tensor):
-        raise HostWork("AJ206", "`Tensor.data` steps around autograd")
+        return later(call, paddle.Tensor.detach, tensor)
     found = class_attribute(recorder, type(tensor), name)
     if callable(found):
         return None
@@ -120,8 +122,29 @@ def convert(recorder: Recorder, function: Any, tensor: Any) -> Step:
 @model(paddle.Tensor.item, np.ndarray.item)
 def item(recorder: Recorder, function: Any, tensor: Any, /, *position: Any) -> Step:
     if position:
-        raise HostWork("AJ205", "Python reads one element of a tensor")
+        return _element(recorder, function, tensor, position)
     return convert(recorder, function, tensor)
+
+
+def _element(recorder: Recorder, function: Any, tensor: Any, position: tuple[Any, ...]) -> Step:
+    if len(position) not in (1, tensor.ndim) or not all(type(index) is int for index in position):
+        raise HostWork("AJ205", "Python reads one element of a tensor")
+
+    def step() -> Any:
+        unseen(recorder, function, tensor, *position)  # it has errors of its own
+        whole = tensor if len(position) > 1 else call(call(getattr, tensor, "flatten"))
+        return call(function, call(operator.getitem, whole, position))
+
+    return step
+
+
+@model(paddle.Tensor.is_contiguous)
+def is_contiguous(recorder: Recorder, function: Any, tensor: Any, /) -> Step:
+    entry = recorder.outside.entry(tensor)
+    if entry is None:
+        raise HostWork("AJ203", "the strides of a tensor made in the graph are not eager's")
+    recorder.guards.test(f"{entry.slot.name}.is_contiguous() is {function(tensor)}", entry.slot, "the strides of")
+    return None
 
 
 @model(paddle.Tensor.tolist, paddle.tolist, np.ndarray.tolist)
@@ -148,14 +171,15 @@ def barrier(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
 @model(paddle.grad)
 def gradient(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
     step = operate(Op(GRAD, fallible=True), recorder, function, *args, **kwargs)
-    retains = argument(args, kwargs, 3, "retain_graph")
-    if not (argument(args, kwargs, 4, "create_graph") if retains is None else retains):
-        # Freeing the history of a tensor from outside cannot be undone, so there must be none.
-        for tensor in filter(kinds.is_tensor, recorder.outside.inputs.values()):
-            if not tensor.is_leaf:
-                return barrier(recorder, function)
-            slot = recorder.outside.entries[id(tensor)].slot
-            recorder.guards.test(f"{slot.name}.is_leaf", slot, "the history of")
+    # The history of a tensor from outside is no part of the graph, and may lead to another input.
+    inputs = [tensor for tensor in recorder.outside.inputs.values() if kinds.is_tensor(tensor)]
+    tracked = [tensor for tensor in inputs if not tensor.stop_gradient]
+    for tensor in tracked:
+        if not tensor.is_leaf:
+            return barrier(recorder, function)
+        slot = recorder.outside.entries[id(tensor)].slot
+        recorder.guards.test(f"{slot.name}.is_leaf", slot, "the history of")
+    recorder.outside.guard_distinct(tracked)
     return step
 
 

@@ -104,6 +104,8 @@ class Operation:
                 continue
             if not self.op.random and "empty" not in self.op.name and recorder.constants.issuperset(node.operands):
                 recorder.constants.add(value)
+            elif self.op.view and not recorder.constants.isdisjoint(node.operands[:1]):
+                recorder.constants.clear()  # a write through this view would go unnoticed
             if from_data and self.varies:
                 recorder.origins[value] = frozenset({"data"})
             if self.op.view and node.operands and node.operands[0] in recorder.shares_input:

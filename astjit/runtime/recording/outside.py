@@ -5,7 +5,9 @@ not adopted, it made itself. Guards describe the state on entry, so nothing that
 guarded when it is read back.
 """
 
+import collections
 import functools
+import re
 import types
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -31,6 +33,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
+    collections.deque: ("maxlen",),
     property: ("fget", "fset", "fdel"),
 }
 
@@ -43,6 +46,7 @@ class Entry:
     written: set[Any] = field(default_factory=set)
     expanded: bool = False  # all of a container's items are guarded
     reordered: bool = False  # it was changed as a whole, not at known keys
+    twins: list[Slot] = field(default_factory=list)  # other slots that held this tuple
     before: Any = None  # a container's items as they were before the first write
 
 
@@ -116,7 +120,7 @@ class Outside:
         adopted = self._items(items, slot, replaceable)
         result = items if all(new is old for new, old in zip(adopted, items)) else tuple(adopted)
         if items:  # equal tuples may or may not be one object, which no guard should ask
-            self.entries.setdefault(id(result), Entry(result, slot, expanded=True))
+            self.entries.setdefault(id(result), Entry(result, slot, expanded=True)).twins.append(slot)
         return result
 
     def _items(self, items: Iterable[Any], slot: Slot, replaceable: bool, base: type | None = None) -> list[Any]:
@@ -179,12 +183,13 @@ class Outside:
         if id(tensor) in self.free_axes:
             return list(self.free_axes[id(tensor)])
         example = tuple(tensor.shape)
-        varying = [axis for axis, size in enumerate(example) if size > 1 and (slot.label, axis) in self.varied]
+        family = re.sub(r"(?<!args)\[\d+\]", "[*]", slot.label)  # if one item of a list varies, the others will too
+        varying = [axis for axis, size in enumerate(example) if size > 1 and (family, axis) in self.varied]
 
         def relax(new: Any) -> list[Varied] | None:
             if len(new.shape) != len(example) or type(new) is paddle_internals.Parameter:
                 return None
-            return [(slot.label, axis) for axis, size in enumerate(new.shape) if size != example[axis]]
+            return [(family, axis) for axis, size in enumerate(new.shape) if size != example[axis]]
 
         exact = f"{slot.name}.shape == {self.guards.literal(example if kinds.is_array(tensor) else list(example))}"
         if not varying:
@@ -225,7 +230,9 @@ class Outside:
         entry = self.entry(items)
         if entry is None or entry.expanded:
             return
-        if entry.reordered or type(items) is not list or not -len(items) <= index < len(items):
+        is_read_from_other_end = index + (len(items) if index < 0 else -len(items)) in entry.read
+        is_simple = type(items) is list and -len(items) <= index < len(items)
+        if entry.reordered or is_read_from_other_end or not is_simple:
             self.expand(items)
         elif index not in entry.read:
             entry.read.add(index)
@@ -263,7 +270,10 @@ class Outside:
     def _expand_dict(self, entry: Entry, base: type, items: dict[Any, Any]) -> None:
         slot, guards, keys = entry.slot, self.guards, list(items)
         if not all(map(_is_permanent_key, keys)) or len(keys) > MAX_ITEMS:
-            raise HostWork("AJ207", f"the keys of `{slot.label}` cannot be guarded")
+            self._items(keys, slot, False, base)
+            values = guards.load(f"[*{guards.literal(base)}.values({slot.name})]", slot.label)
+            self._items(items.values(), values, False)
+            return
         listed = f"[*{guards.literal(base)}.__iter__({slot.name})]"
         if all(type(key) is str for key in keys):
             guards.test(f"{listed} == {guards.literal(keys)}", slot, "the keys of")
