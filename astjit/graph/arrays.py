@@ -15,12 +15,12 @@ import paddle
 
 from astjit.graph import effects
 from astjit.graph.ir import Block, Graph, Node, ScalarType, TensorType, Value, map_values
+from astjit.graph.paddle_api import tensor_from_numpy
 from astjit.graph.rewrite import end_operands, is_tensor
 from astjit.ops.builder import DECOMPOSITIONS
 from astjit.ops.decompositions.numpy_math import ARRAY, MAY_WARN
 from astjit.ops.primitives import DTYPES
 
-_HOST = paddle.CPUPlace()
 _READERS = ("size", "item")  # these serve a tensor as well as an array
 
 
@@ -139,7 +139,15 @@ def _rewrite(node: Node, tensors: dict[Value, Value], checked: bool) -> list[Nod
         if effects.is_numpy(value) and value not in tensors:
             tensors[value] = Value(tensor_type(value))
             nodes.append(
-                Node(effects.FROM_NUMPY, (value,), {}, tensors[value], _as_tensor, node.location, node.grad_enabled)
+                Node(
+                    effects.FROM_NUMPY,
+                    (value,),
+                    {},
+                    tensors[value],
+                    tensor_from_numpy,
+                    node.location,
+                    node.grad_enabled,
+                )
             )
     tensors.update({value: Value(tensor_type(value)) for value in _arrays(node)})
     args, kwargs, result = map_values(lambda value: tensors.get(value, value), (node.args, node.kwargs, node.result))
@@ -151,10 +159,6 @@ def _rewrite(node: Node, tensors: dict[Value, Value], checked: bool) -> list[Nod
 def _to_numpy(node: Node, tensor: Value, value: Value) -> Node:
     target = paddle.Tensor.numpy if is_tensor(value) else _as_number
     return Node(effects.TO_NUMPY, (tensor,), {}, value, target, node.location, node.grad_enabled)
-
-
-def _as_tensor(array: Any) -> paddle.Tensor:
-    return paddle.Tensor(np.asarray(array), _HOST)
 
 
 def _as_number(tensor: paddle.Tensor) -> Any:

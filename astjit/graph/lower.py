@@ -226,6 +226,8 @@ class _Lowering:
 
     def keep(self, node: Node) -> None:
         args, kwargs = map_values(self.argument, (node.args, node.kwargs))
+        for written in node.writes:
+            self.terms[written].elements = None
         kept = replace(node, args=args, kwargs=kwargs, writes=tuple(map(self.value, node.writes)))
         results = dict(zip(node.results, self.define(node.results, by=kept, static=_has_static_results(kept))))
         kept.result = map_values(results.__getitem__, node.result)

@@ -100,7 +100,7 @@ SavedTensorsHooks.watch("__enter__", active=True)
 SavedTensorsHooks.watch("__exit__", active=False)
 
 
-_HOST = paddle.CPUPlace()
+_CPU = paddle.CPUPlace()
 _SMALL = 2**14  # elements, up to which copying them twice costs less than the call
 _PLAIN_DTYPES = {np.dtype(name): getattr(paddle, name) for name in ("float32", "float64", "int32", "int64", "bool")}
 
@@ -108,12 +108,12 @@ _PLAIN_DTYPES = {np.dtype(name): getattr(paddle, name) for name in ("float32", "
 def tensor_from_numpy(array: Any) -> paddle.Tensor:
     """A copy on the CPU of an array or a NumPy number, without the overhead of `paddle.to_tensor`."""
     if not 0 < array.size < _SMALL or array.dtype not in _PLAIN_DTYPES:
-        return paddle.to_tensor(array, place=_HOST)
-    tensor = paddle._C_ops.empty(array.shape, _PLAIN_DTYPES[array.dtype], _HOST)
+        return paddle.to_tensor(array, place=_CPU)
+    tensor = paddle._C_ops.empty(array.shape, _PLAIN_DTYPES[array.dtype], _CPU)
     ctypes.memmove(tensor.data_ptr(), array.tobytes(), array.nbytes)
     return tensor
 
-_CPU = paddle.CPUPlace()
+
 _initialise_tensor = getattr(paddle, "original_init", paddle.Tensor.__init__)  # without a slow wrapper in Python
 
 

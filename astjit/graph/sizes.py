@@ -126,7 +126,7 @@ class Numbers:
 
     def resolve(self, number: Any) -> Any:
         known = self._known
-        if not isinstance(number, Scalar) or not any(atom in known for monomial, _ in number.form for atom in monomial):
+        if not known or not isinstance(number, Scalar) or all(known.keys().isdisjoint(m) for m, _ in number.form):
             return number
         if number.kind is not int:
             return known[number.form[0][0][0]]

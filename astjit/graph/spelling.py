@@ -1,12 +1,25 @@
-"""Spell a kernel's call as the public function that does the same, so that later passes need know only one."""
+"""Give calls another spelling that does the same: one that later passes know, or one that replays faster."""
 
 import paddle
 
-from astjit.graph.ir import Graph
+from astjit.graph.ir import Graph, Value
+from astjit.graph.paddle_api import tensor_from_numpy
 from astjit.graph.rewrite import end_operands
 
 
-def respell_kernel_calls(graph: Graph) -> None:
+def respell(graph: Graph) -> None:
+    _respell_batch_norms(graph)
+    for node in graph.nodes():
+        is_conversion = node.op == "paddle.to_tensor" and len(node.args) == 1 and not node.kwargs
+        if is_conversion and _is_array(node.args[0]) and node.result.tensor.device == "cpu":
+            node.target = tensor_from_numpy
+
+
+def _is_array(argument: object) -> bool:
+    return isinstance(argument, Value) and getattr(argument.type, "device", "") == "numpy"
+
+
+def _respell_batch_norms(graph: Graph) -> None:
     """`nn.BatchNorm` calls its kernel itself, and drops all that it gives but the first result."""
     calls = [node for node in graph.nodes() if node.op == "_C_ops.batch_norm" and not node.kwargs]
     if not calls:

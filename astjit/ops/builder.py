@@ -136,6 +136,8 @@ def check(condition: Any) -> None:
 
 def same(a: Size, b: Size) -> bool:
     """Whether two sizes are known to be equal, with no further assumption."""
+    if a is b:
+        return True
     if isinstance(a, Scalar) and isinstance(b, Scalar):
         return bool(a.form == b.form)
     return not isinstance(a, Scalar) and not isinstance(b, Scalar) and a == b
@@ -156,8 +158,8 @@ def unify(a: Size, b: Size) -> Size:
     return builder.resolve(a)
 
 
-def resolved(shape: Iterable[Size]) -> tuple[Size, ...]:
-    return tuple(size if type(size) is int else BUILDER.get().resolve(size) for size in shape)
+def resolved(shape: Shape) -> tuple[Size, ...]:
+    return tuple(map(BUILDER.get().resolve, shape) if Scalar in map(type, shape) else shape)
 
 
 def product(sizes: Iterable[Size]) -> Size:

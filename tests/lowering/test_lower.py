@@ -6,7 +6,7 @@ import lowering_cases as cases
 import numpy as np
 import paddle
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from primitive_reference import evaluate
 
@@ -214,3 +214,17 @@ def test_repeated_squaring_stays_small():
     for _ in range(200):
         number = numbers.compute("add", numbers.compute("mul", number, number), number)
     assert isinstance(number, Scalar) and len(number.form) < 20
+
+
+_BOUNDS = st.none() | st.integers(-8, 8)
+
+
+@settings(max_examples=4 * settings().max_examples)
+@given(_BOUNDS, _BOUNDS, st.sampled_from([1, 2, 3, -1, -2]), st.integers(1, 12))
+def test_a_slice_of_a_run_time_length_is_eagers_or_exits(start, stop, step, length):
+    call = f"row[{start}:{stop}:{step}]"
+    graph = cases.lowered(cases.record(call, varying=True))
+    inputs = {"row": np.arange(length, dtype="float32")}
+    outcome = None if cases.calls_left(graph) else evaluate(graph, inputs["row"])
+    if outcome is not None:
+        cases.assert_same(outcome[1], cases.eager(call, cases.as_tensors(inputs))[0], 0)

@@ -8,6 +8,7 @@ import pytest
 
 import astjit
 from astjit.backends import pipeline
+from astjit.graph.paddle_api import tensor_from_numpy
 
 
 @pytest.fixture
@@ -54,6 +55,15 @@ def test_what_escapes_is_numpys_own_and_views_share_memory(placements):
             np.testing.assert_allclose(got, wanted)
         assert np.shares_memory(results[0], results[1]) and results[0].flags.writeable
     assert placements == [["operator.getitem", "numpy.sort"]]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64", "bool", "uint8"])
+def test_the_quick_conversion_is_to_tensor(dtype):
+    base = np.arange(12).reshape(3, 4).astype(dtype)
+    for array in (base, base.T, base[::-1, ::2], base[:0], base[1, 1], np.array(base[1, 1])):
+        got, wanted = tensor_from_numpy(array), paddle.to_tensor(array)
+        assert (got.dtype, got.shape, got.tolist()) == (wanted.dtype, wanted.shape, wanted.tolist())
+        assert got.stop_gradient and got.is_contiguous() and got.inplace_version == 0
 
 
 @pytest.mark.parametrize(

@@ -271,7 +271,7 @@ def cumsum(x: Tensor, axis: Any = None, dtype: Any = None) -> Tensor:
 
 @lowers("operator.matmul matmul", warns=())
 def matmul(x: Tensor, y: Tensor) -> Tensor:
-    return linear.matmul(*operands(x, y))
+    return linear.plain_product(*operands(x, y))
 
 
 @lowers("dot", warns=())
