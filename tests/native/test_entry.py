@@ -5,10 +5,13 @@ import gc
 import math
 import operator
 import os
+import platform
 import signal
+import subprocess
 import sys
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import paddle
@@ -66,6 +69,22 @@ def test_the_memory_of_results_is_given_back():
     sketch = Sketch()
     function = compile_native(sketch.returns(sketch.node("full", "float32", [1 << 16], 1)))
     assert len({function()[1].data_ptr() for _ in range(1000)}) < 200
+
+
+FAULTS = """
+import resource, paddle
+from native_graphs import Sketch, compile_native
+sketch = Sketch()
+function = compile_native(sketch.returns(sketch.node("full", "float32", [1 << 20], 1)))
+counts = [(function(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt)[1] for _ in range(40)]
+print(counts[-1] - counts[-11])
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="concerns glibc's allocator")
+def test_large_results_reuse_their_pages_in_a_new_process():
+    tests = Path(__file__).parents[1]
+    assert int(subprocess.run([sys.executable, "-c", FAULTS], cwd=tests, capture_output=True, check=True).stdout) < 2000
 
 
 def test_a_strided_input_is_read_right_and_stays_a_view():

@@ -32,6 +32,7 @@ class Generator:
         self.sketch = Sketch()
         self.inputs = []
         self.examples = {}
+        self.loops_left = self.pick([0, 0, 1, 2])
         self.symbols = [self.scalar_input(self.pick(SIZES)) for _ in range(self.pick([0, 0, 1, 2]))]
         shape = [self.size() for _ in range(self.pick([0, 1, 2, 2, 3, 3, 4]))]
         while self.count(shape) > MOST_ELEMENTS:
@@ -39,13 +40,16 @@ class Generator:
         self.values = [self.tensor_input(shape, self.pick(["float32", "float32", *sorted(DTYPES)]))]
 
     def graph(self, length):
+        self.grow(length)
+        return self.sketch.returns(self.values[-1], *(self.pick(self.values) for _ in range(self.pick([0, 0, 1, 3]))))
+
+    def grow(self, length):
         moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
-        moves += [self.move_binary, self.move_normalise, self.move_reshape]
+        moves += [self.move_binary, self.move_normalise, self.move_reshape, self.move_loop]
         for _ in range(length):
-            result = self.pick(moves)(self.pick(self.values[-3:]))
+            result = self.pick(moves)(self.pick(self.values[-3:] if self.pick(range(5)) else self.values))
             if result is not None and self.count(result.type.shape) <= MOST_ELEMENTS:
                 self.values.append(result)
-        return self.sketch.returns(self.values[-1], *(self.pick(self.values) for _ in range(self.pick([0, 0, 1, 3]))))
 
     def pick(self, options):
         return options[self.random.integers(len(options))]
@@ -180,18 +184,50 @@ class Generator:
         updates = self.tensor_input(shape, x.type.dtype)
         return self.sketch.node("scatter_add", x.type.dtype, x.type.shape, x, index, updates, axis=axis)
 
+    def move_loop(self, x):
+        """The test comes before or after the work, and the body may branch, each arm with a jump of its own."""
+        sketch = self.sketch
+        if not self.loops_left:
+            return None
+        self.loops_left -= 1
+        loop = sketch.loop(sketch.number("scalar.constant", int, 0), x, self.pick(self.values), self.pick(self.values))
+        self.values += loop.params[1:]
+        count = sketch.number("scalar.add", int, loop.params[0], 1)
+        self.grow(self.pick([0, 2]))
+        sketch.block, after = sketch.switch(sketch.number("scalar.lt", bool, count, self.pick(range(5))), True, False)
+        visible = self.values
+        parity = sketch.number("scalar.mod", int, count, 2)
+        for arm in sketch.switch(parity, 0, 1) if self.pick([0, 1]) else [sketch.block]:
+            sketch.block, self.values = arm, list(visible)
+            self.grow(2)
+            self.values += [self.move_binary(param) for param in loop.params[1:]]
+            sketch.jump(
+                loop, count, *(self.pick([y for y in self.values if y.type == param.type]) for param in loop.params[1:])
+            )
+        sketch.block, self.values = after, visible
+        return None
+
 
 def check_generated(seed):
     generator = Generator(seed)
     check(generator.graph(2 + seed % 11), generator.inputs, tolerance=0)
 
 
-@pytest.mark.parametrize("batch", range(4))
+@pytest.mark.parametrize("batch", range(3))
 def test_generated_graphs_match_the_reference(batch):
-    given(st.integers(0, 2**30))(lambda seed: check_generated(4 * seed + batch))()
+    given(st.integers(0, 2**30))(lambda seed: check_generated(3 * seed + batch))()
 
 
-@pytest.mark.parametrize("cpu", [target.BASELINE, target.AVX2, target.AVX512], ids=lambda cpu: cpu.cpu)
+class Wide(target.Target):
+    """The schedules of AVX-512 on whatever the host has: LLVM cuts each vector up."""
+
+    vector_bytes = 64
+
+
+CPUS = {"baseline": target.BASELINE, "avx2": target.AVX2, "avx512": target.AVX512, "wide": Wide(**vars(target.host()))}
+
+
+@pytest.mark.parametrize("cpu", CPUS.values(), ids=CPUS)
 @given(seed=st.integers(0, 2**30))
 def test_generated_graphs_match_with_features_masked(cpu, seed):
     if not target.can_run(cpu):
@@ -229,7 +265,7 @@ def fenced(shape, dtype, at_end):
 @given(seed=st.integers(0, 2**30))
 def test_kernels_stay_between_guard_pages(at_end, seed):
     generator = Generator(seed)
-    generator.graph(6)
+    generator.grow(6)
     graph = generator.sketch.returns(*generator.values[1:])
     function, inputs = compile_native(graph), list(generator.inputs)
     for number, value in enumerate(inputs):

@@ -156,9 +156,8 @@ class _Writer:
     def _scalar_step(self, node: Node) -> None:
         code = self._code
         if node.op == "constant":
-            data = np.array(node.args[0], node.result.tensor.dtype, order="C")
-            if node.result in self._buffers:
-                self._addresses[self._buffers[node.result]] = self._link(data)
+            if buffer := self._buffers.get(node.result):
+                self._addresses[buffer] = self._link(np.asarray(node.args[0], buffer.dtype, order="C"))
         elif node.op == "expect":
             code.exit_if(~compare("eq", *map(self._scalar, node.args)))
         elif node.op == "item":

@@ -1,4 +1,4 @@
-"""Copying what a stage reads many times with gaps, as it does a broadcast column, to where vectors can read it whole."""
+"""Copying what a stage reads many times with gaps, such as a broadcast column, to where vectors read it whole."""
 
 from astjit.backends.native.extents import Affine, dense_strides, estimate, product
 from astjit.backends.native.stages import Buffer, Instruction, Stage

@@ -8,6 +8,7 @@ import ctypes
 from collections.abc import Callable
 from functools import cache
 
+import numpy as np
 import paddle
 
 from astjit.backends.native import jit, target, threads
@@ -284,9 +285,19 @@ def _finish(code: Function, run: Register, owned: Register, count: Register, res
     return is_null(result).select(_object(code, "none"), result)
 
 
+def _keep_freed_pages() -> None:
+    """glibc maps afresh any block larger than the largest it has freed, which each aligned result of one size is.
+
+    Faulting those pages in takes several times as long as a kernel takes to fill them. Freeing one untouched block,
+    nearly the largest that glibc adapts to, ends that.
+    """
+    np.empty(31 << 20, "uint8")
+
+
 @cache
 def install() -> jit.MachineCode:
     threads.install()
+    _keep_freed_pages()
     functions, definitions = (
         [],
         [f"@objects = global [{len(_OBJECTS)} x ptr] zeroinitializer", "@pool = global ptr null"],
