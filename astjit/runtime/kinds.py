@@ -31,7 +31,7 @@ TensorSize = type(paddle.Tensor(np.zeros(0)).size)  # an int that can also be ca
 _NUMBERS = frozenset({int, float, TensorSize, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + "efd")})
 _BY_VALUE = frozenset({*_NUMBERS, bool, complex, str, bytes, range, np.bool_, np.complex64, np.complex128})
 _BY_REPR = (np.finfo, np.iinfo, type(paddle.finfo("float32")), type(paddle.iinfo("int32")), paddle_internals.Place)
-_BY_EQUALITY = (np.dtype, *_BY_REPR, *paddle_internals.DTYPES)
+_BY_EQUALITY = (np.dtype, paddle_internals.Device, *_BY_REPR, *paddle_internals.DTYPES)
 _BY_IDENTITY = (
     *(operator.itemgetter, operator.attrgetter),
     *(type, types.ModuleType, types.CodeType, enum.Enum, np.ufunc, type(np.sum), _Absent),

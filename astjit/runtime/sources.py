@@ -34,7 +34,7 @@ _HOST_PADDLE = (
     "paddle.jit",
     "paddle.framework.io",
 )
-_COMPILED_PADDLE = ("paddle.nn.layer", "paddle.vision.models")
+_COMPILED_PADDLE = ("paddle.nn.layer", "paddle.vision.models", "paddle.distributed.parallel")
 
 
 @dataclass

@@ -289,7 +289,7 @@ import astjit, paddle
 @astjit.compile(full_graph=True)
 def run(x):
     return paddle.tanh(x) * 2
-print([round(float(run(paddle.ones([1]))), 4) for _ in range(3)])
+print([round(float(run(paddle.ones([]))), 4) for _ in range(3)])
 """
     script = f"from IPython import InteractiveShell; InteractiveShell.instance().run_cell({cell!r}).raise_error()"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)

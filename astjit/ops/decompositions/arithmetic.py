@@ -95,7 +95,14 @@ def _tensor(x: Any) -> Tensor:
     return x
 
 
-_register("floordiv", "floor_divide")
+@decomposes("operator.floordiv")
+def floor_divide_operator(x: Any, y: Any) -> Tensor:
+    """Paddle gives a number one axis here, so that a tensor with none gains one."""
+    quotient = combine("floordiv", x, y)
+    return quotient.reshape([1]) if quotient.ndim == 0 and not isinstance(y, Tensor) else quotient
+
+
+decomposes("paddle.floor_divide")(lambda x, y: combine("floordiv", x, _tensor(y)))
 _register("mod", "mod")
 for _op, _names in {
     "eq": "equal",

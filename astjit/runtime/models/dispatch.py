@@ -182,6 +182,8 @@ def host_call(function: Any) -> HostWork:
         return HostWork("AJ204", f"`{name}` draws on the host on every call, so the graph is split here")
     if module.startswith(("numpy", "scipy")):
         return HostWork("AJ201", f"`{name}` runs on the host, so the graph is split here")
+    if module.startswith("paddle.optimizer.") and module != "paddle.optimizer.lr" and name.endswith((".step", "_grad")):
+        return HostWork("AJ206", f"`{name}` acts on Paddle's autograd, so the graph is split here")
     return HostWork("AJ203", f"`{name}` is not modelled, so the graph is split here")
 
 

@@ -179,7 +179,7 @@ class Outside:
         return value
 
     def _shape(self, tensor: Any, slot: Slot) -> list[int]:
-        """Guard the shape, and give the axes that may vary. Sizes 0 and 1 broadcast and squeeze, so they are fixed."""
+        """Guard the shape, and give the axes that may vary. A size of 0 or 1 is a poor example, so it is fixed."""
         if id(tensor) in self.free_axes:
             return list(self.free_axes[id(tensor)])
         example = tuple(tensor.shape)
@@ -195,7 +195,7 @@ class Outside:
         if not varying:
             self.guards.test(exact, slot, "the shape of", relax=relax)
             return []
-        sizes = [f"shape[{axis}] {'> 1' if axis in varying else f'== {size}'}" for axis, size in enumerate(example)]
+        sizes = [f"shape[{axis}] {'> 0' if axis in varying else f'== {size}'}" for axis, size in enumerate(example)]
         condition = " and ".join([f"len(shape := {slot.name}.shape) == {len(example)}", *sizes])
         self.guards.test(condition, slot, "the shape of", relax=relax)
         self.guards.test(exact, slot, is_hint=True)
