@@ -1,0 +1,47 @@
+"""The manual's Python snippets run, and its links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+from agreement import assert_same, load, variants
+
+from astjit.runtime.api import compiled_of
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The snippets of these pages have tests of their own.
+RUN_ELSEWHERE = {"rules.md"}
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p) and p.name not in RUN_ELSEWHERE], ids=lambda p: p.name)
+def test_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "astjit" in load("\n".join(snippets(page)))
+
+
+def test_each_rewrite_of_a_limit_compiles():
+    prelude, *pairs = snippets(ROOT / "docs" / "limits.md")
+    for index, snippet in enumerate(pairs):
+        module = load(prelude + snippet)
+        function = next(thing for thing in module.values() if compiled_of(thing))
+        arguments = (module["x"], 1)[: function.__wrapped__.__code__.co_argcount]
+        results = [function(*arguments) for _ in range(3)]
+        if "rand" not in snippet:
+            assert_same(function.__wrapped__(*arguments), results[-1])
+        assert index % 2 == 0 or variants(function)[0].executable
+
+
+@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("transformers/*.md"), *ROOT.glob("benchmarks/*.md")], ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_readme_lists_every_page():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []

@@ -1,0 +1,48 @@
+import ast
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+LAYERS = "diagnostics ops analysis transformers graph backends runtime export explanation cli".split()
+WITHOUT_PADDLE = LAYERS[:4]
+
+
+def imports_of(package):
+    for path in (ROOT / "astjit" / package).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import):
+                yield from ((path.name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_run_one_way(package):
+    forbidden = [f"astjit.{above}." for above in LAYERS[LAYERS.index(package) + 1 :]] + ["torch.", "paddle.jit."]
+    forbidden += ["paddle."] * (package in WITHOUT_PADDLE)
+    assert [found for found in imports_of(package) if f"{found[1]}.".startswith(tuple(forbidden))] == []
+
+
+def test_every_package_has_its_place():
+    assert {path.parent.name for path in ROOT.glob("astjit/*/__init__.py")} == set(LAYERS)
+
+
+def test_importing_astjit_loads_no_paddle():
+    script = "import sys, astjit, astjit.cli, astjit.transformers; print('paddle' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+def test_wheel_from_the_sdist_holds_astjit_alone_and_runs_elsewhere(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, ROOT], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        names = wheel.namelist()
+        wheel.extractall(tmp_path / "site")
+    assert {name.partition("/")[0] for name in names if ".dist-info" not in name} == {"astjit"}
+    sources = (path for path in (ROOT / "astjit").rglob("*") if path.is_file() and path.suffix != ".pyc")
+    assert {path.relative_to(ROOT).as_posix() for path in sources} <= set(names)
+    version = subprocess.check_output([sys.executable, "-m", "astjit", "--version"], cwd=tmp_path / "site", text=True)
+    assert "0.1.0" in version
