@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import gc
 import marshal
 import operator
 import types
@@ -28,6 +29,7 @@ UNBOUND = _Absent("UNBOUND")  # a local variable with no value
 CONTAINERS = (list, dict, set, collections.deque)
 TensorSize = type(paddle.Tensor(np.zeros(0)).size)  # an int that can also be called, like `torch.Tensor.size`
 
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _NUMBERS = frozenset({int, float, TensorSize, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + "efd")})
 _BY_VALUE = frozenset({*_NUMBERS, bool, complex, str, bytes, range, np.bool_, np.complex64, np.complex128})
 _BY_REPR = (np.finfo, np.iinfo, type(paddle.finfo("float32")), type(paddle.iinfo("int32")), paddle_internals.Place)
@@ -113,14 +115,23 @@ def distinct_copy(number: Any) -> Any:
     return np.array(number)[()] if isinstance(number, np.generic) else number
 
 
-def lookup(cls: type, name: str, after: type | None = None) -> Any:
-    """What a class, or the part of its bases that `super(after)` sees, holds under a name. No descriptor runs."""
-    bases = type.__getattribute__(cls, "__mro__")
-    for base in bases[bases.index(after) + 1 :] if after else bases:
+def lookup(cls: type, name: str) -> Any:
+    """What a class holds under a name. No descriptor runs, and nothing is guarded."""
+    for base in type.__getattribute__(cls, "__mro__"):
         namespace = type.__getattribute__(base, "__dict__")
         if name in namespace:
             return namespace[name]
     return MISSING
+
+
+def is_mutable_class(cls: type) -> bool:
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def class_namespace(cls: type) -> dict[str, Any]:
+    """The dict behind a class's read-only `__dict__`, which is much quicker to guard. It must never be written."""
+    (namespace,) = gc.get_referents(type.__getattribute__(cls, "__dict__"))
+    return namespace
 
 
 def cell_contents(cell: types.CellType) -> Any:

@@ -215,8 +215,8 @@ def change(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: 
     if kinds.is_a(owner, type):
         if is_python(type(owner).__setattr__):
             raise HostWork("AJ208", f"the metaclass of `{owner.__name__}` sees its attributes change")
-        recorder.outside.root(owner, owner.__name__)
-        return write(recorder, owner, name, function, (owner, name, *value))
+        namespace = recorder.outside.root(kinds.class_namespace(owner), owner.__name__).thing
+        return write(recorder, namespace, name, function, (owner, name, *value))
     method = special(recorder, owner, label := f"__{function.__name__}__")
     if is_python(method) or getattr(method, "__name__", None) != label:  # as in `__setattr__ = dict.__setitem__`
         return later(call, method, owner, name, *value)

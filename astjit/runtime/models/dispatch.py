@@ -217,20 +217,20 @@ def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionTy
 
 
 def class_attribute(recorder: Recorder, cls: type, name: str, after: type | None = None) -> Any:
-    """What a class holds under a name, or MISSING, guarded unless the class cannot change."""
-    found, outside, literal = kinds.lookup(cls, name, after), recorder.outside, recorder.guards.literal
-    is_immutable = not cls.__flags__ & (1 << 9) or cls.__flags__ & (1 << 8)  # no heap type, or marked so
-    holder = next((base for base in cls.__mro__ if name in vars(base)), None)
-    searched = cls.__mro__[: cls.__mro__.index(holder) + 1] if holder and not after else cls.__mro__
-    if is_immutable or any((entry := outside.entry(base)) and name in entry.written for base in searched):
-        return found
-    # Plain attribute access is many times faster, where it is known to run nothing and give the same object.
-    is_plain = type(found) in (types.FunctionType, property) or not hasattr(type(found), "__get__")
-    if is_plain and after is None and all(kinds.lookup(type(cls), n) is MISSING for n in (name, "__getattr__")):
-        expression = f"getattr({literal(cls)}, {name!r}, {literal(MISSING)})"
-    else:
-        expression = f"{literal(kinds.lookup)}({literal(cls)}, {name!r}, {literal(after)})"
-    return outside.load(found, expression, f"{cls.__name__}.{name}", replaceable=True)
+    """What a class, or the part of its bases that `super(after)` sees, holds under a name; or MISSING."""
+    bases, outside = cls.__mro__, recorder.outside
+    if kinds.is_mutable_class(cls):
+        slot = outside.root(cls, cls.__name__).slot
+        recorder.guards.test(f"{slot.name}.__mro__ is {recorder.guards.literal(bases)}", slot, "a base of")
+    for base in bases[bases.index(after) + 1 :] if after else bases:
+        if not kinds.is_mutable_class(base):
+            found = vars(base).get(name, MISSING)
+        else:
+            namespace = outside.root(kinds.class_namespace(base), base.__name__).thing
+            found = outside.read_key(namespace, name, f"{base.__name__}.{name}", may_replace=False)
+        if found is not MISSING:
+            return found
+    return MISSING
 
 
 def special(recorder: Recorder, thing: Any, name: str) -> Any:

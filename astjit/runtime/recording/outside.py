@@ -201,13 +201,13 @@ class Outside:
         self.guards.test(exact, slot, is_hint=True)
         return varying
 
-    def read_key(self, mapping: dict[Any, Any], key: Any, label: str | None = None) -> Any:
-        """The item of any dict, or MISSING."""
+    def read_key(self, mapping: dict[Any, Any], key: Any, label: str | None = None, may_replace: bool = True) -> Any:
+        """The item of any dict, or MISSING. A symbolic copy takes the item's place, where Python may read it unseen."""
         entry = self.entry(mapping)
         if entry and entry.reordered:
             self.expand(mapping)
         found = dict.get(mapping, key, MISSING)
-        if not entry or entry.expanded or key in entry.read or key in entry.written:
+        if not entry or key in entry.written or (may_replace and (entry.expanded or key in entry.read)):
             return found
         entry.read.add(key)
         name, literal = entry.slot.name, self.guards.literal(key)
@@ -221,7 +221,7 @@ class Outside:
             f"{name}[{literal}]" if is_plain else f"dict.get({name}, {literal}, {self.guards.literal(MISSING)})"
         )
         adopted = self.load(found, expression, label, replaceable=True)
-        if adopted is not found:
+        if adopted is not found and may_replace:
             dict.__setitem__(mapping, key, adopted)
         return adopted
 
