@@ -121,6 +121,8 @@ F.binary_cross_entropy(p, q.detach()), F.binary_cross_entropy(p, q.detach(), row
 F.binary_cross_entropy_with_logits(x, p.detach())
 F.binary_cross_entropy_with_logits(x, p.detach(), q, "sum", row.detach())
 F.kl_div(x, y.detach()), F.kl_div(x, p.detach(), "batchmean"), F.kl_div(x, y.detach(), "none", log_target=True)
+F.nll_loss(x, index), F.nll_loss(x, index, p[0].detach()), F.nll_loss(x, index, row.detach(), 1, "none")
+F.nll_loss(cube.transpose([1, 2, 0]), grid[:, :2], reduction="sum")
 F.cross_entropy(x, index)
 F.cross_entropy(x, index[:, None], reduction="none"), F.cross_entropy(x, index, ignore_index=1)
 F.cross_entropy(x, index * -100 * (index < 2).astype("int64")), F.cross_entropy(x, index, p[0].detach(), ignore_index=2)
@@ -132,15 +134,13 @@ operator.setitem(x * 1, (np.s_[1:], np.s_[::2]), y[1:, 1::2]), operator.setitem(
 operator.setitem(x * 1, np.s_[::-1], y), operator.setitem(i * 1, (..., -1), 7), operator.setitem(i * 1, np.s_[:-99], 7)
 """
 
-# Paddle computes these in single precision, or is not sound in double.
+# These are lowered only in single precision.
 SINGLE_ONLY = """
 p.log2(), p.log10()
 F.interpolate(image, [13, 7], mode="bilinear")
 F.interpolate(image, scale_factor=2, mode="bilinear", align_corners=True)
 F.upsample(image, scale_factor=1.25, mode="bilinear"), F.interpolate(image, [13, 17], mode="bilinear", align_mode=1)
 F.interpolate(signal, [17], mode="linear"), F.interpolate(image, [7, 9], mode="bilinear", data_format="NHWC")
-F.nll_loss(x, index)
-F.nll_loss(x, index, row.detach(), 1), F.nll_loss(cube.transpose([1, 2, 0]), grid[:, :2], reduction="none")
 paddle.addmm(shift[:3], x, matrix, 0.5, 2.0)
 F.cross_entropy(x, index, label_smoothing=0.1), F.label_smooth(p)  # pins
 F.dropout(x, 0.3, training=False, mode="downscale_in_infer")
