@@ -120,7 +120,7 @@ _rule(
     "Autograd needs the real tensors",
     "`backward`, hooks, a `PyLayer` and an optimizer step act on Paddle's own record of the "
     "computation, so the graph before them has to finish first.",
-    "compile the function that computes the loss, and call this outside it",
+    "this is expected in a training step; with `full_graph=True`, compile only what computes the loss",
     _step("x.stop_gradient = False", "(x * x).sum().backward()", "return x.grad"),
     _step("return (x * x).sum()"),
 )

@@ -39,7 +39,8 @@ class Descent(NamedTuple):
     def prepare(self, rate: Scalar, *state: Tensor) -> tuple[Any, ...]:
         return (rate,)
 
-    def apply(self, weight: Tensor, gradient: Tensor, rate: Scalar) -> Writes:
+    def apply(self, weight: Tensor, gradient: Tensor, *operands: Any) -> Writes:
+        (rate,) = operands
         yield weight, weight - gradient * rate
 
 
@@ -51,7 +52,8 @@ class Momentum(NamedTuple):
     def prepare(self, rate: Scalar, *state: Tensor) -> tuple[Any, ...]:
         return (rate,)
 
-    def apply(self, weight: Tensor, gradient: Tensor, velocity: Tensor, rate: Scalar) -> Writes:
+    def apply(self, weight: Tensor, gradient: Tensor, *operands: Any) -> Writes:
+        velocity, rate = operands
         new = velocity * self.momentum + gradient
         yield velocity, new
         yield weight, weight - (gradient + new * self.momentum if self.is_nesterov else new) * rate
@@ -81,6 +83,8 @@ class Adam(NamedTuple):
 
 
 class Group(NamedTuple):
+    """A rule's `prepare` gives the scalars that its `apply` takes after the accumulators."""
+
     rule: Descent | Momentum | Adam
     clip: tuple[Any, ...]  # (), ("value", least, most), ("norm", most) or ("global norm", most)
     members: tuple[Member, ...]
