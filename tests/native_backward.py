@@ -1,0 +1,19 @@
+"""Seeing that gradients came from compiled code."""
+
+import contextlib
+from unittest import mock
+
+from astjit.backends import autograd, segments
+
+
+@contextlib.contextmanager
+def counting_native_backwards():
+    """Gives a function that counts the native backward runs of all that is compiled within the block."""
+    made = []
+
+    def remember(*args, **kwargs):
+        made.append(autograd.Differentiated(*args, **kwargs))
+        return made[-1]
+
+    with mock.patch.object(segments, "Differentiated", remember):
+        yield lambda: sum(segment.native_backward_runs for segment in made)
