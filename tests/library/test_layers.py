@@ -103,3 +103,21 @@ def test_gradients(routines, build, shape, expected):
         for got, wanted in zip(*outcomes):
             assert_close(got, wanted)
     assert any(name.startswith(expected) for name in routines)
+
+
+def test_a_cell_in_a_loop_sees_new_weights(routines):
+    cell = nn.GRUCell(20, 35)
+
+    def run(x, state, steps):
+        while steps > 0:
+            state, _ = cell(x, state)
+            steps = steps - 1
+        return state
+
+    compiled = astjit.compile(run, full_graph=True)
+    with paddle.no_grad():
+        for steps in (5, 7, 6, 9):
+            arguments = paddle.randn([4, 20]), paddle.randn([4, 35]), paddle.to_tensor(steps)
+            cell.weight_hh.set_value(cell.weight_hh * 1.1)
+            assert_close(compiled(*arguments), run(*arguments))
+    assert any(name.startswith("matmul") for name in routines)

@@ -126,3 +126,14 @@ def test_elementary_functions_are_fused(op, columns):
 def test_tiny_products_are_left_to_fused_kernels():
     graph = Primitives()
     assert "library" not in graph.check(graph("matmul", (50, 3, 2), graph.input(50, 3, 4), graph.input(50, 4, 2)))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("width", [32, 37, 230])
+def test_a_weight_that_many_products_read_is_packed_once(transposed, width):
+    graph = Primitives()
+    state, weight = graph.input(3, width), matrix(graph, width, width, transposed)
+    for _ in range(4):
+        state = graph("matmul", (3, width), state, weight)
+    left = graph.check(state)
+    assert left[-5:] == ["transpose", *["library"] * 4]

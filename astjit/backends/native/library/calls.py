@@ -26,88 +26,70 @@ class Call:
     fallback: jit.MachineCode | None = None  # a routine that this one may call
 
 
-class Planner:
-    def __init__(self, editor: Editor, frozen: Mapping[Value, Any]) -> None:
-        self._editor = editor
-        self._frozen = frozen
-        self._packed: dict[tuple[Any, ...], np.ndarray] = {}
+def plan(editor: Editor, node: Node) -> Call:
+    if node.op == "matmul":
+        return _matmul(editor, *node.args)
+    return _pool(editor, node) if node.op in ("pool", "pool_grad") else _convolution(editor, node)
 
-    def plan(self, node: Node) -> Call:
-        if node.op == "matmul":
-            return self._matmul(*node.args)
-        return self._pool(node) if node.op in ("pool", "pool_grad") else self._convolution(node)
 
-    def _matmul(self, left: Value, right: Value) -> Call:
-        editor, dtype = self._editor, left.tensor.dtype
-        b = editor.view(right)
-        if not (b.is_contiguous_along(-1) or b.is_contiguous_along(-2)):
-            b = editor.dense(right)
-        a_views, b_views = (editor.view(left), editor.dense(left)), (b, editor.dense(right))
-        a, b = next(pair for b in b_views for a in a_views for pair in _on_two_batch_axes(a, b))
-        sizes = matmul.Product._make([*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides])
-        axes = (*a.shape[:3], ONE, b.shape[-1])
-        panels = self._panels(b)
-        if panels is not None:
-            code = matmul.load(target.current(), dtype, "panels")
-            return Call("matmul", code, [a.base], sizes._replace(b_offset=0), axes, [panels])
-        code = matmul.load(target.current(), dtype, "rows" if b.is_contiguous_along(-1) else "columns")
-        return Call("matmul", code, [a.base, b.base], sizes, axes)
+def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = None) -> Call:
+    dtype = left.tensor.dtype
+    b = editor.view(right)
+    if not (panels or b.is_contiguous_along(-1) or b.is_contiguous_along(-2)):
+        b = editor.dense(right)
+    a_views, b_views = (editor.view(left), editor.dense(left)), (b, editor.dense(right))
+    a, b = next(pair for b in b_views for a in a_views for pair in _on_two_batch_axes(a, b))
+    sizes = matmul.Product._make([*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides])
+    axes = (*a.shape[:3], ONE, b.shape[-1])
+    if panels:
+        code = matmul.load(target.current(), dtype, "panels")
+        return Call("matmul", code, [a.base, panels], sizes._replace(b_offset=0), axes)
+    code = matmul.load(target.current(), dtype, "rows" if b.is_contiguous_along(-1) else "columns")
+    return Call("matmul", code, [a.base, b.base], sizes, axes)
 
-    def _panels(self, b: View) -> np.ndarray | None:
-        """A frozen matrix, packed once however many products use it."""
-        numbers = [*b.shape[2:], *b.strides, *b.offset]
-        if b.base not in self._frozen or any(number.symbols for number in numbers):
-            return None
-        depth, columns, outer, inner, step, column, *offset = (number.factor for number in numbers)
-        if outer or inner or not depth * columns:
-            return None
-        key = b.base, depth, columns, step, column, sum(offset)
-        if key not in self._packed:
-            flat = np.ascontiguousarray(self._frozen[b.base].numpy()).reshape(-1)[sum(offset) :]
-            strides = step * flat.itemsize, column * flat.itemsize
-            self._packed[key] = matmul.packed(np.lib.stride_tricks.as_strided(flat, (depth, columns), strides))
-        return self._packed[key]
 
-    def _convolution(self, node: Node) -> Call:
-        editor, attributes, weight = self._editor, node.kwargs, operands(node)[1]
-        backward = node.op == "conv_input_grad"
-        window = _window(weight.tensor.shape[2:], attributes, backward)
-        groups = attributes["groups"]
-        outputs, inputs = (size.factor for size in editor.shape(weight)[:2])
-        outputs //= groups
-        is_depthwise = outputs == inputs == 1
-        if is_depthwise and node.op != "conv_weight_grad":
-            return self._stencil(node, "weighted", window)
+def _convolution(editor: Editor, node: Node) -> Call:
+    attributes, weight = node.kwargs, operands(node)[1]
+    backward = node.op == "conv_input_grad"
+    window = _window(weight.tensor.shape[2:], attributes, backward)
+    groups = attributes["groups"]
+    outputs, inputs = (size.factor for size in editor.shape(weight)[:2])
+    outputs //= groups
+    is_depthwise = outputs == inputs == 1
+    if is_depthwise and node.op != "conv_weight_grad":
+        return _stencil(editor, node, "weighted", window)
 
-        images, _, *plane = editor.shape(node.args[0])
-        result_plane = editor.shape(node.args[1] if node.op == "conv_weight_grad" else node.result)[2:]
-        counts, weight_strides = (inputs, outputs), (inputs * window.tap_count, window.tap_count)
-        channels, rows = counts[::-1] if backward else counts
-        weight_strides = weight_strides[::-1] if backward else weight_strides
-        sizes = images, groups, channels, *plane, rows, *result_plane, *weight_strides, *window.geometry()
-        if node.op == "conv_weight_grad":
-            code = weight_gradient.load(target.current(), weight.tensor.dtype, window.across, is_depthwise)
-            return Call(node.op, code, list(node.args), sizes, None, window.tables())
-        code = sliding.load(target.current(), weight.tensor.dtype, sliding.DENSE, window.across, None)
-        axes = images, Monomial(groups), Monomial(rows), *result_plane
-        x, _, *factors = node.args
-        if not factors:
-            return Call(node.op, code, [x, weight], sizes, axes, window.tables())
-        faster = winograd.load(target.current(), weight.tensor.dtype)
-        return Call(f"winograd_{node.op}", faster, [*factors, x, weight], sizes, axes, window.tables(), code)
+    images, _, *plane = editor.shape(node.args[0])
+    result_plane = editor.shape(node.args[1] if node.op == "conv_weight_grad" else node.result)[2:]
+    counts, weight_strides = (inputs, outputs), (inputs * window.tap_count, window.tap_count)
+    channels, rows = counts[::-1] if backward else counts
+    weight_strides = weight_strides[::-1] if backward else weight_strides
+    sizes = images, groups, channels, *plane, rows, *result_plane, *weight_strides, *window.geometry()
+    if node.op == "conv_weight_grad":
+        code = weight_gradient.load(target.current(), weight.tensor.dtype, window.across, is_depthwise)
+        return Call(node.op, code, list(node.args), sizes, None, window.tables())
+    code = sliding.load(target.current(), weight.tensor.dtype, sliding.DENSE, window.across, None)
+    axes = images, Monomial(groups), Monomial(rows), *result_plane
+    x, _, *factors = node.args
+    if not factors:
+        return Call(node.op, code, [x, weight], sizes, axes, window.tables())
+    faster = winograd.load(target.current(), weight.tensor.dtype)
+    return Call(f"winograd_{node.op}", faster, [*factors, x, weight], sizes, axes, window.tables(), code)
 
-    def _pool(self, node: Node) -> Call:
-        window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")
-        return self._stencil(node, node.kwargs["kind"], window)
 
-    def _stencil(self, node: Node, kind: str, window: Window) -> Call:
-        images, channels, *plane = self._editor.shape(node.args[0])
-        result_plane = self._editor.shape(node.result)[2:]
-        has_one_phase = not window.backward or window.strides == (1, 1)
-        unrolled = window.tap_count if has_one_phase and window.tap_count <= stencils.MOST_UNROLLED else None
-        code = sliding.load(target.current(), node.result.tensor.dtype, kind, window.across, unrolled)
-        sizes = images, 1, channels, *plane, channels, *result_plane, 0, 0, *window.geometry()
-        return Call(node.op, code, list(node.args), sizes, (images, ONE, channels, *result_plane), window.tables())
+def _pool(editor: Editor, node: Node) -> Call:
+    window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")
+    return _stencil(editor, node, node.kwargs["kind"], window)
+
+
+def _stencil(editor: Editor, node: Node, kind: str, window: Window) -> Call:
+    images, channels, *plane = editor.shape(node.args[0])
+    result_plane = editor.shape(node.result)[2:]
+    has_one_phase = not window.backward or window.strides == (1, 1)
+    unrolled = window.tap_count if has_one_phase and window.tap_count <= stencils.MOST_UNROLLED else None
+    code = sliding.load(target.current(), node.result.tensor.dtype, kind, window.across, unrolled)
+    sizes = images, 1, channels, *plane, channels, *result_plane, 0, 0, *window.geometry()
+    return Call(node.op, code, list(node.args), sizes, (images, ONE, channels, *result_plane), window.tables())
 
 
 def _window(size: Any, attributes: Mapping[str, Any], backward: bool) -> Window:

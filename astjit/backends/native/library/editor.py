@@ -84,9 +84,13 @@ class Editor:
         self._added.append(node)
         self._definitions[node.result] = node
 
+    def added(self) -> list[Node]:
+        added, self._added = self._added, []
+        return added
+
     def take(self, replaced: Node) -> list[Node]:
         """The nodes added so far, the last of which now gives the result of `replaced`."""
-        added, self._added = self._added, []
+        added = self.added()
         added[-1].result = replaced.result
         self._definitions[replaced.result] = added[-1]
         for node in added:

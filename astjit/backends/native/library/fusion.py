@@ -22,13 +22,17 @@ class Fusion(NamedTuple):
     nodes: list[Node]  # the contraction first; only the last one's result is used by others
 
 
-def fuse(editor: Editor, contraction: Node, axes: Shape, later: Iterable[Node], uses: Counter[Value]) -> Fusion:
+def fuse(editor: Editor, contraction: Node, axes: Shape | None, later: Iterable[Node], uses: Counter[Value]) -> Fusion:
     """`later` are the nodes that follow and are not yet part of another fusion."""
+    best = Fusion(Epilogue(), [], [contraction])
+    if axes is None:
+        return best
     chain = _Chain(editor, contraction.result, axes)
     nodes = [contraction]
-    best = Fusion(Epilogue(), [], [contraction])
     unseen = Counter({contraction.result: uses[contraction.result]})
     for node in later:
+        if unseen.total() == 0:
+            break
         inside = [value for value in node.operands if value in unseen]
         if not inside:
             continue

@@ -3,8 +3,6 @@
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from astjit.backends.native import jit, target
 from astjit.backends.native.assembly import Index, Register
 from astjit.backends.native.library import tiles
@@ -12,7 +10,7 @@ from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_u
 from astjit.backends.native.library.epilogue import Finisher, Patch
 from astjit.backends.native.library.tiles import STRIP_ROWS, Strip
 
-# Which axis of B is contiguous, or "panels" for a frozen B that `packed` has laid out.
+# Which axis of B is contiguous, or "panels" for a B that `packing` has laid out.
 Order = Literal["rows", "columns", "panels"]
 
 _BLOCK_BYTES = 96 << 10  # of B, which stays in the second-level cache while every strip passes over it
@@ -44,25 +42,13 @@ class Product(NamedTuple):
     b_column: Any
 
 
-def packed(b: np.ndarray) -> np.ndarray:
-    """A matrix as aligned panels."""
-    panel = tiles.panel_width(Code(b.dtype.name))
-    depth, columns = b.shape
-    panels = np.pad(b, ((0, 0), (0, -columns % panel))).reshape(depth, -1, panel).swapaxes(0, 1)
-    memory = np.empty(panels.size + 64, b.dtype)
-    result = memory[-memory.ctypes.data % 64 // b.itemsize :][: panels.size].reshape(panels.shape)
-    result[:] = panels
-    return result
-
-
 @cache
 def load(cpu: target.Target, dtype: str, order: Order) -> jit.MachineCode:
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
         product = Product(*(sizes[index] for index in range(len(Product._fields))))
-        b = (context if order == "panels" else buffers).follow(1, dtype)
-        finish = Finisher(code, context[0], buffers + (1 if order == "panels" else 2), sizes + len(product))
-        _Blocked(code, order, product, finish).emit(buffers.follow(0, dtype), b)
+        finish = Finisher(code, context[0], buffers + 2, sizes + len(product))
+        _Blocked(code, order, product, finish).emit(buffers.follow(0, dtype), buffers.follow(1, dtype))
     return code.compile()
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ import numpy as np
 from astjit.backends.native import target
 from astjit.backends.native.abi import Routine
 from astjit.backends.native.library import canonical, epilogue
-from astjit.backends.native.library.calls import Call, Planner
+from astjit.backends.native.library.calls import Call, plan
 from astjit.backends.native.library.editor import VIEWS, Editor
 from astjit.backends.native.library.fusion import Fusion, fuse
+from astjit.backends.native.library.packing import pack_weights
 from astjit.backends.native.library.unfolding import operands
 from astjit.backends.native.library.views import Monomial, View
 from astjit.graph.ir import Graph, Node, Value, values_in
@@ -23,47 +25,48 @@ _ABSORBED = VIEWS | epilogue.OPERATIONS | {"full"}
 
 def supports(node: Node) -> bool:
     """Any float32 or float64 contraction whose window, padding and weight's shape are known when it is compiled."""
-    if (
-        node.op not in CONTRACTIONS
-        or node.result.tensor.dtype not in ("float32", "float64")
-        or any(values_in(node.kwargs))
-    ):
+    if node.op not in CONTRACTIONS or any(values_in(node.kwargs)):
         return False
-    return not node.op.startswith("conv") or operands(node)[1].tensor.is_static
+    is_known = not node.op.startswith("conv") or operands(node)[1].tensor.is_static
+    return is_known and node.result.tensor.dtype in ("float32", "float64")
 
 
 def select_routines(graph: Graph, frozen: Mapping[Value, Any]) -> Graph:
     """A copy of `graph` with "library" nodes for what `supports` accepts. Tensors in `frozen` are read only now."""
     graph = copy_graph(graph)
-    if not any(map(supports, graph.nodes())):
-        return graph
+    if any(map(supports, graph.nodes())):
+        _restate(graph, frozen)
+        pack_weights(graph, frozen)
+        _replace_by_calls(graph)
+        _remove_absorbed(graph)
+    return graph
+
+
+def _restate(graph: Graph, frozen: Mapping[Value, Any]) -> None:
     editor = Editor(graph)
     for nodes in editor.stretches():
-        nodes[:] = [
-            new for node in nodes for new in (canonical.rewrite(editor, node, frozen) if supports(node) else [node])
-        ]
+        restated = [canonical.rewrite(editor, node, frozen) if supports(node) else [node] for node in nodes]
+        nodes[:] = chain.from_iterable(restated)
 
+
+def _replace_by_calls(graph: Graph) -> None:
+    """A call takes the place of the last node that it fuses, where all its operands exist."""
     editor = Editor(graph)
-    planner = Planner(editor, frozen)
     uses = _count_uses(graph)
     for nodes in editor.stretches():
         replacements: dict[Node, list[Node]] = {}
         for position, node in enumerate(nodes):
             if not supports(node):
                 continue
-            call = planner.plan(node)
-            later = (nodes[index] for index in range(position + 1, len(nodes)) if nodes[index] not in replacements)
-            fusion = (
-                fuse(editor, node, call.axes, later, uses) if call.axes else Fusion(epilogue.Epilogue(), [], [node])
-            )
+            call = plan(editor, node)
+            later = (other for other in islice(nodes, position + 1, None) if other not in replacements)
+            fusion = fuse(editor, node, call.axes, later, uses)
             _add_call(editor, call, fusion)
             # An operand may be a view of a later contraction's result, which then has to stay in memory.
             uses.update(view.base for view in fusion.operands)
             replacements |= {fused: [] for fused in fusion.nodes}
             replacements[fusion.nodes[-1]] = editor.take(fusion.nodes[-1])
         nodes[:] = [new for node in nodes for new in replacements.get(node, [node])]
-    _remove_absorbed(graph)
-    return graph
 
 
 def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
