@@ -53,6 +53,8 @@ class Differentiated:
     def __call__(self, *inputs: Any) -> Sequence[Any] | None:
         if self.needs_higher_order:  # a differentiable backward would have to run the forward again
             return self.paddle_forward()(*inputs)
+        if any(inputs[at].stop_gradient for at in self.reached_inputs):  # the graph itself has set the flag
+            return self.paddle_forward()(*inputs)
         results = self.forward(*inputs)
         if results is None:
             return None

@@ -27,7 +27,17 @@ KNOWN_PADDLE = ("3.2.", "3.3.")
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 
-_IDENTITY = ("__name__", "__qualname__", "__self__")
+_IDENTITY = (
+    "__name__",
+    "__qualname__",
+    "__self__",
+    "__func__",
+    "__code__",
+    "__defaults__",
+    "__kwdefaults__",
+    "__annotations__",
+)
+_A_TENSOR = paddle.Tensor()  # inference needs only the class, and would keep the real one until a collection
 _everything: weakref.WeakSet[Compiled] = weakref.WeakSet()
 
 
@@ -73,6 +83,14 @@ class Compiled:
     def callable(self) -> Any:
         return self.target
 
+    @property
+    def __wrapped__(self) -> Any:
+        return self.callable()
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.callable())
+
     def __getattr__(self, name: str) -> Any:
         if name in ("target", "options") or (name.startswith("__") and name not in _IDENTITY):
             raise AttributeError(name)
@@ -93,10 +111,6 @@ class CompiledForward(Compiled):
     def callable(self) -> Any:
         layer, own = self.target
         return own or type(layer).forward.__get__(layer)
-
-    @property
-    def __wrapped__(self) -> Any:
-        return self.callable()
 
 
 def _wrap(function: types.FunctionType, compiled: Compiled) -> Any:
@@ -134,7 +148,8 @@ def _arguments(function: types.FunctionType, args: tuple[Any, ...], kwargs: dict
     """Real arguments sharpen inference, but the next call may bring others: only what rarely changes is passed on."""
     code = function.__code__
     given = dict(zip(code.co_varnames[: code.co_argcount], args)) | kwargs
-    return {name: value for name, value in given.items() if kinds.is_a(value, Layer) or kinds.is_tensor(value)}
+    layers = {name: value for name, value in given.items() if kinds.is_a(value, Layer)}
+    return layers | {name: _A_TENSOR for name, value in given.items() if kinds.is_tensor(value)}
 
 
 def _never_compiled(function: Any) -> Any:
@@ -210,7 +225,7 @@ def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = Fals
     if isinstance(target, Layer):
         own = vars(target).get("forward")
         vars(target)["forward"] = CompiledForward(
-            own.target if isinstance(own, CompiledForward) else (target, own), options
+            (target, own.target[1] if isinstance(own, CompiledForward) else own), options
         )
         return target
     if not isinstance(target, types.MethodType) and (already := compiled_of(target)):

@@ -11,7 +11,7 @@ from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
 from astjit.runtime import events
-from astjit.runtime.recording.context import FunctionKey, Stack
+from astjit.runtime.recording.context import FunctionKey, Stack, location_of
 from astjit.runtime.recording.recorder import Lessons, Options, Stop
 from astjit.runtime.session import Outcome, Session
 from astjit.runtime.variants import Variant
@@ -50,6 +50,7 @@ class Region:
         self.is_closed = False  # no more recordings are made
         self.starts_afresh = False  # the next recording does not follow an earlier graph
         self.recordings = 0
+        self.last_miss = ""
         self._failures = 0
         self._spared_lines = frozenset(owner.python_lines).intersection(plan.lines)
         self._lock = threading.Lock()
@@ -66,12 +67,19 @@ class Region:
                 self._leave_to_python()
         elif branch := self._branch_to_divide(outcome):
             self._divide(branch)
+        elif outcome.measured and len(rivals) >= MAX_PATHS and not self.options.full_graph:
+            reason = Diagnostic(
+                "AJ207", f"the length of `{outcome.miss.culprit}` keeps changing", location_of(outcome.measured)
+            )
+            self._divide(outcome.measured, reason)
         elif self._is_small_and_restless([variant, *rivals]):
             self._leave_to_python()
         elif len(rivals) >= MAX_VARIANTS:
             cause = outcome.miss.reasons[0] if outcome.miss.reasons else "a number that it needs as a constant changed"
             message = f"this region has {MAX_VARIANTS} variants, and runs as Python when none fits: {cause}"
             self._fall_back(Diagnostic("AJ301", message, self.location))
+            if outcome.siblings and outcome.pin:  # the other statements need not suffer for it
+                self._divide(outcome.pin)
         else:
             self._install(variant, outcome.replaces)
 
@@ -79,7 +87,7 @@ class Region:
         if outcome.branch and max(outcome.variant.paths, outcome.siblings + 1) > MAX_PATHS:
             return outcome.branch
         # A loop over a list that keeps changing its length is such a branch too.
-        return outcome.iterated.get(outcome.miss.culprit) if len(self.variants) >= MAX_PATHS else None
+        return outcome.iterated if len(self.variants) >= MAX_PATHS else None
 
     def _is_small_and_restless(self, variants: list[Variant]) -> bool:
         has_threshold = not (self.options.full_graph or self.options.verify)

@@ -33,7 +33,9 @@ class Outcome:
     miss: Miss  # why the nearest variant did not fit
     siblings: int  # variants whose guards held, and whose graphs all exited
     branch: Stack | None  # where it parted from them
-    iterated: dict[str, Stack]
+    iterated: Stack | None  # where it looped over the sequence that the miss blames
+    measured: Stack | None  # where it first depended on that sequence's length
+    pin: Stack | None  # where it first needed a changing number as a constant
 
 
 class Session:
@@ -75,7 +77,8 @@ class Session:
         if misses and not fitting:
             self.miss = min((miss for _, miss in misses), key=lambda miss: (miss.varied is None, len(miss.reasons)))
             region.lessons.varied.update(self.miss.varied or ())
-            events.emit(events.Event("recompiles", region.location, "; ".join(self.miss.reasons[:3])))
+            region.last_miss = "; ".join(self.miss.reasons[:3])
+            events.emit(events.Event("recompiles", region.location, region.last_miss))
         # A graph is specialised by its examples, so a call with other sizes starts one of its own.
         for variant, miss in () if region.starts_afresh else fitting:
             if miss.same_examples or verifies:
@@ -123,7 +126,7 @@ class Session:
                 raise recorder.stop.error  # the user's handler swallowed it
         finally:
             recorder.release()
-            del self.frame, recorder.frame
+            del self.frame, recorder.frame, recorder.outside.stack
 
     def _finish(self, recorder: Recorder) -> tuple[Variant, int, list[Any]]:
         """The variant that holds this path, the path's index in it, and the real values of its results."""
@@ -162,6 +165,9 @@ class Session:
         if variant is not self.base:
             replaces = None if recorder.trace.diverged else self.base
             branch = recorder.fork or recorder.first_branch
-            region.admit(Outcome(variant, replaces, self.miss, self.siblings, branch, recorder.iterated))
+            places = [table.get(self.miss.culprit) for table in (recorder.iterated, recorder.outside.measured)]
+            region.admit(
+                Outcome(variant, replaces, self.miss, self.siblings, branch, places[0], places[1], recorder.first_pin)
+            )
         elif not region.options.verify:
             region.retread(variant, self.siblings)

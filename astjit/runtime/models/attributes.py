@@ -3,6 +3,7 @@
 import collections
 import enum
 import functools
+import threading
 import types
 from typing import Any
 
@@ -27,7 +28,16 @@ from astjit.runtime.recording.recorder import Recorder
 # The C classes whose attribute lookup is `object`'s.
 _ORDINARY = frozenset(
     {object, str, int, float, dict, list, tuple, set, frozenset, collections.defaultdict, collections.deque}
-    | {BaseException, types.SimpleNamespace, types.ModuleType, functools.partial, types.CellType, property, slice}
+    | {
+        BaseException,
+        threading.local,
+        types.SimpleNamespace,
+        types.ModuleType,
+        functools.partial,
+        types.CellType,
+        property,
+        slice,
+    }
 )
 _BINDS_PURELY = (
     *(types.FunctionType, staticmethod, classmethod),
@@ -94,10 +104,11 @@ def get_generically(recorder: Recorder, _: Any, owner: Any, name: str, /) -> Ste
 
 def _find(recorder: Recorder, owner: Any, name: str) -> tuple[Step, bool]:
     """`object.__getattribute__`: the step, or None if there is no such attribute, and whether it may yet fail."""
-    if name == "__dict__" and type(owner).__dictoffset__:
+    has_namespace = type(owner).__dictoffset__ or kinds.is_a(owner, threading.local)
+    if name == "__dict__" and has_namespace:
         return given(namespace_of(recorder, owner)), False
     found = special(recorder, owner, name)
-    if not hasattr(type(found), "__set__") and type(owner).__dictoffset__:
+    if not hasattr(type(found), "__set__") and has_namespace:
         label = f"{entry.slot.label}.{name}" if (entry := recorder.outside.entry(owner)) else None
         if (own := recorder.outside.read_key(namespace_of(recorder, owner), name, label)) is not MISSING:
             return given(own), False
@@ -107,14 +118,17 @@ def _find(recorder: Recorder, owner: Any, name: str) -> tuple[Step, bool]:
 
 
 def namespace_of(recorder: Recorder, owner: Any) -> dict[str, Any]:
-    namespace, outside = object.__getattribute__(owner, "__dict__"), recorder.outside
+    base: Any = threading.local if kinds.is_a(owner, threading.local) else object
+    namespace, outside = base.__getattribute__(owner, "__dict__"), recorder.outside
     if kinds.is_a(owner, types.ModuleType | enum.Enum):
         outside.root(owner, namespace.get("__name__") or type(owner).__name__)
         outside.root(namespace, "globals()")
     elif entry := outside.entry(owner):
         name = entry.slot.name
         is_custom = is_python(kinds.lookup(type(owner), "__getattribute__"))
-        expression = f"object.__getattribute__({name}, '__dict__')" if is_custom else f"{name}.__dict__"
+        expression = (
+            f"{recorder.guards.literal(base)}.__getattribute__({name}, '__dict__')" if is_custom else f"{name}.__dict__"
+        )
         outside.adopt_namespace(namespace, recorder.guards.load(expression, f"vars({entry.slot.label})"))
     return namespace
 
@@ -220,7 +234,7 @@ def change(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: 
     method = special(recorder, owner, label := f"__{function.__name__}__")
     if is_python(method) or getattr(method, "__name__", None) != label:  # as in `__setattr__ = dict.__setitem__`
         return later(call, method, owner, name, *value)
-    if method.__objclass__ not in _ORDINARY:
+    if method.__objclass__ not in _ORDINARY or kinds.is_a(owner, threading.local):
         raise HostWork("AJ208", f"the attributes of a `{type(owner).__name__}` cannot be changed later")
     return change_generically(recorder, function, owner, name, *value)
 

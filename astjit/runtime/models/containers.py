@@ -5,6 +5,7 @@ nothing, like `append`, leaves the container's contents unguarded.
 """
 
 import collections
+import functools
 import operator
 import types
 from collections.abc import Callable
@@ -16,7 +17,20 @@ from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import iteration
 from astjit.runtime.models.attributes import write
-from astjit.runtime.models.dispatch import M, Step, call, given, is_python, later, model, plain, pure, special, truth
+from astjit.runtime.models.dispatch import (
+    M,
+    Step,
+    call,
+    given,
+    is_python,
+    later,
+    model,
+    plain,
+    pure,
+    special,
+    then,
+    truth,
+)
 from astjit.runtime.models.iteration import key
 from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import HostWork
@@ -24,6 +38,7 @@ from astjit.runtime.recording.recorder import Recorder
 
 DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 SEQUENCES = (list, tuple, collections.deque)
+_SHORT = 8  # items; a variant for each costs less than Python's lookup in every call
 SETS = (set, frozenset)
 
 
@@ -164,6 +179,10 @@ def set_index(recorder: Recorder, function: Any, container: Any, index: Any, val
 def get_index(recorder: Recorder, function: Any, container: Any, index: Any, /) -> Step:
     if kinds.is_tensor(index):
         return lambda: call(function, container, call(operator.index, index))
+    if scalars.is_free_index(recorder, index) and (table := _numbers_in(recorder, container)):
+        return then(
+            recorder, lambda: function(container, index), functools.partial(scalars.looked_up, recorder, table, index)
+        )
     plain(recorder, [index])
     if type(index) is int and kinds.is_a(container, list):
         recorder.outside.read_index(container, index)
@@ -172,6 +191,14 @@ def get_index(recorder: Recorder, function: Any, container: Any, index: Any, /) 
     if type(container) is paddle.Size and type(index) is slice:
         return given(scalars.as_size(list.__getitem__(container, index)))
     return None
+
+
+def _numbers_in(recorder: Recorder, container: Any) -> tuple[Any, ...]:
+    """The items of a table, such as a schedule, that holds only constant numbers of one class."""
+    if len(container) <= _SHORT or not kinds.is_number(container[0]) or len(set(map(type, container))) > 1:
+        return ()
+    recorder.outside.expand(container)
+    return () if any(recorder.values.get(item) for item in container) else tuple(container)
 
 
 @methods(SEQUENCES, "__contains__ index count remove")

@@ -184,6 +184,7 @@ _SIGNATURES: dict[Any, str] = {
     **dict.fromkeys([itertools.combinations, itertools.combinations_with_replacement], "ic"),
     **dict.fromkeys([filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile], "pi"),
     **dict.fromkeys([set, frozenset], "k"),
+    itertools.compress: "ik",
     map: "fi",
     itertools.starmap: "fn",
     itertools.repeat: "vc",

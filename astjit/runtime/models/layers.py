@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from typing import Any
 
 import paddle
@@ -15,6 +16,7 @@ from astjit.runtime.models.dispatch import Step, call, class_attribute, given, i
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
+_CELLS = (paddle.nn.SimpleRNNCell, paddle.nn.GRUCell, paddle.nn.LSTMCell)
 _REGISTERS = ("_parameters", "_sub_layers", "_buffers")
 
 
@@ -112,6 +114,45 @@ def query(recorder: Recorder, function: Any, /, *args: Any) -> Step:
     plain(recorder, args)
     recorder.guard_query(f"{function.__name__}()", function, *args)
     return later(unseen, recorder, function, *args)
+
+
+@model(paddle.amp.auto_cast)
+def precision(recorder: Recorder, function: Any, /, enable: bool = True, *args: Any, **kwargs: Any) -> Step:
+    if enable is not False or paddle_internals.HAS_DEVICES:
+        raise HostWork("AJ208", "`auto_cast` changes Paddle's own state, so the graph is split here")
+    return functools.partial(call, contextlib.nullcontext)  # on the CPU it is never on
+
+
+@model(paddle.nn.RNNCellBase.get_initial_states)
+def initial_states(
+    recorder: Recorder,
+    function: Any,
+    cell: Any,
+    /,
+    batch_ref: Any,
+    shape: Any = None,
+    dtype: Any = None,
+    init_value: Any = 0.0,
+    batch_dim_idx: int = 0,
+) -> Step:
+    """Paddle's own defines a class on every call."""
+    if (
+        shape is not None
+        or not kinds.is_tensor(batch_ref)
+        or type(cell) not in _CELLS
+        or kinds.is_a(dtype, list | tuple)
+    ):
+        raise HostWork("AJ102", "`get_initial_states` is modelled only for Paddle's own cells")
+
+    def state(sizes: Any) -> Any:
+        batch = call(operator.getitem, call(getattr, batch_ref, "shape"), batch_dim_idx)
+        return call(paddle.full, [batch, *sizes], init_value, dtype or call(paddle.get_default_dtype))
+
+    def step() -> Any:
+        shapes = call(getattr, cell, "state_shape")
+        return tuple(map(state, shapes)) if type(shapes[0]) is tuple else state(shapes)
+
+    return step
 
 
 @model(paddle_internals.name_struct)

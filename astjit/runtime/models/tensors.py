@@ -31,6 +31,7 @@ from astjit.runtime.recording.recorder import Recorder
 _METADATA = frozenset(
     {"dtype", "ndim", "stop_gradient", "requires_grad", "place", "itemsize", "is_cuda", "device", "type"}
 )
+_FLAGS = frozenset({"trainable", "persistable", "is_leaf", "name"})  # guarded if read, on a tensor from outside
 _VIEWS = {name: operator.attrgetter(name) for name in ("T", "mT")}
 
 
@@ -50,12 +51,17 @@ def attribute(recorder: Recorder, tensor: Any, name: str) -> Step:
         )
     if name == "data" and kinds.is_tensor(tensor):
         return later(call, paddle.Tensor.detach, tensor)
+    entry = recorder.outside.entry(tensor)
+    if name in _FLAGS and entry and not entry.written:
+        return given(
+            recorder.outside.load(getattr(tensor, name), f"{entry.slot.name}.{name}", f"{entry.slot.label}.{name}")
+        )
     found = class_attribute(recorder, type(tensor), name)
     if callable(found):
         return None
     if found is not MISSING:
         raise HostWork("AJ206" if "grad" in name else "AJ203", f"`{name}` of a tensor is not modelled")
-    if kinds.is_tensor(tensor) and (entry := recorder.outside.entry(tensor)):
+    if kinds.is_tensor(tensor) and entry:
         label = f"{entry.slot.label}.{name}"
         recorder.outside.adopt_namespace(vars(tensor), recorder.guards.load(f"{entry.slot.name}.__dict__", label))
         recorder.outside.read_key(vars(tensor), name, label)

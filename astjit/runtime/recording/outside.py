@@ -9,7 +9,7 @@ import collections
 import functools
 import re
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from astjit.graph.paddle_api import operation_of
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
 from astjit.runtime.kinds import MISSING
-from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.context import HostWork, Stack
 from astjit.runtime.recording.values import Values, type_of
 
 MAX_ITEMS = 20_000
@@ -51,11 +51,15 @@ class Entry:
 
 
 class Outside:
-    def __init__(self, guards: Guards, values: Values, varied: Collection[Varied], freeze: bool) -> None:
+    def __init__(
+        self, guards: Guards, values: Values, varied: Collection[Varied], freeze: bool, stack: Callable[[], Stack]
+    ) -> None:
         self.guards = guards
         self.values = values
         self.varied = varied
         self.freeze = freeze
+        self.stack = stack
+        self.measured: dict[str, Stack] = {}  # where the length of each list was first guarded, by its label
         self.entries: dict[int, Entry] = {}
         self.adopted: dict[Slot, Any] = {}
         self.inputs: dict[Value, Any] = {}
@@ -247,6 +251,7 @@ class Outside:
             self.expand(container)
             return
         entry.read.add(len)
+        self._note_length(entry)
         size = "> 0" if only_emptiness and container else f"== {len(container)}"
         self.guards.test(f"len({entry.slot.name}) {size}", entry.slot, "the length of")
 
@@ -255,6 +260,7 @@ class Outside:
         entry = self.entry(container)
         if entry is None or entry.expanded:
             return
+        self._note_length(entry)
         untouched = entry.before is None
         items = _snapshot(container) if untouched else entry.before
         base = _base_of(container)
@@ -266,6 +272,10 @@ class Outside:
             if replaceable and any(new is not old for new, old in zip(adopted, items)):
                 list.__setitem__(container, slice(None), adopted)
         entry.expanded = True
+
+    def _note_length(self, entry: Entry) -> None:
+        if type(entry.thing) is list and entry.slot.label not in self.measured:
+            self.measured[entry.slot.label] = self.stack()
 
     def _expand_dict(self, entry: Entry, base: type, items: dict[Any, Any]) -> None:
         slot, guards, keys = entry.slot, self.guards, list(items)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import types
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -63,7 +64,9 @@ class Recorder:
         self.options = options
         self.trace = Trace(graph)
         self.values = Values()
-        self.outside = Outside(guards, self.values, lessons.varied, options.freeze)
+        self.outside = Outside(
+            guards, self.values, lessons.varied, options.freeze, functools.partial(stack_from, frame)
+        )
         self.grad_enabled = paddle_internals.has_grad()
         self.stop: Stop | None = None
         self.exit: tuple[str, Any, Stack] = ("next", None, ())
@@ -90,6 +93,7 @@ class Recorder:
         self.branches = 0
         self.first_branch: Stack | None = None
         self.iterated: dict[str, Stack] = {}  # where each outside sequence was first looped over, by its label
+        self.first_pin: Stack | None = None
         self.fork: Stack | None = None  # where it opened a new arm
 
     def stack(self) -> Stack:

@@ -47,6 +47,7 @@ def pin(recorder: Recorder, number: Any) -> None:
     if loops := recorder.origins.get(value, frozenset()) - {"data"}:
         recorder.lessons.unrolled.update(loops)
         raise Unroll
+    recorder.first_pin = recorder.first_pin or recorder.stack()
     if not isinstance(number, int | np.integer) and (number == 0 or number != number):  # `==` misjudges -0.0 and NaN
         recorder.expect(node(recorder, "scalar.call", kinds.same, (value, number), True), True)
     else:
@@ -97,6 +98,18 @@ def _keep_power_real(recorder: Recorder, base: Any, exponent: Any) -> None:
         applied(recorder, operator.ge, (exponent, 0), exponent >= 0)
     elif not isinstance(exponent, int):
         applied(recorder, operator.ge, (base, 0), base >= 0)
+
+
+def is_free_index(recorder: Recorder, index: Any) -> bool:
+    """Whether it is symbolic, and no loop's counter: such a loop does better unrolled."""
+    is_int = type(index) is int and is_symbolic(recorder, index)
+    return is_int and recorder.origins.get(operand(recorder, index), frozenset()) <= {"data"}
+
+
+def looked_up(recorder: Recorder, table: tuple[Any, ...], index: int, item: Any) -> Any:
+    return deliver(
+        recorder, node(recorder, "scalar.call", operator.getitem, (table, operand(recorder, index)), item), item
+    )
 
 
 def constant(recorder: Recorder, number: Any) -> Value:
