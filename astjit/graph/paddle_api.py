@@ -75,8 +75,9 @@ inplace_version = paddle.Tensor._inplace_version
 bump_inplace_version = paddle.Tensor._bump_inplace_version
 lend_contents = paddle.Tensor._share_underline_tensor_to  # (source, target): the target keeps its place in autograd
 
-# `empty(shape, dtype, place)` is the cheapest way to a new tensor.
+# `empty(shape, dtype, place)` is a cheap way to a new tensor.
 empty = paddle._C_ops.empty
+copy_to = paddle.Tensor._copy_to  # (tensor, place, blocking): cheaper still for a few elements
 
 
 class SavedTensorsHooks:

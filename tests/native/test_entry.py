@@ -65,6 +65,14 @@ def test_results_are_ordinary_tensors(shape):
         np.testing.assert_array_equal(*copy.deepcopy(views))
 
 
+def test_results_of_two_calls_share_nothing():
+    sketch = Sketch()
+    function = compile_native(sketch.returns(sketch.neg(sketch.tensor(2))))
+    first, second = (function(paddle.full([2], value))[1] for value in (1.0, 2.0))
+    assert (first.tolist(), second.tolist()) == ([-1, -1], [-2, -2])
+    assert first.name != second.name
+
+
 def test_the_memory_of_results_is_given_back():
     sketch = Sketch()
     function = compile_native(sketch.returns(sketch.node("full", "float32", [1 << 16], 1)))

@@ -7,6 +7,7 @@ rounding error.
 import ctypes
 import math
 import mmap
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -267,7 +268,8 @@ def test_kernels_stay_between_guard_pages(at_end, seed):
     generator = Generator(seed)
     generator.grow(6)
     graph = generator.sketch.returns(*generator.values[1:])
-    function, inputs = compile_native(graph), list(generator.inputs)
+    with mock.patch("astjit.backends.native.entry._MOST_COPIED_BYTES", 0):
+        function, inputs = compile_native(graph), list(generator.inputs)
     for number, value in enumerate(inputs):
         if isinstance(value, np.ndarray):
             inputs[number], array = fenced(value.shape, value.dtype, at_end)

@@ -97,7 +97,7 @@ def test_unrolled_steps_share_kernels_and_memory():
         state = sketch.softmax(sketch.add(sketch.transpose(state, 0, 2, 1), sketch.slice(xs, 0, step, 1)), 2)
     graph = sketch.returns(state)
     assert len({launch.kernel for launch in launches(graph)}) <= 3  # the first step, the last, and all others
-    assert arena_bytes(graph) <= 3 * 16 * 16 * 4
+    assert arena_bytes(graph) <= 4 * 16 * 16 * 4
     check_static(graph)
 
 

@@ -17,9 +17,12 @@ from astjit.backends.native.scalars import checked, compare, compute_scalar, dty
 from astjit.backends.native.schedule import Schedule, passed_on, tensors
 from astjit.backends.native.stages import Buffer
 from astjit.backends.native.support import KINDS, RUN_WORDS, WORK_BETWEEN_POLLS, WORK_DONE, call, is_null, word
+from astjit.graph import paddle_api
 from astjit.graph.ir import Block, Jump, Loop, Node, Return, Switch, TensorType, Value
 
 _MOST_STACK_BYTES = 32 << 10
+_MOST_COPIED_BYTES = 1024  # up to this, Paddle copies a tensor faster than it makes an empty one
+_MOST_WORK = 1 << 50  # no memory holds such tensors, so eager would raise
 _MOST_HOT_LINES = 1500
 _ITERATION_WORK = 256
 _LIBRARY_WORK = 32  # for each element of a routine's buffers
@@ -179,6 +182,7 @@ class _Writer:
             code.call("void", self._link(kernel), self._frame, 0, count)
             self._work += work
         else:
+            code.exit_if(code.constant(work).compare("ugt", _MOST_WORK))
             call(code, "launch", self._run, self._link(kernel), self._frame, count, work)
         if kernel.may_exit:
             code.exit_if(code.load(self._frame, "int64").compare("ne", 0))
@@ -261,11 +265,14 @@ class _Writer:
         code, shape = self._code, self._schedule.extents.shape(value)
         if any(scalar not in self._scalars for size in shape for monomial, _ in terms_of(size) for scalar in monomial):
             return False
-        self._size(self._buffers[value].bytes)
-        self._fill_frame([self._size(size) for size in shape])
         owner = word(self._owned, len(self._inputs) + len(self._outputs))
-        dtype = self._link(getattr(paddle, value.tensor.dtype))
-        data = call(code, "allocate", self._run, self._frame, len(shape), dtype, owner)
+        dtype, size = getattr(paddle, value.tensor.dtype), self._size(self._buffers[value].bytes)
+        if isinstance(size, int) and 0 < size <= _MOST_COPIED_BYTES:
+            model = paddle_api.empty(list(shape), dtype, paddle.CPUPlace())
+            data = call(code, "allocate_like", self._run, self._link(model), owner)
+        else:
+            self._fill_frame([self._size(extent) for extent in shape])
+            data = call(code, "allocate", self._run, self._frame, len(shape), self._link(dtype), owner)
         code.exit_if(is_null(data))
         self._outputs[value] = owner, data
         return True

@@ -112,10 +112,11 @@ def launch_of(group: Group, needed: set[Buffer]) -> Launch:
     loops, rows = tuple(group.loops[loop] for loop in order), group.reduced.count(False)
     body = reindexed(body, lambda at: Affine(at.offset, tuple(at.strides[loop] for loop in order)))
 
-    scratch = [buffer for buffer in spilled if buffer not in needed]
-    across = tuple(int(loop == vector) for loop in order[:rows])  # lanes that lie across rows each have their own
-    along = dense_strides((*loops[rows:], lanes * MOST_COPIES if any(across) else 1))[:-1]
-    naming = _Naming(scratch, Affine(0, across + along))
+    # Lanes that lie across rows each need scratch of their own, which for a few long rows is more than the buffer.
+    across = tuple(int(loop == vector) for loop in order[:rows])
+    strip = lanes * MOST_COPIES if any(across) else 1
+    scratch = [buffer for buffer in spilled if buffer not in needed and strip <= estimate(product(loops[:rows]))]
+    naming = _Naming(scratch, Affine(0, across + dense_strides((*loops[rows:], strip))[:-1]))
     named_body = tuple(map(naming.instruction, body))
     named_loops = tuple(map(naming.size, loops))
     work = product(loops) * sum(COSTS.get(step.op, 1) for step in body)
@@ -201,31 +202,33 @@ class _Linker:
 
 def _vector_loop(group: Group, body: list[Instruction], lanes: int) -> int | None:
     """The loop whose vectorisation leaves the fewest instructions for each element, if any beats scalar code."""
-    bits = [1 << loop for loop in range(len(group.loops))]
-    masks = loops_of(body, sum(bit for bit, reduced in zip(bits, group.reduced) if not reduced), sum(bits))
+    every = (1 << len(group.loops)) - 1
+    swept = sum(1 << loop for loop, reduced in enumerate(group.reduced) if reduced)
+    masks = loops_of(body, every & ~swept, every)
     row = estimate(product(extent for extent, reduced in zip(group.loops, group.reduced) if reduced))
 
-    swept = sum(bit for bit, reduced in zip(bits, group.reduced) if reduced)
+    def is_once_a_row(step: Instruction, mask: int) -> bool:
+        return not (mask & swept or step.op in COMBINERS)
 
-    def cost(loop: int | None) -> float:
-        extent = 1 if loop is None else estimate(group.loops[loop])
-        bit, share = 0 if loop is None else bits[loop], math.ceil(extent / lanes) / extent
-        total = 1 / extent
+    def cost(loop: int) -> float:
+        bit, extent = 1 << loop, estimate(group.loops[loop])
+        total = 1 / extent  # for entering the loop
         for step, mask in zip(body, masks):
+            accumulates = step.op in COMBINERS or step.op == "cumsum"
+            if accumulates and bit & swept:
+                total += math.inf if step.op == "cumsum" else _HORIZONTAL_COST / row
             price: float = COSTS.get(step.op, 1)
-            if step.op in COMBINERS:
-                mask = sum(bits)
-                total += _HORIZONTAL_COST / row if bit & swept else 0
-            elif loop is not None and step.op == "cumsum" and bit & swept:
-                return math.inf
-            elif loop is not None and isinstance(step.detail, Buffer) and step.at and mask & bit:
-                is_indirect = any(masks[arg] & bit for arg in step.args[step.op != "load" :])
+            if isinstance(step.detail, Buffer) and step.at and mask & bit:
+                distance = step.args if step.op == "load" else step.args[1:]
+                is_indirect = any(masks[arg] & bit for arg in distance)
                 price = _access_cost(step.op, None if is_indirect else step.at.strides[loop], lanes)
-            runs = share if mask & bit or loop is None else 1 / extent
-            total += price * runs / (row if swept and not mask & swept and not bit & swept else 1)
+            runs = math.ceil(extent / lanes) if mask & bit or accumulates else 1  # what does not change is hoisted
+            total += price * runs / extent / (row if is_once_a_row(step, mask) and not bit & swept else 1)
         return total
 
-    return min([*reversed(range(len(group.loops))), None], key=cost)
+    scalar = sum(COSTS.get(step.op, 1) / (row if is_once_a_row(step, mask) else 1) for step, mask in zip(body, masks))
+    best = min(reversed(range(len(group.loops))), key=cost, default=None)
+    return best if best is not None and cost(best) <= scalar + 1 else None
 
 
 def _access_cost(op: str, stride: Extent | None, lanes: int) -> float:

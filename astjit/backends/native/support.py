@@ -39,6 +39,7 @@ _OBJECTS = {
     "is_contiguous": paddle.Tensor.is_contiguous,
     "clone": paddle.Tensor.clone,  # `contiguous` works in place, and would part the caller's view from its base
     "empty": paddle_api.empty,  # DLPack would be faster, but Paddle deadlocks freeing a tensor imported twice over
+    "copy_to": paddle_api.copy_to,
     "place": paddle.CPUPlace(),
 }
 
@@ -195,6 +196,14 @@ def _allocate(
     tensor = _call_python(code, "empty", shape, dtype, _object(code, "place"))
     code.store(owner, tensor)
     _release(shape)
+    return call(code, "data", _required(tensor))
+
+
+@_routine("ptr", "ptr", "ptr", "ptr")
+def _allocate_like(code: Function, run: Register, model: Register, owner: Register) -> Index:
+    call(code, "hold_gil", run)
+    tensor = _call_python(code, "copy_to", model, _object(code, "place"), _object(code, "true"))
+    code.store(owner, tensor)
     return call(code, "data", _required(tensor))
 
 
