@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from astjit.graph.rewrite import copy_graph, end_operands
 from astjit.ops.primitives import CONTRACTIONS
 
 _ABSORBED = VIEWS | epilogue.OPERATIONS | {"full"}
+_FUSION_REACH = 256  # nodes, which keeps the pass linear
 
 
 def supports(node: Node) -> bool:
@@ -59,7 +60,7 @@ def _replace_by_calls(graph: Graph) -> None:
             if not supports(node):
                 continue
             call = plan(editor, node)
-            later = (other for other in islice(nodes, position + 1, None) if other not in replacements)
+            later = (other for other in nodes[position + 1 : position + _FUSION_REACH] if other not in replacements)
             fusion = fuse(editor, node, call.axes, later, uses)
             _add_call(editor, call, fusion)
             # An operand may be a view of a later contraction's result, which then has to stay in memory.
