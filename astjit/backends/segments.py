@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import importlib
 import math
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from types import ModuleType
 from typing import Any
 
 import paddle
@@ -13,7 +15,6 @@ import paddle
 from astjit.backends import native
 from astjit.backends.autograd import Differentiated
 from astjit.backends.executable import Counts
-from astjit.backends.native import library
 from astjit.backends.primitives import give_targets
 from astjit.backends.python import Checked, compile_python
 from astjit.diagnostics.errors import FallbackWarning
@@ -26,7 +27,7 @@ from astjit.graph.rewrite import copy_graph, is_scalar_node, is_tensor, requires
 from astjit.graph.simplify import simplify
 from astjit.ops.builder import DECOMPOSITIONS
 from astjit.ops.decompositions.numpy_math import ARRAY
-from astjit.ops.primitives import DTYPES
+from astjit.ops.primitives import CONTRACTIONS, DTYPES
 
 Function = Callable[..., Any]
 
@@ -105,7 +106,12 @@ def _lower(graph: Graph) -> Graph:
 def _is_supported(node: Node) -> bool:
     if node.op in differentiate.PLACEHOLDERS:
         return True
-    return library.supports(node) or native.supports(node)
+    return _library().supports(node) if node.op in CONTRACTIONS else native.supports(node)
+
+
+def _library() -> ModuleType:
+    """Loaded on demand, as it would add a tenth to the warm-up of a function with no contraction."""
+    return importlib.import_module("astjit.backends.native.library")
 
 
 def _changes_shape(jump: Jump) -> bool:
@@ -157,7 +163,8 @@ def _compile_differentiated(
 
 
 def _compile_primitives(graph: Graph, frozen: Mapping[Value, Any], counts: Counts) -> Function:
-    graph = library.select_routines(graph, frozen)
+    if any(node.op in CONTRACTIONS for node in graph.nodes()):
+        graph = _library().select_routines(graph, frozen)
     function = native.compile_native(graph)
     counts.kernels += len(function.__self__.kernels) + sum(node.op == "library" for node in graph.nodes())  # type: ignore[attr-defined]
     return function

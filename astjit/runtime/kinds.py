@@ -27,7 +27,12 @@ MISSING = _Absent("MISSING")  # no such attribute, key or cell content
 UNBOUND = _Absent("UNBOUND")  # a local variable with no value
 
 CONTAINERS = (list, dict, set, collections.deque)
-TensorSize = type(paddle.Tensor(np.zeros(0)).size)  # an int that can also be called, like `torch.Tensor.size`
+
+# Paddle 3.3 has classes of its own for a shape, and for a count that can also be called. In 3.2 these stand unused.
+_EMPTY = paddle.Tensor(np.zeros(0))
+Shape = type(_EMPTY.shape)
+Size: Any = type("Size", (list,), {}) if Shape is list else Shape
+TensorSize: Any = type("TensorSize", (int,), {}) if type(_EMPTY.size) is int else type(_EMPTY.size)
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 _NUMBERS = frozenset({int, float, TensorSize, *(np.dtype(code).type for code in np.typecodes["AllInteger"] + "efd")})

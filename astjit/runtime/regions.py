@@ -20,7 +20,7 @@ from astjit.transformers.base import RegionPlan
 MAX_VARIANTS = 64
 MAX_PATHS = 12  # through the branches on data; past it, a branch becomes Python control between smaller regions
 MAX_FAILURES = 64  # recordings in a row that end in the user's exception
-PATIENCE = 3  # recordings with no operation, before the statements are left to Python
+PATIENCE = 3  # recordings with next to no work, before the statements are left to Python
 SMALL = 2  # operations; a region of no more does not repay many variants
 
 
@@ -41,6 +41,7 @@ class Region:
     def __init__(self, owner: Owner, function: FunctionKey, plan: RegionPlan) -> None:
         self.owner = owner
         self.options = owner.options
+        self.has_threshold = not (self.options.full_graph or self.options.verify)
         self.function = function
         self.plan = plan
         self.location = Location(function[0], plan.lines.start, function=function[2])
@@ -62,7 +63,7 @@ class Region:
         """Keep what a finished recording made, unless it shows that the region should be divided or given up."""
         self._failures = 0
         variant, rivals = outcome.variant, [other for other in self.variants if other is not outcome.replaces]
-        if not rivals and not variant.operations:
+        if not rivals and self._is_trivial(variant):
             if self.recordings >= PATIENCE and not self.options.full_graph:
                 self._leave_to_python()
         elif branch := self._branch_to_divide(outcome):
@@ -83,6 +84,14 @@ class Region:
         else:
             self._install(variant, outcome.replaces)
 
+    def _is_trivial(self, variant: Variant) -> bool:
+        """A line with one operator has nothing to fuse, and Paddle runs it in less time than its guards take."""
+        if self.has_threshold and variant.operations == len(self.plan.lines) == 1:
+            return all(
+                node.op.startswith("operator.") and node.op != "operator.matmul" for node in variant.graph.nodes()
+            )
+        return not variant.operations
+
     def _branch_to_divide(self, outcome: Outcome) -> Stack | None:
         if outcome.branch and max(outcome.variant.paths, outcome.siblings + 1) > MAX_PATHS:
             return outcome.branch
@@ -90,8 +99,7 @@ class Region:
         return outcome.iterated if len(self.variants) >= MAX_PATHS else None
 
     def _is_small_and_restless(self, variants: list[Variant]) -> bool:
-        has_threshold = not (self.options.full_graph or self.options.verify)
-        return has_threshold and len(variants) > MAX_VARIANTS // 8 and all(v.operations <= SMALL for v in variants)
+        return self.has_threshold and len(variants) > MAX_VARIANTS // 8 and all(v.operations <= SMALL for v in variants)
 
     def _install(self, variant: Variant, replaced: Variant | None) -> None:
         with self._lock:

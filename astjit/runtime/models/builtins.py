@@ -149,7 +149,7 @@ def join(recorder: Recorder, function: Any, separator: str, parts: Any, /) -> St
     return lambda: function(separator, iteration.keys(parts))
 
 
-@model(paddle.Size)
+@model(kinds.Size)
 def make_size(recorder: Recorder, function: Any, /, *args: Any) -> Step:
     if len(args) == 1 and kinds.is_a(args[0], list | tuple):
         recorder.outside.expand(args[0])

@@ -11,8 +11,6 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-import paddle
-
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import iteration
@@ -175,7 +173,7 @@ def set_index(recorder: Recorder, function: Any, container: Any, index: Any, val
     return rearrange(recorder, function, container, index, list(value) if type(index) is slice else value)
 
 
-@methods((*SEQUENCES, paddle.Size), "__getitem__")
+@methods((*SEQUENCES, kinds.Size), "__getitem__")
 def get_index(recorder: Recorder, function: Any, container: Any, index: Any, /) -> Step:
     if kinds.is_tensor(index):
         return lambda: call(function, container, call(operator.index, index))
@@ -188,7 +186,7 @@ def get_index(recorder: Recorder, function: Any, container: Any, index: Any, /) 
         recorder.outside.read_index(container, index)
     else:
         recorder.outside.expand(container)
-    if type(container) is paddle.Size and type(index) is slice:
+    if type(container) is kinds.Size and type(index) is slice:
         return given(scalars.as_size(list.__getitem__(container, index)))
     return None
 
@@ -220,7 +218,7 @@ def initialise_list(recorder: Recorder, _: Any, container: Any, items: Any = (),
     return lambda: call(list.__setitem__, container, slice(None), items)
 
 
-@methods((paddle.Size,), "numel")
+@methods((kinds.Size,), "numel")
 def count_elements(recorder: Recorder, _: Any, size: Any, /) -> Step:
     recorder.outside.expand(size)
     return given(scalars.product(recorder, size))

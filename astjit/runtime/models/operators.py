@@ -6,7 +6,6 @@ import operator
 from typing import Any
 
 import numpy as np
-import paddle
 
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
@@ -112,7 +111,7 @@ def _join(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
             recorder.outside.expand(side)
         else:
             plain(recorder, [side])
-    if paddle.Size not in (type(left), type(right)) or type(function(left, right)) is not paddle.Size:
+    if kinds.Size not in (type(left), type(right)) or type(function(left, right)) is not kinds.Size:
         return None
     # Its own methods would copy the numbers, and with that lose those that are symbolic.
     return given(

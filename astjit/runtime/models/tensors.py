@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from astjit.graph.effects import GRAD
+from astjit.graph.ir import Node, Value
 from astjit.ops.table import Op
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
@@ -70,9 +71,9 @@ def attribute(recorder: Recorder, tensor: Any, name: str) -> Step:
 
 def _size(recorder: Recorder, tensor: Any) -> Any:
     count = scalars.product(recorder, scalars.shape(recorder, tensor))
-    if kinds.is_array(tensor):
-        return count
     size = tensor.size
+    if type(size) is int:
+        return count
     recorder.sized[id(size)] = size, tensor
     if scalars.is_symbolic(recorder, count):
         recorder.values.bind(size, scalars.operand(recorder, count))
@@ -144,10 +145,34 @@ def _element(recorder: Recorder, function: Any, tensor: Any, position: tuple[Any
     return step
 
 
+@model(paddle.Tensor.contiguous)
+def contiguous(recorder: Recorder, function: Any, tensor: Any, /) -> Step:
+    """It gives the tensor itself, which it has first cut from its base if that was needed."""
+    value = recorder.value_of(tensor)
+    if recorder.outside.entry(tensor) and not recorder.outside.is_replaced(tensor):
+        is_contiguous(recorder, paddle.Tensor.is_contiguous, tensor)
+    elif value in recorder.shares_input or not value.tensor.is_static:
+        return _copied_in_place(recorder, function, tensor)
+    return None if tensor.is_contiguous() else _copied_in_place(recorder, function, tensor)
+
+
+def _copied_in_place(recorder: Recorder, function: Any, tensor: Any) -> Step:
+    old = recorder.value_of(tensor)
+
+    def finish(result: Any) -> Any:
+        new = recorder.add(Node("Tensor.contiguous", (old,), {}, Value(old.type), function)).result
+        recorder.values.bind(tensor, new)
+        if old in recorder.shares_input:
+            recorder.shares_input.add(new)
+        return result
+
+    return then(recorder, lambda: function(tensor), finish)
+
+
 @model(paddle.Tensor.is_contiguous)
 def is_contiguous(recorder: Recorder, function: Any, tensor: Any, /) -> Step:
     entry = recorder.outside.entry(tensor)
-    if entry is None:
+    if entry is None or recorder.outside.is_replaced(tensor):
         raise HostWork("AJ203", "the strides of a tensor made in the graph are not eager's")
     recorder.guards.test(f"{entry.slot.name}.is_contiguous() is {function(tensor)}", entry.slot, "the strides of")
     return None

@@ -7,12 +7,14 @@ from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, Metho
 from typing import Any
 
 from paddle import Tensor
+from paddle.nn import functional
 
 from astjit.graph.ir import Node, ScalarType
 from astjit.graph.paddle_api import operation_of
 from astjit.runtime.operands import fatal_calls  # noqa: F401  (adds the rules)
 from astjit.runtime.operands.arrays import Retry, call_with_arrays, holds_array
 from astjit.runtime.operands.integers import check_division, check_power
+from astjit.runtime.operands.losses import nll_loss
 from astjit.runtime.operands.refusal import MALFORMED, Refusal
 from astjit.runtime.operands.rules import Parameters, Reads, check_call, rules_of
 from astjit.runtime.operands.subscripts import check_assigned_value, check_subscript
@@ -29,6 +31,8 @@ _API_MODULES = (
 
 # These take arrays as data, and long lists that are not worth searching.
 _CONVERTERS = frozenset({"to_tensor", "tensor", "as_tensor", "asarray", "from_numpy", "assign"})
+
+_SUBSTITUTES: dict[Function, Function] = {functional.nll_loss: nll_loss}
 
 _PLAIN_INDICES = frozenset({int, slice})
 
@@ -67,7 +71,8 @@ def checked_node(node: Node) -> Function:
         changing = Reads.NUMBERS
     else:
         changing = Reads.VALUES if all(operand.tensor.is_static for operand in node.operands) else Reads.SHAPES
-    may_fail = has_array or any(rule.reads >= changing for rule in rules_of(node.target))
+    may_fail = has_array or node.target in _SUBSTITUTES
+    may_fail |= any(rule.reads >= changing for rule in rules_of(node.target))
     return wrapper if may_fail else node.target
 
 
@@ -84,13 +89,14 @@ def _wrap(function: Function) -> Function:
     name = row.name if row else function.__name__
     rules = rules_of(function)
     parameters = Parameters.of(function)
+    safe = _SUBSTITUTES.get(function, function)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if rules:
             _enforce(name, check_call, rules, parameters, args, kwargs)
         if not holds_array(args) and not (kwargs and holds_array(kwargs.values())):
-            return function(*args, **kwargs)
+            return safe(*args, **kwargs)
         try:
             return call_with_arrays(function, parameters.positional, args, kwargs)
         except Refusal as refusal:

@@ -13,8 +13,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import paddle
-
 from astjit.graph.ir import Value
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
@@ -87,7 +85,7 @@ class Epilogue:
             return self._define(thing, f"({self._listed(thing)})")
         if kind is slice:
             return f"slice({self._listed((thing.start, thing.stop, thing.step))})"
-        if kind is frozenset or kind is paddle.Size:
+        if kind is frozenset or kind is kinds.Size:
             return self._define(thing, f"{self.literal(kind)}([{self._listed(thing)}])")
         if kind is types.MethodType:
             return self._define(thing, f"{self.literal(kind)}({self._listed((thing.__func__, thing.__self__))})")

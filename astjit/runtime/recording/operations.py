@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import paddle
 
 from astjit.graph import paddle_internals
 from astjit.graph.ir import Node, TensorType, Value, values_in
@@ -54,7 +53,7 @@ class Operation:
             return thing
         if type(thing) is slice:
             return slice(*map(self._translate, (thing.start, thing.stop, thing.step)))
-        if type(thing) in (list, paddle.Size, dict) or kinds.is_a(thing, tuple):
+        if type(thing) in (list, kinds.Size, dict) or kinds.is_a(thing, tuple):
             recorder.outside.expand(thing)
             if type(thing) is dict:
                 return {key: self._translate(item) for key, item in thing.items()}
@@ -94,7 +93,7 @@ class Operation:
         if not all(leaf is None or kinds.is_tensor_or_array(leaf) for leaf in leaves):
             raise HostWork("AJ205", f"`{self.op.name}` gives Python values")
         known = [leaf for leaf in leaves if leaf is not None and recorder.values.get(leaf) is not None]
-        if known and known[0] is result and not node.writes and not self._may_copy(result):
+        if known and known[0] is result and not node.writes and not self._may_copy():
             return result
         node.result = self._mirror(result)
         node = recorder.add(node)
@@ -143,15 +142,12 @@ class Operation:
             return None
         return Value(type_of(result, range(len(result.shape)) if self.varies else ()))
 
-    def _may_copy(self, tensor: Any) -> bool:
+    def _may_copy(self) -> bool:
         """Whether a call that gave back its own operand might not on another run."""
-        entry = self.recorder.outside.entry(tensor)
-        if self.op.name.endswith("contiguous") and entry and kinds.is_tensor(tensor):
-            self.recorder.guards.test(f"{entry.slot.name}.is_contiguous()", entry.slot, "the strides of")
         numbers = [thing for thing in self.node.operands if not isinstance(thing.type, TensorType)]
         if numbers and not self.op.view:
             raise HostWork("AJ207", f"`{self.op.name}` does nothing for this value of a changing number")
-        return self.varies and self.op.view and not self.op.name.endswith(("astype", "cast", "contiguous", "cpu"))
+        return self.varies and self.op.view and not self.op.name.endswith(("astype", "cast", "cpu"))
 
     def _expect_same_shape(self, tensor: Any, result: Value) -> None:
         recorder = self.recorder

@@ -182,6 +182,11 @@ class Outside:
         self.values.bind(tensor, value)
         return value
 
+    def is_replaced(self, tensor: Any) -> bool:
+        """Whether the graph has changed an outside tensor so that it is no longer its input."""
+        value = self.values.get(tensor)
+        return value is not None and value not in self.inputs
+
     def _shape(self, tensor: Any, slot: Slot) -> list[int]:
         """Guard the shape, and give the axes that may vary. A size of 0 or 1 is a poor example, so it is fixed."""
         if id(tensor) in self.free_axes:

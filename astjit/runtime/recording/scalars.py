@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import paddle
 
 from astjit.graph.ir import Node, ScalarType, Value
 from astjit.runtime import kinds
@@ -129,8 +128,8 @@ def shape(recorder: Recorder, tensor: Any) -> Any:
 
 
 def as_size(sizes: Sequence[int]) -> Any:
-    """A `paddle.Size` that holds these very objects."""
-    result = paddle.Size([])
+    """A shape, of Paddle's class for it, that holds these very objects."""
+    result = kinds.Shape([])
     list.extend(result, sizes)
     return result
 

@@ -1,0 +1,20 @@
+"""A loss whose kernel writes outside its result on ordinary input, so that refusing the call would be no cure."""
+
+from typing import Any
+
+import paddle
+import paddle.nn.functional as F
+
+
+def nll_loss(
+    input: Any, label: Any, weight: Any = None, ignore_index: int = -100, reduction: str = "mean", name: Any = None
+) -> Any:
+    """For an ignored label the kernel stores a zero at that label's position, even if the result is one number."""
+    if reduction not in ("mean", "sum") or not isinstance(label, paddle.Tensor) or ignore_index not in label.numpy():
+        return F.nll_loss(input, label, weight, ignore_index, reduction, name)
+    total = F.nll_loss(input, label, weight, ignore_index, "none", name).sum()
+    if reduction == "sum":
+        return total
+    counted = label[label != ignore_index]
+    divisor = counted.shape[0] if weight is None else weight.detach()[counted].sum().item()
+    return total / divisor if divisor else total

@@ -1,0 +1,111 @@
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from agreement import agree, assert_same, recordings, variants
+from paddle import nn
+
+import astjit
+
+
+def test_contiguous_cuts_a_view_from_its_base():
+    def run(x):
+        base = x * 1
+        turned = base.T.contiguous()
+        turned[0, 0] = -1.0
+        return base, turned.view([-1])
+
+    agree(run, (paddle.rand([2, 3]),))
+
+
+def test_contiguous_takes_strided_and_dense_inputs():
+    compiled, base = astjit.compile(lambda x: x.contiguous() * 2 + 1, full_graph=True), paddle.rand([3, 3])
+    for _ in range(4):
+        assert_same([base.T * 2 + 1, base * 2 + 1], [compiled(base.T), compiled(base)])
+    assert recordings(compiled) == 2
+
+
+@pytest.mark.parametrize("weight", [None, [1.0, 2.0, 3.0]])
+def test_ignored_labels_do_not_reach_the_kernel_that_overruns(weight):
+    scores, labels = F.log_softmax(paddle.rand([5000, 3])), paddle.randint(0, 3, [5000])
+    weight = weight and paddle.to_tensor(weight)
+    want = F.nll_loss(scores[labels != 1], labels[labels != 1], weight)
+    compiled = astjit.compile(lambda: F.nll_loss(scores, labels, weight, ignore_index=1), full_graph=True)
+    assert_same([want] * 3, [compiled() for _ in range(3)])
+
+
+@pytest.mark.parametrize("cell", [nn.SimpleRNNCell, nn.GRUCell, nn.LSTMCell])
+def test_cells_make_their_own_first_state(cell):
+    net = nn.RNN(cell(3, 4))
+    agree(lambda x: net(x), (paddle.rand([2, 5, 3]),))
+
+
+def test_flag_set_on_an_input_before_its_use():
+    def run(x, y):
+        x.stop_gradient = True
+        return paddle.tanh(x * y) + 1
+
+    compiled = astjit.compile(run, verify=False, full_graph=True)
+    for _ in range(3):
+        x, y = (paddle.ones([512, 512]).requires_grad_() for _ in range(2))
+        compiled(x, y).sum().backward()
+        assert x.grad is None
+        np.testing.assert_allclose(y.grad.numpy(), 1 - np.tanh(1) ** 2, rtol=1e-5)
+    assert variants(compiled)[0].executable
+
+
+def test_batch_norm_over_two_values_has_eagers_bits():
+    net = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.BatchNorm1D(64))
+    x = paddle.rand([2, 64]) * 0.01 + 1
+    with pytest.warns(UserWarning, match="track global mean"):
+        want = net(x).numpy()
+        compiled = astjit.compile(net, full_graph=True)
+        assert all((compiled(x).numpy() == want).all() for _ in range(4))
+    assert variants(compiled)[0].executable
+
+
+def test_schedule_is_indexed_by_a_changing_step():
+    sigmas = [1 / (1 + step) for step in range(100)]
+    compiled, x = astjit.compile(lambda x, t: paddle.tanh(x) * sigmas[t], full_graph=True), paddle.ones([2])
+    assert_same([paddle.tanh(x) * sigma for sigma in sigmas], [compiled(x, t) for t in range(100)])
+    assert recordings(compiled) == 2
+
+
+def test_list_of_changing_length_costs_only_its_statement():
+    def run(ids):
+        x = paddle.to_tensor(ids)
+        return paddle.tanh(x * 0.5) + 1
+
+    compiled = astjit.compile(run)
+    for length in range(2, 100):
+        assert_same(run([1.0] * length), compiled([1.0] * length))
+    assert [variant.operations for variant in variants(compiled)] == [3, 3]
+
+
+def test_generator_left_half_way_still_cleans_up():
+    log = []
+
+    def rows(x):
+        try:
+            yield from x
+        finally:
+            log.append("released")
+
+    def run(x):
+        stream = rows(x)
+        first = next(stream)
+        return paddle.tanh(first) * 2 + 1
+
+    compiled = astjit.compile(run)
+    for _ in range(6):
+        compiled(paddle.ones([2, 2]))
+    assert log == ["released"] * 6
+    assert any(variant.executable for variant in variants(compiled))
+
+
+def test_one_operator_is_left_to_python_unless_the_graph_is_demanded():
+    x = paddle.ones([4])
+    compiled = astjit.compile(lambda x: x + 1)
+    assert_same([x + 1] * 5, [compiled(x) for _ in range(5)])
+    assert not variants(compiled)
+    agree(lambda x: x + 1, (x,))
