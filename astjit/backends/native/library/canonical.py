@@ -35,9 +35,7 @@ def rewrite(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> list[Nod
 
 def _is_pointwise(node: Node) -> bool:
     """The gradient of the weight is not one, for it also sums over the images."""
-    is_plain = (
-        tuple(node.kwargs["strides"]) == (1, 1) and not any(node.kwargs["padding"]) and node.kwargs["groups"] == 1
-    )
+    is_plain = {*node.kwargs["strides"], node.kwargs["groups"]} == {1} and not any(node.kwargs["padding"])
     return is_plain and node.op != "conv_weight_grad" and node.args[1].tensor.shape[2:] == (1, 1)
 
 

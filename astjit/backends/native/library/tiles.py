@@ -129,9 +129,8 @@ def _emit_tile(
                 (b + b_offset + (2 * panel + column)).prefetch()
         vectors = {}
         for column, start in b_starts.items():
-            vectors[column] = (
-                (start + b_offset).load(code.lanes) if mask is None else (start + b_offset).load_where(mask)
-            )
+            address = start + b_offset
+            vectors[column] = address.load(code.lanes) if mask is None else address.load_where(mask)
             if strip.copy is not None:
                 (strip.copy + ((panels_before * strip.depth + k) * panel + offset + column)).store(vectors[column])
         for cell, (row, column) in enumerate(cells):

@@ -82,9 +82,8 @@ def _emit(code: Code, slide: Slide, factors: Pointer, source: Pointer, finish: F
                 for start, height in tiles.strips(code, 0, rows):
                     a = factors + ((point * slide.groups + group) * windows + (row + start) * a_row)
                     c = sums + (point * _SUM_ROWS + start) * pitch
-                    strip = Strip(
-                        height, count, slide.channels, a, a_row, b, panel, c, pitch, a_step=a_step, b_step=pitch
-                    )
+                    strip = Strip(height, count, slide.channels, a, a_row, b, panel, c, pitch)
+                    strip = strip._replace(a_step=a_step, b_step=pitch)
                     following = (start + height < rows).select(height * a_row, slide.groups * windows - start * a_row)
                     tiles.multiply(code, tiles.fetching(code, strip, a + following, height * slide.channels))
             with code.when(_transform_sums(code, sums, pitch, rows, count, results)):
