@@ -109,3 +109,24 @@ def test_one_operator_is_left_to_python_unless_the_graph_is_demanded():
     assert_same([x + 1] * 5, [compiled(x) for _ in range(5)])
     assert not variants(compiled)
     agree(lambda x: x + 1, (x,))
+
+
+def test_stores_into_a_cache_that_is_reset_are_dropped_only_if_nobody_else_holds_it():
+    class Memo:
+        cache = None
+
+    def run(memo, x):
+        memo.cache["inner"] = paddle.tanh(x)
+        result = memo.cache["inner"] * 2
+        memo.cache = {}
+        return result
+
+    memo, x = Memo(), paddle.ones([2])
+    memo.cache = {}
+    compiled = agree(run, (memo, x))
+    assert [ending.outputs for ending in variants(compiled)[0].endings] == [1]
+    for _ in range(3):
+        kept = memo.cache
+        compiled(memo, x)
+        assert_same({"inner": paddle.tanh(x)}, kept)
+    assert len(variants(compiled)) == 2

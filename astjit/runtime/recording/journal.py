@@ -44,6 +44,7 @@ class Epilogue:
         self.literal = recorder.guards.literal
         self.lines: list[str] = []
         self.outputs: dict[Value, Any] = {}
+        self.mentioned: set[int] = set()  # the outside objects that it refers to
         self._names: dict[int, tuple[str, Any]] = {}
 
     def perform(self, effect: Effect) -> None:
@@ -60,6 +61,7 @@ class Epilogue:
     def _expression(self, thing: Any) -> str:
         recorder = self.recorder
         if entry := recorder.outside.entry(thing):
+            self.mentioned.add(id(thing))
             return entry.slot.name
         if id(thing) in self._names:
             return self._names[id(thing)][0]

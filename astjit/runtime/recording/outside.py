@@ -8,6 +8,7 @@ guarded when it is read back.
 import collections
 import functools
 import re
+import sys
 import types
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from astjit.runtime.recording.context import HostWork, Stack
 from astjit.runtime.recording.values import Values, type_of
 
 MAX_ITEMS = 20_000
+_SHARED = -1  # in place of an axis: the container proved to have other references
 
 # Immutable objects are adopted with their parts, after which Python may take them apart unseen.
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -46,6 +48,7 @@ class Entry:
     written: set[Any] = field(default_factory=set)
     expanded: bool = False  # all of a container's items are guarded
     reordered: bool = False  # it was changed as a whole, not at known keys
+    holder: tuple[dict[Any, Any], Any] | None = None  # the dict and the key at which it was found
     twins: list[Slot] = field(default_factory=list)  # other slots that held this tuple
     before: Any = None  # a container's items as they were before the first write
 
@@ -230,6 +233,8 @@ class Outside:
             f"{name}[{literal}]" if is_plain else f"dict.get({name}, {literal}, {self.guards.literal(MISSING)})"
         )
         adopted = self.load(found, expression, label, replaceable=True)
+        if item := self.entry(found):
+            item.holder = item.holder or (mapping, key)
         if adopted is not found and may_replace:
             dict.__setitem__(mapping, key, adopted)
         return adopted
@@ -321,6 +326,18 @@ class Outside:
         if len(slots) > 1:
             identities = ", ".join(f"id({slot.name})" for slot in slots)
             self.guards.test(f"len({{{identities}}}) == {len(slots)}", slots[0], "the aliasing of")
+
+    def dropped(self) -> list[Entry]:
+        """The containers that were written and then replaced in their holder, as a cache is when it is reset."""
+        changed = (entry for entry in self.entries.values() if entry.before is not None and entry.holder)
+        replaced = (entry for entry in changed if entry.holder and dict.get(*entry.holder) is not entry.thing)
+        return [entry for entry in replaced if (entry.slot.label, _SHARED) not in self.varied]
+
+    def guard_unshared(self, entry: Entry) -> None:
+        """Nothing but its holder refers to it: the other two references are the guard's own."""
+        slot = entry.slot
+        condition = f"{self.guards.literal(sys.getrefcount)}({slot.name}) == 3"
+        self.guards.test(condition, slot, "the sharing of", relax=lambda _: [(slot.label, _SHARED)])
 
     def guard_writes_are_unseen(self) -> None:
         """A write to one object must not turn out to be a write to another that was read."""

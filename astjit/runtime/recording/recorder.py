@@ -210,10 +210,21 @@ class Recorder:
         self.outside.guard_writes_are_unseen()
         self.outside.guard_distinct(self.hashed.values())
 
+        # What is stored only in a container that nobody can reach any more need not leave the graph.
+        dropped = {id(entry.thing): entry for entry in self.outside.dropped()}
+        epilogue = self._write_epilogue(outputs, dropped)
+        if not epilogue.mentioned.isdisjoint(dropped):
+            return self._write_epilogue(outputs, ())
+        for entry in dropped.values():
+            self.outside.guard_unshared(entry)
+        return epilogue
+
+    def _write_epilogue(self, outputs: Sequence[tuple[Any, Stack]], dropped: Collection[int]) -> Epilogue:
         epilogue = Epilogue(self)
         kind, value, stack = self.exit
         results = [epilogue.build(thing, blame) for thing, blame in [(value, stack), *outputs]]
         for effect in self.effects:
-            epilogue.perform(effect)
+            if id(effect.args[0]) not in dropped:
+                epilogue.perform(effect)
         epilogue.lines.append(f"return {kind!r}, {results[0]}, ({' '.join(f'{name},' for name in results[1:])})")
         return epilogue

@@ -19,6 +19,7 @@ class Trace:
         self.position = 0
         self.known: set[Value] = set()  # the scalars that this path has pinned
         self.added = 0
+        self.jumps = 0
         self.diverged = False  # it contradicted the graph, and cut off what was there
 
     def add(self, node: Node) -> Node:
@@ -64,6 +65,7 @@ class Trace:
             self._clear_ahead()
             self.block.end = Jump(loop, values)
             self.added += 1
+        self.jumps += 1
         self._enter(loop.body)
 
     def finish(self, index: int, values: tuple[Value, ...]) -> Return:
