@@ -109,7 +109,8 @@ def _operator(node: Node, name: str, args: Sequence[Any]) -> Static:
     dtype = _compared_as(node) if name in COMPARISONS else dtype_of(node.result)
     if name == "pow" and type(args[1]) in (int, float) and dtype == "float32":
         return function(typed(args[0], dtype), args[1])
-    return function(*(typed(operand, dtype) for operand in args))
+    rounded = [float(operand) if type(operand) is int else operand for operand in args]  # as eager does
+    return function(*(typed(operand, dtype) for operand in rounded))
 
 
 def _compared_as(node: Node) -> str:

@@ -6,7 +6,7 @@ loop's state, which is headed by the number of the exit taken, or by 0 to go on.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -45,7 +45,8 @@ class Control:
             self.nodes.emit(node, memory)
         match block.end:
             case Return(values=values):
-                return [self._tensor(value, memory) for value in values if value]
+                first, *others = (self._tensor(value, memory) for value in values if value)
+                return [memory.enforced(first), *others]
             case Jump(loop=loop, values=values) if within:
                 return self._state(0, list(zip(loop.params, values)), memory, within)
             case Switch() as switch:
@@ -60,7 +61,7 @@ class Control:
     def _state(self, exit: int, passed: list[tuple[Value, Value]], memory: Memory, within: _Round) -> list[Static]:
         _check_views(passed, memory, within)
         current = {name: self._tensor(value, memory) for name, value in (*zip(within.written, within.written), *passed)}
-        return [typed(exit, "int64"), *(within.carried | current).values()]
+        return [memory.enforced(typed(exit, "int64")), *(within.carried | current).values()]
 
     def _switch(self, switch: Switch, memory: Memory, within: _Round | None) -> list[Static]:
         subject = memory.terms[switch.subject]
@@ -68,6 +69,7 @@ class Control:
             return self.block(switch.arms[subject], memory, within)
         if any(type(key) is not bool for key in switch.arms):
             raise pinned(switch.location)
+        subject = memory.enforced(subject)
         if_true, if_false = (partial(self.block, switch.arms[key], memory.copy(), within) for key in (True, False))
         return _branch(subject, if_true, if_false, switch)
 
@@ -85,18 +87,22 @@ class Control:
         first = _Round(loop, structure, initial, written, {*memory.terms, *initial})
         _check_views(zip(loop.params, loop.initial), memory, replace(first, lasting=owners))
 
-        def bound(terms: Sequence[Static]) -> Memory:
+        def bound(terms: Sequence[Static], names: Container[Value]) -> Memory:
             scope = memory.copy()
-            scope.terms.update(zip(initial, terms))
+            scope.terms.update({value: term for value, term in zip(initial, terms) if value in names})
             for value in written:
                 scope.rebind(value, scope.terms[value])
             return scope
 
         def body(state: list[Static]) -> list[Static]:
-            return self.block(loop.body, bound(state[1:]), replace(first, carried=dict(zip(initial, state[1:]))))
+            return self.block(
+                loop.body,
+                bound(state[1:], {*loop.params, *written}),
+                replace(first, carried=dict(zip(initial, state[1:]))),
+            )
 
-        exit, *final = _while([typed(0, "int64"), *initial.values()], body)
-        return self._dispatch(exit, list(enumerate(structure.exits, 1)), bound(final), within, loop)
+        exit, *final = _while([memory.enforced(typed(0, "int64")), *initial.values()], body)
+        return self._dispatch(exit, list(enumerate(structure.exits, 1)), bound(final, initial), within, loop)
 
     def _dispatch(
         self, taken: Static, exits: list[tuple[int, Block]], memory: Memory, within: _Round | None, loop: Loop
@@ -106,7 +112,10 @@ class Control:
             return self.block(block, memory, within)
         this = partial(self.block, block, memory.copy(), within)
         return _branch(
-            taken == typed(number, "int64"), this, partial(self._dispatch, taken, others, memory, within, loop), loop
+            paddle.equal(taken, typed(number, "int64")),
+            this,
+            partial(self._dispatch, taken, others, memory, within, loop),
+            loop,
         )
 
 
@@ -136,7 +145,7 @@ def _while(initial: list[Static], body: Callable[[list[Static]], list[Static]]) 
             following = body(state)
             for old, new in zip(state, following):
                 widened.append([before if before == after else -1 for before, after in zip(old.shape, new.shape)])
-            return following[0] == typed(0, "int64"), following
+            return paddle.equal(following[0], typed(0, "int64")), following
 
         take_back = paddle_static.checkpoint()
         final = paddle_static.loop(initial, shapes, round_)

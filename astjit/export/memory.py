@@ -6,6 +6,7 @@ views back to the owner, the same views are taken of the owner's element numbers
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -37,9 +38,23 @@ class Memory:
     terms: dict[Value, Any] = field(default_factory=dict)
     views: dict[Value, View] = field(default_factory=dict)
     arrays: list[np.ndarray] = field(default_factory=list)  # constants made since the last branch, and so writable
+    conditions: list[Static] = field(default_factory=list)  # expected since the last branch, and not yet enforced
 
     def copy(self) -> Memory:
-        return replace(self, terms=dict(self.terms), views=dict(self.views), arrays=[])
+        return replace(self, terms=dict(self.terms), views=dict(self.views), arrays=[], conditions=[])
+
+    def enforced(self, value: Static) -> Static:
+        """The same value, computed in a way that raises if one of the conditions is false.
+
+        ONNX has no assertion, but every runtime refuses to gather from beyond a tensor's end.
+        """
+        if not self.conditions:
+            return value
+        holds = functools.reduce(paddle.logical_and, self.conditions)
+        self.conditions = []
+        place = typed(paddle.logical_not(holds), "int64").reshape([1])
+        one = typed(paddle.gather(paddle.ones([1], "int64"), place).reshape([]), static_dtype(value))
+        return paddle.logical_and(value, one) if static_dtype(value) == "bool" else value * one
 
     def owns(self, term: Any) -> bool:
         return isinstance(term, np.ndarray) and any(np.may_share_memory(term, array) for array in self.arrays)
@@ -120,5 +135,5 @@ def _scattered(x: Static, places: Static, update: Static) -> Static:
     dtype = static_dtype(x)
     working = dtype if dtype in ("float32", "float64", "int32", "int64") else "float64"  # the rest have no kernel
     updates = _shaped_like(places, typed(update, working))
-    flat = paddle.scatter(typed(x, working).flatten(), places.flatten(), updates.flatten())
+    flat = paddle.scatter(*(each.reshape([-1]) for each in (typed(x, working), places, updates)))
     return typed(flat.reshape(_sizes(x)), dtype)

@@ -32,9 +32,9 @@ class Nodes:
         read = {value for block in graph.blocks() for value in end_operands(block.end)}
         read.update(value for node in graph.nodes() for value in node.operands)
         self.unused = {value for node in graph.nodes() for value in node.results} - read
-        # A size may be taken for a constant if examples of several sizes agree on it.
-        is_exercised = all(each.is_exercised for each in capture.inputs)
-        self.pinnable = {value for value, sources in sources_of(graph).items() if is_exercised and not sources}
+        # A size that follows from those of the inputs may be taken for a constant, if it was one while they changed.
+        from_sizes = {value for value, sources in sources_of(graph).items() if not sources} - capture.from_data
+        self.pinnable = from_sizes if all(each.is_exercised for each in capture.inputs) else set()
         self.prefer_primitives = prefer_primitives
         self._parameters: dict[Hashable, tuple[Any, Static]] = {}
 
@@ -76,9 +76,9 @@ class Nodes:
         if isinstance(subject, Static):
             if type(expected) is not bool and node.location and node.args[0] not in self.pinnable:
                 raise pinned(node.location)
-            paddle_static.require(subject if expected is True else subject == typed(expected, dtype_of(node.args[0])))
+            memory.conditions.append(paddle.equal(subject, typed(expected, dtype_of(node.args[0]))))
         elif subject != expected:
-            paddle_static.require(typed(False, "bool"))
+            paddle_static.fail()
 
     def _is_constant(self, node: Node, memory: Memory) -> bool:
         """NumPy work on constants is done now, as are the constructors that static mode would round."""
@@ -136,6 +136,7 @@ class Nodes:
         inner = Memory(self.program, dict(zip(graph.inputs, inputs)))
         for primitive in graph.body.nodes:
             self.emit(replace(primitive, location=None), inner)  # with no location, what it expects is no pin
+        memory.conditions += inner.conditions
         assert isinstance(graph.body.end, Return)
         return {old: inner.terms[new] for old, new in zip(node.results, graph.body.end.values) if new}
 

@@ -5,19 +5,20 @@ loop's first round as well as in the loop. Where the examples reached an arm in 
 example is run again and steered into it.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError
 from astjit.export.errors import refusal
 from astjit.export.recording import Capture, StartOver
-from astjit.graph import effects
-from astjit.graph.ir import Block, Graph, Loop, Node, Switch, Value, map_values
+from astjit.graph.ir import Graph, Loop, Node, Switch, Value
 from astjit.graph.rewrite import is_scalar_node
 
 MAX_PATHS = 512
-MAX_DEPTH = 100  # of branches inside one another
+MAX_DEPTH = 130  # of branches inside one another
+
+Arm = tuple[Location | None, str | None, bool]  # of the source: its line, the operation that decides, and the outcome
 
 
 @dataclass(frozen=True)
@@ -27,18 +28,20 @@ class _Gap:
     subject: Value
     outcome: bool
     location: Location | None
-    reads_tensor: bool  # if not, it reads a loop's counter
+    sources: frozenset[str]
+    other_arm: Arm
 
 
 def complete(capture: Capture) -> None:
     """What is left as an `expect` afterwards is a condition on sizes, or one whose other arm raises or cannot be."""
-    reached = set(_outcomes(capture.graph))
+    reached = set(_arms(capture.graph))
     asserted: set[Value] = set()
     for _ in range(MAX_PATHS):
-        gap = next((gap for gap in _gaps(capture.graph) if gap.subject not in asserted), None)
+        gaps = (gap for gap in _gaps(capture.graph) if gap.sources or gap.other_arm in reached)
+        gap = next((gap for gap in gaps if gap.subject in capture.reversals and gap.subject not in asserted), None)
         if gap is None:
             return
-        is_new = gap.reads_tensor and (gap.location, not gap.outcome) not in reached
+        is_new = "tensor" in gap.sources and gap.other_arm not in reached
         try:
             capture.record(capture.reversals[gap.subject])
         except StartOver:
@@ -57,31 +60,36 @@ def complete(capture: Capture) -> None:
     raise refusal(gap.location if gap else None, problem, "choose between values with `paddle.where`")
 
 
-def _outcomes(graph: Graph) -> Iterator[tuple[Location | None, bool]]:
+def _tests(graph: Graph) -> dict[Value, str]:
+    return {value: node.op for node in graph.nodes() for value in node.results}
+
+
+def _arms(graph: Graph) -> Iterator[Arm]:
+    tests = _tests(graph)
     for block in graph.blocks():
-        yield from ((node.location, node.args[1]) for node in block.nodes if node.op == "expect")
+        for node in block.nodes:
+            if node.op == "expect":
+                yield node.location, tests.get(node.args[0]), node.args[1]
         if isinstance(block.end, Switch):
-            yield from ((block.end.location, outcome) for outcome in block.end.arms)
+            yield from ((block.end.location, tests.get(block.end.subject), outcome) for outcome in block.end.arms)
 
 
 def _gaps(graph: Graph) -> Iterator[_Gap]:
     """Deepest first, so that a loop which unrolls without end is found out soon."""
-    sources, meanings = sources_of(graph), _meanings(graph)
+    sources, tests = sources_of(graph), _tests(graph)
     gaps = []
-    pending: list[tuple[Block, frozenset[Hashable]]] = [(graph.body, frozenset())]
+    pending = [(graph.body, 0)]
     while pending:
-        block, decided = pending.pop()
+        block, depth = pending.pop()
         for node in block.nodes:
-            subject = node.args[0] if node.op == "expect" else None
-            if subject and type(node.args[1]) is bool and sources[subject] and meanings[subject] not in decided:
-                decided |= {meanings[subject]}
-                gaps.append((len(decided), _Gap(subject, node.args[1], node.location, "tensor" in sources[subject])))
-        if isinstance(block.end, Switch):
-            decided |= {meanings[block.end.subject]}
-            if len(decided) > MAX_DEPTH:
-                problem = f"over {MAX_DEPTH} branches follow one another here, as when a loop cannot be a `while`"
-                raise refusal(block.end.location, problem, "let the loop carry tensors instead of a growing list")
-        pending += [(child, decided) for child in block.children]
+            if node.op == "expect" and type(node.args[1]) is bool:
+                subject, outcome = node.args
+                other_arm = node.location, tests.get(subject), not outcome
+                gaps.append((depth, _Gap(subject, outcome, node.location, sources[subject], other_arm)))
+        if isinstance(block.end, Switch) and (depth := depth + 1) > MAX_DEPTH:
+            problem = f"over {MAX_DEPTH} branches follow one another here, as when a loop cannot be a `while`"
+            raise refusal(block.end.location, problem, "let the loop carry tensors instead of a growing list")
+        pending += [(child, depth) for child in block.children]
     return (gap for _, gap in sorted(gaps, key=lambda pair: -pair[0]))
 
 
@@ -98,20 +106,6 @@ def sources_of(graph: Graph) -> dict[Value, frozenset[str]]:
         if isinstance(block.end, Loop):
             sources.update(dict.fromkeys(block.end.params, frozenset({"counter"})))
     return sources
-
-
-def _meanings(graph: Graph) -> dict[Value, Hashable]:
-    """A number for each value, the same for those that are sure to be equal."""
-    written = {value for node in graph.nodes() for value in node.writes}
-    numbers: dict[Hashable, int] = {}
-    meanings: dict[Value, Hashable] = {}
-    for node in graph.nodes():
-        operands = map_values(lambda value: f"value {meanings.get(value, id(value))}", (node.args, node.kwargs))
-        is_repeatable = not effects.is_random(node) and (not written or (is_scalar_node(node) and node.op != "item"))
-        for index, value in enumerate(node.results):
-            key = (node.op, id(node.target), repr(operands), index) if is_repeatable else value
-            meanings[value] = numbers.setdefault(key, len(numbers))
-    return meanings
 
 
 def _drop_arm(graph: Graph, gap: _Gap) -> None:

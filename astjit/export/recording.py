@@ -13,15 +13,16 @@ from typing import Any
 
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError, GraphBreakError
-from astjit.export.errors import StateError, refusal
+from astjit.export.errors import refusal
 from astjit.export.signature import Example, Input, fresh, tensors_of
 from astjit.export.stand_ins import stand_in
+from astjit.export.state import State
 from astjit.graph import effects, paddle_internals
-from astjit.graph.ir import Graph, Node, Value
+from astjit.graph.ir import Graph, Node, Value, map_values
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards
 from astjit.runtime.models import dispatch
-from astjit.runtime.recording.context import HostWork, Stack, current, frames, location_of
+from astjit.runtime.recording.context import HostWork, current, frames
 from astjit.runtime.recording.recorder import Lessons, Options, Recorder
 
 
@@ -52,6 +53,8 @@ class Capture:
     arguments: dict[Value, int] = field(default_factory=dict)  # for these inputs of the graph, the model's input
     constants: dict[Value, Any] = field(default_factory=dict)  # for the others, the tensor or the array
     reversals: dict[Value, Run] = field(default_factory=dict)  # for each condition, a run that takes its other arm
+    from_data: set[Value] = field(default_factory=set)  # scalars and sizes that depend on what tensors hold
+    state: State = field(default_factory=State)
 
     def __post_init__(self) -> None:
         self.guards = Guards.over(["self", *self.names])
@@ -71,6 +74,7 @@ class Capture:
         finally:
             current.recorder = None
             self._keep_inputs(recorder, positions)
+            self.from_data.update(value for value, origins in recorder.origins.items() if "data" in origins)
             for tensor, before in reversed(recorder.originals):
                 tensor.copy_(before, False)
             if recorder.has_drawn:
@@ -88,7 +92,7 @@ class Capture:
         if recorder.stop is not None:
             problem = "an exception that was raised and handled here depends on values that the graph does not check"
             raise recorder.stop.error or refusal(recorder.last_place, problem, "test the condition with `if`")
-        _refuse_state(recorder)
+        self.state.check(recorder, recorder.last_place)
         outputs = tuple(map(recorder.value_of, tensors_of(result)))
         if not outputs:
             raise refusal(recorder.last_place, "the result holds no tensor", "return what is needed as tensors")
@@ -123,11 +127,16 @@ class _Steered(Recorder):
         self.run = run
         self.decisions = 0
         self.has_drawn = False
+        self._writes = 0
+        self._numbers: dict[Any, int] = {}
+        self._meanings: dict[Value, int] = {}
+        self._decided: dict[int, bool] = {}
         self.parting: Location | None = None  # where it first contradicted the graph
         self.last_place: Location | None = None
 
     def add(self, node: Node) -> Node:
         added = super().add(node)
+        self._name_results(added)
         self.has_drawn |= effects.is_random(node)
         self.parting = self.parting or (node.location if self.trace.diverged else None)
         self.last_place = node.location
@@ -141,8 +150,22 @@ class _Steered(Recorder):
         steered = self.run.reversed
         if steered and self.decisions > steered[-1] and self.trace.is_on_known_path:
             raise _Rejoined
-        self.reversals.setdefault(subject, Run(self.run.example, (*steered, self.decisions)))
-        return super().decide(subject, type(outcome)(not outcome) if self.decisions in steered else outcome)
+        meaning = self._meanings[subject]
+        if meaning not in self._decided:
+            self.reversals.setdefault(subject, Run(self.run.example, (*steered, self.decisions)))
+            self._decided[meaning] = bool(outcome) != (self.decisions in steered)
+        return super().decide(subject, type(outcome)(self._decided[meaning]))
+
+    def _name_results(self, node: Node) -> None:
+        """Number the values so that those which are sure to be equal match: a repeated test must go the same way."""
+        self._writes += bool(node.writes)
+        moment = self._writes, self.trace.jumps  # a later round may be reached without passing an earlier test
+        is_repeatable = not effects.is_random(node)
+        is_repeatable &= all(value in self._meanings or value in self.outside.inputs for value in node.operands)
+        operands = map_values(lambda value: ("value", self._meanings.get(value, id(value))), (node.args, node.kwargs))
+        for index, value in enumerate(node.results):
+            key = (id(node.target), repr(operands), index, moment) if is_repeatable else object()
+            self._meanings[value] = self._numbers.setdefault(key, len(self._numbers))
 
 
 def _explained(recorder: Recorder, error: Exception) -> Exception:
@@ -151,22 +174,3 @@ def _explained(recorder: Recorder, error: Exception) -> Exception:
         return refusal(None, str(error), "return only tensors that the model computes")
     cause = recorder.stop.error if recorder.stop and recorder.stop.error else error
     return ExportError(f"the model is not one graph:\n{cause}") if isinstance(cause, GraphBreakError) else error
-
-
-def _refuse_state(recorder: _Steered) -> None:
-    """Writing to Python's state is harmless, unless the next call would read what was written."""
-    stacks: list[Stack] = [
-        stack for cell, before, stack in recorder.cells.values() if kinds.cell_contents(cell) is not before
-    ]
-    for entry in recorder.outside.entries.values():
-        if entry.read & entry.written or (entry.expanded and (entry.written or entry.reordered)):
-            stacks += [stack for namespace, stack in recorder.globals_written.values() if namespace is entry.thing]
-            stacks += [effect.stack for effect in recorder.effects if _changes(effect.args, entry.thing)] or [()]
-    if stacks:
-        place = location_of(stacks[0]) if stacks[0] else recorder.last_place
-        problem = "this changes Python state that the next call reads, and an exported model keeps no state"
-        raise refusal(place, problem, "pass the state in as a tensor, and return its new value", StateError)
-
-
-def _changes(args: tuple[Any, ...], thing: Any) -> bool:
-    return bool(args) and (args[0] is thing or getattr(args[0], "__dict__", None) is thing)

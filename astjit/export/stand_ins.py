@@ -22,6 +22,7 @@ _QUERIES = (
     *(paddle.get_device, paddle.device.get_all_custom_device_type, paddle.get_flags),
     *(paddle.is_compiled_with_cuda, paddle.is_compiled_with_rocm, paddle.is_compiled_with_xpu),
     paddle.is_compiled_with_custom_device,
+    np.__getattr__,  # it loads submodules
     LayerHelper,  # old code makes one before it asks for the mode, and then has no use for it
 )
 

@@ -10,7 +10,10 @@ from paddle.base import framework, layer_helper, libpaddle
 from paddle.base.libpaddle import pir
 
 if TYPE_CHECKING:
-    Static = Any  # Paddle's stubs declare its methods without `self`
+
+    class Static(Any):
+        """Paddle's stubs declare the methods of its values without `self`."""
+
 else:
     Static = pir.Value
 LayerHelper = layer_helper.LayerHelper
@@ -32,11 +35,11 @@ def exclusive_use() -> Iterator[None]:
             original(self, name, value)
 
     with _one_program_at_a_time:
-        original, state.__setattr__ = state.__setattr__, set_state  # type: ignore[method-assign]
+        original, state.__setattr__ = state.__setattr__, set_state
         try:
             yield
         finally:
-            state.__setattr__ = original  # type: ignore[method-assign]
+            state.__setattr__ = original
 
 
 class Trial:
@@ -145,5 +148,5 @@ def _local(value: Static) -> Static:
     return value if is_local else paddle.assign(value)
 
 
-def require(condition: Static) -> None:
-    paddle.static.nn.control_flow.Assert(condition, [condition], 1)
+def fail() -> None:
+    paddle.static.nn.control_flow.Assert(paddle.full([], False, "bool"))

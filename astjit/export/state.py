@@ -1,0 +1,56 @@
+"""Python state under export. Writing it is harmless, unless some call reads what some call writes."""
+
+from typing import Any
+
+from astjit.diagnostics.diagnostic import Location
+from astjit.export.errors import StateError, refusal
+from astjit.runtime import kinds
+from astjit.runtime.recording.context import Stack, location_of
+from astjit.runtime.recording.outside import Entry
+from astjit.runtime.recording.recorder import Recorder
+
+_WHOLE = object()  # the key for a read or a write of all that an object holds
+
+
+class State:
+    """What the recordings so far read and wrote, by the id of the object."""
+
+    def __init__(self) -> None:
+        self._read: dict[int, set[Any]] = {}
+        self._written: dict[int, tuple[set[Any], Location | None]] = {}
+        self._objects: list[Any] = []  # held, so that no id is used twice
+
+    def check(self, recorder: Recorder, otherwise: Location | None) -> None:
+        for cell, before, stack in recorder.cells.values():
+            if kinds.cell_contents(cell) is not before:
+                raise _kept_state(location_of(stack) if stack else otherwise)
+        for key, entry in recorder.outside.entries.items():
+            self._objects.append(entry.thing)
+            self._read.setdefault(key, set()).update(entry.read, [_WHOLE] * entry.expanded)
+            changed = {name for name in entry.written if not _is_unchanged(entry, name)}
+            if changed or entry.reordered:
+                stack = _writer(recorder, entry.thing)
+                keys, _ = self._written.setdefault(key, (set(), location_of(stack) if stack else otherwise))
+                keys.update(changed, [_WHOLE] * entry.reordered)
+        for key, (written, place) in self._written.items():
+            read = self._read[key]
+            if read and (read & written or _WHOLE in read | written):
+                raise _kept_state(place)
+
+
+def _is_unchanged(entry: Entry, key: Any) -> bool:
+    """A `global` statement counts as a write, whether or not one follows."""
+    return type(entry.thing) is dict and dict(entry.before).get(key) is entry.thing.get(key)
+
+
+def _writer(recorder: Recorder, thing: Any) -> Stack:
+    stacks = [stack for namespace, stack in recorder.globals_written.values() if namespace is thing]
+    for effect in recorder.effects:
+        if any(owner is thing or getattr(owner, "__dict__", None) is thing for owner in effect.args[:1]):
+            stacks.append(effect.stack)
+    return stacks[0] if stacks else ()
+
+
+def _kept_state(place: Location | None) -> Exception:
+    problem = "this changes Python state that a call reads, and an exported model keeps no state"
+    return refusal(place, problem, "pass the state in as a tensor, and return its new value", StateError)

@@ -1,0 +1,270 @@
+"""Exported models against eager, on inputs that no example had."""
+
+import functools
+import subprocess
+import sys
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from paddle import nn
+
+import astjit
+
+T = paddle.to_tensor
+
+
+def tensors(nest):
+    return [leaf for leaf in paddle.utils.flatten(nest) if isinstance(leaf, paddle.Tensor)]
+
+
+def predictor(path):
+    config = paddle.inference.Config(f"{path}.json", f"{path}.pdiparams")
+    config.disable_glog_info()
+    return paddle.inference.create_predictor(config)
+
+
+@pytest.fixture
+def round_trip(tmp_path):
+    """Exports, and compares both of Paddle's loaders with eager on further calls. Gives the program's text."""
+
+    def check(target, examples, others, rtol=1e-5, **options):
+        path = tmp_path / "model"
+        astjit.export(target, path, examples, **options)
+        loaded, inference = paddle.jit.load(str(path)), predictor(path)
+        for args in others:
+            for run in (lambda inputs: loaded(*inputs), inference.run):
+                inputs = [tensor.clone() for tensor in tensors(args)]
+                actual = tensors(run(inputs))
+                assert all((new == old).all() for new, old in zip(inputs, tensors(args))), "an input was overwritten"
+                with paddle.no_grad():
+                    expected = tensors(target(*paddle.utils.map_structure(_copy, args)))
+                assert [(each.shape, each.dtype) for each in actual] == [(each.shape, each.dtype) for each in expected]
+                for got, wanted in zip(actual, expected):
+                    np.testing.assert_allclose(got.numpy(), wanted.numpy(), rtol=rtol, atol=rtol / 10)
+        return (tmp_path / "model.json").read_text()
+
+    paddle.seed(0)
+    return check
+
+
+def _copy(leaf):
+    return leaf.clone() if isinstance(leaf, paddle.Tensor) else leaf
+
+
+def vectors(*rows):
+    return [(T(row, "float32"),) for row in rows]
+
+
+def random(*shapes):
+    return [(paddle.randn(shape),) for shape in shapes]
+
+
+def test_a_layer_with_a_dynamic_batch(round_trip):
+    net = nn.Sequential(
+        nn.Conv2D(3, 4, 3), nn.BatchNorm2D(4), nn.BatchNorm(4), nn.ReLU(), nn.Flatten(), nn.Linear(16, 2)
+    )
+    net.eval()
+    round_trip(net, random([2, 3, 4, 4]), random([1, 3, 4, 4], [5, 3, 4, 4]), dynamic={"input": [0]})
+
+
+def test_a_recurrent_layer_and_a_transformer(round_trip):
+    class Net(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.lstm, self.encoder = nn.LSTM(4, 8), nn.TransformerEncoderLayer(8, 2, 16)
+
+        def forward(self, x):
+            return self.encoder(self.lstm(x)[0])
+
+    net = Net()
+    net.eval()
+    round_trip(net, random([2, 3, 4], [3, 5, 4]), random([1, 7, 4], [4, 1, 4]), rtol=1e-4)
+
+
+def test_inputs_are_named_and_ordered_as_flatten_gives_them(round_trip, tmp_path):
+    def run(batch, scale, unused):
+        return {"b": batch["x"], "a": (batch["pair"][0] - batch["pair"][1]) * scale, "count": 3}
+
+    def example():
+        return {"x": paddle.rand([2]), "pair": [paddle.rand([3]), paddle.rand([3])]}, 2.5, paddle.rand([1])
+
+    round_trip(run, [example()], [example()])
+    assert predictor(tmp_path / "model").get_input_names() == ["batch_pair_0", "batch_pair_1", "batch_x", "unused"]
+
+
+def test_arms_seen_apart_are_combined(round_trip):
+    def run(x):
+        if x[0] > 0:
+            x = x * 2
+        if x[1] > 0:
+            return x[:1] + 1
+        return x - 1
+
+    text = round_trip(run, vectors([1, 1], [-1, -1]), vectors([3, -2], [-3, 2], [2, 2], [-5, -5]))
+    assert '.if"' in text
+
+
+def test_a_condition_that_is_tested_twice(round_trip):
+    def run(x):
+        if x.sum() > 0:
+            y = x * 2
+        if x.sum() > 0:
+            return y
+        return -x
+
+    round_trip(run, vectors([1], [-1]), vectors([3], [-2]))
+
+
+def test_loops_run_as_often_as_the_input_asks(round_trip):
+    def run(x):
+        steps, total = 0, 0.0
+        while x.sum() < 50:
+            for _ in range(3):
+                x = x + 0.5
+            while x.max() > 2 * x.min():
+                x = (x + x.mean()) / 2
+            steps += 1
+            total += 0.1
+        return x, paddle.full([1], steps), x.astype("float64") * total
+
+    text = round_trip(run, vectors([1, 30], [5, 6]), vectors([60, 1], [24, 24], [0.1, 40], [-1, 20], [3, 3]))
+    assert '.while"' in text
+
+
+def test_a_value_leaves_two_loops_at_once(round_trip):
+    def run(x):
+        while True:
+            while x.max() < 20:
+                doubled = x * 2
+                if doubled.min() > 25:
+                    return doubled
+                x = doubled + 1
+            x = x.flip(0) / 4 + T([0.0, 2.0])
+
+    examples = vectors([1, 9], [14, 15], [-0.5, 30], [2, 2])
+    round_trip(run, examples, examples)
+
+
+def test_a_loop_over_a_dynamic_axis(round_trip):
+    def run(x):
+        state = paddle.zeros([2])
+        for row in range(x.shape[0]):
+            state = paddle.tanh(state + x[row])
+        return state, x[x.shape[0] // 2 :], x[-1] / x.shape[0] ** 0.5
+
+    round_trip(run, random([4, 2], [3, 2]), random([1, 2], [2, 2], [9, 2]))
+
+
+class Decoder(nn.Layer):
+    def __init__(self, style):
+        super().__init__()
+        self.style, self.cell, self.head = style, nn.Linear(4, 4), nn.Linear(4, 5)
+
+    def forward(self, state):
+        tokens, listed, buffer = paddle.zeros([1], "int64"), [], paddle.full([12], -1, "int64")
+        for step in range(12):
+            state = paddle.sin(3 * self.cell(state))
+            token = self.head(state).argmax(-1, keepdim=True)
+            if self.style == "concat":
+                tokens = paddle.concat([tokens, token])
+            elif self.style == "list":
+                listed.append(token)
+            else:
+                buffer[step] = token[0]
+            if token == 0:
+                break
+        return {"concat": tokens, "buffer": buffer}.get(self.style) if not listed else paddle.concat(listed)
+
+
+@pytest.mark.parametrize("style", ["concat", "list", "buffer"])
+def test_a_greedy_decoder_stops_where_eager_does(round_trip, style):
+    decoder, states = Decoder(style), random(*[[4]] * 60)
+    by_length = {int((decoder(*state) >= 0).sum()): state for state in states}
+    lengths = sorted(by_length)
+    assert len(lengths) >= 6
+    round_trip(decoder, [by_length[lengths[2]]], by_length.values())
+
+
+def test_generators_and_numpy(round_trip):
+    weights = np.array([0.5, 2.0, 3.0], "float32")
+
+    def scaled(x):
+        for power in (1, 2):
+            yield x**power * weights
+
+    def run(x):
+        table = np.zeros([2, 3], "float32")
+        table[:, ::2] = np.hanning(4)[1]
+        host = np.where(x.numpy() > 0, np.exp(x.numpy()), 0.5).sum(axis=0) / weights.sum()
+        return sum(scaled(x)) + T(table).sum(0), T(host), T(np.cumsum([1, 2]).tolist())
+
+    round_trip(run, random([2, 3], [4, 3]), random([5, 3], [1, 3]))
+
+
+def test_scalars_keep_their_precision(round_trip):
+    def run(x, n):
+        floats = x * 0.1, x + 1e-50, x / 3, 0.1**x, x.clip(0.1, 0.7), paddle.where(x > 0.1, x, T(0.1, "float64"))
+        return floats, n * 16777217, n + (2**53 + 1), n // 3, n / 2, F.leaky_relu(x), x.float() - float("inf")
+
+    examples = [(paddle.rand([3], "float64"), T([seed, -7])) for seed in (1, 2)]
+    round_trip(run, examples[:1], examples[1:], rtol=1e-14)
+
+
+def test_writes_reach_their_bases_and_views(round_trip):
+    def run(x):
+        y = x.clone()
+        row, turned, copy = y[0], y.t(), y.expand([2, *y.shape])
+        row.add_(T(1.0))
+        turned[1][-1] = 7
+        y[y < -0.5] = 0
+        y[:, T([2, 0])] += 1
+        y.reshape([-1])[1:3].scale_(2.0)
+        turned.reshape([-1]).zero_()
+        return y, row, turned, copy
+
+    round_trip(run, random([2, 3], [4, 3]), random([3, 3], [5, 3]))
+
+
+def test_sizes_that_depend_on_values(round_trip):
+    def run(x):
+        kept = x[x > 0]
+        return kept, paddle.nonzero(x < 0), kept.sum() / max(kept.shape[0], 1), paddle.unique(x.round())
+
+    round_trip(run, random([6]), [*random([6], [6]), (-paddle.ones([6]),)])
+
+
+def test_a_compiled_target_and_other_callables(round_trip):
+    layer = astjit.compile(nn.Linear(2, 2))
+    for target in (layer, layer.forward, functools.partial(paddle.clip, min=0.0), paddle.abs):
+        round_trip(target, random([3, 2]), random([3, 2]))
+
+
+def test_unseen_sizes_and_failed_assertions_are_refused_at_run_time(round_trip, tmp_path):
+    def run(x):
+        if x.shape[0] == 0:
+            return paddle.zeros([])
+        if (x <= 0).any():
+            raise ValueError("no logarithm")
+        return x.log().sum()
+
+    round_trip(run, vectors([1, 2], [1, 2, 3]), vectors([4]))
+    for (x,) in vectors([], [-1]):
+        with pytest.raises(IndexError, match="gather"):
+            paddle.jit.load(str(tmp_path / "model"))(x)
+        with pytest.raises(IndexError, match="gather"):
+            predictor(tmp_path / "model").run([x])
+
+
+def test_the_model_loads_without_astjit(tmp_path):
+    astjit.export(lambda x: x * 2 if x.sum() > 0 else -x, tmp_path / "model", vectors([1], [-1]))
+    script = (
+        "import sys, paddle; sys.modules['astjit'] = None; print(paddle.jit.load('model')(paddle.ones([1])).item())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split()[-1] == "2.0"
+
+
+def test_importing_the_package_does_not_hide_the_function():
+    script = "import astjit.export.files, astjit; assert callable(astjit.export)"
+    subprocess.run([sys.executable, "-c", script], check=True)
