@@ -86,7 +86,7 @@ class Code(Function):
 
     def compile(self) -> jit.MachineCode:
         threads.install()
-        return jit.MachineCode(self.module)
+        return jit.MachineCode(self.module, effort=1)  # more takes longer, for code that is no faster
 
     # Values
 
