@@ -43,6 +43,13 @@ def device_state() -> tuple[object, ...]:
     return paddle.get_device(), int(amp._amp_level), amp._amp_dtype, framework._dygraph_tracer()._get_amp_op_list()
 
 
+def twin_of(tensor: paddle.Tensor) -> paddle.Tensor:
+    """A tensor over the same memory. Unlike `detach`'s it has a version of its own, so autograd misses its writes."""
+    twin = paddle.Tensor()
+    twin.get_tensor()._share_data_with(tensor.get_tensor())
+    return twin
+
+
 def random_state() -> object:
     return paddle.base.core.default_cpu_generator().get_state()
 

@@ -17,41 +17,49 @@ _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4, "complex64": 
 def verify(
     variant: Variant,
     inputs: dict[Value, Any],
-    originals: list[tuple[Any, Any]],
+    originals: dict[Value, Any],
     random_state: object,
     index: int,
     expected: list[Any],
-) -> bool:
-    """Tell whether the graph ran to its end. `originals` are the written tensors, each with its earlier contents."""
-    written = [(tensor, tensor.detach().clone(), tensor.stop_gradient) for tensor, _ in originals]
-    after = paddle_internals.random_state(), paddle_internals.has_grad()
+) -> None:
+    """`originals` are the contents that inputs had before the statements wrote to outside memory, oldest first."""
     executable = variant.compiled(inputs)
+    twins = {value: _twin(thing, value) for value, thing in inputs.items()}
+    written = {value: twins[value].detach().clone() for value in originals}
+    expected = [thing.detach().clone() if originals and kinds.is_tensor(thing) else thing for thing in expected]
+    after = paddle_internals.random_state(), paddle_internals.has_grad()
     try:
-        for tensor, contents in reversed(originals):
-            _fill(tensor, contents)
+        for value, contents in reversed(originals.items()):
+            _fill(inputs[value], contents)
         paddle_internals.set_random_state(random_state)
         paddle_internals.set_has_grad(variant.grad_enabled)
-        results = executable.run(*(inputs[value] for value in variant.graph.inputs))
-        if results is None:
-            return False
+        results = executable.run(*(twins[value] for value in variant.graph.inputs))
+        if results is None:  # an exit is always right
+            return
         if results[0] != index:
             raise MismatchError(f"{variant.location}: the compiled graph takes another branch than eager")
         for number, (want, got) in enumerate(zip(expected, results[1:]), 1):
             _compare(f"{variant.location}: result {number}", want, got)
-        for tensor, want, _ in written:
-            _compare(f"{variant.location}: a tensor that is changed in place", want, tensor.detach())
-        return True
+        for value, want in written.items():
+            _compare(f"{variant.location}: `{value.name}`, after the writes in place,", want, twins[value])
     finally:
-        for tensor, contents, stop_gradient in written:
-            _fill(tensor, contents)
-            tensor.stop_gradient = stop_gradient
+        for value, contents in written.items():
+            _fill(inputs[value], contents)
         paddle_internals.set_random_state(after[0])
         paddle_internals.set_has_grad(after[1])
 
 
+def _twin(thing: Any, value: Value) -> Any:
+    """The input as the region found it, with nothing in common with the caller's autograd."""
+    if not kinds.is_tensor(thing):
+        return thing
+    twin = paddle_internals.twin_of(thing)
+    twin.stop_gradient = not value.tensor.requires_grad
+    return twin
+
+
 def _fill(tensor: Any, contents: Any) -> None:
-    with paddle.no_grad():
-        tensor.detach()[...] = contents
+    paddle_internals.twin_of(tensor)[...] = contents
 
 
 def _compare(what: str, want: Any, got: Any) -> None:
@@ -76,7 +84,7 @@ def _dtype(thing: Any) -> str:
 
 def _describe(thing: Any) -> str:
     if kinds.is_tensor(thing):
-        return f"a {_dtype(thing)} tensor of shape {list(thing.shape)} with stop_gradient={thing.stop_gradient}"
+        return f"a {_dtype(thing)} tensor of shape {list(thing.shape)}"
     if kinds.is_array(thing):
         return f"a {_dtype(thing)} array of shape {list(thing.shape)}"
     return "an int" if type(thing) in (int, kinds.TensorSize) else f"a {type(thing).__name__}"

@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -130,3 +133,40 @@ def test_stores_into_a_cache_that_is_reset_are_dropped_only_if_nobody_else_holds
         compiled(memo, x)
         assert_same({"inner": paddle.tanh(x)}, kept)
     assert len(variants(compiled)) == 2
+
+
+@pytest.mark.parametrize("width", [4, 8, 16, 33])
+def test_softmax_of_a_fully_masked_row(width):
+    mask = paddle.to_tensor([[0.0], [-np.inf]])
+    agree(lambda x: F.softmax(x + mask), (paddle.rand([2, width]),))
+
+
+def test_verify_leaves_the_callers_autograd_and_views_alone():
+    @astjit.compile(verify=True)
+    def run(x, y, strided):
+        with paddle.no_grad():
+            x.scale_(0.5)
+        strided.reshape([-1])[0] = 9.0
+        strided[1, 1] = 7.0
+        return x * y * x
+
+    for _ in range(3):
+        x, y, base = paddle.ones([2]), paddle.ones([2]).requires_grad_(), paddle.zeros([2, 2])
+        run(x, y, base.T).sum().backward()
+        assert (y.grad.tolist(), x.tolist(), base[1, 1].item()) == ([0.25, 0.25], [0.5, 0.5], 7.0)
+
+
+def test_locals_do_not_outlive_a_call_that_meets_host_work():
+    references = []
+
+    def run(x, host):
+        y = x * 2
+        host(y)
+        return x
+
+    gc.disable()
+    try:
+        astjit.compile(run)(paddle.ones([2]), astjit.eager(lambda y: references.append(weakref.ref(y))))
+        assert references[0]() is None
+    finally:
+        gc.enable()

@@ -4,6 +4,7 @@ Text should hold no addresses, or the disk cache never hits: name what it calls 
 """
 
 import hashlib
+import re
 from functools import cache
 
 from llvmlite import binding as llvm
@@ -26,6 +27,9 @@ class MachineCode:
             disk_cache.store(key, code)
         # An engine frees code only when it is destroyed, so each module has its own.
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu, effort))
+        for name in re.findall(r"^declare [^@]*@(?!llvm\.)(\w+)", text, re.MULTILINE):
+            if not llvm.address_of_symbol(name):  # the engine would link a call to address 0
+                raise LookupError(f"this process has no function {name}")
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

@@ -77,7 +77,7 @@ def _call_python(code: Function, name: str, *arguments: Register) -> Register:
     for number, argument in enumerate(arguments):
         code.store(word(vector, number), argument)
     return code.call(
-        "ptr", "PyObject_Vectorcall", _object(code, name), vector, len(arguments), code.constant("null", "ptr")
+        "ptr", "PyObject_VectorcallDict", _object(code, name), vector, len(arguments), code.constant("null", "ptr")
     )
 
 

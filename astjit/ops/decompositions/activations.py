@@ -161,7 +161,12 @@ def floored(shifted: Tensor) -> Tensor:
 def softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
     axis = axis_of(axis, x.ndim)
     x = x if dtype is None else x.cast(recorded_dtype())
-    weights = exp(floored(x - peak_of(x, axis)))
+    peak = peak_of(x, axis)
+    if x.dtype == "float32" and axis == x.ndim - 1:
+        # Where a row fills whole vectors, Paddle's floor also takes the NaN of -inf - -inf: a masked row is uniform.
+        fills_vectors = full(peak.shape, x.shape[axis] % 8, "int64").eq(0)
+        peak = select(fills_vectors & peak.eq(-math.inf), 0, peak)
+    weights = exp(floored(x - peak))
     y = weights * (1 / weights.sum([axis]))
     return with_gradient(y, (x, lambda g: y * (g - (g * y).sum([axis]))))
 

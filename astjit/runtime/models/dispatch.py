@@ -46,13 +46,11 @@ def attempt(recorder: Recorder, action: Callable[..., Any], /, *args: Any, **kwa
     try:
         return action(*args, **kwargs)
     except scalars.Unroll:
-        failure: Exception | None = None
+        recorder.abandon()
     except Exception as error:
-        failure = error
         assert error.__traceback__ is not None
-        if isinstance(error, TypeError) and error.__traceback__.tb_next is None:  # they do not fit the model
-            failure = HostWork("AJ203", "a call with these arguments is not modelled")
-    recorder.abandon(failure)
+        misfits = isinstance(error, TypeError) and error.__traceback__.tb_next is None
+        recorder.abandon(HostWork("AJ203", "a call with these arguments is not modelled") if misfits else error)
     return MISSING
 
 

@@ -77,7 +77,9 @@ class Operation:
         if gains_history and paddle_internals.has_grad() and not all(tensor.stop_gradient for tensor in self.tensors):
             raise HostWork("AJ208", "a tensor from outside is changed in place while autograd records it")
         if outside and self.recorder.options.verify:
-            self.recorder.originals += [(tensor, tensor.detach().clone()) for tensor in _flatten(self.written)]
+            for value, thing in self.recorder.outside.inputs.items():
+                if kinds.is_tensor(thing) and value not in self.recorder.originals:
+                    self.recorder.originals[value] = thing.detach().clone()
 
     def _converts_array(self) -> bool:
         if self.recorder.folds_arrays and self.op.name.startswith("operator."):

@@ -87,7 +87,7 @@ class Recorder:
         self.origins: dict[Value, frozenset[Any]] = {}  # "data" for what depends on tensors' contents; loops' keys
         self.constants: set[Value] = set()  # tensors and arrays computed from constants alone
         self.shares_input: set[Value] = set()  # views of outside tensors
-        self.originals: list[tuple[Any, Any]] = []  # under `verify`, outside tensors as they were before a write
+        self.originals: dict[Value, Any] = {}  # under `verify`, outside tensors as they were before a write
         self.loops: dict[tuple[int, int], Any] = {}
         self.rolled_at_once: Collection[LoopKey] | None = None  # in an export, which needs no tensor's identity
         self.branches = 0
