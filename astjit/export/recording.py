@@ -75,8 +75,8 @@ class Capture:
             current.recorder = None
             self._keep_inputs(recorder, positions)
             self.from_data.update(value for value, origins in recorder.origins.items() if "data" in origins)
-            for tensor, before in reversed(recorder.originals):
-                tensor.copy_(before, False)
+            for tensor, before in reversed(recorder.originals.values()):
+                paddle_internals.twin_of(tensor)[...] = before
             if recorder.has_drawn:
                 paddle_internals.set_random_state(random_state)
         if len(self.lessons.unrolled) > unrolled:

@@ -188,7 +188,7 @@ declare(
     set_stop_gradient sigmoid_ sqrt_ zero_""",
     writes=first,
 )
-declare("Tensor", "put_along_axis_", writes=first, fallible=True)
+declare("Tensor", "put_along_axis_ set_value", writes=first, fallible=True)
 declare("Tensor", "exponential_ random_ uniform_", writes=first, random=True)
 
 # paddle.nn.functional

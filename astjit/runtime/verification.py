@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import paddle
 
 from astjit.diagnostics.errors import MismatchError
 from astjit.graph import paddle_internals
@@ -17,7 +16,7 @@ _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4, "complex64": 
 def verify(
     variant: Variant,
     inputs: dict[Value, Any],
-    originals: dict[Value, Any],
+    originals: dict[Value, tuple[Any, Any]],
     random_state: object,
     index: int,
     expected: list[Any],
@@ -29,8 +28,8 @@ def verify(
     expected = [thing.detach().clone() if originals and kinds.is_tensor(thing) else thing for thing in expected]
     after = paddle_internals.random_state(), paddle_internals.has_grad()
     try:
-        for value, contents in reversed(originals.items()):
-            _fill(inputs[value], contents)
+        for tensor, contents in reversed(originals.values()):
+            _fill(tensor, contents)
         paddle_internals.set_random_state(random_state)
         paddle_internals.set_has_grad(variant.grad_enabled)
         results = executable.run(*(twins[value] for value in variant.graph.inputs))

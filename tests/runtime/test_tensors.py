@@ -170,3 +170,18 @@ def test_locals_do_not_outlive_a_call_that_meets_host_work():
         assert references[0]() is None
     finally:
         gc.enable()
+
+
+def test_moving_average_by_set_value_is_undone_on_an_exit():
+    def history(jit):
+        average = paddle.create_parameter([2], "float32", default_initializer=nn.initializer.Constant(1))
+        view = average.detach()
+
+        @jit
+        def run(x):
+            average.set_value(0.5 * average + 0.5 * x)
+            return average * 2 if x.sum() > 0 else average - 1
+
+        return [(run(paddle.full([2], value)), view.clone()) for value in (3.0, 5.0, -1.0, 2.0, -4.0)]
+
+    assert_same(history(lambda function: function), history(astjit.compile(full_graph=True)))

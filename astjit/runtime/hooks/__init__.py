@@ -3,7 +3,7 @@
 from astjit.runtime.hooks.expressions import OPERATORS, chosen, formatted
 from astjit.runtime.hooks.frames import imported, leave, local, reads, unconverted, writes
 from astjit.runtime.hooks.loops import carried, counted, head, loop
-from astjit.runtime.hooks.patterns import each, expand_deeply, mapping, shared, sharing, subject, unpacked
+from astjit.runtime.hooks.patterns import each, mapping, shared, sharing, subject, unpacked
 from astjit.runtime.hooks.places import attributes, context, items, updating
 from astjit.runtime.kinds import UNBOUND
 from astjit.runtime.models.dispatch import callee, truth

@@ -34,7 +34,7 @@ def shared(recorder: Recorder, thing: Any) -> None:
     """A value that is both unpacked and kept whole can only be guarded, not replaced."""
     if not kinds.is_a(thing, list | tuple):
         raise HostWork("AJ102", f"a `{type(thing).__name__}` is unpacked into one of several targets")
-    expand_deeply(recorder, thing, ())
+    _expand_deeply(recorder, thing, ())
 
 
 def sharing(manager: Any) -> Any:
@@ -52,13 +52,13 @@ def subject(recorder: Recorder, thing: Any, named: tuple[str, ...], compares: bo
     """`named` are the attributes that the patterns read, and `values` the dotted names that they compare with."""
     for root, path in values:
         plain(recorder, [functools.reduce(functools.partial(call, getattr), path.split("."), root())], "matches")
-    for leaf in expand_deeply(recorder, thing, named):
+    for leaf in _expand_deeply(recorder, thing, named):
         if compares and not (kinds.is_constant(leaf) or type(leaf).__eq__ is object.__eq__):
             raise HostWork("AJ205", f"a pattern may compare a `{type(leaf).__name__}` with a value")
         plain(recorder, [leaf] if compares and kinds.is_number(leaf) else [])
 
 
-def expand_deeply(recorder: Recorder, thing: Any, named: tuple[str, ...]) -> list[Any]:
+def _expand_deeply(recorder: Recorder, thing: Any, named: tuple[str, ...]) -> list[Any]:
     leaves, pending, seen = [], [thing], set()
     while pending:
         part = pending.pop()

@@ -41,7 +41,6 @@ class Cycle:
         self.recorder = recorder
         self.key = key_of(frame.f_code), number
         self.possible = self.key not in recorder.lessons.unrolled
-        self.is_at_once = self.key in (recorder.rolled_at_once or ())
         self.is_long = False
         self.rounds = 0
         self.counter: Any = None  # the position of a `for` loop in its range
@@ -54,26 +53,14 @@ class Cycle:
 
     @property
     def is_rolling(self) -> bool:
-        if self.is_at_once:
-            return self.possible
         return self.possible and self.rounds > 0 and (self.is_long or self.recorder.branches > self._branches)
 
     def carry(self, thing: Any) -> Any:
         """A number becomes an object of the loop's own, so that it can stand for a parameter."""
-        if self.is_rolling and self.is_at_once and self.rounds == 0:
-            return self._alias(thing)
         if not self.is_rolling or type(thing) not in (int, float) or not self._is_undisturbed([]):
             return thing
-        return self._alias(thing)
-
-    def _alias(self, thing: Any) -> Any:
-        recorder = self.recorder
-        if type(thing) in (int, float):
-            return scalars.deliver(recorder, recorder.values.get(thing) or scalars.constant(recorder, thing), thing)
-        if kinds.is_tensor(thing):
-            recorder.values.bind(alias := thing.detach(), recorder.value_of(thing))
-            return alias
-        return tuple(map(self._alias, thing)) if type(thing) is tuple else thing
+        value = self.recorder.values.get(thing) or scalars.constant(self.recorder, thing)
+        return scalars.deliver(self.recorder, value, thing)
 
     def head(self, carried: Sequence[Any]) -> None:
         self.counter = self.carry(self.counter)
@@ -140,18 +127,15 @@ class Cycle:
         return old is new or (not is_followed and kinds.is_constant(old) and kinds.same(old, new))
 
     def _parameter(self, leaf: Any, position: int) -> Value:
+        """An axis varies if it has changed since the last head."""
         kind = self.recorder.value_of(leaf).type
-        varying = self.recorder.lessons.rolled.setdefault(self.key, set())
-        varying = set() if self.recorder.rolled_at_once is None else varying
         if not isinstance(kind, TensorType):
             return Value(kind, leaf)
         earlier = self._shapes[position] if position < len(self._shapes) else None
         earlier = earlier if earlier and len(earlier) == len(leaf.shape) else leaf.shape
-        for axis, (size, now, then) in enumerate(zip(kind.shape, leaf.shape, earlier)):
-            if now != then or isinstance(size, Varying):
-                varying.add((position, axis))
-        sizes = (Varying(size) if (position, axis) in varying else size for axis, size in enumerate(leaf.shape))
-        return Value(replace(kind, shape=tuple(sizes)))
+        sizes = zip(kind.shape, leaf.shape, earlier)
+        shape = (now if now == then and isinstance(size, int) else Varying(now) for size, now, then in sizes)
+        return Value(replace(kind, shape=tuple(shape)))
 
     def _unroll(self) -> None:
         self.recorder.lessons.unrolled.add(self.key)

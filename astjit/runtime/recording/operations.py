@@ -73,13 +73,13 @@ class Operation:
             raise HostWork("AJ208", f"`{name}` writes into an array or an `out` argument")
         outside = [value for value in self.node.writes if value in self.recorder.shares_input]
         # Running statistics are written behind autograd's back; only the first operand gains a history.
-        gains_history = outside and self.written[0] is self.tensors[0] and name != "Tensor.set_stop_gradient"
+        gains_history = outside and self.written[0] is self.tensors[0] and not name.startswith("Tensor.set_")
         if gains_history and paddle_internals.has_grad() and not all(tensor.stop_gradient for tensor in self.tensors):
             raise HostWork("AJ208", "a tensor from outside is changed in place while autograd records it")
         if outside and self.recorder.options.verify:
             for value, thing in self.recorder.outside.inputs.items():
                 if kinds.is_tensor(thing) and value not in self.recorder.originals:
-                    self.recorder.originals[value] = thing.detach().clone()
+                    self.recorder.originals[value] = thing, thing.detach().clone()
 
     def _converts_array(self) -> bool:
         if self.recorder.folds_arrays and self.op.name.startswith("operator."):

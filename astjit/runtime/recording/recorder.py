@@ -40,7 +40,6 @@ class Lessons:
 
     varied: set[Varied] = field(default_factory=set)
     unrolled: set[LoopKey] = field(default_factory=set)  # loops whose rounds proved to differ
-    rolled: dict[LoopKey, set[tuple[int, int]]] = field(default_factory=dict)  # with (carried value, axis) that vary
 
 
 @dataclass(frozen=True)
@@ -87,9 +86,8 @@ class Recorder:
         self.origins: dict[Value, frozenset[Any]] = {}  # "data" for what depends on tensors' contents; loops' keys
         self.constants: set[Value] = set()  # tensors and arrays computed from constants alone
         self.shares_input: set[Value] = set()  # views of outside tensors
-        self.originals: dict[Value, Any] = {}  # under `verify`, outside tensors as they were before a write
+        self.originals: dict[Value, tuple[Any, Any]] = {}  # under `verify`, each input and what it held before a write
         self.loops: dict[tuple[int, int], Any] = {}
-        self.rolled_at_once: Collection[LoopKey] | None = None  # in an export, which needs no tensor's identity
         self.branches = 0
         self.first_branch: Stack | None = None
         self.iterated: dict[str, Stack] = {}  # where each outside sequence was first looped over, by its label
@@ -191,7 +189,7 @@ class Recorder:
         self.exit = ("next", None, ())
         outside = self.outside
         tables: list[Any] = [self.values, outside.entries, outside.adopted, outside.inputs, self.effects, self.cells]
-        for table in (*tables, self.instances, self.sized, self.hashed, self.loops, self.originals):
+        for table in (*tables, self.instances, self.sized, self.hashed, self.loops):
             table.clear()
 
     def epilogue(self, outputs: Sequence[tuple[Any, Stack]]) -> Epilogue:
