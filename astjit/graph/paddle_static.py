@@ -86,6 +86,9 @@ class Program:
 
     def finish(self, outputs: Sequence[Static]) -> None:
         for index, output in enumerate(outputs):
+            if any((other.dtype, other.shape) == (output.dtype, output.shape) for other in outputs[:index]):
+                # Paddle Inference merges outputs that are computed alike, and then misses one. This sets them apart.
+                output = paddle.slice(output.unsqueeze(0), [0], [0], [index + 1]).squeeze(0)
             paddle._pir_ops.fetch(output, f"output_{index}", index)
         passes = paddle.pir.PassManager()
         passes.add_pass("dead_code_elimination_pass", {})
@@ -122,7 +125,7 @@ def branch(
     operation = pir.build_if_op(condition)
     for block, build in ((operation.true_block(), if_true), (operation.false_block(), if_false)):
         with block:
-            pir.cf_yield([_local(value) for value in build()])
+            pir.cf_yield(_copies(build()))
     operation.update_output()
     return list(operation.results())
 
@@ -131,21 +134,19 @@ def loop(
     initial: Sequence[Static], shapes: Sequence[list[int]], body: Callable[[list[Static]], tuple[Static, list[Static]]]
 ) -> list[Static]:
     """Run `body`, which gives whether to go on and the next values, at least once. In `shapes`, -1 is any size."""
-    copies = [paddle.assign(value) for value in initial]
+    copies = _copies(initial)
     for copy, shape in zip(copies, shapes):
         copy.set_type(pir.create_shaped_type(copy.type(), shape))
     operation = pir.build_while_op(paddle.full([1], True, "bool"), copies)
     with operation.body() as block:
         goes_on, values = body(block.args())
-        pir.cf_yield([paddle.reshape(goes_on, [1]), *map(paddle.assign, values)])
+        pir.cf_yield([paddle.reshape(goes_on, [1]), *_copies(values)])
     return list(operation.as_operation().results())
 
 
-def _local(value: Static) -> Static:
-    """The executor may overwrite what a block yields, so that must not be a value from outside."""
-    defining = value.get_defining_op()
-    is_local = defining is not None and defining.get_parent_block() == pir.get_current_insertion_point().block()
-    return value if is_local else paddle.assign(value)
+def _copies(values: Sequence[Static]) -> list[Static]:
+    """Only copies may cross a block's border: the executor overwrites what does, and leaves it in oneDNN's layout."""
+    return [paddle.assign(value) for value in values]
 
 
 def fail() -> None:

@@ -94,6 +94,16 @@ def test_inputs_are_named_and_ordered_as_flatten_gives_them(round_trip, tmp_path
     assert predictor(tmp_path / "model").get_input_names() == ["batch_pair_0", "batch_pair_1", "batch_x", "unused"]
 
 
+def test_outputs_that_are_equal_or_constant(round_trip):
+    weight = paddle.rand([2])
+
+    def run(x):
+        y = x + 1
+        return y, y, x + 1, x, x, weight, paddle.ones([2]), paddle.ones([2]), y[y > 9], y[y > 9], y > 0, y > 0
+
+    round_trip(run, random([2]), random([2], [2]))
+
+
 def test_arms_seen_apart_are_combined(round_trip):
     def run(x):
         if x[0] > 0:

@@ -37,8 +37,12 @@ def check(text, seen, unseen):
             return
         event("exported")
         loaded = paddle.jit.load(f"{folder}/model")
+        config = paddle.inference.Config(f"{folder}/model.json", f"{folder}/model.pdiparams")
+        predictor = paddle.inference.create_predictor(config)
     for call in unseen:
-        assert outcome(loaded, call) == outcome(module["model"], call)
+        expected = outcome(module["model"], call)
+        assert outcome(loaded, call) == expected
+        assert outcome(lambda *inputs: predictor.run(list(inputs)), call) == expected
 
 
 @few
