@@ -8,6 +8,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from astjit import collector
 from astjit.diagnostics.errors import AstjitError, ExportError, FallbackWarning, GraphBreakError, MismatchError
 
 if TYPE_CHECKING:
@@ -43,7 +44,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'astjit' has no attribute {name!r}")
-    globals()[name] = found = getattr(import_module(_HOMES[name]), name)
+    with collector.paused():
+        globals()[name] = found = getattr(import_module(_HOMES[name]), name)
     return found
 
 

@@ -14,7 +14,6 @@ import functools
 import inspect
 import linecache
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
@@ -79,37 +78,44 @@ def find_source(code: CodeType, module_globals: dict[str, Any] | None = None) ->
 
 
 def _candidates(code: CodeType, text: str) -> Iterator[FunctionSource]:
-    functions, imported = _index(text)
-    used = tuple(sorted(imported.intersection(_names(code))))
+    module = _parse(text)
+    used = tuple(sorted(set(_imports(module)).intersection(_names(code))))
     flags = code.co_flags & __future__.annotations.compiler_flag
-    for node, enclosing in functions.get((code.co_firstlineno, code.co_name), ()):
+    for node, enclosing in _functions_at(code.co_firstlineno, module):
         # An interactive shell compiles each statement apart from the imports above it.
-        for imports in dict.fromkeys([used, ()]):
+        for imports in dict.fromkeys([used, ()]) if _name_of(node) == code.co_name else ():
             yield FunctionSource(_bare(node), enclosing, imports, code.co_filename, code.co_freevars, flags)
 
 
 @functools.lru_cache(maxsize=32)
-def _index(text: str) -> tuple[dict[tuple[int, str], list[tuple[Any, tuple[Scope, ...]]]], set[str]]:
-    """A module's functions by first line and name, and the names that it imports."""
-    functions, imported = defaultdict(list), set()
+def _parse(text: str) -> ast.Module:
     try:
         with _no_syntax_warnings():
-            pending: list[tuple[ast.AST, tuple[Scope, ...]]] = [(ast.parse(text), ())]
+            return ast.parse(text)
     except (SyntaxError, ValueError):
-        return {}, set()
+        return ast.Module([], [])
+
+
+def _imports(node: ast.AST) -> Iterator[str]:
+    """The names that a module binds by importing."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.alias):
+            yield child.asname or child.name.partition(".")[0]
+        elif not isinstance(child, Scope | ast.expr):
+            yield from _imports(child)
+
+
+def _functions_at(line: int, module: ast.Module) -> Iterator[tuple[ast.FunctionDef | ast.Lambda, tuple[Scope, ...]]]:
+    """The functions that start on a line, each with the scopes around it."""
+    pending: list[tuple[Any, tuple[Scope, ...]]] = [(module, ())]
     while pending:
         node, enclosing = pending.pop()
-        if isinstance(node, ast.alias) and not enclosing:
-            imported.add(node.asname or node.name.partition(".")[0])
-        if isinstance(node, ast.FunctionDef | ast.Lambda):
-            functions[_first_line(node), _name_of(node)].append((node, enclosing))
-        if isinstance(node, Scope):
-            for child in ast.iter_child_nodes(node):
-                inside = isinstance(child, ast.stmt) or child is node.body
-                pending.append((child, (*enclosing, node) if inside else enclosing))
-        else:
-            pending += [(child, enclosing) for child in ast.iter_child_nodes(node)]
-    return functions, imported
+        if isinstance(node, ast.FunctionDef | ast.Lambda) and _first_line(node) == line:
+            yield node, enclosing
+        for child in ast.iter_child_nodes(node):
+            if not isinstance(child, ast.stmt) or _first_line(child) <= line <= (child.end_lineno or line):
+                is_inside = isinstance(node, Scope) and (isinstance(child, ast.stmt) or child is node.body)
+                pending.append((child, (*enclosing, node) if is_inside else enclosing))
 
 
 def _bare(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> ast.FunctionDef:
@@ -144,7 +150,7 @@ def _name_of(scope: Scope) -> str:
     return "<lambda>" if isinstance(scope, ast.Lambda) else scope.name
 
 
-def _first_line(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> int:
+def _first_line(node: ast.stmt | ast.expr) -> int:
     return min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import gast
 
+from astjit import collector
 from astjit.analysis import hostwork
 from astjit.analysis.scopes import names_in, walk_scope
 from astjit.analysis.source import FunctionSource, find_source
@@ -55,6 +56,7 @@ class Original:
         kinds_ = {type(node) for node in walk_scope(self.tree().body)}
         return bool(kinds_ & {gast.Yield, gast.YieldFrom} and kinds_ & {gast.Try, gast.TryStar, gast.With})
 
+    @collector.paused()
     def rewritten(
         self, live: Mapping[str, Any], *, eager_lines: Collection[int] = (), inline: bool = False
     ) -> Rewritten:
@@ -76,6 +78,7 @@ class Original:
             )
         return _within_limits(self.source.tree, self.line)
 
+    @collector.paused()
     def compile(self, rewritten: Rewritten, objects: Mapping[str, Any]) -> types.CodeType:
         source = self.source
         assert source is not None
@@ -89,7 +92,7 @@ _lock = threading.RLock()
 def original_of(function: types.FunctionType) -> Original:
     code = function.__code__
     if id(code) not in _originals:
-        with _lock:
+        with _lock, collector.paused():
             _originals[id(code)] = Original(_find(code, function.__globals__), code.co_firstlineno)
             weakref.finalize(code, _originals.pop, id(code), None)
     return _originals[id(code)]

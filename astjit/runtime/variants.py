@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from astjit import collector
 from astjit.backends import Executable, compile_graph
 from astjit.diagnostics.diagnostic import Location
 from astjit.graph import paddle_internals
@@ -110,7 +111,8 @@ class Variant:
 
     def _compile_and_run(self, *inputs: Any) -> Any:
         try:
-            executable = self.compiled(dict(zip(self.graph.inputs, inputs)))
+            with collector.paused():
+                executable = self.compiled(dict(zip(self.graph.inputs, inputs)))
         except RecursionError:
             return None
         except Exception as error:
