@@ -88,7 +88,8 @@ class Program:
         for index, output in enumerate(outputs):
             if any((other.dtype, other.shape) == (output.dtype, output.shape) for other in outputs[:index]):
                 # Paddle Inference merges outputs that are computed alike, and then misses one. This sets them apart.
-                output = paddle.slice(output.unsqueeze(0), [0], [0], [index + 1]).squeeze(0)
+                own = paddle.full([], index, "int64")
+                output = paddle.gather(output.unsqueeze(0), own - own)
             paddle._pir_ops.fetch(output, f"output_{index}", index)
         passes = paddle.pir.PassManager()
         passes.add_pass("dead_code_elimination_pass", {})
