@@ -45,7 +45,9 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'astjit' has no attribute {name!r}")
     with collector.paused():
-        globals()[name] = found = getattr(import_module(_HOMES[name]), name)
+        stand_in = import_module("astjit.unsupported")
+        home = stand_in if not stand_in.IS_KNOWN and hasattr(stand_in, name) else import_module(_HOMES[name])
+    globals()[name] = found = getattr(home, name)
     return found
 
 

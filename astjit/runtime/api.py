@@ -14,46 +14,23 @@ from typing import Any, TypeVar, overload
 import paddle
 from paddle.nn import Layer
 
-from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.graph.paddle_api import operation_of
-from astjit.runtime import events, kinds, sources
+from astjit.runtime import kinds, sources
 from astjit.runtime.functions import CallPath, Partition
 from astjit.runtime.models import dispatch
-from astjit.runtime.recording.context import HostWork, frames, key_of
+from astjit.runtime.recording.context import HostWork, key_of
 from astjit.runtime.recording.recorder import Options, Recorder
 from astjit.transformers import Unconvertible, unparse
 
-KNOWN_PADDLE = ("3.2.", "3.3.")
-
 Target = TypeVar("Target", bound=Callable[..., Any])
 
-_IDENTITY = (
-    "__name__",
-    "__qualname__",
-    "__self__",
-    "__func__",
-    "__code__",
-    "__defaults__",
-    "__kwdefaults__",
-    "__annotations__",
-)
+_IDENTITY = "__name__ __qualname__ __self__ __func__ __code__ __defaults__ __kwdefaults__ __annotations__".split()
 _A_TENSOR = paddle.Tensor()  # inference needs only the class, and would keep the real one until a collection
 _everything: weakref.WeakSet[Compiled] = weakref.WeakSet()
 
 
 def _is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
-
-
-@functools.cache
-def _is_known_paddle() -> bool:
-    """The operation table and the private interfaces were checked against these versions alone."""
-    if paddle.__version__.startswith(KNOWN_PADDLE):
-        return True
-    message = f"astjit does not know Paddle {paddle.__version__}, so everything runs eagerly"
-    caller = next(frames())
-    events.warn(Diagnostic("AJ304", message, Location(caller.f_code.co_filename, caller.f_lineno)))
-    return False
 
 
 class Compiled:
@@ -78,7 +55,7 @@ class Compiled:
         if self._dismantle:
             self._dismantle()
         self._dismantle = weakref.finalize(self, self.root.dismantle)
-        self.is_disabled = _is_set("ASTJIT_DISABLE") or not _is_known_paddle()
+        self.is_disabled = _is_set("ASTJIT_DISABLE")
 
     def callable(self) -> Any:
         return self.target

@@ -1,11 +1,15 @@
 """The manual's Python snippets run, and its links lead somewhere."""
 
+import importlib.util
 import re
 from pathlib import Path
 
+import numpy as np
+import paddle
 import pytest
 from agreement import assert_same, load, variants
 
+import astjit
 from astjit.runtime.api import compiled_of
 
 ROOT = Path(__file__).parents[2]
@@ -18,10 +22,17 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p) and p.name not in RUN_ELSEWHERE], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if snippets(p) and p.name not in RUN_ELSEWHERE], ids=lambda p: p.name
+)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert "astjit" in load("\n".join(snippets(page)))
+    model, images = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.Tanh()), paddle.ones([2, 4])
+    optimizer = paddle.optimizer.SGD(parameters=model.parameters())
+    given = {"model": model, "optimizer": optimizer, "images": images, "state": images, "other_state": images * 2}
+    is_runnable = lambda snippet: "onnx" not in snippet or importlib.util.find_spec("paddle2onnx")  # noqa: E731
+    text = "\n".join(filter(is_runnable, snippets(page)))
+    assert load(text, astjit=astjit, np=np, F=paddle.nn.functional, **given).keys() > given.keys()
 
 
 def test_each_rewrite_of_a_limit_compiles():
@@ -36,7 +47,9 @@ def test_each_rewrite_of_a_limit_compiles():
         assert index % 2 == 0 or variants(function)[0].executable
 
 
-@pytest.mark.parametrize("page", [*PAGES, *ROOT.glob("transformers/*.md"), *ROOT.glob("benchmarks/*.md")], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, *ROOT.glob("transformers/*.md"), *ROOT.glob("benchmarks/*.md")], ids=lambda p: p.name
+)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
