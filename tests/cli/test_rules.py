@@ -33,7 +33,8 @@ def reported_by_a_run(path):
 
 
 @pytest.mark.parametrize("code", [code for code, rule in RULES.items() if rule.failing and code[2] in "12"])
-def test_a_run_reports_the_snippet_and_compiles_its_rewrite(code):
+def test_a_run_reports_the_snippet_and_compiles_its_rewrite(code, monkeypatch):
     at_run_time = "AJ202" if code == "AJ210" else code  # a run takes one path, and finds the array there
     assert at_run_time in reported_by_a_run(write("failing.py", RULES[code].failing))
+    monkeypatch.setenv("ASTJIT_VERIFY", "1")  # which compiles a region however small
     assert reported_by_a_run(write("rewrite.py", RULES[code].rewrite)) - {"recompiles"} == {"variants", "graphs"}

@@ -119,6 +119,6 @@ def test_aliases_find_their_row(function, name):
     assert operation_of(function).name == name
 
 
-@pytest.mark.parametrize("function", [print, paddle.Tensor.numpy, paddle.seed, paddle.reshape_, np.ndarray.sort, []])
+@pytest.mark.parametrize("function", [print, paddle.Tensor.tolist, paddle.seed, paddle.reshape_, np.ndarray.sort, []])
 def test_other_callables_have_no_row(function):
     assert operation_of(function) is None

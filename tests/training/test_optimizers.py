@@ -308,7 +308,9 @@ def test_500_steps_follow_eager_in_flat_memory():
     wanted = [eager.train() for _ in range(500)]
     with counting_native_backwards() as native_runs:
         losses = [compiled.train() for _ in range(100)]
-        size, objects = resident_bytes(), len(gc.get_objects())
+        gc.collect()
+        objects = len(gc.get_objects())  # first, since the list of them is itself megabytes long
+        size = resident_bytes()
         losses += [compiled.train() for _ in range(400)]
     assert resident_bytes() - size < 1 << 20  # one hidden layer's activations for each step would be 3 MiB
     assert len(gc.get_objects()) - objects < 100
