@@ -34,4 +34,5 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install -q -e '.[dev]'
+	$(BIN)/pip install -q -e '.[onnx]' || echo 'paddle2onnx has no build for this Python, so its test is skipped'
 	touch $@
