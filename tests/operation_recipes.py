@@ -304,4 +304,6 @@ def replaced(args, place, value):
 
 
 PADDLE_ROWS = [name for name in TABLE if not name.startswith(("numpy.", "ndarray.", "Tensor.itself", "Tensor.numpy"))]
+if paddle.__version__.startswith("3.2."):  # it lacks some of them
+    PADDLE_ROWS = [name for name in PADDLE_ROWS if function_named(name) is not None]
 CASES = [(name, recipe) for name in PADDLE_ROWS for recipe in recipes_for(name)]

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
@@ -30,6 +31,7 @@ from astjit.runtime.regions import Region
 from astjit.transformers import Rewritten, Unconvertible
 
 MAX_RECURSION = 3  # appearances of one function on a path; deeper calls share the last
+_CALLED_AS_THEY_ARE = frozenset({type, np.ufunc, type(np.sum)})
 
 
 class CallPath:
@@ -88,6 +90,8 @@ class CallPath:
         if current.recorder:
             return dispatch.callee(function)
         kind = type(function)
+        if kind in _CALLED_AS_THEY_ARE:
+            return function
         if kind is types.FunctionType:
             known = None if function.__dict__ else self._callees.get(id(function.__code__))
             partition = known[1] if known else self._meet(function)

@@ -22,6 +22,7 @@ MAX_PATHS = 12  # through the branches on data; past it, a branch becomes Python
 MAX_FAILURES = 64  # recordings in a row that end in the user's exception
 PATIENCE = 3  # recordings with next to no work, before the statements are left to Python
 SMALL = 2  # operations; a region of no more does not repay many variants
+SMALL_ON_ARRAYS = 4  # NumPy's calls are so cheap that no more than these do not repay any guards
 
 
 class Owner(Protocol):
@@ -86,6 +87,8 @@ class Region:
 
     def _is_trivial(self, variant: Variant) -> bool:
         """A line with one operator has nothing to fuse, and Paddle runs it in less time than its guards take."""
+        if self.has_threshold and variant.operations <= SMALL_ON_ARRAYS and not variant.uses_paddle:
+            return True
         if self.has_threshold and variant.operations == len(self.plan.lines) == 1:
             return all(
                 node.op.startswith("operator.") and node.op != "operator.matmul" for node in variant.graph.nodes()

@@ -12,7 +12,7 @@ from astjit.backends import Executable, compile_graph
 from astjit.diagnostics.diagnostic import Location
 from astjit.graph import paddle_internals
 from astjit.graph.effects import is_call
-from astjit.graph.ir import Graph, Value
+from astjit.graph.ir import Graph, TensorType, Value
 from astjit.runtime import events
 from astjit.runtime.guards import Guards, Miss
 from astjit.runtime.operands import checked_node
@@ -61,6 +61,11 @@ class Variant:
     @cached_property
     def operations(self) -> int:
         return sum(map(is_call, self.graph.nodes()))
+
+    @property
+    def uses_paddle(self) -> bool:
+        kinds = (value.type for node in self.graph.nodes() for value in (*node.operands, *node.results))
+        return any(isinstance(kind, TensorType) and kind.device != "numpy" for kind in kinds)
 
     @property
     def paths(self) -> int:

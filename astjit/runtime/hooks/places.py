@@ -4,6 +4,8 @@ import functools
 import operator
 from typing import Any
 
+import numpy as np
+
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import operators
@@ -51,8 +53,12 @@ class _Items:
         perform(operators.subscript, operator.delitem, self.owner, key)
 
 
+_COMMON = frozenset({list, tuple, dict, np.ndarray})  # ruling these out is quicker than testing for a tensor
+
+
 def items(owner: Any) -> Any:
-    return _Items(owner) if current.recorder or kinds.is_tensor(owner) else owner
+    is_watched = current.recorder or (type(owner) not in _COMMON and kinds.is_tensor(owner))
+    return _Items(owner) if is_watched else owner
 
 
 class _Updating:

@@ -229,6 +229,7 @@ def change(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: 
     if kinds.is_a(owner, type):
         if is_python(type(owner).__setattr__):
             raise HostWork("AJ208", f"the metaclass of `{owner.__name__}` sees its attributes change")
+        recorder.class_attributes.clear()
         namespace = recorder.outside.root(kinds.class_namespace(owner), owner.__name__).thing
         return write(recorder, namespace, name, function, (owner, name, *value))
     method = special(recorder, owner, label := f"__{function.__name__}__")

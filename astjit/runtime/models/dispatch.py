@@ -216,6 +216,13 @@ def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionTy
 
 def class_attribute(recorder: Recorder, cls: type, name: str, after: type | None = None) -> Any:
     """What a class, or the part of its bases that `super(after)` sees, holds under a name; or MISSING."""
+    key = id(cls), name, after
+    if key not in recorder.class_attributes:
+        recorder.class_attributes[key] = _find_in_class(recorder, cls, name, after)
+    return recorder.class_attributes[key]
+
+
+def _find_in_class(recorder: Recorder, cls: type, name: str, after: type | None) -> Any:
     bases, outside = cls.__mro__, recorder.outside
     if kinds.is_mutable_class(cls):
         slot = outside.root(cls, cls.__name__).slot

@@ -70,6 +70,7 @@ class Recorder:
         self.stop: Stop | None = None
         self.exit: tuple[str, Any, Stack] = ("next", None, ())
 
+        self.class_attributes: dict[tuple[int, str, type | None], Any] = {}  # found and guarded, by the class's id
         self.effects: list[Effect] = []
         self.cells: dict[int, tuple[types.CellType, Any, Stack]] = {}  # outside cells, with what they held
         self.globals_written: dict[tuple[int, str], tuple[dict[str, Any], Stack]] = {}
@@ -189,7 +190,7 @@ class Recorder:
         self.exit = ("next", None, ())
         outside = self.outside
         tables: list[Any] = [self.values, outside.entries, outside.adopted, outside.inputs, self.effects, self.cells]
-        for table in (*tables, self.instances, self.sized, self.hashed, self.loops):
+        for table in (*tables, self.instances, self.sized, self.hashed, self.loops, self.class_attributes):
             table.clear()
 
     def epilogue(self, outputs: Sequence[tuple[Any, Stack]]) -> Epilogue:
