@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 import types
 import weakref
@@ -167,7 +168,17 @@ class Partition:
             for found in hostwork.find_host_work(original.tree(), self.original.co_filename, live | arguments):
                 self.path.keep_in_python(((key_of(self.original), found.location.line),), found)
         self.is_stale = False
-        return original.rewritten(live, eager_lines=list(self.path.python_lines))
+        try:
+            return original.rewritten(live, eager_lines=set(self.path.python_lines))
+        except Unconvertible as reason:
+            if reason.code != "AJ102" or self.path.options.full_graph:
+                raise
+            # It reads its own frame, so all its statements are eager. What they call can still be compiled.
+            place = Location(self.original.co_filename, reason.line, function=self.original.co_name)
+            if self.reason is None:
+                self.reason = Diagnostic(reason.code, str(reason), place)
+                events.report("breaks", self.reason)
+            return original.rewritten(live, eager_lines=range(sys.maxsize))
 
     def _refresh(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
         if not self.is_stale:

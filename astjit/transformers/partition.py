@@ -44,7 +44,6 @@ class Partition(Transformer):
     def run(self, function: gast.FunctionDef) -> None:
         if self.facts.inline:
             return
-        self.eager_lines = frozenset(self.facts.eager_lines)
         self.eager: set[gast.AST] = set()
         self.is_whole = not self.find_eager(function.body)
         docstring = function.body[:1] if gast.get_docstring(function) else []
@@ -65,7 +64,7 @@ class Partition(Transformer):
             return True
         parts = [part for part in header if getattr(part, "lineno", None) and not isinstance(part, FUNCTIONS)]
         lines = {node.lineno}.union(*(range(part.lineno, part.end_lineno + 1) for part in parts))
-        return not self.eager_lines.isdisjoint(lines)
+        return any(line in self.facts.eager_lines for line in lines)
 
     def divide(self, statements: list[gast.AST]) -> list[gast.AST]:
         result = []

@@ -39,7 +39,7 @@ _FRAME_READERS = frozenset({"locals", "vars", "dir", "eval", "exec", "breakpoint
 
 
 class Unconvertible(Exception):
-    """The function runs as it was written."""
+    """The function cannot be divided into regions."""
 
     def __init__(self, code: str, message: str, line: int) -> None:
         super().__init__(message)
@@ -80,16 +80,18 @@ def analyse(
     class_name: str,
     inline: bool,
 ) -> Facts:
-    check_convertible(function, inline)
+    has_no_region = all(line in eager_lines for line in range(function.lineno, function.end_lineno + 1))
+    check_convertible(function, inline or has_no_region)
     scope, flow = scope_of(function, free), control_flow(function)
     return Facts(scope, flow, Liveness(flow, scope), class_name, eager_lines, numpy_calls, inline)
 
 
-def check_convertible(function: gast.FunctionDef, inline: bool = False) -> None:
+def check_convertible(function: gast.FunctionDef, keeps_locals: bool = False) -> None:
+    """Code with no region of its own `keeps_locals` just as they were."""
     if isinstance(function, gast.AsyncFunctionDef):
         raise Unconvertible("AJ102", "a coroutine runs as it was written", function.lineno)
     _check_size(function)
-    if not inline:
+    if not keeps_locals:
         _check_frame_is_private(function)
 
 

@@ -348,3 +348,11 @@ def test_interrupt_in_a_recording_loses_no_write_and_repeats_none():
     compiled(X, False), compiled(X, False)
     assert log == ["before", "before", "after", "before", "after"]
     assert variants(compiled)[0].executable
+
+
+def test_function_that_reads_its_frame_still_has_its_callees_compiled():
+    def run(x, scale=2):
+        y = smooth(x)
+        return y, sorted(locals())
+
+    assert [variant.operations for variant in variants(agree(run, (X,), full_graph=False))] == [3]
