@@ -47,11 +47,11 @@ class Differentiated:
     native_backward: Callable[[], Function]
     paddle_backward: Callable[[], Function]  # takes the output's gradient and every input
     paddle_forward: Callable[[], Function]
-    needs_higher_order: bool = False
+    stays_in_paddle: bool = False
     native_backward_runs: int = 0
 
     def __call__(self, *inputs: Any) -> Sequence[Any] | None:
-        if self.needs_higher_order:  # a differentiable backward would have to run the forward again
+        if self.stays_in_paddle:  # as after `create_graph`, whose backward would have to run the forward again
             return self.paddle_forward()(*inputs)
         if any(inputs[at].stop_gradient for at in self.reached_inputs):  # the graph itself has set the flag
             return self.paddle_forward()(*inputs)
@@ -147,14 +147,14 @@ class _Call:
     def backward(self, seed: Tensor, saved: _Saved, create_graph: bool) -> Sequence[Any]:
         segment = self.segment
         read = [saved.inputs[at] for at in segment.read_inputs]
-        is_as_compiled = seed.shape == self.shape and seed.dtype is self.dtype
+        is_as_compiled = seed.shape == self.shape and (seed.dtype is self.dtype or seed.dtype == self.dtype)
         is_as_compiled &= all(_state_of(value) == saved.states[at] for at, value in zip(segment.read_inputs, read))
         operands = (seed, *read, *saved.values, *[saved.output] * segment.output_is_read)
         if is_as_compiled and not create_graph and (results := segment.native_backward()(*operands)):
             segment.native_backward_runs += 1
             return results[1:]
 
-        segment.needs_higher_order |= create_graph
+        segment.stays_in_paddle |= create_graph
         if any(then and then[0] != inplace_version(value) for value, then in zip(saved.inputs, saved.states)):
             raise RuntimeError("a tensor needed for this gradient has been modified by an in-place operation")
         with paddle.set_grad_enabled(create_graph):

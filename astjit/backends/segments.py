@@ -23,6 +23,7 @@ from astjit.graph.identity import separate_outputs
 from astjit.graph.ir import Graph, Jump, Loop, Node, ScalarType, Value
 from astjit.graph.lower import lower
 from astjit.graph.outline import Segment
+from astjit.graph.paddle_internals import IS_OLD
 from astjit.graph.rewrite import copy_graph, is_scalar_node, is_tensor, requires_grad
 from astjit.graph.simplify import simplify
 from astjit.ops.builder import DECOMPOSITIONS
@@ -159,6 +160,9 @@ def _compile_differentiated(
         native_backward=cache(partial(_compile_backward, halves.backward, counts)),
         paddle_backward=cache(partial(_backward_in_paddle, segment.graph, output)),
         paddle_forward=in_paddle,
+        # Paddle 3.2 refuses a hook that changes a gradient's dtype.
+        stays_in_paddle=IS_OLD
+        and any(requires_grad(x) and x.tensor.dtype != output.tensor.dtype for x in segment.graph.inputs),
     )
 
 

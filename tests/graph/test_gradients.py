@@ -144,7 +144,7 @@ def test_second_derivative_is_the_slope_of_eagers_gradient(name):
     run, eager, segment = compiled(name, varying=True)
     inputs, direction = draw(CASES[name][0], 4, 1, noise=0.3), draw(CASES[name][0], 4, 2)
     found = derivatives(run, inputs, create_graph=True)
-    assert segment.needs_higher_order
+    assert segment.stays_in_paddle
     assert_same(found, derivatives(eager, inputs))
 
     second = paddle.grad(weighted_sum([*found[1:], inputs[0] * 0]), inputs, allow_unused=True)

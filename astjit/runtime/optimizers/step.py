@@ -84,7 +84,7 @@ def _compile(groups: tuple[update.Group, ...]) -> Callable[..., Any] | None:
 
 def _read_rate(optimizer: Any) -> float:
     stored = optimizer._global_learning_rate()
-    check(stored.dtype is paddle.float32)
+    check(stored.dtype == paddle.float32)
     schedule = optimizer._learning_rate
     return float(schedule() if isinstance(schedule, LRScheduler) else stored.item())
 
@@ -132,7 +132,8 @@ def _read_group(optimizer: Any, parameters: Any, clipper: Any, tensors: list[pad
 
 def _is_plain(tensor: paddle.Tensor, shape: list[int]) -> bool:
     is_on_host = tensor.is_dense() and (not HAS_DEVICES or tensor.place.is_cpu_place())
-    return is_on_host and tensor.dtype is paddle.float32 and tensor.is_contiguous() and tensor.shape == shape
+    is_single = tensor.dtype is paddle.float32 or tensor.dtype == paddle.float32  # `is` is quicker, where it works
+    return is_on_host and is_single and tensor.is_contiguous() and tensor.shape == shape
 
 
 def _read_rule(optimizer: Any) -> update.Descent | update.Momentum | update.Adam:

@@ -14,6 +14,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import paddle
+
 from astjit.graph import paddle_internals
 from astjit.graph.ir import Value
 from astjit.graph.paddle_api import operation_of
@@ -171,7 +173,8 @@ class Outside:
         else:
             if not tensor.is_dense():
                 raise HostWork("AJ207", f"`{slot.label}` is not a dense tensor")
-            guards.test(f"{slot.name}.dtype is {guards.literal(tensor.dtype)}", slot, "the dtype of")
+            dtype = guards.literal(getattr(paddle, tensor.dtype.name.lower(), tensor.dtype))
+            guards.test(f"{slot.name}.dtype {paddle_internals.SAME_DTYPE} {dtype}", slot, "the dtype of")
             guards.test(f"{slot.name}.stop_gradient is {tensor.stop_gradient}", slot, "`stop_gradient` of")
             if type(tensor) is not paddle_internals.Parameter:
                 guards.test(f"{slot.name}.is_dense()", slot, "the layout of")
