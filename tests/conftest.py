@@ -2,6 +2,7 @@ import os
 import tempfile
 
 import paddle
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -22,3 +23,22 @@ def _requires_grad_(tensor):
 
 if not hasattr(paddle.Tensor, "requires_grad_"):  # new in Paddle 3.3
     paddle.Tensor.requires_grad_ = _requires_grad_
+
+
+# Parts of the ids of tests that cannot pass on Paddle 3.2, and why.
+ON_PADDLE_3_2 = {
+    "the call is new in Paddle 3.3": [
+        *("paddle.greater(x", "other=y", "x.clamp(", "split_with_sizes([", "F.swiglu", "x.gather(1,", "x.gather(dim"),
+        *("F.scaled_dot_product_attention(heads", "call514", "F.dropout-f(3, 4), 0.5, None, True, True"),
+    ],
+    "astjit has Paddle 3.3's rounding": ["precision[F.leaky_relu(x, 0.1", "precision[F.softplus(x, 0.3", "special / 1"],
+    "gradients across dtypes stay in Paddle": ["test_native_gradient_is_eagers[cast"],
+    "Paddle 3.2 cannot save this model": ["test_export.py::test_sizes_that_depend_on_values"],
+}
+
+
+def pytest_collection_modifyitems(items):
+    for reason, parts in ON_PADDLE_3_2.items() if paddle.__version__.startswith("3.2.") else ():
+        for item in items:
+            if any(part in item.nodeid for part in parts):
+                item.add_marker(pytest.mark.xfail(reason=reason))

@@ -37,7 +37,7 @@ declare("Tensor", "numpy")
 _declare(
     "numpy",
     """abs absolute arccos arccosh arcsin arcsinh arctan arctanh bitwise_not cbrt ceil cos cosh deg2rad degrees exp exp2
-    expm1 fabs fix floor invert isfinite isinf isnan isneginf isposinf log log10 log1p log2 logical_not negative
+    expm1 fabs floor invert isfinite isinf isnan isneginf isposinf log log10 log1p log2 logical_not negative
     positive rad2deg radians reciprocal rint sign signbit sin sinh sqrt square tan tanh trunc""",
     out=1,
 )

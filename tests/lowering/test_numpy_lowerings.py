@@ -28,7 +28,7 @@ np.equal(a, b), np.not_equal(a, b), np.less(a, b), np.less_equal(a, b), np.great
 np.logical_and(a, b), np.logical_or(a, b), np.logical_xor(a, b), np.logical_not(a), np.invert(i)
 np.bitwise_and(i, j), np.bitwise_or(i, j), np.bitwise_xor(i, j), np.isnan(a), np.isinf(a), np.isfinite(a), np.sign(a)
 np.sqrt(a), np.square(a), np.reciprocal(a), np.exp(a), np.expm1(a), np.log(a), np.log1p(a), np.sin(a), np.cos(a)
-np.tanh(a), np.floor(a), np.ceil(a), np.trunc(a), np.fix(a), np.rint(a), np.round(a), np.around(a)
+np.tanh(a), np.floor(a), np.ceil(a), np.trunc(a), np.rint(a), np.round(a), np.around(a)
 np.deg2rad(a), np.radians(a), np.rad2deg(a), np.degrees(a), np.where(a > 1, a, b), np.where(a, 1, 0.5)
 np.clip(a, 0, None), a.clip(b, 2.5), np.clip(a, a_min=1, a_max=k)
 a.astype(np.float32), a.astype("int32"), a.astype(bool)
