@@ -33,6 +33,7 @@ ON_PADDLE_3_2 = {
     ],
     "astjit has Paddle 3.3's rounding": ["precision[F.leaky_relu(x, 0.1", "precision[F.softplus(x, 0.3", "special / 1"],
     "gradients across dtypes stay in Paddle": ["test_native_gradient_is_eagers[cast"],
+    "the step matches eager, but is fused": ["test_a_strided_parameter_is_left_to_paddle"],
     "Paddle 3.2 cannot save this model": ["test_export.py::test_sizes_that_depend_on_values"],
 }
 
