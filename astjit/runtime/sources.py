@@ -134,7 +134,7 @@ def live_names(function: types.FunctionType) -> dict[str, Any]:
         inner = pending.pop()
         mentioned.update(inner.co_names)
         pending += [constant for constant in inner.co_consts if isinstance(constant, types.CodeType)]
-    scopes = (function.__builtins__, function.__globals__)
+    scopes = (getattr(function, "__builtins__", {}), function.__globals__)
     live = {name: scope[name] for scope in scopes for name in mentioned - set(code.co_varnames) if name in scope}
     cells = zip(code.co_freevars, map(kinds.cell_contents, function.__closure__ or ()))
     return live | {name: contents for name, contents in cells if contents is not kinds.MISSING}
