@@ -18,6 +18,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RUN_ELSEWHERE = {"rules.md"}
 
 
+class Net(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear = paddle.nn.Linear(4, 4)
+
+    def forward(self, state):
+        return paddle.tanh(self.linear(state))
+
+
 def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
@@ -27,7 +36,7 @@ def snippets(page):
 )
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model, images = paddle.nn.Sequential(paddle.nn.Linear(4, 4), paddle.nn.Tanh()), paddle.ones([2, 4])
+    model, images = Net(), paddle.ones([2, 4])
     optimizer = paddle.optimizer.SGD(parameters=model.parameters())
     given = {"model": model, "optimizer": optimizer, "images": images, "state": images, "other_state": images * 2}
     is_runnable = lambda snippet: "onnx" not in snippet or importlib.util.find_spec("paddle2onnx")  # noqa: E731
