@@ -36,7 +36,7 @@ def test_a_zero_dimensional_array_stands_for_its_number(function, args, expected
 @pytest.mark.parametrize(
     ("function", "args", "kind", "parameter"),
     [
-        (F.leaky_relu, (VECTOR, np.array([0.5])), TypeError, "negative_slope"),
+        (F.leaky_relu, (VECTOR, np.array([0.5, 0.25])), TypeError, "negative_slope"),
         (paddle.clip, (VECTOR, np.zeros(0)), TypeError, "min"),
         (operator.getitem, (MATRIX, (..., T([3]))), IndexError, "index"),
         (operator.getitem, (MATRIX, (None, [0, 1])), IndexError, "index"),
