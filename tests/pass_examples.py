@@ -6,7 +6,7 @@ import astor
 import gast
 import numpy as np
 
-from astjit.analysis.hostwork import numpy_calls
+from astjit.analysis.forecast import numpy_calls
 from astjit.transformers import unparse
 from astjit.transformers.partition import Partition
 from astjit.transformers.pipeline import analyse

@@ -7,9 +7,10 @@ from astjit.analysis.inference.definitions import Class, Converter, Function, In
 from astjit.analysis.inference.expressions import converted, converter
 from astjit.analysis.inference.facts import Facts
 from astjit.analysis.inference.lattice import TENSOR, UNKNOWN, Arguments, Array, Made, Type, only, single
-from astjit.analysis.inference.names import parameters, scan
+from astjit.analysis.inference.names import scan
 from astjit.analysis.inference.presumptions import presume_tensors
 from astjit.analysis.inference.program import matched
+from astjit.analysis.scopes import parameters
 
 DEFAULT = Converter(to_static=False, full_graph=False)
 

@@ -1,12 +1,10 @@
 """Finding the work that cannot be in a graph, from the inferred types."""
 
-import linecache
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import gast
 
-from astjit.analysis.inference import live as live_types
 from astjit.analysis.inference import numpy_rules
 from astjit.analysis.inference.definitions import called_function
 from astjit.analysis.inference.facts import Facts
@@ -50,27 +48,6 @@ class HostWork:
 
     def diagnostic(self, path: str, function: str, lines: Sequence[str]) -> Diagnostic:
         return Diagnostic(self.code, self.message, locate(self.node, path, function, lines), self.help)
-
-
-def find_host_work(function: gast.FunctionDef, path: str, live: Mapping[str, object]) -> list[Diagnostic]:
-    """The work in the function's own body that is sure to run on the host whenever its line runs.
-
-    `live` holds globals, builtins and closure variables. An entry named like a parameter is taken for the argument, so
-    leave out any global that a parameter hides.
-    """
-    try:
-        found = [work for work in host_work(live_types.infer(function, path, live)) if work.certain]
-    except RecursionError:
-        return []
-    return [work.diagnostic(path, function.name, linecache.getlines(path)) for work in found]
-
-
-def numpy_calls(function: gast.FunctionDef, live: Mapping[str, object]) -> set[gast.Call]:
-    """The calls that go to a NumPy function, whatever the arguments of this function are."""
-    try:
-        return calls_into_numpy(live_types.infer(function, "", live, arguments=False))
-    except RecursionError:
-        return set()
 
 
 def calls_into_numpy(facts: Facts) -> set[gast.Call]:

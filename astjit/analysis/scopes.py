@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 import gast
 
 FUNCTIONS = (gast.FunctionDef, gast.AsyncFunctionDef, gast.Lambda)
-COMPREHENSIONS = (gast.ListComp, gast.SetComp, gast.DictComp, gast.GeneratorExp)
 
 
 @dataclass
@@ -54,10 +53,10 @@ def names_in(nodes: Iterable[gast.AST]) -> Names:
 def scope_of(function: gast.FunctionDef, free: Iterable[str] = ()) -> Scope:
     """`free` names the variables of enclosing functions, which the tree alone cannot tell from globals."""
     names = names_in(function.body)
-    parameters = frozenset(_parameters(function))
-    local = (parameters | names.written) - names.declared_global - names.declared_nonlocal
+    given = _parameter_names(function)
+    local = (given | names.written) - names.declared_global - names.declared_nonlocal
     outer = (frozenset(free) | names.declared_nonlocal) - local - names.declared_global
-    return Scope(parameters, local, local & names.captured, outer, frozenset(names.deleted))
+    return Scope(given, local, local & names.captured, outer, frozenset(names.deleted))
 
 
 def mangle(name: str, class_name: str) -> str:
@@ -82,19 +81,19 @@ def evaluated_parts(definition: gast.AST) -> list[gast.AST]:
     if isinstance(definition, gast.ClassDef):
         return [*definition.decorator_list, *definition.bases, *definition.keywords]
     arguments = definition.args
-    annotations = [parameter.annotation for parameter in _parameter_nodes(definition)]
+    annotations = [parameter.annotation for parameter in parameters(definition)]
     parts = [*getattr(definition, "decorator_list", ()), *arguments.defaults, *arguments.kw_defaults, *annotations]
     return [part for part in [*parts, getattr(definition, "returns", None)] if part is not None]
 
 
-def _parameter_nodes(function: gast.AST) -> list[gast.Name]:
+def parameters(function: gast.AST) -> list[gast.Name]:
     arguments = function.args
     listed = [*arguments.posonlyargs, *arguments.args, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg]
     return [parameter for parameter in listed if parameter is not None]
 
 
-def _parameters(function: gast.AST) -> set[str]:
-    return {parameter.id for parameter in _parameter_nodes(function)}
+def _parameter_names(function: gast.AST) -> frozenset[str]:
+    return frozenset(parameter.id for parameter in parameters(function))
 
 
 class _Collector(gast.NodeVisitor):
@@ -155,7 +154,7 @@ class _Collector(gast.NodeVisitor):
         if isinstance(node, gast.ClassDef):  # its methods skip its own names
             self._capture(inner.read | inner.declared_nonlocal)
         else:
-            own = (inner.written | _parameters(node) | inner.declared_global) - inner.declared_nonlocal
+            own = (inner.written | _parameter_names(node) | inner.declared_global) - inner.declared_nonlocal
             self._capture((inner.read | inner.declared_nonlocal) - own)
         self._capture(names_in(getattr(node, "type_params", ())).read)
         if not isinstance(node, gast.Lambda):

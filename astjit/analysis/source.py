@@ -68,13 +68,29 @@ class FunctionSource:
 
 def find_source(code: CodeType, module_globals: dict[str, Any] | None = None) -> FunctionSource | None:
     for _ in range(2):
-        text = "".join(linecache.getlines(code.co_filename, module_globals))
-        for source in _candidates(code, text):
+        lines = linecache.getlines(code.co_filename, module_globals)
+        texts = _excerpt(lines, code.co_firstlineno), "".join(lines)
+        for source in (candidate for text in texts for candidate in _candidates(code, text)):
             with contextlib.suppress(SyntaxError):
                 if _fingerprint(source.compile(source.definition)) == _fingerprint(code):
                     return source
         linecache.checkcache(code.co_filename)  # the cached text may be older than a reloaded module
     return None
+
+
+def _excerpt(lines: list[str], line: int) -> str:
+    """A file's imports and the one top-level definition around a line, as far as the left margin tells.
+
+    It is only a guess, which saves parsing thousands of lines for each of Paddle's Layers.
+    """
+    starts = [index for index, text in enumerate(lines) if text.startswith(("def ", "class ", "@"))]
+    start = max((index for index in starts if index < line), default=None)
+    if start is None:
+        return ""
+    headers = (index for index in starts if index >= start and not lines[index].startswith("@"))
+    header = next(headers, start)
+    stop = next((index for index in starts if index > header), len(lines))
+    return "".join([*lines[: starts[0]], "\n" * (start - starts[0]), *lines[start:stop]])
 
 
 def _candidates(code: CodeType, text: str) -> Iterator[FunctionSource]:
@@ -170,7 +186,8 @@ def _fingerprint(value: Any) -> Any:
     if isinstance(value, CodeType):
         signature = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
         names = value.co_names, value.co_varnames, value.co_freevars, value.co_cellvars
-        return value.co_code, signature, names, value.co_flags & ~inspect.CO_NESTED, _fingerprint(value.co_consts)
+        instructions = value.co_code, getattr(value, "co_exceptiontable", b"")
+        return instructions, signature, names, value.co_flags & ~inspect.CO_NESTED, _fingerprint(value.co_consts)
     if isinstance(value, tuple | frozenset):
         return type(value)(map(_fingerprint, value))
     return type(value), value if isinstance(value, int) else repr(value)

@@ -15,9 +15,8 @@ from astjit.analysis.files import SourceFile
 from astjit.analysis.hostwork import HostWork, calls_into_numpy, host_work
 from astjit.analysis.inference.facts import Facts
 from astjit.analysis.inference.lattice import describe
-from astjit.analysis.inference.names import parameters
 from astjit.analysis.inference.project import Project
-from astjit.analysis.scopes import scope_of
+from astjit.analysis.scopes import parameters, scope_of
 from astjit.cli.comments import logical_lines
 from astjit.cli.terminal import UsageError
 from astjit.diagnostics.render import printable

@@ -4,7 +4,6 @@ import linecache
 import unicodedata
 
 from astjit.diagnostics.diagnostic import Diagnostic, Location
-from astjit.diagnostics.rules import RULES
 
 _WIDEST_EXCERPT = 160
 _STYLES = {"error": "1;31", "warning": "1;33", "frame": "1;34", "help": "1;36"}
@@ -36,6 +35,8 @@ def text(diagnostic: Diagnostic, *, colour: bool = False, line: str | None = Non
 
 def advice(diagnostic: Diagnostic) -> str:
     """The diagnostic's own help, or else its rule's."""
+    from astjit.diagnostics.rules import RULES  # a first call with nothing to report need not load them
+
     rule = RULES.get(diagnostic.code)
     return diagnostic.help or (rule.advice if rule else "")
 

@@ -18,7 +18,7 @@ import numpy as np
 from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
-from astjit.analysis import hostwork
+from astjit.analysis import forecast
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
@@ -165,7 +165,7 @@ class Partition:
         original, live = sources.original_of(function), sources.live_names(function)
         if not self._is_inferred and not self.path.options.full_graph:
             self._is_inferred = True
-            for found in hostwork.find_host_work(original.tree(), self.original.co_filename, live | arguments):
+            for found in forecast.find_host_work(original.tree(), self.original.co_filename, live | arguments):
                 self.path.keep_in_python(((key_of(self.original), found.location.line),), found)
         self.is_stale = False
         try:

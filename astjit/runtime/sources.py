@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import gast
 
 from astjit import collector
-from astjit.analysis import hostwork
+from astjit.analysis import forecast
 from astjit.analysis.scopes import names_in, walk_scope
 from astjit.analysis.source import FunctionSource, find_source
 from astjit.runtime import kinds
@@ -48,7 +48,7 @@ class Original:
 
     @cached_property
     def writes_cells(self) -> bool:
-        return bool(self.source and names_in(self.source.tree().body).declared_nonlocal)
+        return bool(self.source and self.source.free and names_in(self.source.tree().body).declared_nonlocal)
 
     @cached_property
     def cleans_up(self) -> bool:
@@ -65,7 +65,7 @@ class Original:
         return rewrite(
             tree,
             eager_lines=eager_lines,
-            numpy_calls=hostwork.numpy_calls(tree, live) if any(map(_is_from_numpy, live.values())) else (),
+            numpy_calls=forecast.numpy_calls(tree, live),
             free=self.source.free,
             class_name=self.source.class_name,
             inline=inline,
@@ -164,16 +164,5 @@ def is_worth_compiling(function: types.FunctionType) -> bool:
     if is_standard(path) or not can_record(function):
         return False
     return "-packages" not in path or any(
-        _package_of(thing) == "paddle" for thing in list(function.__globals__.values())
+        forecast.package_of(thing) == "paddle" for thing in list(function.__globals__.values())
     )
-
-
-def _is_from_numpy(thing: Any) -> bool:
-    return _package_of(thing) == "numpy"
-
-
-def _package_of(thing: Any) -> str:
-    if kinds.is_a(thing, types.ModuleType):
-        return str(thing.__name__).partition(".")[0]
-    owner = thing if kinds.is_a(thing, type | types.FunctionType | types.BuiltinFunctionType) else type(thing)
-    return str(getattr(owner, "__module__", "")).partition(".")[0]

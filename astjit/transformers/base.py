@@ -1,6 +1,6 @@
 """What every pass shares: the facts about the function, and a walk that knows where it is."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -10,6 +10,21 @@ from astjit.analysis.cfg import ControlFlow
 from astjit.analysis.liveness import Liveness
 from astjit.analysis.scopes import Scope
 from astjit.transformers.syntax import is_generated
+
+# For each kind of node, the fields that hold code which runs on the spot.
+_EVALUATED_FIELDS = {
+    kind: tuple(label for label in kind._fields if label not in ("ctx", "op", "ops"))
+    for kind in vars(gast).values()
+    if hasattr(kind, "_fields")
+} | {
+    gast.FunctionDef: ("args", "decorator_list"),
+    gast.AsyncFunctionDef: ("args", "decorator_list"),
+    gast.Lambda: ("args",),
+    gast.arguments: ("defaults", "kw_defaults"),
+    gast.AnnAssign: ("target", "value"),
+    gast.match_case: ("guard", "body"),
+    **dict.fromkeys((gast.ClassDef, gast.TypeAlias, gast.Name, gast.Constant), ()),
+}
 
 
 @dataclass(frozen=True)
@@ -27,6 +42,7 @@ class RegionPlan:
 class Facts:
     """Found once, on the user's tree. Passes keep the statements and calls that these are keyed by."""
 
+    constructs: set[type]  # the kinds of node that it holds
     scope: Scope
     flow: ControlFlow
     liveness: Liveness
@@ -43,13 +59,19 @@ class Transformer(gast.NodeTransformer):
 
     name: ClassVar[str]
     reaches_eager_statements: ClassVar[bool] = False
+    handlers: ClassVar[dict[type, Callable[..., Any]]]
+
+    def __init_subclass__(cls) -> None:
+        visitors = ((label, method) for label, method in vars(cls).items() if label.startswith("visit_"))
+        cls.handlers = {getattr(gast, label.removeprefix("visit_")): method for label, method in visitors}
 
     def __init__(self, facts: Facts) -> None:
         self.facts = facts
         self.recorded = facts.inline
 
     def run(self, function: gast.FunctionDef) -> None:
-        self.rewrite_fields(function, "body")
+        if not self.facts.constructs.isdisjoint(self.handlers):
+            self.rewrite_fields(function, "body")
 
     def visit(self, node: gast.AST) -> Any:
         if node in self.facts.recordings:
@@ -57,20 +79,14 @@ class Transformer(gast.NodeTransformer):
             self.rewrite_fields(node, "body")
             self.recorded = False
             return node
-        if is_generated(node) or not (self.recorded or self.reaches_eager_statements):
-            return self.generic_visit(node)
-        return super().visit(node)
+        handler = self.handlers.get(type(node))
+        if handler and (self.recorded or self.reaches_eager_statements) and not is_generated(node):
+            return handler(self, node)
+        return self.generic_visit(node)
 
     def generic_visit(self, node: gast.AST) -> gast.AST:
-        if isinstance(node, gast.FunctionDef | gast.AsyncFunctionDef | gast.Lambda):
-            self.rewrite_fields(node.args, "defaults", "kw_defaults")
-            self.rewrite_fields(node, "decorator_list")
-        elif isinstance(node, gast.AnnAssign):
-            self.rewrite_fields(node, "target", "value")
-        elif isinstance(node, gast.match_case):
-            self.rewrite_fields(node, "guard", "body")
-        elif not (isinstance(node, gast.ClassDef | gast.TypeAlias) or is_asynchronous(node)):
-            self.rewrite_fields(node, *node._fields)
+        if (fields := _EVALUATED_FIELDS[type(node)]) and not is_asynchronous(node):
+            self.rewrite_fields(node, *fields)
         return node
 
     def rewrite_fields(self, node: gast.AST, *fields: str) -> None:

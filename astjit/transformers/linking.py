@@ -13,16 +13,16 @@ from astjit.transformers.syntax import OUTCOME
 _PLACEHOLDER = "\0astjit "
 
 
+class _ToPlaceholders(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        if node.id.startswith("$") and node.id != OUTCOME:
+            return ast.copy_location(ast.Constant(_PLACEHOLDER + node.id[1:]), node)
+        return node
+
+
 def compile_tree(source: FunctionSource, tree: gast.FunctionDef) -> CodeType:
     """Code with a placeholder constant for each generated name, ready for `link`."""
-
-    class ToPlaceholders(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.AST:
-            if node.id.startswith("$") and node.id != OUTCOME:
-                return ast.copy_location(ast.Constant(_PLACEHOLDER + node.id[1:]), node)
-            return node
-
-    return source.compile(ToPlaceholders().visit(gast.gast_to_ast(tree)))
+    return source.compile(_ToPlaceholders().visit(gast.gast_to_ast(tree)))
 
 
 def link(code: CodeType, objects: Mapping[str, Any]) -> CodeType:

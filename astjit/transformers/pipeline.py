@@ -81,29 +81,31 @@ def analyse(
     inline: bool,
 ) -> Facts:
     has_no_region = all(line in eager_lines for line in range(function.lineno, function.end_lineno + 1))
-    check_convertible(function, inline or has_no_region)
+    constructs = check_convertible(function, inline or has_no_region)
     scope, flow = scope_of(function, free), control_flow(function)
-    return Facts(scope, flow, Liveness(flow, scope), class_name, eager_lines, numpy_calls, inline)
+    return Facts(constructs, scope, flow, Liveness(flow, scope), class_name, eager_lines, numpy_calls, inline)
 
 
-def check_convertible(function: gast.FunctionDef, keeps_locals: bool = False) -> None:
-    """Code with no region of its own `keeps_locals` just as they were."""
+def check_convertible(function: gast.FunctionDef, keeps_locals: bool = False) -> set[type]:
+    """Gives the kinds of node in the function. Code with no region of its own `keeps_locals` just as they were."""
     if isinstance(function, gast.AsyncFunctionDef):
         raise Unconvertible("AJ102", "a coroutine runs as it was written", function.lineno)
-    _check_size(function)
+    nodes = _nodes_within_limits(function)
     if not keeps_locals:
         _check_frame_is_private(function)
+    return set(map(type, nodes))
 
 
-def _check_size(function: gast.FunctionDef) -> None:
-    level, count = [function], 0
+def _nodes_within_limits(function: gast.FunctionDef) -> list[gast.AST]:
+    level, nodes = [function], []
     for _ in range(MAX_DEPTH):
         level = [child for node in level for child in gast.iter_child_nodes(node)]
-        count += len(level)
-        if count > MAX_NODES:
+        nodes += level
+        if len(nodes) > MAX_NODES:
             raise Unconvertible("AJ302", f"the function has over {MAX_NODES:,} syntax nodes", function.lineno)
     if level:
         raise Unconvertible("AJ302", f"the function is nested over {MAX_DEPTH} levels deep", function.lineno)
+    return nodes
 
 
 def _check_frame_is_private(function: gast.FunctionDef) -> None:

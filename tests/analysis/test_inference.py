@@ -3,6 +3,7 @@
 import builtins
 import inspect
 import logging
+import subprocess
 import sys
 import textwrap
 from random import random as uniform_draw
@@ -15,7 +16,7 @@ from numpy.random import normal as draw
 from scipy.optimize import linear_sum_assignment
 
 from astjit.analysis.entries import functions, infer_converted
-from astjit.analysis.hostwork import find_host_work, numpy_calls
+from astjit.analysis.forecast import find_host_work, numpy_calls
 from astjit.analysis.inference.lattice import describe
 from astjit.analysis.inference.project import Project
 
@@ -185,3 +186,30 @@ def test_numpy_calls_hold_for_any_arguments():
     calls = numpy_calls(*tree_and_live(step, library=np))
     assert {gast.unparse(call) for call in calls} == {"np.sqrt(2)", "draw()"}
     assert numpy_calls(tree_and_live(step)[0], {}) == set()
+
+
+def test_a_first_call_that_names_only_paddle_loads_no_inference(tmp_path):
+    script = """
+import sys, astjit, paddle
+class Net(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.body, self.gain = paddle.nn.Sequential(paddle.nn.Linear(2, 2), paddle.nn.ReLU()), 2.0
+    def forward(self, input):
+        return paddle.tanh(self.body(input)) * self.gain * len(input)
+astjit.compile(Net())(paddle.ones([2, 2]))
+unwanted = "astjit.analysis.inference", "astjit.diagnostics.rules", "astjit.export", "astjit.explanation", "astor"
+print("astjit.transformers" in sys.modules, [name for name in unwanted if name in sys.modules])
+"""
+    (tmp_path / "script.py").write_text(script)
+    assert subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True).strip() == "True []"
+
+
+def test_an_array_in_a_layer_is_enough_to_start_inference():
+    class Net(paddle.nn.Layer):
+        def forward(self, x):
+            return x * self.prior  # AJ202
+
+    net = Net()
+    net.prior = WEIGHTS
+    assert_finds_what_the_comments_say(Net.forward, self=net, x=paddle.ones([3]))

@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 from agreement import agree, variants
 
-from astjit.analysis import hostwork
+from astjit.analysis import forecast
 from astjit.runtime import events
 from astjit.runtime.recording.operations import Operation
 
@@ -42,5 +42,5 @@ def test_run_time_check_catches_an_array_that_inference_cannot_see():
 
 
 def test_run_time_check_alone_is_enough(monkeypatch):
-    monkeypatch.setattr(hostwork, "find_host_work", lambda *arguments: [])
+    monkeypatch.setattr(forecast, "find_host_work", lambda *arguments: [])
     assert routed(visible, X) == ["AJ202"]

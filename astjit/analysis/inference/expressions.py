@@ -32,8 +32,9 @@ from astjit.analysis.inference.lattice import (
     shared,
     single,
 )
-from astjit.analysis.inference.names import parameters, registered_name
+from astjit.analysis.inference.names import registered_name
 from astjit.analysis.inference.presumptions import presumed
+from astjit.analysis.scopes import parameters
 
 _CONVERTERS = {"astjit.compile": False, "paddle.jit.to_static": True, "paddle.jit.api.to_static": True}
 _BINDINGS = ("builtins.classmethod", "builtins.property", "builtins.staticmethod")

@@ -40,8 +40,8 @@ from astjit.analysis.inference.lattice import (
     only,
     record,
 )
-from astjit.analysis.inference.names import parameters
 from astjit.analysis.inference.program import Program
+from astjit.analysis.scopes import parameters
 from astjit.analysis.source import find_source
 
 _LIBRARIES = frozenset({"astjit", "cv2", "numpy", "paddle", "scipy", *sys.stdlib_module_names}) - {"__main__"}

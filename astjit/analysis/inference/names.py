@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 import gast
 
-FUNCTIONS = (gast.FunctionDef, gast.AsyncFunctionDef, gast.Lambda)
+from astjit.analysis.scopes import FUNCTIONS, parameters
+
 _SCOPES = (*FUNCTIONS, gast.ClassDef)
 _COMPREHENSIONS = (gast.ListComp, gast.SetComp, gast.DictComp, gast.GeneratorExp)
 _READING_CALLS = frozenset({"enumerate", "isinstance", "len", "list", "max", "min", "sorted", "sum", "tuple", "zip"})
@@ -24,12 +25,6 @@ class Names:
     doubtful: set[str] = field(default_factory=set)  # tested by `isinstance` or counted by `range`: maybe no tensor
     yields: bool = False
     defines_classes: bool = False
-
-
-def parameters(function: gast.AST) -> list[gast.Name]:
-    signature = function.args
-    every = [*signature.posonlyargs, *signature.args, signature.vararg, *signature.kwonlyargs, signature.kwarg]
-    return [parameter for parameter in every if parameter is not None]
 
 
 def scan(scope: gast.AST, known: dict[gast.AST, Names]) -> Names:

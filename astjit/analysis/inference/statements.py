@@ -30,7 +30,8 @@ from astjit.analysis.inference.lattice import (
     shared,
     single,
 )
-from astjit.analysis.inference.names import parameters, scan
+from astjit.analysis.inference.names import scan
+from astjit.analysis.scopes import parameters
 
 # A chain such as `a = b; b = c; c = d` needs a round for each link. Giving up on it keeps inference linear.
 _ROUNDS_BEFORE_GIVING_UP = 6
