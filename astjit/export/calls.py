@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.export.numbers import dtype_of, static_dtype, typed
+from astjit.export.numbers import dtype_of, size_of, static_dtype, typed
+from astjit.graph import paddle_static
 from astjit.graph.ir import Node, ScalarType, Value
 from astjit.graph.paddle_api import callable_named
 from astjit.graph.paddle_static import Static
@@ -21,6 +22,9 @@ _CAST_METHODS = """
 _CASTS = {"paddle.cast", "paddle.clone", "paddle.positive", "operator.pos"}
 _CASTS.update(f"Tensor.{name}" for name in _CAST_METHODS.split())
 _CONVERTERS = frozenset({"paddle.to_tensor", "paddle.as_tensor", "paddle.asarray", "paddle.assign"})
+
+# Static mode declares their results as float32, whatever their kernels give.
+_MISDECLARED = frozenset({"equal_all", "generate_proposals", "lstsq", "matrix_rank", "unique"})
 
 # For each old kernel: its successor, how many tensors both take, and the attributes in the successor's order.
 _SUCCESSORS: dict[str, tuple[str, int, dict[str, Any]]] = {
@@ -71,15 +75,45 @@ def replay(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     args, kwargs = _plain((args, kwargs))
     if node.op in ("Tensor.T", "Tensor.mT"):
         return getattr(args[0], name)
+    if namespace in ("paddle", "Tensor") and name in _SUBSTITUTES:
+        return _SUBSTITUTES[name](*args, **kwargs)
     if namespace == "Tensor":
         return getattr(args[0], name)(*args[1:], **kwargs)
     if namespace == "_legacy_C_ops" and name in _SUCCESSORS:
         return _legacy(name, args)
-    if node.op == "paddle.view_as":
-        return paddle.reshape(args[0], paddle.shape(args[1]))
-    if namespace in ("_legacy_C_ops", "numpy", "ndarray"):
+    # What static mode builds for `matrix_exp` cannot be loaded, and aborts the process when it is freed.
+    if namespace in ("_legacy_C_ops", "numpy", "ndarray") or name.endswith("matrix_exp"):
         raise NotImplementedError("it has no static form")
     return node.target(*args, **kwargs)
+
+
+def _narrow(input: Static, dim: int, start: int | Static, length: int | Static) -> Static:
+    size = size_of(input, dim)
+    if any(isinstance(number, Static) for number in (start, length, size)):
+        start, length, size = (typed(number, "int64") for number in (start, length, size))
+    first = start + size * (typed(start < typed(0, "int64"), "int64") if isinstance(start, Static) else start < 0)
+    return paddle.slice(input, [dim % input.ndim], [first], [first + length])
+
+
+def _unfold(x: Static, axis: int, size: int, step: int, name: str | None = None) -> Static:
+    axis %= x.ndim
+    starts = paddle.arange(0, size_of(x, axis) - size + 1, step, "int64")
+    return paddle.stack([paddle.gather(x, starts + offset, axis) for offset in range(size)], -1)
+
+
+def _stft(x: Static, *args: Any, **kwargs: Any) -> Static:
+    """Paddle drops the batch axis of a single signal in place, which static mode ignores."""
+    spectrum = paddle.signal.stft(x, *args, **kwargs)
+    return spectrum.squeeze(0) if x.ndim == 1 else spectrum
+
+
+# For calls that static mode lacks or gets wrong. The parameters have Paddle's names.
+_SUBSTITUTES: dict[str, Callable[..., Static]] = {
+    "narrow": _narrow,
+    "signal.stft": _stft,
+    "unfold": _unfold,
+    "view_as": lambda x, other, name=None: paddle.reshape(x, paddle.shape(other)),
+}
 
 
 def subscript(x: Static, index: Any) -> Static:
@@ -153,8 +187,11 @@ def matched(recorded: Any, result: Any, used: Container[Value]) -> dict[Value, S
     if recorded is None:
         return {}
     dtype, rank = dtype_of(recorded), len(recorded.tensor.shape) if _is_tensor(recorded) else 0
-    if isinstance(result, Static) and result.initialized() and (static_dtype(result), result.ndim) == (dtype, rank):
-        return {recorded: result}
+    if isinstance(result, Static) and result.initialized():
+        if static_dtype(result) != dtype and paddle_static.maker_of(result) in _MISDECLARED:
+            paddle_static.declare_dtype(result, dtype)
+        if (static_dtype(result), result.ndim) == (dtype, rank):
+            return {recorded: result}
     if recorded in used:
         raise TypeError(f"static mode gives {result} in place of a {rank}-d tensor of {dtype}")
     return {}

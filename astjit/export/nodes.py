@@ -170,7 +170,7 @@ class Nodes:
         index: Any = ...
         if node.op == "operator.setitem":
             (_, index, update), _ = self._arguments(node, memory)
-        elif node.op in ("Tensor.fill_", "Tensor.zero_", "paddle.assign"):
+        elif node.op in ("Tensor.fill_", "Tensor.zero_", "Tensor.set_value", "paddle.assign"):
             args, kwargs = self._arguments(node, memory)
             update = args[0] if node.op == "paddle.assign" else (*args[1:], *kwargs.values(), 0)[0]
         else:

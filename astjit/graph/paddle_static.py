@@ -150,5 +150,14 @@ def _copies(values: Sequence[Static]) -> list[Static]:
     return [paddle.assign(value) for value in values]
 
 
+def maker_of(value: Static) -> str:
+    operation = value.get_defining_op()
+    return str(operation.name()).removeprefix("pd_op.") if operation else ""
+
+
+def declare_dtype(value: Static, dtype: str) -> None:
+    value.set_type(pir.create_shaped_type(paddle.full([], 0, dtype).type(), value.shape))
+
+
 def fail() -> None:
     paddle.static.nn.control_flow.Assert(paddle.full([], False, "bool"))

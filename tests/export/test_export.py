@@ -278,3 +278,33 @@ def test_the_model_loads_without_astjit(tmp_path):
 def test_importing_the_package_does_not_hide_the_function():
     script = "import astjit.export.files, astjit; assert callable(astjit.export)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def writes_through_narrow(x):
+    y = x * 2
+    y.narrow(1, -3, 2)[:] = 0
+    return y
+
+
+def sets_a_value(x):
+    y = paddle.zeros_like(x)
+    y.set_value(x * 2)
+    return y
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.narrow(1, 1, 2) + paddle.narrow(x, -1, -2, length=2),
+        lambda x: x.narrow(0, -2, 1) + x.narrow(0, x.shape[0] - 1, 1),
+        writes_through_narrow,
+        lambda x: x.unfold(0, 2, 2).sum(0) * paddle.unfold(x, -1, size=2, step=1).mean(),
+        lambda x: paddle.signal.stft(x.flatten(), 4, 2).abs(),
+        lambda x: paddle.unique((x * 2).astype("int64")) + 1,
+        lambda x: paddle.where(paddle.equal_all(x, x.abs()), x, -x),
+        lambda x: paddle.linalg.matrix_rank(x) + 1,
+        sets_a_value,
+    ],
+)
+def test_calls_that_static_mode_lacks_or_gets_wrong(function, round_trip):
+    round_trip(function, random([3, 4], [4, 4]), random([6, 4], [2, 4]), rtol=1e-4)

@@ -51,6 +51,10 @@ def pins_a_value(x):
     return x * [2, 3, 4][int(x.argmax())]  # here
 
 
+def exponentiates_a_matrix(x):
+    return paddle.linalg.matrix_exp(paddle.diag(x))  # here
+
+
 def changes_rank(x):
     if x.sum() > 0:  # here
         return x.sum()
@@ -81,6 +85,7 @@ def grows_a_list(x):
         (pins_a_size, "to be a constant"),
         (pins_a_count, "to be a constant"),
         (pins_a_value, "to be a constant"),
+        (exponentiates_a_matrix, "no static form"),
         (changes_rank, "different things"),
         (counts_calls, "keeps no state"),
         (grows_a_list, "growing list"),
