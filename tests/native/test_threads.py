@@ -17,7 +17,7 @@ TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 @pytest.fixture
 def two_threads():
-    before = ctypes.CFUNCTYPE(ctypes.c_int64)(threads.install().address("thread_count"))()
+    before = ctypes.CFUNCTYPE(ctypes.c_int64)(threads.install().address("astjit_thread_count"))()
     paddle.base.core.set_num_threads(2)
     yield
     paddle.base.core.set_num_threads(before)
@@ -35,12 +35,21 @@ def arguments(*shape):
     return [*shape, np.random.default_rng(shape).standard_normal(shape).astype("float32")]
 
 
-def test_the_parallel_loop_follows_paddles_thread_count(two_threads):
-    parts = []
-    loop = ctypes.CFUNCTYPE(None, TASK, ctypes.c_void_p, ctypes.c_int64)(threads.install().address("parallel_for"))
-    loop(TASK(lambda _, begin, end: parts.append((begin, end, threading.get_ident()))), None, 11)
-    assert [part[:2] for part in sorted(parts)] == [(0, 5), (5, 11)]
-    assert parts[0][2] != parts[1][2]
+@pytest.mark.parametrize("count", [2, 11, 1000])
+def test_the_parallel_loop_runs_each_step_once_and_relieves_a_slow_thread(two_threads, count):
+    steps, others_are_done = [], threading.Event()
+
+    def task(_, begin, end):
+        if begin == 0:
+            others_are_done.wait(30)
+        steps.extend(range(begin, end))
+        if len(steps) >= count - max(1, count // 16):
+            others_are_done.set()
+
+    address = threads.install().address("astjit_parallel_for")
+    ctypes.CFUNCTYPE(None, TASK, ctypes.c_void_p, ctypes.c_int64)(address)(TASK(task), None, count)
+    assert sorted(steps) == list(range(count))
+    assert steps.index(0) == count - max(1, count // 16)
 
 
 @pytest.mark.parametrize("shape", [(515, 1031), ()])

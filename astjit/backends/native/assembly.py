@@ -6,8 +6,9 @@ the copy's number in its place, and whatever is computed from a marked register 
 
 from __future__ import annotations
 
+import math
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +20,8 @@ ITEM_BYTES = {"float32": 4, "float64": 8, "int32": 4, "int64": 8, "bool": 1}
 _TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64", "bool": "i1", "byte": "i8"}
 _SUFFIXES = {**_TYPES, "float32": "f32", "float64": "f64"}
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
-_OTHER_WIDTH = {"float32": "int32", "float64": "int64", "int32": "float32", "int64": "float64"}
+_ROUNDS_TO_INFINITY = 2.0**128 - 2.0**103
+_SAME_WIDTH = {"float32": "int32", "float64": "int64", "int32": "float32", "int64": "float64"}
 
 
 def type_of(dtype: str, lanes: int = 1) -> str:
@@ -35,8 +37,9 @@ def literal(number: Any, dtype: str) -> str:
     if dtype == "bool":
         return "true" if number else "false"
     if dtype.startswith("float"):
-        with np.errstate(over="ignore"):
-            return "0x" + struct.pack(">d", np.dtype(dtype).type(number)).hex()
+        if dtype == "float32" and abs(float(number)) >= _ROUNDS_TO_INFINITY:  # NumPy would warn
+            number = math.copysign(math.inf, number)
+        return "0x" + struct.pack(">d", np.dtype(dtype).type(number)).hex()
     half = 1 << (8 * ITEM_BYTES.get(dtype, 1) - 1)
     return str((int(number) + half) % (2 * half) - half)
 
@@ -94,7 +97,7 @@ class Register:
 
     def reinterpret(self) -> Register:
         """A float's bits as an integer, or the other way round."""
-        return self.convert("bitcast", _OTHER_WIDTH[self.dtype])
+        return self.convert("bitcast", _SAME_WIDTH[self.dtype])
 
     def apply(self, opcode: str, other: Operand, dtype: str | None = None) -> Register:
         first, second = self.code.alike(self, other)
@@ -257,8 +260,8 @@ class Function:
     def advance(self, pointer: Register, dtype: str, distance: Index) -> Register:
         if distance == 0:
             return pointer
-        step = self.constant(distance)
         element = "i8" if dtype == "bool" else type_of(dtype)
+        step = self.constant(distance)
         return self.emit("ptr", step.lanes, f"getelementptr {element}, {pointer}, {step}")
 
     def load(self, pointer: Register, dtype: str, lanes: int = 1) -> Register:
@@ -268,6 +271,9 @@ class Function:
 
     def store(self, pointer: Register, value: Register) -> None:
         self.write(f"store {value.convert('zext', 'byte') if value.dtype == 'bool' else value}, {pointer}, align 1")
+
+    def clear(self, pointer: Register, size: Index) -> None:
+        self.call("void", "llvm.memset.p0.i64", pointer, self.constant(0, "byte"), size, self.constant(False, "bool"))
 
     def label(self, name: str) -> None:
         self.lines.append(f"{name}:")
@@ -337,6 +343,35 @@ class Function:
         self.label(after)
 
 
+def word(base: Register, number: Index) -> Register:
+    """The address of a word in a table of 64-bit words."""
+    return base.code.advance(base, "int64", number)
+
+
+def is_null(pointer: Register) -> Register:
+    return pointer.compare("eq", pointer.code.constant("null", "ptr"))
+
+
 def module_text(definitions: Sequence[str], functions: Sequence[Function]) -> str:
     declarations = {name: line for function in functions for name, line in function.declarations.items()}
     return "\n".join([*declarations.values(), *definitions])
+
+
+# (what writes the body, given a Function and the parameters; the dtype of the result; those of the parameters)
+Definition = tuple[Callable[..., Index | None], str, tuple[str, ...]]
+
+
+def routines_text(routines: Mapping[str, Definition], *variables: str) -> str:
+    """A module of routines that may call each other. One that exits returns 0, or null."""
+    functions, definitions = [], list(variables)
+    for name, (write, result, dtypes) in routines.items():
+        code = Function()
+        parameters = [Register(code, f"%p{number}", dtype) for number, dtype in enumerate(dtypes)]
+        value = write(code, *parameters)
+        code.write("ret void" if value is None else f"ret {code.constant(value, result)}")
+        code.label("exit")
+        code.write("ret void" if value is None else f"ret {type_of(result)} zeroinitializer")
+        code.declarations = {callee: line for callee, line in code.declarations.items() if callee not in routines}
+        functions.append(code)
+        definitions.append(code.text(f"{type_of(result)} @{name}({', '.join(map(str, parameters))})"))
+    return module_text(definitions, functions)

@@ -9,14 +9,14 @@ import numpy as np
 import paddle
 
 from astjit.backends.native.arithmetic import cast
-from astjit.backends.native.assembly import Function, Index, Register, module_text
+from astjit.backends.native.assembly import Function, Index, Register, is_null, module_text, word
 from astjit.backends.native.extents import Extent, Polynomial, product, terms_of
 from astjit.backends.native.kernel import LARGE_WORK, Argument, Launch, Pointer
 from astjit.backends.native.memory import plan_memory
 from astjit.backends.native.scalars import checked, compare, compute_scalar, dtype_of
 from astjit.backends.native.schedule import Schedule, passed_on, tensors
 from astjit.backends.native.stages import Buffer
-from astjit.backends.native.support import KINDS, RUN_WORDS, WORK_BETWEEN_POLLS, WORK_DONE, call, is_null, word
+from astjit.backends.native.support import KINDS, RUN_WORDS, WORK_BETWEEN_POLLS, WORK_DONE, call
 from astjit.graph import paddle_api
 from astjit.graph.ir import Block, Jump, Loop, Node, Return, Switch, TensorType, Value
 
@@ -92,10 +92,8 @@ class _Writer:
 
     def _enter(self) -> None:
         code, plan = self._code, self._plan
-        for address, count in ((self._run, RUN_WORDS), (self._owned, self._owned_count)):
-            code.call(
-                "void", "llvm.memset.p0.i64", address, code.constant(0, "byte"), 8 * count, code.constant(0, "bool")
-            )
+        code.clear(self._run, 8 * RUN_WORDS)
+        code.clear(self._owned, 8 * self._owned_count)
         code.exit_if(Register(code, "%count", "int64").compare("ne", len(self._inputs)))
         kinds = [
             ("tensor" if value in self._buffers else "unused")
@@ -203,8 +201,14 @@ class _Writer:
         buffers = [self._buffers[value] for value in (*tensors(node.args), *node.results)]
         sizes = [self._extent(self._schedule.extents.of(size)) for size in node.kwargs.get("sizes", ())]
         call(code, "spend", self._run, self._extent(sum(buffer.count for buffer in buffers) * _LIBRARY_WORK))
-        self._fill_frame([*map(self._address, buffers), *sizes])
-        arguments = self._link(routine.context), self._frame, word(self._frame, len(buffers))
+        addresses = list(map(self._address, buffers))
+        if all(isinstance(size, int) for size in sizes):  # a table costs nothing to compile
+            self._fill_frame(addresses)
+            table = self._link(np.array(sizes, "int64"))
+        else:
+            self._fill_frame([*addresses, *sizes])
+            table = word(self._frame, len(buffers))
+        arguments = self._link(routine.context), self._frame, table
         code.exit_if(code.call("int32", self._link(routine.address), *arguments).compare("ne", 0))
 
     def _switch(self, switch: Switch) -> None:

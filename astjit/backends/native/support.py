@@ -12,7 +12,16 @@ import numpy as np
 import paddle
 
 from astjit.backends.native import jit, target, threads
-from astjit.backends.native.assembly import Function, Index, Register, Variable, module_text, type_of
+from astjit.backends.native.assembly import (
+    Definition,
+    Function,
+    Index,
+    Register,
+    Variable,
+    is_null,
+    routines_text,
+    word,
+)
 from astjit.backends.native.kernel import LARGE_WORK
 from astjit.graph import paddle_api
 
@@ -43,7 +52,7 @@ _OBJECTS = {
     "place": paddle.CPUPlace(),
 }
 
-_ROUTINES: dict[str, tuple[Callable[..., Index | None], str, tuple[str, ...]]] = {}
+_ROUTINES: dict[str, Definition] = {}
 
 
 def _routine(result: str, *params: str) -> Callable[[Callable[..., Index | None]], None]:
@@ -53,14 +62,6 @@ def _routine(result: str, *params: str) -> Callable[[Callable[..., Index | None]
 
 def call(code: Function, name: str, *operands: Index) -> Register:
     return code.call(_ROUTINES[f"astjit_{name}"][1], f"astjit_{name}", *operands)
-
-
-def word(base: Register, number: Index) -> Register:
-    return base.code.advance(base, "int64", number)
-
-
-def is_null(pointer: Register) -> Register:
-    return pointer.compare("eq", pointer.code.constant("null", "ptr"))
 
 
 def _object(code: Function, name: str) -> Register:
@@ -307,21 +308,10 @@ def _keep_freed_pages() -> None:
 def install() -> jit.MachineCode:
     threads.install()
     _keep_freed_pages()
-    functions, definitions = (
-        [],
-        [f"@objects = global [{len(_OBJECTS)} x ptr] zeroinitializer", "@pool = global ptr null"],
+    text = routines_text(
+        _ROUTINES, f"@objects = global [{len(_OBJECTS)} x ptr] zeroinitializer", "@pool = global ptr null"
     )
-    for name, (write, result, dtypes) in _ROUTINES.items():
-        code = Function()
-        params = [Register(code, f"%p{number}", dtype) for number, dtype in enumerate(dtypes)]
-        value = write(code, *params)
-        code.write("ret void" if value is None else f"ret {code.constant(value, result)}")
-        code.label("exit")
-        code.write("ret void" if value is None else f"ret {type_of(result)} zeroinitializer")
-        code.declarations = {callee: line for callee, line in code.declarations.items() if callee not in _ROUTINES}
-        functions.append(code)
-        definitions.append(code.text(f"{type_of(result)} @{name}({', '.join(map(str, params))})"))
-    loaded = jit.MachineCode(module_text(definitions, functions), target.host())
+    loaded = jit.MachineCode(text, target.host(), effort=0)  # their time goes into what they call
     (ctypes.c_void_p * len(_OBJECTS)).from_address(loaded.address("objects"))[:] = list(map(id, _OBJECTS.values()))
     for name in _ROUTINES:
         jit.define_symbol(name, loaded.address(name))

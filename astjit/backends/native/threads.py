@@ -5,8 +5,11 @@ One pool means no oversubscription and one thread count, Paddle's. After `instal
     declare i64 @astjit_thread_count()
     declare void @astjit_parallel_for(ptr %task, ptr %context, i64 %count)
 
-The loop splits `range(count)` evenly, and calls `void task(ptr context, i64 begin, i64 end)` once for each part that
-is not empty. It returns when all are done. Inside a task, or without OpenMP, there is one part.
+The loop cuts `range(count)` into pieces, calls `void task(ptr context, i64 begin, i64 end)` once for each that is not
+empty, and returns when all are done. Inside a task, or without OpenMP, there is one piece.
+
+Each thread starts on an even share of the pieces, so that from one loop to the next it finds its data in its own cache.
+Then it takes what its neighbours have left, because cores seldom run equally fast.
 """
 
 import ctypes
@@ -16,97 +19,60 @@ from functools import cache
 from paddle.base import libpaddle
 
 from astjit.backends.native import jit, target
+from astjit.backends.native.assembly import Definition, Function, Index, Register, Variable, routines_text, word
 
 _OPENMP = ("GOMP_parallel", "omp_get_max_threads", "omp_get_num_threads", "omp_get_thread_num", "omp_in_parallel")
 
-_PARALLEL = """
-declare void @astjit_GOMP_parallel(ptr, ptr, i32, i32)
-declare i32 @astjit_omp_get_max_threads()
-declare i32 @astjit_omp_get_num_threads()
-declare i32 @astjit_omp_get_thread_num()
-declare i32 @astjit_omp_in_parallel()
+_PIECES = 8  # in a share
+_SHARES_VISITED = 4
+_COUNTER_BYTES = 128  # so that no two lie in one cache line
 
-%Job = type { ptr, ptr, i64 }
-@serial = global i32 0
 
-define void @stay_serial() {
-  store i32 1, ptr @serial
-  ret void
-}
+def _ask_openmp(code: Function, question: str) -> Register:
+    return code.call("int32", f"astjit_omp_{question}").convert("sext", "int64")
 
-define i64 @thread_count() {
-  %serial = load i32, ptr @serial
-  %nested = call i32 @astjit_omp_in_parallel()
-  %either = or i32 %serial, %nested
-  %free = icmp eq i32 %either, 0
-  %most = call i32 @astjit_omp_get_max_threads()
-  %narrow = select i1 %free, i32 %most, i32 1
-  %count = sext i32 %narrow to i64
-  ret i64 %count
-}
 
-define internal void @run_part(ptr %shared) {
-  %job = load %Job, ptr %shared
-  %task = extractvalue %Job %job, 0
-  %context = extractvalue %Job %job, 1
-  %count = extractvalue %Job %job, 2
-  %thread = call i32 @astjit_omp_get_thread_num()
-  %threads = call i32 @astjit_omp_get_num_threads()
-  %part = sext i32 %thread to i64
-  %parts = sext i32 %threads to i64
-  %before = mul i64 %count, %part
-  %through = add i64 %before, %count
-  %begin = sdiv i64 %before, %parts
-  %end = sdiv i64 %through, %parts
-  %any = icmp slt i64 %begin, %end
-  br i1 %any, label %run, label %done
-run:
-  call void %task(ptr %context, i64 %begin, i64 %end)
-  br label %done
-done:
-  ret void
-}
+def _thread_count(code: Function) -> Index:
+    count = Variable(code.constant(1))
+    with code.when(code.load(code.constant("@may_split", "ptr"), "bool"), count):
+        count.value = _ask_openmp(code, "in_parallel").compare("eq", 0).select(_ask_openmp(code, "get_max_threads"), 1)
+    return count.value
 
-define void @parallel_for(ptr %task, ptr %context, i64 %count) {
-  %shared = alloca %Job
-  %threads = call i64 @thread_count()
-  %has_threads = icmp sgt i64 %threads, 1
-  %has_parts = icmp sgt i64 %count, 1
-  %split = and i1 %has_threads, %has_parts
-  br i1 %split, label %parallel, label %alone
-parallel:
-  %with_task = insertvalue %Job poison, ptr %task, 0
-  %with_context = insertvalue %Job %with_task, ptr %context, 1
-  %job = insertvalue %Job %with_context, i64 %count, 2
-  store %Job %job, ptr %shared
-  call void @astjit_GOMP_parallel(ptr @run_part, ptr %shared, i32 0, i32 0)
-  ret void
-alone:
-  %any = icmp sgt i64 %count, 0
-  br i1 %any, label %run, label %done
-run:
-  call void %task(ptr %context, i64 0, i64 %count)
-  br label %done
-done:
-  ret void
-}
-"""
 
-_SERIAL = """
-define i64 @thread_count() {
-  ret i64 1
-}
+def _stay_serial(code: Function) -> None:
+    code.store(code.constant("@may_split", "ptr"), code.constant(False, "bool"))
 
-define void @parallel_for(ptr %task, ptr %context, i64 %count) {
-  %any = icmp sgt i64 %count, 0
-  br i1 %any, label %run, label %done
-run:
-  call void %task(ptr %context, i64 0, i64 %count)
-  br label %done
-done:
-  ret void
-}
-"""
+
+def _work(code: Function, job: Register) -> None:
+    """What each thread does. A share's counter tells how many of its pieces have been taken."""
+    task, context, counters = (code.load(word(job, at), "ptr") for at in range(3))
+    count = code.load(word(job, 3), "int64")
+    own, shares = _ask_openmp(code, "get_thread_num"), _ask_openmp(code, "get_num_threads")
+    pieces = shares * _PIECES
+    with code.loop(own, own + shares.intrinsic("smin", _SHARES_VISITED), 1) as visited:
+        share = code.constant(visited).apply("urem", shares)
+        counter = code.advance(counters, "byte", share * _COUNTER_BYTES)
+        taken = Variable(code.constant(0))
+        with code.loop(0, _PIECES, 1, [taken]), code.when(taken.value < _PIECES, taken):
+            taken.value = code.emit("int64", 1, f"atomicrmw add {counter}, i64 1 monotonic")
+            piece = share * _PIECES + taken.value
+            begin, end = count * piece // pieces, count * (piece + 1) // pieces
+            with code.when((taken.value < _PIECES) & (begin < end)):
+                code.call("void", task, context, begin, end)
+
+
+def _parallel_for(code: Function, task: Register, context: Register, count: Register) -> None:
+    threads = code.call("int64", "astjit_thread_count")
+    splits = (threads > 1) & (count > 1)
+    with code.when(splits):
+        counters = code.emit("ptr", 1, f"alloca [{_COUNTER_BYTES} x i8], {threads}, align 8")
+        code.clear(counters, threads * _COUNTER_BYTES)
+        job, default = code.stack(32), code.constant(0, "int32")
+        for at, content in enumerate((task, context, counters, count)):
+            code.store(word(job, at), content)
+        code.call("void", "astjit_GOMP_parallel", code.constant("@work", "ptr"), job, default, default)
+    with code.when(~splits & (count > 0)):
+        code.call("void", task, context, 0, count)
 
 
 @cache
@@ -114,12 +80,19 @@ def install() -> jit.MachineCode:
     # Several OpenMP run-times may be loaded. Looking through Paddle's own library finds the one that it is bound to.
     paddle_symbols = ctypes.CDLL(libpaddle.__file__)
     has_openmp = all(hasattr(paddle_symbols, name) for name in _OPENMP)
-    if has_openmp:
-        for name in _OPENMP:
-            jit.define_symbol(f"astjit_{name}", ctypes.c_void_p.from_buffer(paddle_symbols[name]).value or 0)
-    code = jit.MachineCode(_PARALLEL if has_openmp else _SERIAL, target.host())
-    for name in ("thread_count", "parallel_for"):
-        jit.define_symbol(f"astjit_{name}", code.address(name))
+    for name in _OPENMP:
+        function = paddle_symbols[name] if has_openmp else ctypes.CDLL(None).abort  # never called, but must be linked
+        jit.define_symbol(f"astjit_{name}", ctypes.c_void_p.from_buffer(function).value or 0)
+    routines: dict[str, Definition] = {
+        "astjit_thread_count": (_thread_count, "int64", ()),
+        "astjit_parallel_for": (_parallel_for, "void", ("ptr", "ptr", "int64")),
+        "stay_serial": (_stay_serial, "void", ()),
+        "work": (_work, "void", ("ptr",)),
+    }
+    text = routines_text(routines, f"@may_split = global i8 {has_openmp:d}")
+    code = jit.MachineCode(text, target.host(), effort=0)
+    for name in ("astjit_thread_count", "astjit_parallel_for"):
+        jit.define_symbol(name, code.address(name))
     # Intel's run-time restarts its threads in a forked child; GNU's would wait for the parent's for ever.
     if has_openmp and not hasattr(paddle_symbols, "kmp_get_blocktime"):
         os.register_at_fork(after_in_child=ctypes.CFUNCTYPE(None)(code.address("stay_serial")))
