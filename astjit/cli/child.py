@@ -27,8 +27,14 @@ def main(folder: str, script: str, *arguments: str) -> None:
 
     def note(event: Event) -> None:
         diagnostic = event.diagnostic and asdict(event.diagnostic)
-        message = "" if event.topic == "graphs" else event.message
-        write({"topic": event.topic, "location": asdict(event.location), "message": message, "diagnostic": diagnostic})
+        write(
+            {
+                "topic": event.topic,
+                "location": asdict(event.location),
+                "message": event.message,
+                "diagnostic": diagnostic,
+            }
+        )
 
     _until_exit.enter_context(listen(note))
     CrashReporter(Path(folder, STACK), write).install()

@@ -16,7 +16,6 @@ from astjit.graph.effects import is_recorded
 from astjit.runtime import events
 from astjit.runtime.api import Compiled, compiled_of
 from astjit.runtime.functions import CallPath
-from astjit.runtime.guards import Test
 from astjit.runtime.recording.context import PADDLE_FOLDER
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.regions import Region
@@ -121,7 +120,7 @@ def _described(region: Region) -> report.Region:
 
 def _described_variant(variant: Variant) -> report.Variant:
     """Guards on the user's own names come first, before those on Paddle's modes."""
-    tests = (entry for entry in variant.guards.table.values() if isinstance(entry, Test) and not entry.is_hint)
+    tests = variant.guards.tests
     executable = variant.executable
     counts = executable and executable.counts
     return report.Variant(
@@ -132,7 +131,7 @@ def _described_variant(variant: Variant) -> report.Variant:
         is_compiled=executable is not None,
         guards=tuple(sorted(dict.fromkeys(test.slot.label for test in tests), key=lambda label: " " in label)),
         steps=steps_of(variant.graph, executable),
-        source="\n\n".join([variant.source, executable.source] if executable else [variant.source]),
+        source=variant.source,
     )
 
 

@@ -9,11 +9,10 @@ from paddle.nn.layer import layers
 Parameter = framework.EagerParamBase
 Place = paddle.base.libpaddle.Place
 Device = getattr(paddle.device, "Device", Place)  # since Paddle 3.3
+DataType = paddle.base.core.DataType
 DTYPES = (paddle.dtype, paddle.base.core.VarDesc.VarType)
 
-# From Paddle 3.3 each dtype is one object, and `is` takes a fifth of the time of `==`.
 IS_OLD = paddle.__version__.startswith("3.2.")
-SAME_DTYPE = "==" if IS_OLD else "is"
 
 has_grad = paddle.base.core._has_grad
 set_has_grad = paddle.base.core._set_has_grad

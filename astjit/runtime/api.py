@@ -164,11 +164,12 @@ def _see_through(recorder: Recorder, function: Any) -> Any:
     entry = recorder.outside.entry(function)
     if entry is None:
         raise HostWork("AJ207", "a compiled function comes from a place that cannot be guarded")
+    guards, label = recorder.guards, entry.slot.label
     if compiled is function:
-        expression = f"{entry.slot.name}.callable()"
+        slot = guards.load(label, type(compiled).callable, entry.slot)
     else:
-        expression = f"{entry.slot.name}.__closure__[{_WRAPPER.co_freevars.index('function')}].cell_contents"
-    return dispatch.resolve(recorder, recorder.outside.load(compiled.callable(), expression, entry.slot.label))
+        slot = guards.attribute(guards.cell(entry.slot, _WRAPPER.co_freevars.index("function"), label), "cell_contents")
+    return dispatch.resolve(recorder, recorder.outside.adopt(compiled.callable(), slot))
 
 
 @overload

@@ -18,7 +18,7 @@ class Event:
     """`topic` is one of:
 
     - "variants": a region was recorded, and `variant` is the result;
-    - "graphs": that variant was reused and has been compiled; `message` is its Python;
+    - "graphs": that variant was reused and has been compiled; the log shows its source;
     - "breaks": a statement was found to need Python, for the reason in `diagnostic`;
     - "recompiles": no variant fitted, and `message` says which guard failed;
     - "fallbacks": a limit or a fault, in `diagnostic`, keeps code eager.
@@ -50,6 +50,8 @@ def emit(event: Event) -> None:
     topics = os.environ.get("ASTJIT_LOG", "").replace(" ", "").split(",")
     if event.topic in topics or "all" in topics:
         text = render.text(event.diagnostic) if event.diagnostic else f"{event.location}: {event.message}"
+        if event.topic == "graphs":
+            text += f"\n{event.variant.source}"
         print(f"astjit [{event.topic}] {text}", file=sys.stderr)
 
 

@@ -6,25 +6,34 @@ tested before anything is loaded from it, and checking runs none of the user's c
 
 from __future__ import annotations
 
+import operator
+import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from astjit.backends import checks
+from astjit.backends.checks import ARGUMENTS, CONSTANTS, LOADED, Place, Row
 from astjit.graph.ir import Value
 from astjit.runtime import kinds
 
 # What may be made an input of the graph when it changes: a number by its label, or a size by label and axis.
 Varied = tuple[str, int | None]
 
+BANK_NAMES = {ARGUMENTS: "arguments", LOADED: "loaded", CONSTANTS: "constants"}
 
-@dataclass(frozen=True)
-class Slot:
-    name: str  # its variable in generated code
+
+class Slot(NamedTuple):
+    place: Place
     label: str  # how the user would write it
 
+    @property
+    def name(self) -> str:
+        """Its expression in generated code."""
+        return f"{BANK_NAMES[self.place[0]]}[{self.place[1]}]"
 
-@dataclass(frozen=True)
-class Test:
+
+class Test(NamedTuple):
     slot: Slot
     aspect: str  # what is tested, for messages: "the shape of"
     # For a test that a more general variant could pass: given the value that failed, what would have to vary.
@@ -42,99 +51,135 @@ class Miss:
     culprit: str = ""  # the label of the value whose test no varying input would pass
     inputs: dict[Value, Any] = field(default_factory=dict)
 
+    def note(self, test: Test, value: Any) -> None:
+        if test.is_hint:
+            self.same_examples = False
+            return
+        self.reasons.append(f"{test.aspect} `{test.slot.label}` changed".strip())
+        varied = test.relax and test.relax(value)
+        self.varied = None if varied is None or self.varied is None else self.varied + varied
+        self.culprit = test.slot.label
+
 
 @dataclass
 class Guards:
+    """An operand of a load or a test is a `Slot`, or else an object that the table holds as a constant."""
+
     parameters: list[Slot]
-    table: dict[str, Slot | Test] = field(default_factory=dict)  # by the expression that is loaded or tested
-    objects: dict[int | str, tuple[str, Any]] = field(default_factory=dict)
+    table: dict[Row, Slot | Test] = field(default_factory=dict)
+    constants: list[Any] = field(default_factory=list)
     inputs: dict[Slot, Value] = field(default_factory=dict)
+    _places: dict[object, Place] = field(default_factory=dict)
+    _loads: int = 0
 
     @classmethod
     def over(cls, labels: Sequence[str]) -> Guards:
-        return cls([Slot(f"a{index}", label) for index, label in enumerate(labels)])
+        return cls([Slot((ARGUMENTS, index), label) for index, label in enumerate(labels)])
 
     def copy(self) -> Guards:
-        return replace(self, table=dict(self.table), objects=dict(self.objects), inputs=dict(self.inputs))
+        return replace(self, **{name: part.copy() for name, part in vars(self).items() if name != "_loads"})
 
-    def literal(self, value: Any) -> str:
+    def constant(self, thing: Any, label: str = "") -> Slot:
+        return Slot(self._place(thing), label)
+
+    def literal(self, thing: Any) -> str:
         """An expression for an object that generated code may hold on to."""
-        if value is None or type(value) in (bool, str) or (type(value) is int and abs(value) < 2**63):
-            return repr(value)
-        is_simple = type(value) in (list, tuple) and all(type(item) in (int, str) for item in value)
-        key = repr(value) if is_simple or type(value) is float else id(value)  # so that equal tests are made once
-        return self.objects.setdefault(key, (f"c{len(self.objects)}", value))[0]
+        if thing is None or type(thing) in (bool, str) or (type(thing) is int and abs(thing) < 2**63):
+            return repr(thing)
+        return self.constant(thing).name
 
-    def load(self, expression: str, label: str) -> Slot:
-        slot = self.table.setdefault(expression, Slot(f"s{len(self.table)}", label))
-        assert isinstance(slot, Slot)
-        return slot
+    def _place(self, operand: Any) -> Place:
+        kind = type(operand)
+        if kind is Slot:
+            return operand.place
+        key: object = id(operand)
+        if kind is str or kind is int:  # plain data is held by value, so that equal rows are made once
+            key = kind, operand
+        elif kind is float or (kind in (list, tuple) and all(type(item) in (int, str) for item in operand)):
+            key = repr(operand)
+        place = self._places.get(key)
+        if place is None:
+            place = self._places[key] = CONSTANTS, len(self.constants)
+            self.constants.append(operand)
+        return place
 
-    def test(self, condition: str, slot: Slot, aspect: str = "", **options: Any) -> None:
-        self.table.setdefault(f"({condition})", Test(slot, aspect, **options))
+    def load(self, label: str, function: Callable[..., Any], *operands: Any) -> Slot:
+        row = Row(tuple(map(self._place, (function, *operands))), False)
+        if row not in self.table:
+            self.table[row] = Slot((LOADED, self._loads), label)
+            self._loads += 1
+        return self.table[row]  # type: ignore[return-value]
 
-    def test_same(self, slot: Slot, value: Any, aspect: str = "", **options: Any) -> None:
-        expected, kind = self.literal(value), type(value)
-        if kind is bool or not kinds.has_value_semantics(value):
-            condition = f"{slot.name} is {expected}"
-        elif kind in (int, str) or (kind is float and abs(value) > 0):
-            condition = f"type({slot.name}) is {kind.__name__} and {slot.name} == {expected}"
-        else:
-            condition = f"{self.literal(kinds.same)}({slot.name}, {expected})"
-        self.test(condition, slot, aspect, **options)
+    def attribute(self, owner: Slot, name: str, label: str | None = None) -> Slot:
+        return self.load(label or owner.label, getattr, owner, name)
 
-    def namespace(self) -> dict[str, Any]:
-        return dict(self.objects.values())
+    def item(self, container: Slot, key: Any, label: str | None = None) -> Slot:
+        return self.load(label or f"{container.label}[{key!r}]", operator.getitem, container, key)
+
+    def cell(self, function: Slot, index: int, label: str) -> Slot:
+        return self.item(self.attribute(function, "__closure__"), index, label)
+
+    def test(self, slot: Slot, predicate: Callable[..., Any], *operands: Any, aspect: str = "", **options: Any) -> None:
+        """`predicate(slot, *operands)` must be true."""
+        row = Row(tuple(map(self._place, (predicate, slot, *operands))), True)
+        if row not in self.table:
+            self.table[row] = Test(slot, aspect, **options)
+
+    def test_same(self, slot: Slot, expected: Any, aspect: str = "", **options: Any) -> None:
+        """The slot holds an equal value, if `expected` has value semantics, and otherwise that very object."""
+        kind = type(expected)
+        predicate: Callable[[Any, Any], bool] = kinds.same
+        if kind is bool or not kinds.has_value_semantics(expected):
+            predicate = operator.is_
+        elif kind in (int, str) or (kind is float and abs(expected) > 0):
+            predicate = checks.equals
+        self.test(slot, predicate, expected, aspect=aspect, **options)
+
+    def test_identity(self, slot: Slot, other: Slot) -> None:
+        if slot.place != other.place:
+            self.test(slot, operator.is_, other, aspect="the identity of")
 
     @property
-    def signature(self) -> str:
-        return ", ".join(slot.name for slot in self.parameters)
+    def tests(self) -> list[Test]:
+        return [entry for entry in self.table.values() if isinstance(entry, Test) and not entry.is_hint]
 
     @property
-    def count(self) -> int:
-        return sum(isinstance(entry, Test) and not entry.is_hint for entry in self.table.values())
+    def rows(self) -> list[Row]:
+        return [row for row, entry in self.table.items() if not (isinstance(entry, Test) and entry.is_hint)]
 
-    def lines(self) -> Iterator[str]:
-        """Statements that bind every slot, or return None."""
-        for expression, entry in self.table.items():
-            if isinstance(entry, Slot):
-                yield f"{entry.name} = {expression}"
-            elif not entry.is_hint:
-                yield f"if not {expression}: return None"
-
-    def examiner(self) -> Callable[..., Miss]:
+    def examine(self, arguments: Sequence[Any]) -> Miss:
         """A slower check, which says what failed."""
-        entries = list(self.table.items())
-        lines = [f"def examine(failed, {self.signature}):"]
-        for index, (expression, entry) in enumerate(entries):
-            if isinstance(entry, Slot):
-                lines.append(f"    {entry.name} = {expression}")
-            else:
-                lines.append(f"    if not {expression} and failed({index}, {entry.slot.name}): return")
-        lines.append(f"    return [{', '.join(slot.name for slot in self.inputs)}]")
-        namespace = self.namespace()
-        exec("\n".join(lines), namespace)
+        miss = Miss()
+        banks: tuple[Sequence[Any], ...] = arguments, [], self.constants
 
-        def examine(*arguments: Any) -> Miss:
-            miss = Miss()
-            try:
-                found = namespace["examine"](lambda index, value: _note(miss, entries[index][1], value), *arguments)
-                miss.inputs = dict(zip(self.inputs.values(), found or ()))
-            except Exception as error:
-                miss.reasons.append(f"a value is no longer there ({type(error).__name__})")
-                miss.varied = None
-            return miss
+        def held(slot: Slot) -> Any:
+            return banks[slot.place[0]][slot.place[1]]
 
-        return examine
+        try:
+            for row in checks.failures(self.table, banks):
+                test = self.table[row]
+                assert isinstance(test, Test)
+                miss.note(test, held(test.slot))
+                if miss.varied is None:  # what follows may rest on this test
+                    return miss
+            miss.inputs = {value: held(slot) for slot, value in self.inputs.items()}
+        except Exception as error:
+            miss.reasons.append(f"a value is no longer there ({type(error).__name__})")
+            miss.varied = None
+        return miss
 
+    def listing(self) -> Iterator[str]:
+        """The table, for people to read."""
+        for row in self.rows:
+            function, *operands = map(self._show, row.call)
+            call, entry = f"{function}({', '.join(operands)})", self.table[row]
+            yield f"{entry.name} = {call}" if isinstance(entry, Slot) else f"require {call}"
 
-def _note(miss: Miss, test: Any, value: Any) -> bool:
-    """Add a failed test to the miss, and tell whether it makes the rest pointless."""
-    if test.is_hint:
-        miss.same_examples = False
-        return False
-    miss.reasons.append(f"{test.aspect} `{test.slot.label}` changed".strip())
-    varied = test.relax and test.relax(value)
-    miss.varied = None if varied is None or miss.varied is None else miss.varied + varied
-    miss.culprit = test.slot.label
-    return miss.varied is None
+    def _show(self, place: Place) -> str:
+        if place[0] != CONSTANTS:
+            return Slot(place, "").name
+        thing = self.constants[place[1]]
+        is_data = type(thing) in (bool, int, float, str, type(None))
+        if is_data or (type(thing) in (list, tuple) and all(type(item) in (int, str) for item in thing)):
+            return reprlib.repr(thing)
+        return kinds.describe(thing) if callable(thing) else f"<{type(thing).__name__}>"

@@ -109,7 +109,7 @@ class Region:
             self.variants = [variant, *(other for other in self.variants if other is not replaced)]
             if not self.options.verify:
                 self.replay = _first_that_fits([variant.replay for variant in self.variants])
-        summary = f"variant {len(self.variants)}: {variant.operations} operations, {variant.guards.count} guards"
+        summary = f"variant {len(self.variants)}: {variant.operations} operations, {len(variant.guards.tests)} guards"
         events.emit(events.Event("variants", self.location, summary, variant=variant))
 
     def retread(self, variant: Variant, siblings: int) -> None:

@@ -12,7 +12,7 @@ from astjit.graph import paddle_internals
 from astjit.graph.ir import Graph, TensorType, Value
 from astjit.graph.rewrite import copy_graph
 from astjit.runtime import events
-from astjit.runtime.guards import Guards, Miss, Slot
+from astjit.runtime.guards import Guards, Miss
 from astjit.runtime.kinds import MISSING, UNBOUND
 from astjit.runtime.models.dispatch import attempt
 from astjit.runtime.recording.context import Stack, current, locals_of
@@ -71,7 +71,7 @@ class Session:
 
     def _begin(self, inputs: tuple[Any, ...]) -> Recorder:
         region, verifies = self.region, self.region.options.verify
-        misses = [(variant, variant.examine(*inputs)) for variant in region.variants]
+        misses = [(variant, variant.guards.examine(inputs)) for variant in region.variants]
         fitting = [(variant, miss) for variant, miss in misses if not miss.reasons]
         self.siblings = len(fitting)
         if misses and not fitting:
@@ -95,11 +95,8 @@ class Session:
 
     def _adopt(self, recorder: Recorder, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         guards, count = recorder.guards, len(self.region.plan.inputs)
-        mode = guards.load(f"{guards.literal(paddle_internals.has_grad)}()", "the grad mode")
-        guards.test_same(mode, recorder.grad_enabled)
-        holder, name = paddle_internals.DEFAULT_DTYPE
-        default = guards.load(f"{guards.literal(holder)}.{name}", "the default dtype")
-        guards.test(f"{default.name} == {guards.literal(getattr(holder, name))}", default)
+        recorder.guard_query("the grad mode", paddle_internals.has_grad)
+        recorder.guard_query("the default dtype", getattr, *paddle_internals.DEFAULT_DTYPE)
         if paddle_internals.HAS_DEVICES:
             recorder.guard_query("the device or the precision", paddle_internals.device_state)
         if self.region.plan.shares_cells:
@@ -145,7 +142,7 @@ class Session:
         graph.inputs = list(guards.inputs.values())
         if not any(isinstance(value.type, TensorType) and value.type.device != "numpy" for value in graph.inputs):
             # Eager tensors exist only in dynamic mode, so with one among the inputs this goes without saying.
-            guards.test(f"{guards.literal(paddle.in_dynamic_mode)}()", Slot("None", "dynamic mode"))
+            recorder.guard_query("dynamic mode", paddle.in_dynamic_mode)
         variant = Variant(
             guards,
             graph,

@@ -9,12 +9,13 @@ from typing import Any
 
 from astjit import collector
 from astjit.backends import Executable, compile_graph
+from astjit.backends.native.checker import compile_checker
 from astjit.diagnostics.diagnostic import Location
 from astjit.graph import paddle_internals
 from astjit.graph.effects import is_call
 from astjit.graph.ir import Graph, TensorType, Value
 from astjit.runtime import events
-from astjit.runtime.guards import Guards, Miss
+from astjit.runtime.guards import Guards
 from astjit.runtime.operands import checked_node
 from astjit.runtime.recording.recorder import Options
 
@@ -49,14 +50,19 @@ class Variant:
         self.location = location
         self.executable: Executable | None = None
         self._on_fault = on_fault
-        self.source = "\n".join(self._lines())
-        self._namespace = guards.namespace() | {"run": self._compile_and_run}
-        exec(compile(self.source, f"<astjit variant of {location}>", "exec"), self._namespace)
+        self._namespace: dict[str, Any] = {
+            "constants": guards.constants,
+            "check": self._compile_and_check,
+            "run": self._compile_and_run,
+        }
+        exec(compile("\n".join(self._lines()), f"<astjit variant of {location}>", "exec"), self._namespace)
         self.replay: Callable[..., Any] = self._namespace["replay"]
 
-    @cached_property
-    def examine(self) -> Callable[..., Miss]:
-        return self.guards.examiner()
+    @property
+    def source(self) -> str:
+        """All that runs, as far as it has been compiled."""
+        lines = ["# check(*arguments):", *(f"#   {line}" for line in self.guards.listing()), *self._lines()]
+        return "\n".join([*lines, "", self.executable.source] if self.executable else lines)
 
     @cached_property
     def operations(self) -> int:
@@ -79,9 +85,8 @@ class Variant:
 
     def _lines(self) -> list[str]:
         inputs = ", ".join(slot.name for slot in self.guards.inputs)
-        lines = [f"def replay({self.guards.signature}):", "    try:"]
-        lines += [f"        {line}" for line in self.guards.lines()]
-        lines += ["    except Exception:", "        return None"]
+        lines = ["def replay(*arguments):"]
+        lines += ["    loaded = check(*arguments)", "    if loaded is None:", "        return None"]
         lines += [f"    results = run({inputs})", "    if results is None:", "        return None"]
         for index, ending in enumerate(self.endings):
             body = [f"_, {' '.join(f'o{n},' for n in range(ending.outputs))} = results"] * bool(ending.outputs)
@@ -109,10 +114,21 @@ class Variant:
                 however_small=self.options.verify,
             )
             self._namespace["run"] = self.executable.run
-            events.emit(
-                events.Event("graphs", self.location, f"{self.source}\n\n{self.executable.source}", variant=self)
-            )
+            events.emit(events.Event("graphs", self.location, "compiled", variant=self))
         return self.executable
+
+    def _compile_and_check(self, *arguments: Any) -> Any:
+        try:
+            with collector.paused():
+                check = compile_checker(self.guards.rows, self.guards.constants)
+        except RecursionError:
+            return None
+        except Exception as error:
+            self._namespace["check"] = lambda *arguments: None
+            self._on_fault(error)
+            return None
+        self._namespace["check"] = check
+        return check(*arguments)
 
     def _compile_and_run(self, *inputs: Any) -> Any:
         try:

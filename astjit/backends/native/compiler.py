@@ -69,11 +69,10 @@ def compile_native(graph: Graph, overwritten: Sequence[Value] = ()) -> Callable[
     code = jit.MachineCode(text, effort=2 if is_hot else 0)
     table = (ctypes.c_void_p * len(links)).from_address(code.address("links"))
     table[:] = [kernels[link].address if isinstance(link, Kernel) else _address(link) for link in links]
-    method = _Method(graph.name.encode(), code.address("entry"), _METH_FASTCALL, None)
+    method = jit.Method(graph.name.encode(), code.address("entry"), _METH_FASTCALL, None)
     routines = [node.target for node in graph.nodes() if node.op == "library"]
     # The builtin's `__self__` is all that keeps its code and data alive.
-    function: Callable[..., Any] = _new_builtin(method, _Resources(kernels, (method, code, links, routines)), None)
-    return function
+    return jit.builtin(method, _Resources(kernels, (method, code, links, routines)))
 
 
 @dataclass(frozen=True)
@@ -87,19 +86,6 @@ class _Resources:
     kernels: dict[Kernel, _LoadedKernel]
     others: object
 
-
-class _Method(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
-
-
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(_Method), ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
 
 _lock = threading.RLock()
 _loaded: WeakValueDictionary[tuple[Kernel, target.Target], _LoadedKernel] = WeakValueDictionary()

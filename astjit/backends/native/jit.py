@@ -3,9 +3,12 @@
 Text should hold no addresses, or the disk cache never hits: name what it calls with `define_symbol`, or pass it in.
 """
 
+import ctypes
 import hashlib
 import re
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 from llvmlite import binding as llvm
 
@@ -39,6 +42,28 @@ class MachineCode:
         if not address:
             raise KeyError(name)
         return address
+
+
+class Method(ctypes.Structure):
+    """A `PyMethodDef`."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(Method), ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def builtin(method: Method, owner: object) -> Callable[..., Any]:
+    """A Python function whose `__self__` is the owner. The method and its code must outlive it."""
+    function: Callable[..., Any] = _new_builtin(method, owner, None)
+    return function
 
 
 def define_symbol(name: str, address: int) -> None:

@@ -124,12 +124,9 @@ def namespace_of(recorder: Recorder, owner: Any) -> dict[str, Any]:
         outside.root(owner, namespace.get("__name__") or type(owner).__name__)
         outside.root(namespace, "globals()")
     elif entry := outside.entry(owner):
-        name = entry.slot.name
-        is_custom = is_python(kinds.lookup(type(owner), "__getattribute__"))
-        expression = (
-            f"{recorder.guards.literal(base)}.__getattribute__({name}, '__dict__')" if is_custom else f"{name}.__dict__"
-        )
-        outside.adopt_namespace(namespace, recorder.guards.load(expression, f"vars({entry.slot.label})"))
+        read = base.__getattribute__ if is_python(kinds.lookup(type(owner), "__getattribute__")) else getattr
+        slot = recorder.guards.load(f"vars({entry.slot.label})", read, entry.slot, "__dict__")
+        outside.adopt_namespace(namespace, slot)
     return namespace
 
 
@@ -159,10 +156,8 @@ def _stored(recorder: Recorder, descriptor: Any, owner: Any, name: str) -> Step:
     if entry is None or name in entry.written or name == "__class__":
         return later(descriptor.__get__, owner)
     entry.read.add(name)
-    expression = f"{recorder.guards.literal(_read_stored)}({recorder.guards.literal(descriptor)}, {entry.slot.name})"
-    found = recorder.outside.load(
-        _read_stored(descriptor, owner), expression, f"{entry.slot.label}.{name}", replaceable=True
-    )
+    slot = recorder.guards.load(f"{entry.slot.label}.{name}", _read_stored, descriptor, entry.slot)
+    found = recorder.outside.adopt(_read_stored(descriptor, owner), slot, replaceable=True)
     return later(descriptor.__get__, owner) if found is MISSING else given(found)
 
 

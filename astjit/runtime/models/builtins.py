@@ -101,8 +101,8 @@ def is_instance(recorder: Recorder, function: Any, thing: Any, classes: Any, /) 
         return answer
 
     def guard(result: bool) -> bool:
-        test = f"isinstance({entry.slot.name}, {recorder.guards.literal(classes)}) is {result}"
-        recorder.guards.test(test, entry.slot, "the class of")
+        slot = recorder.guards.load(entry.slot.label, isinstance, entry.slot, classes)
+        recorder.guards.test_same(slot, result, "the class of")
         return result
 
     return then(recorder, lambda: function(thing, classes), guard)

@@ -201,16 +201,14 @@ def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionTy
     if original.writes_cells:
         recorder.mutated.append(None)
     if entry := recorder.outside.entry(function):
-        slot, outside = entry.slot, recorder.outside
-        outside.load(function.__code__, f"{slot.name}.__code__", slot.label)
-        recorder.adopt_cells(function, slot)
+        outside = recorder.outside
+        outside.attribute(entry, "__code__")
+        recorder.adopt_cells(function, entry.slot)
         label = f"the defaults of {function.__name__}"
         if function.__defaults__:
-            twin.__defaults__ = outside.load(
-                function.__defaults__, f"{slot.name}.__defaults__", label, replaceable=True
-            )
+            twin.__defaults__ = outside.attribute(entry, "__defaults__", label, replaceable=True)
         if function.__kwdefaults__:
-            outside.expand(outside.load(function.__kwdefaults__, f"{slot.name}.__kwdefaults__", label))
+            outside.expand(outside.attribute(entry, "__kwdefaults__", label))
     return twin
 
 
@@ -225,8 +223,7 @@ def class_attribute(recorder: Recorder, cls: type, name: str, after: type | None
 def _find_in_class(recorder: Recorder, cls: type, name: str, after: type | None) -> Any:
     bases, outside = cls.__mro__, recorder.outside
     if kinds.is_mutable_class(cls):
-        slot = outside.root(cls, cls.__name__).slot
-        recorder.guards.test(f"{slot.name}.__mro__ is {recorder.guards.literal(bases)}", slot, "a base of")
+        outside.test_attribute(outside.root(cls, cls.__name__), "__mro__", "a base of")
     for base in bases[bases.index(after) + 1 :] if after else bases:
         if not kinds.is_mutable_class(base):
             found = vars(base).get(name, MISSING)

@@ -110,7 +110,7 @@ def _initialise_fields(recorder: Recorder, function: Any, made: Any, /, *args: A
     for field in declared:
         for fallback in (field.default, field.default_factory):
             if fallback is not dataclasses.MISSING and not kinds.is_constant(fallback):
-                recorder.outside.adopt(fallback, recorder.guards.load(recorder.guards.literal(fallback), field.name))
+                recorder.outside.adopt(fallback, recorder.guards.constant(fallback, field.name))
 
     def value_of(field: dataclasses.Field[Any]) -> Any:
         if field.init and field.name in given:

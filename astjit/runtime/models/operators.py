@@ -162,7 +162,7 @@ def identity(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Ste
         recorder.outside.guard_distinct([left, right])
     elif entry := recorder.outside.entry(left):
         for slot in entry.twins:
-            recorder.guards.test(f"{slot.name} is {entry.slot.name}", slot, "the identity of")
+            recorder.guards.test_identity(slot, entry.slot)
     return None
 
 

@@ -54,9 +54,7 @@ def attribute(recorder: Recorder, tensor: Any, name: str) -> Step:
         return later(call, paddle.Tensor.detach, tensor)
     entry = recorder.outside.entry(tensor)
     if name in _FLAGS and entry and not entry.written:
-        return given(
-            recorder.outside.load(getattr(tensor, name), f"{entry.slot.name}.{name}", f"{entry.slot.label}.{name}")
-        )
+        return given(recorder.outside.attribute(entry, name, f"{entry.slot.label}.{name}"))
     found = class_attribute(recorder, type(tensor), name)
     if callable(found):
         return None
@@ -64,7 +62,7 @@ def attribute(recorder: Recorder, tensor: Any, name: str) -> Step:
         raise HostWork("AJ206" if "grad" in name else "AJ203", f"`{name}` of a tensor is not modelled")
     if kinds.is_tensor(tensor) and entry:
         label = f"{entry.slot.label}.{name}"
-        recorder.outside.adopt_namespace(vars(tensor), recorder.guards.load(f"{entry.slot.name}.__dict__", label))
+        recorder.outside.adopt_namespace(vars(tensor), recorder.guards.attribute(entry.slot, "__dict__", label))
         recorder.outside.read_key(vars(tensor), name, label)
     return None
 
@@ -174,7 +172,8 @@ def is_contiguous(recorder: Recorder, function: Any, tensor: Any, /) -> Step:
     entry = recorder.outside.entry(tensor)
     if entry is None or recorder.outside.is_replaced(tensor):
         raise HostWork("AJ203", "the strides of a tensor made in the graph are not eager's")
-    recorder.guards.test(f"{entry.slot.name}.is_contiguous() is {function(tensor)}", entry.slot, "the strides of")
+    answer = recorder.guards.load(entry.slot.label, function, entry.slot)
+    recorder.guards.test_same(answer, function(tensor), "the strides of")
     return None
 
 
@@ -208,8 +207,7 @@ def gradient(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) ->
     for tensor in tracked:
         if not tensor.is_leaf:
             return barrier(recorder, function)
-        slot = recorder.outside.entries[id(tensor)].slot
-        recorder.guards.test(f"{slot.name}.is_leaf", slot, "the history of")
+        recorder.outside.test_attribute(recorder.outside.entries[id(tensor)], "is_leaf", "the history of")
     recorder.outside.guard_distinct(tracked)
     return step
 

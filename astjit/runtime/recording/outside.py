@@ -7,6 +7,7 @@ guarded when it is read back.
 
 import collections
 import functools
+import operator
 import re
 import sys
 import types
@@ -14,8 +15,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import paddle
-
+from astjit.backends import checks
 from astjit.graph import paddle_internals
 from astjit.graph.ir import Value
 from astjit.graph.paddle_api import operation_of
@@ -75,14 +75,15 @@ class Outside:
 
     def root(self, thing: Any, label: str) -> Entry:
         """Enter an object that compiled code holds itself, such as a module's namespace."""
-        name = self.guards.literal(thing)
-        entry = self.entries.setdefault(id(thing), Entry(thing, Slot(name, label)))
-        if entry.slot.name != name:
-            self.guards.test(f"{entry.slot.name} is {name}", entry.slot, "the identity of")
+        slot = self.guards.constant(thing, label)
+        entry = self.entry(thing) or self.entries.setdefault(id(thing), Entry(thing, slot))
+        self.guards.test_identity(entry.slot, slot)
         return entry
 
-    def load(self, thing: Any, expression: str, label: str, *, replaceable: bool = False) -> Any:
-        return self.adopt(thing, self.guards.load(expression, label), replaceable=replaceable)
+    def attribute(self, entry: Entry, name: str, label: str | None = None, *, replaceable: bool = False) -> Any:
+        """Adopt an attribute that is read without running the user's code."""
+        slot = self.guards.attribute(entry.slot, name, label)
+        return self.adopt(getattr(entry.thing, name), slot, replaceable=replaceable)
 
     def adopt(self, thing: Any, slot: Slot, *, replaceable: bool = False) -> Any:
         """Guard what a slot holds. If `replaceable`, the caller goes on with the result, which may be an equal copy."""
@@ -92,9 +93,8 @@ class Outside:
 
     def adopt_namespace(self, namespace: dict[str, Any], slot: Slot) -> None:
         """An instance's `__dict__` needs no guard of its own."""
-        entry = self.entries.setdefault(id(namespace), Entry(namespace, slot))
-        if entry.slot != slot:
-            self.guards.test(f"{slot.name} is {entry.slot.name}", slot, "the identity of")
+        entry = self.entry(namespace) or self.entries.setdefault(id(namespace), Entry(namespace, slot))
+        self.guards.test_identity(slot, entry.slot)
 
     def _adopt(self, thing: Any, slot: Slot, replaceable: bool) -> Any:
         guards = self.guards
@@ -105,7 +105,7 @@ class Outside:
         elif type(thing) is tuple:
             return self._tuple(thing, slot, replaceable)
         elif entry := self.entry(thing):
-            guards.test(f"{slot.name} is {entry.slot.name}", slot, "the identity of")
+            guards.test_identity(slot, entry.slot)
         elif type(thing) is types.FunctionType and _is_permanent(thing):
             guards.test_same(slot, thing)
             self.root(thing, slot.label)
@@ -119,7 +119,7 @@ class Outside:
             self.guards.test_same(slot, number, relax=lambda new: [(slot.label, None)] if type(new) is kind else None)
             return number
         self._test_class(slot, kind)
-        self.guards.test(f"{slot.name} == {self.guards.literal(number)}", slot, is_hint=True)
+        self.guards.test(slot, operator.eq, number, is_hint=True)
         copy = kinds.distinct_copy(number)
         self.values.bind(copy, self._input(slot, number, Value(type_of(number), number, slot.label)))
         return copy
@@ -132,31 +132,34 @@ class Outside:
             self.entries.setdefault(id(result), Entry(result, slot, expanded=True)).twins.append(slot)
         return result
 
-    def _items(self, items: Iterable[Any], slot: Slot, replaceable: bool, base: type | None = None) -> list[Any]:
+    def _items(self, items: Iterable[Any], slot: Slot, replaceable: bool, base: Any = None) -> list[Any]:
         listed = list(items)
         if len(listed) > MAX_ITEMS:
             raise HostWork("AJ207", f"`{slot.label}` has over {MAX_ITEMS:,} items, too many to guard")
         if base is not None:
-            slot = self.guards.load(f"[*{self.guards.literal(base)}.__iter__({slot.name})]", slot.label)
-        self.guards.test(f"len({slot.name}) == {len(listed)}", slot, "the length of")
-        return [
-            self.load(item, f"{slot.name}[{index}]", f"{slot.label}[{index}]", replaceable=replaceable)
-            for index, item in enumerate(listed)
-        ]
+            slot = self._listed(slot, base.__iter__)
+        self.guards.test(slot, checks.has_length, len(listed), aspect="the length of")
+        return [self.adopt(item, self.guards.item(slot, at), replaceable=replaceable) for at, item in enumerate(listed)]
+
+    def _listed(self, slot: Slot, view: Callable[[Any], Iterable[Any]]) -> Slot:
+        return self.guards.load(slot.label, list, self.guards.load(slot.label, view, slot))
 
     def _object(self, thing: Any, slot: Slot) -> None:
         self._test_class(slot, type(thing))
-        self.entries[id(thing)] = Entry(thing, slot)
+        entry = self.entries[id(thing)] = Entry(thing, slot)
         for part in _PARTS.get(type(thing), ()):
-            self.load(getattr(thing, part), f"{slot.name}.{part}", slot.label)
+            self.attribute(entry, part)
         if kinds.is_a(thing, tuple):
             self.expand(thing)
         elif type(thing) is types.FunctionType:
-            self.guards.test(f"{slot.name}.__globals__ is {self.guards.literal(thing.__globals__)}", slot)
-            self.guards.test(f"{slot.name}.__code__ is {self.guards.literal(thing.__code__)}", slot)
+            self.test_attribute(entry, "__globals__")
+            self.test_attribute(entry, "__code__")
+
+    def test_attribute(self, entry: Entry, name: str, aspect: str = "") -> None:
+        self.guards.test_same(self.guards.attribute(entry.slot, name), getattr(entry.thing, name), aspect)
 
     def _test_class(self, slot: Slot, cls: type) -> None:
-        self.guards.test(f"type({slot.name}) is {self.guards.literal(cls)}", slot, "the class of")
+        self.guards.test(slot, checks.has_class, cls, aspect="the class of")
 
     def _input(self, slot: Slot, thing: Any, value: Value) -> Value:
         value = self.guards.inputs.setdefault(slot, value)
@@ -169,17 +172,19 @@ class Outside:
         if kinds.is_array(tensor):
             if tensor.dtype.kind not in "biufc":
                 raise HostWork("AJ201", f"`{slot.label}` is an array of dtype {tensor.dtype}")
-            guards.test(f"{slot.name}.dtype == {guards.literal(tensor.dtype)}", slot, "the dtype of")
+            guards.test(guards.attribute(slot, "dtype"), checks.equals, tensor.dtype, aspect="the dtype of")
         else:
             if not tensor.is_dense():
                 raise HostWork("AJ207", f"`{slot.label}` is not a dense tensor")
-            dtype = guards.literal(getattr(paddle, tensor.dtype.name.lower(), tensor.dtype))
-            guards.test(f"{slot.name}.dtype {paddle_internals.SAME_DTYPE} {dtype}", slot, "the dtype of")
-            guards.test(f"{slot.name}.stop_gradient is {tensor.stop_gradient}", slot, "`stop_gradient` of")
+            if type(tensor.dtype) is paddle_internals.DataType:
+                guards.test(slot, checks.has_dtype, tensor.dtype.value, aspect="the dtype of")
+            else:
+                self.test_attribute(entry, "dtype", "the dtype of")
+            self.test_attribute(entry, "stop_gradient", "`stop_gradient` of")
             if type(tensor) is not paddle_internals.Parameter:
-                guards.test(f"{slot.name}.is_dense()", slot, "the layout of")
+                guards.test(slot, checks.is_dense, aspect="the layout of")
             if paddle_internals.HAS_DEVICES:
-                guards.test(f"str({slot.name}.place) == {str(tensor.place)!r}", slot, "the device of")
+                self.test_attribute(entry, "place", "the device of")
         is_weight = kinds.is_tensor(tensor) and bool(tensor.persistable)
         if is_weight and self.freeze:
             guards.test_same(slot, tensor, "the frozen weight")
@@ -206,14 +211,10 @@ class Outside:
                 return None
             return [(family, axis) for axis, size in enumerate(new.shape) if size != example[axis]]
 
-        exact = f"{slot.name}.shape == {self.guards.literal(example if kinds.is_array(tensor) else list(example))}"
-        if not varying:
-            self.guards.test(exact, slot, "the shape of", relax=relax)
-            return []
-        sizes = [f"shape[{axis}] {'> 0' if axis in varying else f'== {size}'}" for axis, size in enumerate(example)]
-        condition = " and ".join([f"len(shape := {slot.name}.shape) == {len(example)}", *sizes])
-        self.guards.test(condition, slot, "the shape of", relax=relax)
-        self.guards.test(exact, slot, is_hint=True)
+        pattern = tuple(checks.ANY_SIZE if axis in varying else size for axis, size in enumerate(example))
+        self.guards.test(slot, checks.has_shape, pattern, aspect="the shape of", relax=relax)
+        if varying:
+            self.guards.test(slot, checks.has_shape, example, is_hint=True)
         return varying
 
     def read_key(self, mapping: dict[Any, Any], key: Any, label: str | None = None, may_replace: bool = True) -> Any:
@@ -225,22 +226,23 @@ class Outside:
         if not entry or key in entry.written or (may_replace and (entry.expanded or key in entry.read)):
             return found
         entry.read.add(key)
-        name, literal = entry.slot.name, self.guards.literal(key)
         label = label or f"{entry.slot.label}[{key!r}]"
-        is_plain = type(mapping).__getitem__ is dict.__getitem__ and not hasattr(type(mapping), "__missing__")
         if found is MISSING:
-            absent = f"{literal} not in {name}" if is_plain else f"not dict.__contains__({name}, {literal})"
-            self.guards.test(absent, Slot(name, label))
+            self.guards.test(Slot(entry.slot.place, label), checks.lacks, key)
             return MISSING
-        expression = (
-            f"{name}[{literal}]" if is_plain else f"dict.get({name}, {literal}, {self.guards.literal(MISSING)})"
-        )
-        adopted = self.load(found, expression, label, replaceable=True)
+        adopted = self.adopt(found, self._stored(entry, key, label), replaceable=True)
         if item := self.entry(found):
             item.holder = item.holder or (mapping, key)
         if adopted is not found and may_replace:
             dict.__setitem__(mapping, key, adopted)
         return adopted
+
+    def _stored(self, entry: Entry, key: Any, label: str) -> Slot:
+        """What a dict holds, whatever its class makes of subscripts."""
+        kind = type(entry.thing)
+        if kind.__getitem__ is dict.__getitem__ and not hasattr(kind, "__missing__"):
+            return self.guards.item(entry.slot, key, label)
+        return self.guards.load(label, dict.get, entry.slot, key, MISSING)
 
     def read_index(self, items: list[Any], index: int) -> None:
         """Guard one item of a list, which leaves its length free to change."""
@@ -253,8 +255,7 @@ class Outside:
             self.expand(items)
         elif index not in entry.read:
             entry.read.add(index)
-            slot = entry.slot
-            items[index] = self.load(items[index], f"{slot.name}[{index}]", f"{slot.label}[{index}]", replaceable=True)
+            items[index] = self.adopt(items[index], self.guards.item(entry.slot, index), replaceable=True)
 
     def read_length(self, container: Any, *, only_emptiness: bool = False) -> None:
         entry = self.entry(container)
@@ -265,8 +266,10 @@ class Outside:
             return
         entry.read.add(len)
         self._note_length(entry)
-        size = "> 0" if only_emptiness and container else f"== {len(container)}"
-        self.guards.test(f"len({entry.slot.name}) {size}", entry.slot, "the length of")
+        if only_emptiness and container:
+            self.guards.test(entry.slot, len, aspect="the length of")
+        else:
+            self.guards.test(entry.slot, checks.has_length, len(container), aspect="the length of")
 
     def expand(self, container: Any) -> None:
         """Guard all of a container's items, after which Python may read it unseen."""
@@ -290,23 +293,18 @@ class Outside:
         if type(entry.thing) is list and entry.slot.label not in self.measured:
             self.measured[entry.slot.label] = self.stack()
 
-    def _expand_dict(self, entry: Entry, base: type, items: dict[Any, Any]) -> None:
-        slot, guards, keys = entry.slot, self.guards, list(items)
+    def _expand_dict(self, entry: Entry, base: Any, items: dict[Any, Any]) -> None:
+        slot, keys = entry.slot, list(items)
         if not all(map(_is_permanent_key, keys)) or len(keys) > MAX_ITEMS:
             self._items(keys, slot, False, base)
-            values = guards.load(f"[*{guards.literal(base)}.values({slot.name})]", slot.label)
-            self._items(items.values(), values, False)
+            self._items(items.values(), self._listed(slot, base.values), False)
             return
-        listed = f"[*{guards.literal(base)}.__iter__({slot.name})]"
-        if all(type(key) is str for key in keys):
-            guards.test(f"{listed} == {guards.literal(keys)}", slot, "the keys of")
-        else:
-            guards.test(f"{guards.literal(kinds.same)}({listed}, {guards.literal(keys)})", slot, "the keys of")
+        predicate = checks.equals if all(type(key) is str for key in keys) else kinds.same
+        self.guards.test(self._listed(slot, base.__iter__), predicate, keys, aspect="the keys of")
         for key, item in items.items():
             if key not in entry.read:
-                stored = f"dict.__getitem__({slot.name}, {guards.literal(key)})"
-                replaceable = entry.before is None
-                adopted = self.load(item, stored, f"{slot.label}[{key!r}]", replaceable=replaceable)
+                stored = self._stored(entry, key, f"{slot.label}[{key!r}]")
+                adopted = self.adopt(item, stored, replaceable=entry.before is None)
                 if adopted is not item:
                     dict.__setitem__(entry.thing, key, adopted)
 
@@ -327,8 +325,7 @@ class Outside:
         """Objects that are one are guarded as they are adopted; that they are not is guarded only where it matters."""
         slots = list(dict.fromkeys(entry.slot for thing in things if (entry := self.entry(thing))))
         if len(slots) > 1:
-            identities = ", ".join(f"id({slot.name})" for slot in slots)
-            self.guards.test(f"len({{{identities}}}) == {len(slots)}", slots[0], "the aliasing of")
+            self.guards.test(slots[0], checks.are_distinct, *slots[1:], aspect="the aliasing of")
 
     def dropped(self) -> list[Entry]:
         """The containers that were written and then replaced in their holder, as a cache is when it is reset."""
@@ -338,9 +335,9 @@ class Outside:
 
     def guard_unshared(self, entry: Entry) -> None:
         """Nothing but its holder refers to it: the other two references are the guard's own."""
-        slot = entry.slot
-        condition = f"{self.guards.literal(sys.getrefcount)}({slot.name}) == 3"
-        self.guards.test(condition, slot, "the sharing of", relax=lambda _: [(slot.label, _SHARED)])
+        label = entry.slot.label
+        references = self.guards.load(label, sys.getrefcount, entry.slot)
+        self.guards.test_same(references, 3, "the sharing of", relax=lambda _: [(label, _SHARED)])
 
     def guard_writes_are_unseen(self) -> None:
         """A write to one object must not turn out to be a write to another that was read."""

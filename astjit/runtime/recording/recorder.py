@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from astjit.backends import checks
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import AstjitError, GraphBreakError
@@ -143,21 +144,19 @@ class Recorder:
 
     def guard_query(self, label: str, function: Callable[..., Any], *args: Any) -> Any:
         """Guard the answer of a function that only reads the state of the process."""
-        answer, literal = function(*args), self.guards.literal
-        slot = self.guards.load(f"{literal(function)}({', '.join(map(literal, args))})", label)
-        self.guards.test(f"{slot.name} == {literal(answer)}", slot)
+        answer = function(*args)
+        self.guards.test(self.guards.load(label, function, *args), checks.equals, answer)
         return answer
 
     def adopt_cells(self, function: types.FunctionType, slot: Slot) -> None:
         """Guard what an outside function closes over. Whatever is written there is found at the end."""
         for index, (name, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__ or ())):
-            holder = self.guards.load(f"{slot.name}.__closure__[{index}]", name)
+            holder = self.guards.cell(slot, index, name)
             self.outside.adopt(cell, holder)
             if id(cell) not in self.cells:
                 found = kinds.cell_contents(cell)
-                empty = f"{self.guards.literal(kinds.cell_contents)}({holder.name})"
-                expression = empty if found is kinds.MISSING else f"{holder.name}.cell_contents"
-                adopted = self.outside.load(found, expression, name, replaceable=True)
+                read = (kinds.cell_contents, holder) if found is kinds.MISSING else (getattr, holder, "cell_contents")
+                adopted = self.outside.adopt(found, self.guards.load(name, *read), replaceable=True)
                 if adopted is not found:
                     cell.cell_contents = adopted
                 self.cells[id(cell)] = cell, adopted, self.stack()
