@@ -24,9 +24,9 @@ class SourceFile:
 
 
 class Unreadable(Exception):
-    def __init__(self, code: str, message: str, location: Location) -> None:
+    def __init__(self, code: str, message: str, location: Location, help: str = "") -> None:
         super().__init__(f"{location}: {message}")
-        self.diagnostic = Diagnostic(code, message, location, severity="error")
+        self.diagnostic = Diagnostic(code, message, location, help, "error")
 
 
 def read(path: str) -> SourceFile:
@@ -50,16 +50,18 @@ def read(path: str) -> SourceFile:
 
 
 def _decoded(path: str) -> str:
-    def unreadable(message: str, line: int = 1) -> Unreadable:
-        return Unreadable("AJ001", message, Location(path, line))
+    def unreadable(message: str, line: int = 1, help: str = "") -> Unreadable:
+        return Unreadable("AJ001", message, Location(path, line), help)
 
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
-            raise unreadable("it is not a regular file")
+            raise unreadable("it is not a regular file", help="name a Python file")
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise unreadable(f"the file cannot be read: {error.strerror}") from None
+        raise unreadable(
+            f"the file cannot be read: {error.strerror}", help="check the path and its permissions"
+        ) from None
     if len(data) > MAX_FILE_BYTES:
         raise Unreadable("AJ302", f"the file is larger than {MAX_FILE_BYTES >> 20} MiB", Location(path, 1))
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):

@@ -55,7 +55,7 @@ def start(
 
 @app.command()
 def check(
-    paths: Annotated[list[Path], Argument(metavar="PATH...", readable=False, help="Files and folders.")],
+    paths: Annotated[list[Path], Argument(readable=False, help="Files and folders.")],
     output_format: Annotated[Format, Option("--format", help="How to print the findings.")] = Format.text,
     strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
     ignore: Annotated[list[str] | None, Option(metavar="CODES", help="Leave out these codes, comma-separated.")] = None,
@@ -130,8 +130,8 @@ def rule(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    script: Annotated[str, Argument(metavar="SCRIPT")],
-    arguments: Annotated[list[str] | None, Argument(metavar="[ARGS]...", help="Passed to the script.")] = None,
+    script: Annotated[str, Argument(help="A Python file.")],
+    arguments: Annotated[list[str] | None, Argument(help="Passed to the script.")] = None,
     verify: Annotated[bool, Option("--verify", help="Compare every region with its eager run.")] = False,
     max_breaks: Annotated[
         int | None, Option(min=0, metavar="N", help="Fail if over N statements leave the graph.")

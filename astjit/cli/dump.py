@@ -16,7 +16,7 @@ from astjit.analysis.hostwork import HostWork, calls_into_numpy, host_work
 from astjit.analysis.inference.facts import Facts
 from astjit.analysis.inference.lattice import describe
 from astjit.analysis.inference.project import Project
-from astjit.analysis.scopes import parameters, scope_of
+from astjit.analysis.scopes import scope_of
 from astjit.cli.comments import logical_lines
 from astjit.cli.terminal import UsageError
 from astjit.diagnostics.render import printable
@@ -121,39 +121,24 @@ def _standing_alone(definition: Definition) -> gast.AST:
     """`nonlocal` compiles only inside a function that has the name."""
     if not definition.outer_functions or not any(isinstance(n, gast.Nonlocal) for n in gast.walk(definition.node)):
         return definition.node
-    outer = gast.parse(f"def {definition.outer_functions[-1].name}({', '.join(sorted(_free(definition)))}): pass").body[
-        0
-    ]
+    name, free = definition.outer_functions[-1].name, ", ".join(sorted(_free(definition)))
+    (outer,) = gast.parse(f"def {name}({free}): pass").body
     outer.body = [definition.node]
     return outer
 
 
 def _rewrite(definition: Definition, facts: Facts | None, found: list[HostWork], after: str | None) -> list[str]:
     """Rewrite a function in place, and give the comments that go above it."""
-    node, signature = definition.node, definition.node.args
+    node = definition.node
     eager = {work.node.lineno: work for work in reversed(found) if work.certain}
     classes = [scope.name for scope in definition.enclosing if isinstance(scope, gast.ClassDef)]
-    # The passes take a bare function: the rest is evaluated by the enclosing scope.
-    bare: list[tuple[gast.AST, str, object]] = [
-        (node, "decorator_list", []),
-        (node, "returns", None),
-        (signature, "defaults", []),
-    ]
-    bare += [(signature, "kw_defaults", [None] * len(signature.kwonlyargs))]
-    bare += [(parameter, "annotation", None) for parameter in parameters(node)]
-    written = [(owner, field, getattr(owner, field)) for owner, field, _ in bare]
     free, numpy_calls = _free(definition), calls_into_numpy(facts) if facts else ()
     try:
-        for assignment in bare:
-            setattr(*assignment)
         rewrite(
             node, eager_lines=eager, numpy_calls=numpy_calls, free=free, class_name="".join(classes[-1:]), until=after
         )
     except Unconvertible as obstacle:
         return [f"line {obstacle.line}: {obstacle.code} {obstacle}, so the function is not converted"]
-    finally:
-        for assignment in written:
-            setattr(*assignment)
     return [f"line {line}: {work.code} {work.message}" for line, work in sorted(eager.items())]
 
 

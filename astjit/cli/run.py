@@ -50,7 +50,7 @@ def run(script: str, arguments: list[str], verify: bool, max_breaks: int | None)
     paragraphs = [_rendered(diagnostic) for diagnostic in eager]
     paragraphs.append("\n".join(_summary(records, statements, verify and not status)))
     if status < 0:
-        paragraphs.append("\n".join(_death(signal.Signals(-status), records, stack)))
+        paragraphs.append("\n".join(_death(-status, records, stack)))
     elif max_breaks is not None and statements > max_breaks:
         paragraphs.append(
             f"astjit: {counted(statements, 'statement')} left the graph; --max-breaks allows {max_breaks}"
@@ -113,13 +113,14 @@ def _summary(records: list[Record], statements: int, verified: bool) -> Iterator
         yield render.printable(f"  {location} in {location.function}: {counted(count, 'variant')}, {state}{reason}")
 
 
-def _death(number: signal.Signals, records: list[Record], stack: str) -> Iterator[str]:
+def _death(number: int, records: list[Record], stack: str) -> Iterator[str]:
     places = next((record["places"] for record in records[::-1] if record["topic"] == "crash"), None)
     frames = [match.groupdict() for match in _FRAME.finditer(stack)]
     if not places and frames:
         frame = frames[users_place([frame["path"] for frame in frames])]
         places = [frame | {"line": int(frame["line"])}]
-    cause = f"{number.name} ({signal.strsignal(number)})"
+    name = next((known.name for known in signal.Signals if known == number), f"signal {number}")
+    cause = f"{name} ({signal.strsignal(number)})"
     if stack and number == signal.SIGKILL:
         cause = stack.splitlines()[0].removeprefix("Fatal Python error: ")
     if not places:
@@ -127,7 +128,7 @@ def _death(number: signal.Signals, records: list[Record], stack: str) -> Iterato
         return
     for place, message in zip(places, (f"the script died of {cause} in native code", "the last Python line was this")):
         line = linecache.getline(place["path"], place["line"]).rstrip().encode()
-        location = _location({name: place[name] for name in ("path", "line", "function")})
+        location = _location({key: place[key] for key in ("path", "line", "function")})
         if "call" in place:
             start, end = (len(line[:offset].decode(errors="replace")) + 1 for offset in (place["column"], place["end"]))
             location = replace(location, column=start, end_column=end)

@@ -36,11 +36,8 @@ class Settings:
         """A pattern matches a file or a folder above it: by its path from the root, or by its name alone."""
         relative = Path(os.path.relpath(path, self.root))
         pattern = pattern.removeprefix("./").rstrip("/")
-        return any(
-            fnmatchcase(text, pattern)
-            for part in (relative, *relative.parents)
-            for text in (part.as_posix(), part.name)
-        )
+        parts = (part for part in (relative, *relative.parents) if part.name not in ("", ".."))
+        return any(fnmatchcase(text, pattern) for part in parts for text in (part.as_posix(), part.name))
 
 
 def find(paths: list[Path], config: Path | None) -> Settings:

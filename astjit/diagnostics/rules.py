@@ -166,6 +166,8 @@ _rule(
     "A region is compiled once for each combination of the Python values that it depends on. One of them keeps "
     "changing, so past a limit the region runs as Python.",
     "pass the changing value as a tensor or a number, or keep it out of the compiled function",
+    _step("global seen", 'seen += "."', "return paddle.tanh(x) * len(seen)", before='seen = ""'),
+    _step("global seen", "seen += 1", "return paddle.tanh(x) * seen", before="seen = 0"),
     static=False,
 )
 _rule(
@@ -173,12 +175,16 @@ _rule(
     "The source is too large or too deeply nested",
     "The analyses and passes walk the syntax tree recursively, so its depth and size are bounded.",
     "split the function, or name the parts of a long expression",
+    _step("return (", "    x", *["    " + " ".join(["+ 1"] * 20)] * 5, ")"),
+    _step("for _ in range(100):", "    x = x + 1", "return x"),
 )
 _rule(
     "AJ303",
     "Too many operations in one recording",
     "A Python loop is unrolled while it is recorded. Past a limit, compiling the graph would cost more than it saves.",
-    "compile the body of the loop instead of the whole loop",
+    "compile the body of the loop instead of the whole loop, or let a tensor's axis do the looping",
+    _step("return paddle.stack([x * gain for gain in range(60_000)])"),
+    _step('return x * paddle.arange(60_000, dtype="float32").unsqueeze(1)'),
     static=False,
 )
 _rule(

@@ -1,8 +1,10 @@
 import json
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import paddle
 import pytest
 from command_line import astjit, codes, findings, write
 
@@ -223,3 +225,20 @@ def test_a_failed_write_keeps_the_old_baseline(monkeypatch):
 def test_a_foreign_baseline_is_refused(text):
     Path("accepted.json").write_text(text)
     assert astjit("check", write("model.py", NOISY), "--baseline", "accepted.json").exit_code == 2
+
+
+def test_a_pattern_for_hidden_names_does_not_match_the_root():
+    Path("pyproject.toml").write_text('[tool.astjit]\nexclude = [".*"]\n')
+    source = "@astjit.compile\ndef f(x):\n    print(x)\n"
+    assert codes(write("src/model.py", source)) == ["AJ203"]
+    assert codes(write("src/.cache/model.py", source)) == []
+
+
+def test_a_missing_file_is_not_told_to_change_its_encoding():
+    assert [finding["help"] for finding in findings("missing.py")] == ["check the path and its permissions"]
+
+
+def test_an_import_is_no_error_where_a_run_accepts_it():
+    source = "@astjit.compile(full_graph=True)\ndef f(x):\n    from paddle import tanh\n    return tanh(x)\n"
+    assert codes(write("model.py", source)) == []
+    assert runpy.run_path(str(Path("model.py").absolute()))["f"](paddle.zeros([1])).item() == 0

@@ -5,8 +5,10 @@ import paddle
 import pytest
 from command_line import astjit, codes, write
 
+from astjit import FallbackWarning
 from astjit.diagnostics.rules import RULES
 from astjit.runtime import events
+from astjit.runtime.recording import recorder
 
 
 @pytest.mark.parametrize("rule", [rule for rule in RULES.values() if rule.failing], ids=lambda rule: rule.code)
@@ -38,3 +40,17 @@ def test_a_run_reports_the_snippet_and_compiles_its_rewrite(code, monkeypatch):
     assert at_run_time in reported_by_a_run(write("failing.py", RULES[code].failing))
     monkeypatch.setenv("ASTJIT_VERIFY", "1")  # which compiles a region however small
     assert reported_by_a_run(write("rewrite.py", RULES[code].rewrite)) - {"recompiles"} == {"variants", "graphs"}
+
+
+@pytest.mark.parametrize("code", ["AJ301", "AJ302", "AJ303"])
+def test_a_limit_stops_the_snippet_and_not_its_rewrite(code, monkeypatch):
+    def run(name, snippet):
+        step = runpy.run_path(str(Path(write(name, snippet)).absolute()))["step"]
+        for _ in range(70):
+            step(paddle.ones([3]))
+
+    monkeypatch.setattr(recorder, "MAX_OPERATIONS", 1000)
+    monkeypatch.setenv("ASTJIT_VERIFY", "1")
+    with pytest.raises(FallbackWarning, match=code):
+        run("failing.py", RULES[code].failing)
+    run("rewrite.py", RULES[code].rewrite)

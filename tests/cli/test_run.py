@@ -1,7 +1,9 @@
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from command_line import write
 
 CRASH = "import ctypes\nextension = ctypes.PYFUNCTYPE(None, *[ctypes.py_object] * 3)(1)\n"
@@ -70,3 +72,11 @@ def test_an_abort_in_a_thread_and_a_plain_kill():
     Path("kill.py").write_text("import os\nos.kill(os.getpid(), 9)")
     done = run("kill.py")
     assert done.returncode == 137 and "killed by SIGKILL" in done.stderr
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="there are no real-time signals")
+def test_a_signal_without_a_name():
+    number = signal.SIGRTMIN + 1
+    Path("kill.py").write_text(f"import os\nos.kill(os.getpid(), {number})")
+    done = run("kill.py")
+    assert done.returncode == 128 + number and f"killed by signal {number}" in done.stderr
