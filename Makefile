@@ -16,9 +16,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/astjit check examples/
 
-# Needs python3.10 to python3.13 on PATH.
-test-versions: $(VENV)/.installed-dev
-	$(BIN)/tox
+# Needs Python 3.10 to 3.13, on PATH or in pyenv. For a part: make test-versions TOX='-e py313 -- tests/cli'
+test-versions: $(BIN)/tox
+	PATH="$$(printf %s: "$$(pyenv root 2>/dev/null)"/versions/3.1*/bin)$$PATH" $(BIN)/tox $(TOX)
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/pip install -q torch
@@ -26,6 +26,9 @@ benchmark: $(VENV)/.installed-dev
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(BIN)/tox: | $(BIN)/python
+	$(BIN)/pip install -q tox
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e .
