@@ -17,7 +17,8 @@ from primitive_reference import evaluate
 from astjit.graph import differentiate
 from astjit.graph.effects import is_numpy
 from astjit.graph.ir import Block, Graph, Node, Return, ScalarType, TensorType, Value, Varying, values_in
-from astjit.graph.lower import lower, pure_form
+from astjit.graph.lower import lower
+from astjit.graph.mutation import pure_form
 from astjit.graph.paddle_api import operation_of
 from astjit.graph.verify import verify
 from astjit.ops import TABLE

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any
@@ -18,8 +17,6 @@ from astjit.graph.rewrite import copy_graph, requires_grad
 from astjit.graph.simplify import hoist_expectations, remove_dead_code
 from astjit.graph.spelling import respell
 from astjit.ops.decompositions.numpy_math import ARRAY
-
-_FEW_VALUES = 3  # for each channel
 
 
 def compile_graph(
@@ -61,9 +58,7 @@ def _compile(
     respell(graph)
     remove_dead_code(graph)
     hoist_expectations(graph)
-    placement = (
-        place(graph, however_small, lower_arrays) if native and not _magnifies_noise(graph) else Placement(graph, {})
-    )
+    placement = place(graph, however_small, lower_arrays) if native else Placement(graph, {})
 
     for segment, lowered in placement.segments.items():
         segment.call.target = compile_segment(segment, lowered, frozen, checked, counts)
@@ -84,16 +79,6 @@ def _unless_hooked(compiled: Callable[..., Any], verbatim: Callable[[], Callable
         return (verbatim() if SavedTensorsHooks.are_active else compiled)(*inputs)
 
     return run
-
-
-def _magnifies_noise(graph: Graph) -> bool:
-    """Normalising a few close values divides their rounding errors by their spread, so only eager's bits will do."""
-    for node in graph.nodes():
-        if node.op == "F.batch_norm" and node.writes:
-            values, channels = (math.prod(value.tensor.example_shape) for value in (node.operands[0], node.writes[0]))
-            if values <= _FEW_VALUES * channels:
-                return True
-    return False
 
 
 def _or_else(lowered: Callable[..., Any], through_numpy: Callable[[], Executable]) -> Callable[..., Any]:

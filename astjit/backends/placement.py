@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from astjit.backends.segments import has_native_type, lower_segment, may_be_native, pays
+from astjit.backends.costs import pays
+from astjit.backends.segments import has_native_type, lower_segment, may_be_native
 from astjit.graph.arrays import stand_in_tensors
 from astjit.graph.identity import keep_carried_inputs, sharing_culprits
-from astjit.graph.ir import Graph, Loop, Node, Return
+from astjit.graph.ir import Graph, Loop, Node, Return, Value
 from astjit.graph.mutation import purify
 from astjit.graph.outline import Segment, outline
-from astjit.graph.rewrite import is_scalar_node
+from astjit.graph.rewrite import is_scalar_node, is_tensor
 from astjit.ops.decompositions.mutation import PURE
 
 _MOST_ROUNDS = 24  # each gives back all that it finds, so real graphs take three or four
+_FEW_VALUES = 3  # for each channel of a BatchNorm
 
 
 @dataclass
@@ -25,13 +28,32 @@ class Placement:
 
 
 def place(graph: Graph, however_small: bool, lower_arrays: bool = True) -> Placement:
-    refused: set[Hashable] = set()  # nodes of `graph`, and the parameters of its loops
+    refused: set[Hashable] = {*_bit_exact_nodes(graph)}  # nodes of `graph`, and the parameters of its loops
     for _ in range(_MOST_ROUNDS):
         outcome = _try_placing(graph, refused, however_small, lower_arrays)
         if isinstance(outcome, Placement):
             return outcome
         refused |= outcome
     return Placement(graph, {})
+
+
+def _bit_exact_nodes(graph: Graph) -> set[Node]:
+    """The calls that magnify rounding errors and all that leads to them, for which only eager's own bits will do."""
+    nodes: set[Node] = set()
+    needed: set[Value] = set()
+    for node in reversed(list(graph.nodes())):
+        if _magnifies_noise(node) or not needed.isdisjoint((*node.results, *node.writes)):
+            nodes.add(node)
+            needed.update(filter(is_tensor, node.operands))
+    return nodes
+
+
+def _magnifies_noise(node: Node) -> bool:
+    """Normalising a few close values divides their rounding errors by their spread."""
+    if node.op != "F.batch_norm" or not node.writes:
+        return False
+    values, channels = (math.prod(value.tensor.example_shape) for value in (node.operands[0], node.writes[0]))
+    return values <= _FEW_VALUES * channels
 
 
 def _try_placing(

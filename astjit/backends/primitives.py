@@ -11,8 +11,9 @@ import paddle
 import paddle.nn.functional as F
 from paddle import Tensor
 
+from astjit.backends.python import compile_python
 from astjit.graph.ir import Graph, TensorType
-from astjit.graph.rewrite import is_scalar_node
+from astjit.graph.rewrite import copy_graph, is_scalar_node
 
 Shape = Sequence[int]
 
@@ -20,9 +21,20 @@ Shape = Sequence[int]
 def give_targets(graph: Graph) -> None:
     """Let the Python back end run a lowered graph."""
     for node in graph.nodes():
-        if not is_scalar_node(node):
+        if node.op == "scan":
+            step = copy_graph(node.kwargs["step"])
+            give_targets(step)
+            node.target, node.kwargs = partial(_scan, compile_python(step, True, None)[0]), {}
+        elif not is_scalar_node(node):
             node.target = partial(_run, node.op, node.result.tensor)
             node.args = (list(node.result.tensor.shape), *node.args)
+
+
+def _scan(step: Callable[..., Any], initial: Tensor, count: int, *captured: Any) -> Tensor:
+    states = [initial]
+    for index in range(count):
+        states.append(step(index, states[-1], *captured)[1])
+    return paddle.stack(states)
 
 
 def _run(op: str, declared: TensorType, shape: Shape, *operands: Any, **attributes: Any) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import math
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, partial
@@ -17,6 +16,7 @@ from astjit.backends.autograd import Differentiated
 from astjit.backends.executable import Counts
 from astjit.backends.primitives import give_targets
 from astjit.backends.python import Checked, compile_python
+from astjit.backends.scans import expand_scans
 from astjit.diagnostics.errors import FallbackWarning
 from astjit.graph import differentiate, effects
 from astjit.graph.identity import separate_outputs
@@ -27,20 +27,9 @@ from astjit.graph.paddle_internals import IS_OLD
 from astjit.graph.rewrite import copy_graph, is_scalar_node, is_tensor, requires_grad
 from astjit.graph.simplify import simplify
 from astjit.ops.builder import DECOMPOSITIONS
-from astjit.ops.decompositions.numpy_math import ARRAY
 from astjit.ops.primitives import CONTRACTIONS, DTYPES
 
 Function = Callable[..., Any]
-
-# Rough costs in microseconds, which decide only whether a small segment is worth a native call.
-_PADDLE_CALL = 3.0
-_PADDLE_ELEMENT = 0.001
-_NUMPY_CALL = 0.7
-_NUMPY_ELEMENT = 0.0003
-_NATIVE_CALL = 5.0
-_BACKWARD_FACTOR = 4.0
-_JOINING_AUTOGRAD = 80.0
-_JOINING_AN_INPUT = 8.0
 
 
 def has_native_type(value: Value) -> bool:
@@ -54,30 +43,6 @@ def may_be_native(node: Node) -> bool:
     if node.writes or not all(map(has_native_type, (*node.operands, *node.results))):
         return False
     return native.supports(node) if is_scalar_node(node) else node.op in DECOMPOSITIONS
-
-
-def pays(segment: Segment, is_alone: bool) -> bool:
-    """A segment that is alone in its graph also spares the Python function around it."""
-    work = [node for node in segment.graph.nodes() if not is_scalar_node(node)]
-    if all(map(effects.is_view, work)):
-        return False
-    saving = sum(map(_cost_in_paddle, work))
-    if not segment.differentiable_outputs:
-        return is_alone or saving > _NATIVE_CALL or bool(segment.loops)
-    tracked = sum(map(requires_grad, segment.graph.inputs))
-    return _BACKWARD_FACTOR * saving > _JOINING_AUTOGRAD + _JOINING_AN_INPUT * tracked
-
-
-def _cost_in_paddle(node: Node) -> float:
-    if effects.is_view(node):
-        return _PADDLE_CALL
-    if node.op == effects.GRAD:
-        return math.inf
-    elements = sum(math.prod(v.tensor.example_shape) for v in (*node.operands, *node.results) if is_tensor(v))
-    if node.op.startswith(ARRAY):
-        return _NUMPY_CALL + _NUMPY_ELEMENT * elements
-    is_composite = not node.op.startswith(("operator.", "paddle.", "Tensor."))
-    return (1 + is_composite) * (_PADDLE_CALL + _PADDLE_ELEMENT * elements)
 
 
 def lower_segment(segment: Segment) -> tuple[Graph, set[Node | Loop]]:
@@ -167,6 +132,7 @@ def _compile_differentiated(
 
 
 def _compile_primitives(graph: Graph, frozen: Mapping[Value, Any], counts: Counts) -> Function:
+    graph = expand_scans(graph)
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
         graph = _library().select_routines(graph, frozen)
     function = native.compile_native(graph)

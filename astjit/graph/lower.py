@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from astjit.graph.emitter import Emitter, Predicate
 from astjit.graph.ir import (
     Block,
     Graph,
@@ -21,23 +22,10 @@ from astjit.graph.ir import (
     map_values,
     values_in,
 )
-from astjit.graph.sizes import TARGETS, Numbers, Polynomial, read_item, read_size
+from astjit.graph.sizes import TARGETS, Polynomial, read_size
 from astjit.ops import TABLE, decompositions
-from astjit.ops.builder import (
-    BUILDER,
-    DECOMPOSITIONS,
-    Scalar,
-    Shape,
-    Source,
-    Tensor,
-    Unsupported,
-    check,
-    example,
-    kind_of,
-)
+from astjit.ops.builder import DECOMPOSITIONS, Scalar, Tensor, Unsupported, check, example, kind_of
 from astjit.ops.primitives import DTYPES, PRIMITIVES, SCALARS
-
-Predicate = Callable[[Node], bool]
 
 # What a decomposition raises when it is given an argument of a kind that it was not written for.
 _UNUSUAL_ARGUMENT = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
@@ -60,36 +48,9 @@ def lower(graph: Graph, wanted: Predicate, *, supported: Predicate = lambda node
 def build(inputs: list[Value], function: Callable[..., Any], name: str) -> Graph:
     """The primitives that a function of symbolic terms writes, as a decomposition does, for inputs of static sizes."""
     lowering = _Lowering(lambda node: True, lambda node: True)
-    token = BUILDER.set(lowering)
-    try:
+    with lowering.building():
         results = tuple(result.value for result in function(*map(lowering.term, lowering.define(inputs))))
-    finally:
-        BUILDER.reset(token)
     return Graph(inputs, Block(lowering.nodes, Return(0, results)), name)
-
-
-def pure_form(node: Node) -> Node | None:
-    """A node that gives the results of an in-place call and then the new values of what it writes, if there is one."""
-    if decompositions.PURE + node.op not in DECOMPOSITIONS:
-        return None
-    operands = node.operands
-    given: dict[Any, Any] = {**dict(enumerate(node.args)), **node.kwargs}
-    places = [next(place for place in given if given[place] is written) for written in node.writes]
-
-    def on_copies(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        copies = [arguments[place].clone() for place in places]
-        arguments.update(zip(places, copies))
-        positional = [arguments.pop(place) for place in range(len(args))]
-        result = node.target(*positional, **arguments)
-        return (result, *copies) if node.results else tuple(copies)
-
-    # What a call with results of its own writes is only a by-product, such as running statistics.
-    flows = node.grad_enabled and not node.results and any(getattr(x.type, "requires_grad", False) for x in operands)
-    written = [Value(replace(x.tensor, requires_grad=flows and "float" in x.tensor.dtype)) for x in node.writes]
-    return replace(
-        node, op=decompositions.PURE + node.op, result=(*node.results, *written), target=on_copies, writes=()
-    )
 
 
 def _has_static_results(node: Node) -> bool:
@@ -102,33 +63,20 @@ def _has_static_results(node: Node) -> bool:
     return not row.is_sized(node.args, node.kwargs, lambda argument: any(values_in(argument)))
 
 
-class _Lowering:
-    """Walks the graph once, and is the `Builder` that decompositions write to."""
+class _Lowering(Emitter):
+    """Walks the graph once."""
 
     def __init__(self, wanted: Predicate, supported: Predicate) -> None:
+        super().__init__(supported)
         self.wanted = wanted
-        self.supported = supported
-        self.dtype = ""
-        self.shape: tuple[int, ...] = ()
-        self.differentiable = False
-        self.numbers = Numbers(self.add)
-        self.compute = self.numbers.compute
-        self.resolve = self.numbers.resolve
-        self.expect = self.numbers.expect
         self.terms: dict[Value, Any] = {}  # the Tensor, Scalar or constant that each old Value has become
         self.loops: dict[Loop, Loop] = {}
-        self.nodes: list[Node] = []  # of the block being built
-        self.origin = Node("start")  # the old node being lowered
         self.branched = False  # whether the examples in sight may come from different runs
-        self.renamed_late = False  # whether a computed tensor had to be given new names for its sizes
         self.input_facts: list[Polynomial] = []  # expressions in the inputs' sizes and numbers that must be 0
 
     def run(self, graph: Graph, facts: Sequence[Polynomial] = ()) -> Graph:
-        token = BUILDER.set(self)
-        try:
+        with self.building():
             return self.lower_graph(graph, facts)
-        finally:
-            BUILDER.reset(token)
 
     def lower_graph(self, graph: Graph, facts: Sequence[Polynomial]) -> Graph:
         body = Block(self.nodes)
@@ -291,7 +239,7 @@ class _Lowering:
             check(len(terms) == len(results))
             made = {made.result for made in self.nodes[start:]}
             terms = [self.as_recorded(term, value, made) for term, value in zip(terms, results)]
-            check(all(made.op in SCALARS or self.supported(made) for made in self.nodes[start:]))
+            self.check_supported(self.nodes[start:])
         except (Unsupported, *_UNUSUAL_ARGUMENT):
             del self.nodes[start:]
             self.numbers.forget_since(mark)
@@ -314,59 +262,6 @@ class _Lowering:
             term.elements = elements
         made.discard(term.value)
         return term
-
-    def emit(
-        self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, detach: bool = False
-    ) -> Tensor:
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        # Paddle treats empty tensors operation by operation, and there is no time to be saved on them.
-        check(dtype in DTYPES and all(map(example, shape)) and all(example(size) for x in tensors for size in x.shape))
-        flows = self.differentiable and not detach and dtype.startswith("float")
-        return self.primitive(op, args, attributes, dtype, shape, flows and any(x.requires_grad for x in tensors))
-
-    def item(self, x: Tensor, example: Any) -> Scalar:
-        element = Value(ScalarType(type(example)), example)
-        self.add(Node("item", (x.value,), result=element, target=read_item))
-        return self.numbers.atom(element)
-
-    def primitive(
-        self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, requires_grad: bool
-    ) -> Tensor:
-        source = Source(op, args, attributes)
-        args = tuple(map(self.operand, args))
-        attributes = {name: self.operand(attribute) for name, attribute in attributes.items()}
-        result = Value(TensorType(dtype, self.operand(tuple(shape)), requires_grad))
-        self.add(Node(op, args, attributes, result))
-        tensor = Tensor(result, dtype, shape, requires_grad)
-        tensor.source = source
-        return tensor
-
-    def operand(self, term: Any) -> Any:
-        if isinstance(term, Scalar):
-            return self.numbers.argument(term)
-        if isinstance(term, tuple):
-            return tuple([item if type(item) is int else self.operand(item) for item in term])
-        return self.renamed(term) if isinstance(term, Tensor) else term
-
-    def renamed(self, tensor: Tensor) -> Value:
-        """The tensor, with a type that names each size as it is known now that others have been found equal to it."""
-        value: Value = tensor.value
-        for axis, size in enumerate(value.tensor.shape):
-            if type(size) is int:
-                continue
-            current = self.numbers.argument(tensor.shape[axis])
-            if current is not size:
-                # One axis at a time, so that a back end sees at once that no element moves.
-                shape = (*value.tensor.shape[:axis], current, *value.tensor.shape[axis + 1 :])
-                self.renamed_late |= tensor.source is not None
-                source, value = value, Value(TensorType(tensor.dtype, shape, tensor.needs_grad))
-                self.add(Node("reshape", (source,), result=value))
-        return value
-
-    def add(self, node: Node) -> None:
-        node.location = self.origin.location
-        node.grad_enabled = self.origin.grad_enabled
-        self.nodes.append(node)
 
     def term(self, value: Value) -> Any:
         return self.resolve(self.terms[value])

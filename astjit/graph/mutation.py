@@ -12,7 +12,6 @@ import paddle
 from astjit.graph import effects
 from astjit.graph.histories import with_own_history
 from astjit.graph.ir import Block, Graph, Node, ScalarType, Value, map_values
-from astjit.graph.lower import pure_form
 from astjit.graph.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
 from astjit.graph.sizes import read_size
 from astjit.ops.builder import DECOMPOSITIONS, Tensor, decomposes, select
@@ -54,6 +53,25 @@ def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[No
             originals.update(dict.fromkeys(forms or [node], original))
         map_end_operands(latest, block.end)
     return copy, originals
+
+
+def pure_form(node: Node) -> Node:
+    """A node that gives the results of an in-place call and then the new values of what it writes."""
+    given: dict[Any, Any] = {**dict(enumerate(node.args)), **node.kwargs}
+    places = [next(place for place in given if given[place] is written) for written in node.writes]
+
+    def on_copies(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        copies = [arguments[place].clone() for place in places]
+        arguments.update(zip(places, copies))
+        positional = [arguments.pop(place) for place in range(len(args))]
+        result = node.target(*positional, **arguments)
+        return (result, *copies) if node.results else tuple(copies)
+
+    # What a call with results of its own writes is only a by-product, such as running statistics.
+    flows = node.grad_enabled and not node.results and any(map(requires_grad, node.operands))
+    written = [Value(replace(x.tensor, requires_grad=flows and "float" in x.tensor.dtype)) for x in node.writes]
+    return replace(node, op=PURE + node.op, result=(*node.results, *written), target=on_copies, writes=())
 
 
 def _first_names(graph: Graph) -> dict[Value, Value]:
@@ -117,15 +135,13 @@ def _as_value(node: Node) -> Node:
         return replace(
             node, op="Tensor.detach", args=node.writes, result=result, target=paddle.Tensor.detach, writes=()
         )
-    pure = pure_form(node)
-    assert pure
-    return pure
+    return pure_form(node)
 
 
 def _without_statistics(node: Node) -> list[Node]:
     if node.op != "F.batch_norm" or len(set(node.writes)) != 2 or any(map(requires_grad, node.writes)):
         return []
-    pure = _as_value(node)
+    pure = pure_form(node)
     store = replace(node, op=effects.STORE, kwargs={}, result=None, target=_store)
     return [pure, *(replace(store, args=pair, writes=pair[:1]) for pair in zip(node.writes, pure.results[1:]))]
 

@@ -113,7 +113,7 @@ def _key_of(node: Node) -> Hashable:
 
 def _hashable(tree: Any) -> Hashable:
     """Numbers are told apart by type and sign, which `==` ignores."""
-    if isinstance(tree, Value):
+    if isinstance(tree, Value | Graph):
         return tree
     if isinstance(tree, tuple | list):
         return tuple(map(_hashable, tree))

@@ -1,14 +1,23 @@
 """Give calls another spelling that does the same: one that later passes know, or one that replays faster."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import paddle
 
-from astjit.graph.ir import Graph, Value
+from astjit.graph.ir import Graph, Node, Value
 from astjit.graph.paddle_api import tensor_from_numpy
 from astjit.graph.rewrite import end_operands
 
 
 def respell(graph: Graph) -> None:
-    _respell_batch_norms(graph)
+    kernel_calls = [node for node in graph.nodes() if node.op in _KERNELS and not node.kwargs]
+    if kernel_calls:
+        used = {value for node in graph.nodes() for value in node.operands}
+        used.update(value for block in graph.blocks() for value in end_operands(block.end))
+        for node in kernel_calls:
+            _KERNELS[node.op](node, used)
     for node in graph.nodes():
         is_conversion = node.op == "paddle.to_tensor" and len(node.args) == 1 and not node.kwargs
         if is_conversion and _is_array(node.args[0]) and node.result.tensor.device == "cpu":
@@ -19,16 +28,25 @@ def _is_array(argument: object) -> bool:
     return isinstance(argument, Value) and getattr(argument.type, "device", "") == "numpy"
 
 
-def _respell_batch_norms(graph: Graph) -> None:
+def _respell_batch_norm(node: Node, used: set[Value]) -> None:
     """`nn.BatchNorm` calls its kernel itself, and drops all that it gives but the first result."""
-    calls = [node for node in graph.nodes() if node.op == "_C_ops.batch_norm" and not node.kwargs]
-    if not calls:
-        return
-    used = {value for node in graph.nodes() for value in node.operands}
-    used.update(value for block in graph.blocks() for value in end_operands(block.end))
-    for node in calls:
-        *tensors, is_test, momentum, epsilon, layout, use_global_stats, trainable_statistics = node.args
-        is_plain = all(type(flag) is bool for flag in (is_test, use_global_stats)) and trainable_statistics is False
-        if is_plain and layout in ("NCHW", "NHWC") and used.isdisjoint(node.results[1:]):
-            node.op, node.target, node.result = "F.batch_norm", paddle.nn.functional.batch_norm, node.results[0]
-            node.args = (*tensors, not (is_test or use_global_stats), momentum, epsilon, layout)
+    *tensors, is_test, momentum, epsilon, layout, use_global_stats, trainable_statistics = node.args
+    is_plain = all(type(flag) is bool for flag in (is_test, use_global_stats)) and trainable_statistics is False
+    if is_plain and layout in ("NCHW", "NHWC") and used.isdisjoint(node.results[1:]):
+        node.op, node.target, node.result = "F.batch_norm", paddle.nn.functional.batch_norm, node.results[0]
+        node.args = (*tensors, not (is_test or use_global_stats), momentum, epsilon, layout)
+
+
+def _respell_rnn(node: Node, used: set[Value]) -> None:
+    """The state of its dropout is a tensor of bytes, which no kernel could take, and which on a CPU it never reads."""
+    output, dropout_state, states = node.result
+    if output.tensor.device == "cpu" and dropout_state not in used:
+        node.args = (*node.args[:4], None, *node.args[5:])
+        node.result, node.target = (output, None, states), partial(_with_dropout_state, node.target)
+
+
+def _with_dropout_state(rnn: Callable[..., Any], *args: Any) -> Any:
+    return rnn(*args[:4], paddle.Tensor(), *args[5:])
+
+
+_KERNELS = {"_C_ops.batch_norm": _respell_batch_norm, "_C_ops.rnn": _respell_rnn}

@@ -124,6 +124,8 @@ class _Printer:
     def leaf(self, item: Any) -> str:
         if isinstance(item, Value):
             return self.names(item)
+        if isinstance(item, Graph):
+            return f"<{len(item.body.nodes)} primitives>"
         if isinstance(item, np.ndarray):
             return repr(item.tolist()) if item.size <= 8 else f"<{item.dtype}{list(item.shape)}>"
         return "?" if isinstance(item, Varying) else repr(item)

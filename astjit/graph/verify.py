@@ -85,6 +85,9 @@ def _is_well_typed(node: Node) -> bool:
         return False
     if node.op in primitives.SOURCES:
         return not types
+    if node.op in primitives.LOOPS:
+        verify(node.kwargs["step"])
+        return len(node.args) == len(node.kwargs["step"].inputs) and _agree(types[0].shape, result.shape[1:])
     if len(types) != len(node.args):
         return False
     return _dtypes_fit(node.op, [type.dtype for type in types], result.dtype) and _shapes_fit(node, types, result)

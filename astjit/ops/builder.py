@@ -39,6 +39,9 @@ class Builder(Protocol):
     def item(self, x: Tensor, example: Any) -> Scalar:
         """The one element of a tensor."""
 
+    def scan(self, step: Callable[[Scalar, Tensor], Tensor], initial: Tensor, count: Size) -> Tensor:
+        """`initial`, and each of the `count` states that `step(index, state)` makes of the one before, stacked."""
+
     def compute(self, name: str, *operands: Any) -> Any:
         """Apply the primitive `scalar.<name>`."""
 
@@ -434,7 +437,7 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def with_gradient(y: Tensor, *rules: tuple[Tensor, Callable[[Tensor], Tensor]]) -> Tensor:
-    """Differentiate `y`, which was just computed, by rules that take its gradient to those of one or two tensors.
+    """Differentiate `y`, which was just computed, by rules that take its gradient to those of other tensors.
 
     This is for gradients that are cheaper or more stable than the derived ones, or that eager defines in its own way.
     """

@@ -118,7 +118,6 @@ RULES: dict[str, tuple[Rule, ...]] = {
         lambda g, y, x, dy, **window: _like("conv_input_grad", x, [dy, g], window),
         lambda g, y, x, dy, **window: _like("conv", dy, [x, g], window),
     ),
-    "custom": (lambda g, y, *_, rules: rules[0](g), lambda g, y, *_, rules: rules[1](g)),  # see `with_gradient`
     "pool": (lambda g, y, x, **window: _like("pool_grad", x, [x, g], window),),
 }
 
@@ -192,6 +191,13 @@ def _operands(tensor: Tensor) -> list[Tensor]:
     return [x for x in tensor.source.operands if isinstance(x, Tensor)] if tensor.source else []
 
 
+def variable(x: Tensor) -> Tensor:
+    """A copy to take a partial derivative by, whatever else `x` feeds and whether or not it requires a gradient."""
+    copy = emit("reshape", [x], x.dtype, x.shape)
+    copy.requires_grad = True
+    return copy
+
+
 def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor | None]:
     """As in eager, an input that the outputs do not depend on gets None, and one with no slope gets zeros."""
     order = history(outputs)
@@ -215,7 +221,7 @@ def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequen
 def _propagate(g: Tensor, y: Tensor, wanted: dict[Tensor, _Gradient]) -> None:
     assert y.source
     op, operands, attributes = y.source
-    check(op in RULES or op in ("slice", "concat") or not wanted)
+    check(op in RULES or op in ("slice", "concat", "custom") or not wanted)
     start: Any = 0
     for position, x in enumerate(operands if wanted else ()):
         if op == "concat":
@@ -225,5 +231,8 @@ def _propagate(g: Tensor, y: Tensor, wanted: dict[Tensor, _Gradient]) -> None:
             start += x.shape[axis]
         elif op == "slice":
             wanted[x].add_slice(g, x, **attributes)
+        elif op == "custom":  # see `with_gradient`
+            if x in wanted:
+                wanted[x].add(attributes["rules"][position](g))
         elif x in wanted and (rule := RULES[op][position]):
             wanted[x].add(rule(g, y, *operands, **attributes))

@@ -55,6 +55,10 @@ REDUCTIONS = frozenset({"reduce_sum", "reduce_prod", "reduce_max", "reduce_min",
 
 SCANS = frozenset({"cumsum"})  # (x, axis=)
 
+# (initial, count, *captured, step=): the states before and after `count` steps, at least one, stacked. The graph `step`
+# takes (index, state, *captured) to the next state. It becomes a loop before kernels are scheduled.
+LOOPS = frozenset({"scan"})
+
 # These become `library` nodes before kernels are scheduled. Images are NCHW; padding is (top, left, bottom, right).
 CONTRACTIONS = frozenset(
     {
@@ -80,4 +84,4 @@ SCALARS = frozenset(
     }
 )
 
-PRIMITIVES = ELEMENTWISE | SOURCES | MOVEMENTS | REDUCTIONS | SCANS | CONTRACTIONS | SCALARS
+PRIMITIVES = ELEMENTWISE | SOURCES | MOVEMENTS | REDUCTIONS | SCANS | LOOPS | CONTRACTIONS | SCALARS

@@ -10,7 +10,7 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import astjit
-from astjit.backends import autograd, segments
+from astjit.backends import autograd, costs, segments
 
 CALLS = 3  # the first is recorded, and so runs in Paddle
 SCENARIOS = []
@@ -20,7 +20,7 @@ SCENARIOS = []
 def native_backwards(monkeypatch):
     """Compiles segments however small, and counts the backward passes that ran natively."""
     made = []
-    monkeypatch.setattr(segments, "_JOINING_AUTOGRAD", -np.inf)
+    monkeypatch.setattr(costs, "_JOINING_AUTOGRAD", -np.inf)
     monkeypatch.setattr(segments, "Differentiated", lambda *args, **kwargs: remember(args, kwargs))
 
     def remember(args, kwargs):
@@ -345,3 +345,18 @@ def test_a_network_trains_as_in_eager(native_backwards):
 
     assert_same(train(astjit.compile), train(lambda net: net))
     assert native_backwards() >= 10
+
+
+def test_only_what_leads_to_a_batch_norm_of_few_values_stays_in_paddle(native_backwards):
+    def run(jit):
+        paddle.seed(0)
+        first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+        model = jit(nn.Sequential(first, nn.Tanh(), nn.BatchNorm1D(4), second, nn.Tanh()))
+        outputs = [model(paddle.randn([2, 4]) * 1e-3 + 1) for _ in range(4)]
+        outputs[-1].backward()
+        return model[2]._variance.numpy(), outputs[-1].numpy()
+
+    (wanted_variance, wanted), (variance, got) = run(lambda model: model), run(astjit.compile)
+    np.testing.assert_array_equal(variance, wanted_variance)
+    np.testing.assert_allclose(got, wanted, atol=1e-6)
+    assert native_backwards() == 1

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from primitive_reference import evaluate
 
 from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value, Varying
-from astjit.graph.lower import lower, pure_form
+from astjit.graph.lower import lower
+from astjit.graph.mutation import pure_form
 from astjit.graph.sizes import TARGETS, Numbers
 from astjit.ops.builder import Scalar
 

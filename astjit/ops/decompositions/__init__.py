@@ -2,10 +2,7 @@
 
 A call that writes in place is never lowered as it stands. Where `PURE + name` is among the `DECOMPOSITIONS`, it has a
 *pure form*: a pseudo-operation with the same arguments that writes nothing, and whose result is a tuple of the call's
-own results followed by the new value of each operand in `writes`. `astjit.graph.lower.pure_form(node)` makes that node,
-which can be lowered, or replayed through its target. To turn a mutation into values, put it in the call's place and
-let later nodes read the new values in place of the written ones. That is all for a tensor which the graph made itself
-and of which no view is alive; any other, such as BatchNorm's statistics, must also be given its new value.
+own results followed by the new value of each operand in `writes`. `astjit.graph.mutation` puts it in the call's place.
 """
 
 from astjit.ops.decompositions import (  # noqa: F401
@@ -18,6 +15,7 @@ from astjit.ops.decompositions import (  # noqa: F401
     losses,
     normalization,
     numpy_shapes,
+    recurrence,
     reductions,
     shapes,
     unary,
