@@ -46,6 +46,23 @@ def test_elementary_functions_are_within_a_few_ulps(op, dtype, cpu):
 
 
 @pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.cpu)
+@pytest.mark.parametrize("op", ["sin", "cos"])
+def test_sines_are_accurate_next_to_every_zero(op, cpu):
+    x = (np.arange(340_000) * np.pi / 2).astype("float32")
+    with target.targeting(cpu):
+        assert_within(compute(op, x), op, x, ulps=4)
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.cpu)
+def test_powers_are_accurate_over_the_whole_range_of_results(cpu):
+    base = abs(samples("float32"))
+    with np.errstate(all="ignore"), target.targeting(cpu):
+        exponent = (np.random.default_rng(0).uniform(-120, 120, len(base)) / np.log(base)).astype("float32")
+        base = np.where(np.isnan(base), np.nan, base)  # the C library tells a signalling NaN from a quiet one
+        assert_within(compute("pow", base, exponent), "pow", base, exponent, ulps=1)
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.cpu)
 @pytest.mark.parametrize("op", ["tanh", "erf"])
 def test_saturation_is_exact(op, cpu):
     x = np.linspace(-20, 20, 100_001, dtype="float32")

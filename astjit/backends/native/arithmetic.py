@@ -12,7 +12,7 @@ _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "sub"
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "round": "nearbyint", "trunc": "trunc"}
 
 # Roughly how many instructions each takes, where that is not one.
-COSTS = {"div": 4, "sqrt": 4, "floordiv": 40, "mod": 40, "pow": 120, "sin": 40, "cos": 40, "expm1": 40, "log1p": 40}
+COSTS = {"div": 4, "sqrt": 4, "floordiv": 40, "mod": 40, "pow": 80, "sin": 24, "cos": 24, "expm1": 40, "log1p": 40}
 COSTS |= {"exp": 22, "tanh": 18, "erf": 30, "log": 30, "cumsum": 8, "literal": 0, "scalar": 0}
 
 

@@ -279,8 +279,10 @@ class Function:
         self.lines.append(f"{name}:")
         self.block = name
 
-    def branch(self, condition: Register, if_true: str, if_false: str) -> None:
-        self.write(f"br {condition}, label %{if_true}, label %{if_false}")
+    def branch(self, condition: Register, if_true: str, if_false: str, is_rare: bool = False) -> None:
+        """Saying that the condition is rarely true keeps registers from being spilled on the common way."""
+        odds = ', !prof !{!"branch_weights", i32 1, i32 10000}' * is_rare
+        self.write(f"br {condition}, label %{if_true}, label %{if_false}{odds}")
 
     def jump(self, label: str) -> None:
         self.write(f"br label %{label}")
@@ -298,13 +300,13 @@ class Function:
 
     def exit_if(self, flags: Register) -> None:
         onward = self.new_name("checked")
-        self.branch(self.any(flags), "exit", onward)
+        self.branch(self.any(flags), "exit", onward, is_rare=True)
         self.label(onward)
 
     @contextmanager
-    def when(self, condition: Register, *variables: Variable) -> Iterator[None]:
+    def when(self, condition: Register, *variables: Variable, is_rare: bool = False) -> Iterator[None]:
         inside, after = self.new_name("then"), self.new_name("after")
-        self.branch(condition, inside, after)
+        self.branch(condition, inside, after, is_rare)
         skipping, before = self.block, [variable.value for variable in variables]
         self.label(inside)
         yield

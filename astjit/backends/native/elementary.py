@@ -11,7 +11,8 @@ from functools import cache
 
 import numpy as np
 
-from astjit.backends.native.assembly import Operand, Register, Variable
+from astjit.backends.native import target
+from astjit.backends.native.assembly import ITEM_BYTES, Operand, Register, Variable
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class _Format:
     exp_series: tuple[float, ...]  # (exp(r) - 1 - r) / r**2, where abs(r) <= log(2) / 2
     log_terms: int
     sine_terms: int
-    ln2: tuple[float, float]  # the first part is short enough for its product with an exponent to be exact
+    ln2: tuple[float, float]  # both positive; the first is short enough for its multiples to be exact
 
     @property
     def rounder(self) -> float:
@@ -37,13 +38,19 @@ _TANH_DENOMINATOR = (1.0, 0.467173, 0.025890207, 0.00032910382, 7.804729e-07)
 _TANH_SATURATES = 9.0
 
 _FORMATS = {
-    "float32": _Format(23, 127, _SHORT_EXP, 4, 5, (355 / 512, math.log(2) - 355 / 512)),
+    "float32": _Format(23, 127, _SHORT_EXP, 4, 5, (22713 / 32768, math.log(2) - 22713 / 32768)),
     "float64": _Format(52, 1023, _LONG_EXP, 10, 9, (0.6931471803691238, 1.9082149292705877e-10)),
 }
 
-_HALF_PI = (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21)  # 33, 33 and 53 bits of it
-_LARGEST_REDUCED = 2.0**19  # the most for which multiples of those parts are exact
+# In parts, each rounded down. The float64 ones have 33, 33 and 53 bits, so that multiples of the first two are exact;
+# the float32 ones are full, and serve only where a multiply-add rounds once.
+_HALF_PI = {
+    "float32": (1.570796251296997, 7.549789415861596e-08, 5.390302529957765e-15),
+    "float64": (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21),
+}
+_LARGEST_REDUCED = 2.0**19
 _ERF_SATURATES = 4.0
+_POWER_SATURATES = 110.0  # the logarithm of a result beyond which float32 has only 0 and infinity
 
 
 def _multiply_add(a: Register, b: Operand, c: Operand) -> Register:
@@ -117,7 +124,8 @@ def tanh(x: Register) -> Register:
     return (grown / (grown + 2.0)).intrinsic("copysign", x)
 
 
-def log(x: Register) -> Register:
+def _split_logarithm(x: Register) -> tuple[Register, Register]:
+    """`n` and `f` such that x is 2**n * (1 + f), with 1 + f between sqrt(0.5) and sqrt(2)."""
     form = _FORMATS[x.dtype]
     is_subnormal = x < 2.0 ** (1 - form.bias)
     bits = is_subnormal.select(x * 2.0**form.fraction_bits, x).reinterpret()
@@ -125,14 +133,20 @@ def log(x: Register) -> Register:
     f = (bits - exponent.apply("shl", form.fraction_bits)).reinterpret() - 1.0
     n = (exponent if x.dtype == "float32" else exponent.convert("trunc", "int32")).convert("sitofp", x.dtype)
     n = is_subnormal.select(n - form.fraction_bits, n)
+    # `f` is finite whatever x is, so a special value of `n` is also that of the logarithm.
+    n = (x < math.inf).select(n, x)
+    return x.compare("eq", 0.0).select(-math.inf, (x < 0.0).select(math.nan, n)), f
+
+
+def log(x: Register) -> Register:
+    form = _FORMATS[x.dtype]
+    n, f = _split_logarithm(x)
     # log(1 + f) is 2 atanh(s), and 2s is f - sf, which keeps the leading term exact.
     s = f / (f + 2.0)
     square = s * s
     series = _polynomial(square, [2 / (2 * k + 3) for k in range(form.log_terms)])
     small = _multiply_add(s, _multiply_add(square, series, -f), n * form.ln2[1])
-    result = _multiply_add(n, form.ln2[0], f + small)
-    special = x.compare("eq", 0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
-    return ((x > 0.0) & (x < math.inf)).select(result, special)
+    return _multiply_add(n, form.ln2[0], f + small)
 
 
 def log1p(x: Register) -> Register:
@@ -162,22 +176,23 @@ def erf(x: Register) -> Register:
 
 
 def _sine(x: Register, quarter_turns: int, name: str) -> Register:
-    form, double = _FORMATS[x.dtype], _FORMATS["float64"]
-    r = x if x.dtype == "float64" else x.convert("fpext", "float64")
-    shifted = _multiply_add(r, 2 / math.pi, double.rounder)
-    n = shifted - double.rounder
-    for part in _HALF_PI:
+    form = _FORMATS[x.dtype]
+    r = x if x.dtype == "float64" or target.current().has_fma else x.convert("fpext", "float64")
+    rounder = _FORMATS[r.dtype].rounder
+    shifted = _multiply_add(r, 2 / math.pi, rounder)
+    n, quadrant = shifted - rounder, shifted.reinterpret()
+    for part in _HALF_PI[r.dtype]:
         r = _multiply_add(n, -part, r)
-    quadrant = shifted.reinterpret() + quarter_turns
-    if x.dtype == "float32":
+    if r.dtype != x.dtype:
         r, quadrant = r.convert("fptrunc", "float32"), quadrant.convert("trunc", "int32")
     square = r * r
     sine = r * _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(form.sine_terms)])
     cosine = _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(form.sine_terms + 1)])
-    near = (quadrant & 1).compare("eq", 0).select(sine, cosine)
-    result = Variable((quadrant & 2).compare("eq", 0).select(near, -near))
+    quadrant, sign_bit = quadrant + quarter_turns, 8 * ITEM_BYTES[x.dtype] - 1
+    near = (quadrant.apply("shl", sign_bit) < 0).select(cosine, sine)
+    result = Variable((near.reinterpret() ^ (quadrant & 2).apply("shl", sign_bit - 1)).reinterpret())
     is_large = abs(x) > _LARGEST_REDUCED
-    with x.code.when(x.code.any(is_large), result):
+    with x.code.when(x.code.any(is_large), result, is_rare=True):
         result.value = is_large.select(x.intrinsic(name), result.value)
     return result.value
 
@@ -190,13 +205,22 @@ def cos(x: Register) -> Register:
     return _sine(x, 1, "cos")
 
 
+def _positive_power(base: Register, exponent: Register) -> Register:
+    """Of float32s, by way of float64 and of series that are just long enough for the result to round well."""
+    n, f, exponent = (x.convert("fpext", "float64") for x in (*_split_logarithm(base), exponent))
+    s = f / (f + 2.0)
+    logarithm = _multiply_add(n, math.log(2), s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(6)]))
+    r, exponent_bits = _split_exponential(_clamped(logarithm * exponent, _POWER_SATURATES))
+    scale = _scaled(base.code.constant(1.0, "float64"), exponent_bits)
+    return (_polynomial(r, (1.0, 1.0, *_LONG_EXP[:6])) * scale).convert("fptrunc", "float32")
+
+
 def power(base: Register, exponent: Register) -> Register:
     if base.dtype == "float64":
         return base.intrinsic("pow", exponent)
     size = abs(base)
-    wide = exp(log(size.convert("fpext", "float64")) * exponent.convert("fpext", "float64"))
     is_one = exponent.compare("eq", 0.0) | size.compare("eq", 1.0) & exponent.compare("ord", exponent)
-    result = (is_one | base.compare("eq", 1.0)).select(1.0, wide.convert("fptrunc", "float32"))
+    result = (is_one | base.compare("eq", 1.0)).select(1.0, _positive_power(size, exponent))
     half = exponent * 0.5
     is_whole = exponent.intrinsic("trunc").compare("eq", exponent)
     is_odd = is_whole & half.intrinsic("trunc").compare("ne", half)

@@ -17,7 +17,7 @@ from astjit.backends.native.stages import Instruction
 
 _RUN = 32  # how many elements a lane adds up before its partial sum is flushed
 _MOST_STACK_BYTES = 32 << 10
-_LIGHT, _HEAVY = 64, 800  # weights up to which a loop body is copied four times, and twice
+_LIGHT, _HEAVY = 100, 800  # weights up to which a loop body is copied four times, and twice
 
 
 class _Span(NamedTuple):
