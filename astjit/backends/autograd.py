@@ -5,7 +5,7 @@ A `PyLayer` cannot serve: Paddle frees its context after one backward, and crash
 hooks swap in the real gradients:
 
     input -> tap -+
-    input -> tap -+-> stack -> multiply by a keeper -> view = output
+    input -> tap -+-> concat -> multiply by a keeper -> view = output
 
 Paddle then does the bookkeeping. The multiplication holds the keeper, and the keeper the saved values, until autograd
 frees the graph; and it raises what eager raises on a second backward, or for a tensor changed in place.
@@ -29,7 +29,7 @@ from astjit.graph.paddle_api import add_gradient_hook, inplace_version, lend_con
 Function = Callable[..., Any]
 
 # Autograd casts a gradient to the dtype that its tensor had, so the dummies have that of the output.
-_DUMMIES = {name: paddle.to_tensor(np.ones((), name), place=paddle.CPUPlace()) for name in ("float32", "float64")}
+_DUMMIES = {name: paddle.to_tensor(np.ones(1, name), place=paddle.CPUPlace()) for name in ("float32", "float64")}
 
 
 @dataclass(eq=False)
@@ -67,17 +67,23 @@ class Differentiated:
 class _Saved:
     """What a backward needs, and the state that it was in."""
 
-    __slots__ = ("__weakref__", "inputs", "output", "states", "values")
+    __slots__ = ("__weakref__", "addresses", "inputs", "output", "tensors", "values", "versions")
 
     def __init__(self, inputs: Sequence[Any], values: Sequence[Any], output: Tensor | None) -> None:
         self.inputs = inputs
         self.values = values
         self.output = output
-        self.states = list(map(_state_of, inputs))
+        self.tensors = [value for value in inputs if isinstance(value, Tensor)]
+        self.versions = list(map(inplace_version, self.tensors))
+        self.addresses = list(map(Tensor.data_ptr, self.tensors))
 
-
-def _state_of(value: Any) -> tuple[int, int] | None:
-    return (inplace_version(value), value.data_ptr()) if isinstance(value, Tensor) else None
+    def changed(self, property_of: Callable[[Tensor], int], before: list[int]) -> set[int]:
+        """The positions of the inputs whose version or address is not what it was."""
+        now = list(map(property_of, self.tensors))
+        if now == before:
+            return set()
+        culprits = {id(tensor) for tensor, new, old in zip(self.tensors, now, before) if new != old}
+        return {position for position, value in enumerate(self.inputs) if id(value) in culprits}
 
 
 class _Keeper(np.ndarray):
@@ -92,25 +98,25 @@ class _Call:
     def __init__(self, segment: Differentiated) -> None:
         self.segment = segment
         self.arrived: tuple[Tensor, _Saved] | None = None
-        self.gradients: list[Tensor | None] = []
+        self.gradients: dict[int, Tensor] = {}  # by the position of the input, until its tap takes it
 
     def attach(self, output: Tensor, inputs: Sequence[Any], values: Sequence[Any]) -> Tensor:
-        taps = []
-        for number, position in enumerate(self.segment.reached_inputs):
+        taps, dummy = [], _DUMMIES[self.segment.dtype]
+        for position in self.segment.reached_inputs:
             tap = view_shape(inputs[position], inputs[position].shape)
-            add_gradient_hook(tap, partial(self.on_input, number))
-            lend_contents(_DUMMIES[self.segment.dtype], tap)
+            add_gradient_hook(tap, partial(self.gradients.pop, position))  # the dummy that arrives is `pop`'s default
+            lend_contents(dummy, tap)
             taps.append(tap)
-        stacked = paddle_api.stack(taps, 0)
-        add_gradient_hook(stacked, self.on_stack)
-        self.dummy = stacked.detach()
+        joined = paddle_api.concat(taps, 0)
+        add_gradient_hook(joined, self.on_joined)
+        self.dummy = joined.detach()
 
         saved = _Saved(inputs, values, output if self.segment.output_is_read else None)
         self.saved = weakref.ref(saved)
         keeper = _Keeper(len(taps), self.segment.dtype)
         keeper.fill(1)
         keeper.saved = saved
-        joint = paddle_api.multiply(stacked, paddle_api.tensor_over(keeper))
+        joint = paddle_api.multiply(joined, paddle_api.tensor_over(keeper))
         add_gradient_hook(joint, self.on_output)
         lend_contents(output, joint)
         self.shape, self.dtype = output.shape, output.dtype
@@ -128,34 +134,30 @@ class _Call:
     def on_output(self, gradient: Tensor) -> Tensor:
         if saved := self.saved():
             self.arrived = gradient, saved
-            versions = ((saved.inputs[at], saved.states[at]) for at in self.segment.read_inputs)
-            is_stale = any(state and state[0] != inplace_version(value) for value, state in versions)
+            is_stale = not saved.changed(inplace_version, saved.versions).isdisjoint(self.segment.read_inputs)
             if is_stale or (saved.output is not None and inplace_version(saved.output)):
                 paddle_api.bump_inplace_version(self.dummy)
         return self.dummy
 
-    def on_stack(self, dummy: Tensor) -> None:
+    def on_joined(self, dummy: Tensor) -> None:
         """The dummy has been through the multiplication's backward, which leaves a history under `create_graph`."""
         if self.arrived:
             (seed, saved), self.arrived = self.arrived, None
-            self.gradients = list(self.backward(seed, saved, create_graph=dummy.grad_fn is not None))
-
-    def on_input(self, number: int, dummy: Tensor) -> Tensor | None:
-        gradient, self.gradients[number] = self.gradients[number], None
-        return gradient
+            gradients = self.backward(seed, saved, create_graph=dummy.grad_fn is not None)
+            self.gradients.update(zip(self.segment.reached_inputs, gradients))
 
     def backward(self, seed: Tensor, saved: _Saved, create_graph: bool) -> Sequence[Any]:
         segment = self.segment
         read = [saved.inputs[at] for at in segment.read_inputs]
         is_as_compiled = seed.shape == self.shape and (seed.dtype is self.dtype or seed.dtype == self.dtype)
-        is_as_compiled &= all(_state_of(value) == saved.states[at] for at, value in zip(segment.read_inputs, read))
+        is_as_compiled &= saved.changed(Tensor.data_ptr, saved.addresses).isdisjoint(segment.read_inputs)
         operands = (seed, *read, *saved.values, *[saved.output] * segment.output_is_read)
         if is_as_compiled and not create_graph and (results := segment.native_backward()(*operands)):
             segment.native_backward_runs += 1
             return results[1:]
 
         segment.stays_in_paddle |= create_graph
-        if any(then and then[0] != inplace_version(value) for value, then in zip(saved.inputs, saved.states)):
+        if saved.changed(inplace_version, saved.versions):
             raise RuntimeError("a tensor needed for this gradient has been modified by an in-place operation")
         with paddle.set_grad_enabled(create_graph):
             results = segment.paddle_backward()(seed, *saved.inputs)

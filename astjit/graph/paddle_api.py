@@ -68,7 +68,7 @@ set_grad_enabled = paddle.base.core._set_has_grad
 
 # Operations without the checks of their public wrappers, and the parts of a tensor that autograd is built from.
 view_shape = paddle._C_ops.view_shape
-stack = paddle._C_ops.stack
+concat = paddle._C_ops.concat
 multiply = paddle._C_ops.multiply
 add_gradient_hook = paddle.Tensor._register_grad_hook
 inplace_version = paddle.Tensor._inplace_version
