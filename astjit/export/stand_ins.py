@@ -11,20 +11,11 @@ import numpy as np
 import paddle
 
 from astjit.graph.paddle_internals import HAS_DEVICES
-from astjit.graph.paddle_static import LayerHelper
 from astjit.ops import Op
 from astjit.runtime import kinds
 from astjit.runtime.models import dispatch, tensors
-from astjit.runtime.recording.context import HostWork, frames, locals_of
+from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
-
-_QUERIES = (
-    *(paddle.get_device, paddle.device.get_all_custom_device_type, paddle.get_flags),
-    *(paddle.is_compiled_with_cuda, paddle.is_compiled_with_rocm, paddle.is_compiled_with_xpu),
-    paddle.is_compiled_with_custom_device,
-    np.__getattr__,  # it loads submodules
-    LayerHelper,  # old code makes one before it asks for the mode, and then has no use for it
-)
 
 # NumPy's functions that write to an argument, call back, or touch files or settings.
 _IMPURE = ("put", "place", "copyto", "fill_", "apply_", "from", "piecewise", "load", "save", "genfrom", "set", "empty")
@@ -32,12 +23,10 @@ _IMPURE = ("put", "place", "copyto", "fill_", "apply_", "from", "piecewise", "lo
 
 def stand_in(recorder: Recorder, function: Any) -> Any:
     """What to call in place of `function`, or None."""
-    if any(function is query for query in _QUERIES):
+    if function is np.__getattr__:  # it loads submodules
         return functools.partial(dispatch.unseen, recorder, function)
     if function is paddle.amp.auto_cast and not HAS_DEVICES:
         return lambda *args, **kwargs: dispatch.call(contextlib.nullcontext)
-    if function is locals:
-        return _locals
     if function is np.ndarray.tolist or function is paddle.tolist:
         return dispatch.modelled(_to_list, function)
     if _is_pure_numpy(function) and not dispatch.is_known(function):
@@ -50,10 +39,6 @@ def _is_pure_numpy(function: Any) -> bool:
     name = getattr(function, "__name__", "") if kinds.is_singleton(function) or dispatch.is_python(function) else ""
     is_public = name in np.__all__ and getattr(np, name) is function and not isinstance(function, type)
     return is_public and not name.startswith(_IMPURE)
-
-
-def _locals() -> dict[str, Any]:
-    return locals_of(next(frames()))
 
 
 def _to_list(recorder: Recorder, function: Any, tensor: Any) -> dispatch.Step:

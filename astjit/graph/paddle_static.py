@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import paddle
-from paddle.base import framework, layer_helper, libpaddle
+from paddle.base import framework, libpaddle
 from paddle.base.libpaddle import pir
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 else:
     Static = pir.Value
-LayerHelper = layer_helper.LayerHelper
 
 _one_program_at_a_time = threading.RLock()  # the insertion point belongs to the process
 _spent_runners: list[Any] = []
