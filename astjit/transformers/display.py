@@ -13,9 +13,9 @@ def unparse(tree: gast.AST) -> str:
     exact = ast.unparse(ast.fix_missing_locations(plain))
     if max(map(len, exact.splitlines()), default=0) <= 100:
         return exact
-    import astor
-
     with contextlib.suppress(Exception):  # astor predates `match`, `except*` and type parameters
+        import astor
+
         wrapped = astor.to_source(ast.parse(exact)).strip()
         if ast.dump(ast.parse(wrapped)) == ast.dump(ast.parse(exact)):
             return wrapped
