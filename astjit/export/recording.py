@@ -14,7 +14,7 @@ from typing import Any
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError, GraphBreakError
 from astjit.export.errors import refusal
-from astjit.export.signature import Example, Input, fresh, tensors_of
+from astjit.export.signature import Example, Input, fresh, holder_of_tensors, tensors_of
 from astjit.export.stand_ins import stand_in
 from astjit.export.state import State
 from astjit.graph import effects, paddle_internals
@@ -93,6 +93,9 @@ class Capture:
             problem = "an exception that was raised and handled here depends on values that the graph does not check"
             raise recorder.stop.error or refusal(recorder.last_place, problem, "test the condition with `if`")
         self.state.check(recorder, recorder.last_place)
+        if holder := holder_of_tensors(result):
+            problem = f"the result holds tensors inside a `{holder}`, which cannot be outputs"
+            raise refusal(recorder.last_place, problem, "return tensors directly, or in lists, tuples and dicts")
         outputs = tuple(map(recorder.value_of, tensors_of(result)))
         if not outputs:
             raise refusal(recorder.last_place, "the result holds no tensor", "return what is needed as tensors")

@@ -32,6 +32,15 @@ def tensors_of(nest: Any) -> list[paddle.Tensor]:
     return [leaf for leaf in paddle.utils.flatten(nest) if isinstance(leaf, paddle.Tensor)]
 
 
+def holder_of_tensors(nest: Any) -> str:
+    """The class of an object in the nest, such as a dataclass, whose tensors `tensors_of` would pass over."""
+    for leaf in paddle.utils.flatten(nest):
+        names = [*getattr(leaf, "__dict__", ()), *getattr(leaf, "__slots__", ())]
+        if not kinds.is_tensor(leaf) and tensors_of([getattr(leaf, name, None) for name in names]):
+            return type(leaf).__name__
+    return ""
+
+
 def fresh(example: Example) -> Example:
     """The same arguments with tensors of their own, which a call may change, rename or find to be distinct."""
     return tuple(
@@ -87,7 +96,7 @@ def _input(name: str, tensors: list[Any], named: int | Collection[int]) -> Input
     first = tensors[0]
     if not all(kinds.is_tensor(each) and (each.dtype, each.ndim) == (first.dtype, first.ndim) for each in tensors):
         raise refusal(None, f"`{name}` changes its dtype or its rank between the examples", "export a model for each")
-    axes = [named] if isinstance(named, int) else list(named)
+    axes = list(named) if isinstance(named, Collection) and not isinstance(named, str) else [named]
     if not all(type(axis) is int and -first.ndim <= axis < first.ndim for axis in axes):
         raise ValueError(f"`dynamic` names the axes {axes} of `{name}`, which has {first.ndim}")
     varying = {axis for axis in range(first.ndim) if len({each.shape[axis] for each in tensors}) > 1}

@@ -5,6 +5,7 @@ from typing import Any
 from astjit.diagnostics.diagnostic import Location
 from astjit.export.errors import StateError, refusal
 from astjit.runtime import kinds
+from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording.context import Stack, location_of
 from astjit.runtime.recording.outside import Entry
 from astjit.runtime.recording.recorder import Recorder
@@ -26,7 +27,8 @@ class State:
                 raise _kept_state(location_of(stack) if stack else otherwise)
         for key, entry in recorder.outside.entries.items():
             self._objects.append(entry.thing)
-            self._read.setdefault(key, set()).update(entry.read, [_WHOLE] * entry.expanded)
+            replaced = {name for name in entry.written if _is_replaced_unused(recorder, entry, name)}
+            self._read.setdefault(key, set()).update(entry.read - replaced, [_WHOLE] * entry.expanded)
             changed = {name for name in entry.written if not _is_unchanged(entry, name)}
             if changed or entry.reordered:
                 stack = _writer(recorder, entry.thing)
@@ -39,8 +41,16 @@ class State:
 
 
 def _is_unchanged(entry: Entry, key: Any) -> bool:
-    """A `global` statement counts as a write, whether or not one follows."""
-    return type(entry.thing) is dict and dict(entry.before).get(key) is entry.thing.get(key)
+    """A `global` statement counts as a write, and a Layer's new attribute as one to each of its registers."""
+    return isinstance(entry.before, dict) and entry.before.get(key, MISSING) is dict.get(entry.thing, key, MISSING)
+
+
+def _is_replaced_unused(recorder: Recorder, entry: Entry, key: Any) -> bool:
+    """`layer.last = y` looks at the tensor that was there, but only to see that it is one."""
+    if not isinstance(entry.before, dict):
+        return False
+    old, new = entry.before.get(key), dict.get(entry.thing, key)
+    return kinds.is_tensor(old) and kinds.is_tensor(new) and recorder.values.get(old) is None
 
 
 def _writer(recorder: Recorder, thing: Any) -> Stack:

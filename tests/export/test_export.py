@@ -308,3 +308,19 @@ def sets_a_value(x):
 )
 def test_calls_that_static_mode_lacks_or_gets_wrong(function, round_trip):
     round_trip(function, random([3, 4], [4, 4]), random([6, 4], [2, 4]), rtol=1e-4)
+
+
+class KeepsItsAttention(nn.Layer):
+    def forward(self, x):
+        self.attention = F.softmax(x)
+        return self.attention * x
+
+
+@pytest.mark.parametrize(
+    "build",
+    [KeepsItsAttention, lambda: nn.utils.weight_norm(nn.Linear(3, 2)), lambda: nn.utils.spectral_norm(nn.Linear(3, 2))],
+)
+def test_a_tensor_that_is_stored_before_it_is_read_is_no_state(build, round_trip):
+    net = build()
+    net.eval()
+    round_trip(net, random([2, 3], [3, 3]), random([5, 3]), rtol=1e-4)

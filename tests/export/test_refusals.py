@@ -55,6 +55,10 @@ def exponentiates_a_matrix(x):
     return paddle.linalg.matrix_exp(paddle.diag(x))  # here
 
 
+def hides_a_result(x):
+    return x, SimpleNamespace(y=x * 2)  # here
+
+
 def changes_rank(x):
     if x.sum() > 0:  # here
         return x.sum()
@@ -86,6 +90,7 @@ def grows_a_list(x):
         (pins_a_count, "to be a constant"),
         (pins_a_value, "to be a constant"),
         (exponentiates_a_matrix, "no static form"),
+        (hides_a_result, "inside a `SimpleNamespace`"),
         (changes_rank, "different things"),
         (counts_calls, "keeps no state"),
         (grows_a_list, "growing list"),
@@ -114,6 +119,8 @@ def test_a_size_named_dynamic_may_not_be_pinned(tmp_path):
         (ONE, None, TypeError, "argument tuples"),
         ([(*ONE, 1)], {"z": [0]}, ValueError, "'z'"),
         ([(*ONE, 1)], {"x": [1]}, ValueError, "axes"),
+        ([(*ONE, 1)], {"x": "batch"}, ValueError, "'batch'"),
+        ([(*ONE, 1)], {"x": None}, ValueError, "None"),
         ([(*ONE, 1), (*ONE, 2)], None, astjit.ExportError, "`y` differs"),
         ([(*ONE, 1), (T(1.0), 1)], None, astjit.ExportError, "rank"),
         ([(*ONE, SimpleNamespace(real=T(1.0)))], None, astjit.ExportError, "inside an object"),
@@ -191,3 +198,16 @@ def test_a_failure_leaves_the_earlier_export_whole(fault, tmp_path, monkeypatch)
     with pytest.raises(OSError if fault == "failed move" else astjit.ExportError):
         astjit.export(nn.Linear(2, 3), tmp_path / "model", [ONE])
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize("use", [lambda old: old, lambda old: old.shape[0]])
+def test_a_stored_tensor_that_the_next_call_uses_is_state(use, tmp_path):
+    class Net(nn.Layer):
+        def forward(self, x):
+            self.last = x + use(self.last)
+            return self.last
+
+    net = Net()
+    net.last = T([0.0, 0.0])
+    with pytest.raises(astjit.ExportError, match="keeps no state"):
+        astjit.export(net, tmp_path / "model", [ONE])
