@@ -22,6 +22,7 @@ from astjit.analysis.inference.lattice import (
     Type,
     single,
 )
+from astjit.analysis.inference.library_rules import COMPARISONS
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.ops import TABLE
 
@@ -35,7 +36,6 @@ _FRAME_READERS = ("builtins.eval", "builtins.exec", "builtins.locals")
 _FORMATTERS = ("builtins.str", "builtins.repr", "builtins.format")
 _ARRAY_WRITERS = ("fill", "itemset", "partition", "put", "resize", "sort")
 _SHAPE_READERS = ("numpy.shape", "numpy.ndim", "numpy.size", "numpy.isscalar")
-_VALUE_COMPARISONS = (gast.Eq, gast.NotEq, gast.Lt, gast.LtE, gast.Gt, gast.GtE)
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _examine(node: gast.AST, facts: Facts) -> Iterator[HostWork]:
             yield work
     elif isinstance(node, gast.BinOp):
         yield from _mixture(node, [types[node.left], types[node.right]])
-    elif isinstance(node, gast.Compare) and len(node.ops) == 1 and isinstance(node.ops[0], _VALUE_COMPARISONS):
+    elif isinstance(node, gast.Compare) and len(node.ops) == 1 and isinstance(node.ops[0], COMPARISONS):
         yield from _mixture(node, [types[node.left], types[node.comparators[0]]])
     elif isinstance(node, gast.AugAssign):
         yield from _mixture(node, [types[node], types[node.value]])

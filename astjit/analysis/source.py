@@ -21,13 +21,13 @@ from typing import Any
 
 import gast
 
-Scope = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
 
 
 @dataclass(frozen=True)
 class FunctionSource:
     definition: ast.FunctionDef  # bare: no decorators, defaults or annotations
-    enclosing: tuple[Scope, ...]
+    enclosing: tuple[Definition, ...]
     imported: tuple[str, ...]  # CPython compiles `name.method()` differently when the module imports `name`
     path: str
     free: tuple[str, ...]
@@ -117,20 +117,22 @@ def _imports(node: ast.AST) -> Iterator[str]:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.alias):
             yield child.asname or child.name.partition(".")[0]
-        elif not isinstance(child, Scope | ast.expr):
+        elif not isinstance(child, Definition | ast.expr):
             yield from _imports(child)
 
 
-def _functions_at(line: int, module: ast.Module) -> Iterator[tuple[ast.FunctionDef | ast.Lambda, tuple[Scope, ...]]]:
+def _functions_at(
+    line: int, module: ast.Module
+) -> Iterator[tuple[ast.FunctionDef | ast.Lambda, tuple[Definition, ...]]]:
     """The functions that start on a line, each with the scopes around it."""
-    pending: list[tuple[Any, tuple[Scope, ...]]] = [(module, ())]
+    pending: list[tuple[Any, tuple[Definition, ...]]] = [(module, ())]
     while pending:
         node, enclosing = pending.pop()
         if isinstance(node, ast.FunctionDef | ast.Lambda) and _first_line(node) == line:
             yield node, enclosing
         for child in ast.iter_child_nodes(node):
             if not isinstance(child, ast.stmt) or _first_line(child) <= line <= (child.end_lineno or line):
-                is_inside = isinstance(node, Scope) and (isinstance(child, ast.stmt) or child is node.body)
+                is_inside = isinstance(node, Definition) and (isinstance(child, ast.stmt) or child is node.body)
                 pending.append((child, (*enclosing, node) if is_inside else enclosing))
 
 
@@ -162,7 +164,7 @@ def _replace(node: Any, **fields: Any) -> Any:
     return changed
 
 
-def _name_of(scope: Scope) -> str:
+def _name_of(scope: Definition) -> str:
     return "<lambda>" if isinstance(scope, ast.Lambda) else scope.name
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from astjit.backends import Executable
+from astjit.diagnostics.diagnostic import Location
 from astjit.explanation.report import Fate, Step
 from astjit.graph.effects import is_call
 from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
@@ -17,19 +18,26 @@ def steps_of(graph: Graph, executable: Executable | None) -> tuple[Step, ...]:
     is_native = executable is not None and executable.counts.native_calls > 0
     left = Counter((node.op, node.location) for node in (executable.graph if executable else graph).nodes())
 
-    def fate(node: Node) -> Fate | None:
+    def fate_of(node: Node) -> Fate | None:
         if not is_call(node):
             return None
         left[node.op, node.location] -= 1
         return Fate.PADDLE if left[node.op, node.location] >= 0 else Fate.NATIVE if is_native else Fate.SETTLED
 
-    def add(label: str, uses: Iterable[Value | None], makes: Iterable[Value], head: int | None, *rest: object) -> int:
+    def add(
+        label: str,
+        uses: Iterable[Value | None],
+        makes: Iterable[Value],
+        head: int | None,
+        location: Location | None = None,
+        fate: Fate | None = None,
+    ) -> int:
         after = {makers[value] for value in uses if value in makers}
         if head is not None and max(after, default=-1) < head:
             after.add(head)
         made = list(makes)
         makers.update(dict.fromkeys(made, len(steps)))
-        steps.append(Step(label, ", ".join(map(_type, made)), tuple(sorted(after)), *rest))  # type: ignore[arg-type]
+        steps.append(Step(label, ", ".join(map(_type, made)), tuple(sorted(after)), fate, location))
         return len(steps) - 1
 
     for value in graph.inputs:
@@ -39,12 +47,12 @@ def steps_of(graph: Graph, executable: Executable | None) -> tuple[Step, ...]:
         head, end = heads.get(block), block.end
         for node in block.nodes:
             label = node.op.removeprefix("operator.").removeprefix("scalar.")
-            add(label, node.operands, [*node.results, *node.writes], head, fate(node), node.location)
+            add(label, node.operands, [*node.results, *node.writes], head, node.location, fate_of(node))
         if isinstance(end, Switch):
-            branch = add("branch", [end.subject], (), head, None, end.location)
+            branch = add("branch", [end.subject], (), head, end.location)
             heads.update({arm: add(f"if {key!r}", (), (), branch) for key, arm in end.arms.items()})
         elif isinstance(end, Loop):
-            heads[end.body] = add("loop", end.initial, end.params, head, None, end.location)
+            heads[end.body] = add("loop", end.initial, end.params, head, end.location)
         elif isinstance(end, Jump | Return):
             add("repeat" if isinstance(end, Jump) else "return", end.values, (), head)
     return tuple(steps)

@@ -6,7 +6,7 @@ from types import NoneType
 from typing import Any
 
 _MOST_ATOMS = 8
-_MOST_ITEMS = 16
+MOST_ITEMS = 16
 _DEEPEST_CONTAINER = 4
 
 
@@ -153,7 +153,7 @@ def container(kind: str, element: Type = UNKNOWN) -> Type:
 def record(kind: str, items: Iterable[Type], keys: tuple[Any, ...] | None = None) -> Type:
     """A container whose items are known one by one."""
     known = tuple(items)
-    return container(kind, join(*known)) if len(known) > _MOST_ITEMS else _container(kind, join(*known), known, keys)
+    return container(kind, join(*known)) if len(known) > MOST_ITEMS else _container(kind, join(*known), known, keys)
 
 
 def _container(kind: str, element: Type, items: tuple[Type, ...] | None, keys: tuple[Any, ...] | None) -> Type:

@@ -1,5 +1,6 @@
 """The types of operators, attributes, subscripts and calls, for everything that is not the user's own code."""
 
+import sys
 from types import NoneType
 
 import gast
@@ -35,12 +36,16 @@ from astjit.analysis.inference.lattice import (
     only,
     record,
     single,
+    without_values,
 )
 
 
 def _words(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
+
+# The packages that inference knows by their names, and never reads.
+LIBRARIES = frozenset({"astjit", "cv2", "numpy", "paddle", "scipy", *sys.stdlib_module_names}) - {"__main__"}
 
 # Functions of `paddle`, of `paddle.nn.functional` and methods of Tensor that give one tensor, whatever they are given.
 GIVES_A_TENSOR = _words(
@@ -103,7 +108,7 @@ _CLASSES = {
     **{f"builtins.{kind}": container(kind) for kind in ("dict", "list", "set", "tuple")},
     **{f"numpy.{kind}": NUMBER for kind in _words("float32 float64 floating generic int32 int64 integer number")},
 }
-_COMPARISONS = (gast.Eq, gast.NotEq, gast.Lt, gast.LtE, gast.Gt, gast.GtE)
+COMPARISONS = (gast.Eq, gast.NotEq, gast.Lt, gast.LtE, gast.Gt, gast.GtE)
 
 
 def instance_of(class_: Atom | None) -> Type:
@@ -188,12 +193,8 @@ def _builtin(name: str, arguments: Arguments) -> Type:
     if name == "next":
         return join(element(first), *arguments.positional[1:])
     if name in ("min", "max") and not arguments.keywords:
-        return each(join(*arguments.positional) if len(arguments.positional) > 1 else element(first), _any_value)
+        return without_values(join(*arguments.positional) if len(arguments.positional) > 1 else element(first))
     return unary(first) if name == "abs" else UNKNOWN
-
-
-def _any_value(atom: Atom) -> Type:
-    return only(Plain(atom.kind) if isinstance(atom, Plain) else atom)
 
 
 def _method(owner: Atom, name: str, arguments: Arguments) -> Type:
@@ -244,7 +245,7 @@ def binary(operator: gast.AST, left: Type, right: Type) -> Type:
 
 
 def _binary(operator: gast.AST, a: Atom, b: Atom) -> Type:
-    comparing = isinstance(operator, _COMPARISONS)
+    comparing = isinstance(operator, COMPARISONS)
     if any(isinstance(atom, Plain) and atom.kind is NoneType for atom in (a, b)):
         return UNKNOWN if comparing or not (_is_numeric(a) or _is_numeric(b)) else NEVER
     if a == A_TENSOR:

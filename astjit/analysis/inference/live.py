@@ -25,6 +25,7 @@ from astjit.analysis.inference import library_rules, numpy_rules
 from astjit.analysis.inference.definitions import LAYER_METHODS, Function
 from astjit.analysis.inference.facts import Facts, Scope
 from astjit.analysis.inference.lattice import (
+    MOST_ITEMS,
     NUMBER,
     TENSOR,
     UNKNOWN,
@@ -44,7 +45,6 @@ from astjit.analysis.inference.program import Program
 from astjit.analysis.scopes import parameters
 from astjit.analysis.source import find_source
 
-_LIBRARIES = frozenset({"astjit", "cv2", "numpy", "paddle", "scipy", *sys.stdlib_module_names}) - {"__main__"}
 _PUBLIC_MODULES = (
     *("paddle.nn.functional", "paddle", "scipy.optimize", "scipy.special", "scipy.spatial.distance", "cv2", "time"),
     *("random", "numpy.fft", "numpy.linalg", "numpy.random", "numpy", "math", "builtins"),
@@ -58,7 +58,6 @@ _LIBRARY_CLASSES = {
     ("_io", "TextIOWrapper"): Made("io.IOBase"),
     ("paddle.optimizer.optimizer", "Optimizer"): Made("paddle.optimizer.Optimizer"),
 }
-_MOST_ITEMS = 16
 _CALL_DEPTH = 3  # every helper that is followed is parsed while the user waits for the first call
 
 
@@ -87,7 +86,7 @@ class _LiveScope(Scope):
         return self._types[name]
 
     def imported(self, module: str, level: int) -> Type:
-        return only(Named(module)) if not level and module.partition(".")[0] in _LIBRARIES else UNKNOWN
+        return only(Named(module)) if not level and module.partition(".")[0] in library_rules.LIBRARIES else UNKNOWN
 
 
 class _Object(Atom):
@@ -134,14 +133,14 @@ def classify(value: Any, program: Program, depth: int = 2) -> Type:
     if any(kind is plain for plain in _PLAIN):
         return only(Plain(kind))
     if kind is tuple or kind is list or kind is dict:
-        keys = tuple(value) if kind is dict and len(value) <= _MOST_ITEMS else None
-        if not depth or len(value) > _MOST_ITEMS or any(type(key) is not str for key in keys or ()):
+        keys = tuple(value) if kind is dict and len(value) <= MOST_ITEMS else None
+        if not depth or len(value) > MOST_ITEMS or any(type(key) is not str for key in keys or ()):
             return container(kind.__name__)
         items = value.values() if kind is dict else value
         return record(kind.__name__, [classify(item, program, depth - 1) for item in items], keys)
     if kind is GeneratorType:
         return container("generator")
-    if kind is ModuleType and value.__name__.partition(".")[0] in _LIBRARIES:
+    if kind is ModuleType and value.__name__.partition(".")[0] in library_rules.LIBRARIES:
         return only(Named(value.__name__))
     lineage = _lineage(kind)
     if lineage[0] == ("numpy", "ndarray"):
@@ -166,7 +165,7 @@ def _function(value: Any, program: Program) -> Type:
     if type(function) is not FunctionType:
         return UNKNOWN
     module = str(function.__globals__.get("__name__"))
-    if module.partition(".")[0] in _LIBRARIES:
+    if module.partition(".")[0] in library_rules.LIBRARIES:
         is_named = function is value and module.startswith(("numpy.", "scipy.", "logging"))
         return only(Named(f"{module}.{function.__name__}")) if is_named else UNKNOWN
     tree = _tree(function.__code__)

@@ -2,7 +2,6 @@
 
 import builtins
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,8 +13,6 @@ from astjit.analysis.inference.lattice import STR, UNKNOWN, Atom, Named, Type, o
 from astjit.analysis.inference.names import scan
 from astjit.analysis.inference.program import Program
 from astjit.analysis.inference.statements import Interpreter
-
-_LIBRARIES = frozenset({"astjit", "numpy", "paddle", "scipy", *sys.stdlib_module_names})
 
 
 class Project(Program):
@@ -51,7 +48,7 @@ class _File(Scope):
         folders, parts = Path(self.path).parents, module.split(".") if module else []
         if level:
             return _module_at(self.program, folders[min(level, len(folders)) - 1].joinpath(*parts)) or UNKNOWN
-        if parts[0] not in _LIBRARIES:
+        if parts[0] not in library_rules.LIBRARIES:
             root = next((folder for folder in folders if not (folder / "__init__.py").is_file()), folders[0])
             installed = root.name.endswith("-packages")
             if not installed or Path(self.path).is_relative_to(root / parts[0]):
