@@ -282,11 +282,11 @@ def compare_gradients(expression):
         weighted = recording.call("paddle.sum", paddle.sum, (recording.operate("mul", term, weights),), {})
         total = recording.operate("add", weighted, total)
     recording.graph.body.end.values = (total.value,)
-    joint = lower(differentiate.with_backward(recording.graph, total.value), lambda node: True)
+    joint = lower(differentiate.with_backward(recording.graph), lambda node: True)
     absent = {node.result for node in joint.nodes() if node.op == differentiate.ABSENT}
     for node in joint.nodes():
         if node.op in differentiate.PLACEHOLDERS:
-            node.op, node.args = "full", (1.0,)
+            node.op, node.args, node.kwargs = "full", (1.0,), {}
     assert calls_left(joint) == []
     _, _, *found = evaluate(joint, *(given for name, given in arguments.items() if name in INPUTS))
     total.real.backward()

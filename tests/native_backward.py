@@ -3,7 +3,7 @@
 import contextlib
 from unittest import mock
 
-from astjit.backends import autograd, segments
+from astjit.backends import autograd, segments, tape
 
 
 @contextlib.contextmanager
@@ -15,5 +15,5 @@ def counting_native_backwards():
         made.append(autograd.Differentiated(*args, **kwargs))
         return made[-1]
 
-    with mock.patch.object(segments, "Differentiated", remember):
+    with mock.patch.object(segments, "Differentiated", remember), mock.patch.object(tape, "Differentiated", remember):
         yield lambda: sum(segment.native_backward_runs for segment in made)

@@ -56,8 +56,10 @@ class Differentiated:
         if any(inputs[at].stop_gradient for at in self.reached_inputs):  # the graph itself has set the flag
             return self.paddle_forward()(*inputs)
         results = self.forward(*inputs)
-        if results is None:
-            return None
+        return results and self.joined(inputs, results)
+
+    def joined(self, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        """What the forward gave, less what it saved, and with a history for the differentiable output."""
         outputs = list(results[: 1 + self.output_count])
         at = 1 + self.output_position
         outputs[at] = _Call(self).attach(outputs[at], inputs, results[1 + self.output_count :])

@@ -27,8 +27,10 @@ def pays(segment: Segment, is_alone: bool) -> bool:
     if all(map(effects.is_view, work)):
         return False
     saving = sum(map(_cost_in_paddle, work))
+    if segment.loops:
+        return True
     if not segment.differentiable_outputs:
-        return is_alone or saving > _NATIVE_CALL or bool(segment.loops)
+        return is_alone or saving > _NATIVE_CALL
     tracked = sum(map(requires_grad, segment.graph.inputs))
     return _BACKWARD_FACTOR * saving > _JOINING_AUTOGRAD + _JOINING_AN_INPUT * tracked
 

@@ -67,8 +67,9 @@ def _compile(
 
     lowers_arrays = any(node.op.startswith(ARRAY) for segment in placement.segments for node in segment.graph.nodes())
     if placement.is_one_call:
-        ((segment, lowered),) = placement.segments.items()
-        return Executable(segment.call.target, f"# {graph.name} is one native call\n", lowered, counts, lowers_arrays)
+        ((segment, (primitives,)),) = placement.segments.items()
+        source = f"# {graph.name} is one native call\n"
+        return Executable(segment.call.target, source, primitives, counts, lowers_arrays)
     return Executable(*compile_python(placement.graph, grad_enabled, checked), placement.graph, counts, lowers_arrays)
 
 

@@ -23,7 +23,7 @@ _FEW_VALUES = 3  # for each channel of a BatchNorm
 @dataclass
 class Placement:
     graph: Graph  # what runs in Python, and calls the segments
-    segments: dict[Segment, Graph]  # each with its graph of primitives
+    segments: dict[Segment, list[Graph]]  # each with its pieces, in primitives
     is_one_call: bool = False  # whether the only segment takes the graph's inputs and gives its results
 
 

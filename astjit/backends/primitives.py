@@ -18,16 +18,16 @@ from astjit.graph.rewrite import copy_graph, is_scalar_node
 Shape = Sequence[int]
 
 
-def give_targets(graph: Graph) -> None:
-    """Let the Python back end run a lowered graph."""
+def compile_for_paddle(graph: Graph) -> Callable[..., Any]:
+    """A lowered graph as a Python function."""
+    graph = copy_graph(graph)
     for node in graph.nodes():
         if node.op == "scan":
-            step = copy_graph(node.kwargs["step"])
-            give_targets(step)
-            node.target, node.kwargs = partial(_scan, compile_python(step, True, None)[0]), {}
+            node.target, node.kwargs = partial(_scan, compile_for_paddle(node.kwargs["step"])), {}
         elif not is_scalar_node(node):
             node.target = partial(_run, node.op, node.result.tensor)
             node.args = (list(node.result.tensor.shape), *node.args)
+    return compile_python(graph, True, None)[0]
 
 
 def _scan(step: Callable[..., Any], initial: Tensor, count: int, *captured: Any) -> Tensor:
@@ -127,7 +127,7 @@ def _pool_grad(shape: Shape, dtype: str, x: Tensor, dy: Tensor, kind: str, **win
 
 
 _SAME_NAME = (
-    "neg abs floor ceil round trunc sqrt exp expm1 log log1p tanh erf sin cos pow maximum minimum matmul cumsum"
+    "neg abs floor ceil round trunc sqrt exp expm1 log log1p tanh erf sin cos atan pow maximum minimum matmul cumsum"
 )
 _OPERATORS = "add sub mul floordiv mod xor eq ne lt le gt ge"
 

@@ -14,9 +14,10 @@ import paddle
 from astjit.backends import native
 from astjit.backends.autograd import Differentiated
 from astjit.backends.executable import Counts
-from astjit.backends.primitives import give_targets
+from astjit.backends.primitives import compile_for_paddle
 from astjit.backends.python import Checked, compile_python
 from astjit.backends.scans import expand_scans
+from astjit.backends.tape import Piece, Taped
 from astjit.diagnostics.errors import FallbackWarning
 from astjit.graph import differentiate, effects
 from astjit.graph.identity import separate_outputs
@@ -24,7 +25,7 @@ from astjit.graph.ir import Graph, Jump, Loop, Node, ScalarType, Value
 from astjit.graph.lower import lower
 from astjit.graph.outline import Segment
 from astjit.graph.paddle_internals import IS_OLD
-from astjit.graph.rewrite import copy_graph, is_scalar_node, is_tensor, requires_grad
+from astjit.graph.rewrite import copy_graph, end_operands, is_scalar_node, is_tensor, requires_grad
 from astjit.graph.simplify import simplify
 from astjit.ops.builder import DECOMPOSITIONS
 from astjit.ops.primitives import CONTRACTIONS, DTYPES
@@ -45,20 +46,26 @@ def may_be_native(node: Node) -> bool:
     return native.supports(node) if is_scalar_node(node) else node.op in DECOMPOSITIONS
 
 
-def lower_segment(segment: Segment) -> tuple[Graph, set[Node | Loop]]:
-    """The segment in primitives, with its backward if it has one, or else what has to stay in Python."""
-    graph = segment.graph
-    outputs = segment.differentiable_outputs
-    if len(outputs) > 1:
-        return graph, {node for node in graph.nodes() if not set(outputs).isdisjoint(node.results)}
-    lowered = _lower(differentiate.with_backward(graph, outputs[0]) if outputs else graph)
-    left = {node.target for node in lowered.nodes() if isinstance(node.target, Node)}
-    culprits: set[Node | Loop] = set(left.intersection(graph.nodes()))
-    if left and not culprits:  # only the backward is left
-        culprits = {node for node in graph.nodes() if any(map(requires_grad, node.results))}
-    if not culprits and any(_changes_shape(block.end) for block in lowered.blocks() if isinstance(block.end, Jump)):
-        culprits = set(segment.loops)
-    return lowered, culprits
+def lower_segment(segment: Segment) -> tuple[list[Graph], set[Node | Loop]]:
+    """Each piece in primitives, with its backward if it has one; and what has to stay in Python, if anything."""
+    outputs = set(segment.differentiable_outputs)
+    if len(outputs) > 1 and not segment.is_taped:
+        return [], {node for node in segment.graph.nodes() if not outputs.isdisjoint(node.results)}
+    pieces = []
+    culprits: set[Node | Loop] = set()
+    for graph in segment.pieces.values():
+        has_backward = outputs and _has_backward(graph)
+        pieces.append(lowered := _lower(differentiate.with_backward(graph) if has_backward else graph))
+        if left := {node.target for node in lowered.nodes() if isinstance(node.target, Node)}:
+            in_backward = (node for node in graph.nodes() if any(map(requires_grad, node.results)))
+            culprits.update(left.intersection(graph.nodes()) or in_backward)
+        elif any(_changes_shape(block.end) for block in lowered.blocks() if isinstance(block.end, Jump)):
+            culprits.update(segment.loops)
+    return pieces, culprits
+
+
+def _has_backward(graph: Graph) -> bool:
+    return any(map(requires_grad, end_operands(graph.body.end)))
 
 
 def _lower(graph: Graph) -> Graph:
@@ -86,11 +93,18 @@ def _changes_shape(jump: Jump) -> bool:
 
 
 def compile_segment(
-    segment: Segment, lowered: Graph, frozen: Mapping[Value, Any], checked: Checked | None, counts: Counts
+    segment: Segment, pieces: list[Graph], frozen: Mapping[Value, Any], checked: Checked | None, counts: Counts
 ) -> Function:
-    simplify(lowered)
+    for lowered in pieces:
+        simplify(lowered)
     counts.native_calls += 1
+    counts.differentiated_calls += bool(segment.differentiable_outputs)
     in_paddle = cache(partial(_forward_in_paddle, segment.graph, checked))
+    if IS_OLD and _mixes_dtypes(segment):  # Paddle 3.2 refuses a hook that changes a gradient's dtype
+        return lambda *inputs: in_paddle()(*inputs)
+    if segment.is_taped:
+        return _compile_taped(segment, pieces, in_paddle, counts)
+    (lowered,) = pieces
     if segment.differentiable_outputs:
         function: Function = _compile_differentiated(segment, lowered, in_paddle, counts)
     else:
@@ -101,6 +115,11 @@ def compile_segment(
     return partial(_run_on_leaves, function, in_paddle, opaque) if opaque else function
 
 
+def _mixes_dtypes(segment: Segment) -> bool:
+    tracked = [*segment.differentiable_outputs, *filter(requires_grad, segment.graph.inputs)]
+    return bool(segment.differentiable_outputs) and len({value.tensor.dtype for value in tracked}) > 1
+
+
 def _run_on_leaves(function: Function, in_paddle: Callable[[], Function], positions: list[int], *inputs: Any) -> Any:
     return (function if all(inputs[at].is_leaf for at in positions) else in_paddle())(*inputs)
 
@@ -108,7 +127,6 @@ def _run_on_leaves(function: Function, in_paddle: Callable[[], Function], positi
 def _compile_differentiated(
     segment: Segment, lowered: Graph, in_paddle: Callable[[], Function], counts: Counts
 ) -> Differentiated:
-    counts.differentiated_calls += 1
     (output,) = segment.differentiable_outputs
     outputs = segment.call.results
     halves = differentiate.split(lowered, outputs.index(output))
@@ -123,12 +141,29 @@ def _compile_differentiated(
         halves.read_inputs,
         halves.reached_inputs,
         native_backward=cache(partial(_compile_backward, halves.backward, counts)),
-        paddle_backward=cache(partial(_backward_in_paddle, segment.graph, output)),
+        paddle_backward=cache(lambda: compile_for_paddle(_halves_for_paddle(segment.graph).backward)),
         paddle_forward=in_paddle,
-        # Paddle 3.2 refuses a hook that changes a gradient's dtype.
-        stays_in_paddle=IS_OLD
-        and any(requires_grad(x) and x.tensor.dtype != output.tensor.dtype for x in segment.graph.inputs),
     )
+
+
+def _compile_taped(segment: Segment, pieces: list[Graph], in_paddle: Callable[[], Function], counts: Counts) -> Taped:
+    def compile_backward(graph: Graph) -> Function:
+        simplify(graph)
+        separate_outputs(graph)
+        return _compile_backward(graph, counts)
+
+    def native_piece(graph: Graph, lowered: Graph) -> Piece:
+        halves = differentiate.split(lowered) if _has_backward(graph) else None
+        forward = _compile_primitives(halves.forward if halves else lowered, {}, counts)
+        return Piece(graph, forward, halves, compile_backward)
+
+    def paddle_piece(graph: Graph) -> Piece:
+        halves = _halves_for_paddle(graph) if _has_backward(graph) else None
+        return Piece(graph, compile_python(graph, True, None)[0], halves, compile_for_paddle)
+
+    blocks, graphs = segment.pieces.keys(), segment.pieces.values()
+    paddle_pieces = cache(lambda: dict(zip(blocks, map(paddle_piece, graphs))))
+    return Taped(segment.graph, dict(zip(blocks, map(native_piece, graphs, pieces))), paddle_pieces, in_paddle)
 
 
 def _compile_primitives(graph: Graph, frozen: Mapping[Value, Any], counts: Counts) -> Function:
@@ -149,10 +184,9 @@ def _compile_backward(graph: Graph, counts: Counts) -> Function:
         return lambda *operands: None
 
 
-def _backward_in_paddle(graph: Graph, output: Value) -> Function:
-    backward = differentiate.whole_backward(_lower(differentiate.with_backward(graph, output)))
-    give_targets(backward)
-    return compile_python(backward, True, None)[0]
+def _halves_for_paddle(graph: Graph) -> differentiate.Split:
+    """Not simplified, since that takes no notice of where gradients stop."""
+    return differentiate.without_saving(_lower(differentiate.with_backward(graph)))
 
 
 def _forward_in_paddle(graph: Graph, checked: Checked | None) -> Function:

@@ -1,4 +1,4 @@
-"""A segment with one differentiable output, as a forward graph and a backward graph.
+"""A block with differentiable outputs, as a forward graph and a backward graph.
 
 The two are lowered and simplified as one graph, and then cut apart at the values that are worth saving.
 """
@@ -19,7 +19,7 @@ from astjit.ops.table import argument
 
 BACKWARD = "autograd.backward"
 
-# These stand in the joint graph for the output's gradient, and for a gradient that is None.
+# These stand in the joint graph for an output's gradient, and for a gradient that is None.
 PLACEHOLDERS = SEED, ABSENT = "seed", "absent"
 
 _VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
@@ -31,7 +31,7 @@ _MOST_READS = 2  # recomputing a value from more large ones than this moves more
 class Split:
     """`forward` returns the segment's outputs and then what it saves.
 
-    `backward` takes the output's gradient, the inputs `read_inputs`, the saved values and perhaps the output,
+    `backward` takes the outputs' gradients, the inputs `read_inputs`, the saved values and perhaps the output,
     and returns the gradients of the inputs `reached_inputs`. Inputs are given by position.
     """
 
@@ -43,10 +43,11 @@ class Split:
 
 
 @decomposes(BACKWARD)
-def _backward(output: Tensor, inputs: list[Tensor]) -> list[Tensor]:
-    seed = emit(SEED, [], output.dtype, output.shape)
-    seed.requires_grad = True
-    found = gradients([output], [seed], inputs)
+def _backward(outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    seeds = [emit(SEED, [], output.dtype, output.shape, number=number) for number, output in enumerate(outputs)]
+    for seed in seeds:
+        seed.requires_grad = True
+    found = gradients(outputs, seeds, inputs)
     results = [emit(ABSENT, [], x.dtype, x.shape) if g is None else g for x, g in zip(inputs, found)]
     for result in results:
         result.requires_grad = True  # as declared, although a constant does not
@@ -94,22 +95,23 @@ def opaque_inputs(graph: Graph) -> list[int]:
     return [at for at, value in inputs if requires_grad(value) and not value.is_weight and targets - {value}]
 
 
-def with_backward(graph: Graph, output: Value) -> Graph:
+def with_backward(graph: Graph) -> Graph:
     """The recorded graph of one block, which also returns a gradient for each input that requires one."""
     assert isinstance(graph.body.end, Return)
     inputs = list(filter(requires_grad, graph.inputs))
+    outputs = list(filter(requires_grad, end_operands(graph.body.end)))
     results = [Value(value.type) for value in inputs]
-    nodes = [*graph.body.nodes, Node(BACKWARD, (output, inputs), result=results)]
+    nodes = [*graph.body.nodes, Node(BACKWARD, (outputs, inputs), result=results)]
     return replace(graph, body=Block(nodes, Return(0, (*graph.body.end.values, *results))))
 
 
-def split(joint: Graph, output_position: int) -> Split:
-    """Cut a lowered and simplified graph from `with_backward` in two."""
+def split(joint: Graph, output_position: int | None = None) -> Split:
+    """Cut a lowered and simplified graph from `with_backward` in two. The output that is named is not saved."""
     producers = {node.result: node for node in joint.body.nodes if node.result}
     outputs, found = _results_of(joint)
-    output = outputs[output_position]
-    seed = next((value for value, node in producers.items() if node.op == SEED), None) or Value(output.type)
-    early, late, after_seed = [], [], {seed}
+    output = None if output_position is None else outputs[output_position]
+    seeds = _seeds_of(joint)
+    early, late, after_seed = [], [], set(seeds)
     for node in joint.body.nodes:
         if not after_seed.isdisjoint(node.operands):
             after_seed.update(node.results)
@@ -117,26 +119,80 @@ def split(joint: Graph, output_position: int) -> Split:
         elif node.op not in PLACEHOLDERS:
             early.append(node)
 
-    needed = [*size_values(seed), *(value for node in late for value in _reads(node)), *found.values()]
+    needed = [size for seed in seeds for size in size_values(seed)]
+    needed += [*(value for node in late for value in _reads(node)), *found.values()]
     recomputed, saved = _plan_saving(early, [value for value in needed if value not in after_seed], set(outputs))
     read_inputs = [position for position, value in enumerate(joint.inputs) if value in saved]
     kept = [value for value in saved if value in producers and value is not output]
-    output_is_read = output in saved and output in producers
+    read_output = [value for value in saved if value in producers and value is output]
 
     forward = replace(joint, body=Block(early, Return(0, (*outputs, *kept))))
     remove_dead_code(forward)
-    inputs = [seed, *(joint.inputs[position] for position in read_inputs), *kept, *[output] * output_is_read]
+    inputs = [*seeds, *(joint.inputs[position] for position in read_inputs), *kept, *read_output]
     body = Block([replace(node) for node in (*recomputed, *late)], Return(0, tuple(found.values())))
-    return Split(forward, Graph(inputs, body, f"{joint.name}_backward"), read_inputs, list(found), output_is_read)
+    return Split(forward, Graph(inputs, body, f"{joint.name}_backward"), read_inputs, list(found), bool(read_output))
 
 
-def whole_backward(joint: Graph) -> Graph:
-    """From the output's gradient and the inputs to the gradients, saving nothing. `joint` is not simplified."""
-    seed = next(node.result for node in joint.body.nodes if node.op == SEED)
+def without_saving(joint: Graph) -> Split:
+    """A backward that reads every input and computes the rest again. `joint` need not be simplified."""
     nodes = [node for node in joint.body.nodes if node.op not in PLACEHOLDERS]
-    graph = Graph([seed, *joint.inputs], Block(nodes, Return(0, tuple(_results_of(joint)[1].values()))), "backward")
+    outputs, found = _results_of(joint)
+    forward = replace(joint, body=Block(nodes, Return(0, tuple(outputs))))
+    backward = Graph([*_seeds_of(joint), *joint.inputs], Block(nodes, Return(0, tuple(found.values()))), "backward")
+    remove_dead_code(backward)
+    return Split(forward, backward, list(range(len(joint.inputs))), list(found), output_is_read=False)
+
+
+def restricted(backward: Graph, seed_count: int, given: list[int], wanted: list[int], summed: list[int]) -> Graph:
+    """A `Split.backward` that takes only the seeds `given`, and gives only the gradients `wanted`, by position.
+
+    After the seeds it takes a term to add to each gradient in `summed`. A backward is linear in its seeds, so what
+    comes only from those that are missing is zero, whatever it would be multiplied by.
+    """
+    seeds, saved = backward.inputs[:seed_count], backward.inputs[seed_count:]
+    varying = {seeds[at] for at in given}
+    zeros = set(seeds) - varying
+    defined: set[Value] = set()
+    nodes = []
+
+    def define(zero: Value) -> None:
+        defined.add(zero)
+        nodes.append(Node("full", (-0.0,), result=zero))  # adding a negative zero is simplified away
+
+    for node in backward.body.nodes:
+        if zeros.isdisjoint(node.operands) or not varying.isdisjoint(node.operands):
+            for operand in node.operands:
+                if operand in zeros and operand not in defined:
+                    define(operand)
+            varying.update(() if varying.isdisjoint(node.operands) else node.results)
+            nodes.append(replace(node))
+        else:
+            zeros.add(node.result)
+
+    results = end_operands(backward.body.end)
+    for zero in zeros.intersection(results[at] for at in wanted) - defined:
+        define(zero)
+    terms = [replace(results[at]) for at in summed]
+    for at, term in zip(summed, terms):
+        nodes.append(Node("add", (results[at], term), result=replace(term)))
+        results[at] = nodes[-1].result
+    body = Block(nodes, Return(0, tuple(results[at] for at in wanted)))
+    graph = Graph([*(seeds[at] for at in given), *terms, *saved], body, backward.name)
     remove_dead_code(graph)
     return graph
+
+
+def sources_of(graph: Graph, outputs: list[Value]) -> set[Value]:
+    """The values of a recorded graph of one block that gradients of these outputs flow to."""
+    sources = set(outputs)
+    for node in reversed(graph.body.nodes):
+        if not sources.isdisjoint(node.results):
+            sources.update(filter(requires_grad, node.operands))
+    return sources
+
+
+def _seeds_of(joint: Graph) -> list[Value]:
+    return [node.result for node in joint.body.nodes if node.op == SEED]
 
 
 def _results_of(joint: Graph) -> tuple[list[Value], dict[int, Value]]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from astjit.graph.effects import Aliases
+from astjit.graph.effects import GRAD, Aliases
 from astjit.graph.ir import Block, End, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.graph.liveness import Liveness
 from astjit.graph.rewrite import end_operands, is_scalar_node, requires_grad
@@ -36,28 +37,66 @@ class Segment:
     def differentiable_outputs(self) -> list[Value]:
         return [value for value in self.call.results if requires_grad(value)]
 
+    @property
+    def is_taped(self) -> bool:
+        """Whether gradients flow through its branches or loops. Each Return then has at most one such output."""
+        return bool(self.onward and self.differentiable_outputs)
+
+    @cached_property
+    def pieces(self) -> dict[Block, Graph]:
+        """What is lowered as one graph: the whole segment, or if it is taped, each block that has nodes."""
+        if not self.is_taped:
+            return {self.graph.body: self.graph}
+        liveness = Liveness(self.graph)
+        pieces: dict[Block, Graph] = {}
+        for block in self.graph.blocks():
+            if block.nodes:
+                needed = liveness.at_end(block)
+                outputs = tuple(value for node in block.nodes for value in node.results if value in needed)
+                pieces[block] = _closed(Block(block.nodes, Return(0, outputs)), f"{self.graph.name}_{len(pieces)}")
+        return pieces
+
 
 def outline(graph: Graph, is_native: IsNative, may_loop: Callable[[Loop], bool]) -> tuple[Graph, list[Segment]]:
     """`graph` is left as it is, and shares its nodes with the results."""
-    outliner = _Outliner(graph, is_native, may_loop)
-    return outliner.run(), outliner.segments
+    blocks, liveness, aliases = list(graph.blocks()), Liveness(graph), Aliases(graph)
+    runs = {block: schedule(block.nodes, liveness.at_end(block), is_native, aliases) for block in blocks}
+    # A native `paddle.grad` could not see past the start of its block.
+    untaped = set(blocks) if any(node.op == GRAD for node in graph.nodes()) else set()
+    while True:
+        outliner = _Outliner(graph, liveness, runs, untaped, may_loop)
+        outer = outliner.run()
+        if not outliner.overreaching:
+            return outer, outliner.segments
+        untaped |= outliner.overreaching
 
 
 class _Outliner:
-    def __init__(self, graph: Graph, is_native: IsNative, may_loop: Callable[[Loop], bool]) -> None:
+    """Gradients may flow through the control flow of a segment, but not to or from a block that is `untaped`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        liveness: Liveness,
+        runs: dict[Block, list[Run]],
+        untaped: set[Block],
+        may_loop: Callable[[Loop], bool],
+    ) -> None:
         self.graph = graph
-        self.liveness = Liveness(graph)
+        self.liveness = liveness
+        self.runs = runs
+        self.untaped = untaped
+        self.overreaching: set[Block] = set()  # after these, a segment would give several tensors that need gradients
         self.segments: list[Segment] = []
         self.loops: dict[Loop, Loop] = {}
         self.pending: list[tuple[Block, Block]] = []  # old blocks that run in Python, and the new ones to fill
-
-        blocks = list(graph.blocks())
-        aliases = Aliases(graph)
-        self.runs = {block: schedule(block.nodes, self.liveness.at_end(block), is_native, aliases) for block in blocks}
-        self.native_blocks = {block for block in blocks if all(map(_may_hold_control, self.runs[block]))}
+        self.native_blocks = {block for block in runs if all(self.may_absorb(block, run) for run in runs[block])}
         self.native_loops: set[Loop] = set()
         self.has_work: dict[Block, bool] = {}  # whether a segment that took in the block would gain tensor work
-        self.survey(blocks, may_loop)
+        self.survey(list(runs), may_loop)
+
+    def may_absorb(self, block: Block, run: Run) -> bool:
+        return run.is_native and not (run.is_differentiated and block in self.untaped)
 
     def survey(self, blocks: list[Block], may_loop: Callable[[Loop], bool]) -> None:
         """A loop is native if every path from its start to a jump back is."""
@@ -69,7 +108,8 @@ class _Outliner:
             reached[block] = own.union(*(reached[child] for child in block.children))
             spoilt[block] = set().union(*(spoilt[child] for child in block.children))
             if isinstance(end, Loop):
-                if end not in spoilt[block] and may_loop(end) and not any(map(requires_grad, end.params)):
+                cuts_gradients = block in self.untaped and any(map(requires_grad, end.params))
+                if end not in spoilt[block] and may_loop(end) and not cuts_gradients:
                     self.native_loops.add(end)
                 reached[block].discard(end)
             if block not in self.native_blocks or (isinstance(end, Loop) and end not in self.native_loops):
@@ -96,9 +136,11 @@ class _Outliner:
 
     def python_block(self, old: Block, new: Block) -> None:
         runs = list(self.runs[old])
-        tail = None
+        tail: list[Node] | None = None
         if self.has_work_below(old):
-            tail = runs.pop().nodes if runs and _may_hold_control(runs[-1]) else []
+            tail = []
+            while runs and self.may_absorb(old, runs[-1]):
+                tail[:0] = runs.pop().nodes
 
         needed = self.liveness.at_end(old).union(*(node.operands for node in tail or ()))
         outputs = {}
@@ -135,13 +177,15 @@ class _Outliner:
         loops: dict[Loop, Loop] = {}
         defined: dict[Value, None] = {}
         exits: list[tuple[Block, set[Value], Block]] = []  # a leaf, what is needed after it, and where Python goes on
-        pending = [(start, root)]
+        last_taped: dict[Block, Block] = {}  # for each new block, the old one nearest above it that is not `untaped`
+        pending = [(start, root, start)]
         while pending:
-            old, new = pending.pop()
+            old, new, above = pending.pop()
+            last_taped[new] = above if old in self.untaped else old
             end = old.end
             defined.update(dict.fromkeys(value for node in new.nodes for value in node.results))
             inside = {child: Block(list(child.nodes)) for child in self.absorbable(old)}
-            pending += inside.items()
+            pending += [(*pair, last_taped[new]) for pair in inside.items()]
             if isinstance(end, Jump) and end.loop in loops:
                 new.end = Jump(loops[end.loop], end.values)
             elif not inside:
@@ -152,6 +196,7 @@ class _Outliner:
             elif isinstance(end, Switch):
                 arms = {key: inside.get(arm) or Block() for key, arm in end.arms.items()}
                 new.end = replace(end, arms=arms)
+                last_taped.update(dict.fromkeys(arms.values(), last_taped[new]))
                 outside = ((key, arm) for key, arm in end.arms.items() if arm not in inside)
                 exits += [(arms[key], self.liveness.entry[arm], self.later(arm)) for key, arm in outside]
 
@@ -159,13 +204,14 @@ class _Outliner:
         slots = tuple(value for value in defined if value in needed_anywhere)
         for index, (leaf, needed, _) in enumerate(exits):
             leaf.end = Return(index, tuple(value if value in needed else None for value in slots))
+            if sum(map(requires_grad, end_operands(leaf.end))) > 1:
+                self.overreaching.add(last_taped[leaf])
         onward = [block for _, _, block in exits]
         call = self.add_segment(root, slots, caller, onward)
         caller.end = Switch(call.result[0], dict(enumerate(onward)))
 
     def add_segment(self, body: Block, slots: tuple[Value, ...], caller: Block, onward: list[Block]) -> Node:
-        graph = Graph([], body, f"{self.graph.name}_{len(self.segments)}")
-        graph.inputs = _free_values(graph)
+        graph = _closed(body, f"{self.graph.name}_{len(self.segments)}")
         index = Value(ScalarType(int), 0, "path") if onward else None
         location = next((node.location for node in graph.nodes()), None)
         call = Node("native", tuple(graph.inputs), result=(index, *slots), location=location)
@@ -175,15 +221,13 @@ class _Outliner:
         return call
 
 
-def _may_hold_control(run: Run) -> bool:
-    return run.is_native and not run.is_differentiated
-
-
 def _has_plain_keys(switch: Switch) -> bool:
     return switch.subject.type in (ScalarType(bool), ScalarType(int))
 
 
-def _free_values(graph: Graph) -> list[Value]:
+def _closed(body: Block, name: str) -> Graph:
+    """The graph whose inputs are what the body reads and does not define."""
+    graph = Graph([], body, name)
     used: dict[Value, None] = {}
     defined: set[Value] = set()
     for block in graph.blocks():
@@ -192,4 +236,5 @@ def _free_values(graph: Graph) -> list[Value]:
             defined.update(node.results)
         used.update(dict.fromkeys(end_operands(block.end)))
         defined.update(block.end.params if isinstance(block.end, Loop) else ())
-    return [value for value in used if value not in defined]
+    graph.inputs = [value for value in used if value not in defined]
+    return graph

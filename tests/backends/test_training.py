@@ -6,11 +6,12 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
+from native_backward import counting_native_backwards
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import astjit
-from astjit.backends import autograd, costs, segments
+from astjit.backends import costs, segments
 
 CALLS = 3  # the first is recorded, and so runs in Paddle
 SCENARIOS = []
@@ -19,15 +20,9 @@ SCENARIOS = []
 @pytest.fixture
 def native_backwards(monkeypatch):
     """Compiles segments however small, and counts the backward passes that ran natively."""
-    made = []
     monkeypatch.setattr(costs, "_JOINING_AUTOGRAD", -np.inf)
-    monkeypatch.setattr(segments, "Differentiated", lambda *args, **kwargs: remember(args, kwargs))
-
-    def remember(args, kwargs):
-        made.append(autograd.Differentiated(*args, **kwargs))
-        return made[-1]
-
-    return lambda: sum(segment.native_backward_runs for segment in made)
+    with counting_native_backwards() as runs:
+        yield runs
 
 
 def scenario(function):
