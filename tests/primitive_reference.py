@@ -182,6 +182,7 @@ PLAIN = {
     "not": np.invert,
     "round": np.rint,
     "erf": special.erf,
+    "atan": np.arctan,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,

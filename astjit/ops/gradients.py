@@ -85,6 +85,7 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "erf": (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * (-(x * x)).apply("exp"),),
     "sin": (lambda g, y, x: g * x.apply("cos"),),
     "cos": (lambda g, y, x: -g * x.apply("sin"),),
+    "atan": (lambda g, y, x: g / (1 + x * x),),
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
     "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),

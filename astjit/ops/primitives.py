@@ -7,11 +7,10 @@ A size is an int or a scalar Value of kind int. Primitives are pure: views are v
 
 DTYPES = frozenset({"float32", "float64", "int32", "int64", "bool"})
 
+TRANSCENDENTAL = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "atan"})
+
 # `round` ties to even. `not` is logical on bool and bitwise on integers.
-UNARY = frozenset(
-    {"neg", "abs", "not", "floor", "ceil", "round", "trunc", "sqrt"}
-    | {"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos"}
-)
+UNARY = TRANSCENDENTAL | {"neg", "abs", "not", "floor", "ceil", "round", "trunc", "sqrt"}
 
 # `div` and `pow` take floats. `floordiv` and `mod` round towards minus infinity, and exit on an integer divisor of 0
 # or on overflow. `maximum` and `minimum` propagate NaN. Integers wrap.

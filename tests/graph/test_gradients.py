@@ -45,6 +45,7 @@ def batch_norm(training):
 
 CASES = {
     **{op: unary(f"paddle.{op}") for op in ["abs", "exp", "expm1", "tanh", "erf", "sin", "cos", "square", "sum"]},
+    **{op: unary(f"paddle.{op}") for op in ["atan", "sinh", "cosh", "asinh"]},
     **{op: unary(f"paddle.{op}") for op in ["floor", "ceil", "round", "trunc"]},
     **{op: positive(f"paddle.{op}") for op in ["sqrt", "rsqrt", "log", "log1p", "reciprocal"]},
     **{op: unary(f"F.{op}") for op in ["relu", "relu6", "leaky_relu", "sigmoid", "silu", "gelu", "softplus", "elu"]},

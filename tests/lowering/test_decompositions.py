@@ -19,6 +19,8 @@ special + 0, special - 0, special * 1, special * -2, 0 - special, -special, spec
 special ** 2, special ** 0.5, special ** -0.5, special ** 0, special.scale(2.0), special.abs(), special.sign()
 special.clip(min=0), special.clip(-1, 1), special.nan_to_num(posinf=9.0), special.astype("bool"), special.round()
 special.exp(), special.log(), special.rsqrt(), special.tanh(), special.isfinite(), special.isinf(), special.frac()
+special.atan(), special.asin(), special.acos(), special.sinh(), special.cosh(), special.asinh(), special.acosh()
+special.atanh(), paddle.atan2(special[:, None], special)
 special.max(), special[1:].min(), paddle.fmax(special, point), paddle.maximum(special, point), special.all()
 F.relu(special), F.relu6(special), F.leaky_relu(special), F.hardtanh(special), F.hardsigmoid(special)
 F.hardswish(special), F.sigmoid(special), F.silu(special), F.gelu(special), F.gelu(special, True), F.softplus(special)

@@ -6,6 +6,7 @@ from native_graphs import Sketch, check, run
 from primitive_reference import PLAIN
 
 from astjit.backends.native import compile_native, target
+from astjit.ops.primitives import TRANSCENDENTAL
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -3.0, 2.0, 1e-40, -1e-40, 88.7, -103.0, 709.7, -745.0, 3e38]
 SPECIAL += [np.inf, -np.inf, np.nan]
@@ -38,7 +39,7 @@ def samples(dtype):
 
 @pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.cpu)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("op", ["exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "sqrt", "round", "ceil"])
+@pytest.mark.parametrize("op", [*sorted(TRANSCENDENTAL), "sqrt", "round", "ceil"])
 def test_elementary_functions_are_within_a_few_ulps(op, dtype, cpu):
     x = samples(dtype)
     with target.targeting(cpu):

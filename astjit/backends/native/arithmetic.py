@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from astjit.backends.native import elementary, target
 from astjit.backends.native.assembly import ITEM_BYTES, Register, literal, suffix_of
-from astjit.ops.primitives import COMPARISONS
+from astjit.ops.primitives import COMPARISONS, TRANSCENDENTAL
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "sub": "xor"}
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "round": "nearbyint", "trunc": "trunc"}
 
 # Roughly how many instructions each takes, where that is not one.
 COSTS = {"div": 4, "sqrt": 4, "floordiv": 40, "mod": 40, "pow": 80, "sin": 24, "cos": 24, "expm1": 40, "log1p": 40}
-COSTS |= {"exp": 22, "tanh": 18, "erf": 30, "log": 30, "cumsum": 8, "literal": 0, "scalar": 0}
+COSTS |= {"exp": 22, "tanh": 18, "erf": 30, "log": 30, "atan": 30, "cumsum": 8, "literal": 0, "scalar": 0}
 
 
 def compute(op: str, dtype: str, *operands: Register, active: Register | None = None) -> Register:
@@ -121,7 +121,7 @@ _POWERS: dict[float, Callable[[Register], Register]] = {
 }
 
 _FUNCTIONS: dict[str, Callable[..., Register]] = {
-    **{name: getattr(elementary, name) for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")},
+    **{name: getattr(elementary, name) for name in TRANSCENDENTAL},
     **{name: getattr(operator, name) for name in ("neg", "abs", "add", "sub", "mul", "xor")},
     "not": operator.invert,
     "and": operator.and_,

@@ -17,10 +17,10 @@ from astjit.backends.native.kernel import Kernel
 from astjit.backends.native.loops import write_kernel
 from astjit.backends.native.schedule import schedule, write_in_place
 from astjit.graph.ir import Graph, Node, ScalarType, TensorType, Value, Varying
-from astjit.ops.primitives import CONTRACTIONS, DTYPES, PRIMITIVES, SCALARS
+from astjit.ops.primitives import CONTRACTIONS, DTYPES, PRIMITIVES, SCALARS, TRANSCENDENTAL
 
 _METH_FASTCALL = 0x80
-_NEED_FLOATS = frozenset({"sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "div", "pow"})
+_NEED_FLOATS = TRANSCENDENTAL | {"sqrt", "div", "pow"}
 _NEED_INTEGERS = frozenset({"not", "and", "or", "xor"})
 
 

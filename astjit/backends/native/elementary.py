@@ -22,6 +22,7 @@ class _Format:
     exp_series: tuple[float, ...]  # (exp(r) - 1 - r) / r**2, where abs(r) <= log(2) / 2
     log_terms: int
     sine_terms: int
+    atan_terms: int
     ln2: tuple[float, float]  # both positive; the first is short enough for its multiples to be exact
 
     @property
@@ -38,8 +39,8 @@ _TANH_DENOMINATOR = (1.0, 0.467173, 0.025890207, 0.00032910382, 7.804729e-07)
 _TANH_SATURATES = 9.0
 
 _FORMATS = {
-    "float32": _Format(23, 127, _SHORT_EXP, 4, 5, (22713 / 32768, math.log(2) - 22713 / 32768)),
-    "float64": _Format(52, 1023, _LONG_EXP, 10, 9, (0.6931471803691238, 1.9082149292705877e-10)),
+    "float32": _Format(23, 127, _SHORT_EXP, 4, 5, 9, (22713 / 32768, math.log(2) - 22713 / 32768)),
+    "float64": _Format(52, 1023, _LONG_EXP, 10, 9, 20, (0.6931471803691238, 1.9082149292705877e-10)),
 }
 
 # In parts, each rounded down. The float64 ones have 33, 33 and 53 bits, so that multiples of the first two are exact;
@@ -203,6 +204,18 @@ def sin(x: Register) -> Register:
 
 def cos(x: Register) -> Register:
     return _sine(x, 1, "cos")
+
+
+def atan(x: Register) -> Register:
+    """The angle is measured from whichever of 0, pi / 4 and pi / 2 is nearest."""
+    size = abs(x)
+    is_steep, is_sloped = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
+    rise = is_steep.select(-1.0, is_sloped.select(size - 1.0, size))
+    t = rise / is_steep.select(size, is_sloped.select(size + 1.0, 1.0))
+    square = t * t
+    series = _polynomial(square, [(-1) ** k / (2 * k + 1) for k in range(1, _FORMATS[x.dtype].atan_terms)])
+    start = is_steep.select(math.pi / 2, is_sloped.select(x.code.constant(math.pi / 4, x.dtype), 0.0))
+    return (start + _multiply_add(t * square, series, t)).intrinsic("copysign", x)
 
 
 def _positive_power(base: Register, exponent: Register) -> Register:

@@ -9,6 +9,7 @@ from astjit.ops.decompositions import (  # noqa: F401
     activations,
     arithmetic,
     creation,
+    distances,
     images,
     indexing,
     linear,
@@ -18,6 +19,7 @@ from astjit.ops.decompositions import (  # noqa: F401
     recurrence,
     reductions,
     shapes,
+    trigonometry,
     unary,
 )
 from astjit.ops.decompositions.arguments import call

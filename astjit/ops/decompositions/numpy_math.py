@@ -24,7 +24,7 @@ from astjit.ops.builder import (
     require,
     select,
 )
-from astjit.ops.decompositions import linear, reductions, unary
+from astjit.ops.decompositions import distances, linear, reductions, trigonometry, unary
 from astjit.ops.decompositions.arguments import axes_of, floating, is_constant
 from astjit.ops.decompositions.mutation import PURE
 
@@ -173,6 +173,19 @@ _register_unary("square", unary.square, (0,))
 _register_unary("reciprocal", lambda x: 1 / floating(x), ())
 _register_unary("deg2rad radians", lambda x: x * (math.pi / 180))
 _register_unary("rad2deg degrees", lambda x: x * (180 / math.pi), (0,))
+_register_unary("tan", lambda x: floating(x).apply("sin") / x.apply("cos"), (0,))
+_register_unary("exp2", lambda x: elementwise("pow", 2, floating(x)), ())
+_register_unary("log2", lambda x: unary.logarithm(x, 2), (0,))
+_register_unary("log10", lambda x: unary.logarithm(x, 10), (0,))
+_register_unary("arctan", trigonometry.atan)
+_register_unary("arcsin", trigonometry.asin, (0,))
+_register_unary("arccos", trigonometry.acos, (0,))
+_register_unary("sinh", trigonometry.sinh, (0,))
+_register_unary("cosh", trigonometry.cosh, (0,))
+_register_unary("arcsinh", trigonometry.asinh)
+_register_unary("arccosh", trigonometry.acosh, (0,))
+_register_unary("arctanh", trigonometry.atanh, (0,))
+lowers("arctan2")(lambda y, x: trigonometry.atan2(*operands(y, x)))
 lowers("isnan")(unary.isnan)
 lowers("isinf")(unary.isinf)
 lowers("isfinite")(unary.isfinite)
@@ -267,6 +280,9 @@ def norm(x: Tensor, p: Any = None, axis: Any = None, keepdim: bool = False) -> T
 @lowers("cumsum", warns=(0,))
 def cumsum(x: Tensor, axis: Any = None, dtype: Any = None) -> Tensor:
     return reductions.running_sum(cast(x, recorded_dtype()), axis)
+
+
+lowers("diff", warns=())(distances.diff)
 
 
 @lowers("operator.matmul matmul", warns=())

@@ -45,15 +45,13 @@ _register_real("tan", lambda x: x.apply("sin") / x.apply("cos"))
 _register_real("frac", lambda x: x - x.apply("trunc"))
 
 
-def _register_logarithm(base: int) -> None:
-    @decomposes(f"paddle.log{base}")
-    def logarithm(x: Tensor) -> Tensor:
-        check(x.dtype == "float32")  # the spare precision makes it exact at powers of the base
-        return (log(x.cast("float64")) / math.log(base)).cast(x.dtype)
+def logarithm(x: Tensor, base: int) -> Tensor:
+    check(x.dtype == "float32")  # the spare precision makes it exact at powers of the base
+    return (log(x.cast("float64")) / math.log(base)).cast(x.dtype)
 
 
-_register_logarithm(2)
-_register_logarithm(10)
+decomposes("paddle.log2")(lambda x: logarithm(x, 2))
+decomposes("paddle.log10")(lambda x: logarithm(x, 10))
 
 
 def _register_rounding(op: str) -> None:
