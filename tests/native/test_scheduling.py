@@ -54,6 +54,18 @@ def test_a_short_axis_that_is_sliced_away_is_never_stored():
     check_static(graph)
 
 
+def test_a_cheap_table_of_pairs_is_computed_again_by_each_reader():
+    sketch = Sketch()
+    a, b = (sketch.view("broadcast", sketch.tensor(*shape), [60, 70, 2]) for shape in ([60, 1, 2], [1, 70, 2]))
+    gaps = sketch.sub(a, b)
+    areas = sketch.mul(sketch.slice(gaps, 2, 0, 1), sketch.slice(gaps, 2, 1, 1))
+    graph = sketch.returns(areas, sketch.reduce("reduce_max", gaps, 0, 1, 2))
+    assert arena_bytes(graph) < 1000
+    kernel = launches(graph)[-1].kernel
+    assert {step.at.strides[kernel.vector] for step in kernel.body if step.at} == {0, 1}
+    check_static(graph)
+
+
 def test_pairwise_distances_read_whole_vectors():
     sketch = Sketch()
     a, b = (sketch.view("broadcast", sketch.tensor(*shape), [30, 41, 16]) for shape in ([30, 1, 16], [1, 41, 16]))
@@ -70,6 +82,14 @@ def test_column_sums_of_one_array_share_a_kernel():
     graph = sketch.returns(sketch.reduce("reduce_sum", dy, 0), sketch.reduce("reduce_sum", sketch.mul(dy, x), 0))
     (launch,) = launches(graph)
     assert launch.kernel.vector == 0
+    check_static(graph)
+
+
+@pytest.mark.parametrize(("op", "axes"), [("reduce_sum", (1,)), ("reduce_max", (0, 1)), ("argmin", (1,))])
+def test_the_columns_of_a_large_array_are_reduced_a_band_of_rows_at_a_time(op, axes):
+    sketch = Sketch()
+    graph = sketch.returns(sketch.reduce(op, sketch.abs(sketch.tensor(2, 1040, 1031)), *axes))
+    assert launches(graph)[0].loops[-1] == 16
     check_static(graph)
 
 

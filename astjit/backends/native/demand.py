@@ -1,8 +1,10 @@
 """Which values are computed once into memory; every other is recomputed inside whatever reads it."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from itertools import chain
 
+from astjit.backends.native.arithmetic import COSTS
 from astjit.backends.native.extents import Extents, estimate
 from astjit.graph.ir import Block, Node, TensorType, Value
 from astjit.ops.primitives import ELEMENTWISE
@@ -12,6 +14,10 @@ _FREE = VIEWS | {"full", "iota"}
 
 _DEEPEST = 48  # bounds both the recursion that builds a stage and the size of one
 _MOST_PATHS = 16
+
+# A cheap value takes at most so many instructions, from operands that broadcasting has grown so many times or more.
+_CHEAPEST, _LEAST_GROWTH = 6, 4
+_MOST_REPEATS = 3
 
 
 def may_exit(node: Node) -> bool:
@@ -29,6 +35,7 @@ def stored_values(nodes: dict[Block, list[Node]], exported: set[Value], extents:
     requests: defaultdict[Value, dict[Hashable, float]] = defaultdict(dict)
     readers: defaultdict[Value, set[Block]] = defaultdict(set)
     depths: defaultdict[Value, int] = defaultdict(int)
+    cheap = _cheap_values(chain.from_iterable(nodes.values()), extents)
     stored = set()
     for block in reversed(nodes):
         for node in reversed(nodes[block]):
@@ -42,7 +49,8 @@ def stored_values(nodes: dict[Block, list[Node]], exported: set[Value], extents:
             if node.op in _FREE:
                 is_stored = False
             elif node.op in ELEMENTWISE and not may_exit(node):
-                is_repeated = sum(paths.values()) > count or len(paths) > _MOST_PATHS
+                allowed = count * (_MOST_REPEATS if value in cheap else 1)
+                is_repeated = sum(paths.values()) > allowed or len(paths) > _MOST_PATHS
                 is_stored = is_repeated or value in exported or blocks != {block}
             else:
                 is_stored = True
@@ -59,6 +67,20 @@ def stored_values(nodes: dict[Block, list[Node]], exported: set[Value], extents:
                     readers[operand] |= blocks
                     depths[operand] = max(depths[operand], depths[value] + 1)
     return stored
+
+
+def _cheap_values(nodes: Iterable[Node], extents: Extents) -> set[Value]:
+    """Those that are quicker to compute again than to store, as is the table of differences between two vectors."""
+    costs: dict[Value, int] = {}
+    for node in nodes:
+        if node.op == "broadcast":
+            if estimate(extents.count(node.result)) >= _LEAST_GROWTH * estimate(extents.count(node.args[0])):
+                costs[node.result] = 0
+        elif node.op == "full":
+            costs[node.result] = 0
+        elif (node.op in ELEMENTWISE or node.op in VIEWS) and all(operand in costs for operand in node.args):
+            costs[node.result] = sum(map(costs.__getitem__, set(node.args))) + COSTS.get(node.op, node.op not in VIEWS)
+    return {value for value, cost in costs.items() if cost <= _CHEAPEST}
 
 
 def _operand_paths(node: Node, place: int, paths: dict[Hashable, float], extents: Extents) -> dict[Hashable, float]:

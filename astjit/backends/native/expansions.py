@@ -16,6 +16,11 @@ _MOST_UNROLLED = 4
 _MOST_PARTS = 32
 _LEAST_CUT = 1 << 18
 
+# Columns are reduced by walking down narrow strips, which no prefetcher follows. A band of rows is a few streams.
+_BAND = 16
+_LEAST_BANDED = 1 << 21  # elements, below which they come from a cache anyway
+_LEAST_BANDED_WIDTH = 256
+
 
 def expand(nodes: list[Node]) -> Iterator[Node]:
     for node in nodes:
@@ -25,6 +30,8 @@ def expand(nodes: list[Node]) -> Iterator[Node]:
             yield from _unrolled(node, sizes)
         elif node.op in COMBINERS and (parts := _parts(node)) > 1:
             yield from _in_parts(node, parts)
+        elif node.op in COMBINERS and _suits_bands(node):
+            yield from _in_bands(node)
         else:
             yield node
 
@@ -84,3 +91,20 @@ def _in_parts(node: Node, parts: int) -> list[Node]:
     dtype = node.result.tensor.dtype
     total = nodes.add(node.op, dtype, (1, 1), nodes.add(node.op, dtype, (parts, 1), rows, axes=(1,)), axes=(0,))
     return [*nodes, Node("reshape", (total,), {}, node.result)]
+
+
+def _suits_bands(node: Node) -> bool:
+    kind, axis = node.args[0].tensor, node.kwargs["axes"][-1]
+    if not kind.is_static or math.prod(shape := kind.example_shape) < _LEAST_BANDED:
+        return False
+    return shape[axis] > _BAND and shape[axis] % _BAND == 0 and math.prod(shape[axis + 1 :]) >= _LEAST_BANDED_WIDTH
+
+
+def _in_bands(node: Node) -> list[Node]:
+    kind, axis, nodes = node.args[0].tensor, node.kwargs["axes"][-1], _Nodes()
+    dtype, shape = node.result.tensor.dtype, kind.example_shape
+    before, after = (*shape[:axis], shape[axis] // _BAND), shape[axis + 1 :]
+    bands = nodes.add("reshape", kind.dtype, (*before, _BAND, *after), node.args[0])
+    totals = nodes.add(node.op, dtype, (*before, 1, *after), bands, axes=(axis + 1,))
+    rows = nodes.add("reshape", dtype, (*before, *after), totals)
+    return [*nodes, Node(node.op, (rows,), node.kwargs, node.result)]

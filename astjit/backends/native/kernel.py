@@ -25,6 +25,7 @@ _CHEAP = 3  # a value of at most so many instructions is computed again in a lat
 _HORIZONTAL_COST = 48  # of combining lanes; it is mostly latency, which a short row cannot hide
 MOST_COPIES = 4
 _HEAVIEST_TILED = 48
+_CACHE_WAY = 1024  # elements; lanes that store this far apart evict each other from the first-level cache
 
 
 class Phase(NamedTuple):
@@ -240,7 +241,8 @@ def _access_cost(op: str, stride: Extent | None, lanes: int) -> float:
         return 2 * abs(stride)
     # Lanes that are far apart each need a cache line of their own.
     distance = 1 if stride is None else abs(estimate(stride))
-    return lanes * (1 if op == "load" else 1.5) * (1 + math.log2(1 + distance) / 8)
+    each = 1 if op == "load" else 6 if isinstance(stride, int) and stride % _CACHE_WAY == 0 else 1.5
+    return lanes * each * (1 + math.log2(1 + distance) / 8)
 
 
 def _tile_loop(group: Group, body: list[Instruction], vector: int | None, lanes: int) -> int | None:

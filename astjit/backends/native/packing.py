@@ -34,8 +34,8 @@ def _is_reread(stage: Stage, load: Instruction) -> bool:
 
 
 def _likely_vector_loop(stage: Stage) -> int | None:
-    """The last. But where any layout can be had cheaply, as for pairwise distances, lanes are best not reduced."""
+    """The last. But where any layout can be had cheaply, as for pairwise distances, a long, unreduced one."""
     loops = list(range(len(stage.loops)))
     if all(_is_reread(stage, load) for load in stage.loads()):
-        loops.sort(key=lambda loop: not stage.reduced[loop])
+        loops.sort(key=lambda loop: (estimate(stage.loops[loop]) >= _WORTH_PACKING, not stage.reduced[loop]))
     return loops[-1] if loops and estimate(stage.loops[loops[-1]]) >= _WORTH_PACKING else None
