@@ -1,9 +1,5 @@
 """Give calls another spelling that does the same: one that later passes know, or one that replays faster."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-
 import paddle
 
 from astjit.graph.ir import Graph, Node, Value
@@ -41,12 +37,8 @@ def _respell_rnn(node: Node, used: set[Value]) -> None:
     """The state of its dropout is a tensor of bytes, which no kernel could take, and which on a CPU it never reads."""
     output, dropout_state, states = node.result
     if output.tensor.device == "cpu" and dropout_state not in used:
-        node.args = (*node.args[:4], None, *node.args[5:])
-        node.result, node.target = (output, None, states), partial(_with_dropout_state, node.target)
-
-
-def _with_dropout_state(rnn: Callable[..., Any], *args: Any) -> Any:
-    return rnn(*args[:4], paddle.Tensor(), *args[5:])
+        node.args = (*node.args[:4], paddle.Tensor(), *node.args[5:])
+        node.result = output, None, states
 
 
 _KERNELS = {"_C_ops.batch_norm": _respell_batch_norm, "_C_ops.rnn": _respell_rnn}

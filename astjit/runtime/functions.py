@@ -23,7 +23,7 @@ from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
 from astjit.graph.paddle_api import operation_of
-from astjit.runtime import events, hooks, kinds, sources
+from astjit.runtime import checkpoints, events, hooks, kinds, sources
 from astjit.runtime.models import dispatch
 from astjit.runtime.operands import checked
 from astjit.runtime.recording.context import FunctionKey, Stack, current, key_of
@@ -94,6 +94,8 @@ class CallPath:
         if kind in _CALLED_AS_THEY_ARE:
             return function
         if kind is types.FunctionType:
+            if function in checkpoints.RECOMPUTES:
+                return checkpoints.compiling(function, self.callee)
             known = None if function.__dict__ else self._callees.get(id(function.__code__))
             partition = known[1] if known else self._meet(function)
             return partition.instantiate(function) if partition else checked(function)

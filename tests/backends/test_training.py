@@ -224,6 +224,27 @@ def recomputation(jit):
     return x.grad, w.grad
 
 
+class Block(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+
+    def forward(self, x, scale=1.0, shift=0.0):
+        return masked(self.linear(x)) * scale + shift
+
+
+def checkpointed(block, x):
+    return recompute(block, recompute(lambda x: energy(x, x), x), shift=2.0)
+
+
+@scenario
+def recomputation_inside(jit):
+    block, x = Block(), leaf()
+    for _ in range(CALLS):
+        jit(checkpointed, full_graph=False)(block, x).sum().backward()
+    return x.grad, block.linear.weight.grad, paddle.rand([1])
+
+
 @scenario
 def recomputation_through_saved_tensors_hooks(jit):
     x, w = leaf(), leaf()
@@ -281,13 +302,13 @@ def observe(play, jit):
 def test_scenario(play, native_backwards):
     compiled = {}
 
-    def jit(function):
+    def jit(function, full_graph=True):
         if function not in compiled:
-            compiled[function] = astjit.compile(function, full_graph=True)
+            compiled[function] = astjit.compile(function, full_graph=full_graph)
         return compiled[function]
 
     astjit.reset()
-    assert_same(observe(play, jit), observe(play, lambda function: function))
+    assert_same(observe(play, jit), observe(play, lambda function, **_: function))
     assert native_backwards() > 0
 
 

@@ -12,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import astjit
 from astjit.graph.ir import Node, ScalarType, TensorType, Value
 from astjit.runtime.operands import checked, checked_node
 
@@ -58,6 +59,14 @@ def test_a_fatal_call_raises_and_names_line_and_argument(function, args, kind, p
     with pytest.raises(kind) as caught:
         checked(function)(*args)
     assert str(caught.value).startswith(f"{__file__}:{caught.tb.tb_lineno}: argument `{parameter}` of ")
+
+
+def test_a_sequence_longer_than_its_input_is_refused_also_once_compiled():
+    layer, x = astjit.compile(paddle.nn.GRU(4, 3)), paddle.ones([2, 5, 4])
+    for _ in range(3):
+        layer(x, None, T([3, 5]))
+    with pytest.raises(ValueError, match="`sequence_length`"):
+        layer(x, None, T([3, 6]))
 
 
 def outcome(function, *args):

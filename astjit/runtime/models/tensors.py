@@ -9,7 +9,7 @@ import paddle
 from astjit.graph.effects import GRAD
 from astjit.graph.ir import Node, Value
 from astjit.ops.table import Op
-from astjit.runtime import kinds
+from astjit.runtime import checkpoints, kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models.dispatch import (
     Step,
@@ -193,7 +193,7 @@ def describe(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) ->
 
 
 @model(paddle.Tensor.backward, paddle.autograd.backward, paddle.Tensor.register_hook)
-@model(paddle.Tensor.clear_grad, paddle.Tensor.clear_gradient, paddle.Tensor.retain_grads)
+@model(paddle.Tensor.clear_grad, paddle.Tensor.clear_gradient, paddle.Tensor.retain_grads, *checkpoints.RECOMPUTES)
 def barrier(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
     raise HostWork("AJ206", f"`{function.__name__}` works on autograd's own graph, so ours is split here")
 

@@ -124,6 +124,13 @@ _indices("geometric.send_ue_recv", "dst_index", lambda call: (0, _rows_received(
 _indices("geometric.send_uv", "dst_index", lambda call: (0, call.y.shape[0]))
 _indices("linalg.lu_solve", "pivots", lambda call: (1, call.lu.shape[-1] + 1))
 _indices("F.max_unpool1d F.max_unpool2d F.max_unpool3d", "indices", lambda call: (0, 2**63))
+forbid(
+    "_C_ops.rnn",
+    "sequence_length",
+    "exceeds the number of steps",
+    VALUES,
+    lambda call: call.args[3] is not None and values_of(call.args[3]).max() > call.args[0].shape[0],
+)
 _indices("F.ctc_loss", "input_lengths", lambda call: (0, call.log_probs.shape[0] + 1))
 _indices("F.rnnt_loss", "input_lengths", lambda call: (1, call.input.shape[1] + 1))
 _indices("F.rnnt_loss", "label_lengths", lambda call: (0, call.input.shape[2]))
