@@ -129,7 +129,7 @@ def split(joint: Graph, output_position: int | None = None) -> Split:
     forward = replace(joint, body=Block(early, Return(0, (*outputs, *kept))))
     remove_dead_code(forward)
     inputs = [*seeds, *(joint.inputs[position] for position in read_inputs), *kept, *read_output]
-    body = Block([replace(node) for node in (*recomputed, *late)], Return(0, tuple(found.values())))
+    body = Block([node.copy() for node in (*recomputed, *late)], Return(0, tuple(found.values())))
     return Split(forward, Graph(inputs, body, f"{joint.name}_backward"), read_inputs, list(found), bool(read_output))
 
 
@@ -165,7 +165,7 @@ def restricted(backward: Graph, seed_count: int, given: list[int], wanted: list[
                 if operand in zeros and operand not in defined:
                     define(operand)
             varying.update(() if varying.isdisjoint(node.operands) else node.results)
-            nodes.append(replace(node))
+            nodes.append(node.copy())
         else:
             zeros.add(node.result)
 

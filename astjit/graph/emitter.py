@@ -45,9 +45,10 @@ class Emitter:
     def emit(
         self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, detach: bool = False
     ) -> Tensor:
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        tensors = [arg for arg in args if type(arg) is Tensor]
         # Paddle treats empty tensors operation by operation, and there is no time to be saved on them.
-        check(dtype in DTYPES and all(map(example, shape)) and all(example(size) for x in tensors for size in x.shape))
+        shapes = (shape, *(x.shape for x in tensors if x.source is None))
+        check(dtype in DTYPES and all(all(map(example, sizes)) for sizes in shapes))
         flows = self.differentiable and not detach and dtype.startswith("float")
         return self.primitive(op, args, attributes, dtype, shape, flows and any(x.requires_grad for x in tensors))
 
@@ -98,15 +99,16 @@ class Emitter:
     def renamed(self, tensor: Tensor) -> Value:
         """The tensor, with a type that names each size as it is known now that others have been found equal to it."""
         value: Value = tensor.value
+        shape = tensor.shape
         for axis, size in enumerate(value.tensor.shape):
             if type(size) is int:
                 continue
-            current = self.numbers.argument(tensor.shape[axis])
+            current = self.numbers.argument(shape[axis])
             if current is not size:
                 # One axis at a time, so that a back end sees at once that no element moves.
-                shape = (*value.tensor.shape[:axis], current, *value.tensor.shape[axis + 1 :])
+                sizes = (*value.tensor.shape[:axis], current, *value.tensor.shape[axis + 1 :])
                 self.renamed_late |= tensor.source is not None
-                source, value = value, Value(TensorType(tensor.dtype, shape, tensor.needs_grad))
+                source, value = value, Value(TensorType(tensor.dtype, sizes, tensor.needs_grad))
                 self.add(Node("reshape", (source,), result=value))
         return value
 

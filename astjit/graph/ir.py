@@ -7,7 +7,7 @@ leaves the known paths *exits*: it undoes what it did and gives no result, and t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,11 +79,17 @@ class Node:
 
     @property
     def operands(self) -> list[Value]:
-        return list(values_in((self.args, self.kwargs)))
+        return _collect(self.kwargs.values(), _collect(self.args, []))
 
     @property
     def results(self) -> list[Value]:
-        return list(values_in(self.result))
+        return [self.result] if type(self.result) is Value else values_in(self.result)
+
+    def copy(self) -> Node:
+        """In a fifth of the time that `dataclasses.replace` takes."""
+        node = object.__new__(Node)
+        node.__dict__.update(self.__dict__)
+        return node
 
 
 @dataclass(eq=False)
@@ -154,26 +160,37 @@ class Graph:
         return (node for block in self.blocks() for node in block.nodes)
 
 
-def values_in(tree: Any) -> Iterator[Value]:
-    if isinstance(tree, Value):
-        yield tree
-    elif isinstance(tree, tuple | list):
-        for item in tree:
-            yield from values_in(item)
-    elif isinstance(tree, dict):
-        yield from values_in(tuple(tree.values()))
-    elif isinstance(tree, slice):
-        yield from values_in((tree.start, tree.stop, tree.step))
+_LEAVES = frozenset({int, float, bool, str, type(None)})  # most arguments, which every pass has to get past
+
+
+def values_in(tree: Any) -> list[Value]:
+    return _collect((tree,), [])
+
+
+def _collect(items: Iterable[Any], found: list[Value]) -> list[Value]:
+    for item in items:
+        if type(item) is Value:
+            found.append(item)
+        elif type(item) in _LEAVES:
+            continue
+        elif isinstance(item, (tuple, list)):
+            _collect(item, found)
+        elif isinstance(item, dict):
+            _collect(item.values(), found)
+        elif isinstance(item, slice):
+            _collect((item.start, item.stop, item.step), found)
+    return found
 
 
 def map_values(function: Callable[[Value], Any], tree: Any) -> Any:
     """A copy of nested arguments, with each Value replaced."""
-    if isinstance(tree, Value):
+    kind = type(tree)
+    if kind is Value:
         return function(tree)
-    if type(tree) in (tuple, list):
-        return type(tree)(map_values(function, item) for item in tree)
+    if kind is tuple or kind is list:
+        return kind([item if type(item) in _LEAVES else map_values(function, item) for item in tree])
     if isinstance(tree, dict):
         return {key: map_values(function, item) for key, item in tree.items()}
-    if isinstance(tree, slice):
+    if kind is slice:
         return slice(*map_values(function, (tree.start, tree.stop, tree.step)))
     return tree

@@ -11,7 +11,7 @@ from astjit.ops.primitives import PRIMITIVES
 
 def copy_graph(graph: Graph) -> Graph:
     """A graph with blocks, terminators and nodes of its own, and the same Values."""
-    blocks = {block: Block([replace(node) for node in block.nodes]) for block in graph.blocks()}
+    blocks = {block: Block([node.copy() for node in block.nodes]) for block in graph.blocks()}
     loops: dict[Loop, Loop] = {}
     for old, new in blocks.items():
         match old.end:

@@ -79,7 +79,7 @@ def _assign_phases(nodes: list[Node], needs: Needs, is_native: IsNative) -> dict
     earliest: dict[Node, int] = {}
     for node in nodes:
         phase = max(map(earliest.__getitem__, needs[node]), default=0)
-        fits = is_native(node) == (phase % 2 == 1) or (is_native(node) and is_scalar_node(node))
+        fits = (phase % 2 == 1 or is_scalar_node(node)) if is_native(node) else phase % 2 == 0
         earliest[node] = phase if fits else phase + 1
 
     # A value that is made early only to wait costs memory and fusion, unless it is made from one that is at hand then.

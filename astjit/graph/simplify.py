@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from astjit.graph import effects
 from astjit.graph.algebra import Facts, rewrite
-from astjit.graph.ir import Block, Graph, Loop, Node, Value, map_values
-from astjit.graph.rewrite import end_operands, is_scalar_node, is_tensor, map_end_operands, size_values
+from astjit.graph.ir import Block, Graph, Loop, Node, TensorType, Value, map_values
+from astjit.graph.rewrite import end_operands, is_scalar_node, map_end_operands, size_values
+
+_OWN_KEYS = frozenset({Value, Graph, int, str})
 
 
 def simplify(graph: Graph) -> None:
@@ -97,28 +99,29 @@ class _Simplifier:
         return self.facts.numbers.get(value, value)
 
     def substitute(self, node: Node) -> None:
-        node.args, node.kwargs = map_values(self.current_or_number, (node.args, node.kwargs))
+        node.args = map_values(self.current_or_number, node.args)
+        node.kwargs = node.kwargs and map_values(self.current_or_number, node.kwargs)
         for result in node.results:
             self.resize(result)
 
     def resize(self, value: Value) -> None:
-        if size_values(value):
+        if any(self.current_or_number(size) is not size for size in size_values(value)):
             value.type = replace(value.tensor, shape=map_values(self.current_or_number, value.tensor.shape))
 
 
 def _key_of(node: Node) -> Hashable:
-    types = tuple((v.tensor.dtype, v.tensor.shape) if is_tensor(v) else v.type for v in node.results)
-    return node.op, id(node.target) if node.op == "scalar.call" else 0, _hashable((node.args, node.kwargs)), types
+    kind = node.result and node.result.type
+    result = (kind.dtype, kind.shape) if isinstance(kind, TensorType) else kind  # whether it needs a gradient is past
+    callee = id(node.target) if node.op == "scalar.call" else 0
+    return node.op, callee, _hashable(node.args), _hashable(node.kwargs.items()), result
 
 
-def _hashable(tree: Any) -> Hashable:
+def _hashable(items: Iterable[Any]) -> Hashable:
+    return tuple([item if type(item) in _OWN_KEYS else _key_of_constant(item) for item in items])
+
+
+def _key_of_constant(constant: Any) -> Hashable:
     """Numbers are told apart by type and sign, which `==` ignores."""
-    if isinstance(tree, Value | Graph):
-        return tree
-    if isinstance(tree, tuple | list):
-        return tuple(map(_hashable, tree))
-    if isinstance(tree, dict):
-        return tuple((key, _hashable(item)) for key, item in tree.items())
-    if isinstance(tree, np.ndarray):
-        return tree.tobytes()
-    return type(tree).__name__, repr(tree)
+    if isinstance(constant, (tuple, list)):
+        return _hashable(constant)
+    return constant.tobytes() if isinstance(constant, np.ndarray) else (type(constant).__name__, repr(constant))

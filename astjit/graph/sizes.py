@@ -95,11 +95,13 @@ class Numbers:
         # These two only grow along a path, so going back is dropping their last entries.
         self._known: dict[int, Any] = {}  # what replaces an atom
         self._made: dict[Any, Any] = {}
+        self.epoch = 0  # changes whenever a number may have come to have another form or Value
 
     def mark(self) -> tuple[int, int]:
         return len(self._known), len(self._made)
 
     def forget_since(self, mark: tuple[int, int]) -> None:
+        self.epoch += 1
         for facts, length in zip((self._known, self._made), mark):
             while len(facts) > length:
                 facts.popitem()
@@ -126,7 +128,10 @@ class Numbers:
 
     def resolve(self, number: Any) -> Any:
         known = self._known
-        if not known or not isinstance(number, Scalar) or all(known.keys().isdisjoint(m) for m, _ in number.form):
+        if type(number) is not Scalar or not known or number.simplest_in == self.epoch:
+            return number
+        if all(known.keys().isdisjoint(monomial) for monomial, _ in number.form):
+            number.simplest_in = self.epoch
             return number
         if number.kind is not int:
             return known[number.form[0][0][0]]
@@ -179,7 +184,7 @@ class Numbers:
             self._solve(_subtract(number.form, _form(constant)))
         elif number.kind is bool or constant != 0:  # a zero's sign stays unknown
             atom = number.form[0][0][0]
-            self._known[atom] = constant
+            self._replace(atom, constant)
             difference, truth = self._equalities.get(atom, ((), None))
             if truth is constant:
                 self._solve(_form(self.resolve(self._integer(difference))))
@@ -190,7 +195,11 @@ class Numbers:
             return
         ((atom,), lead), rest = zero[0], zero[1:]
         if all(factor % lead == 0 for _, factor in rest):
-            self._known[atom] = self._integer(tuple((monomial, -factor // lead) for monomial, factor in rest))
+            self._replace(atom, self._integer(tuple((monomial, -factor // lead) for monomial, factor in rest)))
+
+    def _replace(self, atom: int, number: Any) -> None:
+        self._known[atom] = number
+        self.epoch += 1
 
     def _example(self, atom: int) -> Any:
         value = self._atoms[atom]

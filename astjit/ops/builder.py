@@ -82,12 +82,13 @@ def _scalar_method(name: str, reflected: bool = False) -> Callable[[Any, Any], A
 class Scalar:
     """`form` is the builder's canonical expression, equal for scalars that are certainly equal."""
 
-    __slots__ = ("example", "form", "kind")
+    __slots__ = ("example", "form", "kind", "simplest_in")
 
     def __init__(self, kind: type, form: Any, example: Any) -> None:
         self.kind = kind
         self.form = form
         self.example = example
+        self.simplest_in = -1  # the builder's epoch in which it last found no simpler form
 
     __add__, __radd__ = _scalar_method("add"), _scalar_method("add", reflected=True)
     __sub__, __rsub__ = _scalar_method("sub"), _scalar_method("sub", reflected=True)
@@ -147,7 +148,7 @@ def same(a: Size, b: Size) -> bool:
 
 
 def same_shape(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
+    return a is b or (len(a) == len(b) and all(map(same, a, b)))
 
 
 def unify(a: Size, b: Size) -> Size:
@@ -174,6 +175,8 @@ def replaced(shape: Shape, axis: int, *sizes: Size) -> tuple[Size, ...]:
 
 
 def broadcast_shapes(*shapes: Shape) -> tuple[Size, ...]:
+    if all(same_shape(shape, shapes[0]) for shape in shapes[1:]):
+        return resolved(shapes[0])
     rank = max(map(len, shapes))
     result: list[Size] = [1] * rank
     for shape in shapes:
@@ -208,20 +211,21 @@ class Source(NamedTuple):
 class Tensor:
     """`value` is the builder's handle. Axes given to these methods are not negative."""
 
-    __slots__ = ("_shape", "dtype", "elements", "requires_grad", "source", "value")
+    __slots__ = ("_is_static", "_shape", "dtype", "elements", "requires_grad", "source", "value")
     __array_ufunc__ = None  # a NumPy number on the left defers to the reflected method
 
     def __init__(self, value: Any, dtype: str, shape: Shape, requires_grad: bool) -> None:
         self.value = value
         self.dtype = dtype
-        self._shape = shape
+        self._shape = tuple(shape)
+        self._is_static = Scalar not in map(type, shape)
         self.requires_grad = requires_grad
         self.elements: tuple[Size, ...] | None = None  # known for the small integer tensors that hold sizes
         self.source: Source | None = None
 
     @property
     def shape(self) -> tuple[Size, ...]:
-        return resolved(self._shape)
+        return self._shape if self._is_static else resolved(self._shape)
 
     @property
     def ndim(self) -> int:
@@ -308,8 +312,8 @@ class Tensor:
         x = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
         for axis, size in enumerate(shape):
             own = x.shape[axis]
-            grows = same(own, 1) or (example(own) == 1 and example(size) != 1)
-            x = x.resized(axis, 1 if grows else size)
+            if not (same(own, 1) or same(own, size)):
+                x = x.resized(axis, 1 if example(own) == 1 and example(size) != 1 else size)
         shape = resolved(shape)
         return x if same_shape(x.shape, shape) else emit("broadcast", [x], x.dtype, shape)
 
