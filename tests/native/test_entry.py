@@ -6,6 +6,7 @@ import math
 import operator
 import os
 import platform
+import re
 import signal
 import subprocess
 import sys
@@ -93,6 +94,16 @@ print(counts[-1] - counts[-11])
 def test_large_results_reuse_their_pages_in_a_new_process():
     tests = Path(__file__).parents[1]
     assert int(subprocess.run([sys.executable, "-c", FAULTS], cwd=tests, capture_output=True, check=True).stdout) < 2000
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
+def test_a_huge_result_asks_for_huge_pages():
+    sketch = Sketch()
+    result = compile_native(sketch.returns(sketch.node("full", "float32", [sketch.scalar()], 1)))(9 << 20)[1]
+    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+    inside = result.data_ptr() + (1 << 20)
+    assert ["hg" in flags for start, stop, flags in regions if int(start, 16) <= inside < int(stop, 16)] == [True]
+    assert result.numpy().all()
 
 
 def test_a_strided_input_is_read_right_and_stays_a_view():

@@ -10,7 +10,7 @@ import paddle
 import pytest
 from native_graphs import Sketch, check, launches, run
 
-from astjit.backends.native import compile_native, threads
+from astjit.backends.native import compile_native, jit, threads
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
@@ -74,6 +74,18 @@ def test_a_forked_child_runs_large_kernels(two_threads):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_threads_that_start_together_load_shared_code_once():
+    loads, together = [], threading.Barrier(4)
+
+    @jit.once
+    def load():
+        loads.append(jit.MachineCode("define void @nothing() { ret void }"))
+        return loads[-1]
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda _: (together.wait(), load())[1], range(4))) == loads * 4
 
 
 def test_concurrent_calls_do_not_share_an_arena():

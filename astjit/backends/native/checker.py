@@ -8,7 +8,7 @@ import operator
 import os
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import paddle
@@ -225,7 +225,7 @@ class _Loop:
         code.write(f"ret {_object(code, 'none')}")
 
 
-@cache
+@jit.once
 def _load() -> tuple[jit.MachineCode, jit.Method, dict[tuple[int, int, bool], int]]:
     accessors = paddle_layout.accessors()
     for name, address in accessors.items():

@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -63,8 +62,7 @@ def compile_native(graph: Graph, overwritten: Sequence[Value] = ()) -> Callable[
     if overwritten:
         write_in_place(plan, overwritten)
     text, links, is_hot = write_entry(plan)
-    with _lock:
-        support.install()
+    support.install()
     kernels = _load_kernels(link for link in links if isinstance(link, Kernel))
     code = jit.MachineCode(text, effort=2 if is_hot else 0)
     table = (ctypes.c_void_p * len(links)).from_address(code.address("links"))
@@ -87,7 +85,6 @@ class _Resources:
     others: object
 
 
-_lock = threading.RLock()
 _loaded: WeakValueDictionary[tuple[Kernel, target.Target], _LoadedKernel] = WeakValueDictionary()
 
 

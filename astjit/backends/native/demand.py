@@ -16,7 +16,7 @@ _DEEPEST = 48  # bounds both the recursion that builds a stage and the size of o
 _MOST_PATHS = 16
 
 # A cheap value takes at most so many instructions, from operands that broadcasting has grown so many times or more.
-_CHEAPEST, _LEAST_GROWTH = 6, 4
+_MOST_CHEAP_COST, _LEAST_GROWTH = 6, 4
 _MOST_REPEATS = 3
 
 
@@ -80,7 +80,7 @@ def _cheap_values(nodes: Iterable[Node], extents: Extents) -> set[Value]:
             costs[node.result] = 0
         elif (node.op in ELEMENTWISE or node.op in VIEWS) and all(operand in costs for operand in node.args):
             costs[node.result] = sum(map(costs.__getitem__, set(node.args))) + COSTS.get(node.op, node.op not in VIEWS)
-    return {value for value, cost in costs.items() if cost <= _CHEAPEST}
+    return {value for value, cost in costs.items() if cost <= _MOST_CHEAP_COST}
 
 
 def _operand_paths(node: Node, place: int, paths: dict[Hashable, float], extents: Extents) -> dict[Hashable, float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from astjit.backends.native.memory import plan_memory
 from astjit.backends.native.scalars import checked, compare, compute_scalar, dtype_of
 from astjit.backends.native.schedule import Schedule, passed_on, tensors
 from astjit.backends.native.stages import Buffer
-from astjit.backends.native.support import KINDS, RUN_WORDS, WORK_BETWEEN_POLLS, WORK_DONE, call
+from astjit.backends.native.support import KINDS, LEAST_MAPPED_BYTES, RUN_WORDS, WORK_BETWEEN_POLLS, WORK_DONE, call
 from astjit.graph import paddle_api
 from astjit.graph.ir import Block, Jump, Loop, Node, Return, Switch, TensorType, Value
 
@@ -60,6 +61,8 @@ class _Writer:
         self._code = code = Function()
         self._links: list[Any] = []
         self._inputs = {value: number for number, value in enumerate(schedule.graph.inputs)}
+        self._input_buffers = {self._buffers[value]: at for value, at in self._inputs.items() if value in self._buffers}
+        self._words = code.stack(8 * len(self._inputs))  # each input's number, or its memory
         self._owned_count = len(self._inputs) + max(len(passed_on(block)) for block in schedule.steps)
         self._run, self._owned = code.stack(8 * RUN_WORDS), code.stack(8 * self._owned_count)
         self._frame = Register(code, "%frame", "ptr")  # scratch words for the arguments of any one call
@@ -95,18 +98,9 @@ class _Writer:
         code.clear(self._run, 8 * RUN_WORDS)
         code.clear(self._owned, 8 * self._owned_count)
         code.exit_if(Register(code, "%count", "int64").compare("ne", len(self._inputs)))
-        kinds = [
-            ("tensor" if value in self._buffers else "unused")
-            if isinstance(value.type, TensorType)
-            else dtype_of(value)
-            for value in self._inputs
-        ]
-        self._words = code.stack(8 * len(kinds))
+        kinds = list(map(self._kind_of_input, self._inputs))
         arguments = Register(code, "%args", "ptr")
         code.exit_if(~call(code, "unbox", arguments, self._kinds(kinds), len(kinds), self._words, self._owned))
-        self._input_buffers = {
-            self._buffers[value]: number for value, number in self._inputs.items() if value in self._buffers
-        }
         for (value, number), kind in zip(self._inputs.items(), kinds):
             if kind not in ("tensor", "unused"):
                 self._scalars[value] = code.load(word(self._words, number), kind)
@@ -119,6 +113,11 @@ class _Writer:
         self._static = (
             code.stack(plan.static_bytes, 64) if is_small else self._reserve(0, min(plan.static_bytes, 2**62))
         )
+
+    def _kind_of_input(self, value: Value) -> str:
+        if isinstance(value.type, TensorType):
+            return "tensor" if value in self._buffers else "unused"
+        return dtype_of(value)
 
     def _leave(self, result: Register) -> None:
         self._code.write(f"ret {call(self._code, 'finish', self._run, self._owned, self._owned_count, result)}")
@@ -186,15 +185,13 @@ class _Writer:
             code.exit_if(code.load(self._frame, "int64").compare("ne", 0))
 
     def _argument(self, argument: Argument) -> Index:
+        if isinstance(argument, Polynomial):
+            return self._extent(argument)
         if isinstance(argument, Pointer):
-            return self._code.advance(
-                self._address(argument.buffer), argument.buffer.dtype, self._extent(argument.offset)
-            )
-        return (
-            self._extent(argument)
-            if isinstance(argument, Polynomial)
-            else cast(self._scalars[argument[0]], argument[1])
-        )
+            buffer, offset = argument
+            return self._code.advance(self._address(buffer), buffer.dtype, self._extent(offset))
+        scalar, dtype = argument
+        return cast(self._scalars[scalar], dtype)
 
     def _library(self, node: Node) -> None:
         code, routine = self._code, node.target
@@ -215,9 +212,8 @@ class _Writer:
         code = self._code
         for constant, arm in switch.arms.items():
             otherwise = code.new_name("otherwise")
-            code.branch(
-                compare("eq", self._scalars[switch.subject], self._scalar(constant)), self._queue(arm), otherwise
-            )
+            matches = compare("eq", self._scalars[switch.subject], self._scalar(constant))
+            code.branch(matches, self._queue(arm), otherwise)
             code.label(otherwise)
         code.jump("exit")
 
@@ -278,6 +274,8 @@ class _Writer:
             self._fill_frame([self._size(extent) for extent in shape])
             data = call(code, "allocate", self._run, self._frame, len(shape), self._link(dtype), owner)
         code.exit_if(is_null(data))
+        if not isinstance(size, int) or size >= LEAST_MAPPED_BYTES:
+            call(code, "prefer_huge_pages", data, size)
         self._outputs[value] = owner, data
         return True
 
@@ -334,10 +332,10 @@ class _Writer:
             terms = []
             for monomial, factor in extent.terms:
                 factors = [cast(self._scalars[scalar], "int64") for scalar in monomial]
-                terms.append(
-                    _folded("mul", factors if factor == 1 and factors else [*factors, self._code.constant(factor)])
-                )
-            self._extents[extent] = _folded("add", terms)
+                if factor != 1 or not factors:
+                    factors.append(self._code.constant(factor))
+                terms.append(reduce(partial(checked, "mul"), factors))
+            self._extents[extent] = reduce(partial(checked, "add"), terms)
         return self._extents[extent]
 
     def _size(self, extent: Extent) -> Index:
@@ -360,10 +358,3 @@ class _Writer:
     def _link(self, linked: Any) -> Register:
         self._links.append(linked)
         return self._code.load(word(self._code.constant("@links", "ptr"), len(self._links) - 1), "ptr")
-
-
-def _folded(name: str, operands: list[Register]) -> Register:
-    total, *others = operands
-    for other in others:
-        total = checked(name, total, other)
-    return total

@@ -6,13 +6,16 @@ Text should hold no addresses, or the disk cache never hits: name what it calls 
 import ctypes
 import hashlib
 import re
+import threading
 from collections.abc import Callable
-from functools import cache
-from typing import Any
+from functools import cache, wraps
+from typing import Any, TypeVar
 
 from llvmlite import binding as llvm
 
 from astjit.backends.native import disk_cache, target
+
+Loaded = TypeVar("Loaded")
 
 _FORMAT = 1  # part of every key on disk: raise it when the same text is to give another object file
 
@@ -64,6 +67,18 @@ def builtin(method: Method, owner: object) -> Callable[..., Any]:
     """A Python function whose `__self__` is the owner. The method and its code must outlive it."""
     function: Callable[..., Any] = _new_builtin(method, owner, None)
     return function
+
+
+def once(load: Callable[[], Loaded]) -> Callable[[], Loaded]:
+    """Like `cache`, which alone would let two threads each load a module, and free one whose addresses are in use."""
+    cached, lock = cache(load), threading.Lock()
+
+    @wraps(load)
+    def locked() -> Loaded:
+        with lock:
+            return cached()
+
+    return locked
 
 
 def define_symbol(name: str, address: int) -> None:

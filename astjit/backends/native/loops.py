@@ -11,9 +11,10 @@ from astjit.backends.native.arithmetic import compute, exit_where
 from astjit.backends.native.assembly import ITEM_BYTES, Function, Index, Register, Variable
 from astjit.backends.native.expansions import COMBINERS
 from astjit.backends.native.extents import Affine, Extent
-from astjit.backends.native.kernel import MOST_COPIES, Kernel, loops_of, size_argument
+from astjit.backends.native.kernel import MOST_COPIES, Kernel, size_argument
 from astjit.backends.native.lanes import Lanes
 from astjit.backends.native.stages import Instruction
+from astjit.backends.native.vectorization import loops_of
 
 _RUN = 32  # how many elements a lane adds up before its partial sum is flushed
 _MOST_STACK_BYTES = 32 << 10

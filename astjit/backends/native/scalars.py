@@ -60,7 +60,7 @@ def _compute(name: str, dtype: str, a: Register, *others: Register) -> Register:
 
 
 def checked(name: str, a: Register, b: Register) -> Register:
-    """ "add", "sub" or "mul" on integers, which exits if it overflows."""
+    """Integer arithmetic that exits if it overflows. `name` is "add", "sub" or "mul"."""
     pair = a.code.call("{i64, i1}", f"llvm.s{name}.with.overflow.i64", a, b)
     a.code.exit_if(a.code.emit("bool", 1, f"extractvalue {pair}, 1"))
     return a.code.emit("int64", 1, f"extractvalue {pair}, 0")

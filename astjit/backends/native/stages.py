@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from astjit.backends.native.arithmetic import COSTS
 from astjit.backends.native.assembly import ITEM_BYTES
 from astjit.backends.native.extents import Affine, Extent, Shape, product
 
@@ -44,6 +45,18 @@ class Instruction(NamedTuple):
     args: tuple[int, ...] = ()
     detail: Any = None
     at: Affine | None = None
+
+    @property
+    def cost(self) -> int:
+        return COSTS.get(self.op, 1)
+
+    @property
+    def may_exit(self) -> bool:
+        return self.op == "checked" or (self.op in ("floordiv", "mod") and self.dtype.startswith("int"))
+
+
+def weight_of(body: Iterable[Instruction]) -> int:
+    return sum(instruction.cost for instruction in body)
 
 
 class Program(list[Instruction]):
@@ -84,7 +97,7 @@ class Stage:
     def coalesced(self) -> Stage:
         """The same stage, with each run of loops that every position walks as one loop made one."""
         positions = [instruction.at for instruction in self.body if instruction.at]
-        runs = contiguous_runs(self.loops, self.reduced, positions)
+        runs = _contiguous_runs(self.loops, self.reduced, positions)
         if len(runs) == len(self.loops):
             return self
         return replace(
@@ -95,7 +108,7 @@ class Stage:
         )
 
 
-def contiguous_runs(loops: Shape, reduced: tuple[bool, ...], positions: list[Affine]) -> list[list[int]]:
+def _contiguous_runs(loops: Shape, reduced: tuple[bool, ...], positions: list[Affine]) -> list[list[int]]:
     runs: list[list[int]] = []
     for loop, extent in enumerate(loops):
         continues = loop and reduced[loop - 1] == reduced[loop]

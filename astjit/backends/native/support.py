@@ -5,8 +5,8 @@ it ends, so no two threads ever have the same one, and neither has a signal hand
 """
 
 import ctypes
+import mmap
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 import paddle
@@ -33,6 +33,7 @@ RUN_WORDS = 4
 _NEXT_IN_POOL, _SLOT_COUNT, _TOTAL_BYTES, _SLOTS = range(4)
 
 _MOST_KEPT_BYTES = 1 << 30
+LEAST_MAPPED_BYTES = 32 << 20  # from this size on, glibc gives every block fresh pages
 WORK_BETWEEN_POLLS = 1 << 28  # some milliseconds
 
 # How a word relates to a Python object.
@@ -200,6 +201,16 @@ def _allocate(
     return call(code, "data", _required(tensor))
 
 
+@_routine("void", "ptr", "int64")
+def _prefer_huge_pages(code: Function, memory: Register, size: Register) -> None:
+    """Fresh pages of the usual size take ten times as long to fault in as a kernel takes to fill them."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with code.when(size >= LEAST_MAPPED_BYTES):
+            skipped = -memory.convert("ptrtoint", "int64") & (mmap.PAGESIZE - 1)
+            start, advice = code.advance(memory, "byte", skipped), code.constant(mmap.MADV_HUGEPAGE, "int32")
+            code.call("int32", "madvise", start, (size - skipped) & -mmap.PAGESIZE, advice)
+
+
 @_routine("ptr", "ptr", "ptr", "ptr")
 def _allocate_like(code: Function, run: Register, model: Register, owner: Register) -> Index:
     call(code, "hold_gil", run)
@@ -304,7 +315,7 @@ def _keep_freed_pages() -> None:
     np.empty(31 << 20, "uint8")
 
 
-@cache
+@jit.once
 def install() -> jit.MachineCode:
     threads.install()
     _keep_freed_pages()

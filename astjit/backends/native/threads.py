@@ -14,7 +14,6 @@ Then it takes what its neighbours have left, because cores seldom run equally fa
 
 import ctypes
 import os
-from functools import cache
 
 from paddle.base import libpaddle
 
@@ -75,7 +74,7 @@ def _parallel_for(code: Function, task: Register, context: Register, count: Regi
         code.call("void", task, context, 0, count)
 
 
-@cache
+@jit.once
 def install() -> jit.MachineCode:
     # Several OpenMP run-times may be loaded. Looking through Paddle's own library finds the one that it is bound to.
     paddle_symbols = ctypes.CDLL(libpaddle.__file__)
