@@ -4,19 +4,21 @@ A `PyLayer` cannot serve: Paddle frees its context after one backward, and crash
 `retain_graph=True`. So the output is joined to the inputs by a few of Paddle's own operations on dummy numbers, whose
 hooks swap in the real gradients:
 
-    input -> tap -+
-    input -> tap -+-> concat -> multiply by a keeper -> view = output
+    input --------> tap -+
+    small inputs -> tap -+-> concat -> multiply by a keeper -> view = output
 
+A tap is a view of one input, or a concatenation of several, which costs less than a node and a hook for each.
 Paddle then does the bookkeeping. The multiplication holds the keeper, and the keeper the saved values, until autograd
 frees the graph; and it raises what eager raises on a second backward, or for a tensor changed in place.
 """
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -24,12 +26,15 @@ import paddle
 from paddle import Tensor
 
 from astjit.graph import paddle_api
-from astjit.graph.paddle_api import add_gradient_hook, inplace_version, lend_contents, view_shape
+from astjit.graph.ir import Value
+from astjit.graph.paddle_api import add_gradient_hook, concat, inplace_version, lend_contents, view_shape
 
 Function = Callable[..., Any]
 
 # Autograd casts a gradient to the dtype that its tensor had, so the dummies have that of the output.
 _DUMMIES = {name: paddle.to_tensor(np.ones(1, name), place=paddle.CPUPlace()) for name in ("float32", "float64")}
+
+_SMALL = 4096  # elements, which take less time to copy three times than a tap does
 
 
 @dataclass(eq=False)
@@ -43,6 +48,7 @@ class Differentiated:
     output_is_read: bool
     read_inputs: list[int]
     reached_inputs: list[int]
+    inputs: Sequence[Value]
     # Each of these compiles its function when it is first asked for.
     native_backward: Callable[[], Function]
     paddle_backward: Callable[[], Function]  # takes the output's gradient and every input
@@ -57,6 +63,21 @@ class Differentiated:
             return self.paddle_forward()(*inputs)
         results = self.forward(*inputs)
         return results and self.joined(inputs, results)
+
+    @cached_property
+    def bundles(self) -> list[list[int]]:
+        """The positions of the inputs that share each tap."""
+        alike: dict[object, list[int]] = {}
+        for position in self.reached_inputs:
+            kind = self.inputs[position].tensor
+            is_small = kind.is_static and kind.shape and 0 < math.prod(kind.example_shape) <= _SMALL
+            alike.setdefault((kind.dtype, kind.shape[1:]) if is_small else position, []).append(position)
+        return list(alike.values())
+
+    def bundled(self, gradients: Sequence[Tensor]) -> list[Tensor]:
+        """The gradient of each tap, from those of the reached inputs."""
+        at = dict(zip(self.reached_inputs, gradients)).__getitem__
+        return [concat(list(map(at, bundle)), 0) if len(bundle) > 1 else at(bundle[0]) for bundle in self.bundles]
 
     def joined(self, inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
         """What the forward gave, less what it saved, and with a history for the differentiable output."""
@@ -100,16 +121,17 @@ class _Call:
     def __init__(self, segment: Differentiated) -> None:
         self.segment = segment
         self.arrived: tuple[Tensor, _Saved] | None = None
-        self.gradients: dict[int, Tensor] = {}  # by the position of the input, until its tap takes it
+        self.gradients: dict[int, Tensor] = {}  # by the number of the tap, until that takes it
 
     def attach(self, output: Tensor, inputs: Sequence[Any], values: Sequence[Any]) -> Tensor:
         taps, dummy = [], _DUMMIES[self.segment.dtype]
-        for position in self.segment.reached_inputs:
-            tap = view_shape(inputs[position], inputs[position].shape)
-            add_gradient_hook(tap, partial(self.gradients.pop, position))  # the dummy that arrives is `pop`'s default
+        for number, bundle in enumerate(self.segment.bundles):
+            first = inputs[bundle[0]]
+            tap = concat([inputs[at] for at in bundle], 0) if len(bundle) > 1 else view_shape(first, first.shape)
+            add_gradient_hook(tap, partial(self.gradients.pop, number))  # the dummy that arrives is `pop`'s default
             lend_contents(dummy, tap)
             taps.append(tap)
-        joined = paddle_api.concat(taps, 0)
+        joined = concat(taps, 0)
         add_gradient_hook(joined, self.on_joined)
         self.dummy = joined.detach()
 
@@ -145,8 +167,7 @@ class _Call:
         """The dummy has been through the multiplication's backward, which leaves a history under `create_graph`."""
         if self.arrived:
             (seed, saved), self.arrived = self.arrived, None
-            gradients = self.backward(seed, saved, create_graph=dummy.grad_fn is not None)
-            self.gradients.update(zip(self.segment.reached_inputs, gradients))
+            self.gradients.update(enumerate(self.backward(seed, saved, create_graph=dummy.grad_fn is not None)))
 
     def backward(self, seed: Tensor, saved: _Saved, create_graph: bool) -> Sequence[Any]:
         segment = self.segment
@@ -156,7 +177,7 @@ class _Call:
         operands = (seed, *read, *saved.values, *[saved.output] * segment.output_is_read)
         if is_as_compiled and not create_graph and (results := segment.native_backward()(*operands)):
             segment.native_backward_runs += 1
-            return results[1:]
+            return segment.bundled(results[1:])
 
         segment.stays_in_paddle |= create_graph
         if saved.changed(inplace_version, saved.versions):
@@ -165,4 +186,6 @@ class _Call:
             results = segment.paddle_backward()(seed, *saved.inputs)
             if results is None:
                 raise RuntimeError("a tensor needed for this gradient has changed its shape or dtype")
-            return [gradient.clone() for gradient in results[1:]]  # autograd adds to a gradient in place
+            return segment.bundled(
+                [gradient.clone() for gradient in results[1:]]
+            )  # autograd adds to a gradient in place

@@ -140,6 +140,7 @@ def _compile_differentiated(
         halves.output_is_read,
         halves.read_inputs,
         halves.reached_inputs,
+        segment.graph.inputs,
         native_backward=cache(partial(_compile_backward, halves.backward, counts)),
         paddle_backward=cache(lambda: compile_for_paddle(_halves_for_paddle(segment.graph).backward)),
         paddle_forward=in_paddle,

@@ -116,6 +116,7 @@ class Taped:
             output_is_read=False,
             read_inputs=list(read),
             reached_inputs=list(reached),
+            inputs=self.graph.inputs,
             native_backward=lambda: backward,
             paddle_backward=lambda: paddle_backward,
             paddle_forward=self.paddle_forward,
