@@ -139,7 +139,7 @@ operator.setitem(x * 1, np.s_[::-1], y), operator.setitem(i * 1, (..., -1), 7), 
 
 # These are lowered only in single precision.
 SINGLE_ONLY = """
-p.log2(), p.log10()
+p.log2(), p.log10(), F.dice_loss(p, index[:, None])
 F.interpolate(image, [13, 7], mode="bilinear")
 F.interpolate(image, scale_factor=2, mode="bilinear", align_corners=True)
 F.upsample(image, scale_factor=1.25, mode="bilinear"), F.interpolate(image, [13, 17], mode="bilinear", align_mode=1)

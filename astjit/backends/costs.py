@@ -6,6 +6,7 @@ from astjit.graph import effects
 from astjit.graph.ir import Node
 from astjit.graph.outline import Segment
 from astjit.graph.rewrite import is_scalar_node, is_tensor, requires_grad
+from astjit.ops.decompositions.mutation import PURE
 from astjit.ops.decompositions.numpy_math import ARRAY
 
 # Rough costs in microseconds.
@@ -15,9 +16,12 @@ _NUMPY_CALL = 0.7
 _NUMPY_ELEMENT = 0.0003
 _NATIVE_CALL = 5.0
 _BACKWARD_FACTOR = 4.0
-_JOINING_AUTOGRAD = 80.0
-_JOINING_AN_INPUT = 8.0
+_JOINING_AUTOGRAD = 160.0
+_JOINING_AN_INPUT = 12.0
 
+# Functions with these words in their names run several operations, and much Python between them.
+_LAYERS = ("linear", "conv", "norm", "loss", "entropy", "attention", "interpolate", "pool")
+_CALLS_IN_A_LAYER = 6
 _ALWAYS_DEAR = frozenset({effects.GRAD, "_C_ops.rnn"})  # one call that runs many operations
 
 
@@ -43,5 +47,6 @@ def _cost_in_paddle(node: Node) -> float:
     elements = sum(math.prod(v.tensor.example_shape) for v in (*node.operands, *node.results) if is_tensor(v))
     if node.op.startswith(ARRAY):
         return _NUMPY_CALL + _NUMPY_ELEMENT * elements
-    is_composite = not node.op.startswith(("operator.", "paddle.", "Tensor."))
-    return (1 + is_composite) * (_PADDLE_CALL + _PADDLE_ELEMENT * elements)
+    is_composite = node.op.startswith(("F.", PURE + "F."))
+    calls = _CALLS_IN_A_LAYER if any(word in node.op for word in _LAYERS) else 1
+    return calls * _PADDLE_CALL + (1 + is_composite) * _PADDLE_ELEMENT * elements

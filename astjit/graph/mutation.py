@@ -10,15 +10,12 @@ from typing import Any
 import paddle
 
 from astjit.graph import effects
+from astjit.graph.draws import without_draw
 from astjit.graph.histories import with_own_history
-from astjit.graph.ir import Block, Graph, Node, ScalarType, Value, map_values
+from astjit.graph.ir import Block, Graph, Node, Value, map_values
 from astjit.graph.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
-from astjit.graph.sizes import read_size
-from astjit.ops.builder import DECOMPOSITIONS, Tensor, decomposes, select
+from astjit.ops.builder import DECOMPOSITIONS
 from astjit.ops.decompositions.mutation import PURE
-from astjit.ops.table import argument
-
-_APPLY_MASK = f"{PURE}F.dropout"
 
 
 def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[Node, Node]]:
@@ -48,7 +45,7 @@ def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[No
             elif node.op == effects.GRAD:
                 forms = with_own_history(node, block.nodes, leaving)
             else:
-                forms = _without_statistics(node) or _without_draw(node)
+                forms = _without_statistics(node) or without_draw(node)
             block.nodes += forms or [node]
             originals.update(dict.fromkeys(forms or [node], original))
         map_end_operands(latest, block.end)
@@ -148,39 +145,3 @@ def _without_statistics(node: Node) -> list[Node]:
 
 def _store(destination: paddle.Tensor, source: paddle.Tensor) -> None:
     destination.copy_(source, False)
-
-
-def _without_draw(node: Node) -> list[Node]:
-    """Paddle draws a mask from the shape alone, which can be done before the native call that applies it."""
-    if node.op != "F.dropout" or node.writes or len(node.args) > 4 or not node.args:
-        return []
-    x = node.args[0]
-    p, axis = argument(node.args, node.kwargs, 1, "p", 0.5), argument(node.args, node.kwargs, 2, "axis")
-    is_plain = axis is None and node.kwargs.get("mode", "upscale_in_train") == "upscale_in_train"
-    if not is_plain or argument(node.args, node.kwargs, 3, "training", True) is not True:
-        return []
-    if type(p) is not float or not 0 < p < 1 or x.tensor.device != "cpu":
-        return []
-    sizes = {
-        axis: Node("size", (x, axis), result=Value(ScalarType(int), size.example), target=read_size)
-        for axis, size in enumerate(x.tensor.shape)
-        if not isinstance(size, int)
-    }
-    shape = [sizes[axis].result if axis in sizes else size for axis, size in enumerate(x.tensor.shape)]
-    mask = Value(replace(x.tensor, requires_grad=False))
-    draw = replace(node, op=effects.DROPOUT_MASK, args=(shape, x.tensor.dtype, p), kwargs={}, result=mask)
-    draw.target = _dropout_mask
-    return [*sizes.values(), draw, replace(node, op=_APPLY_MASK, args=(x, mask), kwargs={}, target=_masked)]
-
-
-def _dropout_mask(shape: list[int], dtype: Any, p: float) -> paddle.Tensor:
-    return paddle.nn.functional.dropout(paddle.ones(shape, dtype), p)
-
-
-def _masked(x: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
-    return paddle.where(mask == 0, mask, x * mask)
-
-
-@decomposes(_APPLY_MASK)
-def _apply_mask(x: Tensor, mask: Tensor) -> Tensor:
-    return select(mask.eq(0), 0, x * mask)

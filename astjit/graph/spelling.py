@@ -4,7 +4,7 @@ import paddle
 
 from astjit.graph.ir import Graph, Node, Value
 from astjit.graph.paddle_api import tensor_from_numpy
-from astjit.graph.rewrite import end_operands
+from astjit.graph.rewrite import end_operands, is_tensor
 
 
 def respell(graph: Graph) -> None:
@@ -15,13 +15,15 @@ def respell(graph: Graph) -> None:
         for node in kernel_calls:
             _KERNELS[node.op](node, used)
     for node in graph.nodes():
-        is_conversion = node.op == "paddle.to_tensor" and len(node.args) == 1 and not node.kwargs
-        if is_conversion and _is_array(node.args[0]) and node.result.tensor.device == "cpu":
-            node.target = tensor_from_numpy
+        if node.op == "paddle.to_tensor" and _only_copies_an_array(node):
+            node.args, node.kwargs, node.target = node.args[:1], {}, tensor_from_numpy
 
 
-def _is_array(argument: object) -> bool:
-    return isinstance(argument, Value) and getattr(argument.type, "device", "") == "numpy"
+def _only_copies_an_array(node: Node) -> bool:
+    array = node.args[0] if 0 < len(node.args) <= 2 and node.kwargs.keys() <= {"dtype"} else None
+    if not isinstance(array, Value) or not is_tensor(array) or array.tensor.device != "numpy":
+        return False
+    return node.result.tensor.device == "cpu" and node.result.tensor.dtype == array.tensor.dtype
 
 
 def _respell_batch_norm(node: Node, used: set[Value]) -> None:

@@ -66,6 +66,11 @@ def masked(x):
     return F.dropout(x * x, 0.5) * 2 + F.dropout(paddle.sin(x), 0.25)
 
 
+def masked_channels(x):
+    images = paddle.sin(x) * x
+    return F.dropout2d(images, 0.5) + F.dropout2d(x, 0.3, data_format="NHWC") * F.dropout(images, 0.4, axis=2)
+
+
 def refilled(x, w):
     y = paddle.zeros([3, 4])
     y[1] = x * w
@@ -88,6 +93,14 @@ def several_forwards_then_backwards_out_of_order(jit):
     for index in (1, 0, 2):
         ys[index].backward()
     return ys, [x.grad for x in (*xs, w)], paddle.rand([1])
+
+
+@scenario
+def dropout_of_whole_channels_at_changing_sizes(jit):
+    xs = [leaf(n, 4, n + 1, 3) for n in (2, 3, 5)]
+    for x in xs:
+        jit(masked_channels)(x).backward()
+    return [x.grad for x in xs], paddle.rand([1])
 
 
 @scenario

@@ -17,7 +17,7 @@ Hardswish() Hardsigmoid() Hardtanh() Softsign() LogSigmoid() Softmax() LogSoftma
 Conv2D(4,2,3) Conv2D(4,4,3,padding=1,padding_mode='reflect') Conv2DTranspose(4,2,3,2) MaxPool2D(2) AvgPool2D(2)
 AdaptiveAvgPool2D(1) AdaptiveMaxPool2D(2) Upsample(scale_factor=2) UpsamplingBilinear2D(scale_factor=2) Pad2D(1)
 ZeroPad2D(1) PixelShuffle(2) ChannelShuffle(2) BatchNorm2D(4) BatchNorm(4) BatchNorm(4,'relu') BatchNorm(4,'sigmoid')
-LayerNorm(6) GroupNorm(2,4) InstanceNorm2D(4)
+LayerNorm(6) GroupNorm(2,4) InstanceNorm2D(4) Dropout() Dropout2D() Dropout(axis=1)
 """
 
 
@@ -39,5 +39,6 @@ def test_layers_leave_no_call_to_paddle(monkeypatch, training):
         with paddle.set_grad_enabled(training):
             for _ in range(3):
                 x = paddle.randn([2, 4, 6, 6]) * nn.Linear(1, 1).weight
-                np.testing.assert_allclose(compiled(x).numpy(), twin(x).numpy(), atol=1e-6)
+                got, wanted = (paddle.seed(0) and model(x).numpy() for model in (compiled, twin))
+                np.testing.assert_allclose(got, wanted, atol=1e-6)
         assert left == [], text

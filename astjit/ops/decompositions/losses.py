@@ -132,6 +132,14 @@ def kl_div(x: Tensor, label: Tensor, reduction: str = "mean", log_target: bool =
     return reduced(losses, reduction)
 
 
+@decomposes("F.dice_loss")
+def dice_loss(x: Tensor, label: Tensor, epsilon: Any = 1e-5) -> Tensor:
+    check(label.ndim == x.ndim and x.dtype == "float32")
+    last, axes = x.ndim - 1, range(1, x.ndim)
+    wanted = shaped_like(one_hot(label.resized(last, 1).drop(last), x.shape[last]), x)
+    return reduced(1 - (x * wanted).sum(axes) * 2 / (x.sum(axes) + wanted.sum(axes) + epsilon), "mean")
+
+
 def class_indices(label: Tensor, scores: Tensor, axis: int, ignore_index: int) -> tuple[Tensor, Tensor]:
     """Which samples count, and their classes, both with the class axis kept."""
     label = indices(label) if label.ndim == scores.ndim else indices(label).unsqueeze(axis)
