@@ -11,9 +11,9 @@ from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
 from astjit.runtime import events
+from astjit.runtime.record_block import Outcome, RecordBlock
 from astjit.runtime.recording.context import FunctionKey, Stack, location_of
 from astjit.runtime.recording.recorder import Lessons, Options, Stop
-from astjit.runtime.session import Outcome, Session
 from astjit.runtime.variants import Variant
 from astjit.transformers.base import RegionPlan
 
@@ -57,8 +57,8 @@ class Region:
         self._spared_lines = frozenset(owner.python_lines).intersection(plan.lines)
         self._lock = threading.Lock()
 
-    def record(self, *inputs: Any) -> Session:
-        return Session(self, sys._getframe(1), inputs)
+    def record(self, *inputs: Any) -> RecordBlock:
+        return RecordBlock(self, sys._getframe(1), inputs)
 
     def admit(self, outcome: Outcome) -> None:
         """Keep what a finished recording made, unless it shows that the region should be divided or given up."""

@@ -38,7 +38,7 @@ class Outcome:
     pin: Stack | None  # where it first needed a changing number as a constant
 
 
-class Session:
+class RecordBlock:
     def __init__(self, region: Region, frame: types.FrameType, inputs: tuple[Any, ...]) -> None:
         self.region = region
         self.frame = frame
