@@ -13,7 +13,7 @@ import gast
 
 from astjit.diagnostics.diagnostic import Diagnostic
 
-_TELLING_NODES = (gast.Import, gast.ImportFrom, gast.ClassDef, gast.FormattedValue)
+_TELLING_NODES = (gast.ClassDef, gast.FormattedValue)
 _TELLING_ATTRIBUTES = frozenset("apply backward clear_grad load minimize numpy register_hook save step tolist".split())
 _TELLING_BUILTINS = (eval, exec, format, input, locals, open, print, repr, str)
 _QUIET_PACKAGES = ("builtins", "math", "paddle")

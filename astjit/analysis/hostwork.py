@@ -91,11 +91,9 @@ def _examine(node: gast.AST, facts: Facts) -> Iterator[HostWork]:
             yield from _mixture(node, [types[node.value], *_spread([types[node.slice]]), *stored])
     elif isinstance(node, gast.FormattedValue) and types[node.value] == TENSOR:
         yield HostWork(node.value, "AJ205", "formatting a tensor reads its values, so the graph is split here")
-    elif isinstance(node, gast.Import | gast.ImportFrom | gast.ClassDef):
-        statement = "a `class` statement" if isinstance(node, gast.ClassDef) else "an import"
-        yield HostWork(
-            node, "AJ102", f"{statement} runs as Python, so the graph is split here", "move it out of the function"
-        )
+    elif isinstance(node, gast.ClassDef):
+        message = "a `class` statement runs as Python, so the graph is split here"
+        yield HostWork(node, "AJ102", message, "move it out of the function")
 
 
 def _mixture(node: gast.AST, operands: list[Type]) -> Iterator[HostWork]:

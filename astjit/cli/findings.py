@@ -52,9 +52,7 @@ class Checker:
                 continue
             self._visited.add((facts, how))
             for work in host_work(facts):
-                # `full_graph=True` leaves imports to the recorder, which follows them.
-                if not (how.full_graph and isinstance(work.node, gast.Import | gast.ImportFrom)):
-                    self._report(_judged(work, facts, how, self.project.sources[facts.path].lines))
+                self._report(_judged(work, facts, how, self.project.sources[facts.path].lines))
             pending += self._callees(facts, how)
 
     def _callees(self, facts: Facts, how: Converter) -> Iterator[Facts | None]:

@@ -64,9 +64,9 @@ _rule(
 _rule(
     "AJ102",
     "A construct cannot be converted",
-    "`locals()`, `eval` and `exec` reach variables behind the compiler's back. A coroutine, a `class` statement and an "
-    "`import` do work that a graph cannot repeat. They run as Python.",
-    "name the variables that you need, and move classes and imports out of the function",
+    "`locals()`, `eval` and `exec` reach variables behind the compiler's back. A coroutine and a `class` statement "
+    "do work that a graph cannot repeat. They run as Python.",
+    "name the variables that you need, and move classes out of the function",
     _step('return eval("x + 1")'),
     _step("return x + 1"),
 )

@@ -2,7 +2,7 @@
 
 import numpy as np
 import paddle
-from agreement import agree, variants
+from agreement import agree, assert_same, variants
 
 from astjit.analysis import forecast
 from astjit.runtime import events
@@ -44,3 +44,21 @@ def test_run_time_check_catches_an_array_that_inference_cannot_see():
 def test_run_time_check_alone_is_enough(monkeypatch):
     monkeypatch.setattr(forecast, "find_host_work", lambda *arguments: [])
     assert routed(visible, X) == ["AJ202"]
+
+
+def test_an_import_splits_no_region(monkeypatch):
+    def scaled(x):
+        import math
+        from math import tau
+
+        y = paddle.tanh(x) * tau
+        if x.ndim > 5:
+            import no_such_module
+
+            return no_such_module.scale(y)
+        return y + math.e
+
+    compiled = agree(scaled, (X,), full_graph=False)
+    assert [variant.operations for variant in variants(compiled)] == [3]
+    monkeypatch.setattr("math.tau", 1.0)
+    assert_same(scaled(X), compiled(X))
