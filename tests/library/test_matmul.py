@@ -34,6 +34,23 @@ def test_ragged_and_transposed(dtype, transposed, sizes):
     assert left == ["library"] or min(sizes) <= 1
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("sizes", [(15, 100, 1), (31, 77, 2), (20, 161, 49), (13, 1300, 19), (26, 600, 203)])
+def test_a_few_columns_beyond_the_vectors(sizes, transposed):
+    rows, depth, columns = sizes
+    graph = Primitives()
+    width = graph.size(columns)
+    y = graph("matmul", (rows, width), graph.input(rows, depth), matrix(graph, depth, width, transposed))
+    assert graph.check(graph("abs", (rows, width), y)) == ["library"]
+
+
+@pytest.mark.parametrize("rows", range(1, 15))
+def test_every_height_of_strip_adds_to_its_sums_once(rows):
+    graph = Primitives()
+    a = graph.input(rows, 600)
+    graph.check(*(graph("matmul", (rows, columns), a, graph.input(600, columns)) for columns in (104, 109)))
+
+
 @given(st.tuples(*[st.integers(0, 70)] * 4), st.booleans())
 def test_one_selection_serves_every_size(sizes, transposed):
     graph = Primitives()

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from astjit.backends.native import jit, target
-from astjit.backends.native.library import matmul, sliding, stencils, weight_gradient, winograd
+from astjit.backends.native.library import matmul, rolling, sliding, stencils, tiles, weight_gradient, winograd
+from astjit.backends.native.library.code import Code
 from astjit.backends.native.library.editor import Editor
 from astjit.backends.native.library.unfolding import operands
 from astjit.backends.native.library.views import ONE, Monomial, Shape, View, product
@@ -42,10 +43,9 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
     sizes = matmul.Product._make([*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides])
     axes = (*a.shape[:3], ONE, b.shape[-1])
     if panels:
-        code = matmul.load(target.current(), dtype, "panels")
-        return Call("matmul", code, [a.base, panels], sizes._replace(b_offset=0), axes)
-    code = matmul.load(target.current(), dtype, "rows" if b.is_contiguous_along(-1) else "columns")
-    return Call("matmul", code, [a.base, b.base], sizes, axes)
+        sizes = sizes._replace(b_offset=0, b_step=tiles.panel_width(Code(dtype)), b_column=sizes.depth)
+    code = matmul.load(target.current(), dtype, not (panels or b.is_contiguous_along(-1)))
+    return Call("matmul", code, [a.base, panels or b.base], sizes, axes)
 
 
 def _convolution(editor: Editor, node: Node) -> Call:
@@ -85,9 +85,15 @@ def _pool(editor: Editor, node: Node) -> Call:
 def _stencil(editor: Editor, node: Node, kind: str, window: Window) -> Call:
     images, channels, *plane = editor.shape(node.args[0])
     result_plane = editor.shape(node.result)[2:]
+    dtype = node.result.tensor.dtype
+    if rolling.suits(kind, window):
+        footprint = rolling.Footprint(*window.size, *window.strides, window.backward)
+        planes = rolling.Planes._make([images, channels, *plane, *result_plane, *(axis.first for axis in window.axes)])
+        axes = images, ONE, channels, ONE, product(result_plane)
+        return Call(node.op, rolling.load(target.current(), dtype, kind, footprint), list(node.args), planes, axes)
     has_one_phase = not window.backward or window.strides == (1, 1)
     unrolled = window.tap_count if has_one_phase and window.tap_count <= stencils.MOST_UNROLLED else None
-    code = sliding.load(target.current(), node.result.tensor.dtype, kind, window.across, unrolled)
+    code = sliding.load(target.current(), dtype, kind, window.across, unrolled)
     sizes = images, 1, channels, *plane, channels, *result_plane, 0, 0, *window.geometry()
     return Call(node.op, code, list(node.args), sizes, (images, ONE, channels, *result_plane), window.tables())
 

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from astjit.backends.native import jit, target, threads
 from astjit.backends.native.assembly import ITEM_BYTES, Function, Index, Register, module_text, suffix_of
@@ -18,9 +18,13 @@ from astjit.backends.native.assembly import ITEM_BYTES, Function, Index, Registe
 LINE_BYTES = 64
 _LEAST_PARALLEL_WORK = 1 << 20  # multiply-adds
 
+Record = TypeVar("Record", bound=NamedTuple)
+
 
 def ceil_div(size: Any, step: Any) -> Any:
-    return (size + (step - 1)) // step
+    """Neither is negative."""
+    total = size + (step - 1)
+    return total.apply("udiv", step) if isinstance(total, Register) else total // step
 
 
 def round_up(size: Any, step: Any) -> Any:
@@ -35,15 +39,19 @@ class Pointer:
     dtype: str
 
     def __add__(self, distance: Index) -> Pointer:
-        return replace(self, address=self.address.code.advance(self.address, self.dtype, distance))
+        return Pointer(self.address.code.advance(self.address, self.dtype, distance), self.dtype)
 
     def __getitem__(self, index: Index) -> Register:
         return (self + index).load()
 
+    def read(self, record: type[Record]) -> Record:
+        """A named tuple whose fields lie here in order."""
+        return record._make(self[index] for index in range(len(record._fields)))
+
     def to(self, dtype: str) -> Pointer:
         return replace(self, dtype=dtype)
 
-    def follow(self, index: int, dtype: str) -> Pointer:
+    def follow(self, index: Index, dtype: str) -> Pointer:
         """An entry of a table of pointers."""
         return Pointer(self[index], dtype)
 
@@ -59,8 +67,13 @@ class Pointer:
         arguments = self.address, code.constant(1, "int32"), mask, code.constant(otherwise, self.dtype, lanes)
         return code.call(self.dtype, f"llvm.masked.load.{suffix_of(self.dtype, lanes)}.p0", *arguments, lanes=lanes)
 
-    def store(self, value: Index) -> None:
-        self.address.code.store(self.address, self.address.code.constant(value))
+    def store(self, value: Index, mask: Register | None = None) -> None:
+        code = self.address.code
+        if mask is None:
+            code.store(self.address, code.constant(value))
+        else:
+            name = f"llvm.masked.store.{suffix_of(self.dtype, mask.lanes)}.p0"
+            code.call("void", name, value, self.address, code.constant(1, "int32"), mask)
 
     def prefetch(self) -> None:
         """Into the second-level cache. Any address will do."""
@@ -141,7 +154,7 @@ class Code(Function):
     # Control
 
     @contextmanager
-    def function(self, name: str, *dtypes: str) -> Iterator[list[Register]]:
+    def function(self, name: str, *dtypes: str, attributes: str = "") -> Iterator[list[Register]]:
         """Every function returns an int32, which is 0 for success."""
         outer = self.lines, self.block
         self.lines, self.block = ["entry:"], "entry"
@@ -149,19 +162,30 @@ class Code(Function):
         self._registers.update((parameter.name, parameter) for parameter in parameters)
         yield parameters
         self.write("ret i32 0")
-        self._definitions.append(self.text(f"i32 @{name}({', '.join(map(str, parameters))})"))
+        self._definitions.append(self.text(f"i32 @{name}({', '.join(map(str, parameters))}) {attributes}"))
         self.lines, self.block = outer
 
     @contextmanager
     def routine(self) -> Iterator[tuple[Pointer, Pointer, Pointer]]:
         """The entry point that `abi.Routine` describes. Its context is a table of pointers."""
-        with self.function("routine", "ptr", "ptr", "ptr") as (context, buffers, sizes):
+        # It only plans the tasks, which is not worth the time to optimise.
+        with self.function("routine", "ptr", "ptr", "ptr", attributes="optnone noinline") as (context, buffers, sizes):
             yield Pointer(context, "ptr"), Pointer(buffers, "ptr"), Pointer(sizes, "int64")
 
     def return_if(self, condition: Register, status: int = 0) -> None:
         with self.when(condition):
             self.write(f"ret i32 {status}")
             self.label(self.new_name("never"))
+
+    @contextmanager
+    def once(self) -> Iterator[None]:
+        """Run the body only when a call of the function first gets here."""
+        address = self.stack(8)
+        self.lines[0] += f"\nstore i64 0, {address}"
+        has_run = Pointer(address, "int64")
+        with self.when(has_run.load().compare("eq", 0)):
+            has_run.store(1)
+            yield
 
     def repeat(self, start: Index, stop: Index, carried: list[Register]) -> Iterator[None]:
         """Loop while `carried[0]`, which begins as `start`, is below `stop`. The body updates `carried` in place."""

@@ -4,14 +4,16 @@ Every routine sees its result as five axes: outer, inner, row, line and column. 
 are strided views over them, so one compiled epilogue serves every size and every routine.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from astjit.backends.native import arithmetic, jit, target
-from astjit.backends.native.assembly import Register
+from astjit.backends.native.assembly import Index, Register
 from astjit.backends.native.library.code import Code, Pointer
+from astjit.backends.native.library.tiles import Fetch, panel_width
 from astjit.ops.primitives import COMPARISONS
 
 _COSTLY = frozenset({"exp", "tanh", "erf", "log", "log1p"})
@@ -69,16 +71,36 @@ class Patch(NamedTuple):
     line_step: Any = 1
 
 
-class Finisher(NamedTuple):
+class Header(NamedTuple):
+    """The sizes that come before the layouts. Buffers are counted from the epilogue's first."""
+
+    result: Any
+    twin: Any  # an operand that is laid out as the result is, or else the result
+    is_copy: Any  # whether the epilogue leaves every value as it is
+
+
+class Finisher:
     """A routine's handle on its epilogue: the code, and the buffers and sizes that follow the routine's own."""
 
-    code: Code
-    function: Register
-    buffers: Pointer
-    layouts: Pointer
+    def __init__(self, code: Code, function: Register, buffers: Pointer, sizes: Pointer) -> None:
+        header = sizes.read(Header)
+        self._code = code
+        self._arguments = function, buffers, sizes + len(header)
+        self.result = buffers.follow(header.result, code.dtype)
+        self.twin = buffers.follow(header.twin, code.dtype)
+        self.has_twin = header.twin.compare("ne", header.result)
+        self.is_copy = header.is_copy > 0
 
     def __call__(self, patch: Patch) -> None:
-        self.code.invoke(self.function, self.buffers, self.layouts, *patch)
+        self._code.invoke(*self._arguments, *patch)
+
+    def fetches(self, offset: Register, rows: Register, row_pitch: Register) -> list[Fetch]:
+        """For the strip that computes these rows of the result, so that the epilogue does not wait on memory."""
+        distances = row_pitch * self._code.itemsize, panel_width(self._code) * self._code.itemsize
+        return [
+            Fetch(self.result + offset, rows, *distances),
+            Fetch(self.twin + offset, self.has_twin.select(rows, 0), *distances),
+        ]
 
 
 @lru_cache(maxsize=256)
@@ -89,20 +111,11 @@ def load(cpu: target.Target, dtype: str, epilogue: Epilogue) -> jit.MachineCode:
         patch = Patch(Pointer(values, dtype), *fields)
         views = [
             _View.at(
-                patch,
-                Pointer(buffers, "ptr").follow(position, dtype),
-                Pointer(layouts, "int64") + position * _LAYOUT_LENGTH,
+                patch, Pointer(buffers, "ptr").follow(index, dtype), Pointer(layouts, "int64") + index * _LAYOUT_LENGTH
             )
-            for position in range(epilogue.operand_count + 1)
+            for index in range(epilogue.operand_count + 1)
         ]
-        # Masked stores are slow, so a line is covered by overlapping vectors of the greatest width that fits in it.
-        # Two at a time hide the latency of a long polynomial.
-        widest = code.lanes * (2 if any(step.op in _COSTLY for step in epilogue.steps) else 1)
-        for lanes in [*(width for width in (32, 16, 8, 4) if width <= widest), 1]:
-            fits = patch.columns >= lanes
-            with code.when(fits):
-                _emit_loops(code, epilogue, patch, views, lanes)
-            code.return_if(fits)
+        _Loops(code, epilogue, patch, views).emit()
     return code.compile()
 
 
@@ -118,33 +131,57 @@ class _View(NamedTuple):
         return cls(buffer + offset, row, line * patch.line_step)
 
 
-def _emit_loops(code: Code, epilogue: Epilogue, patch: Patch, views: list[_View], lanes: int) -> None:
-    levels = epilogue.levels()
-    values: dict[int, Register] = {}
+class _Loops:
+    def __init__(self, code: Code, epilogue: Epilogue, patch: Patch, views: list[_View]) -> None:
+        self.code = code
+        self.steps = epilogue.steps
+        self.levels = epilogue.levels()
+        self.patch = patch
+        self.views = views
+        self.values: dict[int, Register] = {}
 
-    def evaluate(level: Level, addresses: list[Pointer]) -> None:
-        for index, (op, arguments) in enumerate(epilogue.steps):
-            if levels[index] != level or op == "product":
+    def emit(self) -> None:
+        code, patch, views = self.code, self.patch, self.views
+        for row in code.range(0, patch.rows):
+            per_row = [view.corner + row * view.row_stride for view in views]
+            self._evaluate(Level.ROW, per_row, Pointer.load)
+            for line in code.range(0, patch.lines):
+                per_line = [start + line * view.line_stride for start, view in zip(per_row, views)]
+                self._evaluate(Level.LINE, per_line, Pointer.load)
+                products = patch.values + (row * patch.row_pitch + line * patch.line_pitch)
+                self._line(products, [start + patch.column for start in per_line])
+
+    def _line(self, products: Pointer, starts: list[Pointer]) -> None:
+        """Masked stores are slow, so a line that holds a vector is covered by whole ones. The last overlaps."""
+        code, scalars, left = self.code, self.values, self.patch.columns
+        # Two vectors at a time hide the latency of a long polynomial.
+        for lanes in [2 * code.lanes] * any(step.op in _COSTLY for step in self.steps) + [code.lanes]:
+            self.values = {index: value.spread(lanes) for index, value in scalars.items()}
+            fits = left >= lanes
+            for column in code.range(0, fits.select(left, 0), lanes):
+                self._vector(products, starts, code.min(column, left - lanes), lanes, None)
+            left = fits.select(0, left)
+        with code.when(left > 0):
+            self._vector(products, starts, 0, code.lanes, code.within(0, left))
+
+    def _vector(
+        self, products: Pointer, starts: list[Pointer], column: Index, lanes: int, mask: Register | None
+    ) -> None:
+        def read(start: Pointer) -> Register:
+            return (start + column).load(lanes) if mask is None else (start + column).load_where(mask)
+
+        self.values[0] = read(products)
+        self._evaluate(Level.COLUMN, starts, read)
+        (starts[-1] + column).store(self.values[len(self.steps) - 1], mask)
+
+    def _evaluate(self, level: Level, starts: list[Pointer], read: Callable[[Pointer], Register]) -> None:
+        code, values = self.code, self.values
+        for index, (op, arguments) in enumerate(self.steps):
+            if self.levels[index] != level or op == "product":
                 continue
             if op == "number":
-                values[index] = code.filled(float.fromhex(arguments[0]), lanes)
+                values[index] = code.constant(float.fromhex(arguments[0]), code.dtype)
             elif op == "operand":
-                address = addresses[arguments[0]]
-                values[index] = address.load(lanes) if level == Level.COLUMN else address.load().spread(lanes)
+                values[index] = read(starts[arguments[0]])
             else:
-                values[index] = arithmetic.compute(op, code.dtype, *(values[argument] for argument in arguments))
-
-    last_column = patch.columns - lanes
-    for row in code.range(0, patch.rows):
-        rows = [view.corner + row * view.row_stride for view in views]
-        evaluate(Level.ROW, rows)
-        for line in code.range(0, patch.lines):
-            lines = [start + line * view.line_stride for start, view in zip(rows, views)]
-            evaluate(Level.LINE, lines)
-            lines = [start + patch.column for start in lines]
-            products = patch.values + (row * patch.row_pitch + line * patch.line_pitch)
-            for column in code.range(0, patch.columns, lanes):
-                column = code.min(column, last_column)
-                values[0] = (products + column).load(lanes)
-                evaluate(Level.COLUMN, [start + column for start in lines])
-                (lines[-1] + column).store(values[len(levels) - 1])
+                values[index] = arithmetic.compute(op, code.dtype, *(values[step] for step in arguments))

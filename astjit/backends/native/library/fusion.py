@@ -92,8 +92,9 @@ class _Chain:
             return self._operation(producer.op, arguments)
         if view.base.tensor.dtype != self._dtype or (level == Level.COLUMN and column_stride != 1):
             return None
-        self.operands.append(view)
-        return self._step("operand", len(self.operands) - 1, level)
+        if view not in self.operands:
+            self.operands.append(view)
+        return self._step("operand", self.operands.index(view), level)
 
     def _number(self, value: Value) -> float | None:
         producer = self._editor.definition(self._editor.view(value).base)

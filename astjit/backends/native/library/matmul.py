@@ -1,24 +1,24 @@
 """The matrix product, for any sizes and strides: blocks that fit the caches, each covered by strips."""
 
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from astjit.backends.native import jit, target
 from astjit.backends.native.assembly import Index, Register
-from astjit.backends.native.library import tiles
+from astjit.backends.native.library import dots, tiles
 from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.epilogue import Finisher, Patch
-from astjit.backends.native.library.tiles import STRIP_ROWS, Strip
-
-# Which axis of B is contiguous, or "panels" for a B that `packing` has laid out.
-Order = Literal["rows", "columns", "panels"]
+from astjit.backends.native.library.tiles import STRIP_ROWS, Fetch, Strip
+from astjit.backends.native.library.transposing import pack_columns
 
 _BLOCK_BYTES = 96 << 10  # of B, which stays in the second-level cache while every strip passes over it
-_DEPTH = 192
+_DEPTH = 256
 _ROWS = 1024
 _COLUMNS = 512
+_FEW_COLUMNS = 64
+_FEW_ROWS = 2 * STRIP_ROWS
 _NEAR_BYTES = 16 << 10  # rows that lie within so much do not collide in the first-level cache
-_CACHED_BYTES = 64 << 10  # a smaller B is not worth fetching ahead
+_CACHED_BYTES = 64 << 10  # a smaller result is not worth fetching ahead
 _MOST_FETCHED = 4
 
 
@@ -43,29 +43,36 @@ class Product(NamedTuple):
 
 
 @cache
-def load(cpu: target.Target, dtype: str, order: Order) -> jit.MachineCode:
+def load(cpu: target.Target, dtype: str, is_transposed: bool) -> jit.MachineCode:
+    """B is contiguous along its depth if `is_transposed`. If not, it is so within each panel of columns.
+
+    So a B that `packing` has laid out has a panel for its `b_step`, and its depth for its `b_column`.
+    """
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
-        product = Product(*(sizes[index] for index in range(len(Product._fields))))
+        product = sizes.read(Product)
         finish = Finisher(code, context[0], buffers + 2, sizes + len(product))
-        _Blocked(code, order, product, finish).emit(buffers.follow(0, dtype), buffers.follow(1, dtype))
+        _Blocked(code, is_transposed, product, finish).emit(buffers.follow(0, dtype), buffers.follow(1, dtype))
     return code.compile()
 
 
-class _Block(NamedTuple):
-    """A part of B: its corner, and the distances between its rows and between its panels."""
+class _Task(NamedTuple):
+    """A block of the result, where its operands begin, and the memory to compute it in."""
 
-    corner: Pointer
-    step: Any
-    panel: Any
+    patch: Patch
+    position: Register  # of its corner in the result
+    a: Pointer
+    b: Pointer
+    panels: Pointer
+    gathered: Pointer
 
 
 class _Blocked:
-    """A task is a block of the result. It takes B in blocks along the depth, and passes its strips over each."""
+    """A task takes B in blocks along the depth, and passes its strips over each."""
 
-    def __init__(self, code: Code, order: Order, product: Product, finish: Finisher) -> None:
+    def __init__(self, code: Code, is_transposed: bool, product: Product, finish: Finisher) -> None:
         self.code = code
-        self.order = order
+        self.is_transposed = is_transposed
         self.product = product
         self.finish = finish
         self.panel = tiles.panel_width(code)
@@ -74,75 +81,99 @@ class _Blocked:
         self.workers = code.thread_count(batch * code.max(product.rows, 8) * product.depth * product.columns)
 
         self.depth = code.even_part(product.depth, self._most_depth())
-        most_columns = code.min(_BLOCK_BYTES // code.itemsize // self.depth, _COLUMNS)
+        most_columns = code.max(_FEW_COLUMNS, code.min(_BLOCK_BYTES // code.itemsize // self.depth, _COLUMNS))
+        if not is_transposed:
+            most_columns = (product.rows <= STRIP_ROWS).select(_COLUMNS, most_columns)  # B is read only once
         # Threads share out the batch if it is large, and else the longer side.
         sharers = (batch < self.workers * 4).select(self.workers, 1)
         by_rows = (product.rows > product.columns) & (product.columns <= most_columns * 4)
         self.rows = code.even_part(ceil_div(product.rows, by_rows.select(sharers, 1)), _ROWS)
         self.columns = code.even_part(ceil_div(product.columns, by_rows.select(1, sharers)), most_columns, self.panel)
 
+        # With nothing for the epilogue to do, and no vector that would overhang a row, sums go straight to the result.
+        self.is_direct = finish.is_copy & (product.columns & code.lanes - 1).compare("eq", 0)
+        self.keeps_all_rows = self.is_direct | (product.depth > self.depth)
+
     def _most_depth(self) -> Index:
-        """With few rows, memory is the limit, and B is read in long runs that the CPU fetches ahead by itself."""
+        """With few rows or columns, memory is the limit, so the larger operand is read in long runs."""
         product = self.product
-        if self.order == "rows":
-            return ((product.rows <= 2) & (product.columns >= _COLUMNS)).select(_DEPTH // 6, _DEPTH)
-        return (product.rows <= 2 * STRIP_ROWS).select(_DEPTH * 8, _DEPTH) if self.order == "columns" else _DEPTH
+        usual = (product.a_step > 1).select(_DEPTH * 3 // 4, _DEPTH)  # a transposed A has a cache line for each step
+        if self.is_transposed:
+            most = (product.rows <= _FEW_ROWS).select(_DEPTH * 8, usual)
+        else:
+            is_wide = (product.columns >= _COLUMNS) & (product.b_column <= 1)
+            most = (is_wide & (product.rows <= 2)).select(_DEPTH // 8, usual)
+        return ((product.columns <= _FEW_COLUMNS) & (product.a_step <= 1)).select(
+            _DEPTH * 16 // self.code.itemsize, most
+        )
 
     def emit(self, a: Pointer, b: Pointer) -> None:
         code, product = self.code, self.product
-        pitch = self.columns + code.lanes
-        is_deep = product.depth > self.depth
+        pitch = self.is_direct.select(product.columns, self.columns + code.lanes)
         grid = product.outer, product.inner, ceil_div(product.columns, self.columns), ceil_div(product.rows, self.rows)
-        scratch = round_up(self.depth, 8) * self.columns, is_deep.select(self.rows, STRIP_ROWS) * pitch, self.depth * 8
-        for (outer, inner, across, down), (panels, sums, gathered) in code.tasks(grid, self.workers, *scratch):
-            first_row, column = down * self.rows, across * self.columns
-            rows, columns = (
-                code.min(self.rows, product.rows - first_row),
-                code.min(self.columns, product.columns - column),
-            )
-            a_rows = a + (
-                product.a_offset + outer * product.a_outer + inner * product.a_inner + first_row * product.a_row
-            )
-            b_matrix = b + (product.b_offset + outer * product.b_outer + inner * product.b_inner)
+        sums_size = self.is_direct.select(0, self.keeps_all_rows.select(self.rows, STRIP_ROWS) * pitch)
+        scratch = sums_size, round_up(self.depth, 8) * self.columns, self.depth * max(8, code.lanes)
+        for (outer, inner, across, down), (sums, panels, gathered) in code.tasks(grid, self.workers, *scratch):
+            row, column = down * self.rows, across * self.columns
+            rows, columns = code.min(self.rows, product.rows - row), code.min(self.columns, product.columns - column)
+            position = ((outer * product.inner + inner) * product.rows + row) * product.columns + column
+            sums = sums.unless(self.is_direct, self.finish.result + position)
+            a_corner = product.a_offset + outer * product.a_outer + inner * product.a_inner + row * product.a_row
+            b_corner = product.b_offset + outer * product.b_outer + inner * product.b_inner + column * product.b_column
+            patch = Patch(sums, pitch, outer, inner, row, rows, column, columns)
+            task = _Task(patch, position, a + a_corner, b + b_corner, panels, gathered)
             for k in code.range(0, code.max(product.depth, 1), self.depth):
-                depth = code.min(self.depth, product.depth - k)
-                is_last = k + depth >= product.depth
-                block = self._block(b_matrix, k, column)
-                if self.order == "columns":
-                    distance = tiles.pack_columns(code, panels, block.corner, product.b_column, depth, columns)
-                    block = _Block(panels, self.panel, distance)
-                following = self._block(b_matrix, is_last.select(0, k + depth), column + is_last.select(columns, 0))
-                share = self._rows_to_fetch(depth, rows)
-                for row, height in tiles.strips(code, 0, rows):
-                    a_strip = a_rows + (row * product.a_row + k * product.a_step)
-                    c = sums + is_deep.select(row * pitch, 0)
-                    strip = Strip(height, columns, depth, a_strip, product.a_row, block.corner, block.panel, c, pitch)
-                    strip = strip._replace(
-                        accumulate=code.min(k, 1),
-                        a_step=product.a_step,
-                        b_step=block.step,
-                        ahead=following.corner + row * share * following.step,
-                        ahead_count=height * share,
-                        ahead_step=following.step,
-                        ahead_panel=following.panel,
-                    )
-                    self._multiply(self._gathered(strip, gathered), panels, row, rows)
-                    with code.when(is_last):
-                        self.finish(Patch(c, pitch, outer, inner, first_row + row, height, column, columns))
+                self._add_block(task, k)
 
-    def _block(self, b: Pointer, k: Register, column: Register) -> _Block:
-        product = self.product
-        if self.order == "panels":
-            return _Block(b + (column * product.depth + k * self.panel), self.panel, product.depth * self.panel)
-        return _Block(b + (k * product.b_step + column * product.b_column), product.b_step, self.panel)
+    def _add_block(self, task: _Task, k: Register) -> None:
+        code, product, patch = self.code, self.product, task.patch
+        depth = code.min(self.depth, product.depth - k)
+        is_last = k + depth >= product.depth
+        a, b, b_panel = task.a + k * product.a_step, task.b + k * product.b_step, product.b_column * self.panel
+        block = Strip(patch.rows, patch.columns, depth, a, product.a_row, b, b_panel, patch.values, patch.row_pitch)
+        block = block._replace(accumulate=k, a_step=product.a_step, b_step=product.b_step)
+        if self.is_transposed:
+            b_panel = pack_columns(code, task.panels, b, product.b_column, depth, patch.columns)
+            block = block._replace(b=task.panels, b_step=self.panel, b_panel=b_panel)
+        spare = dots.count(code, block)
+        block = block._replace(columns=patch.columns - spare)
+        dots.gather(code, block, spare, task.gathered)
 
-    def _rows_to_fetch(self, depth: Register, rows: Register) -> Index:
-        """How many rows of the following block each row of A fetches. Too many at once would only stall."""
-        if self.order == "columns":
-            return 0
-        share = ceil_div(depth, rows)
-        is_large = self.product.depth * self.product.columns * self.code.itemsize > _CACHED_BYTES
-        return (is_large & (share <= _MOST_FETCHED)).select(share, 0)
+        following = task.b + is_last.select(patch.columns * product.b_column, (k + depth) * product.b_step)
+        share = self._rows_to_fetch(block, ~is_last | (patch.column + patch.columns < product.columns))
+        is_large = product.rows * product.columns * code.itemsize > _CACHED_BYTES
+        fetches_result = is_large & self.is_direct.select(k.compare("eq", 0), is_last)
+        for row, rows in tiles.strips(code, 0, patch.rows):
+            c = patch.values + self.keeps_all_rows.select(row * patch.row_pitch, 0)
+            strip = self._fetching_next_rows(block._replace(rows=rows, a=a + row * product.a_row, c=c))
+            position = task.position + row * product.columns
+            fetches = self.finish.fetches(position, fetches_result.select(rows, 0), product.columns)
+            if not self.is_transposed:
+                distances = block.b_step * code.itemsize, block.b_panel * code.itemsize
+                fetches.append(Fetch(following + row * share * block.b_step, rows * share, *distances))
+            listed = tiles.listed(code, fetches)
+            if self.is_transposed:
+                tiles.multiply(code, self._gathered(strip, task.gathered), listed)
+            else:
+                self._multiply(self._gathered(strip, task.gathered), task, row.compare("eq", 0), listed)
+            dots.multiply(code, strip, spare, task.gathered)
+            with code.when(is_last & ~self.is_direct):
+                self.finish(patch._replace(values=c, row=patch.row + row, rows=rows))
+
+    def _rows_to_fetch(self, block: Strip, has_following: Register) -> Register:
+        """How many rows of the following block of B each row of A fetches. Too many at once would only stall."""
+        share = ceil_div(block.depth, block.rows)
+        return (has_following & (share <= _MOST_FETCHED)).select(share, 0)
+
+    def _fetching_next_rows(self, strip: Strip) -> Strip:
+        """The strip, which also fetches the next one's part of A: evenly if that is contiguous, or a row a panel."""
+        size = self.code.itemsize
+        even = tiles.fetching(self.code, strip, strip.a + strip.rows * strip.a_row, strip.rows * strip.depth)
+        is_contiguous = strip.a_row.compare("eq", strip.depth)
+        return even._replace(
+            ahead_step=is_contiguous.select(even.ahead_step, size),
+            ahead_panel=is_contiguous.select(even.ahead_panel, strip.a_row * size),
+        )
 
     def _gathered(self, strip: Strip, gathered: Pointer) -> Strip:
         """A transposed A has a cache line for each step, so a strip that every panel reads is copied together."""
@@ -155,22 +186,25 @@ class _Blocked:
                 (gathered + k * 8).store((strip.a + k * strip.a_step).load_where(mask))
         return strip._replace(a=strip.a.unless(gathers, gathered), a_step=gathers.select(8, strip.a_step))
 
-    def _multiply(self, strip: Strip, panels: Pointer, row: Register, rows: Register) -> None:
+    def _multiply(self, strip: Strip, task: _Task, is_first: Register, fetches: tiles.Fetches) -> None:
         """If enough strips follow, the first copies B as it reads it, which hides the copy behind its arithmetic."""
         code = self.code
-        if self.order != "rows":
-            tiles.multiply(code, strip)
-            return
-        copies = (rows > 2 * STRIP_ROWS) & self._is_scattered(strip.depth, strip.b_step)
-        is_copying = copies & row.compare("eq", 0)
-        with code.when(is_copying):
-            tiles.multiply(code, strip._replace(copy=panels))
-        with code.when(~is_copying):
-            step, distance = (
-                copies.select(self.panel, strip.b_step),
-                copies.select(strip.depth * self.panel, self.panel),
-            )
-            tiles.multiply(code, strip._replace(b=strip.b.unless(copies, panels), b_step=step, b_panel=distance))
+        is_scattered = self._is_scattered(strip.depth, strip.b_step) & (strip.b_step > self.panel)
+        copies = is_scattered & (task.patch.rows > _FEW_ROWS)
+        # The first strip reads B down its rows, where the CPU does not foresee the next tile's lines.
+        leads, follows = is_scattered & is_first, copies & ~is_first
+        strip = strip._replace(
+            ahead=strip.ahead.unless(leads, strip.b + 2 * self.panel),
+            ahead_step=leads.select(strip.b_step * code.itemsize, strip.ahead_step),
+            ahead_panel=leads.select(self.panel * code.itemsize, strip.ahead_panel),
+            b=strip.b.unless(follows, task.panels),
+            b_step=follows.select(self.panel, strip.b_step),
+            b_panel=follows.select(strip.depth * self.panel, strip.b_panel),
+        )
+        with code.when(copies & is_first):
+            tiles.multiply(code, strip._replace(copy=task.panels), fetches)
+        with code.when(~(copies & is_first)):
+            tiles.multiply(code, strip, fetches)
 
     def _is_scattered(self, depth: Register, step: Register) -> Register:
         return depth * step * self.code.itemsize > _NEAR_BYTES

@@ -79,8 +79,11 @@ def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
     routine = Routine(name, call.code.address("routine"), context.ctypes.data, (call, finish, context))
 
     sizes = list(call.sizes)
-    for view in [*fusion.operands, View.dense(result, call.axes)] if call.axes else []:
-        sizes += [view.offset, *view.strides[:-1]]
+    if call.axes:
+        views = [*fusion.operands, View.dense(result, call.axes)]
+        twin = next(index for index, view in enumerate(views) if view.strides == views[-1].strides and not view.offset)
+        sizes += epilogue.Header(len(views) - 1, twin, int(fusion.epilogue == epilogue.Epilogue()))
+        sizes += [size for view in views for size in (view.offset, *view.strides[:-1])]
     numbers = tuple(_number(editor, size) for size in sizes)
     buffers = (*call.buffers, *(view.base for view in fusion.operands))
     editor.append(Node("library", buffers, {"sizes": numbers}, result, routine))

@@ -29,14 +29,14 @@ def load(cpu: target.Target, dtype: str, kind: str, across: Across, unrolled_tap
     """`kind` is DENSE or a stencil. A stencil's channels are the rows of a single group."""
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
-        slide = Slide(*(sizes[index] for index in range(len(Slide._fields))))
+        slide = sizes.read(Slide)
         operands = [buffers.follow(index, dtype) for index in range(2 if kind in _TWO_OPERANDS else 1)]
         finish = Finisher(code, context[0], buffers + len(operands), sizes + len(slide))
         if kind == DENSE:
-            sliding: _Sliding = _Dense(code, slide, across, *operands)
+            sliding: _Sliding = _Dense(code, slide, across, finish, *operands)
         else:
-            sliding = _Stencils(code, slide, across, operands, kind, unrolled_taps)
-        sliding.emit(context.follow(1, "int64"), context.follow(2, "int64"), finish)
+            sliding = _Stencils(code, slide, across, finish, operands, kind, unrolled_taps)
+        sliding.emit(context.follow(1, "int64"), context.follow(2, "int64"))
     return code.compile()
 
 
@@ -55,12 +55,24 @@ class _Task(NamedTuple):
     staged: list[Pointer]
 
 
+class _Phase(NamedTuple):
+    """One phase of a strip's result, and the entries of the table that reach it."""
+
+    number: Register
+    table: Pointer
+    length: Register
+    sums: Pointer
+
+
 class _Sliding(ABC):
-    def __init__(self, blocks: Blocks, sources: list[Pointer], kind: str, depth: Index, staged: Index) -> None:
+    def __init__(
+        self, blocks: Blocks, finish: Finisher, sources: list[Pointer], kind: str, depth: Index, staged: Index
+    ) -> None:
         """A result sums over `depth` channels of the sources, of which `staged` are staged at a time."""
         self.blocks = blocks
         self.code = blocks.code
         self.slide = blocks.slide
+        self.finish = finish
         self.sources = sources
         self.kind = kind
         self.depth = depth
@@ -73,15 +85,14 @@ class _Sliding(ABC):
         """The first row and the number of rows of each strip, with its source staged."""
 
     @abstractmethod
-    def compute(
-        self, task: _Task, row: Register, rows: Register, table: Pointer, taps: Register, sums: Pointer
-    ) -> None:
-        """One phase of a strip, which has these many entries of the table."""
+    def compute(self, task: _Task, row: Register, rows: Register, phase: _Phase) -> None:
+        """Fill the phase's sums."""
 
-    def emit(self, phase_starts: Pointer, taps: Pointer, finish: Finisher) -> None:
+    def emit(self, phase_starts: Pointer, taps: Pointer) -> None:
         code, slide, blocks, phases = self.code, self.slide, self.blocks, self.blocks.across.result_phases
         grid, block_rows, workers = blocks.share_out(slide.tap_count * code.max(self.depth, 4))
-        table_size = self.depth * slide.tap_count * (16 // code.itemsize)
+        tiles.require_offsets(code, self.depth * slide.weight_channel, self.staged * blocks.channel)
+        table_size = self.depth * slide.tap_count * (8 // code.itemsize)
         sums_size = self.row_pitch * (STRIP_ROWS * phases)
         staged_sizes = [blocks.channel * self.staged + stencils.OVERRUN * code.lanes] * len(self.sources)
         for indices, scratch in code.tasks(
@@ -92,14 +103,16 @@ class _Sliding(ABC):
             line, column, first_row = line_block * blocks.lines, column_block * blocks.columns, row_block * block_rows
             lines = code.min(blocks.lines, blocks.height - line)
             task = _Task(image, group, line, lines, column, table.to("int64"), starts.to("int64"), sums, merged, staged)
-            self._fill_table(task.table, phase_starts, taps)
+            with code.once():
+                self._fill_table(task.table, phase_starts, taps)
             for row, rows in self.strips(task, first_row, code.min(first_row + block_rows, slide.rows)):
                 for phase_y in code.range(0, slide.result_phases_y):
                     for phase_x in code.range(0, phases):
-                        start, stop = (phase_starts[phase_y * phases + phase_x + side] * self.depth for side in (0, 1))
+                        number = phase_y * phases + phase_x
+                        start, stop = (phase_starts[number + side] * self.depth for side in (0, 1))
                         phase_sums = sums + phase_x * self.row_pitch * STRIP_ROWS
-                        self.compute(task, row, rows, task.table + start * 2, stop - start, phase_sums)
-                    finish(self._patch(task, row, rows, phase_y))
+                        self.compute(task, row, rows, _Phase(number, task.table + start, stop - start, phase_sums))
+                    self.finish(self._patch(task, row, rows, phase_y))
 
     def stage(self, task: _Task, channel: Register, channels: Register) -> None:
         slide = self.slide
@@ -119,9 +132,8 @@ class _Sliding(ABC):
             for position in code.range(start, stop):
                 index, offset = blocks.tap(taps, position)
                 for channel in code.range(0, self.depth):
-                    entry = table + (start * self.depth + channel * (stop - start) + position - start) * 2
-                    entry.store(channel * self.slide.weight_channel + index)
-                    (entry + 1).store(channel * blocks.channel + offset)
+                    entry = tiles.entry(channel * self.slide.weight_channel + index, channel * blocks.channel + offset)
+                    (table + (start * self.depth + channel * (stop - start) + position - start)).store(entry)
 
     def _patch(self, task: _Task, row: Register, rows: Register, phase_y: Register) -> Patch:
         code, slide, blocks = self.code, self.slide, self.blocks
@@ -138,9 +150,11 @@ class _Sliding(ABC):
 
 
 class _Dense(_Sliding):
-    def __init__(self, code: Code, slide: Slide, across: Across, source: Pointer, weights: Pointer) -> None:
+    def __init__(
+        self, code: Code, slide: Slide, across: Across, finish: Finisher, source: Pointer, weights: Pointer
+    ) -> None:
         blocks = Blocks(code, slide, across, Limits(_STAGE_BYTES // code.max(slide.channels, 1)))
-        super().__init__(blocks, [source], DENSE, slide.channels, slide.channels)
+        super().__init__(blocks, finish, [source], DENSE, slide.channels, slide.channels)
         self.weights = weights
         # Where whole vectors cover a line, they skip the gap that follows it.
         self.line_pitch = code.min(round_up(blocks.columns, code.lanes), blocks.pitch)
@@ -153,28 +167,42 @@ class _Dense(_Sliding):
         self.stage(task, task.group * self.slide.channels, self.slide.channels)
         return tiles.strips(code, first, last)
 
-    def compute(
-        self, task: _Task, row: Register, rows: Register, table: Pointer, taps: Register, sums: Pointer
-    ) -> None:
+    def compute(self, task: _Task, row: Register, rows: Register, phase: _Phase) -> None:
         code, slide = self.code, self.slide
         a = self.weights + (task.group * slide.rows * slide.channels * slide.tap_count + row * slide.weight_row)
         length = round_up(self.length(task), code.lanes)
-        step = code.even_part(taps, _DEPTH)
-        for k in code.range(0, code.max(taps, 1), step):
-            depth = code.min(step, taps - k)
-            strip = Strip(rows, length, depth, a, slide.weight_row, task.staged[0], 0, sums, self.row_pitch)
-            strip = tiles.fetching(code, strip, a + rows * (slide.weight_row + k), rows * depth)
-            tiles.multiply(code, strip._replace(accumulate=code.min(k, 1), table=table + k * 2, starts=task.starts))
+        step = code.even_part(phase.length, _DEPTH)
+        for k in code.range(0, code.max(phase.length, 1), step):
+            depth = code.min(step, phase.length - k)
+            strip = Strip(rows, length, depth, a, slide.weight_row, task.staged[0], 0, phase.sums, self.row_pitch)
+            strip = strip._replace(accumulate=k, table=phase.table + k, starts=task.starts)
+            fetches = self._result_fetches(task, row, (k + depth >= phase.length).select(rows, 0), phase.number)
+            tiles.multiply(code, strip, tiles.listed(code, fetches))
+
+    def _result_fetches(self, task: _Task, row: Register, rows: Register, phase: Register) -> list[tiles.Fetch]:
+        """Each phase fetches an equal share of the block's result."""
+        slide, across = self.slide, self.blocks.across.result_phases
+        plane, share = slide.result_height * slide.result_width, task.lines * self.blocks.columns
+        offset = ((task.image * slide.groups + task.group) * slide.rows + row) * plane + phase * share
+        offset += task.line * slide.result_phases_y * slide.result_width + task.column * across
+        return self.finish.fetches(offset, rows, plane)
 
 
 class _Stencils(_Sliding):
     def __init__(
-        self, code: Code, slide: Slide, across: Across, operands: list[Pointer], kind: str, unrolled_taps: int | None
+        self,
+        code: Code,
+        slide: Slide,
+        across: Across,
+        finish: Finisher,
+        operands: list[Pointer],
+        kind: str,
+        unrolled_taps: int | None,
     ) -> None:
         self.unrolled_taps = unrolled_taps
         self.weights = operands.pop() if kind == "weighted" else None
         blocks = Blocks(code, slide, across, Limits(_STENCIL_BYTES))
-        super().__init__(blocks, operands, kind, 1, STRIP_ROWS)
+        super().__init__(blocks, finish, operands, kind, 1, STRIP_ROWS)
 
     def strips(self, task: _Task, first: Register, last: Register) -> Iterator[tuple[Register, Register]]:
         code = self.code
@@ -183,11 +211,9 @@ class _Stencils(_Sliding):
             self.stage(task, row, rows)
             yield row, rows
 
-    def compute(
-        self, task: _Task, row: Register, rows: Register, table: Pointer, taps: Register, sums: Pointer
-    ) -> None:
+    def compute(self, task: _Task, row: Register, rows: Register, phase: _Phase) -> None:
         for index in self.code.range(0, rows):
             weights = None if self.weights is None else self.weights + (row + index) * self.slide.tap_count
             planes = [staged + index * self.blocks.channel for staged in task.staged]
-            stencil = stencils.Stencil(self.code, planes, weights, table, self.unrolled_taps or taps)
-            stencil.emit(self.kind, sums + index * self.row_pitch, self.length(task))
+            stencil = stencils.Stencil(self.code, planes, weights, phase.table, self.unrolled_taps or phase.length)
+            stencil.emit(self.kind, phase.sums + index * self.row_pitch, self.length(task))

@@ -7,6 +7,7 @@ import numpy as np
 
 from astjit.backends.native.assembly import Register
 from astjit.backends.native.library.code import Code, Pointer
+from astjit.backends.native.library.tiles import offsets_of
 
 MOST_UNROLLED = 25
 OVERRUN = 4  # the vectors that a stencil may read and write at the end of a plane
@@ -23,7 +24,7 @@ class Tap(NamedTuple):
 
 
 class Stencil:
-    """Emits one channel. `table` holds a pair for each tap: its index in the window, and its offset in a plane."""
+    """Emits one channel. `table` holds a `tiles.entry` for each tap: its index, and its offset in a plane."""
 
     def __init__(
         self, code: Code, planes: list[Pointer], weights: Pointer | None, table: Pointer, count: int | Register
@@ -56,7 +57,7 @@ class Stencil:
 
     def _tap(self, position: Any) -> Tap:
         code = self.code
-        index, offset = (self._table[position * 2 + side] for side in (0, 1))
+        index, offset = offsets_of(self._table[position])
         weight = None if self._weights is None else self._weights[index].spread(code.lanes)
         return Tap(index.convert("sitofp", code.dtype).spread(code.lanes), offset, weight)
 
@@ -67,19 +68,25 @@ def padding(code: Code, kind: str) -> Register:
     return code.constant(_PADDING_BITS[code.dtype], f"int{8 * code.itemsize}", code.lanes).reinterpret()
 
 
-def _weighted(stencil: Stencil) -> list[Register]:
-    return stencil.fold(0.0, lambda total, tap, x: x.intrinsic("fmuladd", tap.weight, total))
+def _larger(best: Register, x: Register, weight: None) -> Register:
+    return x.reinterpret().compare("eq", _PADDING_BITS[x.dtype]).select(best, (best > x).select(best, x))
 
 
-def _sum(stencil: Stencil) -> list[Register]:
-    return stencil.fold(0.0, lambda total, tap, x: total + x)
+class Fold(NamedTuple):
+    """A stencil that takes one pass over the taps of one plane: `combine(state, element, weight)`."""
+
+    initial: float
+    combine: Callable[[Register, Register, Any], Register]
+
+    def __call__(self, stencil: Stencil) -> list[Register]:
+        return stencil.fold(self.initial, lambda state, tap, x: self.combine(state, x, tap.weight))
 
 
-def _max(stencil: Stencil) -> list[Register]:
-    def combine(best: Register, tap: Tap, x: Register) -> Register:
-        return x.reinterpret().compare("eq", _PADDING_BITS[x.dtype]).select(best, (best > x).select(best, x))
-
-    return stencil.fold(float(np.finfo(np.float32).min), combine)  # eager starts there in float64 too
+FOLDS = {
+    "weighted": Fold(0.0, lambda total, x, weight: x.intrinsic("fmuladd", weight, total)),
+    "sum": Fold(0.0, lambda total, x, weight: total + x),
+    "max": Fold(float(np.finfo(np.float32).min), _larger),  # eager starts there in float64 too
+}
 
 
 def _argmax(stencil: Stencil) -> list[Register]:
@@ -88,7 +95,7 @@ def _argmax(stencil: Stencil) -> list[Register]:
     def combine(found: Register, tap: Tap, x: Register, best: Register) -> Register:
         return ((found < 0) & x.compare("eq", best)).select(tap.number, found)
 
-    return stencil.fold(-1.0, combine, _max(stencil))
+    return stencil.fold(-1.0, combine, FOLDS["max"](stencil))
 
 
 def _route(stencil: Stencil) -> list[Register]:
@@ -100,4 +107,4 @@ def _route(stencil: Stencil) -> list[Register]:
     return stencil.fold(0.0, combine)
 
 
-KINDS = {"weighted": _weighted, "sum": _sum, "max": _max, "argmax": _argmax, "route": _route}
+KINDS: dict[str, Callable[[Stencil], list[Register]]] = {**FOLDS, "argmax": _argmax, "route": _route}

@@ -1,23 +1,40 @@
-"""The register tile that matrix products and convolutions share, and the packing of its vector operand.
+"""The register tile that matrix products and convolutions share.
 
 A *strip* is `C[rows, columns] = A[rows, depth] @ B[depth, columns]` for a handful of rows. A is broadcast one element
 at a time, so it may lie in memory in any way and is never repacked. B is read in vectors along its columns, which come
-in *panels* of a few vectors. C is scratch memory whose rows have room for whole vectors.
+in *panels* of a few vectors. The rows of C have room for whole vectors.
 """
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 from astjit.backends.native import jit, target
-from astjit.backends.native.assembly import Register
+from astjit.backends.native.assembly import Index, Register, Variable
 from astjit.backends.native.library.code import LINE_BYTES, Code, Pointer, ceil_div
 
 STRIP_ROWS = 6
+_OFFSET_LIMIT = 1 << 32
+_THIN_ROWS = 4
+_HEIGHTS = [(1, 1), (2, 2), (1, _THIN_ROWS), (_THIN_ROWS + 1, STRIP_ROWS)]  # the least and most rows of each tile
 _BUSY_SUMS = 8  # the independent sums that keep two multiply-add units of latency 4 busy
-_POINTERS = ("a", "b", "c", "table", "starts", "copy", "ahead")
 
 _linked: list[jit.MachineCode] = []  # routines call strips by name, so none is ever released
+
+
+class Fetch(NamedTuple):
+    """Memory that is needed soon: the tile of each panel asks for a run of addresses. Distances are in bytes."""
+
+    start: Any
+    count: Any
+    step: Any
+    panel: Any
+
+
+class Fetches(NamedTuple):
+    words: Pointer
+    length: Register
 
 
 class Strip(NamedTuple):
@@ -26,20 +43,20 @@ class Strip(NamedTuple):
     rows: Any
     columns: Any
     depth: Any
-    a: Pointer
+    a: Any
     a_row: Any
-    b: Pointer
+    b: Any
     b_panel: Any
-    c: Pointer
+    c: Any
     c_row: Any
     accumulate: Any = 0
     a_step: Any = 0
     b_step: Any = 0
-    table: Any = None  # for each step, its offsets into A and B, which replace the two above
+    table: Any = None  # for each step, an `entry` that replaces the two above
+    a_starts: Any = None  # for each row, its offset into A, which replaces `a_row`
     starts: Any = None  # for each vector of columns, its offset into B, which replaces `b_panel`
-    copy: Any = None  # where a strip of full height leaves B as panels, for the strips that follow
-    ahead: Any = None  # memory that is needed soon: each panel fetches `ahead_count` cache lines of it
-    ahead_count: Any = 0
+    copy: Any = None  # where B is left as panels, for the strips that follow
+    ahead: Any = None  # a `Fetch` that has an address for each step of the depth, and so never stalls the tile
     ahead_step: Any = 0
     ahead_panel: Any = 0
 
@@ -49,128 +66,157 @@ def panel_width(code: Code) -> int:
 
 
 def strips(code: Code, start: Any, stop: Any) -> Iterator[tuple[Register, Register]]:
-    """The first row and the height of each strip. The last two are evened out, because thin strips are slow."""
+    """The first row and the height of each strip. No strip is left with two rows or fewer, which would be slow."""
     state: list[Register] = []
     for _ in code.repeat(start, stop, state):
         left = stop - state[0]
-        rows = (left <= STRIP_ROWS).select(left, code.min(ceil_div(left, 2), STRIP_ROWS))
+        rows = (left <= STRIP_ROWS).select(left, (left <= 2 * _THIN_ROWS).select(_THIN_ROWS, STRIP_ROWS))
         yield state[0], rows
         state[0] += rows
 
 
+def entry(a_offset: Register, b_offset: Register) -> Register:
+    """Both in one word, because loads are what a tile with a table is short of."""
+    return a_offset + b_offset * _OFFSET_LIMIT
+
+
+def require_offsets(code: Code, *sizes: Register) -> None:
+    """Fail if an entry could not reach across operands of these sizes."""
+    code.return_if(code.max(*sizes) >= _OFFSET_LIMIT, 1)
+
+
+def offsets_of(entry: Register) -> tuple[Register, Register]:
+    return entry & _OFFSET_LIMIT - 1, entry.apply("udiv", _OFFSET_LIMIT)
+
+
 def fetching(code: Code, strip: Strip, start: Pointer, length: Any) -> Strip:
-    """The strip, which also fetches these many contiguous elements, spread over its panels."""
-    line = LINE_BYTES // code.itemsize
-    count = ceil_div(length, code.max(strip.columns // panel_width(code), 1) * line)
-    return strip._replace(ahead=start, ahead_count=count, ahead_step=line, ahead_panel=count * line)
+    """The strip, which also fetches these many contiguous elements, a little at each step."""
+    steps = code.max(strip.columns // panel_width(code) * strip.depth, 1)
+    step = code.min(ceil_div(length * code.itemsize, steps), LINE_BYTES)
+    return strip._replace(ahead=start.to("byte"), ahead_step=step, ahead_panel=step * strip.depth)
 
 
-def multiply(code: Code, strip: Strip) -> None:
-    given = {field: argument for field, argument in strip._asdict().items() if argument is not None}
-    code.invoke(_symbol(code.cpu, code.dtype, tuple(given)), *given.values())
+def listed(code: Code, fetches: Sequence[Fetch]) -> Fetches:
+    """Without those that have nothing to fetch."""
+    words = code.variable(0, len(Fetch._fields) * len(fetches))
+    length = code.constant(0)
+    for fetch in fetches:
+        entry = words + length
+        for slot, item in enumerate(fetch._replace(start=fetch.start.address)):
+            (entry + slot).store(item)
+        length += (fetch.count > 0).select(len(fetch), 0)
+    return Fetches(words, length)
+
+
+def multiply(code: Code, strip: Strip, fetches: Fetches | None = None) -> None:
+    call(code, _multiply, strip, *(fetches or (strip.c.to("int64"), 0)))
+
+
+def call(code: Code, write: Callable[..., None], strip: Strip, *others: Index | Pointer) -> None:
+    """Call the function whose body is `write(code, strip, *others)`. Every routine shares one copy of it."""
+    arguments = (*strip, *others)
+    kinds = tuple(item.dtype if isinstance(item, Pointer) else None if item is None else int for item in arguments)
+    code.invoke(_symbol(code.cpu, code.dtype, write, kinds), *(item for item in arguments if item is not None))
 
 
 @cache
-def _symbol(cpu: target.Target, dtype: str, fields: tuple[str, ...]) -> str:
+def _symbol(cpu: target.Target, dtype: str, write: Callable[..., None], kinds: tuple[Any, ...]) -> str:
+    """A kind is `int`, the dtype that a pointer points to, or None for a pointer that is not given."""
     code = Code(dtype)
-    with code.function("strip", *("ptr" if field in _POINTERS else "int64" for field in fields)) as parameters:
-        given: dict[str, Any] = dict(zip(fields, parameters))
-        given |= {field: Pointer(given[field], dtype) for field in fields if field in _POINTERS}
-        strip = Strip(**given)
-        for rows in range(STRIP_ROWS, 0, -1) if strip.copy is None else [STRIP_ROWS]:
-            with code.when(strip.rows.compare("eq", rows)):
-                _emit_strip(code, strip._replace(rows=rows))
+    with code.function("strip", *("int64" if kind is int else "ptr" for kind in kinds if kind)) as parameters:
+        given = iter(parameters)
+        arguments = [kind and (next(given) if kind is int else Pointer(next(given), kind)) for kind in kinds]
+        write(code, Strip._make(arguments[: len(Strip._fields)]), *arguments[len(Strip._fields) :])
     machine_code = code.compile()
     _linked.append(machine_code)
-    variant = [f"{code.lanes}x{cpu.vector_registers}", *(field for field in fields if field in _POINTERS)]
-    name = "_".join(["astjit", cpu.cpu.replace("-", "_"), dtype, *variant])
+    # Named by its text, so that the text of its callers is the same in every process, and found in the disk cache.
+    name = "astjit_strip_" + hashlib.sha256(f"{cpu.cpu}{sorted(cpu.features)}{code.module}".encode()).hexdigest()[:16]
     jit.define_symbol(name, machine_code.address("strip"))
     return name
 
 
-def _emit_strip(code: Code, strip: Strip) -> None:
-    """Cover the columns with the widest tiles that fit, and what is left with single vectors."""
-    panel = panel_width(code)
-    widest = max(1, _BUSY_SUMS * code.lanes // (strip.rows * panel))
-    done: Any = 0
-    for width in sorted({widest * panel, panel}, reverse=True):
-        stop = strip.columns // width * width
-        for column in code.range(done, stop, width):
-            if strip.ahead is not None:
-                for line in code.range(0, strip.ahead_count):
-                    (strip.ahead + (column // panel * strip.ahead_panel + line * strip.ahead_step)).prefetch()
-            _emit_tile(code, strip, column // panel, 0, width, None)
-        done = stop
-    for column in code.range(done, strip.columns, code.lanes):
-        _emit_tile(code, strip, done // panel, column - done, code.lanes, code.within(column, strip.columns))
+def _multiply(code: Code, strip: Strip, *fetches: Any) -> None:
+    _Tiles(code, strip, Fetches(*fetches)).emit()
 
 
-def _emit_tile(
-    code: Code, strip: Strip, panels_before: Register, offset: Any, width: int, mask: Register | None
-) -> None:
-    panel = panel_width(code)
-    columns = range(0, width, code.lanes)
-    a_starts = [strip.a + strip.a_row * row for row in range(strip.rows)]
-    b = strip.b + (panels_before * strip.b_panel + offset)
-    b_starts = {column: b + (strip.b_panel * (column // panel) + column % panel) for column in columns}
-    if strip.starts is not None:
-        first = strip.starts.to("int64") + (panels_before * panel + offset) // code.lanes
-        b_starts = {column: strip.b + first[column // code.lanes] for column in columns}
-    cells = [(row, column) for row in range(strip.rows) for column in columns]
-    sums = [code.filled(0.0) for _ in cells]
-    for k in code.range(0, strip.depth, carried=sums):
-        if strip.table is None:
-            a_offset, b_offset = k * strip.a_step, k * strip.b_step
+class _Tiles:
+    """A tile that is higher than the strip repeats its last row. So few shapes serve, and compiling is quick."""
+
+    def __init__(self, code: Code, strip: Strip, fetches: Fetches) -> None:
+        self.code = code
+        self.strip = strip
+        self.panel = panel_width(code)
+        self.fetches = fetches
+
+    def emit(self) -> None:
+        """Cover the columns with the flattest tiles that serve, and what is left with single vectors."""
+        code, strip, panel = self.code, self.strip, self.panel
+        whole = strip.columns.apply("udiv", panel)
+        done = Variable(code.constant(0))
+        for least, most in _HEIGHTS if strip.copy is None else [(STRIP_ROWS, STRIP_ROWS)]:
+            with code.when((strip.rows - least).compare("ule", most - least), done):
+                rows = self._rows(least, most)
+                panels = max(1, _BUSY_SUMS * code.lanes // (most * panel))
+                start, done.value = done.value, whole & -panels
+                for index in code.range(start, done.value, panels):
+                    if most >= _THIN_ROWS:
+                        self._fetch(index)
+                    self._tile(rows, index, 0, panels * panel, None)
+        with code.when(whole * panel < strip.columns):
+            rows = self._rows(1, STRIP_ROWS)
+            for offset in code.range(0, strip.columns & panel - 1, code.lanes):
+                self._tile(rows, whole, offset, code.lanes, code.within(offset, strip.columns & panel - 1))
+
+    def _rows(self, least: int, most: int) -> list[tuple[Pointer, Pointer]]:
+        """Of A and of C, for a strip whose height is within these."""
+        strip = self.strip
+        rows = [row if row < least else self.code.min(row, strip.rows - 1) for row in range(most)]
+        a_starts = [strip.a_row * row if strip.a_starts is None else strip.a_starts[row] for row in rows]
+        return [(strip.a + start, strip.c + strip.c_row * row) for start, row in zip(a_starts, rows)]
+
+    def _fetch(self, panel_index: Register) -> None:
+        for position in self.code.range(0, self.fetches.length, len(Fetch._fields)):
+            words = self.fetches.words + position
+            fetch = Fetch(words.to("ptr").follow(0, "byte"), words[1], words[2], words[3])
+            start = fetch.start + panel_index * fetch.panel
+            for line in self.code.range(0, fetch.count):
+                (start + line * fetch.step).prefetch()
+
+    def _tile(
+        self, rows: list[tuple[Pointer, Pointer]], panel_index: Register, offset: Any, width: int, mask: Register | None
+    ) -> None:
+        code, strip, panel = self.code, self.strip, self.panel
+        columns = range(0, width, code.lanes)
+        left = panel_index * panel + offset
+        if strip.starts is None:
+            b = strip.b + (panel_index * strip.b_panel + offset)
+            b_starts = [b + (strip.b_panel * (column // panel) + column % panel) for column in columns]
         else:
-            a_offset, b_offset = (strip.table.to("int64")[k * 2 + side] for side in (0, 1))
-        # These strips may be the first to read B, down its rows, where the CPU does not foresee the next tile's lines.
-        if strip.copy is not None or (strip.table is None and strip.rows < STRIP_ROWS and width == panel):
-            for column in range(0, panel, LINE_BYTES // code.itemsize):
-                (b + b_offset + (2 * panel + column)).prefetch()
-        vectors = {}
-        for column, start in b_starts.items():
-            address = start + b_offset
-            vectors[column] = address.load(code.lanes) if mask is None else address.load_where(mask)
+            starts = strip.starts + left // code.lanes
+            b_starts = [strip.b + starts[index] for index in range(len(columns))]
+        sums = [code.filled(0.0)] * (len(rows) * len(columns))
+        for k in code.range(0, strip.depth, carried=sums):
+            if strip.table is None:
+                a_offset, b_offset = k * strip.a_step, k * strip.b_step
+            else:
+                a_offset, b_offset = offsets_of(strip.table[k])
+            if strip.ahead is not None and width == panel:
+                (strip.ahead + panel_index * strip.ahead_panel + k * strip.ahead_step).prefetch()
+            addresses = [start + b_offset for start in b_starts]
+            vectors = [address.load(code.lanes) if mask is None else address.load_where(mask) for address in addresses]
             if strip.copy is not None:
-                (strip.copy + ((panels_before * strip.depth + k) * panel + offset + column)).store(vectors[column])
-        for cell, (row, column) in enumerate(cells):
-            if column == 0:
-                factor = a_starts[row][a_offset].spread(code.lanes)
-            sums[cell] = factor.intrinsic("fmuladd", vectors[column], sums[cell])
-    corner = strip.c + (panels_before * panel + offset)
-    for accumulate in (0, 1):
-        with code.when(strip.accumulate.compare("eq", accumulate)):
-            for total, (row, column) in zip(sums, cells):
-                address = corner + strip.c_row * row + column
-                address.store(total + address.load(code.lanes) if accumulate else total)
+                copy = strip.copy + ((panel_index * strip.depth + k) * panel + offset)
+                for column, vector in zip(columns, vectors):
+                    (copy + column).store(vector)
+            factors = (a[a_offset].spread(code.lanes) for a, _ in rows)
+            pairs = ((factor, vector) for factor in factors for vector in vectors)
+            sums[:] = [factor.intrinsic("fmuladd", vector, total) for (factor, vector), total in zip(pairs, sums)]
 
-
-def pack_columns(
-    code: Code, packed: Pointer, b: Pointer, b_column: Register, depth: Register, columns: Register
-) -> Register:
-    """Copy `b[k + column * b_column]` into panels, by square transpositions. Gives the distance between panels."""
-    panel = panel_width(code)
-    side = min(code.lanes, 8)
-    distance = ceil_div(depth, side) * (side * panel)
-    for column in code.range(0, columns, side):
-        sources = [b + code.min(column + lane, columns - 1) * b_column for lane in range(side)]
-        start = packed + (column // panel * distance + (column & panel - 1))
-        for k in code.range(0, depth, side):
-            mask = code.within(k, depth, side)
-            square = _transposed([(source + k).load_where(mask) for source in sources])
-            corner = start + k * panel
-            for row, values in enumerate(square):
-                (corner + row * panel).store(values)
-    return distance
-
-
-def _transposed(rows: list[Register]) -> list[Register]:
-    """Swap the off-diagonal blocks of every size in turn."""
-    side = len(rows)
-    block = 1
-    while block < side:
-        low = [lane + (side - block if lane & block else 0) for lane in range(side)]
-        high = [lane + block for lane in low]
-        rows = [rows[row & ~block].shuffle(high if row & block else low, rows[row | block]) for row in range(side)]
-        block *= 2
-    return rows
+        corners = [c + left for _, c in rows]
+        cells = [corner + column for corner in corners for column in columns]
+        totals = [Variable(total) for total in sums]
+        with code.when(strip.accumulate > 0, *totals):
+            for cell, total in zip(cells, totals):
+                total.value += cell.load(code.lanes)
+        for cell, total in zip(cells, totals):
+            cell.store(total.value)

@@ -17,20 +17,25 @@ class Monomial:
     symbols: tuple[Value, ...] = ()
 
     def __eq__(self, other: object) -> bool:
-        other = Monomial(other) if isinstance(other, int) else other
+        if isinstance(other, int):
+            return self.factor == other and not (other and self.symbols)
         if not isinstance(other, Monomial) or self.factor != other.factor:
             return False
-        return self.factor == 0 or Counter(self.symbols) == Counter(other.symbols)
+        return self.factor == 0 or self.symbols == other.symbols or Counter(self.symbols) == Counter(other.symbols)
 
     def __mul__(self, other: Monomial) -> Monomial:
         factor = self.factor * other.factor
         return Monomial(factor, self.symbols + other.symbols if factor else ())
 
     def divided_by(self, other: Monomial) -> Monomial | None:
-        mine, theirs = Counter(self.symbols), Counter(other.symbols)
-        if other.factor == 0 or self.factor % other.factor or theirs - mine:
+        if other.factor == 0 or self.factor % other.factor:
             return None
-        return Monomial(self.factor // other.factor, tuple((mine - theirs).elements()))
+        left = list(self.symbols)
+        for symbol in other.symbols:
+            if symbol not in left:
+                return None
+            left.remove(symbol)
+        return Monomial(self.factor // other.factor, tuple(left))
 
 
 ZERO = Monomial(0)
@@ -45,7 +50,7 @@ def product(sizes: Iterable[Monomial]) -> Monomial:
     return result
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class View:
     """Element `index` is at `sum(offset) + index . strides` in dense `base`. Axes of size 1 have stride 0."""
 

@@ -11,6 +11,7 @@ from astjit.backends.native.assembly import Register
 from astjit.backends.native.library import tiles
 from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.tiles import Strip
+from astjit.backends.native.library.transposing import pack_columns
 from astjit.backends.native.library.windows import Across, Blocks, Limits, Slide
 
 _STAGE_BYTES = 160 << 10
@@ -23,26 +24,20 @@ _TAPS_AT_ONCE = 9
 def load(cpu: target.Target, dtype: str, across: Across, is_depthwise: bool) -> jit.MachineCode:
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
-        slide = Slide(*(sizes[index] for index in range(len(Slide._fields))))
+        slide = sizes.read(Slide)
         size = slide.groups * slide.rows * slide.channels * slide.tap_count
         code.return_if(size.compare("eq", 0))
         workers = code.thread_count(size * slide.images * slide.result_height * slide.result_width)
         emit = _emit_depthwise if is_depthwise else _emit_dense
-        emit(
-            code,
-            slide,
-            across,
-            context.follow(2, "int64"),
-            workers,
-            *(buffers.follow(index, dtype) for index in range(3)),
-        )
+        tensors = (buffers.follow(index, dtype) for index in range(3))
+        emit(code, slide, across, context.follow(2, "int64"), workers, *tensors)
     return code.compile()
 
 
 def _emit_dense(
     code: Code, slide: Slide, across: Across, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
 ) -> None:
-    """Strips run over channels, their depth over a block's positions, and their columns over the rows of `dy`."""
+    """Strips run over channels and taps, their depth over positions, and their columns over the rows of `dy`."""
     panel = tiles.panel_width(code)
     block_channels = code.even_part(ceil_div(slide.channels, workers), _BLOCK_TAPS // slide.tap_count)
     block_rows = code.even_part(slide.rows, _BLOCK_ROWS, panel)
@@ -51,28 +46,27 @@ def _emit_dense(
     pitch = block_rows + code.lanes
     sums_size = block_channels * slide.tap_count * pitch
     grid = [slide.groups, ceil_div(slide.rows, block_rows), ceil_div(slide.channels, block_channels)]
-    scratch = positions * (16 // code.itemsize), block_channels * blocks.channel, positions * block_rows, sums_size
-    for (group, row_block, channel_block), (table, staged, panels, sums) in code.tasks(grid, workers, *scratch):
+    staged_size, word = block_channels * blocks.channel, 8 // code.itemsize
+    scratch = positions * word, block_channels * slide.tap_count * word, staged_size, positions * block_rows, sums_size
+    for (group, row_block, channel_block), (table, starts, staged, panels, sums) in code.tasks(grid, workers, *scratch):
+        table, starts = table.to("int64"), starts.to("int64")
+        with code.once():
+            _fill_table(code, blocks, table)
+            _fill_starts(code, blocks, taps, block_channels, starts)
         first_row, first_channel = row_block * block_rows, channel_block * block_channels
         rows = code.min(block_rows, slide.rows - first_row)
         channels = code.min(block_channels, slide.channels - first_channel)
-        _clear(code, sums, sums_size)
-        _fill_table(code, blocks, table.to("int64"))
+        code.clear(sums.address, sums_size * code.itemsize)
         for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, first_channel, channels):
             plane = slide.result_height * slide.result_width
             depth = lines * columns
-            b_panel = tiles.pack_columns(code, panels, gradient + first_row * plane, plane, depth, rows)
-            for channel, height in tiles.strips(code, 0, channels):
-                for position in code.range(0, slide.tap_count):
-                    index, offset = blocks.tap(taps, position)
-                    a = staged + (channel * blocks.channel + offset)
-                    c = sums + (channel * slide.tap_count + index) * pitch
-                    strip = Strip(height, rows, depth, a, blocks.channel, panels, b_panel, c, slide.tap_count * pitch)
-                    tiles.multiply(code, strip._replace(accumulate=1, table=table))
+            b_panel = pack_columns(code, panels, gradient + first_row * plane, plane, depth, rows)
+            for first, height in tiles.strips(code, 0, channels * slide.tap_count):
+                strip = Strip(height, rows, depth, staged, 0, panels, b_panel, sums + first * pitch, pitch)
+                tiles.multiply(code, strip._replace(accumulate=1, table=table, a_starts=starts + first))
         for row in code.range(0, rows):
-            weights = (
-                result + ((group * slide.rows + first_row + row) * slide.channels + first_channel) * slide.tap_count
-            )
+            filter_number = group * slide.rows + first_row + row
+            weights = result + (filter_number * slide.channels + first_channel) * slide.tap_count
             for index in code.range(0, channels * slide.tap_count):
                 (weights + index).store(sums[index * pitch + row])
 
@@ -83,7 +77,7 @@ def _emit_depthwise(
     blocks = Blocks(code, slide, across, Limits(_STAGE_BYTES))
     sums_size = (slide.tap_count + _TAPS_AT_ONCE) * code.lanes
     for (group,), (staged, sums) in code.tasks([slide.groups], workers, blocks.channel, sums_size):
-        _clear(code, sums, sums_size)
+        code.clear(sums.address, sums_size * code.itemsize)
         for gradient, lines, columns in _staged_blocks(
             blocks, x, dy, staged, group, code.constant(0), code.constant(1)
         ):
@@ -128,10 +122,12 @@ def _fill_table(code: Code, blocks: Blocks, table: Pointer) -> None:
     for line in code.range(0, blocks.lines):
         for column in code.range(0, blocks.columns):
             position = line * blocks.columns + column
-            (table + position * 2).store(line * blocks.pitch + column)
-            (table + (position * 2 + 1)).store(position * tiles.panel_width(code))
+            (table + position).store(tiles.entry(line * blocks.pitch + column, position * tiles.panel_width(code)))
 
 
-def _clear(code: Code, memory: Pointer, size: Register) -> None:
-    for position in code.range(0, size, code.lanes):
-        (memory + position).store(code.filled(0.0))
+def _fill_starts(code: Code, blocks: Blocks, taps: Pointer, channels: Register, starts: Pointer) -> None:
+    """For each weight of a filter, where its tap begins in the stage."""
+    for position in code.range(0, blocks.slide.tap_count):
+        index, offset = blocks.tap(taps, position)
+        for channel in code.range(0, channels):
+            (starts + channel * blocks.slide.tap_count + index).store(channel * blocks.channel + offset)

@@ -44,7 +44,7 @@ def load(cpu: target.Target, dtype: str) -> jit.MachineCode:
     """Its first buffer is the transformed weights. The rest, and its sizes and context, are the direct routine's."""
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
-        slide = Slide(*(sizes[index] for index in range(len(Slide._fields))))
+        slide = sizes.read(Slide)
         finish = Finisher(code, context[0], buffers + 3, sizes + len(slide))
         all_finite = code.variable(1)
         _emit(code, slide, buffers.follow(0, dtype), buffers.follow(1, dtype), finish, all_finite)
