@@ -25,9 +25,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from astjit.graph import paddle_api
+from astjit.graph import paddle_tensors
 from astjit.graph.ir import Value
-from astjit.graph.paddle_api import add_gradient_hook, concat, inplace_version, lend_contents, view_shape
+from astjit.graph.paddle_tensors import add_gradient_hook, concat, inplace_version, lend_contents, view_shape
 
 Function = Callable[..., Any]
 
@@ -140,7 +140,7 @@ class _Call:
         keeper = _Keeper(len(taps), self.segment.dtype)
         keeper.fill(1)
         keeper.saved = saved
-        joint = paddle_api.multiply(joined, paddle_api.tensor_over(keeper))
+        joint = paddle_tensors.multiply(joined, paddle_tensors.tensor_over(keeper))
         add_gradient_hook(joint, self.on_output)
         lend_contents(output, joint)
         self.shape, self.dtype = output.shape, output.dtype
@@ -160,7 +160,7 @@ class _Call:
             self.arrived = gradient, saved
             is_stale = not saved.changed(inplace_version, saved.versions).isdisjoint(self.segment.read_inputs)
             if is_stale or (saved.output is not None and inplace_version(saved.output)):
-                paddle_api.bump_inplace_version(self.dummy)
+                paddle_tensors.bump_inplace_version(self.dummy)
         return self.dummy
 
     def on_joined(self, dummy: Tensor) -> None:

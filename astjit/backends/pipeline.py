@@ -12,7 +12,7 @@ from astjit.backends.python import Checked, compile_python
 from astjit.backends.segments import compile_segment
 from astjit.graph.effects import is_recorded
 from astjit.graph.ir import Graph, Value
-from astjit.graph.paddle_api import SavedTensorsHooks
+from astjit.graph.paddle_internals import SavedTensorsHooks
 from astjit.graph.rewrite import copy_graph, requires_grad
 from astjit.graph.simplify import hoist_expectations, remove_dead_code
 from astjit.graph.spelling import respell

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from astjit.backends.journal import Exit, Journal
-from astjit.graph import effects, paddle_api
+from astjit.graph import effects, paddle_internals
 from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.graph.liveness import Liveness
 from astjit.graph.rewrite import end_operands, is_tensor
@@ -22,7 +22,12 @@ from astjit.graph.text import Names, format_arguments, format_items, format_tree
 
 Checked = Callable[[Node], Callable[..., Any]]
 
-_HELPERS = {"Exit": Exit, "Journal": Journal, "errstate": np.errstate, "set_grad_enabled": paddle_api.set_grad_enabled}
+_HELPERS = {
+    "Exit": Exit,
+    "Journal": Journal,
+    "errstate": np.errstate,
+    "set_grad_enabled": paddle_internals.set_has_grad,
+}
 _RESERVED = (*_HELPERS, "BaseException", "Exception", "error", "journal", "section", "slice", "type")
 _INFIX = {
     id(getattr(operator, name)): symbol

@@ -19,6 +19,7 @@ from astjit.export.stand_ins import stand_in
 from astjit.export.state import State
 from astjit.graph import effects, paddle_internals
 from astjit.graph.ir import Graph, Node, Value, map_values
+from astjit.graph.paddle_tensors import twin_of
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards
 from astjit.runtime.models import dispatch
@@ -76,7 +77,7 @@ class Capture:
             self._keep_inputs(recorder, positions)
             self.from_data.update(value for value, origins in recorder.origins.items() if "data" in origins)
             for tensor, before in reversed(recorder.originals.values()):
-                paddle_internals.twin_of(tensor)[...] = before
+                twin_of(tensor)[...] = before
             if recorder.has_drawn:
                 paddle_internals.set_random_state(random_state)
         if len(self.lessons.unrolled) > unrolled:

@@ -11,7 +11,7 @@ import numpy as np
 
 from astjit.graph.ir import Node, ScalarType, Value
 from astjit.graph.rewrite import is_scalar_node
-from astjit.ops.primitives import REDUCTIONS
+from astjit.ops.primitives import REDUCTIONS, VIEWS
 
 # What NumPy computes just as a kernel would. Transcendental functions may differ in the last bit.
 _EXACT: dict[str, Callable[..., Any]] = {
@@ -34,7 +34,6 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "ge": np.greater_equal,
     "cast": np.asarray,
 }
-_REARRANGEMENTS = frozenset({"broadcast", "reshape", "transpose", "slice"})
 
 
 class Facts:
@@ -97,7 +96,7 @@ def _full(node: Node, fill: Any) -> Node:
 
 
 def _fold_fills(node: Node, facts: Facts) -> Node | None:
-    if node.op in _REARRANGEMENTS and (source := facts.made_by("full", node.args[0])):
+    if node.op in VIEWS and (source := facts.made_by("full", node.args[0])):
         return _full(node, source.args[0])
     if node.op not in _EXACT or not all(arg in facts.fills for arg in node.args):
         return None
@@ -142,7 +141,7 @@ def _is_zero(fill: Any, sign: int) -> bool:
 
 
 def _fold_movement(node: Node, facts: Facts) -> Node | Value | None:
-    if node.op not in _REARRANGEMENTS and node.op not in REDUCTIONS and node.op != "concat":
+    if node.op not in VIEWS and node.op not in REDUCTIONS and node.op != "concat":
         return None
     x, attributes = node.args[0], node.kwargs
     keeps_shape = x.tensor.shape == node.result.tensor.shape

@@ -15,7 +15,7 @@ import paddle
 
 from astjit.graph import effects
 from astjit.graph.ir import Block, Graph, Node, ScalarType, TensorType, Value, map_values
-from astjit.graph.paddle_api import tensor_from_numpy
+from astjit.graph.paddle_tensors import tensor_from_numpy
 from astjit.graph.rewrite import end_operands, is_tensor
 from astjit.ops.builder import DECOMPOSITIONS
 from astjit.ops.decompositions.numpy_math import ARRAY, MAY_WARN

@@ -13,17 +13,17 @@ from astjit.graph.ir import Block, Graph, Node, Return, Value, values_in
 from astjit.graph.rewrite import end_operands, is_scalar_node, is_tensor, requires_grad, size_values
 from astjit.graph.simplify import remove_dead_code
 from astjit.ops import primitives
-from astjit.ops.builder import Tensor, check, decomposes, emit, full
+from astjit.ops.builder import check, decomposes
 from astjit.ops.gradients import gradients
 from astjit.ops.table import argument
+from astjit.ops.tensors import Tensor, emit, full
 
 BACKWARD = "autograd.backward"
 
 # These stand in the joint graph for an output's gradient, and for a gradient that is None.
 PLACEHOLDERS = SEED, ABSENT = "seed", "absent"
 
-_VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
-_CHEAP = _VIEWS | primitives.ELEMENTWISE | primitives.SOURCES
+_CHEAP = primitives.VIEWS | primitives.ELEMENTWISE | primitives.SOURCES
 _MOST_READS = 2  # recomputing a value from more large ones than this moves more memory than saving it
 
 
@@ -217,7 +217,7 @@ def _plan_saving(nodes: list[Node], needed: list[Value], outputs: set[Value]) ->
     producers = {node.result: node for node in nodes if node.result}
 
     def unviewed(value: Value) -> Value:
-        while value in producers and producers[value].op in _VIEWS:
+        while value in producers and producers[value].op in primitives.VIEWS:
             value = producers[value].args[0]
         return value
 
@@ -238,7 +238,7 @@ def _plan_saving(nodes: list[Node], needed: list[Value], outputs: set[Value]) ->
             if len(origins) <= _MOST_READS:
                 sources[value] = origins
                 continue
-        if node.op in _VIEWS:
+        if node.op in primitives.VIEWS:
             continue
         to_save.add(value)
         if value in wanted or (node.op not in _CHEAP and value not in outputs):

@@ -9,9 +9,10 @@ import paddle
 from astjit.graph.effects import DROPOUT_MASK
 from astjit.graph.ir import Node, ScalarType, Value
 from astjit.graph.sizes import read_size
-from astjit.ops.builder import Tensor, decomposes, select
+from astjit.ops.builder import decomposes
 from astjit.ops.decompositions.mutation import PURE
 from astjit.ops.table import argument
+from astjit.ops.tensors import Tensor, select
 
 _APPLY_MASK = f"{PURE}F.dropout"
 

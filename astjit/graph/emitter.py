@@ -1,4 +1,4 @@
-"""Turns what is done to the symbolic terms of `astjit.ops.builder` into primitive nodes."""
+"""Turns what is done to symbolic tensors and numbers into primitive nodes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from typing import Any
 from astjit.graph.ir import Block, Graph, Node, Return, ScalarType, TensorType, Value
 from astjit.graph.rewrite import size_values
 from astjit.graph.sizes import Numbers, read_item
-from astjit.ops.builder import BUILDER, Scalar, Shape, Size, Source, Tensor, check, example, same_shape
+from astjit.ops.builder import BUILDER, check
 from astjit.ops.primitives import DTYPES, SCALARS
+from astjit.ops.scalars import Scalar, Shape, Size, example, same_shape
+from astjit.ops.tensors import Source, Tensor
 
 Predicate = Callable[[Node], bool]
 

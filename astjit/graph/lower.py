@@ -24,8 +24,10 @@ from astjit.graph.ir import (
 )
 from astjit.graph.sizes import TARGETS, Polynomial, read_size
 from astjit.ops import TABLE, decompositions
-from astjit.ops.builder import DECOMPOSITIONS, Scalar, Tensor, Unsupported, check, example, kind_of
+from astjit.ops.builder import DECOMPOSITIONS, Unsupported, check
 from astjit.ops.primitives import DTYPES, PRIMITIVES, SCALARS
+from astjit.ops.scalars import Scalar, example, kind_of
+from astjit.ops.tensors import Tensor
 
 # What a decomposition raises when it is given an argument of a kind that it was not written for.
 _UNUSUAL_ARGUMENT = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)

@@ -1,4 +1,7 @@
-"""The parts of Paddle's Python layer that the recorder has to know by name."""
+"""Paddle's private classes and its global state: modes, defaults, the random stream and saved-tensor hooks."""
+
+import functools
+from typing import Any
 
 import paddle
 from paddle.base import framework
@@ -15,7 +18,7 @@ DTYPES = (paddle.dtype, paddle.base.core.VarDesc.VarType)
 IS_OLD = paddle.__version__.startswith("3.2.")
 
 has_grad = paddle.base.core._has_grad
-set_has_grad = paddle.base.core._set_has_grad
+set_has_grad = paddle.base.core._set_has_grad  # `paddle.set_grad_enabled` without its context manager
 LayerHelper = paddle.base.layer_helper.LayerHelper
 get_all_custom_device_type = paddle.base.core.get_all_custom_device_type
 name_struct = framework.name_struct
@@ -46,16 +49,30 @@ def device_state() -> tuple[object, ...]:
     return paddle.get_device(), int(amp._amp_level), amp._amp_dtype, framework._dygraph_tracer()._get_amp_op_list()
 
 
-def twin_of(tensor: paddle.Tensor) -> paddle.Tensor:
-    """A tensor over the same memory. Unlike `detach`'s it has a version of its own, so autograd misses its writes."""
-    twin = paddle.Tensor()
-    twin.get_tensor()._share_data_with(tensor.get_tensor())
-    return twin
-
-
 def random_state() -> object:
     return paddle.base.core.default_cpu_generator().get_state()
 
 
 def set_random_state(state: object) -> None:
     paddle.base.core.default_cpu_generator().set_state(state)
+
+
+class SavedTensorsHooks:
+    """Whether a `saved_tensors_hooks` block is open. Paddle cannot be asked, so its two switches are watched."""
+
+    are_active = False
+
+    @classmethod
+    def watch(cls, method: str, active: bool) -> None:
+        switch = getattr(paddle.autograd.saved_tensors_hooks, method)
+
+        @functools.wraps(switch)
+        def watched(*args: Any) -> Any:
+            cls.are_active = active
+            return switch(*args)
+
+        setattr(paddle.autograd.saved_tensors_hooks, method, watched)
+
+
+SavedTensorsHooks.watch("__enter__", active=True)
+SavedTensorsHooks.watch("__exit__", active=False)

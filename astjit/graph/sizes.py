@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from astjit.graph.ir import Node, ScalarType, Value
-from astjit.ops.builder import Scalar, example
 from astjit.ops.primitives import COMPARISONS
+from astjit.ops.scalars import Scalar, example
 
 Monomial = tuple[int, ...]  # the numbers of the atoms that are multiplied, in descending order
 Polynomial = tuple[tuple[Monomial, int], ...]  # in descending order, so the newest atom leads and a constant is last

@@ -3,7 +3,7 @@
 import paddle
 
 from astjit.graph.ir import Graph, Node, Value
-from astjit.graph.paddle_api import tensor_from_numpy
+from astjit.graph.paddle_tensors import tensor_from_numpy
 from astjit.graph.rewrite import end_operands, is_tensor
 
 

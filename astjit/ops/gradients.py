@@ -11,7 +11,9 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from astjit.ops.builder import Tensor, check, concat, elementwise, emit, example, full, iota, replaced, same, select
+from astjit.ops.builder import check
+from astjit.ops.scalars import example, replaced, same
+from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, iota, select
 
 Rule = Callable[..., Tensor] | None
 
@@ -54,12 +56,8 @@ def _unbroadcast(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
     return g.sum(axis for axis, size in enumerate(x.shape) if not same(size, y.shape[axis]))
 
 
-def _reversed(x: Tensor, axis: int) -> Tensor:
-    return x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
-
-
 def _reverse_cumsum(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
-    return _reversed(emit("cumsum", [_reversed(g, axis)], g.dtype, g.shape, axis=axis), axis)
+    return emit("cumsum", [g.flip(axis)], g.dtype, g.shape, axis=axis).flip(axis)
 
 
 def _scatter(g: Tensor, y: Tensor, x: Tensor, index: Tensor, axis: int) -> Tensor:

@@ -48,6 +48,8 @@ MOVEMENTS = frozenset(
     }
 )
 
+VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})  # each element is at an affine place in the operand
+
 # (x, axes=): reduced axes stay, with size 1. `reduce_max` and `reduce_min` propagate NaN, and are `any` and `all` on
 # bool. `argmax` and `argmin` take one axis, give the first best int64, and exit on NaN. Only sums may be empty.
 REDUCTIONS = frozenset({"reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "argmax", "argmin"})

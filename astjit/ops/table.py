@@ -23,7 +23,6 @@ class Op:
     sized_when: Condition | None = None  # ... or only in the forms of the call for which this holds
     fallible: bool = False  # it may raise for some values, so it runs even when its result is unused
     writes: Writes | None = None  # given the arguments, those that it changes in place
-    decompose: Callable[..., Any] | None = None
 
     def is_sized(self, args: Sequence[Any], kwargs: Mapping[str, Any], holds_tensor: Callable[[Any], bool]) -> bool:
         """Whether the shape of this call's result may depend on the values in a tensor."""

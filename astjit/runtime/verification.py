@@ -7,6 +7,7 @@ import numpy as np
 from astjit.diagnostics.errors import MismatchError
 from astjit.graph import paddle_internals
 from astjit.graph.ir import Value
+from astjit.graph.paddle_tensors import twin_of
 from astjit.runtime import kinds
 from astjit.runtime.variants import Variant
 
@@ -52,13 +53,13 @@ def _twin(thing: Any, value: Value) -> Any:
     """The input as the region found it, with nothing in common with the caller's autograd."""
     if not kinds.is_tensor(thing):
         return thing
-    twin = paddle_internals.twin_of(thing)
+    twin = twin_of(thing)
     twin.stop_gradient = not value.tensor.requires_grad
     return twin
 
 
 def _fill(tensor: Any, contents: Any) -> None:
-    paddle_internals.twin_of(tensor)[...] = contents
+    twin_of(tensor)[...] = contents
 
 
 def _compare(what: str, want: Any, got: Any) -> None:

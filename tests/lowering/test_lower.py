@@ -14,7 +14,7 @@ from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, 
 from astjit.graph.lower import lower
 from astjit.graph.mutation import pure_form
 from astjit.graph.sizes import TARGETS, Numbers
-from astjit.ops.builder import Scalar
+from astjit.ops.scalars import Scalar
 
 
 def ops(graph):

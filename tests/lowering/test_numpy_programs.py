@@ -8,7 +8,7 @@ import pytest
 
 import astjit
 from astjit.backends import pipeline
-from astjit.graph.paddle_api import tensor_from_numpy
+from astjit.graph.paddle_tensors import tensor_from_numpy
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from astjit.backends.native.scalars import checked, compare, compute_scalar, dty
 from astjit.backends.native.schedule import Schedule, passed_on, tensors
 from astjit.backends.native.stages import Buffer
 from astjit.backends.native.support import KINDS, LEAST_MAPPED_BYTES, RUN_WORDS, WORK_BETWEEN_POLLS, WORK_DONE, call
-from astjit.graph import paddle_api
+from astjit.graph import paddle_tensors
 from astjit.graph.ir import Block, Jump, Loop, Node, Return, Switch, TensorType, Value
 
 _MOST_STACK_BYTES = 32 << 10
@@ -268,7 +268,7 @@ class _Writer:
         owner = word(self._owned, len(self._inputs) + len(self._outputs))
         dtype, size = getattr(paddle, value.tensor.dtype), self._size(self._buffers[value].bytes)
         if isinstance(size, int) and 0 < size <= _MOST_COPIED_BYTES:
-            model = paddle_api.empty(list(shape), dtype, paddle.CPUPlace())
+            model = paddle_tensors.empty(list(shape), dtype, paddle.CPUPlace())
             data = call(code, "allocate_like", self._run, self._link(model), owner)
         else:
             self._fill_frame([self._size(extent) for extent in shape])

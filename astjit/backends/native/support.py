@@ -23,7 +23,7 @@ from astjit.backends.native.assembly import (
     word,
 )
 from astjit.backends.native.kernel import LARGE_WORK
-from astjit.graph import paddle_api
+from astjit.graph import paddle_tensors
 
 # The words of a run. The thread's state is saved there while the GIL is released.
 _THREAD_STATE, _ARENA, _IS_INTERRUPTED, WORK_DONE = range(4)
@@ -48,8 +48,8 @@ _OBJECTS = {
     "data_ptr": paddle.Tensor.data_ptr,
     "is_contiguous": paddle.Tensor.is_contiguous,
     "clone": paddle.Tensor.clone,  # `contiguous` works in place, and would part the caller's view from its base
-    "empty": paddle_api.empty,  # DLPack would be faster, but Paddle deadlocks freeing a tensor imported twice over
-    "copy_to": paddle_api.copy_to,
+    "empty": paddle_tensors.empty,  # DLPack would be faster, but Paddle deadlocks freeing a tensor imported twice over
+    "copy_to": paddle_tensors.copy_to,
     "place": paddle.CPUPlace(),
 }
 

@@ -3,22 +3,13 @@
 import math
 from typing import Any
 
-from astjit.ops.builder import (
-    Tensor,
-    check,
-    decomposes,
-    full,
-    pinned,
-    recorded_dtype,
-    same,
-    select,
-    single,
-    with_gradient,
-)
+from astjit.ops.builder import check, decomposes, recorded_dtype
 from astjit.ops.decompositions.arguments import axis_of, floating
 from astjit.ops.decompositions.linear import matmul
 from astjit.ops.decompositions.shapes import offsets, repeat_along, split
 from astjit.ops.decompositions.unary import clamp, exp, log, tanh
+from astjit.ops.scalars import pinned, same, single
+from astjit.ops.tensors import Tensor, full, select, with_gradient
 
 LOWEST_LOGIT = -64.0  # Paddle raises to this whatever is further below the largest logit
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import BUILDER, Scalar, Size, Tensor, check, kind_of, pinned, python_number
+from astjit.ops.builder import BUILDER, check
+from astjit.ops.scalars import Scalar, Size, kind_of, pinned, python_number
+from astjit.ops.tensors import Tensor
 
 # Eager accepted the call, so a keyword that the decomposition lacks can only be one of these other names.
 _ALIASES = {

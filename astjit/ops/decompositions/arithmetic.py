@@ -7,20 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import (
-    Scalar,
-    Tensor,
-    check,
-    decomposes,
-    elementwise,
-    full,
-    kind_of,
-    python_number,
-    recorded_dtype,
-    select,
-    single,
-)
+from astjit.ops.builder import check, decomposes, recorded_dtype
 from astjit.ops.decompositions.arguments import fixed, floating, is_constant
+from astjit.ops.scalars import Scalar, kind_of, python_number, single
+from astjit.ops.tensors import Tensor, elementwise, full, select
 
 _WIDTH = {"bool": 0, "int32": 1, "int64": 2, "float32": 3, "float64": 4}
 _CATEGORY = {"bool": 0, "int32": 1, "int64": 1, "float32": 2, "float64": 2}

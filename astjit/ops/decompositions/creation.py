@@ -4,26 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import (
-    Scalar,
-    Shape,
-    Size,
-    Tensor,
-    check,
-    compute,
-    concat,
-    constant,
-    decomposes,
-    full,
-    iota,
-    kind_of,
-    pinned,
-    python_number,
-    recorded_dtype,
-    select,
-)
+from astjit.ops.builder import check, decomposes, recorded_dtype
 from astjit.ops.decompositions.arguments import integer, result_sizes, spread
 from astjit.ops.decompositions.arithmetic import through_double
+from astjit.ops.scalars import Scalar, Shape, Size, compute, kind_of, pinned, python_number
+from astjit.ops.tensors import Tensor, concat, constant, full, iota, select
 
 MAX_SIZES = 8  # a longer list of integers is data rather than a shape
 

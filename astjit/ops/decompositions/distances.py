@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from astjit.ops.builder import Tensor, check, decomposes, elementwise, pinned
+from astjit.ops.builder import check, decomposes
 from astjit.ops.decompositions.activations import relu
 from astjit.ops.decompositions.arguments import axis_of, floating, is_constant
 from astjit.ops.decompositions.losses import reduced, shaped_like
 from astjit.ops.decompositions.reductions import finish, p_norm
 from astjit.ops.decompositions.unary import clip, sqrt
+from astjit.ops.scalars import pinned
+from astjit.ops.tensors import Tensor, elementwise
 
 
 @decomposes("paddle.diff")

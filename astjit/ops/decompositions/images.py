@@ -3,23 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from astjit.ops.builder import (
-    Size,
-    Tensor,
-    check,
-    concat,
-    decomposes,
-    elementwise,
-    emit,
-    full,
-    iota,
-    pinned,
-    replaced,
-    same,
-    single,
-)
+from astjit.ops.builder import check, decomposes
 from astjit.ops.decompositions.arguments import floating, integer, integers, repeated
 from astjit.ops.decompositions.shapes import repeat_along
+from astjit.ops.scalars import Size, pinned, replaced, same, single
+from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, iota
 
 MAX_UNEVEN_WINDOWS = 16  # each is a reduction of its own
 

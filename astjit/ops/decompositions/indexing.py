@@ -6,27 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import (
-    Scalar,
-    Size,
-    Tensor,
-    broadcast_shapes,
-    check,
-    compute,
-    constant,
-    decomposes,
-    emit,
-    example,
-    iota,
-    pinned,
-    product,
-    recorded_dtype,
-    replaced,
-    require,
-    same,
-    select,
-)
+from astjit.ops.builder import check, decomposes, recorded_dtype
 from astjit.ops.decompositions.arguments import axis_of, fixed, integer, integers, is_constant
+from astjit.ops.scalars import Scalar, Size, broadcast_shapes, compute, example, pinned, product, replaced, same
+from astjit.ops.tensors import Tensor, constant, emit, iota, require, select
 
 
 @dataclass

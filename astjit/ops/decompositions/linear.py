@@ -2,9 +2,11 @@
 
 from typing import Any
 
-from astjit.ops.builder import Tensor, broadcast_shapes, check, decomposes, emit, product, same
+from astjit.ops.builder import check, decomposes
 from astjit.ops.decompositions.arguments import floating, tensors
 from astjit.ops.decompositions.shapes import swap_last
+from astjit.ops.scalars import broadcast_shapes, product, same
+from astjit.ops.tensors import Tensor, emit
 
 
 @decomposes("paddle.matmul", "operator.matmul")

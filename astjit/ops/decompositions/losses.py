@@ -2,23 +2,14 @@
 
 from typing import Any
 
-from astjit.ops.builder import (
-    Tensor,
-    check,
-    decomposes,
-    elementwise,
-    iota,
-    pinned,
-    require,
-    select,
-    single,
-    with_gradient,
-)
+from astjit.ops.builder import check, decomposes
 from astjit.ops.decompositions.activations import floored, log_softmax, peak_of, sigmoid, softmax
 from astjit.ops.decompositions.arguments import axis_of, fixed, floating
 from astjit.ops.decompositions.arithmetic import constant_power, subtract
 from astjit.ops.decompositions.indexing import indices, one_hot
 from astjit.ops.decompositions.unary import exp, log
+from astjit.ops.scalars import pinned, single
+from astjit.ops.tensors import Tensor, elementwise, iota, require, select, with_gradient
 
 
 def total(x: Tensor) -> Tensor:

@@ -2,21 +2,12 @@
 
 from typing import Any
 
-from astjit.ops.builder import (
-    DECOMPOSITIONS,
-    Tensor,
-    check,
-    concat,
-    decomposes,
-    example,
-    full,
-    iota,
-    same,
-    select,
-)
+from astjit.ops.builder import DECOMPOSITIONS, check, decomposes
 from astjit.ops.decompositions.arithmetic import through_double
 from astjit.ops.decompositions.indexing import Run, expand_subscript, run_of
+from astjit.ops.scalars import example, same
 from astjit.ops.table import TABLE
+from astjit.ops.tensors import Tensor, concat, full, iota, select
 
 PURE = "pure."
 

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from astjit.ops.builder import Tensor, check, decomposes, elementwise, kind_of, pinned, product, single, with_gradient
+from astjit.ops.builder import check, decomposes
 from astjit.ops.decompositions.arguments import axis_of, floating, integers
 from astjit.ops.decompositions.reductions import p_norm
 from astjit.ops.decompositions.shapes import reshape_to
 from astjit.ops.decompositions.unary import clip, sqrt
+from astjit.ops.scalars import kind_of, pinned, product, single
+from astjit.ops.tensors import Tensor, elementwise, with_gradient
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:

@@ -11,22 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import (
-    Function,
-    Tensor,
-    check,
-    decomposes,
-    elementwise,
-    full,
-    kind_of,
-    product,
-    recorded_dtype,
-    require,
-    select,
-)
+from astjit.ops.builder import Function, check, decomposes, recorded_dtype
 from astjit.ops.decompositions import distances, linear, reductions, trigonometry, unary
 from astjit.ops.decompositions.arguments import axes_of, floating, is_constant
 from astjit.ops.decompositions.mutation import PURE
+from astjit.ops.scalars import kind_of, product
+from astjit.ops.tensors import Tensor, elementwise, full, require, select
 
 ARRAY = f"{PURE}array."
 

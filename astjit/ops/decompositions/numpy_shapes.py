@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import Tensor, check, constant, kind_of, pinned, recorded_dtype
+from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.decompositions import creation, indexing, shapes
 from astjit.ops.decompositions.arguments import axis_of, integers, spread, tensors
 from astjit.ops.decompositions.numpy_math import cast, converted, lowers, operands
+from astjit.ops.scalars import kind_of, pinned
+from astjit.ops.tensors import Tensor, constant
 
 lowers("Tensor.numpy")(lambda x: x)
 lowers("copy")(lambda x: converted(x, recorded_dtype()))

@@ -9,27 +9,16 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from astjit.ops.builder import (
-    BUILDER,
-    Scalar,
-    Tensor,
-    check,
-    concat,
-    decomposes,
-    full,
-    iota,
-    pinned,
-    require,
-    select,
-    with_gradient,
-)
+from astjit.ops.builder import BUILDER, check, decomposes
 from astjit.ops.decompositions.activations import relu, sigmoid
 from astjit.ops.decompositions.arguments import fixed, floating, tensors
 from astjit.ops.decompositions.indexing import indices
 from astjit.ops.decompositions.linear import linear, matmul
-from astjit.ops.decompositions.shapes import reverse, split, swap_last
+from astjit.ops.decompositions.shapes import split, swap_last
 from astjit.ops.decompositions.unary import tanh
 from astjit.ops.gradients import gradients, variable
+from astjit.ops.scalars import Scalar, pinned
+from astjit.ops.tensors import Tensor, concat, full, iota, require, select, with_gradient
 
 # (the gates from the input, the gates from the hidden state, the state) -> the next state. Leading axes are batches.
 # A state starts with the hidden state, and an LSTM's goes on with the cell state.
@@ -121,7 +110,7 @@ class _Recurrence:
 
         of_states = BUILDER.get().scan(step, _at(g, count), count)
         of_states.source = of_states.source and of_states.source._replace(operands=[g, states])
-        of_given, of_recalled, _ = self.pull_back(reverse(of_states.slice(0, 0, count), 0), *operands)
+        of_given, of_recalled, _ = self.pull_back(of_states.slice(0, 0, count).flip(0), *operands)
         flat, hidden = (x.reshape([count * x.shape[1], x.shape[2]]) for x in (of_recalled, self.hidden(operands[2])))
         return [_at(of_states, count), of_given, matmul(flat, hidden, transpose_x=True), flat.sum([0]).drop(0)]
 
@@ -172,7 +161,7 @@ def rnn(
     last_states: list[Tensor] = []
     for _ in range(layers):
         outputs = []
-        for turned in (lambda sequence: sequence, lambda sequence: reverse(sequence, 0))[:directions]:
+        for turned in (lambda sequence: sequence, lambda sequence: sequence.flip(0))[:directions]:
             at = len(last_states)
             own = (*weights[2 * at : 2 * at + 2], *biases[2 * at : 2 * at + 2])
             mask = None if is_live is None else turned(is_live)

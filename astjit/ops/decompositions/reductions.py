@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from astjit.ops.builder import Tensor, check, decomposes, emit, pinned, product, recorded_dtype, select, with_gradient
+from astjit.ops.builder import check, decomposes, recorded_dtype
 from astjit.ops.decompositions.arguments import axes_of, axis_of, floating
 from astjit.ops.decompositions.unary import exp, log, sign, sqrt
+from astjit.ops.scalars import pinned, product
+from astjit.ops.tensors import Tensor, emit, select, with_gradient
 
 
 def finish(x: Tensor, axes: Sequence[int], keepdim: Any) -> Tensor:

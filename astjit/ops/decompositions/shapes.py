@@ -3,24 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from astjit.ops.builder import (
-    Shape,
-    Size,
-    Tensor,
-    check,
-    concat,
-    decomposes,
-    full,
-    iota,
-    pinned,
-    product,
-    recorded_dtype,
-    replaced,
-    same,
-    select,
-    single,
-    unify,
-)
+from astjit.ops.builder import check, decomposes, recorded_dtype
 from astjit.ops.decompositions.arguments import (
     axes_of,
     axis_of,
@@ -31,6 +14,8 @@ from astjit.ops.decompositions.arguments import (
     spread,
     tensors,
 )
+from astjit.ops.scalars import Shape, Size, pinned, product, replaced, same, single, unify
+from astjit.ops.tensors import Tensor, concat, full, iota, select
 
 
 def reshape_to(x: Tensor, shape: Shape) -> Tensor:
@@ -228,15 +213,11 @@ def stack(x: Any, axis: Any = 0) -> Tensor:
     return _with_sizes(concat([part.unsqueeze(axis) for part in parts], axis), parts)
 
 
-def reverse(x: Tensor, axis: int) -> Tensor:
-    return x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
-
-
 @decomposes("paddle.flip")
 def flip(x: Tensor, axis: Any) -> Tensor:
     check(integers(axis))
     for position in axes_of(axis, x.ndim):
-        x = reverse(x, position)
+        x = x.flip(position)
     return x
 
 

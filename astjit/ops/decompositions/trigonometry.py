@@ -7,9 +7,10 @@ would do both, so each has its own.
 import math
 from collections.abc import Callable
 
-from astjit.ops.builder import Tensor, decomposes, elementwise, select, with_gradient
+from astjit.ops.builder import decomposes
 from astjit.ops.decompositions.arguments import floating
 from astjit.ops.decompositions.unary import exp, sqrt
+from astjit.ops.tensors import Tensor, elementwise, select, with_gradient
 
 _HUGE = 1e18  # beside which 1 is nothing, though its square is still a float32
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import Tensor, check, decomposes, full, recorded_dtype, select
+from astjit.ops.builder import check, decomposes, recorded_dtype
 from astjit.ops.decompositions.arguments import floating, is_constant
 from astjit.ops.decompositions.arithmetic import through_double
 from astjit.ops.primitives import DTYPES
+from astjit.ops.tensors import Tensor, full, select
 
 
 def exp(x: Tensor) -> Tensor:

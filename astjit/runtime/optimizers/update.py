@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 from astjit.backends.native import compile_native
 from astjit.graph.ir import ScalarType, TensorType, Value
 from astjit.graph.lower import build
-from astjit.ops.builder import BUILDER, Scalar, Tensor, check, compute, elementwise, single
+from astjit.ops.builder import BUILDER, check
+from astjit.ops.scalars import Scalar, compute, single
+from astjit.ops.tensors import Tensor, elementwise
 
 _LARGEST_FLOAT32 = 3.4e38
 

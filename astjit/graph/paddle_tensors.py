@@ -1,0 +1,54 @@
+"""Paddle's private ways to make a tensor, to share its memory and to place it in autograd."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+import paddle
+
+# Operations without the checks of their public wrappers, and the parts of a tensor that autograd is built from.
+view_shape = paddle._C_ops.view_shape
+concat = paddle._C_ops.concat
+multiply = paddle._C_ops.multiply
+add_gradient_hook = paddle.Tensor._register_grad_hook
+inplace_version = paddle.Tensor._inplace_version
+bump_inplace_version = paddle.Tensor._bump_inplace_version
+lend_contents = paddle.Tensor._share_underline_tensor_to  # (source, target): the target keeps its place in autograd
+
+# `empty(shape, dtype, place)` is a cheap way to a new tensor.
+empty = paddle._C_ops.empty
+copy_to = paddle.Tensor._copy_to  # (tensor, place, blocking): cheaper still for a few elements
+
+
+_CPU = paddle.CPUPlace()
+_SMALL = 2**14  # elements, up to which copying them twice costs less than the call
+_PLAIN_DTYPES = {np.dtype(name): getattr(paddle, name) for name in ("float32", "float64", "int32", "int64", "bool")}
+
+
+def tensor_from_numpy(array: Any) -> paddle.Tensor:
+    """A copy on the CPU of an array or a NumPy number, without the overhead of `paddle.to_tensor`."""
+    if not 0 < array.size < _SMALL or array.dtype not in _PLAIN_DTYPES:
+        return paddle.to_tensor(array, place=_CPU)
+    tensor = paddle._C_ops.empty(array.shape, _PLAIN_DTYPES[array.dtype], _CPU)
+    ctypes.memmove(tensor.data_ptr(), array.tobytes(), array.nbytes)
+    return tensor
+
+
+_initialise_tensor = getattr(paddle, "original_init", paddle.Tensor.__init__)  # without a slow wrapper in Python
+
+
+def tensor_over(array: np.ndarray) -> paddle.Tensor:
+    """A tensor that uses the array's memory, and keeps the array alive.
+
+    DLPack would be faster, but Paddle deadlocks when freeing one tensor from there frees another.
+    """
+    tensor = paddle.Tensor.__new__(paddle.Tensor)
+    _initialise_tensor(tensor, array, _CPU, False, True)
+    return tensor
+
+
+def twin_of(tensor: paddle.Tensor) -> paddle.Tensor:
+    """A tensor over the same memory. Unlike `detach`'s it has a version of its own, so autograd misses its writes."""
+    twin = paddle.Tensor()
+    twin.get_tensor()._share_data_with(tensor.get_tensor())
+    return twin

@@ -1,0 +1,266 @@
+"""Symbolic tensors, in which decompositions are written as ordinary Python.
+
+Arithmetic on a `Tensor` adds primitives to the graph being built; it broadcasts, and gives numbers the tensor's dtype.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from astjit.ops.builder import BUILDER, Unsupported, check
+from astjit.ops.primitives import COMPARISONS
+from astjit.ops.scalars import (
+    Scalar,
+    Shape,
+    Size,
+    broadcast_shapes,
+    compute,
+    example,
+    product,
+    python_number,
+    replaced,
+    resolved,
+    same,
+    same_shape,
+    single,
+    unify,
+)
+
+
+def _tensor_method(op: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
+    return (lambda x, y: elementwise(op, y, x)) if reflected else (lambda x, y: elementwise(op, x, y))
+
+
+class Source(NamedTuple):
+    """The primitive that made a tensor, which differentiation retraces."""
+
+    op: str
+    operands: Sequence[Any]
+    attributes: dict[str, Any]
+
+
+class Tensor:
+    """`value` is the builder's handle. Axes given to these methods are not negative."""
+
+    __slots__ = ("_is_static", "_shape", "dtype", "elements", "requires_grad", "source", "value")
+    __array_ufunc__ = None  # a NumPy number on the left defers to the reflected method
+
+    def __init__(self, value: Any, dtype: str, shape: Shape, requires_grad: bool) -> None:
+        self.value = value
+        self.dtype = dtype
+        self._shape = tuple(shape)
+        self._is_static = Scalar not in map(type, shape)
+        self.requires_grad = requires_grad
+        self.elements: tuple[Size, ...] | None = None  # known for the small integer tensors that hold sizes
+        self.source: Source | None = None
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return self._shape if self._is_static else resolved(self._shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+    @property
+    def needs_grad(self) -> bool:
+        """Where it does not, a decomposition may choose a cheaper form whose gradient would be wrong."""
+        return self.requires_grad and BUILDER.get().differentiable
+
+    __add__, __radd__ = _tensor_method("add"), _tensor_method("add", reflected=True)
+    __sub__, __rsub__ = _tensor_method("sub"), _tensor_method("sub", reflected=True)
+    __mul__, __rmul__ = _tensor_method("mul"), _tensor_method("mul", reflected=True)
+    __truediv__, __rtruediv__ = _tensor_method("div"), _tensor_method("div", reflected=True)
+    __floordiv__, __mod__ = _tensor_method("floordiv"), _tensor_method("mod")
+    __and__, __or__, __xor__ = _tensor_method("and"), _tensor_method("or"), _tensor_method("xor")
+    __lt__, __le__ = _tensor_method("lt"), _tensor_method("le")
+    __gt__, __ge__ = _tensor_method("gt"), _tensor_method("ge")
+    eq, ne = _tensor_method("eq"), _tensor_method("ne")
+
+    def __neg__(self) -> Tensor:
+        return self.apply("neg")
+
+    def __abs__(self) -> Tensor:
+        return self.apply("abs")
+
+    def __invert__(self) -> Tensor:
+        return self.apply("not")
+
+    def __bool__(self) -> bool:
+        raise Unsupported
+
+    def apply(self, op: str) -> Tensor:
+        return emit(op, [self], self.dtype, self.shape)
+
+    def cast(self, dtype: str) -> Tensor:
+        return self if dtype == self.dtype else emit("cast", [self], dtype, self.shape)
+
+    def detach(self) -> Tensor:
+        if not self.needs_grad:
+            return self
+        return BUILDER.get().emit("reshape", [self], {}, self.dtype, self.shape, detach=True)
+
+    def reshape(self, shape: Shape) -> Tensor:
+        """The caller knows that the number of elements stays the same."""
+        shape = resolved(shape)
+        return self if same_shape(shape, self.shape) else emit("reshape", [self], self.dtype, shape)
+
+    def unsqueeze(self, axis: int) -> Tensor:
+        return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
+
+    def drop(self, *axes: int) -> Tensor:
+        """Without these axes, whose size is 1."""
+        return self.reshape([size for axis, size in enumerate(self.shape) if axis not in axes])
+
+    def along(self, axis: int, rank: int) -> Tensor:
+        """A vector, laid along one axis of so many."""
+        return self.reshape(replaced([1] * rank, axis, self.size))
+
+    def transpose(self, perm: Iterable[int]) -> Tensor:
+        perm, shape = tuple(perm), self.shape
+        check(sorted(perm) == list(range(self.ndim)))
+        if perm == tuple(range(self.ndim)):
+            return self
+        return emit("transpose", [self], self.dtype, [shape[axis] for axis in perm], perm=perm)
+
+    def move(self, source: int, destination: int) -> Tensor:
+        perm = [axis for axis in range(self.ndim) if axis != source]
+        perm.insert(destination, source)
+        return self.transpose(perm)
+
+    def broadcast(self, shape: Shape) -> Tensor:
+        if same_shape(self.shape, shape):
+            return self
+        check(len(shape) >= self.ndim)
+        x = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
+        for axis, size in enumerate(shape):
+            own = x.shape[axis]
+            if not (same(own, 1) or same(own, size)):
+                x = x.resized(axis, 1 if example(own) == 1 and example(size) != 1 else size)
+        shape = resolved(shape)
+        return x if same_shape(x.shape, shape) else emit("broadcast", [x], x.dtype, shape)
+
+    def resized(self, axis: int, size: Size) -> Tensor:
+        """The same tensor, whose type says `size` for an axis that eager requires to have it."""
+        size = unify(size, self.shape[axis])
+        return self.reshape(replaced(self.shape, axis, size))
+
+    def slice(self, axis: int, start: Size, length: Size, step: int = 1) -> Tensor:
+        """The caller knows that it is in range."""
+        if step == 1 and same(length, self.shape[axis]):
+            return self
+        starts = replaced([0] * self.ndim, axis, start)
+        steps = replaced([1] * self.ndim, axis, step)
+        return emit("slice", [self], self.dtype, replaced(self.shape, axis, length), starts=starts, steps=steps)
+
+    def flip(self, axis: int) -> Tensor:
+        return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
+
+    def gather(self, index: Tensor, axis: int) -> Tensor:
+        """`index` has this tensor's rank, and is broadcast on the other axes."""
+        index = index.broadcast(replaced(self.shape, axis, index.shape[axis]))
+        return emit("gather", [self, index], self.dtype, index.shape, axis=axis)
+
+    def take(self, index: Tensor, axis: int) -> Tensor:
+        """The axis is replaced by those of `index`."""
+        return self.gather(index.along(axis, self.ndim), axis).reshape(replaced(self.shape, axis, *index.shape))
+
+    def reduce(self, op: str, axes: Iterable[int]) -> Tensor:
+        """Reduced axes stay, with size 1."""
+        axes, shape = tuple(sorted(axes)), self.shape
+        if not axes:
+            return self
+        if op != "reduce_sum":
+            check(all(shape[axis] > 0 for axis in axes))
+        dtype = "int64" if op in ("argmax", "argmin") else self.dtype
+        return emit(op, [self], dtype, [1 if axis in axes else size for axis, size in enumerate(shape)], axes=axes)
+
+    def sum(self, axes: Iterable[int]) -> Tensor:
+        return self.reduce("reduce_sum", axes)
+
+    def mean(self, axes: Iterable[int]) -> Tensor:
+        axes = tuple(axes)
+        return self.sum(axes) / product(self.shape[axis] for axis in axes)
+
+
+def emit(op: str, args: Sequence[Any], dtype: str, shape: Shape, **attributes: Any) -> Tensor:
+    return BUILDER.get().emit(op, args, attributes, dtype, shape)
+
+
+def full(shape: Shape, number: Any, dtype: str) -> Tensor:
+    number = python_number(number)
+    if dtype == "bool":
+        number = compute("bool", number)
+    elif dtype.startswith("int"):
+        number = compute("int", number)
+        limit = 2**31 if dtype == "int32" else 2**63
+        check((dtype == "int64" and isinstance(number, Scalar)) or -limit <= number < limit)
+    elif not isinstance(number, Scalar):
+        number = single(number) if dtype == "float32" else float(number)
+    return emit("full", [number], dtype, shape)
+
+
+def iota(shape: Shape, axis: int = 0, dtype: str = "int64") -> Tensor:
+    return emit("iota", [], "int64", shape, axis=axis).cast(dtype)
+
+
+def constant(array: np.ndarray) -> Tensor:
+    return emit("constant", [array], array.dtype.name, array.shape)
+
+
+def _aligned(operands: Sequence[Any], shape: Shape) -> list[Tensor]:
+    dtypes = {x.dtype for x in operands if isinstance(x, Tensor)}
+    check(len(dtypes) == 1)
+    dtype = dtypes.pop()
+    return [x.broadcast(shape) if isinstance(x, Tensor) else full(shape, x, dtype) for x in operands]
+
+
+def elementwise(op: str, x: Any, y: Any) -> Tensor:
+    shape = broadcast_shapes(*(operand.shape for operand in (x, y) if isinstance(operand, Tensor)))
+    x, y = _aligned((x, y), shape)
+    return emit(op, [x, y], "bool" if op in COMPARISONS else x.dtype, shape)
+
+
+def select(condition: Tensor, x: Any, y: Any) -> Tensor:
+    check(condition.dtype == "bool")
+    shape = broadcast_shapes(*(operand.shape for operand in (condition, x, y) if isinstance(operand, Tensor)))
+    x, y = _aligned((x, y), shape)
+    return emit("select", [condition.broadcast(shape), x, y], x.dtype, shape)
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    parts = [part for part in parts if not same(part.shape[axis], 0)]
+    check(parts and all(part.dtype == parts[0].dtype and part.ndim == parts[0].ndim for part in parts))
+    if len(parts) == 1:
+        return parts[0]
+    for other in range(parts[0].ndim):
+        if other != axis:
+            parts = [part.resized(other, parts[0].shape[other]) for part in parts]
+    length = sum(part.shape[axis] for part in parts)
+    return emit("concat", parts, parts[0].dtype, replaced(parts[0].shape, axis, length), axis=axis)
+
+
+def with_gradient(y: Tensor, *rules: tuple[Tensor, Callable[[Tensor], Tensor]]) -> Tensor:
+    """Differentiate `y`, which was just computed, by rules that take its gradient to those of other tensors.
+
+    This is for gradients that are cheaper or more stable than the derived ones, or that eager defines in its own way.
+    """
+    y.source = Source("custom", [x for x, _ in rules], {"rules": [rule for _, rule in rules]})
+    return y
+
+
+def require(condition: Tensor) -> None:
+    """Exit unless every element is true."""
+    builder = BUILDER.get()
+    builder.expect(builder.item(condition.reduce("reduce_min", range(condition.ndim)), True), True)
