@@ -6,35 +6,50 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import paddle
-from workloads import WORKLOADS
+from workloads import WORKLOADS, Workload, convnet_train, labels, normal
 
 import astjit
 
+STEPS = 500  # of training
+CALLS = 6  # of inference
 
-def peak_megabytes(name: str, compiled: bool) -> float:
-    workload = next(workload for workload in WORKLOADS if workload.name == name)
-    target, rng = workload.build(), np.random.default_rng(0)
-    target = astjit.compile(target, freeze=workload.freeze) if compiled else target
-    arguments = [paddle.to_tensor(draw(rng)) for draw in workload.calls[0]]
-    with paddle.set_grad_enabled(workload.group == "training"):
-        for _ in range(5):
-            result = target(*arguments)
-            if workload.group == "training":
-                result.backward()
+# It has next to no data and uses every part of the compiler, so its difference from eager is the compiler itself.
+COMPILER = Workload("the compiler itself", "training", convnet_train, [[normal(2, 3, 8, 8), labels(2, 10)]])
+MEASURED = [COMPILER, *(workload for workload in WORKLOADS if workload.group in ("models", "training"))]
+
+
+def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def both_ways(name: str) -> list[float]:
+def measure(number: int, compiled: bool) -> tuple[float, float, float]:
+    """The peak half way and at the end, and the mean of the last result."""
+    workload, rng = MEASURED[number], np.random.default_rng(0)
+    paddle.seed(0)
+    model, trains = workload.build(), workload.group == "training"
+    optimizer = paddle.optimizer.SGD(0.01, parameters=model.parameters())
+    model = astjit.compile(model, freeze=workload.freeze) if compiled else model
     peaks = []
-    for compiled in (False, True):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            peaks.append(pool.submit(peak_megabytes, name, compiled).result())
-    return peaks
+    with paddle.set_grad_enabled(trains):
+        for _ in range(STEPS if trains else CALLS):
+            result = model(*(paddle.to_tensor(draw(rng)) for draw in workload.calls[0]))
+            if trains:
+                result.backward()
+                optimizer.step()
+                optimizer.clear_grad()
+            peaks.append(peak_megabytes())
+    return peaks[len(peaks) // 2], peaks[-1], float(result.mean())
+
+
+def apart(number: int, compiled: bool) -> tuple[float, float, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, number, compiled).result()
 
 
 if __name__ == "__main__":
-    print(f"{'workload':<22}{'eager, MB':>12}{'astjit, MB':>12}{'difference':>12}")
-    # The first has next to no data, so its difference is the compiler itself.
-    for name in ["tanh_chain", *(workload.name for workload in WORKLOADS if workload.group in ("models", "training"))]:
-        eager, ours = both_ways(name)
-        print(f"{name:<22}{eager:>12.0f}{ours:>12.0f}{ours - eager:>+12.0f}", flush=True)
+    print(f"{'workload':<22}{'eager, MB':>12}{'astjit, MB':>12}{'difference':>12}{'second half':>13}  last loss")
+    for number, workload in enumerate(MEASURED):
+        (_, eager, wanted), (midway, ours, got) = apart(number, False), apart(number, True)
+        losses = f"  {got:.5f}, eager {wanted:.5f}" if workload.group == "training" else ""
+        figures = f"{eager:>12.0f}{ours:>12.0f}{ours - eager:>+12.0f}{ours - midway:>+13.0f}"
+        print(f"{workload.name:<22}{figures}{losses}", flush=True)
