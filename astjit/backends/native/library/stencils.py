@@ -78,7 +78,7 @@ class Fold(NamedTuple):
     initial: float
     combine: Callable[[Register, Register, Any], Register]
 
-    def __call__(self, stencil: Stencil) -> list[Register]:
+    def over(self, stencil: Stencil) -> list[Register]:
         return stencil.fold(self.initial, lambda state, tap, x: self.combine(state, x, tap.weight))
 
 
@@ -95,7 +95,7 @@ def _argmax(stencil: Stencil) -> list[Register]:
     def combine(found: Register, tap: Tap, x: Register, best: Register) -> Register:
         return ((found < 0) & x.compare("eq", best)).select(tap.number, found)
 
-    return stencil.fold(-1.0, combine, FOLDS["max"](stencil))
+    return stencil.fold(-1.0, combine, FOLDS["max"].over(stencil))
 
 
 def _route(stencil: Stencil) -> list[Register]:
@@ -107,4 +107,4 @@ def _route(stencil: Stencil) -> list[Register]:
     return stencil.fold(0.0, combine)
 
 
-KINDS: dict[str, Callable[[Stencil], list[Register]]] = {**FOLDS, "argmax": _argmax, "route": _route}
+KINDS = {kind: fold.over for kind, fold in FOLDS.items()} | {"argmax": _argmax, "route": _route}
