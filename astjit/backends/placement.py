@@ -10,10 +10,10 @@ from astjit.backends.costs import pays
 from astjit.backends.segments import has_native_type, lower_segment, may_be_native
 from astjit.graph.arrays import stand_in_tensors
 from astjit.graph.identity import keep_carried_inputs, sharing_culprits
-from astjit.graph.ir import Graph, Loop, Node, Return, Value
+from astjit.graph.ir import Graph, Jump, Loop, Node, Return
 from astjit.graph.mutation import purify
 from astjit.graph.outline import Segment, outline
-from astjit.graph.rewrite import is_scalar_node, is_tensor, requires_grad
+from astjit.graph.rewrite import end_operands, is_scalar_node, is_tensor, requires_grad
 from astjit.ops.decompositions.mutation import PURE
 
 _MOST_ROUNDS = 24  # each gives back all that it finds, so real graphs take three or four
@@ -39,10 +39,14 @@ def place(graph: Graph, however_small: bool, lower_arrays: bool = True) -> Place
 
 def _bit_exact_nodes(graph: Graph) -> set[Node]:
     """The calls that magnify rounding errors and all that leads to them, for which only eager's own bits will do."""
-    nodes: set[Node] = set()
-    needed: set[Value] = set()
+    nodes = set(filter(_magnifies_noise, graph.nodes()))
+    if not nodes:
+        return nodes
+    # Whatever a loop carries may come round to one of them.
+    ends = (block.end for block in graph.blocks() if isinstance(block.end, Loop | Jump))
+    needed = {value for end in ends for value in end_operands(end)}
     for node in reversed(list(graph.nodes())):
-        if _magnifies_noise(node) or not needed.isdisjoint((*node.results, *node.writes)):
+        if node in nodes or not needed.isdisjoint((*node.results, *node.writes)):
             nodes.add(node)
             needed.update(filter(is_tensor, node.operands))
     return nodes

@@ -15,6 +15,7 @@ import numpy as np
 
 from astjit.backends.journal import Exit, Journal
 from astjit.graph import effects, paddle_internals
+from astjit.graph.aliases import Aliases
 from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.graph.liveness import Liveness
 from astjit.graph.rewrite import end_operands, is_tensor
@@ -66,7 +67,7 @@ class _Writer:
         self.bound: dict[int, str] = {}
         self.lines: list[str] = []
         self.liveness = Liveness(graph)
-        self.aliases = effects.Aliases(graph)
+        self.aliases = Aliases(graph)
         self.inputs = set(graph.inputs)
         self.targets = {n: checked(n) if checked and effects.is_recorded(n) else n.target for n in graph.nodes()}
         self.outside_writes = {n: list(filter(self.aliases.is_outside, n.writes)) for n in self.targets}

@@ -52,6 +52,6 @@ def _written(blocks: list[Block]) -> set[Value]:
     written: set[Value] = set()
     for node in reversed([node for block in blocks for node in block.nodes]):
         written.update(node.writes if node.op != effects.SET_STOP_GRADIENT else ())
-        if not written.isdisjoint(node.results) and (base := effects.Aliases.base_of(node)):
+        if not written.isdisjoint(node.results) and (base := effects.base_of(node)):
             written.add(base)
     return written

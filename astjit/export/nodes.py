@@ -63,7 +63,7 @@ class Nodes:
             self._write(node, memory)
         else:
             memory.terms.update(self._call(node, memory))
-            if base := effects.Aliases.base_of(node):
+            if base := effects.base_of(node):
                 memory.views.update(
                     {value: self._view(node, base, value, memory) for value in node.results if value in memory.terms}
                 )

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from astjit.graph.effects import CHOOSE, Aliases
+from astjit.graph.effects import CHOOSE, base_of
 from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, Value
 from astjit.graph.outline import Segment
 from astjit.graph.rewrite import end_operands, is_tensor
@@ -24,7 +24,7 @@ class _Sharing:
         self.makers: dict[Value, Node | Loop] = {}
         for block in graph.blocks():
             for node in block.nodes:
-                if base := Aliases.base_of(node):
+                if base := base_of(node):
                     for result in node.results:
                         self.parents[result].append(base)
                         self.makers[result] = node

@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 
 from astjit.graph import effects
+from astjit.graph.aliases import Aliases
 from astjit.graph.draws import without_draw
 from astjit.graph.histories import with_own_history
 from astjit.graph.ir import Block, Graph, Node, Value, map_values
@@ -88,7 +89,7 @@ def _private_writes(graph: Graph, same: dict[Value, Value], unchanged: Container
     """The writes to tensors that are made in the same block, and of which no view is read afterwards."""
     if not any(node.writes for node in graph.nodes()):
         return set()
-    aliases = effects.Aliases(graph)
+    aliases = Aliases(graph)
     birthplaces: dict[Value, Block] = {}
     writes: dict[Value, list[Node]] = defaultdict(list)
     views: set[Value] = set()

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from astjit.graph.effects import GRAD, Aliases
+from astjit.graph.aliases import Aliases
+from astjit.graph.effects import GRAD
 from astjit.graph.ir import Block, End, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.graph.liveness import Liveness
 from astjit.graph.rewrite import end_operands, is_scalar_node, requires_grad

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from astjit.graph import effects
+from astjit.graph.aliases import Aliases
 from astjit.graph.ir import Node, Value
 from astjit.graph.rewrite import is_scalar_node, is_tensor, requires_grad
 
@@ -24,7 +25,7 @@ class Run:
     is_differentiated: bool = False  # whether a result that requires a gradient is used after the run
 
 
-def schedule(nodes: list[Node], live_out: set[Value], is_native: IsNative, aliases: effects.Aliases) -> list[Run]:
+def schedule(nodes: list[Node], live_out: set[Value], is_native: IsNative, aliases: Aliases) -> list[Run]:
     phases = _assign_phases(nodes, _dependencies(nodes, aliases), is_native)
     runs: list[Run] = []
     for node in sorted(nodes, key=phases.__getitem__):
@@ -43,7 +44,7 @@ def schedule(nodes: list[Node], live_out: set[Value], is_native: IsNative, alias
     return ordered[::-1]
 
 
-def _dependencies(nodes: list[Node], aliases: effects.Aliases) -> Needs:
+def _dependencies(nodes: list[Node], aliases: Aliases) -> Needs:
     """What must run before each node: its operands' producers, and whatever its effects are ordered with."""
     needs: Needs = {}
     producers: dict[Value, Node] = {}

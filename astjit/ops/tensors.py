@@ -251,6 +251,13 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     return emit("concat", parts, parts[0].dtype, replaced(parts[0].shape, axis, length), axis=axis)
 
 
+def scan(step: Callable[[Scalar, Tensor], Tensor], initial: Tensor, count: Size, *read: Tensor) -> Tensor:
+    """`initial` and the `count` states after it, stacked. `read` is what else they depend on, for differentiation."""
+    states = BUILDER.get().scan(step, initial, count)
+    states.source = Source("scan", [initial, *read], {})
+    return states
+
+
 def with_gradient(y: Tensor, *rules: tuple[Tensor, Callable[[Tensor], Tensor]]) -> Tensor:
     """Differentiate `y`, which was just computed, by rules that take its gradient to those of other tensors.
 

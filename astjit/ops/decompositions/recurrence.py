@@ -18,7 +18,7 @@ from astjit.ops.decompositions.shapes import split, swap_last
 from astjit.ops.decompositions.unary import tanh
 from astjit.ops.gradients import gradients, variable
 from astjit.ops.scalars import Scalar, pinned
-from astjit.ops.tensors import Tensor, concat, full, iota, require, select, with_gradient
+from astjit.ops.tensors import Tensor, concat, full, iota, require, scan, select, with_gradient
 
 # (the gates from the input, the gates from the hidden state, the state) -> the next state. Leading axes are batches.
 # A state starts with the hidden state, and an LSTM's goes on with the cell state.
@@ -77,7 +77,7 @@ class _Recurrence:
         def step(time: Scalar, state: Tensor) -> Tensor:
             return self.advance(_at(self.given, time), self.recall(state), state, time)
 
-        states = BUILDER.get().scan(step, initial, self.given.shape[0])
+        states = scan(step, initial, self.given.shape[0])
         backward = cache(lambda g: self.backward(g, states))
         operands = (initial, self.given, self.weight, self.bias)
         return with_gradient(states, *((x, lambda g, at=at: backward(g)[at]) for at, x in enumerate(operands)))
@@ -108,8 +108,7 @@ class _Recurrence:
             hidden, *rest = split(own, pinned(own.shape[1] // self.weight.shape[1]), 1)
             return concat([hidden + matmul(of_recalled, self.weight), *rest], 1)
 
-        of_states = BUILDER.get().scan(step, _at(g, count), count)
-        of_states.source = of_states.source and of_states.source._replace(operands=[g, states])
+        of_states = scan(step, _at(g, count), count, states)
         of_given, of_recalled, _ = self.pull_back(of_states.slice(0, 0, count).flip(0), *operands)
         flat, hidden = (x.reshape([count * x.shape[1], x.shape[2]]) for x in (of_recalled, self.hidden(operands[2])))
         return [_at(of_states, count), of_given, matmul(flat, hidden, transpose_x=True), flat.sum([0]).drop(0)]
