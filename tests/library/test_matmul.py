@@ -44,11 +44,18 @@ def test_a_few_columns_beyond_the_vectors(sizes, transposed):
     assert graph.check(graph("abs", (rows, width), y)) == ["library"]
 
 
-@pytest.mark.parametrize("rows", range(1, 15))
-def test_every_height_of_strip_adds_to_its_sums_once(rows):
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [*range(1, 15), 25, 26, 31, 32, 47])
+def test_every_height_of_strip_adds_to_its_sums_once(rows, transposed):
     graph = Primitives()
-    a = graph.input(rows, 600)
-    graph.check(*(graph("matmul", (rows, columns), a, graph.input(600, columns)) for columns in (104, 109)))
+    a = matrix(graph, rows, 570, transposed)
+    graph.check(*(graph("matmul", (rows, columns), a, graph.input(570, columns)) for columns in (104, 109, 523)))
+
+
+def test_a_narrow_product_with_a_large_transposed_operand_is_turned_round():
+    graph = Primitives()
+    y = graph("matmul", (530, 10), matrix(graph, 530, 130, transposed=True), graph.input(130, 10))
+    assert graph.check(y) == ["library", "transpose"]
 
 
 @given(st.tuples(*[st.integers(0, 70)] * 4), st.booleans())

@@ -60,6 +60,8 @@ def test_any_convolution_and_its_gradients(data, window, strides, dilations, bef
         ((2, 1, 1, (7, 7), (3, 3)), {"padding": (1, 1, 1, 1), "groups": 150}),
         ((1, 1, 1, (9, 21), (2, 3)), {"strides": (2, 2), "padding": (4, 9, 5, 9), "groups": 5, "dtype": "float64"}),
         ((2, 1, 1, (15, 14), (9, 9)), {"padding": (4, 4, 4, 4), "groups": 3}),
+        ((1, 110, 103, (17, 33), (3, 3)), {"dilations": (6, 6), "padding": (6, 6, 6, 6)}),
+        ((1, 55, 330, (35, 33), (3, 3)), {"strides": (2, 2), "padding": (1, 1, 1, 1), "dtype": "float64"}),
         ((2, 3, 5, (33, 48), (16, 16)), {"strides": (16, 16)}),
         ((2, 3, 5, (9, 9), (3, 3)), {"dilations": (12, 12), "padding": (12, 12, 12, 12)}),
         ((3, 19, 21, (9, 5), (1, 1)), {}),

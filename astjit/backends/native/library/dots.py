@@ -10,7 +10,8 @@ _SUMMING_STEPS = 8  # what it costs to add up the lanes of a strip's sums
 def count(code: Code, block: Strip) -> Register:
     """How many columns are better left to `multiply`, for all the strips of a block."""
     spare = block.columns & code.lanes - 1
-    is_faster = spare * (block.depth // code.lanes + _SUMMING_STEPS) * 4 < block.depth * 3
+    steps = spare * (block.depth // code.lanes + _SUMMING_STEPS)
+    is_faster = steps * 4 < block.depth * 3  # by enough to repay the gathering
     return (is_faster & block.a_step.compare("eq", 1) & (block.rows > 2 * STRIP_ROWS)).select(spare, 0)
 
 

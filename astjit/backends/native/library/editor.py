@@ -11,6 +11,8 @@ from astjit.graph.ir import Graph, Node, ScalarType, Size, TensorType, Value
 
 VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
 _TINY = 4
+_NARROW = 32
+_LARGE = 1 << 16
 
 
 class Editor:
@@ -19,6 +21,7 @@ class Editor:
         self._definitions: dict[Value, Node] = {}
         self._products = {node.result: node.args for node in graph.nodes() if node.op == "scalar.mul"}
         self._added: list[Node] = []
+        self._dense: dict[Value, View] = {}
 
     def stretches(self) -> Iterator[list[Node]]:
         """Runs of nodes within which no tensor changes, so that a read may move. The caller edits each in place."""
@@ -66,7 +69,7 @@ class Editor:
         *batch, rows, depth = a.tensor.shape
         columns = b.tensor.shape[-1]
         # The routine's vectors run along the columns, so a single column would leave most lanes idle.
-        if columns == 1 and rows != 1:
+        if (columns == 1 and rows != 1) or self._is_better_transposed(a, b):
             return self.swapped(self.product(self.swapped(b), self.swapped(a)))
         is_tiny = all(isinstance(size, int) and 0 < size <= _TINY for size in (rows, depth, columns))
         if not (depth == 1 or is_tiny or (rows == 1 and (columns == 1 or self.view(b).strides[-2] == 1))):
@@ -79,6 +82,12 @@ class Editor:
         )
         terms = self.add("mul", a, shape, *(self.add("broadcast", a, shape, factor) for factor in factors))
         return self.reshaped(self.add("reduce_sum", a, (*shape[:-1], 1), terms, axes=(len(shape) - 1,)), shape[:-1])
+
+    def _is_better_transposed(self, a: Value, b: Value) -> bool:
+        """A large transposed A would be read a few elements to a cache line, with too few columns to hide it."""
+        (rows, depth), columns = a.tensor.example_shape[-2:], b.tensor.example_shape[-1]
+        is_narrow = 1 < columns <= min(_NARROW, rows // 8)
+        return is_narrow and rows * depth >= _LARGE and self.view(a).strides[-2] == 1
 
     def append(self, node: Node) -> None:
         self._added.append(node)
@@ -137,7 +146,9 @@ class Editor:
     # Views
 
     def dense(self, value: Value) -> View:
-        return View.dense(value, self.shape(value))
+        if value not in self._dense:
+            self._dense[value] = View.dense(value, self.shape(value))
+        return self._dense[value]
 
     def view(self, value: Value) -> View:
         """`value` as a view of the earliest tensor that it can be one of."""

@@ -13,6 +13,7 @@ from astjit.backends.native.library.transposing import pack_columns
 
 _BLOCK_BYTES = 96 << 10  # of B, which stays in the second-level cache while every strip passes over it
 _DEPTH = 256
+_LEAST_DEPTH = 32
 _ROWS = 1024
 _COLUMNS = 512
 _FEW_COLUMNS = 64
@@ -20,6 +21,8 @@ _FEW_ROWS = 2 * STRIP_ROWS
 _NEAR_BYTES = 16 << 10  # rows that lie within so much do not collide in the first-level cache
 _CACHED_BYTES = 64 << 10  # a smaller result is not worth fetching ahead
 _MOST_FETCHED = 4
+_GATHERED_STRIPS = 4
+_GATHERED_ROWS = STRIP_ROWS + 2
 
 
 class Product(NamedTuple):
@@ -102,7 +105,8 @@ class _Blocked:
             most = (product.rows <= _FEW_ROWS).select(_DEPTH * 8, usual)
         else:
             is_wide = (product.columns >= _COLUMNS) & (product.b_column <= 1)
-            most = (is_wide & (product.rows <= 2)).select(_DEPTH // 8, usual)
+            shallow = self.code.min(self.code.max(product.rows * _MOST_FETCHED, _LEAST_DEPTH), usual)
+            most = is_wide.select(shallow, usual)
         return ((product.columns <= _FEW_COLUMNS) & (product.a_step <= 1)).select(
             _DEPTH * 16 // self.code.itemsize, most
         )
@@ -112,7 +116,7 @@ class _Blocked:
         pitch = self.is_direct.select(product.columns, self.columns + code.lanes)
         grid = product.outer, product.inner, ceil_div(product.columns, self.columns), ceil_div(product.rows, self.rows)
         sums_size = self.is_direct.select(0, self.keeps_all_rows.select(self.rows, STRIP_ROWS) * pitch)
-        scratch = sums_size, round_up(self.depth, 8) * self.columns, self.depth * max(8, code.lanes)
+        scratch = sums_size, round_up(self.depth, 8) * self.columns, self.depth * _GATHERED_STRIPS * _GATHERED_ROWS
         for (outer, inner, across, down), (sums, panels, gathered) in code.tasks(grid, self.workers, *scratch):
             row, column = down * self.rows, across * self.columns
             rows, columns = code.min(self.rows, product.rows - row), code.min(self.columns, product.columns - column)
@@ -153,9 +157,9 @@ class _Blocked:
                 fetches.append(Fetch(following + row * share * block.b_step, rows * share, *distances))
             listed = tiles.listed(code, fetches)
             if self.is_transposed:
-                tiles.multiply(code, self._gathered(strip, task.gathered), listed)
+                tiles.multiply(code, self._gathered(strip, task, row), listed)
             else:
-                self._multiply(self._gathered(strip, task.gathered), task, row.compare("eq", 0), listed)
+                self._multiply(self._gathered(strip, task, row), task, row.compare("eq", 0), listed)
             dots.multiply(code, strip, spare, task.gathered)
             with code.when(is_last & ~self.is_direct):
                 self.finish(patch._replace(values=c, row=patch.row + row, rows=rows))
@@ -175,16 +179,26 @@ class _Blocked:
             ahead_panel=is_contiguous.select(even.ahead_panel, strip.a_row * size),
         )
 
-    def _gathered(self, strip: Strip, gathered: Pointer) -> Strip:
-        """A transposed A has a cache line for each step, so a strip that every panel reads is copied together."""
+    def _gathered(self, strip: Strip, task: _Task, row: Register) -> Strip:
+        """A transposed A has a cache line for each step, so strips that every panel reads are copied, a few at once.
+
+        Each copy is two rows too high, for the last strip, which need not begin at a multiple of the full height.
+        """
         code = self.code
         gathers = strip.a_row.compare("eq", 1) & self._is_scattered(strip.depth, strip.a_step)
         gathers &= strip.columns > 2 * self.panel
-        with code.when(gathers):
-            mask = code.within(0, strip.rows, 8)
+        within, size = row.apply("urem", _GATHERED_STRIPS * STRIP_ROWS), strip.depth * _GATHERED_ROWS
+        with code.when(gathers & within.compare("eq", 0)):
+            masks = [
+                code.within(index * STRIP_ROWS, task.patch.rows - row, _GATHERED_ROWS)
+                for index in range(_GATHERED_STRIPS)
+            ]
             for k in code.range(0, strip.depth):
-                (gathered + k * 8).store((strip.a + k * strip.a_step).load_where(mask))
-        return strip._replace(a=strip.a.unless(gathers, gathered), a_step=gathers.select(8, strip.a_step))
+                source, target = strip.a + k * strip.a_step, task.gathered + k * _GATHERED_ROWS
+                for index, mask in enumerate(masks):
+                    (target + size * index).store((source + index * STRIP_ROWS).load_where(mask))
+        copy = task.gathered + (within.apply("udiv", STRIP_ROWS) * size + within.apply("urem", STRIP_ROWS))
+        return strip._replace(a=strip.a.unless(gathers, copy), a_step=gathers.select(_GATHERED_ROWS, strip.a_step))
 
     def _multiply(self, strip: Strip, task: _Task, is_first: Register, fetches: tiles.Fetches) -> None:
         """If enough strips follow, the first copies B as it reads it, which hides the copy behind its arithmetic."""

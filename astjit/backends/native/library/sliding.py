@@ -77,6 +77,7 @@ class _Sliding(ABC):
         self.kind = kind
         self.depth = depth
         self.staged = staged
+        self.most_rows: Index = STRIP_ROWS
         self.line_pitch = blocks.pitch
         self.row_pitch = round_up(blocks.lines * blocks.pitch, stencils.OVERRUN * self.code.lanes) + self.code.lanes
 
@@ -93,11 +94,10 @@ class _Sliding(ABC):
         grid, block_rows, workers = blocks.share_out(slide.tap_count * code.max(self.depth, 4))
         tiles.require_offsets(code, self.depth * slide.weight_channel, self.staged * blocks.channel)
         table_size = self.depth * slide.tap_count * (8 // code.itemsize)
-        sums_size = self.row_pitch * (STRIP_ROWS * phases)
+        sums_size = self.row_pitch * self.most_rows * phases
         staged_sizes = [blocks.channel * self.staged + stencils.OVERRUN * code.lanes] * len(self.sources)
-        for indices, scratch in code.tasks(
-            grid, workers, table_size, self.row_pitch, sums_size, sums_size, *staged_sizes
-        ):
+        sizes = table_size, self.row_pitch, sums_size, sums_size if phases > 1 else 0, *staged_sizes
+        for indices, scratch in code.tasks(grid, workers, *sizes):
             row_block, image, group, line_block, column_block = indices
             table, starts, sums, merged, *staged = scratch
             line, column, first_row = line_block * blocks.lines, column_block * blocks.columns, row_block * block_rows
@@ -110,7 +110,7 @@ class _Sliding(ABC):
                     for phase_x in code.range(0, phases):
                         number = phase_y * phases + phase_x
                         start, stop = (phase_starts[number + side] * self.depth for side in (0, 1))
-                        phase_sums = sums + phase_x * self.row_pitch * STRIP_ROWS
+                        phase_sums = sums + phase_x * self.row_pitch * self.most_rows
                         self.compute(task, row, rows, _Phase(number, task.table + start, stop - start, phase_sums))
                     self.finish(self._patch(task, row, rows, phase_y))
 
@@ -140,7 +140,7 @@ class _Sliding(ABC):
         across, down = blocks.across.result_phases, slide.result_phases_y
         values = task.sums
         if across > 1:
-            blocks.interleave(task.merged, task.sums, self.row_pitch * STRIP_ROWS, rows * self.row_pitch)
+            blocks.interleave(task.merged, task.sums, self.row_pitch * self.most_rows, rows * self.row_pitch)
             values = task.merged
         line, column = task.line * down + phase_y, task.column * across
         columns = code.min(blocks.columns * across, slide.result_width - column)
@@ -156,6 +156,9 @@ class _Dense(_Sliding):
         blocks = Blocks(code, slide, across, Limits(_STAGE_BYTES // code.max(slide.channels, 1)))
         super().__init__(blocks, finish, [source], DENSE, slide.channels, slide.channels)
         self.weights = weights
+        # A stage that outgrows the cache is taken a part at a time, by several strips.
+        is_large = blocks.channel * slide.channels * code.itemsize > 2 * _STAGE_BYTES
+        self.most_rows = is_large.select(8 * STRIP_ROWS, STRIP_ROWS)
         # Where whole vectors cover a line, they skip the gap that follows it.
         self.line_pitch = code.min(round_up(blocks.columns, code.lanes), blocks.pitch)
 
@@ -165,7 +168,7 @@ class _Dense(_Sliding):
             gaps = position // self.line_pitch * (self.blocks.pitch - self.line_pitch)
             (task.starts + position // code.lanes).store(position + gaps)
         self.stage(task, task.group * self.slide.channels, self.slide.channels)
-        return tiles.strips(code, first, last)
+        return tiles.strips(code, first, last, self.most_rows)
 
     def compute(self, task: _Task, row: Register, rows: Register, phase: _Phase) -> None:
         code, slide = self.code, self.slide
@@ -174,10 +177,13 @@ class _Dense(_Sliding):
         step = code.even_part(phase.length, _DEPTH)
         for k in code.range(0, code.max(phase.length, 1), step):
             depth = code.min(step, phase.length - k)
-            strip = Strip(rows, length, depth, a, slide.weight_row, task.staged[0], 0, phase.sums, self.row_pitch)
-            strip = strip._replace(accumulate=k, table=phase.table + k, starts=task.starts)
-            fetches = self._result_fetches(task, row, (k + depth >= phase.length).select(rows, 0), phase.number)
-            tiles.multiply(code, strip, tiles.listed(code, fetches))
+            for first, height in tiles.strips(code, 0, rows):
+                weights, c = a + first * slide.weight_row, phase.sums + first * self.row_pitch
+                strip = Strip(height, length, depth, weights, slide.weight_row, task.staged[0], 0, c, self.row_pitch)
+                strip = strip._replace(accumulate=k, table=phase.table + k, starts=task.starts)
+                fetched = (k + depth >= phase.length).select(height, 0)
+                fetches = self._result_fetches(task, row + first, fetched, phase.number)
+                tiles.multiply(code, strip, tiles.listed(code, fetches))
 
     def _result_fetches(self, task: _Task, row: Register, rows: Register, phase: Register) -> list[tiles.Fetch]:
         """Each phase fetches an equal share of the block's result."""

@@ -65,12 +65,12 @@ def panel_width(code: Code) -> int:
     return code.lanes * code.cpu.vector_registers // 8
 
 
-def strips(code: Code, start: Any, stop: Any) -> Iterator[tuple[Register, Register]]:
-    """The first row and the height of each strip. No strip is left with two rows or fewer, which would be slow."""
+def strips(code: Code, start: Any, stop: Any, most: Any = STRIP_ROWS) -> Iterator[tuple[Register, Register]]:
+    """The first row and the height of each strip. Seven or eight rows make two strips, as a flat one is slow."""
     state: list[Register] = []
     for _ in code.repeat(start, stop, state):
         left = stop - state[0]
-        rows = (left <= STRIP_ROWS).select(left, (left <= 2 * _THIN_ROWS).select(_THIN_ROWS, STRIP_ROWS))
+        rows = (left <= most).select(left, (left <= 2 * _THIN_ROWS).select(_THIN_ROWS, most))
         yield state[0], rows
         state[0] += rows
 
