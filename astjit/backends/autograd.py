@@ -26,6 +26,7 @@ import paddle
 from paddle import Tensor
 
 from astjit.graph import paddle_tensors
+from astjit.graph.bundles import SMALL
 from astjit.graph.ir import Value
 from astjit.graph.paddle_tensors import add_gradient_hook, concat, inplace_version, lend_contents, view_shape
 
@@ -33,8 +34,6 @@ Function = Callable[..., Any]
 
 # Autograd casts a gradient to the dtype that its tensor had, so the dummies have that of the output.
 _DUMMIES = {name: paddle.to_tensor(np.ones(1, name), place=paddle.CPUPlace()) for name in ("float32", "float64")}
-
-_SMALL = 4096  # elements, which take less time to copy three times than a tap does
 
 
 @dataclass(eq=False)
@@ -50,7 +49,7 @@ class Differentiated:
     reached_inputs: list[int]
     inputs: Sequence[Value]
     # Each of these compiles its function when it is first asked for.
-    native_backward: Callable[[], Function]
+    native_backward: Callable[[], Function]  # gives the gradient of each tap
     paddle_backward: Callable[[], Function]  # takes the output's gradient and every input
     paddle_forward: Callable[[], Function]
     stays_in_paddle: bool = False
@@ -70,7 +69,7 @@ class Differentiated:
         alike: dict[object, list[int]] = {}
         for position in self.reached_inputs:
             kind = self.inputs[position].tensor
-            is_small = kind.is_static and kind.shape and 0 < math.prod(kind.example_shape) <= _SMALL
+            is_small = kind.is_static and kind.shape and 0 < math.prod(kind.example_shape) <= SMALL
             alike.setdefault((kind.dtype, kind.shape[1:]) if is_small else position, []).append(position)
         return list(alike.values())
 
@@ -177,7 +176,7 @@ class _Call:
         operands = (seed, *read, *saved.values, *[saved.output] * segment.output_is_read)
         if is_as_compiled and not create_graph and (results := segment.native_backward()(*operands)):
             segment.native_backward_runs += 1
-            return segment.bundled(results[1:])
+            return results[1:]
 
         segment.stays_in_paddle |= create_graph
         if saved.changed(inplace_version, saved.versions):

@@ -20,6 +20,7 @@ from astjit.backends.scans import expand_scans
 from astjit.backends.tape import Piece, Taped
 from astjit.diagnostics.errors import FallbackWarning
 from astjit.graph import differentiate, effects
+from astjit.graph.bundles import bundle_results, bundle_saved
 from astjit.graph.identity import separate_outputs
 from astjit.graph.ir import Graph, Jump, Loop, Node, ScalarType, Value
 from astjit.graph.lower import lower
@@ -130,9 +131,15 @@ def _compile_differentiated(
     (output,) = segment.differentiable_outputs
     outputs = segment.call.results
     halves = differentiate.split(lowered, outputs.index(output))
+    bundle_saved(halves.forward, halves.backward, end_operands(halves.forward.body.end)[len(outputs) :])
     separate_outputs(halves.forward)
-    separate_outputs(halves.backward)
-    return Differentiated(
+
+    def native_backward() -> Function:
+        bundle_results(halves.backward, [list(map(halves.reached_inputs.index, bundle)) for bundle in joined.bundles])
+        separate_outputs(halves.backward)
+        return _compile_backward(halves.backward, counts)
+
+    joined = Differentiated(
         _compile_primitives(halves.forward, {}, counts),
         output.tensor.dtype,
         len(outputs),
@@ -141,10 +148,11 @@ def _compile_differentiated(
         halves.read_inputs,
         halves.reached_inputs,
         segment.graph.inputs,
-        native_backward=cache(partial(_compile_backward, halves.backward, counts)),
+        native_backward=cache(native_backward),
         paddle_backward=cache(lambda: compile_for_paddle(_halves_for_paddle(segment.graph).backward)),
         paddle_forward=in_paddle,
     )
+    return joined
 
 
 def _compile_taped(segment: Segment, pieces: list[Graph], in_paddle: Callable[[], Function], counts: Counts) -> Taped:

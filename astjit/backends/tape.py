@@ -101,14 +101,15 @@ class Taped:
         variables = [self.graph.inputs[at] for at in reached]
 
         def backward(seed: Tensor, *operands: Any) -> list[Any] | None:
-            return _rewound(operands[-1], {output: seed}, variables)
+            results = _rewound(operands[-1], {output: seed}, variables)
+            return results and [0, *joined.bundled(results[1:])]
 
         def paddle_backward(seed: Tensor, *inputs: Any) -> list[Any] | None:
             with paddle.enable_grad():
                 rewind, _ = _plan_rewind(_run(self.graph, self.paddle_pieces(), inputs)[2], output)
                 return _rewound(rewind, {output: seed}, variables)
 
-        return Differentiated(
+        joined = Differentiated(
             self,
             output.tensor.dtype,
             len(end.values),
@@ -121,6 +122,7 @@ class Taped:
             paddle_backward=lambda: paddle_backward,
             paddle_forward=self.paddle_forward,
         )
+        return joined
 
 
 def _run(graph: Graph, pieces: Pieces, inputs: Sequence[Any]) -> tuple[Return | None, dict[Value, Any], Tape]:

@@ -389,3 +389,19 @@ def test_only_what_leads_to_a_batch_norm_of_few_values_stays_in_paddle(native_ba
     np.testing.assert_array_equal(variance, wanted_variance)
     np.testing.assert_allclose(got, wanted, atol=1e-6)
     assert native_backwards() == 1
+
+
+def test_small_tensors_cross_between_native_calls_in_bundles(native_backwards, monkeypatch):
+    graphs, compile_native = [], segments.native.compile_native
+    monkeypatch.setattr(segments.native, "compile_native", lambda graph: graphs.append(graph) or compile_native(graph))
+
+    def gradients(jit):
+        paddle.seed(0)
+        net = jit(nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(6, 6), nn.LayerNorm(6)))))
+        for _ in range(CALLS):
+            net(paddle.randn([5, 6])).sin().backward()
+        return [parameter.grad for parameter in net.parameters()]
+
+    assert_same(gradients(astjit.compile), gradients(lambda net: net))
+    assert [len(graph.body.end.values) for graph in graphs] == [2, 2]  # the output and the rest; matrices and vectors
+    assert native_backwards() == CALLS - 1
