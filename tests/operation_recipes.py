@@ -303,7 +303,9 @@ def replaced(args, place, value):
     return [*args[:place], value, *args[place + 1 :]], {}
 
 
-PADDLE_ROWS = [name for name in TABLE if not name.startswith(("numpy.", "ndarray.", "Tensor.itself", "Tensor.numpy"))]
+PADDLE_ROWS = [
+    name for name in TABLE if not name.startswith(("numpy.", "ndarray.", "changed.", "Tensor.itself", "Tensor.numpy"))
+]
 if paddle.__version__.startswith("3.2."):  # it lacks some of them
     PADDLE_ROWS = [name for name in PADDLE_ROWS if function_named(name) is not None]
 CASES = [(name, recipe) for name in PADDLE_ROWS for recipe in recipes_for(name)]

@@ -81,11 +81,11 @@ def _examine(node: gast.AST, facts: Facts) -> Iterator[HostWork]:
         yield from _mixture(node, [types[node.left], types[node.comparators[0]]])
     elif isinstance(node, gast.AugAssign):
         yield from _mixture(node, [types[node], types[node.value]])
-        if _is_array(types[node]) and not isinstance(node.target, gast.Subscript):
+        if _is_array(types[node]) and not isinstance(node.target, gast.Subscript) and not _is_local(node.target, facts):
             yield HostWork(node, "AJ208", "this writes into a NumPy array, so the graph is split here")
     elif isinstance(node, gast.Subscript) and not isinstance(node.ctx, gast.Del):
         stored = [types[node]] if isinstance(node.ctx, gast.Store) else []
-        if stored and _is_array(types[node.value]):
+        if stored and _is_array(types[node.value]) and not _is_local(node.value, facts):
             yield HostWork(node, "AJ208", "this writes into a NumPy array, so the graph is split here")
         elif types[node.value] == TENSOR or _is_array(types[node.value]):
             yield from _mixture(node, [types[node.value], *_spread([types[node.slice]]), *stored])
@@ -94,6 +94,12 @@ def _examine(node: gast.AST, facts: Facts) -> Iterator[HostWork]:
     elif isinstance(node, gast.ClassDef):
         message = "a `class` statement runs as Python, so the graph is split here"
         yield HostWork(node, "AJ102", message, "move it out of the function")
+
+
+def _is_local(node: gast.AST, facts: Facts) -> bool:
+    """Whether the function itself binds this variable. A recording follows writes into an array that it made."""
+    sites = facts.names.sites.get(node.id, ()) if isinstance(node, gast.Name) else ()
+    return bool(sites) and not any(isinstance(getattr(site, "ctx", None), gast.Param) for site in sites)
 
 
 def _mixture(node: gast.AST, operands: list[Type]) -> Iterator[HostWork]:

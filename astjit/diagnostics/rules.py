@@ -137,8 +137,8 @@ _rule(
 _rule(
     "AJ208",
     "A change of state cannot be deferred or undone",
-    "A region either runs whole or leaves no trace. A write into a NumPy array, or to other state that astjit can "
-    "neither put off nor take back, runs as Python.",
+    "A region either runs whole or leaves no trace. A write into a NumPy array from outside, or to other state that "
+    "astjit can neither put off nor take back, runs as Python.",
     "build a new value instead of writing in place, or keep the state in a tensor",
     _step("COUNTS[0] += 1", "return x + 1", before="COUNTS = np.zeros(3)"),
     _step("COUNTS[0] += 1", "return x + 1", before="COUNTS = [0, 0, 0]"),

@@ -68,13 +68,19 @@ def is_view(node: Node) -> bool:
     if not is_call(node) or not row_of(node).view:
         return False
     tensors = [value.tensor for value in node.operands if is_tensor(value)]
-    if node.op == "ndarray.astype":
+    if node.op in ("ndarray.astype", "numpy.array"):
         return node.kwargs.get("copy", True) is not True or len(node.args) > 2
     if node.op in _CASTS:
         return tensors[0].dtype == node.result.tensor.dtype
+    if node.op == "operator.getitem" and tensors[0].device == "numpy" and _has_list(node.args[1]):
+        return False
     if node.op in ("operator.getitem", "paddle.einsum"):  # an index array, or a second factor, makes a new tensor
         return not any(tensor.shape for tensor in tensors[1:])
     return True
+
+
+def _has_list(index: object) -> bool:
+    return any(isinstance(part, list) for part in (index if isinstance(index, tuple) else (index,)))
 
 
 def base_of(node: Node) -> Value | None:

@@ -34,6 +34,10 @@ def _declare(namespace: str, names: str, data: int | None = None, out: int | Non
 
 declare("Tensor", "numpy")
 
+# The recorder's own calls, which give a changed copy of their first operand where the program wrote into it.
+CHANGED = "changed."
+_declare("changed", "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift")
+
 _declare(
     "numpy",
     """abs absolute arccos arccosh arcsin arcsinh arctan arctanh bitwise_not cbrt ceil cos cosh deg2rad degrees exp exp2

@@ -16,6 +16,7 @@ from astjit.ops.decompositions import (  # noqa: F401
     losses,
     normalization,
     numpy_shapes,
+    numpy_writes,
     recurrence,
     reductions,
     shapes,

@@ -9,7 +9,7 @@ import numpy as np
 
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
-from astjit.runtime.models import iteration, tensors
+from astjit.runtime.models import arrays, iteration, tensors
 from astjit.runtime.models.dispatch import (
     Step,
     call,
@@ -125,7 +125,7 @@ def in_place(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Ste
     if method is MISSING:  # as for a tensor, which is rebound
         return binary(recorder, IN_PLACE[function], left, right) or later(function, left, right)
     if kinds.is_array(left):
-        raise HostWork("AJ208", "an array is changed in place")
+        return arrays.change(recorder, function, left, right)
     if is_python(method):
         return lambda: _or_else(call(method, left, right), IN_PLACE[function], left, right)
     return later(call, method, left, right)
@@ -198,6 +198,8 @@ def false(recorder: Recorder, _: Any, thing: Any, /) -> Step:
 
 @model(operator.getitem, operator.setitem, operator.delitem)
 def subscript(recorder: Recorder, function: Any, owner: Any, /, *args: Any) -> Step:
+    if kinds.is_array(owner) and function is operator.setitem and not recorder.folds_arrays:
+        return arrays.change(recorder, function, owner, *args)
     if kinds.is_tensor_or_array(owner):
         return operate(row(f"operator.{function.__name__}"), recorder, function, owner, *args)
     if kinds.is_a(owner, type) and type(kinds.lookup(owner, "__class_getitem__")) is classmethod:

@@ -104,6 +104,7 @@ class Cycle:
         if form is None or recorder.trace.diverged:
             self._unroll()
             return
+        recorder.arrays.forget()
         for leaf, before, param in zip(own.values(), values, form.loop.params):
             recorder.values.bind(leaf, param)
             recorder.origins[param] = frozenset({self.key if kinds.is_number(leaf) else "data"})

@@ -9,6 +9,7 @@ import numpy as np
 from astjit.graph import paddle_internals
 from astjit.graph.ir import Node, TensorType, Value, values_in
 from astjit.ops import TABLE, Op
+from astjit.ops.numpy_catalogue import CHANGED
 from astjit.runtime import kinds
 from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import HostWork
@@ -63,7 +64,7 @@ class Operation:
     def _check(self, kwargs: Any) -> None:
         name = self.op.name
         has_array, has_tensor = any(map(kinds.is_array, self.tensors)), any(map(kinds.is_tensor, self.tensors))
-        if name.startswith(("numpy.", "ndarray.")):
+        if name.startswith(("numpy.", "ndarray.", CHANGED)):
             if has_tensor:
                 raise HostWork("AJ201", f"`{name}` is given a tensor, so it runs on the host")
         elif has_array and (has_tensor or not name.startswith("operator.")) and not self._converts_array():
@@ -115,6 +116,8 @@ class Operation:
                 self._expect_same_shape(leaf, value)
             else:
                 recorder.values.bind(leaf, value)
+                if kinds.is_array(leaf):
+                    recorder.arrays.note(node, leaf, value)
         if not recorder.constants.isdisjoint(node.writes):
             recorder.constants.clear()  # any of them may be a view of what was written
         for tensor in _flatten(self.written):

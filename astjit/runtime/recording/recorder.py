@@ -17,6 +17,7 @@ from astjit.graph import paddle_internals
 from astjit.graph.ir import Graph, Node, Value
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
+from astjit.runtime.recording.arrays import OwnArrays
 from astjit.runtime.recording.context import FunctionKey, HostWork, Stack, current, location_of, stack_from
 from astjit.runtime.recording.journal import Effect, Epilogue, store_cell, store_global
 from astjit.runtime.recording.outside import Outside
@@ -64,6 +65,7 @@ class Recorder:
         self.options = options
         self.trace = Trace(graph)
         self.values = Values()
+        self.arrays = OwnArrays(self.values)
         self.outside = Outside(
             guards, self.values, lessons.varied, options.freeze, functools.partial(stack_from, frame)
         )

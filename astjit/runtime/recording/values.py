@@ -28,6 +28,9 @@ class Values:
         entry = self._entries.get(id(thing))
         return entry and entry[1]
 
+    def forget(self, thing: Any) -> None:
+        self._entries.pop(id(thing), None)
+
     def bound_since(self, thing: Any, clock: int) -> bool:
         entry = self._entries.get(id(thing))
         return entry is not None and entry[2] > clock
