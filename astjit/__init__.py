@@ -46,7 +46,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'astjit' has no attribute {name!r}")
     with collector.paused():
         stand_in = import_module("astjit.unsupported")
-        home = stand_in if not stand_in.IS_KNOWN and hasattr(stand_in, name) else import_module(_HOMES[name])
+        home = import_module(_HOMES[name]) if stand_in.IS_KNOWN else stand_in
     globals()[name] = found = getattr(home, name)
     return found
 

@@ -1,18 +1,18 @@
 """What stands in for the run time on an unknown Paddle, whose private interfaces may not even let it be imported."""
 
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import paddle
 
-from astjit.diagnostics.errors import FallbackWarning
+from astjit.diagnostics.errors import AstjitError, ExportError, FallbackWarning
 
 KNOWN_PADDLE = ("3.2.", "3.3.")
 IS_KNOWN = paddle.__version__.startswith(KNOWN_PADDLE)
+_PROBLEM = f"AJ304 astjit does not know Paddle {paddle.__version__}"
 
 if not IS_KNOWN:
-    _message = f"AJ304 astjit does not know Paddle {paddle.__version__}, so everything runs eagerly"
-    warnings.warn(_message, FallbackWarning, stacklevel=1)
+    warnings.warn(f"{_PROBLEM}, so everything runs eagerly", FallbackWarning, stacklevel=1)
 
 
 def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = False, verify: bool = False) -> Any:
@@ -27,3 +27,15 @@ def eager(function: Any) -> Any:
 
 def reset(target: Any = None) -> None:
     """Nothing was compiled."""
+
+
+def source(target: Any) -> NoReturn:
+    raise AstjitError(f"{_PROBLEM}, so it rewrites nothing; `astjit dump` works without Paddle")
+
+
+def explain(target: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise AstjitError(f"{_PROBLEM}, so it compiles nothing that could be explained")
+
+
+def export(target: Any, path: Any, examples: Any, *, dynamic: Any = None) -> NoReturn:
+    raise ExportError(f"{_PROBLEM}, so it cannot export")

@@ -1,6 +1,7 @@
 """What the run time reports: to listeners, to the log that `ASTJIT_LOG` selects, and as warnings."""
 
 import contextlib
+import functools
 import os
 import sys
 import warnings
@@ -31,6 +32,7 @@ class Event:
     variant: Any = None
 
 
+_TOPICS = frozenset({"variants", "graphs", "breaks", "recompiles", "fallbacks"})
 _listeners: list[Callable[[Event], None]] = []
 
 
@@ -47,12 +49,19 @@ def listen(callback: Callable[[Event], None]) -> Iterator[None]:
 def emit(event: Event) -> None:
     for listener in tuple(_listeners):
         listener(event)
-    topics = os.environ.get("ASTJIT_LOG", "").replace(" ", "").split(",")
-    if event.topic in topics or "all" in topics:
+    if event.topic in _topics_in(os.environ.get("ASTJIT_LOG", "")):
         text = render.text(event.diagnostic) if event.diagnostic else f"{event.location}: {event.message}"
         if event.topic == "graphs":
             text += f"\n{event.variant.source}"
         print(f"astjit [{event.topic}] {text}", file=sys.stderr)
+
+
+@functools.cache
+def _topics_in(setting: str) -> frozenset[str]:
+    named = frozenset(setting.replace(",", " ").split())
+    for unknown in sorted(named - _TOPICS - {"all"}):
+        print(f"astjit: ASTJIT_LOG has no topic {unknown!r}; try {', '.join(sorted(_TOPICS))} or all", file=sys.stderr)
+    return _TOPICS if "all" in named else named
 
 
 def report(topic: str, diagnostic: Diagnostic) -> None:

@@ -52,9 +52,8 @@ class Original:
 
     @cached_property
     def cleans_up(self) -> bool:
-        """Whether it is a generator that may still act when it is dropped half way."""
-        kinds_ = {type(node) for node in walk_scope(self.tree().body)}
-        return bool(kinds_ & {gast.Yield, gast.YieldFrom} and kinds_ & {gast.Try, gast.TryStar, gast.With})
+        """Whether a generator may still act when it is dropped half way."""
+        return any(isinstance(node, gast.Try | gast.TryStar | gast.With) for node in walk_scope(self.tree().body))
 
     @collector.paused()
     def rewritten(

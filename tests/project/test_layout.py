@@ -56,6 +56,11 @@ import paddle, astjit
 paddle.__version__ = "4.0.0"
 del paddle.base.core._has_grad
 print([astjit.compile(full_graph=True)(lambda x: x + 1)(n) for n in (1, 2)])
+for refused in (astjit.source, astjit.explain, lambda f: astjit.export(f, "model", [(1,)])):
+    try:
+        print(refused(abs))
+    except astjit.AstjitError as error:
+        assert "AJ304" in str(error)
 """
     done = subprocess.run([sys.executable, "-W", "always", "-c", script], capture_output=True, text=True, check=True)
     assert (done.stdout.strip(), done.stderr.count("does not know Paddle 4.0.0")) == ("[2, 3]", 1)

@@ -356,3 +356,10 @@ def test_function_that_reads_its_frame_still_has_its_callees_compiled():
         return y, sorted(locals())
 
     assert [variant.operations for variant in variants(agree(run, (X,), full_graph=False))] == [3]
+
+
+def test_a_misspelt_topic_of_the_log_is_named_once(monkeypatch, capsys):
+    monkeypatch.setenv("ASTJIT_LOG", "varaints")
+    for _ in range(2):
+        astjit.compile(lambda x: paddle.tanh(x) * 2)(paddle.ones([2]))
+    assert capsys.readouterr().err.count("no topic 'varaints'") == 1

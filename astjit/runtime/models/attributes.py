@@ -121,8 +121,8 @@ def namespace_of(recorder: Recorder, owner: Any) -> dict[str, Any]:
     base: Any = threading.local if kinds.is_a(owner, threading.local) else object
     namespace, outside = base.__getattribute__(owner, "__dict__"), recorder.outside
     if kinds.is_a(owner, types.ModuleType | enum.Enum):
-        outside.root(owner, namespace.get("__name__") or type(owner).__name__)
-        outside.root(namespace, "globals()")
+        label = outside.root(owner, namespace.get("__name__") or type(owner).__name__).slot.label
+        outside.root(namespace, f"vars({label})")
     elif entry := outside.entry(owner):
         read = base.__getattribute__ if is_python(kinds.lookup(type(owner), "__getattribute__")) else getattr
         slot = recorder.guards.load(f"vars({entry.slot.label})", read, entry.slot, "__dict__")

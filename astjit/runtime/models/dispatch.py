@@ -3,6 +3,7 @@
 import enum
 import functools
 import importlib
+import inspect
 import operator
 import types
 from collections.abc import Callable, Iterable
@@ -196,7 +197,7 @@ def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionTy
         except Unconvertible as reason:
             raise HostWork(reason.code, f"`{kinds.describe(function)}` cannot be followed: {reason}") from None
     twin = sources.instantiate(original.inlined, function)
-    if original.cleans_up:
+    if function.__code__.co_flags & inspect.CO_GENERATOR and original.cleans_up:
         recorder.cleaning_up.add(key_of(function.__code__))
     if original.writes_cells:
         recorder.mutated.append(None)
