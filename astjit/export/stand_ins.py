@@ -3,7 +3,6 @@
 A region has to answer for later calls, in which the machine or an array may differ. A model's constants never do.
 """
 
-import contextlib
 import functools
 from typing import Any
 
@@ -13,7 +12,7 @@ import paddle
 from astjit.graph.paddle_internals import HAS_DEVICES
 from astjit.ops import Op
 from astjit.runtime import kinds
-from astjit.runtime.models import dispatch, tensors
+from astjit.runtime.models import dispatch, layers, tensors
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
@@ -26,7 +25,7 @@ def stand_in(recorder: Recorder, function: Any) -> Any:
     if function is np.__getattr__:  # it loads submodules
         return functools.partial(dispatch.unseen, recorder, function)
     if function is paddle.amp.auto_cast and not HAS_DEVICES:
-        return lambda *args, **kwargs: dispatch.call(contextlib.nullcontext)
+        return lambda *args, **kwargs: dispatch.call(layers.Idle)
     if function is np.ndarray.tolist or function is paddle.tolist:
         return dispatch.modelled(_to_list, function)
     if _is_pure_numpy(function) and not dispatch.is_known(function):

@@ -35,11 +35,17 @@ class NonLocalState(Transformer):
     def is_global(self, identifier: str) -> bool:
         return self.facts.scope.is_global(identifier) and not identifier.startswith("$") and identifier != "__class__"
 
+    def visit_Import(self, node: gast.Import) -> list[gast.AST]:
+        """An import reads `sys.modules`, where a module may be replaced later."""
+        modules = {module for alias in node.names for module in (alias.name, alias.name.partition(".")[0])}
+        return [statement(hook("imports", *sorted(modules), at=node)), node]
+
     def visit_ImportFrom(self, node: gast.ImportFrom) -> list[gast.AST]:
-        """An import reads attributes of a module, which may be patched later."""
-        result = [node]
+        """This kind also reads attributes of the module, which may be patched."""
+        module = "." * node.level + (node.module or "")
+        result = [statement(hook("imports", module, at=node)), node]
         for alias in node.names:
-            value = hook("imported", "." * node.level + (node.module or ""), alias.name, at=node)
+            value = hook("imported", module, alias.name, at=node)
             result += template(
                 "target = value", node, target=name(alias.asname or alias.name, node, gast.Store), value=value
             )

@@ -1,5 +1,6 @@
 """The hooks about the running frame: its locals, its globals, and how it leaves a region."""
 
+import contextlib
 import functools
 import importlib.util
 import sys
@@ -62,7 +63,23 @@ def writes(*names: str) -> None:
             recorder.globals_written[id(namespace), name] = namespace, recorder.stack()
 
 
+def imports(*modules: str) -> None:
+    if recorder := current.recorder:
+        attempt(recorder, _read_modules, recorder, sys._getframe(1), modules)
+
+
+def _read_modules(recorder: Recorder, frame: Any, modules: tuple[str, ...]) -> None:
+    recorder.outside.root(sys.modules, "sys.modules")
+    for module in modules:
+        with contextlib.suppress(ImportError):  # the statement itself is about to raise it
+            recorder.outside.read_key(sys.modules, _absolute(module, frame))
+
+
+def _absolute(module: str, frame: Any) -> str:
+    return importlib.util.resolve_name(module, frame.f_globals.get("__package__"))
+
+
 def imported(module: str, name: str) -> Any:
-    absolute = importlib.util.resolve_name(module, sys._getframe(1).f_globals.get("__package__"))
+    absolute = _absolute(module, sys._getframe(1))
     found = call(getattr, sys.modules[absolute], name, MISSING)
     return sys.modules[f"{absolute}.{name}"] if found is MISSING else found

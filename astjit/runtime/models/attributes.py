@@ -57,9 +57,7 @@ def get(recorder: Recorder, _: Any, owner: Any, name: str, default: Any = MISSIN
     if kinds.is_a(owner, type):
         return _of_class(recorder, owner, name)
     if type(owner) is super:
-        found = class_attribute(recorder, owner.__self_class__, name, owner.__thisclass__)  # type: ignore[attr-defined]
-        instance = None if owner.__self__ is owner.__self_class__ else owner.__self__  # type: ignore[attr-defined]
-        return None if found is MISSING else _bind(recorder, found, instance, owner.__self_class__, name)  # type: ignore[attr-defined]
+        return _of_super(recorder, owner, name)
     if _is_settled(recorder, owner, name):
         return None
     if is_python(custom := kinds.lookup(type(owner), "__getattribute__")):
@@ -90,11 +88,8 @@ def _is_settled(recorder: Recorder, owner: Any, name: str) -> bool:
         return True
     if type(owner) in (types.MethodType, types.BuiltinMethodType):
         return name in ("__func__", "__self__", "__name__", "__doc__", "__qualname__")
-    return (
-        type(owner).__module__ in ("builtins", "itertools")
-        and not recorder.outside.entry(owner)
-        and not (kinds.is_a(owner, types.ModuleType))
-    )
+    is_builtin = type(owner).__module__ in ("builtins", "itertools") and not kinds.is_a(owner, types.ModuleType)
+    return is_builtin and not recorder.outside.entry(owner)
 
 
 @model(object.__getattribute__)
@@ -108,13 +103,19 @@ def _find(recorder: Recorder, owner: Any, name: str) -> tuple[Step, bool]:
     if name == "__dict__" and has_namespace:
         return given(namespace_of(recorder, owner)), False
     found = special(recorder, owner, name)
-    if not hasattr(type(found), "__set__") and has_namespace:
-        label = f"{entry.slot.label}.{name}" if (entry := recorder.outside.entry(owner)) else None
-        if (own := recorder.outside.read_key(namespace_of(recorder, owner), name, label)) is not MISSING:
-            return given(own), False
+    may_be_own = has_namespace and not hasattr(type(found), "__set__")
+    if may_be_own and (own := own_attribute(recorder, owner, name)) is not MISSING:
+        return given(own), False
     if found is MISSING:
         return None, True
     return _bind(recorder, found, owner, type(owner), name), not isinstance(found, _BINDS_PURELY)
+
+
+def own_attribute(recorder: Recorder, owner: Any, name: str, table: Any = None) -> Any:
+    """What the object's `__dict__`, or another table of its attributes, holds under the name; or MISSING."""
+    table = namespace_of(recorder, owner) if table is None else table
+    entry = recorder.outside.entry(owner)
+    return recorder.outside.read_key(table, name, f"{entry.slot.label}.{name}" if entry else None)
 
 
 def namespace_of(recorder: Recorder, owner: Any) -> dict[str, Any]:
@@ -168,14 +169,20 @@ def _read_stored(descriptor: Any, owner: Any) -> Any:
         return MISSING
 
 
+def _of_super(recorder: Recorder, view: Any, name: str) -> Step:
+    cls = view.__self_class__
+    found = class_attribute(recorder, cls, name, view.__thisclass__)
+    instance = None if view.__self__ is cls else view.__self__
+    return None if found is MISSING else _bind(recorder, found, instance, cls, name)
+
+
 def _of_class(recorder: Recorder, cls: type, name: str) -> Step:
     if name in ("__name__", "__qualname__", "__module__", "__mro__", "__class__", "__doc__", "__bases__"):
         return None
-    if name != "__dict__" and (found := class_attribute(recorder, cls, name)) is not MISSING:
-        is_member = issubclass(cls, enum.Enum) and name in cls.__members__
-        return None if is_member else _bind(recorder, found, None, cls, name)
     if issubclass(cls, enum.Enum) and name in cls.__members__:
         return None
+    if name != "__dict__" and (found := class_attribute(recorder, cls, name)) is not MISSING:
+        return _bind(recorder, found, None, cls, name)
     if name != "__dict__" and (found := class_attribute(recorder, type(cls), name)) is not MISSING:
         return _bind(recorder, found, cls, type(cls), name)
     if name == "__dict__" or hasattr(type(cls), "__getattr__"):

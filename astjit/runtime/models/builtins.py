@@ -19,6 +19,7 @@ from astjit.runtime import kinds
 from astjit.runtime.models import iteration, tensors
 from astjit.runtime.models.dispatch import (
     Step,
+    by_special,
     call,
     given,
     later,
@@ -64,10 +65,12 @@ def by_method(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -
     names = {format: ("format", "str", "repr"), str: ("str", "repr")}.get(function, (function.__name__,))
     for name in names if args and not kwargs else ():
         if method := overload(recorder, args[0], f"__{name}__"):
+            if function in (round, divmod):
+                return later(call, method, *args)
             if name == function.__name__:
-                return later(call, method, *args, *[""] * (function is format and len(args) == 1))
+                return by_special(function, method, *args, *[""] * (function is format and len(args) == 1))
             if args[1:] in ((), ("",)) and not kinds.is_constant(args[0]):
-                return later(call, method, args[0])
+                return by_special(str, method, args[0])
             raise HostWork("AJ203", f"Python's own code calls `{method.__qualname__}`")
         if getattr(type(args[0]), f"__{name}__", None) is not getattr(object, f"__{name}__", None):
             break
@@ -118,7 +121,7 @@ def to_number(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -
     if len(args) == 1 and kinds.is_tensor_or_array(args[0]):
         return tensors.convert(recorder, function, args[0])
     if len(args) == 1 and (method := overload(recorder, args[0], f"__{function.__name__}__")):
-        return later(call, method, *args)
+        return by_special(function, method, *args)
     if len(args) == 1 and type(args[0]) is (int if function is operator.index else function):
         return None
     return pure(recorder, function, *args, **kwargs)

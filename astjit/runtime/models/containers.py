@@ -36,8 +36,8 @@ from astjit.runtime.recording.recorder import Recorder
 
 DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 SEQUENCES = (list, tuple, collections.deque)
-_SHORT = 8  # items; a variant for each costs less than Python's lookup in every call
 SETS = (set, frozenset)
+_SHORT = 8  # items; a variant for each costs less than Python's lookup in every call
 
 
 def methods(classes: tuple[type, ...], names: str) -> Callable[[M], M]:
@@ -149,7 +149,8 @@ def write_blindly(recorder: Recorder, function: Any, container: Any, /, *args: A
 def rearrange(recorder: Recorder, function: Any, container: Any, /, *args: Any, **named: Any) -> Step:
     plain(recorder, [*args[:1], *named.values()])
     recorder.outside.expand(container)
-    return write(recorder, container, MISSING, function, (container, *args, *named.values()))
+    bound = functools.partial(function, **named) if named else function
+    return write(recorder, container, MISSING, bound, (container, *args))
 
 
 # Sequences

@@ -5,6 +5,7 @@ import functools
 import importlib
 import inspect
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -27,6 +28,7 @@ M = TypeVar("M", bound=Callable[..., Any])
 
 _MODELS: dict[int, tuple[Any, Model]] = {}
 _RESOLVERS: list[Resolver] = []
+_USUAL_RESULTS = {bool: bool, float: float, int: int, len: int, operator.index: int, format: str, repr: str, str: str}
 
 
 def model(*functions: Any) -> Callable[[M], M]:
@@ -251,6 +253,25 @@ def overload(recorder: Recorder, thing: Any, name: str) -> Any:
         if not is_python(method) or is_standard(method.__code__.co_filename):
             return None
     return method if is_python(method := special(recorder, thing, name)) else None
+
+
+def by_special(function: Any, method: Any, thing: Any, /, *args: Any) -> Step:
+    """A builtin such as `len`, on an object whose special method is in Python. It converts or rejects an odd result."""
+
+    def step() -> Any:
+        result = call(method, thing, *args)
+        if _is_usual(function, result):
+            return result
+        stand_in = type(type(thing).__name__, (), {f"__{function.__name__}__": lambda _, *unused: result})()
+        return perform(lambda recorder, *_: plain(recorder, [result]), function, stand_in)
+
+    return step
+
+
+def _is_usual(function: Any, result: Any) -> bool:
+    if function is iter:
+        return hasattr(type(result), "__next__")
+    return type(result) is _USUAL_RESULTS.get(function) and (function is not len or result in range(sys.maxsize))
 
 
 def is_python(method: Any) -> bool:

@@ -13,6 +13,7 @@ from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import tensors
 from astjit.runtime.models.dispatch import (
     Step,
+    by_special,
     call,
     is_python,
     later,
@@ -120,7 +121,7 @@ def start(recorder: Recorder, _: Any, thing: Any, /, *sentinel: Any) -> Step:
     if sentinel:
         raise HostWork("AJ203", "`iter` with a sentinel is not modelled")
     if method := overload(recorder, thing, "__iter__"):
-        return later(call, method, thing)
+        return by_special(iter, method, thing)
     return lambda: iter(iterable(thing))
 
 
@@ -131,6 +132,9 @@ def backwards(recorder: Recorder, _: Any, thing: Any, /) -> Step:
         return later(call, method, thing)
     if method is MISSING and hasattr(type(thing), "__getitem__") and not kinds.is_a(thing, (tuple, str, bytes, range)):
         return lambda: (call(operator.getitem, thing, i) for i in reversed(iterable(call(range, call(len, thing)))))
+    if kinds.is_a(thing, (*kinds.CONTAINERS, tuple)) and overload(recorder, thing, "__iter__"):
+        recorder.outside.expand(thing)  # `reversed` passes the subclass's method by
+        return None
     return lambda: reversed(iterable(thing))
 
 
@@ -168,11 +172,13 @@ def pairs(source: Any) -> list[tuple[Any, Any]]:
             else operator.getitem
         )
         return [(name, call(read, source, name)) for name in list(iterable(call(call(getattr, source, "keys"))))]
-    return [next(iter(dict([(as_key(pair[0]), *pair[1:]) if pair else pair]).items())) for pair in _tuples(source)]
+    return [_pair(tuple(iterable(item))) for item in iterable(source)]
 
 
-def _tuples(source: Any) -> Iterator[Any]:
-    return (tuple(iterable(pair)) for pair in iterable(source))
+def _pair(parts: tuple[Any, ...]) -> tuple[Any, Any]:
+    if len(parts) != 2:
+        dict([parts])  # raises Python's own error
+    return as_key(parts[0]), parts[1]
 
 
 # For each function, what its positional arguments are; the last letter stands for any further ones.

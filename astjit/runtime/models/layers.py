@@ -1,7 +1,6 @@
 """Layers, and the state of Paddle itself."""
 
 import contextlib
-import functools
 import operator
 from typing import Any
 
@@ -11,7 +10,7 @@ from paddle.nn import Layer
 from astjit.graph import paddle_internals
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
-from astjit.runtime.models.attributes import get_generically, namespace_of
+from astjit.runtime.models.attributes import get_generically, namespace_of, own_attribute
 from astjit.runtime.models.dispatch import Step, call, class_attribute, given, inline, later, model, plain, unseen
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
@@ -22,7 +21,7 @@ _REGISTERS = ("_parameters", "_sub_layers", "_buffers")
 
 @model(Layer.__call__)
 def run_layer(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Step:
-    hooks = [_field(recorder, layer, name) for name in ("_forward_pre_hooks", "_forward_post_hooks")]
+    hooks = [own_attribute(recorder, layer, name) for name in ("_forward_pre_hooks", "_forward_post_hooks")]
     for table in hooks:
         recorder.outside.read_length(table, only_emptiness=True)
     builds = class_attribute(recorder, type(layer), "_build_once") is not Layer._build_once
@@ -31,24 +30,18 @@ def run_layer(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kw
     return lambda: call(call(getattr, layer, "forward"), *args, **kwargs)
 
 
-def _field(recorder: Recorder, layer: Any, name: str) -> Any:
-    label = f"{entry.slot.label}.{name}" if (entry := recorder.outside.entry(layer)) else None
-    return recorder.outside.read_key(namespace_of(recorder, layer), name, label)
-
-
 @model(Layer.__getattr__)
 def registered(recorder: Recorder, _: Any, layer: Any, name: str, /) -> Step:
-    label = f"{entry.slot.label}.{name}" if (entry := recorder.outside.entry(layer)) else None
     for register in _REGISTERS:
-        table = _field(recorder, layer, register)
-        if table is not MISSING and (found := recorder.outside.read_key(table, name, label)) is not MISSING:
+        table = own_attribute(recorder, layer, register)
+        if table is not MISSING and (found := own_attribute(recorder, layer, name, table)) is not MISSING:
             return given(found)
     return get_generically(recorder, None, layer, name)
 
 
 @model(Layer.__setattr__)
 def register(recorder: Recorder, function: Any, layer: Any, name: str, value: Any, /) -> Step:
-    tables = [_field(recorder, layer, register) for register in _REGISTERS]
+    tables = [own_attribute(recorder, layer, register) for register in _REGISTERS]
     if any(table is MISSING for table in tables) or type(class_attribute(recorder, type(layer), name)) is property:
         return later(inline(recorder, function), layer, name, value)
     present = [recorder.outside.read_key(table, name) is not MISSING for table in tables]
@@ -116,11 +109,15 @@ def query(recorder: Recorder, function: Any, /, *args: Any) -> Step:
     return later(unseen, recorder, function, *args)
 
 
+class Idle(contextlib.nullcontext[None], contextlib.ContextDecorator):
+    """For Paddle's context managers that do nothing here. Like them, it may decorate a function."""
+
+
 @model(paddle.amp.auto_cast)
 def precision(recorder: Recorder, function: Any, /, enable: bool = True, *args: Any, **kwargs: Any) -> Step:
     if enable is not False or paddle_internals.HAS_DEVICES:
         raise HostWork("AJ208", "`auto_cast` changes Paddle's own state, so the graph is split here")
-    return functools.partial(call, contextlib.nullcontext)  # on the CPU it is never on
+    return later(call, Idle)  # on the CPU it is never on
 
 
 @model(paddle.nn.RNNCellBase.get_initial_states)
@@ -158,4 +155,4 @@ def initial_states(
 @model(paddle_internals.name_struct)
 def name_scope(recorder: Recorder, _: Any, /, *args: Any) -> Step:
     """It only names static operations."""
-    return functools.partial(call, contextlib.nullcontext)
+    return later(call, Idle)

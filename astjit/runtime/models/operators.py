@@ -1,7 +1,6 @@
 """Operators, on whatever their operands turn out to be."""
 
 import builtins
-import collections
 import operator
 from typing import Any
 
@@ -10,8 +9,10 @@ import numpy as np
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import arrays, iteration, tensors
+from astjit.runtime.models.containers import SEQUENCES
 from astjit.runtime.models.dispatch import (
     Step,
+    by_special,
     call,
     given,
     is_python,
@@ -32,7 +33,7 @@ from astjit.runtime.recording.recorder import Recorder
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor".split()
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 IN_PLACE = {getattr(operator, "i" + name.rstrip("_")): getattr(operator, name) for name in _ARITHMETIC}
-_SEQUENCES = (list, tuple, collections.deque)
+_FAMILIES = ((int, float, complex), (set, frozenset), (bytes, bytearray), str, dict, *SEQUENCES)
 
 
 def _dunder(function: Any, prefix: str = "") -> str:
@@ -50,17 +51,13 @@ def binary(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
         return operate(row(f"operator.{name}"), recorder, function, left, right)
     if name in ("eq", "ne") and not (kinds.is_constant(left) and kinds.is_constant(right)):
         return _equality(recorder, function, left, right)
-    if name in ("add", "mul") and (kinds.is_a(left, _SEQUENCES) or kinds.is_a(right, _SEQUENCES)):
+    if name in ("add", "mul") and (kinds.is_a(left, SEQUENCES) or kinds.is_a(right, SEQUENCES)):
         return _join(recorder, function, left, right)
     if name == "or_" and type(left) is type(right) is dict:
         recorder.outside.expand(left)
         recorder.outside.expand(right)
         return None
-    if (
-        name in ("eq", "ne")
-        and not (_is_numeric(left) and _is_numeric(right))
-        and (_is_numeric(left) or _is_numeric(right))
-    ):
+    if name in ("eq", "ne") and _is_numeric(left) != _is_numeric(right):
         return None  # a number differs from anything that is none, whatever its value
     return pure(recorder, function, left, right)
 
@@ -72,14 +69,16 @@ def _is_numeric(thing: Any) -> bool:
 def _overloaded(function: Any, left: Any, right: Any, forward: Any, backward: Any, reflected: str) -> Step:
     """Python's protocol for two operands, of which at least one has its method in Python."""
     is_comparison, is_alike = function.__name__ in _MIRRORED, type(left) is type(right)
-    if backward and (kinds.is_tensor_or_array(left) or (not is_alike and kinds.is_a(right, type(left)))):
+    is_subclass = not is_alike and kinds.is_a(right, type(left))
+    formats = function is operator.mod and kinds.is_a(left, str | bytes)
+    if backward and (is_subclass or (not forward and (formats or _may_accept(left, right)))):
         raise HostWork("AJ203", f"two classes compete for `{function.__name__}`")
 
     def step() -> Any:
         result = call(forward, left, right) if forward else NotImplemented
         other = kinds.lookup(type(right), reflected)
         if result is NotImplemented and other is not MISSING and (is_comparison or not is_alike):
-            result = call(other, right, left) if backward or kinds.is_tensor_or_array(right) else NotImplemented
+            result = call(other, right, left) if backward or _may_accept(right, left) else NotImplemented
         if result is not NotImplemented:
             return result
         if function in (operator.eq, operator.ne):
@@ -87,6 +86,13 @@ def _overloaded(function: Any, left: Any, right: Any, forward: Any, backward: An
         raise TypeError(f"unsupported operand types for `{function.__name__}`: {type(left)} and {type(right)}")
 
     return step
+
+
+def _may_accept(owner: Any, other: Any) -> bool:
+    """Whether the owner's methods, written in C, may answer for an object of the user's class."""
+    if kinds.is_tensor_or_array(owner) or kinds.is_a(owner, np.generic):
+        return True
+    return any(kinds.is_a(owner, family) and kinds.is_a(other, family) for family in _FAMILIES)
 
 
 def _equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
@@ -107,7 +113,7 @@ def _equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
 
 def _join(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
     for side in (left, right):
-        if kinds.is_a(side, _SEQUENCES):
+        if kinds.is_a(side, SEQUENCES):
             recorder.outside.expand(side)
         else:
             plain(recorder, [side])
@@ -115,7 +121,7 @@ def _join(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
         return None
     # Its own methods would copy the numbers, and with that lose those that are symbolic.
     return given(
-        scalars.as_size(function(*(list(side) if kinds.is_a(side, _SEQUENCES) else side for side in (left, right))))
+        scalars.as_size(function(*(list(side) if kinds.is_a(side, SEQUENCES) else side for side in (left, right))))
     )
 
 
@@ -171,7 +177,7 @@ def true(recorder: Recorder, function: Any, thing: Any = False, /) -> Step:
     if kinds.is_tensor_or_array(thing):
         return tensors.convert(recorder, bool, thing)
     if method := overload(recorder, thing, "__bool__"):
-        return lambda: _as_bool(call(method, thing))
+        return by_special(bool, method, thing)
     if method := overload(recorder, thing, "__len__"):
         return lambda: truth(call(len, thing))
     if kinds.is_constant(thing):
@@ -183,12 +189,6 @@ def true(recorder: Recorder, function: Any, thing: Any = False, /) -> Step:
     if may_be_false and recorder.outside.entry(thing) and not kinds.is_a(thing, tuple):
         raise HostWork("AJ203", f"the truth of a `{type(thing).__name__}` cannot be guarded")
     return None
-
-
-def _as_bool(result: Any) -> bool:
-    if type(result) is not bool:
-        raise TypeError(f"__bool__ should return bool, returned {type(result).__name__}")
-    return result
 
 
 @model(operator.not_)
@@ -217,6 +217,8 @@ def length(recorder: Recorder, function: Any, thing: Any, /) -> Step:
     if kinds.is_constant(thing) and not overload(recorder, thing, "__len__"):
         return pure(recorder, function, thing)
     method = special(recorder, thing, "__len__")
+    if is_python(method):
+        return by_special(len, method, thing)
     is_view = type(thing).__name__.startswith(("dict_", "odict_")) and not recorder.outside.entry(thing)
     return None if method is MISSING or is_view else later(call, method, thing)
 
@@ -227,7 +229,8 @@ def contains(recorder: Recorder, function: Any, container: Any, member: Any, /) 
     if (kinds.is_constant(container) and not is_overloaded) or kinds.is_tensor_or_array(container):
         return pure(recorder, function, container, member)
     if type(container).__name__ in ("dict_keys", "odict_keys") and not recorder.outside.entry(container):
-        return iteration.key(recorder, member)  # type: ignore[func-returns-value]
+        iteration.key(recorder, member)
+        return None
     if (method := special(recorder, container, "__contains__")) is not MISSING:
         return lambda: truth(call(method, container, member))
     return lambda: any(
