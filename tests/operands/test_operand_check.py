@@ -69,6 +69,11 @@ def test_a_sequence_longer_than_its_input_is_refused_also_once_compiled():
         layer(x, None, T([3, 6]))
 
 
+def test_a_recurrent_layer_without_a_bias_is_refused():
+    with pytest.raises(ValueError, match="lacks a bias"):
+        astjit.compile(paddle.nn.GRU(4, 3, bias_hh_attr=False))(paddle.ones([2, 5, 4]))
+
+
 def outcome(function, *args):
     try:
         result = function(*args)

@@ -325,6 +325,13 @@ forbid(
 _empty("F.multi_label_margin_loss", "input")
 _empty("_C_ops.rnn", "#1")
 forbid(
+    "_C_ops.rnn",
+    "weight_list",
+    "lacks a bias",
+    SHAPES,
+    lambda call: len(call.args[2]) < 4 * call.args[9] * (1 + call.args[6]),
+)
+forbid(
     "F.pad F.zeropad2d " + _TRANSFORMS.format("n"),
     "x",
     "has no axes",
