@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
 from astjit.backends.costs import pays
-from astjit.backends.segments import has_native_type, lower_segment, may_be_native
+from astjit.backends.coverage import has_native_type, lower_segment, may_be_native
 from astjit.graph.arrays import stand_in_tensors
 from astjit.graph.identity import keep_carried_inputs, sharing_culprits
 from astjit.graph.ir import Graph, Jump, Loop, Node, Return

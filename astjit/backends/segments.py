@@ -1,96 +1,34 @@
-"""One segment's way to machine code."""
+"""From a lowered segment to machine code, and to Paddle's calls for the runs that this cannot serve."""
 
 from __future__ import annotations
 
-import importlib
 import warnings
 from collections.abc import Callable, Mapping
 from functools import cache, partial
-from types import ModuleType
 from typing import Any
 
 import paddle
 
 from astjit.backends import native
 from astjit.backends.autograd import Differentiated
+from astjit.backends.coverage import has_backward, library, lower_natively
 from astjit.backends.executable import Counts
 from astjit.backends.primitives import compile_for_paddle
 from astjit.backends.python import Checked, compile_python
 from astjit.backends.scans import expand_scans
 from astjit.backends.tape import Piece, Taped
 from astjit.diagnostics.errors import FallbackWarning
-from astjit.graph import differentiate, effects
+from astjit.graph import differentiate
 from astjit.graph.bundles import bundle_results, bundle_saved
 from astjit.graph.identity import separate_outputs
-from astjit.graph.ir import Graph, Jump, Loop, Node, ScalarType, Value
-from astjit.graph.lower import lower
+from astjit.graph.ir import Graph, Value
 from astjit.graph.outline import Segment
 from astjit.graph.paddle_internals import IS_OLD
-from astjit.graph.rewrite import copy_graph, end_operands, is_scalar_node, is_tensor, requires_grad
+from astjit.graph.rewrite import copy_graph, end_operands, requires_grad
 from astjit.graph.simplify import simplify
-from astjit.ops.builder import DECOMPOSITIONS
-from astjit.ops.primitives import CONTRACTIONS, DTYPES
+from astjit.ops.primitives import CONTRACTIONS
 
 Function = Callable[..., Any]
-
-
-def has_native_type(value: Value) -> bool:
-    if isinstance(value.type, ScalarType):
-        return value.type.kind in (bool, int, float)
-    return value.type.dtype in DTYPES and value.type.device == "cpu"
-
-
-def may_be_native(node: Node) -> bool:
-    """A first guess. Only lowering can tell whether a call's arguments are covered."""
-    if node.writes or not all(map(has_native_type, (*node.operands, *node.results))):
-        return False
-    return native.supports(node) if is_scalar_node(node) else node.op in DECOMPOSITIONS
-
-
-def lower_segment(segment: Segment) -> tuple[list[Graph], set[Node | Loop]]:
-    """Each piece in primitives, with its backward if it has one; and what has to stay in Python, if anything."""
-    outputs = set(segment.differentiable_outputs)
-    if len(outputs) > 1 and not segment.is_taped:
-        return [], {node for node in segment.graph.nodes() if not outputs.isdisjoint(node.results)}
-    pieces = []
-    culprits: set[Node | Loop] = set()
-    for graph in segment.pieces.values():
-        has_backward = outputs and _has_backward(graph)
-        pieces.append(lowered := _lower(differentiate.with_backward(graph) if has_backward else graph))
-        if left := {node.target for node in lowered.nodes() if isinstance(node.target, Node)}:
-            in_backward = (node for node in graph.nodes() if any(map(requires_grad, node.results)))
-            culprits.update(left.intersection(graph.nodes()) or in_backward)
-        elif any(_changes_shape(block.end) for block in lowered.blocks() if isinstance(block.end, Jump)):
-            culprits.update(segment.loops)
-    return pieces, culprits
-
-
-def _has_backward(graph: Graph) -> bool:
-    return any(map(requires_grad, end_operands(graph.body.end)))
-
-
-def _lower(graph: Graph) -> Graph:
-    """The target of a call that is left is the node that it was."""
-    marked = copy_graph(graph)
-    for original, node in zip(graph.nodes(), marked.nodes()):
-        node.target = original if effects.is_call(node) else node.target
-    return lower(marked, lambda node: True, supported=_is_supported)
-
-
-def _is_supported(node: Node) -> bool:
-    if node.op in differentiate.PLACEHOLDERS:
-        return True
-    return _library().supports(node) if node.op in CONTRACTIONS else native.supports(node)
-
-
-def _library() -> ModuleType:
-    """Loaded on demand, as it would add a tenth to the warm-up of a function with no contraction."""
-    return importlib.import_module("astjit.backends.native.library")
-
-
-def _changes_shape(jump: Jump) -> bool:
-    pairs = zip(jump.loop.params, jump.values)
-    return any(is_tensor(param) and param.tensor.example_shape != new.tensor.example_shape for param, new in pairs)
 
 
 def compile_segment(
@@ -135,9 +73,10 @@ def _compile_differentiated(
     separate_outputs(halves.forward)
 
     def native_backward() -> Function:
-        bundle_results(halves.backward, [list(map(halves.reached_inputs.index, bundle)) for bundle in joined.bundles])
-        separate_outputs(halves.backward)
-        return _compile_backward(halves.backward, counts)
+        backward = copy_graph(halves.backward)  # two threads may get here at once
+        bundle_results(backward, [list(map(halves.reached_inputs.index, bundle)) for bundle in joined.bundles])
+        separate_outputs(backward)
+        return _compile_backward(backward, counts)
 
     joined = Differentiated(
         _compile_primitives(halves.forward, {}, counts),
@@ -162,12 +101,12 @@ def _compile_taped(segment: Segment, pieces: list[Graph], in_paddle: Callable[[]
         return _compile_backward(graph, counts)
 
     def native_piece(graph: Graph, lowered: Graph) -> Piece:
-        halves = differentiate.split(lowered) if _has_backward(graph) else None
+        halves = differentiate.split(lowered) if has_backward(graph) else None
         forward = _compile_primitives(halves.forward if halves else lowered, {}, counts)
         return Piece(graph, forward, halves, compile_backward)
 
     def paddle_piece(graph: Graph) -> Piece:
-        halves = _halves_for_paddle(graph) if _has_backward(graph) else None
+        halves = _halves_for_paddle(graph) if has_backward(graph) else None
         return Piece(graph, compile_python(graph, True, None)[0], halves, compile_for_paddle)
 
     blocks, graphs = segment.pieces.keys(), segment.pieces.values()
@@ -178,7 +117,7 @@ def _compile_taped(segment: Segment, pieces: list[Graph], in_paddle: Callable[[]
 def _compile_primitives(graph: Graph, frozen: Mapping[Value, Any], counts: Counts) -> Function:
     graph = expand_scans(graph)
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
-        graph = _library().select_routines(graph, frozen)
+        graph = library().select_routines(graph, frozen)
     function = native.compile_native(graph)
     counts.kernels += len(function.__self__.kernels) + sum(node.op == "library" for node in graph.nodes())  # type: ignore[attr-defined]
     return function
@@ -195,7 +134,7 @@ def _compile_backward(graph: Graph, counts: Counts) -> Function:
 
 def _halves_for_paddle(graph: Graph) -> differentiate.Split:
     """Not simplified, since that takes no notice of where gradients stop."""
-    return differentiate.without_saving(_lower(differentiate.with_backward(graph)))
+    return differentiate.without_saving(lower_natively(differentiate.with_backward(graph)))
 
 
 def _forward_in_paddle(graph: Graph, checked: Checked | None) -> Function:

@@ -70,6 +70,17 @@ def test_outputs_and_gradients(name, is_padded):
     assert runs() == len(SHAPES) - recordings(compiled) >= 5
 
 
+class Refiner(Summary):
+    def forward(self, x, start, lengths):
+        while x.abs().mean() < 4:
+            x = 2 * x + self.rnn(x, start, lengths)[0]
+        return x
+
+
+def test_inside_a_loop_on_tensors():
+    assert calls_left(compiled_twin(Refiner(nn.GRU(3, 3)), 3 * SHAPES[:1], True)) == 0
+
+
 def test_inference_takes_no_notice_of_dropout():
     model = Summary(nn.LSTM(3, 4, 2, dropout=0.5))
     model.eval()
