@@ -40,12 +40,12 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
         b = editor.dense(right)
     a_views, b_views = (editor.view(left), editor.dense(left)), (b, editor.dense(right))
     a, b = next(pair for b in b_views for a in a_views for pair in _on_two_batch_axes(a, b))
-    sizes = matmul.Product._make([*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides])
-    axes = (*a.shape[:3], ONE, b.shape[-1])
+    is_transposed = int(not (panels or b.is_contiguous_along(-1)))
+    sizes = matmul.Product._make([*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides, is_transposed])
     if panels:
         sizes = sizes._replace(b_offset=0, b_step=tiles.panel_width(Code(dtype)), b_column=sizes.depth)
-    code = matmul.load(target.current(), dtype, not (panels or b.is_contiguous_along(-1)))
-    return Call("matmul", code, [a.base, panels or b.base], sizes, axes)
+    axes = (*a.shape[:3], ONE, b.shape[-1])
+    return Call("matmul", matmul.load(target.current(), dtype), [a.base, panels or b.base], sizes, axes)
 
 
 def _convolution(editor: Editor, node: Node) -> Call:
@@ -66,9 +66,9 @@ def _convolution(editor: Editor, node: Node) -> Call:
     weight_strides = weight_strides[::-1] if backward else weight_strides
     sizes = images, groups, channels, *plane, rows, *result_plane, *weight_strides, *window.geometry()
     if node.op == "conv_weight_grad":
-        code = weight_gradient.load(target.current(), weight.tensor.dtype, window.across, is_depthwise)
+        code = weight_gradient.load(target.current(), weight.tensor.dtype, is_depthwise)
         return Call(node.op, code, list(node.args), sizes, None, window.tables())
-    code = sliding.load(target.current(), weight.tensor.dtype, sliding.DENSE, window.across, None)
+    code = sliding.load(target.current(), weight.tensor.dtype, sliding.DENSE, None)
     axes = images, Monomial(groups), Monomial(rows), *result_plane
     x, _, *factors = node.args
     if not factors:
@@ -93,7 +93,7 @@ def _stencil(editor: Editor, node: Node, kind: str, window: Window) -> Call:
         return Call(node.op, rolling.load(target.current(), dtype, kind, footprint), list(node.args), planes, axes)
     has_one_phase = not window.backward or window.strides == (1, 1)
     unrolled = window.tap_count if has_one_phase and window.tap_count <= stencils.MOST_UNROLLED else None
-    code = sliding.load(target.current(), dtype, kind, window.across, unrolled)
+    code = sliding.load(target.current(), dtype, kind, unrolled)
     sizes = images, 1, channels, *plane, channels, *result_plane, 0, 0, *window.geometry()
     return Call(node.op, code, list(node.args), sizes, (images, ONE, channels, *result_plane), window.tables())
 

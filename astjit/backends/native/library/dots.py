@@ -1,8 +1,11 @@
 """The last few columns of a strip as dot products, because a tile spends a whole vector on them at every step."""
 
+from typing import Any
+
 from astjit.backends.native.assembly import Register
+from astjit.backends.native.library import subroutines
 from astjit.backends.native.library.code import Code, Pointer
-from astjit.backends.native.library.tiles import STRIP_ROWS, Strip, call, panel_width
+from astjit.backends.native.library.tiles import STRIP_ROWS, Strip, panel_width
 
 _SUMMING_STEPS = 8  # what it costs to add up the lanes of a strip's sums
 
@@ -26,10 +29,11 @@ def gather(code: Code, strip: Strip, spare: Register, columns: Pointer) -> None:
 
 def multiply(code: Code, strip: Strip, spare: Register, columns: Pointer) -> None:
     with code.when(spare > 0):
-        call(code, _multiply, strip, spare, columns)
+        subroutines.call(code, _multiply, spare, columns, *strip)
 
 
-def _multiply(code: Code, strip: Strip, spare: Register, columns: Pointer) -> None:
+def _multiply(code: Code, spare: Register, columns: Pointer, *fields: Any) -> None:
+    strip = Strip(*fields)
     for column in code.range(0, spare):
         rows = [code.min(row, strip.rows - 1) for row in range(STRIP_ROWS)]
         starts = [strip.a + row * strip.a_row for row in rows]

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 from astjit.backends.native import jit, target
 from astjit.backends.native.assembly import Index, Register
-from astjit.backends.native.library import dots, tiles
+from astjit.backends.native.library import dots, tiles, transposing
 from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.epilogue import Finisher, Patch
 from astjit.backends.native.library.tiles import STRIP_ROWS, Fetch, Strip
-from astjit.backends.native.library.transposing import pack_columns
 
 _BLOCK_BYTES = 96 << 10  # of B, which stays in the second-level cache while every strip passes over it
 _DEPTH = 256
@@ -21,12 +20,14 @@ _FEW_ROWS = 2 * STRIP_ROWS
 _NEAR_BYTES = 16 << 10  # rows that lie within so much do not collide in the first-level cache
 _CACHED_BYTES = 64 << 10  # a smaller result is not worth fetching ahead
 _MOST_FETCHED = 4
-_GATHERED_STRIPS = 4
-_GATHERED_ROWS = STRIP_ROWS + 2
 
 
 class Product(NamedTuple):
-    """The routine's sizes: a grid of `outer` by `inner` products, and the strides of both operands."""
+    """The routine's sizes: a grid of `outer` by `inner` products, and the strides of both operands.
+
+    Unless B is transposed, it is contiguous within each panel of columns. So a B that `packing` has laid out has a
+    panel for its `b_step`, and its depth for its `b_column`.
+    """
 
     outer: Any
     inner: Any
@@ -43,19 +44,16 @@ class Product(NamedTuple):
     b_inner: Any
     b_step: Any
     b_column: Any
+    is_b_transposed: Any  # contiguous along its depth
 
 
 @cache
-def load(cpu: target.Target, dtype: str, is_transposed: bool) -> jit.MachineCode:
-    """B is contiguous along its depth if `is_transposed`. If not, it is so within each panel of columns.
-
-    So a B that `packing` has laid out has a panel for its `b_step`, and its depth for its `b_column`.
-    """
+def load(cpu: target.Target, dtype: str) -> jit.MachineCode:
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
         product = sizes.read(Product)
         finish = Finisher(code, context[0], buffers + 2, sizes + len(product))
-        _Blocked(code, is_transposed, product, finish).emit(buffers.follow(0, dtype), buffers.follow(1, dtype))
+        _Blocked(code, product, finish).emit(buffers.follow(0, dtype), buffers.follow(1, dtype))
     return code.compile()
 
 
@@ -73,9 +71,9 @@ class _Task(NamedTuple):
 class _Blocked:
     """A task takes B in blocks along the depth, and passes its strips over each."""
 
-    def __init__(self, code: Code, is_transposed: bool, product: Product, finish: Finisher) -> None:
+    def __init__(self, code: Code, product: Product, finish: Finisher) -> None:
         self.code = code
-        self.is_transposed = is_transposed
+        self.is_transposed = product.is_b_transposed > 0
         self.product = product
         self.finish = finish
         self.panel = tiles.panel_width(code)
@@ -85,8 +83,8 @@ class _Blocked:
 
         self.depth = code.even_part(product.depth, self._most_depth())
         most_columns = code.max(_FEW_COLUMNS, code.min(_BLOCK_BYTES // code.itemsize // self.depth, _COLUMNS))
-        if not is_transposed:
-            most_columns = (product.rows <= STRIP_ROWS).select(_COLUMNS, most_columns)  # B is read only once
+        is_read_once = ~self.is_transposed & (product.rows <= STRIP_ROWS)
+        most_columns = is_read_once.select(_COLUMNS, most_columns)
         # Threads share out the batch if it is large, and else the longer side.
         sharers = (batch < self.workers * 4).select(self.workers, 1)
         by_rows = (product.rows > product.columns) & (product.columns <= most_columns * 4)
@@ -99,24 +97,21 @@ class _Blocked:
 
     def _most_depth(self) -> Index:
         """With few rows or columns, memory is the limit, so the larger operand is read in long runs."""
-        product = self.product
+        code, product = self.code, self.product
         usual = (product.a_step > 1).select(_DEPTH * 3 // 4, _DEPTH)  # a transposed A has a cache line for each step
-        if self.is_transposed:
-            most = (product.rows <= _FEW_ROWS).select(_DEPTH * 8, usual)
-        else:
-            is_wide = (product.columns >= _COLUMNS) & (product.b_column <= 1)
-            shallow = self.code.min(self.code.max(product.rows * _MOST_FETCHED, _LEAST_DEPTH), usual)
-            most = is_wide.select(shallow, usual)
-        return ((product.columns <= _FEW_COLUMNS) & (product.a_step <= 1)).select(
-            _DEPTH * 16 // self.code.itemsize, most
-        )
+        deep = (product.rows <= _FEW_ROWS).select(_DEPTH * 8, usual)
+        is_wide = (product.columns >= _COLUMNS) & (product.b_column <= 1)
+        shallow = is_wide.select(code.min(code.max(product.rows * _MOST_FETCHED, _LEAST_DEPTH), usual), usual)
+        is_narrow = (product.columns <= _FEW_COLUMNS) & (product.a_step <= 1)
+        return is_narrow.select(_DEPTH * 16 // code.itemsize, self.is_transposed.select(deep, shallow))
 
     def emit(self, a: Pointer, b: Pointer) -> None:
         code, product = self.code, self.product
         pitch = self.is_direct.select(product.columns, self.columns + code.lanes)
         grid = product.outer, product.inner, ceil_div(product.columns, self.columns), ceil_div(product.rows, self.rows)
         sums_size = self.is_direct.select(0, self.keeps_all_rows.select(self.rows, STRIP_ROWS) * pitch)
-        scratch = sums_size, round_up(self.depth, 8) * self.columns, self.depth * _GATHERED_STRIPS * _GATHERED_ROWS
+        gathered_size = self.depth * (transposing.GATHERED_STRIPS * transposing.GATHERED_ROWS)
+        scratch = sums_size, round_up(self.depth, 8) * self.columns, gathered_size
         for (outer, inner, across, down), (sums, panels, gathered) in code.tasks(grid, self.workers, *scratch):
             row, column = down * self.rows, across * self.columns
             rows, columns = code.min(self.rows, product.rows - row), code.min(self.columns, product.columns - column)
@@ -136,9 +131,13 @@ class _Blocked:
         a, b, b_panel = task.a + k * product.a_step, task.b + k * product.b_step, product.b_column * self.panel
         block = Strip(patch.rows, patch.columns, depth, a, product.a_row, b, b_panel, patch.values, patch.row_pitch)
         block = block._replace(accumulate=k, a_step=product.a_step, b_step=product.b_step)
-        if self.is_transposed:
-            b_panel = pack_columns(code, task.panels, b, product.b_column, depth, patch.columns)
-            block = block._replace(b=task.panels, b_step=self.panel, b_panel=b_panel)
+        with code.when(self.is_transposed):
+            transposing.pack_columns(code, task.panels, b, product.b_column, depth, patch.columns)
+        block = block._replace(
+            b=b.unless(self.is_transposed, task.panels),
+            b_step=self.is_transposed.select(self.panel, product.b_step),
+            b_panel=self.is_transposed.select(transposing.panel_distance(code, depth), b_panel),
+        )
         spare = dots.count(code, block)
         block = block._replace(columns=patch.columns - spare)
         dots.gather(code, block, spare, task.gathered)
@@ -152,14 +151,9 @@ class _Blocked:
             strip = self._fetching_next_rows(block._replace(rows=rows, a=a + row * product.a_row, c=c))
             position = task.position + row * product.columns
             fetches = self.finish.fetches(position, fetches_result.select(rows, 0), product.columns)
-            if not self.is_transposed:
-                distances = block.b_step * code.itemsize, block.b_panel * code.itemsize
-                fetches.append(Fetch(following + row * share * block.b_step, rows * share, *distances))
-            listed = tiles.listed(code, fetches)
-            if self.is_transposed:
-                tiles.multiply(code, self._gathered(strip, task, row), listed)
-            else:
-                self._multiply(self._gathered(strip, task, row), task, row.compare("eq", 0), listed)
+            distances = block.b_step * code.itemsize, block.b_panel * code.itemsize
+            fetches.append(Fetch(following + row * share * block.b_step, rows * share, *distances))
+            self._multiply(self._gathered(strip, task, row), task, row.compare("eq", 0), tiles.listed(code, fetches))
             dots.multiply(code, strip, spare, task.gathered)
             with code.when(is_last & ~self.is_direct):
                 self.finish(patch._replace(values=c, row=patch.row + row, rows=rows))
@@ -167,7 +161,7 @@ class _Blocked:
     def _rows_to_fetch(self, block: Strip, has_following: Register) -> Register:
         """How many rows of the following block of B each row of A fetches. Too many at once would only stall."""
         share = ceil_div(block.depth, block.rows)
-        return (has_following & (share <= _MOST_FETCHED)).select(share, 0)
+        return (has_following & ~self.is_transposed & (share <= _MOST_FETCHED)).select(share, 0)
 
     def _fetching_next_rows(self, strip: Strip) -> Strip:
         """The strip, which also fetches the next one's part of A: evenly if that is contiguous, or a row a panel."""
@@ -180,25 +174,16 @@ class _Blocked:
         )
 
     def _gathered(self, strip: Strip, task: _Task, row: Register) -> Strip:
-        """A transposed A has a cache line for each step, so strips that every panel reads are copied, a few at once.
-
-        Each copy is two rows too high, for the last strip, which need not begin at a multiple of the full height.
-        """
-        code = self.code
+        """A transposed A has a cache line for each step, so strips that every panel reads are copied together."""
+        code, height = self.code, transposing.GATHERED_ROWS
         gathers = strip.a_row.compare("eq", 1) & self._is_scattered(strip.depth, strip.a_step)
         gathers &= strip.columns > 2 * self.panel
-        within, size = row.apply("urem", _GATHERED_STRIPS * STRIP_ROWS), strip.depth * _GATHERED_ROWS
+        within = row.apply("urem", transposing.GATHERED_STRIPS * STRIP_ROWS)
         with code.when(gathers & within.compare("eq", 0)):
-            masks = [
-                code.within(index * STRIP_ROWS, task.patch.rows - row, _GATHERED_ROWS)
-                for index in range(_GATHERED_STRIPS)
-            ]
-            for k in code.range(0, strip.depth):
-                source, target = strip.a + k * strip.a_step, task.gathered + k * _GATHERED_ROWS
-                for index, mask in enumerate(masks):
-                    (target + size * index).store((source + index * STRIP_ROWS).load_where(mask))
-        copy = task.gathered + (within.apply("udiv", STRIP_ROWS) * size + within.apply("urem", STRIP_ROWS))
-        return strip._replace(a=strip.a.unless(gathers, copy), a_step=gathers.select(_GATHERED_ROWS, strip.a_step))
+            transposing.gather_strips(code, task.gathered, strip.a, strip.a_step, strip.depth, task.patch.rows - row)
+        number = within.apply("udiv", STRIP_ROWS)
+        copy = task.gathered + (number * (strip.depth * height - STRIP_ROWS) + within)
+        return strip._replace(a=strip.a.unless(gathers, copy), a_step=gathers.select(height, strip.a_step))
 
     def _multiply(self, strip: Strip, task: _Task, is_first: Register, fetches: tiles.Fetches) -> None:
         """If enough strips follow, the first copies B as it reads it, which hides the copy behind its arithmetic."""

@@ -15,7 +15,7 @@ from astjit.backends.native.library import stencils, tiles
 from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.epilogue import Finisher, Patch
 from astjit.backends.native.library.tiles import STRIP_ROWS, Strip
-from astjit.backends.native.library.windows import Across, Blocks, Limits, Slide
+from astjit.backends.native.library.windows import Blocks, Limits, Slide
 
 DENSE = "dense"
 _DEPTH = 144  # so that the weights, the table and the stage of one call fit the first-level cache
@@ -25,7 +25,7 @@ _TWO_OPERANDS = (DENSE, "weighted", "route")
 
 
 @cache
-def load(cpu: target.Target, dtype: str, kind: str, across: Across, unrolled_taps: int | None) -> jit.MachineCode:
+def load(cpu: target.Target, dtype: str, kind: str, unrolled_taps: int | None) -> jit.MachineCode:
     """`kind` is DENSE or a stencil. A stencil's channels are the rows of a single group."""
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
@@ -33,9 +33,9 @@ def load(cpu: target.Target, dtype: str, kind: str, across: Across, unrolled_tap
         operands = [buffers.follow(index, dtype) for index in range(2 if kind in _TWO_OPERANDS else 1)]
         finish = Finisher(code, context[0], buffers + len(operands), sizes + len(slide))
         if kind == DENSE:
-            sliding: _Sliding = _Dense(code, slide, across, finish, *operands)
+            sliding: _Sliding = _Dense(code, slide, finish, *operands)
         else:
-            sliding = _Stencils(code, slide, across, finish, operands, kind, unrolled_taps)
+            sliding = _Stencils(code, slide, finish, operands, kind, unrolled_taps)
         sliding.emit(context.follow(1, "int64"), context.follow(2, "int64"))
     return code.compile()
 
@@ -90,13 +90,13 @@ class _Sliding(ABC):
         """Fill the phase's sums."""
 
     def emit(self, phase_starts: Pointer, taps: Pointer) -> None:
-        code, slide, blocks, phases = self.code, self.slide, self.blocks, self.blocks.across.result_phases
+        code, slide, blocks, phases = self.code, self.slide, self.blocks, self.slide.result_phases_x
         grid, block_rows, workers = blocks.share_out(slide.tap_count * code.max(self.depth, 4))
         tiles.require_offsets(code, self.depth * slide.weight_channel, self.staged * blocks.channel)
         table_size = self.depth * slide.tap_count * (8 // code.itemsize)
         sums_size = self.row_pitch * self.most_rows * phases
         staged_sizes = [blocks.channel * self.staged + stencils.OVERRUN * code.lanes] * len(self.sources)
-        sizes = table_size, self.row_pitch, sums_size, sums_size if phases > 1 else 0, *staged_sizes
+        sizes = table_size, self.row_pitch, sums_size, (phases > 1).select(sums_size, 0), *staged_sizes
         for indices, scratch in code.tasks(grid, workers, *sizes):
             row_block, image, group, line_block, column_block = indices
             table, starts, sums, merged, *staged = scratch
@@ -117,9 +117,9 @@ class _Sliding(ABC):
     def stage(self, task: _Task, channel: Register, channels: Register) -> None:
         slide = self.slide
         start = (task.image * slide.groups * slide.channels + channel) * (slide.height * slide.width)
-        fill = stencils.padding(self.code, self.kind)
+        bits = stencils.padding_bits(self.code, self.kind)
         for staged, source in zip(task.staged, self.sources):
-            self.blocks.stage(staged, source + start, channels, task.line, task.lines, task.column, fill)
+            self.blocks.stage(staged, source + start, channels, task.line, task.lines, task.column, bits)
 
     def length(self, task: _Task) -> Register:
         return (task.lines - 1) * self.line_pitch + self.blocks.columns
@@ -127,7 +127,7 @@ class _Sliding(ABC):
     def _fill_table(self, table: Pointer, phase_starts: Pointer, taps: Pointer) -> None:
         """For each result phase, channel and tap: an offset into a row of the weights and one into the stage."""
         code, blocks = self.code, self.blocks
-        for phase in code.range(0, self.slide.result_phases_y * blocks.across.result_phases):
+        for phase in code.range(0, self.slide.result_phases_y * self.slide.result_phases_x):
             start, stop = phase_starts[phase], phase_starts[phase + 1]
             for position in code.range(start, stop):
                 index, offset = blocks.tap(taps, position)
@@ -137,11 +137,9 @@ class _Sliding(ABC):
 
     def _patch(self, task: _Task, row: Register, rows: Register, phase_y: Register) -> Patch:
         code, slide, blocks = self.code, self.slide, self.blocks
-        across, down = blocks.across.result_phases, slide.result_phases_y
-        values = task.sums
-        if across > 1:
-            blocks.interleave(task.merged, task.sums, self.row_pitch * self.most_rows, rows * self.row_pitch)
-            values = task.merged
+        across, down = slide.result_phases_x, slide.result_phases_y
+        blocks.interleave(task.merged, task.sums, self.row_pitch * self.most_rows, rows * self.row_pitch)
+        values = task.sums.unless(across > 1, task.merged)
         line, column = task.line * down + phase_y, task.column * across
         columns = code.min(blocks.columns * across, slide.result_width - column)
         lines = code.min(task.lines, ceil_div(slide.result_height - line, down))
@@ -150,10 +148,8 @@ class _Sliding(ABC):
 
 
 class _Dense(_Sliding):
-    def __init__(
-        self, code: Code, slide: Slide, across: Across, finish: Finisher, source: Pointer, weights: Pointer
-    ) -> None:
-        blocks = Blocks(code, slide, across, Limits(_STAGE_BYTES // code.max(slide.channels, 1)))
+    def __init__(self, code: Code, slide: Slide, finish: Finisher, source: Pointer, weights: Pointer) -> None:
+        blocks = Blocks(code, slide, Limits(_STAGE_BYTES // code.max(slide.channels, 1)))
         super().__init__(blocks, finish, [source], DENSE, slide.channels, slide.channels)
         self.weights = weights
         # A stage that outgrows the cache is taken a part at a time, by several strips.
@@ -187,7 +183,7 @@ class _Dense(_Sliding):
 
     def _result_fetches(self, task: _Task, row: Register, rows: Register, phase: Register) -> list[tiles.Fetch]:
         """Each phase fetches an equal share of the block's result."""
-        slide, across = self.slide, self.blocks.across.result_phases
+        slide, across = self.slide, self.slide.result_phases_x
         plane, share = slide.result_height * slide.result_width, task.lines * self.blocks.columns
         offset = ((task.image * slide.groups + task.group) * slide.rows + row) * plane + phase * share
         offset += task.line * slide.result_phases_y * slide.result_width + task.column * across
@@ -199,7 +195,6 @@ class _Stencils(_Sliding):
         self,
         code: Code,
         slide: Slide,
-        across: Across,
         finish: Finisher,
         operands: list[Pointer],
         kind: str,
@@ -207,7 +202,7 @@ class _Stencils(_Sliding):
     ) -> None:
         self.unrolled_taps = unrolled_taps
         self.weights = operands.pop() if kind == "weighted" else None
-        blocks = Blocks(code, slide, across, Limits(_STENCIL_BYTES))
+        blocks = Blocks(code, slide, Limits(_STENCIL_BYTES))
         super().__init__(blocks, finish, operands, kind, 1, STRIP_ROWS)
 
     def strips(self, task: _Task, first: Register, last: Register) -> Iterator[tuple[Register, Register]]:

@@ -62,10 +62,13 @@ class Stencil:
         return Tap(index.convert("sitofp", code.dtype).spread(code.lanes), offset, weight)
 
 
+def padding_bits(code: Code, kind: str) -> int:
+    return _PADDING_BITS[code.dtype] if kind in ("max", "argmax") else 0
+
+
 def padding(code: Code, kind: str) -> Register:
-    if kind not in ("max", "argmax"):
-        return code.filled(0.0)
-    return code.constant(_PADDING_BITS[code.dtype], f"int{8 * code.itemsize}", code.lanes).reinterpret()
+    bits = padding_bits(code, kind)
+    return code.constant(bits, f"int{8 * code.itemsize}", code.lanes).reinterpret() if bits else code.filled(0.0)
 
 
 def _larger(best: Register, x: Register, weight: None) -> Register:

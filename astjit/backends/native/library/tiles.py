@@ -5,13 +5,11 @@ at a time, so it may lie in memory in any way and is never repacked. B is read i
 in *panels* of a few vectors. The rows of C have room for whole vectors.
 """
 
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from astjit.backends.native import jit, target
-from astjit.backends.native.assembly import Index, Register, Variable
+from astjit.backends.native.assembly import Register, Variable
+from astjit.backends.native.library import subroutines
 from astjit.backends.native.library.code import LINE_BYTES, Code, Pointer, ceil_div
 
 STRIP_ROWS = 6
@@ -19,8 +17,6 @@ _OFFSET_LIMIT = 1 << 32
 _THIN_ROWS = 4
 _HEIGHTS = [(1, 1), (2, 2), (1, _THIN_ROWS), (_THIN_ROWS + 1, STRIP_ROWS)]  # the least and most rows of each tile
 _BUSY_SUMS = 8  # the independent sums that keep two multiply-add units of latency 4 busy
-
-_linked: list[jit.MachineCode] = []  # routines call strips by name, so none is ever released
 
 
 class Fetch(NamedTuple):
@@ -109,34 +105,11 @@ def listed(code: Code, fetches: Sequence[Fetch]) -> Fetches:
 
 
 def multiply(code: Code, strip: Strip, fetches: Fetches | None = None) -> None:
-    call(code, _multiply, strip, *(fetches or (strip.c.to("int64"), 0)))
+    subroutines.call(code, _multiply, *(fetches or (strip.c.to("int64"), 0)), *strip)
 
 
-def call(code: Code, write: Callable[..., None], strip: Strip, *others: Index | Pointer) -> None:
-    """Call the function whose body is `write(code, strip, *others)`. Every routine shares one copy of it."""
-    arguments = (*strip, *others)
-    kinds = tuple(item.dtype if isinstance(item, Pointer) else None if item is None else int for item in arguments)
-    code.invoke(_symbol(code.cpu, code.dtype, write, kinds), *(item for item in arguments if item is not None))
-
-
-@cache
-def _symbol(cpu: target.Target, dtype: str, write: Callable[..., None], kinds: tuple[Any, ...]) -> str:
-    """A kind is `int`, the dtype that a pointer points to, or None for a pointer that is not given."""
-    code = Code(dtype)
-    with code.function("strip", *("int64" if kind is int else "ptr" for kind in kinds if kind)) as parameters:
-        given = iter(parameters)
-        arguments = [kind and (next(given) if kind is int else Pointer(next(given), kind)) for kind in kinds]
-        write(code, Strip._make(arguments[: len(Strip._fields)]), *arguments[len(Strip._fields) :])
-    machine_code = code.compile()
-    _linked.append(machine_code)
-    # Named by its text, so that the text of its callers is the same in every process, and found in the disk cache.
-    name = "astjit_strip_" + hashlib.sha256(f"{cpu.cpu}{sorted(cpu.features)}{code.module}".encode()).hexdigest()[:16]
-    jit.define_symbol(name, machine_code.address("strip"))
-    return name
-
-
-def _multiply(code: Code, strip: Strip, *fetches: Any) -> None:
-    _Tiles(code, strip, Fetches(*fetches)).emit()
+def _multiply(code: Code, words: Pointer, length: Register, *strip: Any) -> None:
+    _Tiles(code, Strip(*strip), Fetches(words, length)).emit()
 
 
 class _Tiles:

@@ -1,29 +1,56 @@
-"""Copies of a matrix whose columns are contiguous, as the panels that `tiles` reads."""
+"""Copies of the transposed operands of a product, in the layouts that `tiles` reads fastest."""
 
 from astjit.backends.native.assembly import Register
-from astjit.backends.native.library.code import Code, Pointer, ceil_div
-from astjit.backends.native.library.tiles import panel_width
+from astjit.backends.native.library import subroutines
+from astjit.backends.native.library.code import Code, Pointer, round_up
+from astjit.backends.native.library.tiles import STRIP_ROWS, panel_width
+
+GATHERED_STRIPS = 4
+GATHERED_ROWS = STRIP_ROWS + 2  # with room for the last strip, which need not begin at a multiple of the full height
+_SQUARE = 8
+
+
+def gather_strips(code: Code, gathered: Pointer, a: Pointer, a_step: Register, depth: Register, rows: Register) -> None:
+    """Copy the first strips of `a[row + k * a_step]`, each to `GATHERED_ROWS` elements for every step."""
+    subroutines.call(code, _gather_strips, gathered, a, a_step, depth, rows)
 
 
 def pack_columns(
     code: Code, packed: Pointer, b: Pointer, b_column: Register, depth: Register, columns: Register
-) -> Register:
-    """Copy `b[k + column * b_column]` into panels, by square transpositions. Gives the distance between panels."""
-    panel = panel_width(code)
-    side = min(code.lanes, 8)
-    distance = ceil_div(depth, side) * (side * panel)
+) -> None:
+    """Copy `b[k + column * b_column]` into panels that lie `panel_distance` apart."""
+    subroutines.call(code, _pack_columns, packed, b, b_column, depth, columns)
+
+
+def panel_distance(code: Code, depth: Register) -> Register:
+    return round_up(depth, _SQUARE) * panel_width(code)
+
+
+def _gather_strips(
+    code: Code, gathered: Pointer, a: Pointer, a_step: Register, depth: Register, rows: Register
+) -> None:
+    masks = [code.within(number * STRIP_ROWS, rows, GATHERED_ROWS) for number in range(GATHERED_STRIPS)]
+    for k in code.range(0, depth):
+        for number, mask in enumerate(masks):
+            values = (a + k * a_step + number * STRIP_ROWS).load_where(mask)
+            (gathered + (depth * number + k) * GATHERED_ROWS).store(values)
+
+
+def _pack_columns(
+    code: Code, packed: Pointer, b: Pointer, b_column: Register, depth: Register, columns: Register
+) -> None:
+    panel, side, distance = panel_width(code), min(code.lanes, _SQUARE), panel_distance(code, depth)
     for column in code.range(0, columns, side):
         sources = [b + code.min(column + lane, columns - 1) * b_column for lane in range(side)]
         start = packed + (column // panel * distance + (column & panel - 1))
         for k in code.range(0, depth, side):
             mask = code.within(k, depth, side)
             for source in sources:
-                (source + k + b_column * side).prefetch()
+                (source + k + b_column * side).prefetch()  # the next square's columns
             square = _transposed([(source + k).load_where(mask) for source in sources])
             corner = start + k * panel
             for row, values in enumerate(square):
                 (corner + row * panel).store(values)
-    return distance
 
 
 def _transposed(rows: list[Register]) -> list[Register]:

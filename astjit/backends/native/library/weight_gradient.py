@@ -11,8 +11,8 @@ from astjit.backends.native.assembly import Register
 from astjit.backends.native.library import tiles
 from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.tiles import Strip
-from astjit.backends.native.library.transposing import pack_columns
-from astjit.backends.native.library.windows import Across, Blocks, Limits, Slide
+from astjit.backends.native.library.transposing import pack_columns, panel_distance
+from astjit.backends.native.library.windows import Blocks, Limits, Slide
 
 _STAGE_BYTES = 160 << 10
 _BLOCK_ROWS = 128
@@ -21,7 +21,7 @@ _TAPS_AT_ONCE = 9
 
 
 @cache
-def load(cpu: target.Target, dtype: str, across: Across, is_depthwise: bool) -> jit.MachineCode:
+def load(cpu: target.Target, dtype: str, is_depthwise: bool) -> jit.MachineCode:
     code = Code(dtype)
     with code.routine() as (context, buffers, sizes):
         slide = sizes.read(Slide)
@@ -30,18 +30,18 @@ def load(cpu: target.Target, dtype: str, across: Across, is_depthwise: bool) -> 
         workers = code.thread_count(size * slide.images * slide.result_height * slide.result_width)
         emit = _emit_depthwise if is_depthwise else _emit_dense
         tensors = (buffers.follow(index, dtype) for index in range(3))
-        emit(code, slide, across, context.follow(2, "int64"), workers, *tensors)
+        emit(code, slide, context.follow(2, "int64"), workers, *tensors)
     return code.compile()
 
 
 def _emit_dense(
-    code: Code, slide: Slide, across: Across, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
+    code: Code, slide: Slide, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
 ) -> None:
     """Strips run over channels and taps, their depth over positions, and their columns over the rows of `dy`."""
     panel = tiles.panel_width(code)
     block_channels = code.even_part(ceil_div(slide.channels, workers), _BLOCK_TAPS // slide.tap_count)
     block_rows = code.even_part(slide.rows, _BLOCK_ROWS, panel)
-    blocks = Blocks(code, slide, across, Limits(_STAGE_BYTES // (block_channels + block_rows)))
+    blocks = Blocks(code, slide, Limits(_STAGE_BYTES // (block_channels + block_rows)))
     positions = round_up(blocks.lines * blocks.columns, 8)
     pitch = block_rows + code.lanes
     sums_size = block_channels * slide.tap_count * pitch
@@ -60,7 +60,8 @@ def _emit_dense(
         for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, first_channel, channels):
             plane = slide.result_height * slide.result_width
             depth = lines * columns
-            b_panel = pack_columns(code, panels, gradient + first_row * plane, plane, depth, rows)
+            pack_columns(code, panels, gradient + first_row * plane, plane, depth, rows)
+            b_panel = panel_distance(code, depth)
             for first, height in tiles.strips(code, 0, channels * slide.tap_count):
                 strip = Strip(height, rows, depth, staged, 0, panels, b_panel, sums + first * pitch, pitch)
                 tiles.multiply(code, strip._replace(accumulate=1, table=table, a_starts=starts + first))
@@ -72,9 +73,9 @@ def _emit_dense(
 
 
 def _emit_depthwise(
-    code: Code, slide: Slide, across: Across, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
+    code: Code, slide: Slide, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
 ) -> None:
-    blocks = Blocks(code, slide, across, Limits(_STAGE_BYTES))
+    blocks = Blocks(code, slide, Limits(_STAGE_BYTES))
     sums_size = (slide.tap_count + _TAPS_AT_ONCE) * code.lanes
     for (group,), (staged, sums) in code.tasks([slide.groups], workers, blocks.channel, sums_size):
         code.clear(sums.address, sums_size * code.itemsize)
@@ -114,7 +115,7 @@ def _staged_blocks(
         source = x + (unit * slide.channels + channel) * (slide.height * slide.width)
         for line, lines in code.parts(0, blocks.height, blocks.lines):
             for column, columns in code.parts(0, blocks.width, blocks.columns):
-                blocks.stage(staged, source, channels, line, lines, column, code.filled(0.0))
+                blocks.stage(staged, source, channels, line, lines, column)
                 yield dy + ((unit * slide.rows * blocks.height + line) * blocks.width + column), lines, columns
 
 

@@ -9,14 +9,15 @@ phase has the taps that reach it.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from astjit.backends.native.assembly import Register
+from astjit.backends.native.library import staging
 from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
-
-_WIDEST_SHUFFLE = 2
+from astjit.backends.native.library.staging import Stage
 
 
 class Axis(NamedTuple):
@@ -49,14 +50,6 @@ class Axis(NamedTuple):
         return max(shift for taps in self.taps for _, _, shift in taps)
 
 
-class Across(NamedTuple):
-    """What code is specialised on: the horizontal strides of the source and of the result."""
-
-    stride: int
-    phases: int
-    result_phases: int
-
-
 class Slide(NamedTuple):
     """The sizes of a windowed routine. `channels` of the source and `rows` of the result are counted per group."""
 
@@ -76,8 +69,11 @@ class Slide(NamedTuple):
     halo_y: Any
     halo_x: Any
     stride_y: Any
+    stride_x: Any
     phases_y: Any
+    phases_x: Any
     result_phases_y: Any
+    result_phases_x: Any
 
 
 @dataclass(frozen=True)
@@ -88,14 +84,9 @@ class Window:
     padding: tuple[int, int]  # top and left; the shapes imply the rest
     backward: bool = False
 
-    @property
+    @cached_property
     def axes(self) -> list[Axis]:
         return [Axis.of(*axis, self.backward) for axis in zip(self.size, self.strides, self.dilations, self.padding)]
-
-    @property
-    def across(self) -> Across:
-        x = self.axes[1]
-        return Across(x.stride, x.phases, len(x.taps))
 
     @property
     def tap_count(self) -> int:
@@ -104,7 +95,8 @@ class Window:
     def geometry(self) -> tuple[int, ...]:
         """The last fields of a `Slide`."""
         y, x = self.axes
-        return self.tap_count, y.first, x.first, y.halo, x.halo, y.stride, y.phases, len(y.taps)
+        phases = y.phases, x.phases, len(y.taps), len(x.taps)
+        return self.tap_count, y.first, x.first, y.halo, x.halo, y.stride, x.stride, *phases
 
     def tables(self) -> list[np.ndarray]:
         """Where each result phase's taps begin, and for each tap its index, staged plane, and shift down and across."""
@@ -132,13 +124,12 @@ class Limits(NamedTuple):
 class Blocks:
     """How the positions of one result phase are cut into blocks, and how a block's source is staged."""
 
-    def __init__(self, code: Code, slide: Slide, across: Across, limits: Limits) -> None:
+    def __init__(self, code: Code, slide: Slide, limits: Limits) -> None:
         self.code = code
         self.slide = slide
-        self.across = across
         self.height = ceil_div(slide.result_height, slide.result_phases_y)
-        self.width = ceil_div(slide.result_width, across.result_phases)
-        planes = slide.phases_y * across.phases
+        self.width = ceil_div(slide.result_width, slide.result_phases_x)
+        planes = slide.phases_y * slide.phases_x
         room = limits.room // (planes * code.itemsize)
         widest = code.min(code.max(room // (slide.halo_y + 1), limits.least), limits.most)
         self.columns = code.even_part(self.width, widest)
@@ -147,7 +138,9 @@ class Blocks:
         # The padding on the right of one line can also be that on the left of the next.
         padding = code.min(0 - slide.left, slide.left + self.width + slide.halo_x - slide.width)
         shared = code.max(0, code.min(padding, code.min(slide.halo_x, code.lanes)))
-        self.pitch = self.columns + slide.halo_x - (is_whole.select(shared, 0) if across.stride == 1 else 0)
+        self.pitch = (
+            self.columns + slide.halo_x - (is_whole & code.constant(slide.stride_x).compare("eq", 1)).select(shared, 0)
+        )
 
         fitting = room // self.pitch - slide.halo_y
         most_lines = code.min(code.max(fitting, limits.least // self.pitch), limits.most // self.pitch)
@@ -184,58 +177,24 @@ class Blocks:
         line: Register,
         lines: Register,
         column: Register,
-        fill: Register,
+        bits: int = 0,
     ) -> None:
-        """Whole vectors are stored in order, so what spills past a line's end is overwritten by the next."""
-        code, slide = self.code, self.slide
-        left = slide.left + column * self.across.stride
-        first_positions = code.positions(left, code.lanes)
-        widths = code.positions(slide.width, code.lanes, 0), code.positions(0, code.lanes, 0)
-        top = slide.top + line * slide.stride_y
-        lines += slide.halo_y
-        for channel in code.range(0, channels):
-            image = source + (channel * (slide.height * slide.width) + left)
-            for phase in code.range(0, slide.phases_y):
-                planes = staged + (channel * self.channel + phase * (self.plane * self.across.phases))
-                for index in code.range(0, lines):
-                    y = top + phase + index * slide.stride_y
-                    width = y.compare("ult", slide.height).select(*widths)
-                    self._stage_line(planes + index * self.pitch, image + y * slide.width, first_positions, width, fill)
-                (planes + lines * self.pitch).store(fill)
-
-    def _stage_line(
-        self, planes: Pointer, source: Pointer, positions: Register, width: Register, fill: Register
-    ) -> None:
-        code, stride = self.code, self.across.stride
-        if stride > _WIDEST_SHUFFLE:
-            first, width, fill = (vector.lane(0) for vector in (positions, width, fill))
-            for plane in code.range(0, self.across.phases):
-                for position in code.range(0, self.pitch):
-                    x = position * stride + plane
-                    is_inside = first + x.convert("trunc", "int32") < width
-                    value = is_inside.select(planes.unless(is_inside, source + x).load(), fill)
-                    (planes + (plane * self.plane + position)).store(value)
-            return
-        state = [positions]
-        for position in code.range(0, self.pitch, code.lanes, carried=state):
-            (source + (position * stride + self.slide.height * self.slide.width)).prefetch()  # the next channel
-            parts = []
-            for part in range(stride):
-                parts.append((source + (position * stride + part * code.lanes)).load_where(state[0] < width, fill))
-                state[0] += code.lanes
-            for phase in range(self.across.phases):
-                values = parts[0].shuffle(range(phase, stride * code.lanes, stride), parts[-1])
-                (planes + (self.plane * phase + position)).store(values)
+        """`bits` are those of the padding."""
+        slide = self.slide
+        corner = slide.top + line * slide.stride_y, slide.left + column * slide.stride_x
+        phases = slide.stride_y, slide.stride_x, slide.phases_y, slide.phases_x
+        layout = lines + slide.halo_y, self.pitch, self.plane
+        staging.copy(
+            self.code, staged, source, Stage(channels, slide.height, slide.width, *corner, *phases, *layout, bits)
+        )
 
     def interleave(self, merged: Pointer, phases: Pointer, phase_pitch: Register, count: Register) -> None:
         """Merge the result's horizontal phases, which hold `count` positions each."""
-        code, stride = self.code, self.across.result_phases
-        if stride == 2:
-            order = [lane + side for lane in range(code.lanes) for side in (0, code.lanes)]
-            for position in code.range(0, count, code.lanes):
-                even, odd = ((phases + position + offset).load(code.lanes) for offset in (0, phase_pitch))
-                (merged + position * 2).store(even.shuffle(order, odd))
-            return
-        for phase in code.range(0, stride):
+        code, stride = self.code, self.slide.result_phases_x
+        order = [lane + side for lane in range(code.lanes) for side in (0, code.lanes)]
+        for position in code.range(0, stride.compare("eq", 2).select(count, 0), code.lanes):
+            even, odd = ((phases + position + offset).load(code.lanes) for offset in (0, phase_pitch))
+            (merged + position * 2).store(even.shuffle(order, odd))
+        for phase in code.range(0, (stride > 2).select(stride, 0)):
             for position in code.range(0, count):
                 (merged + (position * stride + phase)).store(phases[phase * phase_pitch + position])

@@ -15,7 +15,7 @@ from astjit.backends.native.library import tiles
 from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.epilogue import Finisher, Patch
 from astjit.backends.native.library.tiles import Strip
-from astjit.backends.native.library.windows import Across, Blocks, Limits, Slide
+from astjit.backends.native.library.windows import Blocks, Limits, Slide
 
 _POINTS = 16
 _BLOCK_TILES = 128
@@ -56,8 +56,8 @@ def load(cpu: target.Target, dtype: str) -> jit.MachineCode:
 
 def _emit(code: Code, slide: Slide, factors: Pointer, source: Pointer, finish: Finisher, all_finite: Pointer) -> None:
     tiled = slide._replace(result_height=ceil_div(slide.result_height, 2), result_width=ceil_div(slide.result_width, 2))
-    tiled = tiled._replace(halo_y=1, halo_x=1, stride_y=2, phases_y=2)
-    blocks = Blocks(code, tiled, Across(2, 2, 1), Limits(0, _BLOCK_TILES, _BLOCK_TILES))
+    tiled = tiled._replace(halo_y=1, halo_x=1, stride_y=2, stride_x=2, phases_y=2, phases_x=2, result_phases_x=1)
+    blocks = Blocks(code, tiled, Limits(0, _BLOCK_TILES, _BLOCK_TILES))
     grid, block_rows, workers = blocks.share_out(slide.channels * _POINTS)
     pitch = round_up(blocks.lines * blocks.columns, code.lanes) + code.lanes
     # The extra vectors keep the sixteen planes out of each other's cache sets.
@@ -70,7 +70,7 @@ def _emit(code: Code, slide: Slide, factors: Pointer, source: Pointer, finish: F
         count = lines * blocks.columns
         for channel in code.range(0, slide.channels):
             start = ((image * slide.groups + group) * slide.channels + channel) * (slide.height * slide.width)
-            blocks.stage(staged, source + start, 1, line, lines, column, code.filled(0.0))
+            blocks.stage(staged, source + start, 1, line, lines, column)
             _transform_source(blocks, staged, lines, points + channel * pitch, point_pitch)
 
         windows = slide.rows * slide.channels
