@@ -5,17 +5,16 @@ A `PyLayer` cannot serve: Paddle frees its context after one backward, and crash
 hooks swap in the real gradients:
 
     input --------> tap -+
-    small inputs -> tap -+-> concat -> multiply by a keeper -> view = output
+    small inputs -> tap -+-> concat -> square -> view = output
 
 A tap is a view of one input, or a concatenation of several, which costs less than a node and a hook for each.
-Paddle then does the bookkeeping. The multiplication holds the keeper, and the keeper the saved values, until autograd
-frees the graph; and it raises what eager raises on a second backward, or for a tensor changed in place.
+Paddle then does the bookkeeping. Squaring saves its operand, so it can raise for a tensor changed in place.
 """
 
 from __future__ import annotations
 
 import math
-import weakref
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -25,7 +24,7 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from astjit.graph import paddle_tensors
+from astjit.graph import paddle_internals, paddle_tensors
 from astjit.graph.bundles import SMALL
 from astjit.graph.ir import Value
 from astjit.graph.paddle_tensors import add_gradient_hook, concat, inplace_version, lend_contents, view_shape
@@ -89,7 +88,7 @@ class Differentiated:
 class _Saved:
     """What a backward needs, and the state that it was in."""
 
-    __slots__ = ("__weakref__", "addresses", "inputs", "output", "tensors", "values", "versions")
+    __slots__ = ("addresses", "inputs", "output", "tensors", "values", "versions")
 
     def __init__(self, inputs: Sequence[Any], values: Sequence[Any], output: Tensor | None) -> None:
         self.inputs = inputs
@@ -108,18 +107,13 @@ class _Saved:
         return {position for position, value in enumerate(self.inputs) if id(value) in culprits}
 
 
-class _Keeper(np.ndarray):
-    """The memory of a tensor, which carries what is to live for as long as that tensor does."""
-
-    saved: _Saved
-
-
 class _Call:
-    """One run of the forward. Hooks own it for as long as the output lives, so it holds nothing large."""
+    """One run of the forward. Hooks own it for as long as the output lives, so it lets go of what was saved."""
 
     def __init__(self, segment: Differentiated) -> None:
         self.segment = segment
-        self.arrived: tuple[Tensor, _Saved] | None = None
+        self.saved: _Saved | None = None
+        self.seed: Tensor | None = None  # the output's gradient, between two hooks
         self.gradients: dict[int, Tensor] = {}  # by the number of the tap, until that takes it
 
     def attach(self, output: Tensor, inputs: Sequence[Any], values: Sequence[Any]) -> Tensor:
@@ -134,12 +128,8 @@ class _Call:
         add_gradient_hook(joined, self.on_joined)
         self.dummy = joined.detach()
 
-        saved = _Saved(inputs, values, output if self.segment.output_is_read else None)
-        self.saved = weakref.ref(saved)
-        keeper = _Keeper(len(taps), self.segment.dtype)
-        keeper.fill(1)
-        keeper.saved = saved
-        joint = paddle_tensors.multiply(joined, paddle_tensors.tensor_over(keeper))
+        self.saved = _Saved(inputs, values, output if self.segment.output_is_read else None)
+        joint = paddle_tensors.square(joined)
         add_gradient_hook(joint, self.on_output)
         lend_contents(output, joint)
         self.shape, self.dtype = output.shape, output.dtype
@@ -155,18 +145,19 @@ class _Call:
         return paddle.zeros(self.shape, self.dtype) if gradient is None or not gradient._is_initialized() else None
 
     def on_output(self, gradient: Tensor) -> Tensor:
-        if saved := self.saved():
-            self.arrived = gradient, saved
-            is_stale = not saved.changed(inplace_version, saved.versions).isdisjoint(self.segment.read_inputs)
-            if is_stale or (saved.output is not None and inplace_version(saved.output)):
-                paddle_tensors.bump_inplace_version(self.dummy)
+        self.seed, saved = gradient, self.saved
+        is_stale = not saved or not saved.changed(inplace_version, saved.versions).isdisjoint(self.segment.read_inputs)
+        if is_stale or (saved and saved.output is not None and inplace_version(saved.output)):
+            paddle_tensors.bump_inplace_version(self.dummy)
         return self.dummy
 
     def on_joined(self, dummy: Tensor) -> None:
-        """The dummy has been through the multiplication's backward, which leaves a history under `create_graph`."""
-        if self.arrived:
-            (seed, saved), self.arrived = self.arrived, None
-            self.gradients.update(enumerate(self.backward(seed, saved, create_graph=dummy.grad_fn is not None)))
+        """The dummy has been through the square's backward, which leaves a history under `create_graph`."""
+        seed, saved, self.seed = self.seed, self.saved, None
+        assert seed is not None and saved
+        if paddle_internals.frees_graph(sys._getframe(1)):
+            self.saved = None
+        self.gradients.update(enumerate(self.backward(seed, saved, create_graph=dummy.grad_fn is not None)))
 
     def backward(self, seed: Tensor, saved: _Saved, create_graph: bool) -> Sequence[Any]:
         segment = self.segment
@@ -185,6 +176,5 @@ class _Call:
             results = segment.paddle_backward()(seed, *saved.inputs)
             if results is None:
                 raise RuntimeError("a tensor needed for this gradient has changed its shape or dtype")
-            return segment.bundled(
-                [gradient.clone() for gradient in results[1:]]
-            )  # autograd adds to a gradient in place
+            copies = [gradient.clone() for gradient in results[1:]]  # autograd adds to a gradient in place
+            return segment.bundled(copies)

@@ -1,6 +1,7 @@
 """Paddle's private classes and its global state: modes, defaults, the random stream and saved-tensor hooks."""
 
 import functools
+from types import FrameType
 from typing import Any
 
 import paddle
@@ -55,6 +56,15 @@ def random_state() -> object:
 
 def set_random_state(state: object) -> None:
     paddle.base.core.default_cpu_generator().set_state(state)
+
+
+def frees_graph(caller: FrameType) -> bool:
+    """Whether the pass that this frame started frees what was saved. `paddle.grad` never does: it runs on copies.
+
+    Autograd does not tell its hooks, and the other sign, a saved tensor's release, adds a tenth to a small step.
+    """
+    is_backward = caller.f_code.co_name == "backward" and caller.f_globals.get("__name__", "").startswith("paddle.")
+    return is_backward and not caller.f_locals.get("retain_graph", True)
 
 
 class SavedTensorsHooks:

@@ -9,7 +9,7 @@ import paddle
 # Operations without the checks of their public wrappers, and the parts of a tensor that autograd is built from.
 view_shape = paddle._C_ops.view_shape
 concat = paddle._C_ops.concat
-multiply = paddle._C_ops.multiply
+square = paddle._C_ops.square
 add_gradient_hook = paddle.Tensor._register_grad_hook
 inplace_version = paddle.Tensor._inplace_version
 bump_inplace_version = paddle.Tensor._bump_inplace_version
@@ -31,19 +31,6 @@ def tensor_from_numpy(array: Any) -> paddle.Tensor:
         return paddle.to_tensor(array, place=_CPU)
     tensor = paddle._C_ops.empty(array.shape, _PLAIN_DTYPES[array.dtype], _CPU)
     ctypes.memmove(tensor.data_ptr(), array.tobytes(), array.nbytes)
-    return tensor
-
-
-_initialise_tensor = getattr(paddle, "original_init", paddle.Tensor.__init__)  # without a slow wrapper in Python
-
-
-def tensor_over(array: np.ndarray) -> paddle.Tensor:
-    """A tensor that uses the array's memory, and keeps the array alive.
-
-    DLPack would be faster, but Paddle deadlocks when freeing one tensor from there frees another.
-    """
-    tensor = paddle.Tensor.__new__(paddle.Tensor)
-    _initialise_tensor(tensor, array, _CPU, False, True)
     return tensor
 
 

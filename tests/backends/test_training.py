@@ -114,6 +114,15 @@ def retained_graph_then_a_backward_too_many(jit):
 
 
 @scenario
+def grad_frees_nothing_and_cannot_follow_a_backward(jit):
+    x = leaf()
+    y = jit(energy)(x, leaf())
+    slope = paddle.grad(y, x)
+    y.backward()
+    return slope, x.grad, outcome(lambda: paddle.grad(y, x))
+
+
+@scenario
 def hooks_on_an_input_and_an_output_run_once(jit):
     x, seen = leaf(), []
     inner = x * 2
@@ -325,15 +334,20 @@ def test_scenario(play, native_backwards):
     assert native_backwards() > 0
 
 
-def test_backward_frees_what_was_saved_although_the_output_lives(native_backwards):
+def train_on(loss, retain_graph):
+    loss.backward(retain_graph=retain_graph)
+
+
+@pytest.mark.parametrize("backward", [paddle.Tensor.backward, paddle.autograd.backward, astjit.compile(train_on)])
+def test_backward_frees_what_was_saved_although_the_output_lives(backward, native_backwards):
     run = astjit.compile(energy)
     for _ in range(CALLS):
         w = paddle.rand([4])
         y, held = run(leaf(), w), weakref.ref(w)
     del w
-    y.backward(retain_graph=True)
+    backward(y, retain_graph=True)
     assert held() is not None
-    y.backward()
+    backward(y, retain_graph=False)
     assert held() is None
     assert native_backwards() > 0
 
