@@ -16,8 +16,8 @@ _NUMPY_CALL = 0.7
 _NUMPY_ELEMENT = 0.0003
 _NATIVE_CALL = 5.0
 _BACKWARD_FACTOR = 4.0
-_JOINING_AUTOGRAD = 160.0
-_JOINING_AN_INPUT = 12.0
+_JOINING_AUTOGRAD = 140.0
+_JOINING_AN_INPUT = 5.0
 
 # Functions with these words in their names run several operations, and much Python between them.
 _LAYERS = ("linear", "conv", "norm", "loss", "entropy", "attention", "interpolate", "pool")
