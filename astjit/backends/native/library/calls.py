@@ -7,7 +7,16 @@ from typing import Any
 import numpy as np
 
 from astjit.backends.native import jit, target
-from astjit.backends.native.library import matmul, rolling, sliding, stencils, tiles, weight_gradient, winograd
+from astjit.backends.native.library import (
+    matmul,
+    rolling,
+    sliding,
+    stencils,
+    tiles,
+    transposing,
+    weight_gradient,
+    winograd,
+)
 from astjit.backends.native.library.code import Code
 from astjit.backends.native.library.editor import Editor
 from astjit.backends.native.library.unfolding import operands
@@ -24,7 +33,8 @@ class Call:
     sizes: Sequence[Any]  # ints, Monomials, and tuples of Monomials to be added up
     axes: Shape | None  # of the result as an epilogue sees it; None if the routine takes no epilogue
     data: list[np.ndarray] = field(default_factory=list)
-    fallback: jit.MachineCode | None = None  # a routine that this one may call
+    callees: Sequence[int] = ()  # addresses, which follow those of the epilogue and the data in the context
+    owner: object = None  # keeps a callee alive
 
 
 def plan(editor: Editor, node: Node) -> Call:
@@ -40,12 +50,17 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
         b = editor.dense(right)
     a_views, b_views = (editor.view(left), editor.dense(left)), (b, editor.dense(right))
     a, b = next(pair for b in b_views for a in a_views for pair in _on_two_batch_axes(a, b))
-    is_transposed = int(not (panels or b.is_contiguous_along(-1)))
-    sizes = matmul.Product._make([*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides, is_transposed])
+    sizes = matmul.Product._make([*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides])
+    copiers = matmul.Copiers(
+        transposing.address(transposing.gather_strips, dtype) if a.strides[-2] == 1 else 0,
+        0 if panels or b.is_contiguous_along(-1) else transposing.address(transposing.pack_columns, dtype),
+    )
     if panels:
         sizes = sizes._replace(b_offset=0, b_step=tiles.panel_width(Code(dtype)), b_column=sizes.depth)
     axes = (*a.shape[:3], ONE, b.shape[-1])
-    return Call("matmul", matmul.load(target.current(), dtype), [a.base, panels or b.base], sizes, axes)
+    return Call(
+        "matmul", matmul.load(target.current(), dtype), [a.base, panels or b.base], sizes, axes, callees=copiers
+    )
 
 
 def _convolution(editor: Editor, node: Node) -> Call:
@@ -73,8 +88,8 @@ def _convolution(editor: Editor, node: Node) -> Call:
     x, _, *factors = node.args
     if not factors:
         return Call(node.op, code, [x, weight], sizes, axes, window.tables())
-    faster = winograd.load(target.current(), weight.tensor.dtype)
-    return Call(f"winograd_{node.op}", faster, [*factors, x, weight], sizes, axes, window.tables(), code)
+    faster, direct = winograd.load(target.current(), weight.tensor.dtype), code.address("routine")
+    return Call(f"winograd_{node.op}", faster, [*factors, x, weight], sizes, axes, window.tables(), [direct], code)
 
 
 def _pool(editor: Editor, node: Node) -> Call:

@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from astjit.backends.native import jit, target
-from astjit.backends.native.assembly import Index, Register
+from astjit.backends.native.assembly import Index, Register, is_null
 from astjit.backends.native.library import dots, tiles, transposing
 from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.epilogue import Finisher, Patch
@@ -44,7 +44,13 @@ class Product(NamedTuple):
     b_inner: Any
     b_step: Any
     b_column: Any
-    is_b_transposed: Any  # contiguous along its depth
+
+
+class Copiers(NamedTuple):
+    """In the routine's context: for each operand that is transposed, its function in `transposing`, or else null."""
+
+    a: Any
+    b: Any
 
 
 @cache
@@ -53,7 +59,9 @@ def load(cpu: target.Target, dtype: str) -> jit.MachineCode:
     with code.routine() as (context, buffers, sizes):
         product = sizes.read(Product)
         finish = Finisher(code, context[0], buffers + 2, sizes + len(product))
-        _Blocked(code, product, finish).emit(buffers.follow(0, dtype), buffers.follow(1, dtype))
+        _Blocked(code, product, finish, (context + 1).read(Copiers)).emit(
+            buffers.follow(0, dtype), buffers.follow(1, dtype)
+        )
     return code.compile()
 
 
@@ -71,9 +79,10 @@ class _Task(NamedTuple):
 class _Blocked:
     """A task takes B in blocks along the depth, and passes its strips over each."""
 
-    def __init__(self, code: Code, product: Product, finish: Finisher) -> None:
+    def __init__(self, code: Code, product: Product, finish: Finisher, copiers: Copiers) -> None:
         self.code = code
-        self.is_transposed = product.is_b_transposed > 0
+        self.copiers = copiers
+        self.is_transposed = ~is_null(copiers.b)
         self.product = product
         self.finish = finish
         self.panel = tiles.panel_width(code)
@@ -132,7 +141,7 @@ class _Blocked:
         block = Strip(patch.rows, patch.columns, depth, a, product.a_row, b, b_panel, patch.values, patch.row_pitch)
         block = block._replace(accumulate=k, a_step=product.a_step, b_step=product.b_step)
         with code.when(self.is_transposed):
-            transposing.pack_columns(code, task.panels, b, product.b_column, depth, patch.columns)
+            code.invoke(self.copiers.b, task.panels, b, product.b_column, depth, patch.columns)
         block = block._replace(
             b=b.unless(self.is_transposed, task.panels),
             b_step=self.is_transposed.select(self.panel, product.b_step),
@@ -176,11 +185,11 @@ class _Blocked:
     def _gathered(self, strip: Strip, task: _Task, row: Register) -> Strip:
         """A transposed A has a cache line for each step, so strips that every panel reads are copied together."""
         code, height = self.code, transposing.GATHERED_ROWS
-        gathers = strip.a_row.compare("eq", 1) & self._is_scattered(strip.depth, strip.a_step)
+        gathers = ~is_null(self.copiers.a) & self._is_scattered(strip.depth, strip.a_step)
         gathers &= strip.columns > 2 * self.panel
         within = row.apply("urem", transposing.GATHERED_STRIPS * STRIP_ROWS)
         with code.when(gathers & within.compare("eq", 0)):
-            transposing.gather_strips(code, task.gathered, strip.a, strip.a_step, strip.depth, task.patch.rows - row)
+            code.invoke(self.copiers.a, task.gathered, strip.a, strip.a_step, strip.depth, task.patch.rows - row)
         number = within.apply("udiv", STRIP_ROWS)
         copy = task.gathered + (number * (strip.depth * height - STRIP_ROWS) + within)
         return strip._replace(a=strip.a.unless(gathers, copy), a_step=gathers.select(height, strip.a_step))

@@ -73,8 +73,8 @@ def _replace_by_calls(graph: Graph) -> None:
 def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
     result = fusion.nodes[-1].result
     finish = epilogue.load(target.current(), result.tensor.dtype, fusion.epilogue)
-    addresses = [finish.address("finish"), *(array.ctypes.data for array in call.data)]
-    context = np.array(addresses + ([call.fallback.address("routine")] if call.fallback else []), np.uintp)
+    addresses = [finish.address("finish"), *(array.ctypes.data for array in call.data), *call.callees]
+    context = np.array(addresses, np.uintp)
     name = "+".join([call.name, *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
     routine = Routine(name, call.code.address("routine"), context.ctypes.data, (call, finish, context))
 

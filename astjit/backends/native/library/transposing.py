@@ -1,5 +1,8 @@
 """Copies of the transposed operands of a product, in the layouts that `tiles` reads fastest."""
 
+from collections.abc import Callable
+
+from astjit.backends.native import target
 from astjit.backends.native.assembly import Register
 from astjit.backends.native.library import subroutines
 from astjit.backends.native.library.code import Code, Pointer, round_up
@@ -10,25 +13,17 @@ GATHERED_ROWS = STRIP_ROWS + 2  # with room for the last strip, which need not b
 _SQUARE = 8
 
 
-def gather_strips(code: Code, gathered: Pointer, a: Pointer, a_step: Register, depth: Register, rows: Register) -> None:
-    """Copy the first strips of `a[row + k * a_step]`, each to `GATHERED_ROWS` elements for every step."""
-    subroutines.call(code, _gather_strips, gathered, a, a_step, depth, rows)
-
-
-def pack_columns(
-    code: Code, packed: Pointer, b: Pointer, b_column: Register, depth: Register, columns: Register
-) -> None:
-    """Copy `b[k + column * b_column]` into panels that lie `panel_distance` apart."""
-    subroutines.call(code, _pack_columns, packed, b, b_column, depth, columns)
+def address(copy: Callable[..., None], dtype: str) -> int:
+    """Of `gather_strips` or `pack_columns`. Many programs need neither, so a product is given them only if it does."""
+    return subroutines.load(target.current(), dtype, copy, (dtype, dtype, int, int, int)).address
 
 
 def panel_distance(code: Code, depth: Register) -> Register:
     return round_up(depth, _SQUARE) * panel_width(code)
 
 
-def _gather_strips(
-    code: Code, gathered: Pointer, a: Pointer, a_step: Register, depth: Register, rows: Register
-) -> None:
+def gather_strips(code: Code, gathered: Pointer, a: Pointer, a_step: Register, depth: Register, rows: Register) -> None:
+    """Copy the first strips of `a[row + k * a_step]`, each to `GATHERED_ROWS` elements for every step."""
     masks = [code.within(number * STRIP_ROWS, rows, GATHERED_ROWS) for number in range(GATHERED_STRIPS)]
     for k in code.range(0, depth):
         for number, mask in enumerate(masks):
@@ -36,9 +31,10 @@ def _gather_strips(
             (gathered + (depth * number + k) * GATHERED_ROWS).store(values)
 
 
-def _pack_columns(
+def pack_columns(
     code: Code, packed: Pointer, b: Pointer, b_column: Register, depth: Register, columns: Register
 ) -> None:
+    """Copy `b[k + column * b_column]` into panels that lie `panel_distance` apart."""
     panel, side, distance = panel_width(code), min(code.lanes, _SQUARE), panel_distance(code, depth)
     for column in code.range(0, columns, side):
         sources = [b + code.min(column + lane, columns - 1) * b_column for lane in range(side)]

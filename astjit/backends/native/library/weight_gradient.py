@@ -8,7 +8,7 @@ from functools import cache
 
 from astjit.backends.native import jit, target
 from astjit.backends.native.assembly import Register
-from astjit.backends.native.library import tiles
+from astjit.backends.native.library import subroutines, tiles
 from astjit.backends.native.library.code import Code, Pointer, ceil_div, round_up
 from astjit.backends.native.library.tiles import Strip
 from astjit.backends.native.library.transposing import pack_columns, panel_distance
@@ -60,7 +60,7 @@ def _emit_dense(
         for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, first_channel, channels):
             plane = slide.result_height * slide.result_width
             depth = lines * columns
-            pack_columns(code, panels, gradient + first_row * plane, plane, depth, rows)
+            subroutines.call(code, pack_columns, panels, gradient + first_row * plane, plane, depth, rows)
             b_panel = panel_distance(code, depth)
             for first, height in tiles.strips(code, 0, channels * slide.tap_count):
                 strip = Strip(height, rows, depth, staged, 0, panels, b_panel, sums + first * pitch, pitch)
