@@ -29,7 +29,7 @@ if not hasattr(paddle.Tensor, "requires_grad_"):  # new in Paddle 3.3
 ON_PADDLE_3_2 = {
     "the call is new in Paddle 3.3": [
         *("paddle.greater(x", "other=y", "x.clamp(", "split_with_sizes([", "F.swiglu", "x.gather(1,", "x.gather(dim"),
-        *("F.scaled_dot_product_attention(heads", "call514", "F.dropout-f(3, 4), 0.5, None, True, True"),
+        *("F.scaled_dot_product_attention(heads", "F.dropout-f(3, 4), 0.5, None, True, True"),
     ],
     "astjit has Paddle 3.3's rounding": ["precision[F.leaky_relu(x, 0.1", "precision[F.softplus(x, 0.3", "special / 1"],
     "gradients across dtypes stay in Paddle": ["test_native_gradient_is_eagers[cast"],

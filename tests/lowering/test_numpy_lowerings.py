@@ -157,4 +157,5 @@ def test_every_lowering_is_among_the_calls():
     others = {"absolute", "invert", "remainder", "true_divide"}  # second names of one function
     borders = {"Tensor.numpy", "paddle.to_tensor"}
     unused = {name.removeprefix(ARRAY) for name in DECOMPOSITIONS if name.startswith(ARRAY) and name not in used}
-    assert unused == borders | {f"numpy.{name}" for name in others}
+    writes = {name for name in unused if name.startswith("changed.")}  # statements, which have tests of their own
+    assert unused - writes == borders | {f"numpy.{name}" for name in others}
