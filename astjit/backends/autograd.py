@@ -85,6 +85,22 @@ class Differentiated:
         return outputs
 
 
+def stand_in(thing: Any) -> Any:
+    """What to keep of an input: its memory and its history as they are now.
+
+    The input itself may be written into with the output, which would close a cycle that no collector sees.
+    """
+    if type(thing) is not Tensor:  # a parameter, or a number
+        return thing
+    if thing.stop_gradient:
+        return thing.detach()
+    if thing.is_leaf:
+        return thing
+    alias = paddle_tensors.reshape(thing, thing.shape)
+    lend_contents(thing, alias)  # or it might be a copy, which misses changes
+    return alias
+
+
 class _Saved:
     """What a backward needs, and the state that it was in."""
 
@@ -128,7 +144,7 @@ class _Call:
         add_gradient_hook(joined, self.on_joined)
         self.dummy = joined.detach()
 
-        self.saved = _Saved(inputs, values, output if self.segment.output_is_read else None)
+        self.saved = _Saved(list(map(stand_in, inputs)), values, output if self.segment.output_is_read else None)
         joint = paddle_tensors.square(joined)
         add_gradient_hook(joint, self.on_output)
         lend_contents(output, joint)

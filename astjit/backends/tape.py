@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from astjit.backends.autograd import Differentiated
+from astjit.backends.autograd import Differentiated, stand_in
 from astjit.graph.differentiate import Split, restricted, sources_of
 from astjit.graph.ir import Block, Graph, Jump, Loop, Return, Switch, Value
 from astjit.graph.rewrite import end_operands, is_tensor, requires_grad
@@ -79,19 +79,20 @@ class Taped:
     def __call__(self, *inputs: Any) -> Sequence[Any] | None:
         if any(join.stays_in_paddle for join in self.joins.values()):
             return self.paddle_forward()(*inputs)
-        end, values, tape = _run(self.graph, self.pieces, inputs)
+        stand_ins = list(map(stand_in, inputs))
+        end, values, tape = _run(self.graph, self.pieces, stand_ins)
         if end is None:
             return None
         output = _differentiable_output(end)
         rewind, reached = _plan_rewind(tape, output)
         saved = {id(item) for step in rewind if isinstance(step, tuple) for item in step[1]}
-        results = (end.index, *_outputs(end, values, {*saved, *map(id, inputs)}))
+        results = (end.index, *_outputs(end, values, {*saved, *map(id, stand_ins)}))
         if output is None:
             return results
         reached_inputs = tuple(at for at, value in enumerate(self.graph.inputs) if value in reached)
         if any(inputs[at].stop_gradient for at in reached_inputs):  # the graph itself has set the flag
             return self.paddle_forward()(*inputs)
-        key = (end, output, tuple(at for at, given in enumerate(inputs) if id(given) in saved), reached_inputs)
+        key = (end, output, tuple(at for at, given in enumerate(stand_ins) if id(given) in saved), reached_inputs)
         if key not in self.joins:
             self.joins = {**self.joins, key: self.join(*key)}  # another thread may be walking the old one
         return self.joins[key].joined(inputs, (*results, rewind))

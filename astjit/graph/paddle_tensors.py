@@ -8,6 +8,7 @@ import paddle
 
 # Operations without the checks of their public wrappers, and the parts of a tensor that autograd is built from.
 view_shape = paddle._C_ops.view_shape
+reshape = paddle._C_ops.reshape
 concat = paddle._C_ops.concat
 square = paddle._C_ops.square
 add_gradient_hook = paddle.Tensor._register_grad_hook

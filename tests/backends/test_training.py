@@ -1,5 +1,6 @@
 """A compiled backward has no seam with eager autograd. Each scenario runs eagerly and compiled, and both must agree."""
 
+import itertools
 import weakref
 
 import numpy as np
@@ -132,6 +133,19 @@ def hooks_on_an_input_and_an_output_run_once(jit):
     y.retain_grads()
     y.backward(paddle.rand([4]))
     return x.grad, y.grad, seen
+
+
+@scenario
+def an_input_that_takes_the_output_is_freed(jit):
+    held = []
+    for function, w in itertools.product((energy, iterate), (paddle.rand([4]), leaf() * 2)):
+        x = leaf()
+        w = w + 1
+        jit(function)(x, w).backward(retain_graph=True)
+        w[:2] = jit(function)(x, w)[:2]
+        held += [weakref.ref(x), weakref.ref(w)]
+    del x, w
+    return [reference() is None for reference in held]
 
 
 @scenario
@@ -342,7 +356,7 @@ def train_on(loss, retain_graph):
 def test_backward_frees_what_was_saved_although_the_output_lives(backward, native_backwards):
     run = astjit.compile(energy)
     for _ in range(CALLS):
-        w = paddle.rand([4])
+        w = leaf()
         y, held = run(leaf(), w), weakref.ref(w)
     del w
     backward(y, retain_graph=True)
