@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import astjit
+from astjit.ops.builder import DECOMPOSITIONS
+from astjit.ops.decompositions.numpy_math import ARRAY
 
 IN_THE_GRAPH = [
     "a /= a.sum(1, keepdims=True)",
@@ -26,7 +28,7 @@ IN_THE_GRAPH = [
     "a[a < 1] = 0",
     "row = a[0]; row *= 2; row[1] = 7; a = a + row",
     "for k in range(4): a[:, k] *= k",
-    "a = (a * 9).astype('int32'); a += 2; a &= 6; a[0] = x.numpy()[0] * 4; a[1] = True",
+    "a = (a * 9).astype('int32'); a += 2; a &= 6; a ^= 3; a[0] = x.numpy()[0] * 4; a[1] = True",
     "m = a > 1; m |= a < 0.6; m[0] = False; a = a * m",
     "out = np.zeros_like(a); out[:, :2] = a[:, 2:]; a = np.array(out); a += out",
 ]
@@ -63,6 +65,15 @@ def test_a_write_runs_natively(statements):
     assert not any(node.op.startswith("changed.") for node in variant.executable.graph.nodes())
 
 
+def test_every_lowered_write_is_among_those():
+    used = set()
+    for statements in IN_THE_GRAPH:
+        compiled = astjit.compile(program(statements), full_graph=True)
+        compiled(*inputs(3)[0])
+        used.update(ARRAY + node.op for variant in variants(compiled) for node in variant.graph.nodes())
+    assert {name for name in DECOMPOSITIONS if name.startswith(f"{ARRAY}changed.")} <= used
+
+
 @pytest.mark.parametrize("statements", THROUGH_NUMPY)
 def test_a_write_that_is_not_lowered_stays_in_the_graph(statements):
     agree(program(statements), *inputs(3, 3, 5, 6))
@@ -80,6 +91,15 @@ def test_a_write_that_the_graph_cannot_follow_is_still_seen(statements):
 def test_a_view_that_was_written_through_still_shares_its_memory():
     compiled = agree(program("row = a[1:]; row += 1; return a, row"), *inputs(3))
     assert np.shares_memory(*compiled(*inputs(3)[0]))
+
+
+@pytest.mark.parametrize("call", ["np.ascontiguousarray(a)", "np.asarray(a, order='C')", "np.asarray(a, None, 'C')"])
+@pytest.mark.parametrize("written", ["a", "b"])
+def test_a_copy_that_is_made_only_at_some_sizes(call, written):
+    eager = program(f"a = a[2:].T * 2; b = {call}; {written} += 1; return a * 1, b * 1")
+    compiled = astjit.compile(eager)
+    for arguments in inputs(2, 2, 3, 3, 3, 4, 5, 3):
+        assert_same(eager(*arguments), compiled(*arguments))
 
 
 def test_errors_and_warnings_are_numpys():

@@ -152,7 +152,18 @@ class Operation:
         numbers = [thing for thing in self.node.operands if not isinstance(thing.type, TensorType)]
         if numbers and not self.op.view:
             raise HostWork("AJ207", f"`{self.op.name}` does nothing for this value of a changing number")
+        if self._is_contiguous_by_chance():
+            raise HostWork("AJ207", f"`{self.op.name}` makes a copy only at other sizes")
         return self.varies and self.op.view and not self.op.name.endswith(("astype", "cast", "cpu"))
+
+    def _is_contiguous_by_chance(self) -> bool:
+        """Whether the call asks for a layout, which the array may have only while a changing size is 1."""
+        node = self.node
+        if not kinds.is_array(self.tensors[0]):
+            return False
+        asks = node.op == "numpy.ascontiguousarray" or "order" in node.kwargs or len(node.args) > 2
+        sizes = zip(self.recorder.value_of(self.tensors[0]).tensor.shape, self.tensors[0].shape)
+        return asks and any(length == 1 and not isinstance(size, int) for size, length in sizes)
 
     def _expect_same_shape(self, tensor: Any, result: Value) -> None:
         recorder = self.recorder
