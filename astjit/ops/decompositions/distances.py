@@ -29,7 +29,9 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
 def pairwise_distance(x: Tensor, y: Tensor, p: Any = 2.0, epsilon: Any = 1e-6, keepdim: bool = False) -> Tensor:
     gaps = floating(x) - y + pinned(epsilon)
     last = [axis_of(-1, gaps.ndim)]
-    return finish(p_norm(gaps, p, last), last, keepdim)
+    # Unlike a norm's, the slope at a distance of zero is NaN in eager.
+    lengths = sqrt((gaps * gaps).sum(last)) if pinned(p) == 2 else p_norm(gaps, p, last)
+    return finish(lengths, last, keepdim)
 
 
 @decomposes("F.triplet_margin_loss")
