@@ -122,6 +122,12 @@ class _Saved:
         culprits = {id(tensor) for tensor, new, old in zip(self.tensors, now, before) if new != old}
         return {position for position, value in enumerate(self.inputs) if id(value) in culprits}
 
+    def is_stale(self, read_inputs: Sequence[int]) -> bool:
+        """Whether a tensor that the backward reads has been changed in place."""
+        if self.output is not None and inplace_version(self.output):
+            return True
+        return not self.changed(inplace_version, self.versions).isdisjoint(read_inputs)
+
 
 class _Call:
     """One run of the forward. Hooks own it for as long as the output lives, so it lets go of what was saved."""
@@ -161,9 +167,8 @@ class _Call:
         return paddle.zeros(self.shape, self.dtype) if gradient is None or not gradient._is_initialized() else None
 
     def on_output(self, gradient: Tensor) -> Tensor:
-        self.seed, saved = gradient, self.saved
-        is_stale = not saved or not saved.changed(inplace_version, saved.versions).isdisjoint(self.segment.read_inputs)
-        if is_stale or (saved and saved.output is not None and inplace_version(saved.output)):
+        self.seed = gradient
+        if not self.saved or self.saved.is_stale(self.segment.read_inputs):
             paddle_tensors.bump_inplace_version(self.dummy)
         return self.dummy
 
