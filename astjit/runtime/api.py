@@ -85,9 +85,25 @@ class Compiled:
 class CompiledForward(Compiled):
     """Stands in a Layer's own `forward` attribute. Its target is the Layer and what stood there before, if anything."""
 
+    _entrance: tuple[Any, Any] = (None, None)  # the class's `forward`, and its wrapper if it can have one
+
     def callable(self) -> Any:
         layer, own = self.target
         return own or type(layer).forward.__get__(layer)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        layer, own = self.target
+        forward, wrapper = self._entrance
+        if forward is not type(layer).forward:
+            forward = type(layer).forward
+            wrapper = _wrap(forward, self) if own is None and _is_own_python(forward) else None
+            self._entrance = forward, wrapper
+        return wrapper(layer, *args, **kwargs) if wrapper else super().__call__(*args, **kwargs)
+
+
+def _is_own_python(target: Any) -> bool:
+    is_function = type(target) is types.FunctionType
+    return is_function and not operation_of(target) and target.__code__ not in (_WRAPPER, _EAGER_WRAPPER)
 
 
 def _wrap(function: types.FunctionType, compiled: Compiled) -> Any:
@@ -209,10 +225,7 @@ def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = Fals
     if not isinstance(target, types.MethodType) and (already := compiled_of(target)):
         target = already.callable()
     compiled = Compiled(target, options)
-    is_own_python = (
-        type(target) is types.FunctionType and not operation_of(target) and target.__code__ is not _EAGER_WRAPPER
-    )
-    return _wrap(target, compiled) if is_own_python else compiled
+    return _wrap(target, compiled) if _is_own_python(target) else compiled
 
 
 def eager(function: Target) -> Target:

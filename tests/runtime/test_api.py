@@ -82,6 +82,18 @@ def test_warm_layer_runs_no_forward():
     )  # the root's, which holds the region
 
 
+def test_layer_follows_a_new_forward_of_its_class():
+    class Net(nn.Layer):
+        def forward(self, x):
+            return paddle.tanh(x) * 2 + 1
+
+    net = astjit.compile(Net(), full_graph=True)
+    for forward in (Net.forward, lambda self, x: paddle.exp(x) * 3 - 1):
+        Net.forward = forward
+        assert_same([forward(net, X)] * 3, [net(X) for _ in range(3)])
+    assert sum(bool(variant.executable) for variant in variants(net)) == 2
+
+
 def test_layer_survives_pickling_and_copying():
     net = astjit.compile(nn.Sequential(nn.Tanh(), nn.LeakyReLU(0.1)))
     want = net(X)
