@@ -46,6 +46,7 @@ ODD_TENSORS = {
     "no rows": lambda tensor: tensor[:0].clone(),
     "no columns": lambda tensor: tensor[..., :0].clone(),
     "one row": lambda tensor: tensor[:1].clone(),
+    "reversed": lambda tensor: tensor[(slice(None, None, -1),) * tensor.ndim],
     "0-d": lambda tensor: tensor.flatten()[0].clone(),
     "NaN": lambda tensor: tensor * float("nan") if tensor.is_floating_point() else tensor,
     "huge": lambda tensor: tensor * 1e30 if tensor.is_floating_point() else tensor,

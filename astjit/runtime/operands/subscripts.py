@@ -1,24 +1,28 @@
 """Subscripts of tensors. Paddle checks integers and masks, but reads and writes wherever an index array points."""
 
+from types import EllipsisType, NoneType
 from typing import Any
 
 import numpy as np
 import paddle
 
-from astjit.runtime.operands.refusal import Refusal, extremes, values_of
+from astjit.runtime.operands.refusal import MALFORMED, Refusal, extremes, values_of
 
 _ARRAYS = (paddle.Tensor, np.ndarray, list, tuple, range)
+_PLAIN = frozenset({int, np.int32, np.int64, slice, NoneType, EllipsisType})
+
+
+def _items(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def is_advanced(index: Any) -> bool:
+    """Whether a subscript holds more than integers, slices, None and an ellipsis."""
+    return not _PLAIN.issuperset(map(type, _items(index)))
 
 
 def check_subscript(tensor: paddle.Tensor, index: Any, parameter: str = "index") -> None:
-    items = index if isinstance(index, tuple) else (index,)
-    for item in items:
-        if isinstance(item, _ARRAYS):
-            break
-    else:
-        return
-
-    items = tuple(map(_read, items))
+    items = tuple(map(_read, _items(index)))
     shape = tensor.shape
     spare_axes = len(shape) - sum(map(_axes_taken, items))
     arrays = [item for item in items if isinstance(item, np.ndarray)]
@@ -58,6 +62,54 @@ def check_range(indices: np.ndarray, start: int, stop: int, parameter: str, what
         if least < start or greatest >= stop:
             culprit = least if least < start else greatest
             raise Refusal(IndexError, parameter, f"holds {culprit}, which is out of range for {what}")
+
+
+def read(tensor: paddle.Tensor, index: Any) -> paddle.Tensor:
+    """`tensor[index]` for an advanced index."""
+    if (forwards := _without_reversal(tensor, index)) is None:
+        return tensor[index]
+    axes, index = forwards
+    return _flipped(tensor, axes)[index]
+
+
+def write(tensor: paddle.Tensor, index: Any, value: Any) -> None:
+    """`tensor[index] = value` for an advanced index."""
+    if (forwards := _without_reversal(tensor, index)) is None:
+        tensor[index] = value
+        return
+    axes, index = forwards
+    copy = _flipped(tensor, axes)
+    copy[index] = value
+    tensor[...] = _flipped(copy, axes)
+
+
+def _flipped(tensor: paddle.Tensor, axes: list[int]) -> paddle.Tensor:
+    return paddle.flip(tensor, axes) if axes else tensor.clone()
+
+
+def _without_reversal(tensor: paddle.Tensor, index: Any) -> tuple[list[int], tuple[Any, ...]] | None:
+    """Beside an index array, Paddle takes a negative stride for a huge positive one.
+
+    If there would be one, gives the axes to flip in a copy, and the subscript that selects the same elements of that.
+    """
+    items = list(_items(index))
+    has_step = any(type(item) is slice and item.step is not None for item in items)
+    if not has_step and tensor.is_contiguous():
+        return None
+    try:
+        known = list(map(_read, items))
+        if not any(item is True or (isinstance(item, np.ndarray) and item.ndim) for item in known):
+            return None  # tensors that are numbers give a view
+        axes, axis, spare_axes = [], 0, tensor.ndim - sum(map(_axes_taken, known))
+        for place, item in enumerate(known):
+            if type(item) is slice and (run := range(tensor.shape[axis])[item]).step < 0 and len(run) > 1:
+                last = tensor.shape[axis] - 1
+                items[place] = slice(last - run[0], last - run[-1] + 1, -run.step)
+                axes.append(axis)
+            axis += spare_axes if item is Ellipsis else _axes_taken(item)
+    except MALFORMED:
+        return None
+    return (axes, tuple(items)) if axes or min(tensor.strides, default=0) < 0 else None
 
 
 def check_assigned_value(tensor: paddle.Tensor, index: Any, value: Any) -> None:

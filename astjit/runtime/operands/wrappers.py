@@ -9,15 +9,17 @@ from typing import Any
 from paddle import Tensor
 from paddle.nn import functional
 
-from astjit.graph.ir import Node, ScalarType
+from astjit.graph.ir import Node, ScalarType, Value
 from astjit.graph.paddle_api import operation_of
-from astjit.runtime.operands import fatal_calls  # noqa: F401  (adds the rules)
+from astjit.runtime.operands import (
+    fatal_calls,  # noqa: F401  (adds the rules)
+    subscripts,
+)
 from astjit.runtime.operands.arrays import Retry, call_with_arrays, holds_array
 from astjit.runtime.operands.integers import check_division, check_power
 from astjit.runtime.operands.losses import nll_loss
 from astjit.runtime.operands.refusal import MALFORMED, Refusal
 from astjit.runtime.operands.rules import Parameters, Reads, check_call, rules_of
-from astjit.runtime.operands.subscripts import check_assigned_value, check_subscript
 
 Function = Callable[..., Any]
 
@@ -33,8 +35,6 @@ _API_MODULES = (
 _CONVERTERS = frozenset({"to_tensor", "tensor", "as_tensor", "asarray", "from_numpy", "assign"})
 
 _SUBSTITUTES: dict[Function, Function] = {functional.nll_loss: nll_loss}
-
-_PLAIN_INDICES = frozenset({int, slice})
 
 
 def checked(function: Any) -> Any:
@@ -80,6 +80,7 @@ def _operator_may_fail(node: Node) -> bool:
     tensors = [operand.type for operand in node.operands if not isinstance(operand.type, ScalarType)]
     if node.op in ("operator.getitem", "operator.setitem"):
         has_index_array = any(each.dtype.startswith("int") for each in tensors[1:])
+        has_index_array |= type(node.args[1]) is not Value and subscripts.is_advanced(node.args[1])
         return has_index_array or not all(each.is_static for each in tensors) or len(tensors) < len(node.operands)
     return all(each.dtype.startswith("int") for each in tensors)
 
@@ -135,16 +136,21 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
 
 @functools.wraps(operator.getitem)
 def _getitem(container: Any, index: Any) -> Any:
-    if isinstance(container, Tensor) and type(index) not in _PLAIN_INDICES:
-        _enforce("a subscript", check_subscript, container, index)
+    if isinstance(container, Tensor) and subscripts.is_advanced(index):
+        _enforce("a subscript", subscripts.check_subscript, container, index)
+        return subscripts.read(container, index)
     return container[index]
 
 
 @functools.wraps(operator.setitem)
 def _setitem(container: Any, index: Any, value: Any) -> None:
     if isinstance(container, Tensor):
-        _enforce("a subscript", check_subscript, container, index)
-        _enforce("a subscript", check_assigned_value, container, index, value)
+        is_advanced = subscripts.is_advanced(index)
+        if is_advanced:
+            _enforce("a subscript", subscripts.check_subscript, container, index)
+        _enforce("a subscript", subscripts.check_assigned_value, container, index, value)
+        if is_advanced:
+            return subscripts.write(container, index, value)
     container[index] = value
 
 
