@@ -4,10 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from math import prod
+from operator import index
 from typing import Any
 
 import numpy as np
 import paddle
+
+from astjit.graph.paddle_tensors import memory_of
+
+_LEAST_PART = 256  # elements that a part counts as, for the step that holds it
 
 
 class Exit(Exception):
@@ -17,11 +23,12 @@ class Exit(Exception):
 class Journal:
     """Made afresh for each run of a graph that has effects."""
 
-    __slots__ = ("_committed", "_saved", "_steps")
+    __slots__ = ("_committed", "_room", "_saved", "_steps")
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
         self._saved: set[int] = set()
+        self._room: dict[int, int] = {}  # how many more elements of a tensor may be saved in parts
         self._committed = False
 
     def save_random_state(self) -> None:
@@ -37,11 +44,24 @@ class Journal:
         self._saved.add(id(tensor))
         if isinstance(tensor, np.ndarray):
             self._steps.append(partial(np.copyto, tensor, tensor.copy()))
-        elif paddle.is_grad_enabled() and not tensor.stop_gradient and not tensor.is_leaf:
+        elif _has_history(tensor):
             self._steps.append(partial(_restore_with_history, tensor, tensor.clone()))
         else:
             self.save_stop_gradient(tensor)
             self._steps.append(partial(_restore, tensor, tensor.detach().clone()))
+
+    def save_part(self, tensor: Any, subscript: tuple[Any, ...]) -> None:
+        """Before a write to `tensor[subscript]`, which may be a row of a large cache. Parts never outgrow the whole."""
+        if id(tensor) in self._saved:
+            return
+        if found := _part_of(tensor, subscript):
+            subscript, part = found
+            self._room[id(tensor)] = self._room.get(id(tensor), prod(tensor.shape)) - max(part.size, _LEAST_PART)
+            if self._room[id(tensor)] > 0:
+                self.save_stop_gradient(tensor)
+                self._steps.append(partial(_restore_part, tensor, subscript, part.copy()))
+                return
+        self.save_contents(tensor)
 
     def commit(self) -> None:
         """Nothing further on is expected to fail, so writes from here on are not backed up."""
@@ -55,6 +75,37 @@ class Journal:
             self._steps.pop()()
         if not isinstance(cause, Exception):
             raise cause
+
+
+def _has_history(tensor: paddle.Tensor) -> bool:
+    return paddle.is_grad_enabled() and not tensor.stop_gradient and not tensor.is_leaf
+
+
+def _part_of(tensor: Any, subscript: tuple[Any, ...]) -> tuple[Any, np.ndarray] | None:
+    """The subscript as NumPy takes it, and what it selects. None unless Paddle is sure to select the same elements."""
+    if not isinstance(tensor, paddle.Tensor) or _has_history(tensor) or (memory := memory_of(tensor)) is None:
+        return None
+    try:
+        items = tuple(map(_as_numpy_takes_it, subscript))
+        return items, memory[items]
+    except (IndexError, TypeError, ValueError):
+        return None
+
+
+def _as_numpy_takes_it(item: Any) -> Any:
+    if type(item) is int or item is Ellipsis:
+        return item
+    if type(item) is slice and (item.step is None or index(item.step) > 0):
+        return slice(*(bound if bound is None else index(bound) for bound in (item.start, item.stop, item.step)))
+    if isinstance(item, paddle.Tensor | list) and (array := np.array(item)).dtype.kind == "i":
+        return array
+    raise TypeError
+
+
+def _restore_part(tensor: paddle.Tensor, subscript: tuple[Any, ...], contents: np.ndarray) -> None:
+    memory = memory_of(tensor)
+    assert memory is not None
+    memory[subscript] = contents
 
 
 def _restore(tensor: paddle.Tensor, contents: paddle.Tensor) -> None:

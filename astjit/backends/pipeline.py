@@ -15,7 +15,7 @@ from astjit.graph.ir import Graph, Value
 from astjit.graph.paddle_internals import SavedTensorsHooks
 from astjit.graph.rewrite import copy_graph, requires_grad
 from astjit.graph.simplify import hoist_expectations, remove_dead_code
-from astjit.graph.spelling import respell
+from astjit.graph.spelling import respell, write_in_place
 from astjit.ops.decompositions.numpy_math import ARRAY
 
 
@@ -70,6 +70,7 @@ def _compile(
         ((segment, (primitives,)),) = placement.segments.items()
         source = f"# {graph.name} is one native call\n"
         return Executable(segment.call.target, source, primitives, counts, lowers_arrays)
+    write_in_place(placement.graph)
     return Executable(*compile_python(placement.graph, grad_enabled, checked), placement.graph, counts, lowers_arrays)
 
 

@@ -6,14 +6,14 @@ import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
-from astjit.backends.costs import pays
+from astjit.backends.costs import unprofitable
 from astjit.backends.coverage import has_native_type, lower_segment, may_be_native
 from astjit.graph.arrays import stand_in_tensors
 from astjit.graph.identity import keep_carried_inputs, sharing_culprits
 from astjit.graph.ir import Graph, Jump, Loop, Node, Return
 from astjit.graph.mutation import purify
 from astjit.graph.outline import Segment, outline
-from astjit.graph.rewrite import end_operands, is_scalar_node, is_tensor, requires_grad
+from astjit.graph.rewrite import end_operands, is_tensor
 from astjit.ops.decompositions.mutation import PURE
 
 _MOST_ROUNDS = 24  # each gives back all that it finds, so real graphs take three or four
@@ -77,8 +77,7 @@ def _try_placing(
     culprits: set[Node | Loop] = {node for node in outer.nodes() if node.op.startswith(PURE)}
     culprits.update(*map(sharing_culprits, segments))
     if not culprits and not however_small:
-        is_alone = len(list(outer.nodes())) == 1
-        culprits = {node for segment in segments if not pays(segment, is_alone) for node in _dearest_part(segment)}
+        culprits.update(unprofitable(outer, segments))
     if culprits:
         return named(culprits)
 
@@ -89,12 +88,6 @@ def _try_placing(
     if culprits := set().union(*(found for _, found in lowered.values())):
         return named(culprits)
     return Placement(outer, {segment: primitives for segment, (primitives, _) in lowered.items()}, is_one_call)
-
-
-def _dearest_part(segment: Segment) -> list[Node]:
-    """What to give back of a segment that does not pay. Work that needs no gradient may yet find a place."""
-    work = [node for node in segment.graph.nodes() if not is_scalar_node(node)]
-    return [node for node in work if any(map(requires_grad, node.results))] or work
 
 
 def _take_over(outer: Graph, segment: Segment) -> bool:

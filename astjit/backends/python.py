@@ -180,9 +180,8 @@ class _Writer:
             self.exit_if(indent, self.test(node.args[0], node.args[1], False))
             return
         if node in self.undoable:
-            what = "stop_gradient" if node.op == effects.SET_STOP_GRADIENT else "contents"
             for value in self.outside_writes[node]:
-                self.emit(indent, f"journal.save_{what}({self.names(value)})")
+                self.emit(indent, self.backup(node, self.names(value)))
         call = self.call(node)
         if node.results or node.op == "native":  # unpacking the None of an exit raises
             call = f"{format_tree(node.result, lambda value: self.names(value) if value else '_')} = {call}"
@@ -192,6 +191,11 @@ class _Writer:
         if self.outside_writes[node] and node not in self.undoable:
             self.emit(indent, "journal.commit()")
         self.check_results(node, indent)
+
+    def backup(self, node: Node, written: str) -> str:
+        if (subscript := effects.written_subscript(node)) is not None:
+            return f"journal.save_part({written}, {format_tree(subscript, self.spell)})"
+        return f"journal.save_{'stop_gradient' if node.op == effects.SET_STOP_GRADIENT else 'contents'}({written})"
 
     def call(self, node: Node) -> str:
         target = self.targets[node]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from astjit.graph.ir import Node, ScalarType, Switch, Value
@@ -86,6 +88,20 @@ def _has_list(index: object) -> bool:
 def base_of(node: Node) -> Value | None:
     """The operand whose memory the node's results may share."""
     return next(filter(is_tensor, node.operands), None) if is_view(node) else None
+
+
+def written_subscript(node: Node) -> tuple[Any, ...] | None:
+    """What a call in place writes of its first operand, if it is known to leave the rest alone."""
+    match node.op.rpartition(".")[2], node.args:
+        case "setitem", (_, subscript, _):
+            return subscript if type(subscript) is tuple else (subscript,)
+        case "scatter_", (_, Value() as rows, *_) if is_tensor(rows):  # a number there is an axis
+            return (rows,)
+        case "index_put_", (_, [*indices], *_):
+            return tuple(indices)
+        case "index_add_", (_, Value() as indices, int(axis), *_) if is_tensor(indices) and axis >= 0:
+            return (*[slice(None)] * axis, indices)
+    return None
 
 
 def is_numpy(value: Value) -> bool:

@@ -1,6 +1,7 @@
 """Paddle's private ways to make a tensor, to share its memory and to place it in autograd."""
 
 import ctypes
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,14 @@ def tensor_from_numpy(array: Any) -> paddle.Tensor:
     tensor = paddle._C_ops.empty(array.shape, _PLAIN_DTYPES[array.dtype], _CPU)
     ctypes.memmove(tensor.data_ptr(), array.tobytes(), array.nbytes)
     return tensor
+
+
+def memory_of(tensor: paddle.Tensor) -> np.ndarray | None:
+    """The elements of a contiguous tensor on the CPU as opaque bytes, not copied. Only good while the tensor lives."""
+    if not (tensor.is_dense() and tensor.place.is_cpu_place() and tensor.is_contiguous() and tensor.data_ptr()):
+        return None
+    layout = {"data": (tensor.data_ptr(), False), "shape": tuple(tensor.shape), "typestr": f"|V{tensor.element_size()}"}
+    return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
 def twin_of(tensor: paddle.Tensor) -> paddle.Tensor:

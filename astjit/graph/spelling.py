@@ -1,10 +1,19 @@
 """Give calls another spelling that does the same: one that later passes know, or one that replays faster."""
 
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import paddle
 
+from astjit.graph import effects
+from astjit.graph.aliases import Aliases
 from astjit.graph.ir import Graph, Node, Value
+from astjit.graph.liveness import Liveness
 from astjit.graph.paddle_tensors import tensor_from_numpy
 from astjit.graph.rewrite import end_operands, is_tensor
+from astjit.ops.numpy_catalogue import CHANGED
 
 
 def respell(graph: Graph) -> None:
@@ -17,6 +26,30 @@ def respell(graph: Graph) -> None:
     for node in graph.nodes():
         if node.op == "paddle.to_tensor" and _only_copies_an_array(node):
             node.args, node.kwargs, node.target = node.args[:1], {}, tensor_from_numpy
+
+
+def write_in_place(graph: Graph) -> None:
+    """A write into an array was recorded as a changed copy. Spare the copy where the old contents are not read again.
+
+    The graph is then no longer pure, so this comes last.
+    """
+    if not any(node.op.startswith(CHANGED) for node in graph.nodes()):
+        return
+    aliases, liveness = Aliases(graph), Liveness(graph)
+    for block in graph.blocks():
+        calls = filter(effects.is_call, block.nodes)
+        fresh = {value for node in calls if not effects.is_view(node) for value in node.results}
+        read_later = set(map(aliases.class_of, liveness.at_end(block)))
+        for node in reversed(block.nodes):
+            array = node.args[0] if node.op.startswith(CHANGED) else None
+            if array in fresh and aliases.class_of(array) not in read_later:
+                node.target = partial(_changed, getattr(operator, node.op.removeprefix(CHANGED)))
+            read_later.update(map(aliases.class_of, node.operands))
+
+
+def _changed(write: Callable[..., Any], array: Any, *args: Any) -> Any:
+    write(array, *args)
+    return array
 
 
 def _only_copies_an_array(node: Node) -> bool:

@@ -188,8 +188,9 @@ class Outside:
         is_weight = kinds.is_tensor(tensor) and bool(tensor.persistable)
         if is_weight and self.freeze:
             guards.test_same(slot, tensor, "the frozen weight")
-        varying = self._shape(tensor, slot)
-        value = self._input(slot, tensor, Value(type_of(tensor, varying), name=slot.label, is_weight=is_weight))
+        kind = type_of(tensor, self._shape(tensor, slot))
+        is_strided = kinds.is_tensor(tensor) and not tensor.is_contiguous()
+        value = self._input(slot, tensor, Value(kind, name=slot.label, is_weight=is_weight, is_strided=is_strided))
         self.values.bind(tensor, value)
         return value
 
