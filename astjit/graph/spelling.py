@@ -7,11 +7,10 @@ from typing import Any
 
 import paddle
 
-from astjit.graph import effects
+from astjit.graph import effects, paddle_tensors
 from astjit.graph.aliases import Aliases
 from astjit.graph.ir import Graph, Node, Value
 from astjit.graph.liveness import Liveness
-from astjit.graph.paddle_tensors import tensor_from_numpy
 from astjit.graph.rewrite import end_operands, is_tensor
 from astjit.ops.numpy_catalogue import CHANGED
 
@@ -25,7 +24,9 @@ def respell(graph: Graph) -> None:
             _KERNELS[node.op](node, used)
     for node in graph.nodes():
         if node.op == "paddle.to_tensor" and _only_copies_an_array(node):
-            node.args, node.kwargs, node.target = node.args[:1], {}, tensor_from_numpy
+            node.args, node.kwargs, node.target = node.args[:1], {}, paddle_tensors.tensor_from_numpy
+        elif node.op == "paddle.reshape" and _always_reshapes(node):
+            node.target = paddle_tensors.reshape
 
 
 def write_in_place(graph: Graph) -> None:
@@ -57,6 +58,14 @@ def _only_copies_an_array(node: Node) -> bool:
     if not isinstance(array, Value) or not is_tensor(array) or array.tensor.device != "numpy":
         return False
     return node.result.tensor.device == "cpu" and node.result.tensor.dtype == array.tensor.dtype
+
+
+def _always_reshapes(node: Node) -> bool:
+    """Paddle's wrapper takes longer than its kernel, to give back a tensor that has the shape already."""
+    match node.args:
+        case (Value() as x, [*sizes]) if not node.kwargs and all(type(size) is int for size in sizes):
+            return -1 in sizes or len(sizes) != len(x.tensor.shape)
+    return False
 
 
 def _respell_batch_norm(node: Node, used: set[Value]) -> None:

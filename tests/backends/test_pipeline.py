@@ -216,3 +216,14 @@ def test_equal_nodes_are_computed_once():
     g = Sketch(paddle.ones([4]))
     g.finish(g("operator.add", g("paddle.exp", g.inputs[0]), g("paddle.exp", g("Tensor.clone", g.inputs[0]))))
     assert [node.op for node in check(g).graph.nodes()] == ["exp", "add"]
+
+
+@pytest.mark.parametrize(("shape", "is_direct"), [([12], True), ((-1, 4), True), ([], True), ([4, 3], False)])
+def test_a_reshape_left_to_paddle_skips_the_wrapper_unless_it_may_give_its_operand(shape, is_direct):
+    g = Sketch(paddle.ones([3, 4] if shape else [1]))
+    g.finish(g("paddle.reshape", g.inputs[0], shape))
+    executable = compile_graph(g.graph)
+    (node,) = executable.graph.nodes()
+    assert (node.target is not paddle.reshape) == is_direct
+    x = paddle.rand(g.inputs[0].tensor.shape)
+    np.testing.assert_array_equal(executable.run(x)[1].numpy(), x.numpy().reshape(shape), strict=True)
