@@ -8,7 +8,7 @@ from routine_runner import Primitives, assert_close, run
 from astjit.backends.native.library import supports
 from astjit.graph.ir import Node
 
-SIZES = [(1, 1, 1), (1, 70, 600), (2, 9, 70), (5, 3, 7), (7, 33, 17), (13, 300, 45), (40, 700, 531), (1100, 20, 9)]
+SIZES = [(1, 1, 1), (1, 70, 600), (2, 9, 70), (5, 5, 13), (7, 33, 17), (13, 300, 45), (40, 700, 531), (1100, 20, 9)]
 
 
 def matrix(graph, rows, columns, transposed):
@@ -32,6 +32,16 @@ def test_ragged_and_transposed(dtype, transposed, sizes):
     a, b = matrix(graph, rows, depth, transposed[0]), matrix(graph, depth, columns, transposed[1])
     left = graph.check(graph("matmul", (rows, columns), a, b))
     assert left == ["library"] or min(sizes) <= 1
+
+
+@pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False), (True, True)])
+@pytest.mark.parametrize("sizes", [(1001, 3, 3), (3, 3, 1001), (37, 4, 70), (37, 16, 3), (9, 8, 8)])
+def test_a_thin_product_is_a_fused_kernel(transposed, sizes):
+    rows, depth, columns = sizes
+    graph = Primitives()
+    a, b = matrix(graph, rows, depth, transposed[0]), matrix(graph, depth, columns, transposed[1])
+    left = graph.check(graph("matmul", (rows, columns), a, b))
+    assert "reduce_sum" in left and "library" not in left
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -87,8 +97,8 @@ def test_attention_heads_are_strides(varying):
 def test_operands_that_no_strides_describe_are_copied():
     graph = Primitives()
     a = graph("transpose", (4, 3, 2, 5, 6), graph.input(2, 3, 4, 5, 6), perm=(2, 1, 0, 3, 4))
-    b = graph("slice", (4, 3, 2, 6, 7), graph.input(4, 3, 2, 12, 14), starts=(0, 0, 0, 11, 1), steps=(1, 1, 1, -2, 2))
-    assert graph.check(graph("matmul", (4, 3, 2, 5, 7), a, b)) == ["transpose", "slice", "library"]
+    b = graph("slice", (4, 3, 2, 6, 11), graph.input(4, 3, 2, 12, 22), starts=(0, 0, 0, 11, 1), steps=(1, 1, 1, -2, 2))
+    assert graph.check(graph("matmul", (4, 3, 2, 5, 11), a, b)) == ["transpose", "slice", "library"]
 
 
 @pytest.mark.parametrize("sizes", SIZES[1:])
@@ -114,11 +124,11 @@ def test_a_value_that_others_need_ends_the_epilogue():
 
 def test_nothing_moves_past_a_write():
     graph = Primitives()
-    x = graph.input(5, 5)
-    swapped = graph("transpose", (5, 5), x, perm=(1, 0))
-    y = graph("matmul", (5, 5), x, x)
+    x = graph.input(9, 9)
+    swapped = graph("transpose", (9, 9), x, perm=(1, 0))
+    y = graph("matmul", (9, 9), x, x)
     graph.graph.body.nodes.append(Node("Tensor.zero_", (x,), writes=(x,)))
-    selected = graph.select(graph("neg", (5, 5), y), graph("matmul", (5, 5), swapped, x))
+    selected = graph.select(graph("neg", (9, 9), y), graph("matmul", (9, 9), swapped, x))
     assert [node.op for node in selected.nodes()] == ["transpose", "library", "Tensor.zero_", "neg", "library"]
 
 
@@ -143,7 +153,7 @@ def test_integers_are_left_to_paddle():
 @pytest.mark.parametrize("columns", [3, 5, 11, 45])
 def test_elementary_functions_are_fused(op, columns):
     graph = Primitives()
-    y = graph("matmul", (7, columns), graph.input(7, 2), graph.input(2, columns))
+    y = graph("matmul", (7, columns), graph.input(7, 22), graph.input(22, columns))
     assert graph.check(graph("mul", (7, columns), y, graph(op, (7, columns), y))) == ["library"]
 
 

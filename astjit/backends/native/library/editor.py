@@ -10,9 +10,19 @@ from astjit.backends.native.library.views import Monomial, Shape, View
 from astjit.graph.ir import Graph, Node, ScalarType, Size, TensorType, Value
 
 VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
-_TINY = 4
+_SHALLOW = 4
+_FEW_COLUMNS = 8
+_FEW_TERMS = 64
 _NARROW = 32
 _LARGE = 1 << 16
+
+
+def _is_thin(depth: Size, columns: Size) -> bool:
+    """Whether a tile would have too few steps to repay its start, or too few columns to fill its vectors."""
+    if not isinstance(depth, int) or depth == 0:
+        return False
+    is_narrow = isinstance(columns, int) and 0 < columns <= _FEW_COLUMNS and depth * columns <= _FEW_TERMS
+    return is_narrow or depth <= _SHALLOW
 
 
 class Editor:
@@ -71,8 +81,7 @@ class Editor:
         # The routine's vectors run along the columns, so a single column would leave most lanes idle.
         if (columns == 1 and rows != 1) or self._is_better_transposed(a, b):
             return self.swapped(self.product(self.swapped(b), self.swapped(a)))
-        is_tiny = all(isinstance(size, int) and 0 < size <= _TINY for size in (rows, depth, columns))
-        if not (depth == 1 or is_tiny or (rows == 1 and (columns == 1 or self.view(b).strides[-2] == 1))):
+        if not (_is_thin(depth, columns) or (rows == 1 and (columns == 1 or self.view(b).strides[-2] == 1))):
             return self.add("matmul", a, (*batch, rows, columns), a, b)
         # An outer product, dot products, or too few terms for a tile: a fused kernel does these better.
         shape = (*batch, rows, columns, depth)
