@@ -89,16 +89,23 @@ class CompiledForward(Compiled):
 
     def callable(self) -> Any:
         layer, own = self.target
-        return own or type(layer).forward.__get__(layer)
+        return own or _forward_of(layer)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         layer, own = self.target
         forward, wrapper = self._entrance
         if forward is not type(layer).forward:
             forward = type(layer).forward
-            wrapper = _wrap(forward, self) if own is None and _is_own_python(forward) else None
+            is_plain = own is None and _is_own_python(kinds.lookup(type(layer), "forward"))
+            wrapper = _wrap(forward, self) if is_plain else None
             self._entrance = forward, wrapper
         return wrapper(layer, *args, **kwargs) if wrapper else super().__call__(*args, **kwargs)
+
+
+def _forward_of(layer: Layer) -> Any:
+    """Its class's `forward`, bound as Python would bind it."""
+    forward = kinds.lookup(type(layer), "forward")
+    return forward.__get__(layer, type(layer)) if hasattr(type(forward), "__get__") else forward
 
 
 def _is_own_python(target: Any) -> bool:
@@ -150,6 +157,10 @@ def _never_compiled(function: Any) -> Any:
         return function(*args, **kwargs)
 
     return functools.update_wrapper(eager_function, function)
+
+
+def _call_forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
+    return _forward_of(layer)(*args, **kwargs)
 
 
 def _inner_code(function: Any) -> types.CodeType:
@@ -214,7 +225,7 @@ def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = Fals
         return target
     if isinstance(target, type) and issubclass(target, Layer):
         layer_class: Any = target
-        layer_class.forward = compile(layer_class.forward, **vars(options))
+        layer_class.forward = compile(kinds.lookup(target, "forward"), **vars(options))
         return layer_class
     if isinstance(target, Layer):
         own = vars(target).get("forward")
@@ -233,7 +244,7 @@ def eager(function: Target) -> Target:
     if not callable(function):
         raise TypeError(f"astjit.eager takes a function or a Layer, not {type(function).__name__}")
     if isinstance(function, Layer):
-        vars(function)["forward"] = types.MethodType(_never_compiled(type(function).forward), function)
+        vars(function)["forward"] = types.MethodType(_never_compiled(_call_forward), function)
         return function
     return _never_compiled(function)
 

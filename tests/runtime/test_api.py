@@ -94,6 +94,14 @@ def test_layer_follows_a_new_forward_of_its_class():
     assert sum(bool(variant.executable) for variant in variants(net)) == 2
 
 
+@pytest.mark.parametrize("mark", [astjit.compile, astjit.eager, lambda net: astjit.compile(type(net))()])
+@pytest.mark.parametrize("method", [staticmethod(smooth), classmethod(lambda cls, x: smooth(x))])
+def test_forward_may_be_a_static_or_class_method(method, mark):
+    net = mark(type("Net", (nn.Layer,), {"forward": method})())
+    assert_same([smooth(X)] * 3, [net(X) for _ in range(3)])
+    assert mark is astjit.eager or variants(net)[0].executable
+
+
 def test_layer_survives_pickling_and_copying():
     net = astjit.compile(nn.Sequential(nn.Tanh(), nn.LeakyReLU(0.1)))
     want = net(X)
