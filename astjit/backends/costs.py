@@ -45,22 +45,26 @@ def unprofitable(outer: Graph, segments: Iterable[Segment]) -> Iterator[Node]:
     converted.update(node.args[0] for node in nodes if node.op == effects.TO_NUMPY)
     for segment in segments:
         work = [node for node in segment.graph.nodes() if not is_scalar_node(node)]
-        arrays = converted.intersection(segment.graph.inputs)
-        borders = arrays | converted.intersection(segment.call.results)
-        copied = arrays.union(value for value in segment.graph.inputs if value.is_strided)
+        copied = [value for value in segment.graph.inputs if value in converted or value.is_strided]
         reads = [node for whole in copied for node in _sparse_reads(segment.graph, whole)]
+        borders = converted.intersection((*segment.graph.inputs, *segment.call.results))
         if sparse := [*reads, *filter(_is_sparse_write, work)]:
             yield from sparse
         elif not _pays(segment, work, borders, is_alone=len(nodes) == 1):
-            on_arrays = [node for node in work if node.op.startswith(ARRAY)] if borders else []
-            yield from on_arrays or [node for node in work if any(map(requires_grad, node.results))] or work
+            yield from _dearest_part(work, has_borders=bool(borders))
+
+
+def _dearest_part(work: list[Node], has_borders: bool) -> list[Node]:
+    """Of a segment that does not pay. Work that needs no conversion, or no gradient, may yet find a place."""
+    on_arrays = [node for node in work if has_borders and node.op.startswith(ARRAY)]
+    return on_arrays or [node for node in work if any(map(requires_grad, node.results))] or work
 
 
 def _sparse_reads(graph: Graph, whole: Value) -> set[Node]:
     """The views and selections of an input that must be copied, if the parts that they pick are cheaper to copy."""
     picking, picked = set(), {whole}
     for node in graph.body.nodes:
-        if _picks(node) and node.operands[0] in picked:
+        if not picked.isdisjoint(node.operands[:1]) and _picks(node):
             picking.add(node)
             picked.update(node.results)
     used = {value for block in graph.blocks() for value in end_operands(block.end)}
@@ -68,8 +72,9 @@ def _sparse_reads(graph: Graph, whole: Value) -> set[Node]:
         used.update(node.operands[1:] if node in picking else node.operands)
     parts = picked & used
     is_sparse = 2 * _elements(parts) < _elements([whole])
-    may_be_large = not whole.tensor.is_static or sum(map(_cost_of_converting, parts)) < _cost_of_converting(whole)
-    return picking if is_sparse and may_be_large else set()
+    is_cheaper = sum(map(_cost_of_converting, parts)) < _cost_of_converting(whole)
+    may_grow = not whole.tensor.is_static
+    return picking if is_sparse and (is_cheaper or may_grow) else set()
 
 
 def _picks(node: Node) -> bool:

@@ -61,7 +61,7 @@ def _only_copies_an_array(node: Node) -> bool:
 
 
 def _always_reshapes(node: Node) -> bool:
-    """Paddle's wrapper takes longer than its kernel, to give back a tensor that has the shape already."""
+    """Whether the operand cannot have the shape already, which is all that Paddle's slow wrapper looks for."""
     match node.args:
         case (Value() as x, [*sizes]) if not node.kwargs and all(type(size) is int for size in sizes):
             return -1 in sizes or len(sizes) != len(x.tensor.shape)

@@ -107,6 +107,26 @@ def test_a_write_in_place_leaves_what_was_read_before_it():
     assert executable_of(agree(function, (MATRIX[:4, :3].copy(),))).counts.native_calls == 0
 
 
+def test_a_view_of_constants_is_weighed_like_any_other():
+    compiled = agree(lambda a: np.tanh(a * np.asarray([1.0, 2.0]) + 1) * 2, (MATRIX.reshape(-1, 2),))
+    assert executable_of(compiled).counts.native_calls == 1
+
+
+def test_a_call_that_may_give_its_operand_is_not_written_into_as_if_fresh():
+    def function(a, order, x):
+        b = np.diff(a, n=order)
+        b += 1
+        return paddle.tanh(x * 2 + 1) if x.sum() > 0 else x
+
+    compiled = astjit.compile(function)
+    for order in (1, 2, 3, 1, 2, 3):
+        compiled(np.zeros(20), order, ROW + 1)
+    assert executable_of(compiled)
+    array = np.zeros(20)
+    compiled(array, 0, ROW - 1)
+    assert array.tolist() == [1] * 20
+
+
 def test_a_write_into_a_cache_backs_up_only_its_row(monkeypatch):
     def step(cache, x, i):
         cache[i] += paddle.tanh(x) * 2

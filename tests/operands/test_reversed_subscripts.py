@@ -31,6 +31,13 @@ def test_reads_and_writes_are_numpys(subscript, step):
     np.testing.assert_array_equal(base.numpy(), array)
 
 
+@pytest.mark.parametrize("mask", [True, paddle.to_tensor(True)])
+def test_a_mask_without_axes_counts_as_an_array(mask):
+    base = paddle.to_tensor(VALUES)
+    checked(operator.setitem)(base[::-1], mask, paddle.to_tensor([-1.0]))
+    assert (base.numpy() == -1).all()
+
+
 def picked(x, rows):
     return x[rows, ::-1] * 2 + x[..., [1, 2], ::-1].sum()
 

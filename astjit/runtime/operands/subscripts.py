@@ -84,6 +84,7 @@ def write(tensor: paddle.Tensor, index: Any, value: Any) -> None:
 
 
 def _flipped(tensor: paddle.Tensor, axes: list[int]) -> paddle.Tensor:
+    """Always a contiguous copy."""
     return paddle.flip(tensor, axes) if axes else tensor.clone()
 
 
@@ -98,7 +99,7 @@ def _without_reversal(tensor: paddle.Tensor, index: Any) -> tuple[list[int], tup
         return None
     try:
         known = list(map(_read, items))
-        if not any(item is True or (isinstance(item, np.ndarray) and item.ndim) for item in known):
+        if not any(map(_is_mask_or_array, known)):
             return None  # tensors that are numbers give a view
         axes, axis, spare_axes = [], 0, tensor.ndim - sum(map(_axes_taken, known))
         for place, item in enumerate(known):
@@ -121,6 +122,10 @@ def check_assigned_value(tensor: paddle.Tensor, index: Any, value: Any) -> None:
 
 def _read(item: Any) -> Any:
     return values_of(item) if isinstance(item, _ARRAYS) else item
+
+
+def _is_mask_or_array(item: Any) -> bool:
+    return item is True or (isinstance(item, np.ndarray) and (item.ndim > 0 or item.dtype.kind == "b"))
 
 
 def _axes_taken(item: Any) -> int:

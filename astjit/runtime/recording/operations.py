@@ -17,6 +17,8 @@ from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.values import type_of
 
 _TAKE_ARRAYS = frozenset({"paddle.to_tensor", "paddle.assign"})
+# These give their operand itself at some values of an integer argument, which therefore must not change unseen.
+_MAY_DO_NOTHING = frozenset({"numpy.diff", "numpy.round", "numpy.around", "ndarray.round"})
 
 
 class Operation:
@@ -46,6 +48,8 @@ class Operation:
             self.tensors.append(thing)
             return recorder.value_of(thing)
         if kinds.is_number(thing):
+            if self.op.name in _MAY_DO_NOTHING and self.tensors:
+                scalars.pin(recorder, thing)
             return scalars.operand(recorder, thing)
         if id(thing) in recorder.ranges:
             for bound in recorder.ranges[id(thing)][1:]:
