@@ -1,7 +1,9 @@
-"""Peak resident memory of the model and training workloads, each way in a process of its own."""
+"""Peak resident memory of the model and training workloads, each way in a process of its own with a cold cache."""
 
 import multiprocessing
+import os
 import resource
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
@@ -42,7 +44,8 @@ def measure(number: int, compiled: bool) -> tuple[float, float, float]:
 
 
 def apart(number: int, compiled: bool) -> tuple[float, float, float]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        os.environ["ASTJIT_CACHE_DIR"] = cache
         return pool.submit(measure, number, compiled).result()
 
 

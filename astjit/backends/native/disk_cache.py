@@ -56,9 +56,12 @@ def _folder() -> Path:
 
 
 def _trim(folder: Path) -> None:
-    entries = [(path, path.stat()) for path in folder.glob("*.object")]
+    """A full cache has tens of thousands of entries, so little is kept of each."""
+    with os.scandir(folder) as listing:
+        statuses = ((entry.stat(), entry.name) for entry in listing if entry.name.endswith(".object"))
+        entries = sorted(((status.st_mtime, status.st_size, name) for status, name in statuses), reverse=True)
     total = 0
-    for path, status in sorted(entries, key=lambda entry: -entry[1].st_mtime):
-        total += max(status.st_size, _ENTRY_BYTES)
+    for _, size, name in entries:
+        total += max(size, _ENTRY_BYTES)
         if total > MAX_BYTES:
-            path.unlink(missing_ok=True)
+            (folder / name).unlink(missing_ok=True)
