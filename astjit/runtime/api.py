@@ -108,6 +108,10 @@ def _forward_of(layer: Layer) -> Any:
     return forward.__get__(layer, type(layer)) if hasattr(type(forward), "__get__") else forward
 
 
+def _ignores_layer(layer_class: type) -> bool:
+    return isinstance(kinds.lookup(layer_class, "forward"), staticmethod | classmethod)
+
+
 def _is_own_python(target: Any) -> bool:
     is_function = type(target) is types.FunctionType
     return is_function and not operation_of(target) and target.__code__ not in (_WRAPPER, _EAGER_WRAPPER)
@@ -157,10 +161,6 @@ def _never_compiled(function: Any) -> Any:
         return function(*args, **kwargs)
 
     return functools.update_wrapper(eager_function, function)
-
-
-def _call_forward(layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
-    return _forward_of(layer)(*args, **kwargs)
 
 
 def _inner_code(function: Any) -> types.CodeType:
@@ -225,7 +225,8 @@ def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = Fals
         return target
     if isinstance(target, type) and issubclass(target, Layer):
         layer_class: Any = target
-        layer_class.forward = compile(kinds.lookup(target, "forward"), **vars(options))
+        forward = kinds.lookup(target, "forward") if _ignores_layer(target) else layer_class.forward
+        layer_class.forward = compile(forward, **vars(options))
         return layer_class
     if isinstance(target, Layer):
         own = vars(target).get("forward")
@@ -244,7 +245,8 @@ def eager(function: Target) -> Target:
     if not callable(function):
         raise TypeError(f"astjit.eager takes a function or a Layer, not {type(function).__name__}")
     if isinstance(function, Layer):
-        vars(function)["forward"] = types.MethodType(_never_compiled(_call_forward), function)
+        forward = _never_compiled(type(function).forward)
+        vars(function)["forward"] = forward if _ignores_layer(type(function)) else types.MethodType(forward, function)
         return function
     return _never_compiled(function)
 

@@ -1,5 +1,6 @@
 import asyncio
 import copy
+import functools
 import gc
 import importlib.util
 import inspect
@@ -95,11 +96,21 @@ def test_layer_follows_a_new_forward_of_its_class():
 
 
 @pytest.mark.parametrize("mark", [astjit.compile, astjit.eager, lambda net: astjit.compile(type(net))()])
-@pytest.mark.parametrize("method", [staticmethod(smooth), classmethod(lambda cls, x: smooth(x))])
-def test_forward_may_be_a_static_or_class_method(method, mark):
+@pytest.mark.parametrize(
+    "method",
+    [staticmethod(smooth), classmethod(lambda cls, x: smooth(x)), functools.partialmethod(lambda self, x: smooth(x))],
+)
+def test_forward_may_be_any_kind_of_method(method, mark):
     net = mark(type("Net", (nn.Layer,), {"forward": method})())
     assert_same([smooth(X)] * 3, [net(X) for _ in range(3)])
     assert mark is astjit.eager or variants(net)[0].executable
+
+
+def test_an_eager_layer_keeps_the_name_of_its_forward():
+    layer = astjit.eager(nn.Tanh())
+    assert inspect.signature(layer.forward) == inspect.signature(nn.Tanh().forward)
+    with pytest.raises(astjit.GraphBreakError, match=r"`Tanh\.forward` is marked"):
+        astjit.compile(lambda x: layer(x) + 1, full_graph=True)(X)
 
 
 def test_layer_survives_pickling_and_copying():
