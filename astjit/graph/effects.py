@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from astjit.graph.ir import Node, ScalarType, Switch, Value
+from astjit.graph.ir import Node, ScalarType, Switch, Value, subscript_items
 from astjit.graph.rewrite import is_primitive, is_tensor
 from astjit.ops import TABLE, Op
 from astjit.ops.decompositions.mutation import PURE
@@ -82,7 +82,7 @@ def is_view(node: Node) -> bool:
 
 
 def _has_list(index: object) -> bool:
-    return any(isinstance(part, list) for part in (index if isinstance(index, tuple) else (index,)))
+    return any(isinstance(part, list) for part in subscript_items(index))
 
 
 def base_of(node: Node) -> Value | None:
@@ -94,7 +94,7 @@ def written_subscript(node: Node) -> tuple[Any, ...] | None:
     """What a call in place writes of its first operand, if it is known to leave the rest alone."""
     match node.op.rpartition(".")[2], node.args:
         case "setitem", (_, subscript, _):
-            return subscript if type(subscript) is tuple else (subscript,)
+            return subscript_items(subscript)
         case "scatter_", (_, Value() as rows, *_) if is_tensor(rows):  # a number there is an axis
             return (rows,)
         case "index_put_", (_, [*indices], *_):

@@ -164,6 +164,10 @@ class Graph:
 _LEAVES = frozenset({int, float, bool, str, type(None)})  # most arguments, which every pass has to get past
 
 
+def subscript_items(subscript: Any) -> tuple[Any, ...]:
+    return subscript if isinstance(subscript, tuple) else (subscript,)
+
+
 def values_in(tree: Any) -> list[Value]:
     return _collect((tree,), [])
 

@@ -7,9 +7,8 @@ from itertools import chain
 from astjit.backends.native.arithmetic import COSTS
 from astjit.backends.native.extents import Extents, estimate
 from astjit.graph.ir import Block, Node, TensorType, Value
-from astjit.ops.primitives import ELEMENTWISE
+from astjit.ops.primitives import ELEMENTWISE, VIEWS
 
-VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
 _FREE = VIEWS | {"full", "iota"}
 
 _DEEPEST = 48  # bounds both the recursion that builds a stage and the size of one

@@ -6,23 +6,20 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.graph.ir import subscript_items
 from astjit.runtime.operands.refusal import MALFORMED, Refusal, extremes, values_of
 
 _ARRAYS = (paddle.Tensor, np.ndarray, list, tuple, range)
 _PLAIN = frozenset({int, np.int32, np.int64, slice, NoneType, EllipsisType})
 
 
-def _items(index: Any) -> tuple[Any, ...]:
-    return index if isinstance(index, tuple) else (index,)
-
-
 def is_advanced(index: Any) -> bool:
     """Whether a subscript holds more than integers, slices, None and an ellipsis."""
-    return not _PLAIN.issuperset(map(type, _items(index)))
+    return not _PLAIN.issuperset(map(type, subscript_items(index)))
 
 
 def check_subscript(tensor: paddle.Tensor, index: Any, parameter: str = "index") -> None:
-    items = tuple(map(_read, _items(index)))
+    items = tuple(map(_read, subscript_items(index)))
     shape = tensor.shape
     spare_axes = len(shape) - sum(map(_axes_taken, items))
     arrays = [item for item in items if isinstance(item, np.ndarray)]
@@ -93,7 +90,7 @@ def _without_reversal(tensor: paddle.Tensor, index: Any) -> tuple[list[int], tup
 
     If there would be one, gives the axes to flip in a copy, and the subscript that selects the same elements of that.
     """
-    items = list(_items(index))
+    items = list(subscript_items(index))
     has_step = any(type(item) is slice and item.step is not None for item in items)
     if not has_step and tensor.is_contiguous():
         return None

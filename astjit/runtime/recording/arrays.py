@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from astjit.graph import effects
-from astjit.graph.ir import Node, TensorType, Value, values_in
+from astjit.graph.ir import Node, TensorType, Value, subscript_items, values_in
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording.context import HostWork
@@ -76,7 +76,7 @@ class OwnArrays:
 
 def _is_plain(index: Any) -> bool:
     """Whether it gives a view."""
-    parts = index if type(index) is tuple else (index,)
+    parts = subscript_items(index)
     has_array = any(isinstance(value.type, TensorType) or value.type.kind is not int for value in values_in(index))
     return not has_array and all(kinds.is_a(part, slice | Value) or _is_plain_constant(part) for part in parts)
 

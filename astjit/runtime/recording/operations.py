@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from astjit.graph import paddle_internals
-from astjit.graph.ir import Node, TensorType, Value, values_in
+from astjit.graph.ir import Node, TensorType, Value, subscript_items, values_in
 from astjit.ops import TABLE, Op
 from astjit.ops.numpy_catalogue import CHANGED
 from astjit.runtime import kinds
@@ -212,10 +212,9 @@ def _may_be_size(op: Op, value: Value) -> bool:
 
 def _selects_by_value(index: Any) -> bool:
     """Whether an index holds a mask, or a slice with a tensor for a bound."""
-    parts = index if isinstance(index, tuple) else (index,)
     return any(
         isinstance(value.type, TensorType) and (value.type.dtype == "bool" or isinstance(part, slice))
-        for part in parts
+        for part in subscript_items(index)
         for value in values_in(part)
     )
 

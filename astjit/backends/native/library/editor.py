@@ -8,8 +8,8 @@ import numpy as np
 
 from astjit.backends.native.library.views import Monomial, Shape, View
 from astjit.graph.ir import Graph, Node, ScalarType, Size, TensorType, Value
+from astjit.ops.primitives import VIEWS
 
-VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
 _SHALLOW = 4
 _FEW_COLUMNS = 8
 _FEW_TERMS = 64

@@ -11,14 +11,14 @@ from astjit.backends.native import target
 from astjit.backends.native.abi import Routine
 from astjit.backends.native.library import canonical, epilogue
 from astjit.backends.native.library.calls import Call, plan
-from astjit.backends.native.library.editor import VIEWS, Editor
+from astjit.backends.native.library.editor import Editor
 from astjit.backends.native.library.fusion import Fusion, fuse
 from astjit.backends.native.library.packing import pack_weights
 from astjit.backends.native.library.unfolding import operands
 from astjit.backends.native.library.views import Monomial, View
 from astjit.graph.ir import Graph, Node, Value, values_in
 from astjit.graph.rewrite import copy_graph, end_operands
-from astjit.ops.primitives import CONTRACTIONS
+from astjit.ops.primitives import CONTRACTIONS, VIEWS
 
 _ABSORBED = VIEWS | epilogue.OPERATIONS | {"full"}
 _FUSION_REACH = 256  # nodes, which keeps the pass linear
