@@ -4,11 +4,20 @@ import numpy as np
 import paddle
 from primitive_reference import evaluate
 
-from astjit.backends.native import compile_native, supports
+from astjit.backends.native import compile_native, supports, target
 from astjit.backends.native.kernel import Launch
 from astjit.backends.native.schedule import schedule
 from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value
 from astjit.ops.primitives import COMPARISONS
+
+
+class Wide(target.Target):
+    """The schedules of AVX-512 on whatever the host has: LLVM cuts each vector up."""
+
+    vector_bytes = 64
+
+
+CPUS = {"baseline": target.BASELINE, "avx2": target.AVX2, "avx512": target.AVX512, "wide": Wide(**vars(target.host()))}
 
 
 class Sketch:

@@ -14,7 +14,7 @@ import paddle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from native_graphs import Sketch, check, launches
+from native_graphs import CPUS, Sketch, check, launches
 from primitive_reference import evaluate
 
 from astjit.backends.native import compile_native, compiler, jit, support, target
@@ -217,15 +217,6 @@ def check_generated(seed):
 @pytest.mark.parametrize("batch", range(3))
 def test_generated_graphs_match_the_reference(batch):
     given(st.integers(0, 2**30))(lambda seed: check_generated(3 * seed + batch))()
-
-
-class Wide(target.Target):
-    """The schedules of AVX-512 on whatever the host has: LLVM cuts each vector up."""
-
-    vector_bytes = 64
-
-
-CPUS = {"baseline": target.BASELINE, "avx2": target.AVX2, "avx512": target.AVX512, "wide": Wide(**vars(target.host()))}
 
 
 @pytest.mark.parametrize("cpu", CPUS.values(), ids=CPUS)

@@ -62,14 +62,11 @@ def exit_where(flags: Register, active: Register | None) -> None:
 
 def divide(a: Register, b: Register, active: Register | None = None) -> tuple[Register, Register]:
     """Python's `divmod`, except that floats divided by zero give infinity or NaN."""
-    if a.is_float:
-        remainder = a.apply("frem", b)
-    else:
-        if not b.is_constant or b.name in ("0", "-1"):
-            fails = b.compare("eq", 0) | a.compare("eq", least(a.dtype)) & b.compare("eq", -1)
-            exit_where(fails, active)
-            b = fails.select(1, b)
-        remainder = a.apply("srem", b)
+    if not a.is_float and (not b.is_constant or b.name in ("0", "-1")):
+        fails = b.compare("eq", 0) | a.compare("eq", least(a.dtype)) & b.compare("eq", -1)
+        exit_where(fails, active)
+        b = fails.select(1, b)
+    remainder = a % b
     is_exact = remainder.compare("eq", 0)
     overshoots = ~is_exact & ((remainder < 0) ^ (b < 0))
     floored = overshoots.select(remainder + b, remainder)

@@ -118,6 +118,14 @@ class Register:
         lanes = operands[0].lanes
         return self.code.call(self.dtype, f"llvm.{name}.{suffix_of(self.dtype, lanes)}", *operands, lanes=lanes)
 
+    def fenced(self) -> Register:
+        """The same value, about which LLVM may assume nothing. It costs no instruction.
+
+        Where a lane is known to be zero in both operands, LLVM takes it to be zero in their quotient and remainder
+        too, and drops a later `select` that would have replaced the NaN there by zero.
+        """
+        return self if self.lanes == 1 else self.intrinsic("arithmetic.fence")
+
     def __add__(self, other: Operand) -> Register:
         if self.is_float:
             return self.apply("fadd", other)
@@ -136,7 +144,11 @@ class Register:
         return self.code.emit(self.dtype, self.lanes, f"fneg {self}") if self.is_float else 0 - self
 
     def __truediv__(self, other: Operand) -> Register:
-        return self.apply("fdiv", other)
+        return self.apply("fdiv", other).fenced()
+
+    def __mod__(self, other: Operand) -> Register:
+        """Has the sign of the dividend, as in C."""
+        return self.apply("frem", other).fenced() if self.is_float else self.apply("srem", other)
 
     def __floordiv__(self, other: Operand) -> Register:
         """Truncates, so it is Python's only where neither side is negative."""
