@@ -1,6 +1,8 @@
 import ctypes
 import os
+import resource
 import stat
+from unittest import mock
 
 import pytest
 
@@ -67,3 +69,19 @@ def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
     disk_cache.load(keys[0])
     disk_cache.store(keys[3], bytes(10_000))
     assert [disk_cache.load(key) is not None for key in keys] == [True, False, False, True]
+
+
+def test_a_write_that_fails_leaves_no_file(folder):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        disk_cache.store("00000001", bytes(10_000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(folder.iterdir()) == []
+
+
+def test_an_interrupted_write_leaves_no_file(folder):
+    with mock.patch("os.replace", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        disk_cache.store("00000001", bytes(10_000))
+    assert list(folder.iterdir()) == []

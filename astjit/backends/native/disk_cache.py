@@ -31,9 +31,14 @@ def store(key: str, code: bytes) -> None:
     with suppress(OSError, RuntimeError):
         folder = _folder()
         descriptor, partial = tempfile.mkstemp(suffix=".object", dir=folder)
-        with open(descriptor, "wb") as file:
-            file.write(_digest(key, code) + code)
-        os.replace(partial, folder / f"{key}.object")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_digest(key, code) + code)
+            os.replace(partial, folder / f"{key}.object")
+        except BaseException:
+            with suppress(OSError):
+                os.unlink(partial)
+            raise
         # Keys are hashes, so this samples the stores of all processes without counting them anywhere.
         if int(key[:8], 16) % _STORES_PER_TRIM == 0:
             _trim(folder)
