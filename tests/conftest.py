@@ -1,9 +1,12 @@
+import dataclasses
 import os
 import tempfile
 
 import paddle
 import pytest
 from hypothesis import HealthCheck, settings
+
+from astjit.backends.native import target
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -14,6 +17,13 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 # Machine code made by tests stays out of the user's own cache.
 _cache = tempfile.TemporaryDirectory(prefix="astjit-tests-")
 os.environ.setdefault("ASTJIT_CACHE_DIR", _cache.name)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _poisoned():
+    """Idle lanes, scratch, arenas and fresh results hold NaN in every test that does not name a CPU of its own."""
+    with target.targeting(dataclasses.replace(target.host(), poisons=True)):
+        yield
 
 
 def _requires_grad_(tensor):

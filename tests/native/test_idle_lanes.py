@@ -1,5 +1,7 @@
 """The lanes beyond the end of a row never reach a result, and never make a run exit."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from native_graphs import CPUS, Sketch, check
@@ -9,11 +11,16 @@ from astjit.backends.native import target
 LENGTHS = [7, 9, 20, 35]  # each leaves a tail at every width
 
 
+@pytest.fixture(params=[False, True], ids=["zeros", "poison"])
+def poisons(request):
+    return request.param
+
+
 @pytest.fixture(params=CPUS.values(), ids=CPUS, autouse=True)
-def cpu(request):
+def cpu(request, poisons):
     if not target.can_run(request.param):
         pytest.skip("this CPU lacks the features")
-    with target.targeting(request.param):
+    with target.targeting(replace(request.param, poisons=poisons)):
         yield
 
 

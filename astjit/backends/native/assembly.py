@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from astjit.backends.native import target
+
 ITEM_BYTES = {"float32": 4, "float64": 8, "int32": 4, "int64": 8, "bool": 1}
 
 _TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64", "bool": "i1", "byte": "i8"}
@@ -284,8 +286,21 @@ class Function:
     def store(self, pointer: Register, value: Register) -> None:
         self.write(f"store {value.convert('zext', 'byte') if value.dtype == 'bool' else value}, {pointer}, align 1")
 
-    def clear(self, pointer: Register, size: Index) -> None:
-        self.call("void", "llvm.memset.p0.i64", pointer, self.constant(0, "byte"), size, self.constant(False, "bool"))
+    def clear(self, pointer: Register, size: Index, byte: int = 0) -> None:
+        operands = pointer, self.constant(byte, "byte"), size, self.constant(False, "bool")
+        self.call("void", "llvm.memset.p0.i64", *operands)
+
+    def fresh(self, pointer: Register, size: Index) -> Register:
+        """Marks memory that must be written before it is read. A target that poisons fills it with NaN, or -1."""
+        if target.current().poisons:
+            self.clear(pointer, size, -1)
+        return pointer
+
+    def idle(self, dtype: str, lanes: int) -> Register:
+        """What lanes without an element hold. Zeros cost nothing, but no result may depend on them."""
+        if target.current().poisons:
+            return self.constant(math.nan if dtype.startswith("float") else -1, dtype, lanes)
+        return self.constant("zeroinitializer", dtype, lanes)
 
     def label(self, name: str) -> None:
         self.lines.append(f"{name}:")

@@ -31,14 +31,16 @@ def compile_checker(rows: Sequence[checks.Row], constants: Sequence[Any]) -> Che
     """A function of the table's arguments. It gives the loaded values, or None if a test fails or a row raises."""
     if os.name != "posix":
         return partial(_interpret, rows, constants)
-    _, method, opcodes = _load()
+    code, method, opcodes = _load()
     table, places, loaded = array("i"), array("i"), 0
     for call, is_test in rows:
         opcode = opcodes.get((id(constants[call[0][1]]), len(call) - 1, is_test), 0)
         table.extend((opcode, _TEST if is_test else loaded, len(places), len(call)))
         places.extend([position << _BANK_BITS | bank for bank, position in call])
         loaded += not is_test
-    return jit.builtin(method, (table.tobytes(), places.tobytes(), tuple(constants), loaded))
+    return jit.builtin(
+        method, (table.tobytes(), places.tobytes(), tuple(constants), loaded, jit.untraced(code, method))
+    )
 
 
 def _interpret(rows: Sequence[checks.Row], constants: Sequence[Any], *arguments: Any) -> list[Any] | None:

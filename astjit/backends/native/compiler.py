@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -70,7 +70,7 @@ def compile_native(graph: Graph, overwritten: Sequence[Value] = ()) -> Callable[
     method = jit.Method(graph.name.encode(), code.address("entry"), _METH_FASTCALL, None)
     routines = [node.target for node in graph.nodes() if node.op == "library"]
     # The builtin's `__self__` is all that keeps its code and data alive.
-    return jit.builtin(method, _Resources(kernels, (method, code, links, routines)))
+    return jit.builtin(method, _Resources(tuple(kernels), jit.untraced(method, code, kernels, links, routines)))
 
 
 @dataclass(frozen=True)
@@ -79,10 +79,9 @@ class _LoadedKernel:
     address: int
 
 
-@dataclass(frozen=True)
-class _Resources:
-    kernels: dict[Kernel, _LoadedKernel]
-    others: object
+class _Resources(NamedTuple):
+    kernels: tuple[Kernel, ...]
+    kept: object
 
 
 _loaded: WeakValueDictionary[tuple[Kernel, target.Target], _LoadedKernel] = WeakValueDictionary()

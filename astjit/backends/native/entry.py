@@ -69,6 +69,7 @@ class _Writer:
         self._frame_words = 1
         self._scalars: dict[Value, Register] = {}
         self._addresses: dict[Buffer, Register] = {}
+        self._begun: set[Buffer] = set()  # those of static size that a step has mentioned
         self._cells: dict[Value, Register] = {}  # a loop parameter's value; for a tensor, its address and its spare's
         self._spares: dict[Value, Register] = {}
         self._heads: dict[Loop, str] = {}
@@ -276,7 +277,7 @@ class _Writer:
         code.exit_if(is_null(data))
         if not isinstance(size, int) or size >= LEAST_MAPPED_BYTES:
             call(code, "prefer_huge_pages", data, size)
-        self._outputs[value] = owner, data
+        self._outputs[value] = owner, code.fresh(data, size)
         return True
 
     def _return(self, end: Return) -> None:
@@ -304,13 +305,18 @@ class _Writer:
         if buffer in self._input_buffers:
             return code.load(word(self._words, self._input_buffers[buffer]), "ptr")
         if buffer in plan.offsets:
-            return code.advance(self._static, "byte", plan.offsets[buffer])
+            address = code.advance(self._static, "byte", plan.offsets[buffer])
+            if buffer not in self._begun:
+                self._begun.add(buffer)
+                code.fresh(address, self._extent(buffer.bytes))
+            return address
         if buffer in plan.outputs:
             return self._outputs[plan.outputs[buffer]][1]
         if buffer in plan.next_values:
             return self._spares[plan.next_values[buffer]]
         if buffer not in self._addresses:
-            self._addresses[buffer] = self._reserve(plan.slots[buffer], self._extent(buffer.bytes))
+            size = self._extent(buffer.bytes)
+            self._addresses[buffer] = code.fresh(self._reserve(plan.slots[buffer], size), size)
         return self._addresses[buffer]
 
     def _reserve(self, slot: int, size: Index) -> Register:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any, TypeVar
 
+import numpy as np
 from llvmlite import binding as llvm
 
 from astjit.backends.native import disk_cache, target
@@ -63,10 +64,21 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(Method), ctype
 )
 
 
-def builtin(method: Method, owner: object) -> Callable[..., Any]:
-    """A Python function whose `__self__` is the owner. The method and its code must outlive it."""
+def builtin(method: Method, owner: tuple[Any, ...]) -> Callable[..., Any]:
+    """A Python function whose `__self__` is the owner. That is a tuple, with the method and its code `untraced`."""
     function: Callable[..., Any] = _new_builtin(method, owner, None)
     return function
+
+
+def untraced(*kept: object) -> object:
+    """Holds objects out of the cycle collector's sight, so they live exactly as long as the holder does.
+
+    The collector finalizes and clears garbage in any order, which would free a builtin's method and code while it can
+    still be called, or is being freed itself. None of the objects may lead back to the holder.
+    """
+    holder = np.empty((), object)
+    holder[()] = kept
+    return holder
 
 
 def once(load: Callable[[], Loaded]) -> Callable[[], Loaded]:
@@ -106,7 +118,7 @@ def _key(text: str, cpu: target.Target, effort: int) -> str:
 def _new_machine(cpu: target.Target, effort: int) -> llvm.TargetMachine:
     _initialize()
     features = [f"+{name}" for name in sorted(cpu.features)]
-    if cpu == target.host():  # a hypervisor may hide features that the CPU's name implies
+    if cpu.features == target.host().features:  # a hypervisor may hide features that the CPU's name implies
         features = [llvm.get_host_cpu_features().flatten()]
     # The default for a JIT is the large code model. The small one would need a module's sections to lie together, and
     # the memory manager that promises this aborts the process when it has underestimated them.

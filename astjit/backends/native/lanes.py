@@ -12,7 +12,7 @@ MOST_SHUFFLED_STRIDE = 4
 
 @dataclass(frozen=True)
 class Lanes:
-    """Of `width` lanes the first `used` hold elements. The others read as zero and are never written."""
+    """Of `width` lanes the first `used` hold elements. The others are idle, and touch no memory."""
 
     code: Function
     width: int
@@ -34,16 +34,18 @@ class Lanes:
             stored = "byte" if dtype == "bool" else dtype
             where = pointer if is_dense else self._pointers(pointer, dtype, stride, distances)
             name = self._intrinsic("load" if is_dense else "gather", stored, where)
-            zeros = code.constant("zeroinitializer", stored, self.width)
-            result = code.call(stored, name, where, *self._guard(dtype), zeros, lanes=self.width)
+            result = code.call(
+                stored, name, where, *self._guard(dtype), code.idle(stored, self.width), lanes=self.width
+            )
             return result.compare("ne", 0) if dtype == "bool" else result
         if is_dense and self.used > 1:
             result = code.load(pointer, dtype, self.used)
-            return result.shuffle([min(lane, self.used) for lane in range(self.width)]) if self.mask else result
+            order = [min(lane, self.used) for lane in range(self.width)]
+            return result.shuffle(order, code.idle(dtype, self.used)) if self.mask else result
         is_close = isinstance(stride, int) and 0 < abs(stride) <= MOST_SHUFFLED_STRIDE
         if is_close and self.width > 1 and not (self.mask or distances):
             return self._load_shuffled(pointer, dtype, [lane * stride for lane in range(self.width)])
-        result = code.constant("zeroinitializer", dtype, self.width)
+        result = code.idle(dtype, self.width)
         for lane in range(self.used):
             distance = (lane and lane * stride) + (distances.lane(lane) if distances else 0)
             result = result.with_lane(lane, code.load(code.advance(pointer, dtype, distance), dtype))

@@ -85,6 +85,7 @@ class _Writer:
             heap = code.call("ptr", "malloc", total + 64)
             code.exit_if(heap.compare("eq", code.constant("null", "ptr")))
             start = code.advance(heap, "byte", -heap.convert("ptrtoint", "int64") & 63)
+        code.fresh(start, total)
         self._scratch = [code.advance(start, "byte", row_bytes * row) for row in range(len(kernel.scratch))]
         return heap
 

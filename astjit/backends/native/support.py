@@ -2,6 +2,8 @@
 
 They share a *run*, a few words on the entry function's stack. A run takes an arena from a pool and puts it back when
 it ends, so no two threads ever have the same one, and neither has a signal handler that calls compiled code.
+
+A large arena stays in the pool only while large requests keep coming, which is measured in runs and not by the clock.
 """
 
 import ctypes
@@ -30,9 +32,11 @@ _THREAD_STATE, _ARENA, _IS_INTERRUPTED, WORK_DONE = range(4)
 RUN_WORDS = 4
 
 # An arena is these words, and then an address and a capacity for each slot.
-_NEXT_IN_POOL, _SLOT_COUNT, _TOTAL_BYTES, _SLOTS = range(4)
+_NEXT_IN_POOL, _SLOT_COUNT, _TOTAL_BYTES, _LARGEST_BYTES, _IS_NEEDED, _SLOTS = range(6)
 
+_LARGE_ARENA_BYTES = 32 << 20
 _MOST_KEPT_BYTES = 1 << 30
+_PATIENCE = 128  # runs; a power of two
 LEAST_MAPPED_BYTES = 32 << 20  # from this size on, glibc gives every block fresh pages
 WORK_BETWEEN_POLLS = 1 << 28  # some milliseconds
 
@@ -269,7 +273,7 @@ def _reserve(code: Function, run: Register, slot: Register, size: Register) -> R
     arena = code.load(word(run, _ARENA), "ptr")
     address, capacity = word(arena, slot * 2 + _SLOTS), word(arena, slot * 2 + (_SLOTS + 1))
     code.exit_if(size.compare("ugt", 1 << 56))
-    old = code.load(capacity, "int64")
+    old, largest = code.load(capacity, "int64"), word(arena, _LARGEST_BYTES)
     with code.when(size.compare("ge", old)):
         code.call("void", "free", code.load(address, "ptr"))
         wanted = (size | 63) + 1
@@ -278,21 +282,51 @@ def _reserve(code: Function, run: Register, slot: Register, size: Register) -> R
         code.store(address, memory)
         code.store(capacity, new)
         _add_to(word(arena, _TOTAL_BYTES), new - old)
+        code.store(largest, code.load(largest, "int64").intrinsic("smax", new))
+        call(code, "prefer_huge_pages", memory, new)
+    with code.when(size * 4 >= code.load(largest, "int64")):
+        code.store(word(arena, _IS_NEEDED), code.constant(1))
     return code.load(address, "ptr")
+
+
+@_routine("void", "ptr", "int64")
+def _return_arena(code: Function, arena: Register, now: Register) -> None:
+    """Puts an arena back in the pool, or frees it if it is large and no recent run had a large one."""
+    pool, last_large = code.constant("@pool", "ptr"), code.constant("@last_large", "ptr")
+    size = code.load(word(arena, _TOTAL_BYTES), "int64")
+    is_steady = (now - code.load(last_large, "int64") <= _PATIENCE) & (size < _MOST_KEPT_BYTES)
+    is_kept = is_steady | (size < _LARGE_ARENA_BYTES)
+    with code.when(size >= _LARGE_ARENA_BYTES):
+        code.store(last_large, now)
+    with code.when(is_kept):
+        code.store(word(arena, _NEXT_IN_POOL), code.load(pool, "ptr"))
+        code.store(pool, arena)
+    with code.when(~is_kept):
+        call(code, "free_arena", arena)
+
+
+@_routine("void", "ptr")
+def _sweep_pool(code: Function, link: Register) -> None:
+    """From `link` on, frees each large arena that has served only far smaller requests since the last sweep."""
+    arena = _required(code.load(link, "ptr"))
+    call(code, "sweep_pool", word(arena, _NEXT_IN_POOL))
+    was_needed = code.load(word(arena, _IS_NEEDED), "int64") > 0
+    code.store(word(arena, _IS_NEEDED), code.constant(0))
+    with code.when(~was_needed & (code.load(word(arena, _TOTAL_BYTES), "int64") >= _LARGE_ARENA_BYTES)):
+        code.store(link, code.load(word(arena, _NEXT_IN_POOL), "ptr"))
+        call(code, "free_arena", arena)
 
 
 @_routine("ptr", "ptr", "ptr", "int64", "ptr")
 def _finish(code: Function, run: Register, owned: Register, count: Register, result: Register) -> Register:
     """Ends a run. Without a `result` it is an exit, unless a signal handler raised or Python is being stopped."""
     call(code, "hold_gil", run)
-    arena, pool = code.load(word(run, _ARENA), "ptr"), code.constant("@pool", "ptr")
+    arena, runs = code.load(word(run, _ARENA), "ptr"), code.constant("@runs", "ptr")
+    code.store(runs, now := code.load(runs, "int64") + 1)
     with code.when(~is_null(arena)):
-        is_kept = code.load(word(arena, _TOTAL_BYTES), "int64") < _MOST_KEPT_BYTES
-        with code.when(is_kept):
-            code.store(word(arena, _NEXT_IN_POOL), code.load(pool, "ptr"))
-            code.store(pool, arena)
-        with code.when(~is_kept):
-            call(code, "free_arena", arena)
+        call(code, "return_arena", arena, now)
+    with code.when((now & _PATIENCE - 1).compare("eq", 0)):
+        call(code, "sweep_pool", code.constant("@pool", "ptr"))
     with code.loop(0, count, 1) as number:
         reference = code.load(word(owned, number), "ptr")
         with code.when(~is_null(reference)):
@@ -319,9 +353,8 @@ def _keep_freed_pages() -> None:
 def install() -> jit.MachineCode:
     threads.install()
     _keep_freed_pages()
-    text = routines_text(
-        _ROUTINES, f"@objects = global [{len(_OBJECTS)} x ptr] zeroinitializer", "@pool = global ptr null"
-    )
+    pool = "@pool = global ptr null", "@runs = global i64 0", f"@last_large = global i64 {-_PATIENCE}"
+    text = routines_text(_ROUTINES, f"@objects = global [{len(_OBJECTS)} x ptr] zeroinitializer", *pool)
     loaded = jit.MachineCode(text, target.host(), effort=0)  # their time goes into what they call
     (ctypes.c_void_p * len(_OBJECTS)).from_address(loaded.address("objects"))[:] = list(map(id, _OBJECTS.values()))
     for name in _ROUTINES:

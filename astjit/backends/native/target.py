@@ -13,6 +13,7 @@ class Target:
     triple: str
     cpu: str
     features: frozenset[str]
+    poisons: bool = False  # for tests: idle lanes and fresh memory hold NaN, so that a use of them shows
 
     @property
     def is_x86(self) -> bool:

@@ -254,12 +254,14 @@ class Code(Function):
     def _scratch(self, sizes: Sequence[Index], failed: Pointer) -> Iterator[list[Pointer]]:
         """Each buffer is aligned, and has a vector to spare."""
         lengths = [round_up(size + self.lanes, LINE_BYTES // self.itemsize) for size in sizes]
-        memory = self.call("ptr", "malloc", sum(lengths) * self.itemsize + LINE_BYTES)
+        size = sum(lengths) * self.itemsize
+        memory = self.call("ptr", "malloc", size + LINE_BYTES)
         address = memory.convert("ptrtoint", "int64")
         with self.when(address.compare("eq", 0)):
             failed.store(1)
         self.return_if(address.compare("eq", 0))
         buffers = [(Pointer(memory, "byte") + (-address & LINE_BYTES - 1)).to(self.dtype)]
+        self.fresh(buffers[0].address, size)
         for length in lengths[:-1]:
             buffers.append(buffers[-1] + length)
         yield buffers

@@ -176,7 +176,8 @@ class _Tiles:
             if strip.ahead is not None and width == panel:
                 (strip.ahead + panel_index * strip.ahead_panel + k * strip.ahead_step).prefetch()
             addresses = [start + b_offset for start in b_starts]
-            vectors = [address.load(code.lanes) if mask is None else address.load_where(mask) for address in addresses]
+            idle = code.idle(code.dtype, code.lanes)
+            vectors = [at.load(code.lanes) if mask is None else at.load_where(mask, idle) for at in addresses]
             if strip.copy is not None:
                 copy = strip.copy + ((panel_index * strip.depth + k) * panel + offset)
                 for column, vector in zip(columns, vectors):
