@@ -187,7 +187,7 @@ PLAIN = {
     "mul": np.multiply,
     "div": np.divide,
     "floordiv": _divide(np.floor_divide),
-    "mod": _divide(np.mod),
+    "mod": _divide(lambda a, b: np.where(np.fmod(a, b) == 0, np.fmod(a, b), np.mod(a, b))),
     "pow": lambda a, b: np.power(a.ravel(), b.ravel()).reshape(a.shape),  # 0-d exponents take short cuts
     "and": np.bitwise_and,
     "or": np.bitwise_or,

@@ -13,7 +13,8 @@ TRANSCENDENTAL = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sin"
 UNARY = TRANSCENDENTAL | {"neg", "abs", "not", "floor", "ceil", "round", "trunc", "sqrt"}
 
 # `div` and `pow` take floats. `floordiv` and `mod` round towards minus infinity, and exit on an integer divisor of 0
-# or on overflow. `maximum` and `minimum` propagate NaN. Integers wrap.
+# or on overflow; a remainder of zero has the dividend's sign. `maximum` and `minimum` propagate NaN, and of two zeros
+# give the second. Integers wrap.
 BINARY = frozenset({"add", "sub", "mul", "div", "floordiv", "mod", "pow", "maximum", "minimum", "and", "or", "xor"})
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})

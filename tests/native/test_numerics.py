@@ -1,6 +1,7 @@
 """Accuracy and special values of the arithmetic in kernels."""
 
 import numpy as np
+import paddle
 import pytest
 from native_graphs import Sketch, check, run
 from primitive_reference import PLAIN
@@ -129,3 +130,21 @@ def test_long_float32_sums_do_not_drift(shape, axes, is_static):
     sizes = [sketch.scalar() for _ in shape]
     x = sketch.tensor(*(shape if is_static else sizes))
     check(sketch.returns(sketch.reduce("reduce_sum", x, *axes)), [*shape, np.full(shape, 0.1, "f")], tolerance=5e-7)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_zeros_have_the_signs_that_paddle_gives(dtype):
+    sketch = Sketch()
+    a, b = sketch.tensor(19, dtype=dtype), sketch.tensor(19, dtype=dtype)
+    column = sketch.view("reshape", a, [19, 1])
+    graph = sketch.returns(
+        *(sketch.maximum(a, b), sketch.minimum(a, b), sketch.maximum(a, 0.0), sketch.minimum(0.0, a)),
+        *(sketch.mod(a, 3.0), sketch.mod(sketch.sub(a, 6.0), 3.0), sketch.mod(sketch.add(a, 6.0), -3.0)),
+        sketch.reduce("reduce_sum", sketch.view("broadcast", column, [19, 2]), 1),
+    )
+    x, y = (paddle.to_tensor(np.resize(np.array(zeros, dtype), 19)) for zeros in ([0, -0.0], [0, 0, -0.0, -0.0]))
+    zero = paddle.zeros_like(x)
+    wanted = [paddle.maximum(x, y), paddle.minimum(x, y), paddle.maximum(x, zero), paddle.minimum(zero, x)]
+    wanted += [x % 3, (x - 6) % 3, (x + 6) % -3, paddle.stack([x, x], 1).sum(1, keepdim=True)]
+    for got, eager in zip(compile_native(graph)(x, y)[1:], wanted, strict=True):
+        np.testing.assert_array_equal(np.signbit(got.numpy()), np.signbit(eager.numpy()))

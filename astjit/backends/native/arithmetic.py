@@ -61,14 +61,13 @@ def exit_where(flags: Register, active: Register | None) -> None:
 
 
 def divide(a: Register, b: Register, active: Register | None = None) -> tuple[Register, Register]:
-    """Python's `divmod`, except that floats divided by zero give infinity or NaN."""
+    """Python's `divmod`, but floats divided by zero give infinity or NaN, and a remainder of zero has `a`'s sign."""
     if not a.is_float and (not b.is_constant or b.name in ("0", "-1")):
         fails = b.compare("eq", 0) | a.compare("eq", least(a.dtype)) & b.compare("eq", -1)
         exit_where(fails, active)
         b = fails.select(1, b)
     remainder = a % b
-    is_exact = remainder.compare("eq", 0)
-    overshoots = ~is_exact & ((remainder < 0) ^ (b < 0))
+    overshoots = remainder.compare("ne", 0) & ((remainder < 0) ^ (b < 0))
     floored = overshoots.select(remainder + b, remainder)
     if not a.is_float:
         return a.apply("sdiv", b) - cast(overshoots, a.dtype), floored
@@ -77,18 +76,19 @@ def divide(a: Register, b: Register, active: Register | None = None) -> tuple[Re
     whole = nearly.intrinsic("floor")
     whole = (nearly - whole > 0.5).select(whole + 1.0, whole)
     whole = nearly.compare("eq", 0.0).select(zero.intrinsic("copysign", ratio), whole)
-    return b.compare("eq", 0.0).select(ratio, whole), is_exact.select(zero.intrinsic("copysign", b), floored)
+    return b.compare("eq", 0.0).select(ratio, whole), floored
 
 
 def _extreme(test: str) -> Callable[[Register, Register], Register]:
     def extreme(a: Register, b: Register) -> Register:
-        if a.is_constant and not b.is_constant:
+        # A constant is cheaper in front, where its test for NaN folds. Only zeros can be equal and yet differ.
+        if b.is_constant and not any(literal(zero, b.dtype) in b.name for zero in (0.0, -0.0)):
             a, b = b, a
-        result = b.compare(test, a).select(b, a)  # one instruction, which keeps a NaN in `a`
+        result = a.compare(test, b).select(a, b)  # one instruction, which keeps a NaN in `b`
         if not a.is_float:
             return result
         bits = result.reinterpret()
-        return (bits | b.compare("uno", b).convert("sext", bits.dtype)).reinterpret()
+        return (bits | a.compare("uno", a).convert("sext", bits.dtype)).reinterpret()
 
     return extreme
 

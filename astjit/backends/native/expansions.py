@@ -71,6 +71,8 @@ def _unrolled(node: Node, sizes: list[int]) -> list[Node]:
         nodes.add("slice", dtype, shape, node.args[0], starts=starts, steps=(1,) * len(sizes))
         for starts in itertools.product(*map(range, sizes))
     ]
+    if node.op == "reduce_sum" and dtype.startswith("float"):  # a sum starts from +0, so it is never -0
+        others.append(nodes.add("full", dtype, shape, 0.0))
     for other in others:
         total = nodes.add(COMBINERS[node.op], dtype, shape, total, other)
     nodes[-1].result = node.result

@@ -50,7 +50,8 @@ def _compute(name: str, dtype: str, a: Register, *others: Register) -> Register:
         return _power(dtype, *operands)
     if name in ("floordiv", "mod"):
         a.code.exit_if(operands[1].compare("eq", 0))
-        return divide(operands[0], operands[1])[name == "mod"]
+        result = divide(operands[0], operands[1])[name == "mod"]
+        return result.intrinsic("copysign", operands[1]) if name == "mod" and result.is_float else result
     if common == "float64":
         return compute(name, common, *operands)
     if name in ("neg", "abs"):

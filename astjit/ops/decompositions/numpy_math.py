@@ -190,9 +190,13 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
 def clip(x: Tensor, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Tensor:
     check(recorded_dtype() != "bool")
     (x,) = operands(x)
-    for op, bound in (("maximum", a_min if min is None else min), ("minimum", a_max if max is None else max)):
+    bounds = a_min if min is None else min, a_max if max is None else max
+    # Between two scalar bounds, NumPy keeps the sign of a zero that equals one of them.
+    keeps_zeros = not any(bound is None or (isinstance(bound, Tensor) and bound.ndim) for bound in bounds)
+    for op, bound in zip(("maximum", "minimum"), bounds):
         if bound is not None:
-            x = elementwise(op, x, *operands(bound))
+            (limit,) = operands(bound)
+            x = elementwise(op, limit, x) if keeps_zeros else elementwise(op, x, limit)
     return x
 
 
