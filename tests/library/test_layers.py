@@ -8,23 +8,6 @@ import pytest
 from paddle import nn
 
 import astjit
-from astjit.backends.native import library
-
-
-@pytest.fixture
-def routines(monkeypatch):
-    """The names of the routines chosen so far."""
-    names = []
-    select_routines = library.select_routines
-
-    def spy(graph, frozen):
-        selected = select_routines(graph, frozen)
-        names.extend(node.target.name for node in selected.nodes() if node.op == "library")
-        return selected
-
-    monkeypatch.setattr(library, "select_routines", spy)
-    paddle.seed(0)
-    return names
 
 
 def assert_close(got, wanted):
@@ -53,7 +36,8 @@ def test_a_network_at_changing_sizes(routines, freeze):
             if step == 4:
                 chosen = len(routines)
     assert len(routines) == chosen
-    assert {name.split("+")[0] for name in routines} >= {"conv", "winograd_conv", "pool", "matmul", "conv_input_grad"}
+    assert {name.split("+")[0] for name in routines} >= {"conv", "pool", "matmul", "conv_input_grad"}
+    assert any(name.startswith("winograd") for name in routines) == freeze
 
 
 def test_live_weights_are_read_on_every_call(routines):
@@ -69,14 +53,14 @@ def test_live_weights_are_read_on_every_call(routines):
             }
             for model in (eager, compiled):
                 model.set_state_dict(changed)
-    assert any(name.startswith("winograd") for name in routines)
+    assert any(name.startswith("conv") for name in routines)
 
 
 @pytest.mark.parametrize(
     ("build", "shape", "expected"),
     [
         (lambda: nn.Conv2D(6, 10, (3, 2), (2, 1), (1, 0), groups=2), (3, 6, 17, 19), "conv_weight_grad"),
-        (lambda: nn.Conv2D(24, 24, 3, padding="SAME"), (2, 24, 20, 22), "winograd_conv_input_grad"),
+        (lambda: nn.Conv2D(24, 24, 3, padding="SAME"), (2, 24, 20, 22), "conv_input_grad"),
         (lambda: nn.Conv2D(9, 18, 3, 2, 1, groups=9, data_format="NHWC"), (3, 17, 19, 9), "conv_weight_grad"),
         (lambda: nn.Conv1D(7, 9, 5, padding=4, dilation=2), (4, 7, 301), "conv_weight_grad"),
         (lambda: nn.Conv2DTranspose(8, 5, 3, 3, 1, output_padding=2), (3, 8, 13, 11), "conv_weight_grad"),

@@ -1,6 +1,5 @@
 """Contractions that are better computed as others, and those that take more than one routine."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from astjit.backends.native.library import unfolding, winograd
 from astjit.backends.native.library.editor import Editor
 from astjit.backends.native.library.views import product
-from astjit.graph.ir import Node, Value
+from astjit.graph.ir import Node, ScalarType, Value
 
 
 def rewrite(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> list[Node]:
@@ -25,11 +24,12 @@ def rewrite(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> list[Nod
         unfolding.rewrite(editor, node)
     elif _is_pointwise(node):
         _pointwise(editor, node)
-    elif _suits_winograd(node, frozen):
-        factors = _winograd_factors(editor, node, frozen)
+    elif factors := _winograd_factors(editor, node, frozen):
         editor.add(node.op, node.result, node.result.tensor.shape, *node.args, factors, **node.kwargs)
     else:
-        return [node]
+        if node.op == "conv_input_grad":
+            _require_finite(editor, node.args[1], frozen)
+        editor.add(node.op, node.result, node.result.tensor.shape, *node.args, **node.kwargs)
     return editor.take(node)
 
 
@@ -49,24 +49,31 @@ def _pointwise(editor: Editor, node: Node) -> None:
     editor.reshaped(result, node.result.tensor.shape)
 
 
-def _suits_winograd(node: Node, frozen: Mapping[Value, Any]) -> bool:
-    weight = node.args[1]
-    if node.op == "conv_weight_grad" or weight.tensor.shape[2:] != (3, 3):
-        return False
+def _winograd_factors(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> Value | None:
+    """None unless the weight is frozen, and Winograd's way is both faster and safe for it."""
+    weight, groups, backward = node.args[1], node.kwargs["groups"], node.op == "conv_input_grad"
+    if node.op == "conv_weight_grad" or weight not in frozen or weight.tensor.shape[2:] != (3, 3):
+        return None
     outputs, inputs, _, _ = weight.tensor.example_shape
     images, _, height, width = node.result.tensor.example_shape
-    is_faster = winograd.is_faster(images, inputs, outputs // node.kwargs["groups"], height, width, weight in frozen)
-    return is_faster and {*node.kwargs["strides"], *node.kwargs["dilations"]} == {1}
+    is_plain = {*node.kwargs["strides"], *node.kwargs["dilations"]} == {1}
+    if not (is_plain and winograd.is_faster(images, inputs, outputs // groups, height, width)):
+        return None
+    windows = frozen[weight].numpy().reshape(groups, -1, inputs, 9)
+    with np.errstate(all="ignore"):
+        if not winograd.suits(windows.swapaxes(1, 2) if backward else windows):
+            return None
+        return editor.constant(winograd.weight_transform(weight.tensor.dtype, backward) @ windows.reshape(-1, 9).T)
 
 
-def _winograd_factors(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> Value:
-    weight = node.args[1]
-    transform = winograd.weight_transform(weight.tensor.dtype, backward=node.op == "conv_input_grad")
-    windows = math.prod(weight.tensor.example_shape[:2]), transform.shape[1]
-    if weight in frozen:
-        with np.errstate(all="ignore"):
-            return editor.constant(transform @ frozen[weight].numpy().reshape(windows).T)
-    return editor.product(editor.constant(transform), editor.swapped(editor.reshaped(weight, windows)))
+def _require_finite(editor: Editor, weight: Value, frozen: Mapping[Value, Any]) -> None:
+    """Exits otherwise. The routine pads the result's gradient with zeros, by which eager never multiplies a weight."""
+    if weight in frozen and np.isfinite(frozen[weight].numpy()).all():
+        return
+    zeros = editor.add("sub", weight, weight.tensor.shape, weight, weight)
+    total = Value(ScalarType(float))
+    editor.append(Node("item", (editor.add("reduce_sum", weight, (1,) * 4, zeros, axes=(0, 1, 2, 3)),), {}, total))
+    editor.append(Node("expect", (total, 0.0), {}, None))
 
 
 def _pool(editor: Editor, node: Node) -> None:

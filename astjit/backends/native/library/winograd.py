@@ -1,8 +1,9 @@
 """3 x 3 convolution by Winograd's F(2 x 2, 3 x 3): 16 multiplications for four results, in place of 36.
 
 Its only coefficients are 1 and 1/2, and a result depends on no input outside its window, so it rounds much as the
-direct sum does. It does subtract, which would turn an infinity into NaN: when a result is not finite, the direct
-routine computes the convolution again.
+direct sum does, and a window of zeros gives exactly zero. But it subtracts. That leaves rounding errors of either sign
+where the weights alone make a result zero or positive, so it is only for weights that `suits` has seen. And it would
+turn an infinity into NaN: when a result is not finite, the direct routine computes the convolution again.
 """
 
 from functools import cache
@@ -30,13 +31,23 @@ def weight_transform(dtype: str, backward: bool) -> np.ndarray:
     return np.kron(matrix, matrix).astype(dtype)
 
 
-def is_faster(images: int, channels: int, rows: int, height: int, width: int, is_frozen: bool) -> bool:
+def suits(filters: np.ndarray) -> bool:
+    """Whether each filter has both signs, and no weight that is zero or vanishes beside the largest of its window.
+
+    The axes are group, filter, channel and tap.
+    """
+    sizes = np.abs(filters)
+    is_dense = (sizes > sizes.max(-1, keepdims=True) * (np.finfo(filters.dtype).eps / 2)).all()
+    return bool(is_dense and (filters.min((2, 3)) < 0).all() and (filters.max((2, 3)) > 0).all())
+
+
+def is_faster(images: int, channels: int, rows: int, height: int, width: int) -> bool:
     """By a model of the cycles spent on each window of weights."""
     if min(channels, rows) < 16:
         return False
     direct = images * round_up(height * (width + 1), 8) * 9 / 16
     products = images * round_up(ceil_div(height, 2) * ceil_div(width, 2), 8)
-    return products * (1 + 8 / channels + 8 / rows) + (8 if is_frozen else 24) < direct
+    return products * (1 + 8 / channels + 8 / rows) + 8 < direct
 
 
 @cache
