@@ -12,6 +12,7 @@ import numpy as np
 import paddle
 
 from astjit.graph.paddle_tensors import memory_of
+from astjit.signals import raise_if_interruption
 
 _LEAST_PART = 256  # elements that a part counts as, for the step that holds it
 
@@ -73,8 +74,7 @@ class Journal:
             raise cause
         while self._steps:
             self._steps.pop()()
-        if not isinstance(cause, Exception):
-            raise cause
+        raise_if_interruption(cause)
 
 
 def _has_history(tensor: paddle.Tensor) -> bool:

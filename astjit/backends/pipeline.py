@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
+from astjit import worker
 from astjit.backends.executable import Counts, Executable
 from astjit.backends.placement import Placement, place
 from astjit.backends.python import Checked, compile_python
@@ -34,11 +35,11 @@ def compile_graph(
     With `however_small`, native calls are made even where they cost more than they save.
     """
     graph = copy_graph(graph)
-    verbatim = cache(partial(compile_python, graph, grad_enabled, checked))
+    verbatim = worker.once(partial(compile_python, graph, grad_enabled, checked))
     compile_anew = partial(_compile, graph, native, frozen or {}, grad_enabled, checked, however_small)
     executable = compile_anew(lower_arrays=True)
     if executable.lowers_arrays:
-        executable.run = _or_else(executable.run, cache(partial(compile_anew, lower_arrays=False)))
+        executable.run = _or_else(executable.run, worker.once(partial(compile_anew, lower_arrays=False)))
     if any(requires_grad(value) for node in graph.nodes() for value in node.results):
         executable.run = _unless_hooked(executable.run, lambda: verbatim()[0])
     return executable

@@ -20,6 +20,7 @@ from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, 
 from astjit.graph.liveness import Liveness
 from astjit.graph.rewrite import end_operands, is_tensor
 from astjit.graph.text import Names, format_arguments, format_items, format_tree
+from astjit.signals import raise_if_interruption
 
 Checked = Callable[[Node], Callable[..., Any]]
 
@@ -27,6 +28,7 @@ _HELPERS = {
     "Exit": Exit,
     "Journal": Journal,
     "errstate": np.errstate,
+    "raise_if_interruption": raise_if_interruption,
     "set_grad_enabled": paddle_internals.set_has_grad,
 }
 _RESERVED = (*_HELPERS, "BaseException", "Exception", "error", "journal", "section", "slice", "type")
@@ -104,7 +106,7 @@ class _Writer:
         self.body(indent)
 
         draws = any(map(effects.is_random, self.targets))
-        prologue, handler = [], ["except Exception:", f"{_INDENT}return None"]
+        prologue, handler = [], ["except Exception as error:", f"{_INDENT}return raise_if_interruption(error)"]
         if draws or self.writes_outside:
             prologue = ["journal = Journal()", *["journal.save_random_state()"] * draws]
             handler = ["except BaseException as error:", f"{_INDENT}return journal.undo(error)"]

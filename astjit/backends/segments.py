@@ -9,6 +9,7 @@ from typing import Any
 
 import paddle
 
+from astjit import worker
 from astjit.backends import native
 from astjit.backends.autograd import Differentiated
 from astjit.backends.coverage import has_backward, library, lower_natively
@@ -73,7 +74,7 @@ def _compile_differentiated(
     separate_outputs(halves.forward)
 
     def native_backward() -> Function:
-        backward = copy_graph(halves.backward)  # two threads may get here at once
+        backward = copy_graph(halves.backward)
         bundle_results(backward, [list(map(halves.reached_inputs.index, bundle)) for bundle in joined.bundles])
         separate_outputs(backward)
         return _compile_backward(backward, counts)
@@ -87,8 +88,8 @@ def _compile_differentiated(
         halves.read_inputs,
         halves.reached_inputs,
         segment.graph.inputs,
-        native_backward=cache(native_backward),
-        paddle_backward=cache(lambda: compile_for_paddle(_halves_for_paddle(segment.graph).backward)),
+        native_backward=worker.once(native_backward),
+        paddle_backward=worker.once(lambda: compile_for_paddle(_halves_for_paddle(segment.graph).backward)),
         paddle_forward=in_paddle,
     )
     return joined
@@ -110,7 +111,7 @@ def _compile_taped(segment: Segment, pieces: list[Graph], in_paddle: Callable[[]
         return Piece(graph, compile_python(graph, True, None)[0], halves, compile_for_paddle)
 
     blocks, graphs = segment.pieces.keys(), segment.pieces.values()
-    paddle_pieces = cache(lambda: dict(zip(blocks, map(paddle_piece, graphs))))
+    paddle_pieces = worker.once(lambda: dict(zip(blocks, map(paddle_piece, graphs))))
     return Taped(segment.graph, dict(zip(blocks, map(native_piece, graphs, pieces))), paddle_pieces, in_paddle)
 
 

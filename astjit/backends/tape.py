@@ -8,12 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
+from astjit import worker
 from astjit.backends.autograd import Differentiated, stand_in
 from astjit.graph.differentiate import Split, restricted, sources_of
 from astjit.graph.ir import Block, Graph, Jump, Loop, Return, Switch, Value
@@ -55,7 +56,7 @@ class Piece:
             summed = [at for at in wanted if inputs[at] in having_gradients]
             graph = restricted(self.halves.backward, len(self.seeded), seeds, wanted, summed)
             given = [self.seeded[at] for at in seeds] + [inputs[at] for at in summed]
-            function = cache(partial(self.compile_backward, graph))
+            function = worker.once(partial(self.compile_backward, graph))
             self.backwards[having_gradients] = _Backward(function, given, [inputs[at] for at in wanted])
         return self.backwards[having_gradients]
 

@@ -21,6 +21,7 @@ from astjit.export.signature import Dynamic, Example, fresh, inputs_of, paramete
 from astjit.graph import effects, paddle_internals, paddle_static
 from astjit.graph.paddle_static import Program
 from astjit.runtime.recording.recorder import Lessons
+from astjit.signals import raise_if_interruption
 
 _TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float16": 1e-2}  # relative to a result's largest element
 _DEFAULT_TOLERANCE = 1e-4
@@ -97,6 +98,7 @@ def _read_back(prefix: str) -> contextlib.AbstractContextManager[paddle_static.T
     try:
         return contextlib.closing(paddle_static.Trial(prefix))
     except Exception as error:
+        raise_if_interruption(error)
         raise ExportError(f"the files that were written cannot be read back; is the disk full?\n{error}") from error
 
 
@@ -111,6 +113,7 @@ def _difference(capture: Capture, model: paddle_static.Trial) -> str | None:
                 with _random_state_restored(is_random):
                     actual = tensors_of(model.run(*tensors_of(fresh(example))))
             except Exception as error:
+                raise_if_interruption(error)
                 return f"it fails on example {number}: {error}"
             for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
                 if problem := _compare(got.numpy(), wanted.numpy()):

@@ -20,6 +20,7 @@ from astjit.graph.paddle_api import callable_named
 from astjit.graph.paddle_static import Program, Static
 from astjit.graph.rewrite import end_operands, is_scalar_node
 from astjit.ops.primitives import PRIMITIVES
+from astjit.signals import raise_if_interruption
 
 _CONSTANTS = ("paddle.to_tensor", "paddle.assign", "paddle.as_tensor", "paddle.linspace", "paddle.logspace")
 
@@ -117,6 +118,7 @@ class Nodes:
             except ExportError:
                 raise
             except Exception as error:  # static mode rejects arguments with every class of exception
+                raise_if_interruption(error)
                 take_back()
                 failures[way] = error
         cause = failures[self._replayed]

@@ -14,6 +14,7 @@ from astjit.export.errors import refusal
 from astjit.export.recording import Capture, StartOver
 from astjit.graph.ir import Graph, Loop, Node, Switch, Value
 from astjit.graph.rewrite import is_scalar_node
+from astjit.signals import raise_if_interruption
 
 MAX_PATHS = 512
 MAX_DEPTH = 130  # of branches inside one another
@@ -49,7 +50,8 @@ def complete(capture: Capture) -> None:
         except ExportError:
             if not is_new:
                 raise
-        except Exception:
+        except Exception as error:
+            raise_if_interruption(error)
             asserted.add(gap.subject)
             _drop_arm(capture.graph, gap)
             continue

@@ -25,6 +25,7 @@ from astjit.runtime.guards import Guards
 from astjit.runtime.models import dispatch
 from astjit.runtime.recording.context import HostWork, current, frames
 from astjit.runtime.recording.recorder import Lessons, Options, Recorder
+from astjit.signals import raise_if_interruption
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class Capture:
         except _Rejoined:
             pass
         except Exception as error:
+            raise_if_interruption(error)
             if len(self.lessons.unrolled) == unrolled:
                 raise _explained(recorder, error) from None
         finally:

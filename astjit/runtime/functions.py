@@ -6,9 +6,9 @@ Host work in one `Sequential` says nothing of another, so what is learned belong
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import sys
-import threading
 import types
 import weakref
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ import numpy as np
 from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
+from astjit import worker
 from astjit.analysis import forecast
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
@@ -29,10 +30,12 @@ from astjit.runtime.operands import checked
 from astjit.runtime.recording.context import FunctionKey, Stack, current, key_of
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.regions import Region
+from astjit.signals import raise_if_interruption
 from astjit.transformers import Rewritten, Unconvertible
 
 MAX_RECURSION = 3  # appearances of one function on a path; deeper calls share the last
 _CALLED_AS_THEY_ARE = frozenset({type, np.ufunc, type(np.sum)})
+_optimizers = worker.once(functools.partial(importlib.import_module, "astjit.runtime.optimizers"))
 
 
 class CallPath:
@@ -102,11 +105,9 @@ class CallPath:
         if kind is types.MethodType and not kinds.is_tensor(function.__self__):
             if function.__func__ is Layer.__call__ and _runs_forward_only(function.__self__):
                 return self.callee(function.__self__.forward)
-            if kinds.is_a(function.__self__, Optimizer) and not self.options.verify:
-                from astjit.runtime import optimizers
-
-                if fused := optimizers.in_place_of(function):
-                    return fused
+            may_fuse = kinds.is_a(function.__self__, Optimizer) and not self.options.verify
+            if may_fuse and (fused := _optimizers().in_place_of(function)):
+                return fused
             inner = self.callee(function.__func__)
             return function if inner is function.__func__ else types.MethodType(inner, function.__self__)
         if kind is functools.partial:
@@ -153,14 +154,12 @@ class Partition:
         self.is_stale = True
         self.reason: Diagnostic | None = None  # why the function runs as it was written
         self._is_inferred = False
-        self._lock = threading.RLock()
         self._runtime = types.ModuleType("rt")
         vars(self._runtime).update(vars(hooks), callee=path.callee, numpy=path.callee)
 
     def instantiate(self, function: types.FunctionType, arguments: dict[str, Any] | None = None) -> Any:
         if self.is_stale:
-            with self._lock:
-                self._refresh(function, arguments or {})
+            self._refresh(function, arguments or {})
         return function if self.code is self.original else sources.instantiate(self.code, function)
 
     def rewritten(self, function: types.FunctionType, arguments: dict[str, Any]) -> Rewritten:
@@ -182,19 +181,21 @@ class Partition:
                 events.report("breaks", self.reason)
             return original.rewritten(live, eager_lines=range(sys.maxsize))
 
-    def _refresh(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
-        if not self.is_stale:
+    def _divide_anew(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
+        if not self.is_stale:  # another thread was first
             return
         key = key_of(self.original)
+        rewritten = self.rewritten(function, arguments)
+        earlier = {region.plan: region for region in self.regions if region.variants or not region.is_closed}
+        regions = [earlier.pop(plan) if plan in earlier else Region(self.path, key, plan) for plan in rewritten.regions]
+        named = {f"region_{number}": region for number, region in enumerate(regions)}
+        self.code = sources.original_of(function).compile(rewritten, {"rt": self._runtime, **named})
+        self.regions = regions
+
+    def _refresh(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
+        key = key_of(self.original)
         try:
-            rewritten = self.rewritten(function, arguments)
-            earlier = {region.plan: region for region in self.regions if region.variants or not region.is_closed}
-            regions = [
-                earlier.pop(plan) if plan in earlier else Region(self.path, key, plan) for plan in rewritten.regions
-            ]
-            named = {f"region_{number}": region for number, region in enumerate(regions)}
-            self.code = sources.original_of(function).compile(rewritten, {"rt": self._runtime, **named})
-            self.regions = regions
+            worker.run(self._divide_anew, function, arguments)
         except RecursionError:  # the user's own recursion has used up the stack
             self.is_stale = True
         except Unconvertible as reason:
@@ -202,6 +203,7 @@ class Partition:
             code, message = ("AJ102", "a coroutine runs as it was written") if is_async else (reason.code, str(reason))
             self._give_up(Diagnostic(code, message, Location(key[0], reason.line, function=key[2])), None)
         except Exception as error:
+            raise_if_interruption(error)
             place = Location(key[0], key[1], function=key[2])
             self._give_up(Diagnostic("AJ901", f"internal fault while rewriting: {error!r}", place), error)
 

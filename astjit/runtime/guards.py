@@ -16,6 +16,7 @@ from astjit.backends import checks
 from astjit.backends.checks import ARGUMENTS, CONSTANTS, LOADED, Place, Row
 from astjit.graph.ir import Value
 from astjit.runtime import kinds
+from astjit.signals import raise_if_interruption
 
 # What may be made an input of the graph when it changes: a number by its label, or a size by label and axis.
 Varied = tuple[str, int | None]
@@ -164,6 +165,7 @@ class Guards:
                     return miss
             miss.inputs = {value: held(slot) for slot, value in self.inputs.items()}
         except Exception as error:
+            raise_if_interruption(error)
             miss.reasons.append(f"a value is no longer there ({type(error).__name__})")
             miss.varied = None
         return miss

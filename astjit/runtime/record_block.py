@@ -19,6 +19,7 @@ from astjit.runtime.recording.context import Stack, current, locals_of
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.variants import Ending, Variant
 from astjit.runtime.verification import verify
+from astjit.signals import raise_if_interruption
 
 if TYPE_CHECKING:
     from astjit.runtime.regions import Region
@@ -63,10 +64,15 @@ class RecordBlock:
         except RecursionError:  # the user's own recursion has used up the stack
             return named
         except Exception as error:
+            raise_if_interruption(error)
             region.fault(error)
             return named
-        current.recorder = recorder
-        adopted = attempt(recorder, self._adopt, recorder, inputs)
+        try:
+            current.recorder = recorder
+            adopted = attempt(recorder, self._adopt, recorder, inputs)
+        except BaseException:  # `__exit__` will not be called
+            recorder.abandon()
+            raise
         return named if adopted is MISSING else adopted
 
     def _begin(self, inputs: tuple[Any, ...]) -> Recorder:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
@@ -55,7 +54,6 @@ class Region:
         self.last_miss = ""
         self._failures = 0
         self._spared_lines = frozenset(owner.python_lines).intersection(plan.lines)
-        self._lock = threading.Lock()
 
     def record(self, *inputs: Any) -> RecordBlock:
         return RecordBlock(self, sys._getframe(1), inputs)
@@ -105,10 +103,9 @@ class Region:
         return self.has_threshold and len(variants) > MAX_VARIANTS // 8 and all(v.operations <= SMALL for v in variants)
 
     def _install(self, variant: Variant, replaced: Variant | None) -> None:
-        with self._lock:
-            self.variants = [variant, *(other for other in self.variants if other is not replaced)]
-            if not self.options.verify:
-                self.replay = _first_that_fits([variant.replay for variant in self.variants])
+        self.variants = [variant, *(other for other in self.variants if other is not replaced)]
+        if not self.options.verify:
+            self.replay = _first_that_fits([variant.replay for variant in self.variants])
         summary = f"variant {len(self.variants)}: {variant.operations} operations, {len(variant.guards.tests)} guards"
         events.emit(events.Event("variants", self.location, summary, variant=variant))
 

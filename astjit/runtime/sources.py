@@ -1,18 +1,17 @@
 """Which functions are rewritten, and their source and rewritten code, kept for as long as the original lives."""
 
+import importlib
 import inspect
 import linecache
-import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 import gast
 
-from astjit import collector
+from astjit import worker
 from astjit.analysis import forecast
 from astjit.analysis.scopes import names_in, walk_scope
 from astjit.analysis.source import FunctionSource, find_source
@@ -45,17 +44,20 @@ class Original:
     source: FunctionSource | None
     line: int
     inlined: types.CodeType | None = None
+    # These two are known once it is inlined.
+    writes_cells: bool = False
+    cleans_up: bool = False  # whether, as a generator, it may still act when it is dropped half way
 
-    @cached_property
-    def writes_cells(self) -> bool:
-        return bool(self.source and self.source.free and names_in(self.source.tree().body).declared_nonlocal)
+    def inline(self, function: types.FunctionType) -> types.CodeType:
+        """The code that runs under its caller's recorder."""
+        if self.inlined is None:
+            body = self.tree().body
+            self.writes_cells = bool(function.__closure__ and names_in(body).declared_nonlocal)
+            self.cleans_up = any(isinstance(node, gast.Try | gast.TryStar | gast.With) for node in walk_scope(body))
+            hooks = importlib.import_module("astjit.runtime.hooks")  # they are built on this module
+            self.inlined = self.compile(self.rewritten(live_names(function), inline=True), {"rt": hooks})
+        return self.inlined
 
-    @cached_property
-    def cleans_up(self) -> bool:
-        """Whether a generator may still act when it is dropped half way."""
-        return any(isinstance(node, gast.Try | gast.TryStar | gast.With) for node in walk_scope(self.tree().body))
-
-    @collector.paused()
     def rewritten(
         self, live: Mapping[str, Any], *, eager_lines: Collection[int] = (), inline: bool = False
     ) -> Rewritten:
@@ -77,7 +79,6 @@ class Original:
             )
         return _within_limits(self.source.tree, self.line)
 
-    @collector.paused()
     def compile(self, rewritten: Rewritten, objects: Mapping[str, Any]) -> types.CodeType:
         source = self.source
         assert source is not None
@@ -85,15 +86,16 @@ class Original:
 
 
 _originals: dict[int, Original] = {}
-_lock = threading.RLock()
 
 
 def original_of(function: types.FunctionType) -> Original:
-    code = function.__code__
+    return _originals.get(id(function.__code__)) or worker.run(_register, function.__code__, function.__globals__)
+
+
+def _register(code: types.CodeType, namespace: dict[str, Any]) -> Original:
     if id(code) not in _originals:
-        with _lock, collector.paused():
-            _originals[id(code)] = Original(_find(code, function.__globals__), code.co_firstlineno)
-            weakref.finalize(code, _originals.pop, id(code), None)
+        _originals[id(code)] = Original(_find(code, namespace), code.co_firstlineno)
+        weakref.finalize(code, _originals.pop, id(code), None)
     return _originals[id(code)]
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any
 
-from astjit import collector
+from astjit import worker
 from astjit.backends import Executable, compile_graph
-from astjit.backends.native.checker import compile_checker
+from astjit.backends.native.checker import Checker, compile_checker
 from astjit.diagnostics.diagnostic import Location
+from astjit.diagnostics.errors import AstjitError, FallbackWarning
 from astjit.graph import paddle_internals
 from astjit.graph.effects import is_call
 from astjit.graph.ir import Graph, TensorType, Value
@@ -18,6 +19,22 @@ from astjit.runtime import events
 from astjit.runtime.guards import Guards
 from astjit.runtime.operands import checked_node
 from astjit.runtime.recording.recorder import Options
+from astjit.signals import is_interruption, raise_if_interruption
+
+_REPLAY = """\
+def replay(*arguments):
+    try:
+        loaded = check(*arguments)
+    except Exception as error:
+        if is_no_miss(error):
+            raise
+        return None
+    if loaded is None:
+        return None
+    results = run({inputs})
+    if results is None:
+        return None
+"""
 
 
 @dataclass(frozen=True)
@@ -48,11 +65,13 @@ class Variant:
         self.grad_enabled = grad_enabled
         self.options = options
         self.location = location
+        self.operations = sum(map(is_call, graph.nodes()))
         self.executable: Executable | None = None
         self._on_fault = on_fault
         self._namespace: dict[str, Any] = {
             "constants": guards.constants,
             "check": self._compile_and_check,
+            "is_no_miss": _is_no_miss,
             "run": self._compile_and_run,
         }
         exec(compile("\n".join(self._lines()), f"<astjit variant of {location}>", "exec"), self._namespace)
@@ -63,10 +82,6 @@ class Variant:
         """All that runs, as far as it has been compiled."""
         lines = ["# check(*arguments):", *(f"#   {line}" for line in self.guards.listing()), *self._lines()]
         return "\n".join([*lines, "", self.executable.source] if self.executable else lines)
-
-    @cached_property
-    def operations(self) -> int:
-        return sum(map(is_call, self.graph.nodes()))
 
     @property
     def uses_paddle(self) -> bool:
@@ -80,14 +95,13 @@ class Variant:
     def add_safety_net(self) -> None:
         """From now on, what the optimised graph gives up is tried once more as plain Paddle calls."""
         optimised = self._namespace["run"]
-        plain = compile_graph(self.graph, native=False, grad_enabled=self.grad_enabled, checked=checked_node).run
-        self._namespace["run"] = lambda *inputs: optimised(*inputs) or plain(*inputs)
+        options: Any = {"native": False, "grad_enabled": self.grad_enabled, "checked": checked_node}
+        plain = worker.once(partial(compile_graph, self.graph, **options))
+        self._namespace["run"] = lambda *inputs: optimised(*inputs) or plain().run(*inputs)
 
     def _lines(self) -> list[str]:
         inputs = ", ".join(slot.name for slot in self.guards.inputs)
-        lines = ["def replay(*arguments):"]
-        lines += ["    loaded = check(*arguments)", "    if loaded is None:", "        return None"]
-        lines += [f"    results = run({inputs})", "    if results is None:", "        return None"]
+        lines = _REPLAY.format(inputs=inputs).splitlines()
         for index, ending in enumerate(self.endings):
             body = [f"_, {' '.join(f'o{n},' for n in range(ending.outputs))} = results"] * bool(ending.outputs)
             if index == len(self.endings) - 1:
@@ -99,45 +113,56 @@ class Variant:
     def compiled(self, inputs: dict[Value, Any]) -> Executable:
         """Machine code waits for the first reuse, as much of what is recorded is never seen again."""
         if self.executable is None:
-            is_written = any(node.writes for node in self.graph.nodes())
-            is_fixed = self.options.freeze and not is_written
-            weights = (value for value in inputs if value.is_weight and is_fixed)
-            frozen = {
-                value: inputs[value] for value in weights if not (self.grad_enabled and value.tensor.requires_grad)
-            }
-            self.executable = compile_graph(
-                self.graph,
-                native=not paddle_internals.HAS_DEVICES or paddle_internals.device_state()[:2] == ("cpu", 0),
-                frozen=frozen,
-                grad_enabled=self.grad_enabled,
-                checked=checked_node,
-                however_small=self.options.verify,
-            )
-            self._namespace["run"] = self.executable.run
-            events.emit(events.Event("graphs", self.location, "compiled", variant=self))
+            is_native = not paddle_internals.HAS_DEVICES or paddle_internals.device_state()[:2] == ("cpu", 0)
+            worker.run(self._compile_graph, inputs, is_native)
+        assert self.executable is not None
         return self.executable
 
+    def _compile_graph(self, inputs: dict[Value, Any], is_native: bool) -> None:
+        if self.executable is not None:  # by another thread, or for a call that was interrupted
+            return
+        is_written = any(node.writes for node in self.graph.nodes())
+        is_fixed = self.options.freeze and not is_written
+        weights = (value for value in inputs if value.is_weight and is_fixed)
+        frozen = {value: inputs[value] for value in weights if not (self.grad_enabled and value.tensor.requires_grad)}
+        self.executable = compile_graph(
+            self.graph,
+            native=is_native,
+            frozen=frozen,
+            grad_enabled=self.grad_enabled,
+            checked=checked_node,
+            however_small=self.options.verify,
+        )
+        self._namespace["run"] = self.executable.run
+        events.emit(events.Event("graphs", self.location, "compiled", variant=self))
+
+    def _compile_checker(self) -> Checker:
+        self._namespace["check"] = check = compile_checker(self.guards.rows, self.guards.constants)
+        return check
+
     def _compile_and_check(self, *arguments: Any) -> Any:
-        try:
-            with collector.paused():
-                check = compile_checker(self.guards.rows, self.guards.constants)
-        except RecursionError:
-            return None
-        except Exception as error:
-            self._namespace["check"] = lambda *arguments: None
-            self._on_fault(error)
-            return None
-        self._namespace["check"] = check
-        return check(*arguments)
+        return self._made("check", partial(worker.run, self._compile_checker))(*arguments)
 
     def _compile_and_run(self, *inputs: Any) -> Any:
+        return self._made("run", lambda: self.compiled(dict(zip(self.graph.inputs, inputs))).run)(*inputs)
+
+    def _made(self, name: str, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
+        """One of the two functions that `replay` calls. If it cannot be made, the variant does not fit."""
         try:
-            with collector.paused():
-                executable = self.compiled(dict(zip(self.graph.inputs, inputs)))
-        except RecursionError:
-            return None
+            return make()
+        except RecursionError:  # the user's own recursion has used up the stack
+            pass
         except Exception as error:
-            self._namespace["run"] = lambda *inputs: None
+            raise_if_interruption(error)
+            self._namespace[name] = _never_fits
             self._on_fault(error)
-            return None
-        return executable.run(*inputs)
+        return _never_fits
+
+
+def _never_fits(*arguments: Any) -> None:
+    return None
+
+
+def _is_no_miss(error: Exception) -> bool:
+    """A guard that raises has found a value to be gone, unless the exception is a handler's or reports a fault."""
+    return isinstance(error, AstjitError | FallbackWarning) or is_interruption(error)

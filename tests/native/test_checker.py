@@ -4,6 +4,7 @@ import collections
 import itertools
 import operator
 import sys
+from functools import partial
 
 import numpy as np
 import paddle
@@ -50,6 +51,13 @@ def table(write):
     return guards
 
 
+def fails(check, thing):
+    try:
+        return check(thing) is None
+    except Exception:
+        return True
+
+
 def native(guards):
     check = checker.compile_checker(guards.rows, guards.constants)
     assert type(check) is type(len)
@@ -61,7 +69,7 @@ def test_a_short_cut_agrees_with_its_predicate(test):
     guards = table(lambda guards, x: guards.test(x, *test))
     check = native(guards)
     for thing in THINGS:
-        assert (check(thing) is None) == bool(guards.examine([thing]).reasons), thing
+        assert fails(check, thing) == bool(guards.examine([thing]).reasons), thing
 
 
 def test_tensors_are_read_directly_on_the_versions_that_are_supported():
@@ -69,24 +77,18 @@ def test_tensors_are_read_directly_on_the_versions_that_are_supported():
 
 
 def test_a_tensor_without_contents_fails():
-    assert native(table(lambda guards, x: guards.test(x, checks.has_shape, (2, 3))))(emptied()) is None
+    assert fails(native(table(lambda guards, x: guards.test(x, checks.has_shape, (2, 3)))), emptied())
 
 
-def test_loads_give_their_values_and_a_missing_one_fails():
+def test_loads_give_their_values_and_a_missing_one_raises():
     guards = table(lambda guards, x: guards.load("", abs, guards.attribute(guards.item(x, "a"), "real")))
     assert native(guards)({"a": -2 + 1j}) == (-2 + 1j, -2.0, 2.0)
     assert checker._interpret(guards.rows, guards.constants, {"a": -2 + 1j}) == [-2 + 1j, -2.0, 2.0]
     for broken in ({}, {"a": "text"}, None):
-        assert native(guards)(broken) is None
-        assert checker._interpret(guards.rows, guards.constants, broken) is None
-
-
-def test_an_interrupt_is_no_failed_check():
-    def interrupt(_):
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        native(table(lambda guards, x: guards.test(x, interrupt)))(1)
+        assert guards.examine([broken]).reasons
+        for check in (native(guards), partial(checker._interpret, guards.rows, guards.constants)):
+            with pytest.raises((KeyError, AttributeError, TypeError)):
+                check(broken)
 
 
 def test_no_reference_outlives_a_check():
@@ -98,7 +100,7 @@ def test_no_reference_outlives_a_check():
     ]
     before = sys.getrefcount(item), sys.getrefcount(holder)
     for check, _ in itertools.product(map(native, tables), range(10)):
-        check(holder)
+        fails(check, holder)
     assert (sys.getrefcount(item), sys.getrefcount(holder)) == before
 
 

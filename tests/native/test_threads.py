@@ -10,6 +10,7 @@ import paddle
 import pytest
 from native_graphs import Sketch, check, launches, run
 
+from astjit import worker
 from astjit.backends.native import compile_native, jit, threads
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -79,7 +80,7 @@ def test_a_forked_child_runs_large_kernels(two_threads):
 def test_threads_that_start_together_load_shared_code_once():
     loads, together = [], threading.Barrier(4)
 
-    @jit.once
+    @worker.once
     def load():
         loads.append(jit.MachineCode("define void @nothing() { ret void }"))
         return loads[-1]

@@ -13,6 +13,7 @@ from typing import Any
 
 import paddle
 
+from astjit import worker
 from astjit.backends import checks
 from astjit.backends.native import jit
 from astjit.backends.native.assembly import Function, Index, Register, module_text
@@ -24,11 +25,14 @@ _METH_VARARGS = 1
 _EQUAL = 2  # for `PyObject_RichCompareBool`
 _TEST = -1  # in place of the position that a row loads to
 _BANK_BITS = 2
-_OBJECTS = {"none": None, "exception": Exception, "dict": dict, "tensor": paddle.Tensor}
+_OBJECTS = {"none": None, "dict": dict, "tensor": paddle.Tensor}
 
 
 def compile_checker(rows: Sequence[checks.Row], constants: Sequence[Any]) -> Checker:
-    """A function of the table's arguments. It gives the loaded values, or None if a test fails or a row raises."""
+    """A function of the table's arguments. It gives the loaded values, or None if a test fails.
+
+    What a row raises comes out as it is, for the caller to tell a missing value from a signal handler's exception.
+    """
     if os.name != "posix":
         return partial(_interpret, rows, constants)
     code, method, opcodes = _load()
@@ -45,10 +49,7 @@ def compile_checker(rows: Sequence[checks.Row], constants: Sequence[Any]) -> Che
 
 def _interpret(rows: Sequence[checks.Row], constants: Sequence[Any], *arguments: Any) -> list[Any] | None:
     loaded: list[Any] = []
-    try:
-        return None if next(checks.failures(rows, (arguments, loaded, constants)), None) else loaded
-    except Exception:
-        return None
+    return None if next(checks.failures(rows, (arguments, loaded, constants)), None) else loaded
 
 
 def _object(code: Function, name: str) -> Register:
@@ -213,21 +214,18 @@ class _Loop:
         code.jump("next")
 
     def _write_exit(self, loaded: Register) -> None:
-        """An `Exception` is a failed check, and anything else, such as an interrupt, goes on its way."""
         code, null = self.code, self.code.constant("null", "ptr")
         code.label("exit")
         code.call("void", "Py_DecRef", loaded)
-        with code.when(code.call("ptr", "PyErr_Occurred").compare("ne", null)):
-            code.branch(code.call("int32", "PyErr_ExceptionMatches", _object(code, "exception")) > 0, "clear", "raise")
-            code.label("raise")
-            code.write(f"ret {null}")
-            code.label("clear")
-            code.call("void", "PyErr_Clear")
+        code.branch(code.call("ptr", "PyErr_Occurred").compare("ne", null), "raise", "fail")
+        code.label("raise")
+        code.write(f"ret {null}")
+        code.label("fail")
         code.call("void", "Py_IncRef", _object(code, "none"))
         code.write(f"ret {_object(code, 'none')}")
 
 
-@jit.once
+@worker.once
 def _load() -> tuple[jit.MachineCode, jit.Method, dict[tuple[int, int, bool], int]]:
     accessors = paddle_layout.accessors()
     for name, address in accessors.items():

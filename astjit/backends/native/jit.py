@@ -6,19 +6,19 @@ Text should hold no addresses, or the disk cache never hits: name what it calls 
 import ctypes
 import hashlib
 import re
-import threading
 from collections.abc import Callable
-from functools import cache, wraps
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any
 
 import numpy as np
 from llvmlite import binding as llvm
 
+from astjit import worker
 from astjit.backends.native import disk_cache, target
 
-Loaded = TypeVar("Loaded")
-
 _FORMAT = 1  # part of every key on disk: raise it when the same text is to give another object file
+
+worker.hold_during_fork(llvm.ffi.lib._lock._lock)  # whichever thread drops a module takes it, to free the code
 
 
 class MachineCode:
@@ -79,18 +79,6 @@ def untraced(*kept: object) -> object:
     holder = np.empty((), object)
     holder[()] = kept
     return holder
-
-
-def once(load: Callable[[], Loaded]) -> Callable[[], Loaded]:
-    """Like `cache`, which alone would let two threads each load a module, and free one whose addresses are in use."""
-    cached, lock = cache(load), threading.Lock()
-
-    @wraps(load)
-    def locked() -> Loaded:
-        with lock:
-            return cached()
-
-    return locked
 
 
 def define_symbol(name: str, address: int) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 import numpy as np
 import paddle
 
+from astjit import worker
 from astjit.backends.native import jit, target, threads
 from astjit.backends.native.assembly import (
     Definition,
@@ -349,7 +350,7 @@ def _keep_freed_pages() -> None:
     np.empty(31 << 20, "uint8")
 
 
-@jit.once
+@worker.once
 def install() -> jit.MachineCode:
     threads.install()
     _keep_freed_pages()

@@ -17,6 +17,7 @@ import os
 
 from paddle.base import libpaddle
 
+from astjit import worker
 from astjit.backends.native import jit, target
 from astjit.backends.native.assembly import Definition, Function, Index, Register, Variable, routines_text, word
 
@@ -74,7 +75,7 @@ def _parallel_for(code: Function, task: Register, context: Register, count: Regi
         code.call("void", task, context, 0, count)
 
 
-@jit.once
+@worker.once
 def install() -> jit.MachineCode:
     # Several OpenMP run-times may be loaded. Looking through Paddle's own library finds the one that it is bound to.
     paddle_symbols = ctypes.CDLL(libpaddle.__file__)

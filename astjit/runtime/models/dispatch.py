@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import importlib
 import inspect
 import operator
 import sys
@@ -10,6 +9,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from astjit import worker
 from astjit.graph.paddle_api import operation_of
 from astjit.ops import Op
 from astjit.runtime import kinds, sources
@@ -19,6 +19,7 @@ from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import HostWork, current, is_standard, key_of
 from astjit.runtime.recording.operations import Operation
 from astjit.runtime.recording.recorder import Recorder
+from astjit.signals import is_interruption
 from astjit.transformers import Unconvertible
 
 Step = Callable[[], Any] | None
@@ -51,6 +52,9 @@ def attempt(recorder: Recorder, action: Callable[..., Any], /, *args: Any, **kwa
     except scalars.Unroll:
         recorder.abandon()
     except Exception as error:
+        if is_interruption(error):
+            recorder.abandon()
+            raise
         assert error.__traceback__ is not None
         misfits = isinstance(error, TypeError) and error.__traceback__.tb_next is None
         recorder.abandon(HostWork("AJ203", "a call with these arguments is not modelled") if misfits else error)
@@ -191,14 +195,10 @@ def host_call(function: Any) -> HostWork:
 def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionType:
     """The function with its body rewritten to be recorded, and what it brings from outside guarded."""
     original = sources.original_of(function)
-    if original.inlined is None:
-        try:
-            rewritten = original.rewritten(sources.live_names(function), inline=True)
-            # The hooks are built on this module, so they can only be named here.
-            original.inlined = original.compile(rewritten, {"rt": importlib.import_module("astjit.runtime.hooks")})
-        except Unconvertible as reason:
-            raise HostWork(reason.code, f"`{kinds.describe(function)}` cannot be followed: {reason}") from None
-    twin = sources.instantiate(original.inlined, function)
+    try:
+        twin = sources.instantiate(original.inlined or worker.run(original.inline, function), function)
+    except Unconvertible as reason:
+        raise HostWork(reason.code, f"`{kinds.describe(function)}` cannot be followed: {reason}") from None
     if function.__code__.co_flags & inspect.CO_GENERATOR and original.cleans_up:
         recorder.cleaning_up.add(key_of(function.__code__))
     if original.writes_cells:

@@ -19,6 +19,7 @@ import numpy as np
 import paddle
 
 from astjit.runtime.operands.refusal import Refusal
+from astjit.signals import is_interruption
 
 _HARMLESS = frozenset({paddle.Tensor, int, float, bool, str, type(None)})
 
@@ -106,8 +107,8 @@ def call_with_arrays(function: Callable[..., Any], names: Sequence[str], args: A
     try:
         watched_args, watched_kwargs = _replace_arrays(watch, names, args, kwargs)
         result = function(*watched_args, **watched_kwargs)
-    except Exception:
-        if not failures:
+    except Exception as error:
+        if not failures or is_interruption(error):
             raise
     else:
         if not failures:

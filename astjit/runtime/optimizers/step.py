@@ -14,12 +14,14 @@ from paddle.optimizer import SGD, Adam, AdamW, Momentum
 from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L1Decay, L2Decay
 
+from astjit import worker
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.graph.paddle_internals import HAS_DEVICES
 from astjit.ops.builder import Unsupported, check
 from astjit.runtime import events
 from astjit.runtime.optimizers import update
 from astjit.runtime.recording.context import PADDLE_FOLDER
+from astjit.signals import raise_if_interruption
 
 MAX_UPDATES = 16  # compiled for one optimizer; any further settings run in Paddle
 
@@ -76,8 +78,9 @@ def _step_natively(optimizer: Any) -> bool:
 
 def _compile(groups: tuple[update.Group, ...]) -> Callable[..., Any] | None:
     try:
-        return update.compile_update(groups)
+        return worker.run(update.compile_update, groups)
     except Exception as error:
+        raise_if_interruption(error)
         events.warn(Diagnostic("AJ901", f"internal fault while compiling an update: {error!r}", Location(__file__, 1)))
         return None
 

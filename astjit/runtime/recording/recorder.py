@@ -18,7 +18,7 @@ from astjit.graph.ir import Graph, Node, Value
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
 from astjit.runtime.recording.arrays import OwnArrays
-from astjit.runtime.recording.context import FunctionKey, HostWork, Stack, current, location_of, stack_from
+from astjit.runtime.recording.context import FunctionKey, HostWork, Stack, current, frames, location_of, stack_from
 from astjit.runtime.recording.journal import Effect, Epilogue, store_cell, store_global
 from astjit.runtime.recording.outside import Outside
 from astjit.runtime.recording.trace import Trace
@@ -176,6 +176,8 @@ class Recorder:
 
     def _explain(self, error: Exception) -> Stop:
         if isinstance(error, RecursionError):  # the user's own recursion has used up the stack
+            return Stop()
+        if self.frame not in frames():  # a signal handler raised just as the region ended, and left this recorder on
             return Stop()
         if isinstance(error, HostWork):
             stack, code, message = error.stack or self.stack(), error.code, str(error)

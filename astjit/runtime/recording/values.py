@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 from astjit.graph import paddle_internals
@@ -21,7 +22,8 @@ class Values:
     def bind(self, thing: Any, value: Value) -> None:
         self.clock += 1
         key, entries = id(thing), self._entries
-        holder = thing if kinds.is_number(thing) else weakref.ref(thing, lambda _: entries.pop(key, None))
+        # A callback written in Python could run a signal handler, whose exception would be lost.
+        holder = thing if kinds.is_number(thing) else weakref.ref(thing, partial(entries.pop, key))
         entries[key] = (holder, value, self.clock)
 
     def get(self, thing: Any) -> Value | None:
