@@ -48,3 +48,7 @@ def load(text, **names):
     namespace = {"__name__": "generated", "paddle": paddle, **names}
     exec(compile(text, path, "exec"), namespace)
     return namespace
+
+
+def ran_natively(compiled):
+    return any(variant.executable and variant.executable.counts.native_calls for variant in variants(compiled))

@@ -17,6 +17,7 @@ from astjit.graph.paddle_internals import SavedTensorsHooks
 from astjit.graph.rewrite import copy_graph, requires_grad
 from astjit.graph.simplify import hoist_expectations, remove_dead_code
 from astjit.graph.spelling import respell, write_in_place
+from astjit.graph.strides import retake_returned_views
 from astjit.ops.decompositions.numpy_math import ARRAY
 
 
@@ -57,6 +58,7 @@ def _compile(
     counts = Counts(operations=sum(map(is_recorded, graph.nodes())))
     graph = copy_graph(graph)
     respell(graph)
+    retake_returned_views(graph)
     remove_dead_code(graph)
     hoist_expectations(graph)
     placement = place(graph, however_small, lower_arrays) if native else Placement(graph, {})

@@ -14,6 +14,7 @@ from astjit.graph.ir import Graph, Jump, Loop, Node, Return
 from astjit.graph.mutation import purify
 from astjit.graph.outline import Segment, outline
 from astjit.graph.rewrite import end_operands, is_tensor
+from astjit.graph.strides import exposed_views
 from astjit.ops.decompositions.mutation import PURE
 
 _MOST_ROUNDS = 24  # each gives back all that it finds, so real graphs take three or four
@@ -28,7 +29,7 @@ class Placement:
 
 
 def place(graph: Graph, however_small: bool, lower_arrays: bool = True) -> Placement:
-    refused: set[Hashable] = {*_bit_exact_nodes(graph)}  # nodes of `graph`, and the parameters of its loops
+    refused: set[Hashable] = {*_bit_exact_nodes(graph), *exposed_views(graph)}  # nodes, and the parameters of loops
     for _ in range(_MOST_ROUNDS):
         outcome = _try_placing(graph, refused, however_small, lower_arrays)
         if isinstance(outcome, Placement):

@@ -12,7 +12,7 @@ import paddle
 from astjit.graph.paddle_internals import HAS_DEVICES
 from astjit.ops import Op
 from astjit.runtime import kinds
-from astjit.runtime.models import dispatch, layers, tensors
+from astjit.runtime.models import dispatch, iteration, layers
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
@@ -48,7 +48,7 @@ def _to_list(recorder: Recorder, function: Any, tensor: Any) -> dispatch.Step:
 
 def _listed(tensor: Any) -> Any:
     if tensor.ndim:
-        return [_listed(row) for row in tensors.rows(tensor)]
+        return [_listed(row) for row in iteration.iterable(tensor)]
     if kinds.is_tensor_or_array(tensor):
         return dispatch.call(tensor.item)
     return dispatch.call(type(tensor.item()), tensor)

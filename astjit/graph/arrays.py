@@ -15,6 +15,7 @@ import paddle
 
 from astjit.graph import effects
 from astjit.graph.ir import Block, Graph, Node, ScalarType, TensorType, Value, map_values
+from astjit.graph.paddle_api import own_methods
 from astjit.graph.paddle_tensors import tensor_from_numpy
 from astjit.graph.rewrite import end_operands, is_tensor
 from astjit.ops.builder import DECOMPOSITIONS
@@ -96,7 +97,8 @@ def _find_needs(graph: Graph, chosen: set[Node]) -> tuple[set[Node], set[Value]]
     """The chosen calls that NumPy must make all the same, and the values that must exist as NumPy's own.
 
     A view that is needed is taken by NumPy from the real array, so that the two share memory as they do in eager.
-    A call that only NumPy's side needs is no longer chosen.
+    A call that only NumPy's side needs is no longer chosen. Nor is one whose result is needed in a layout other than
+    C's, as that of `a.T + 1` is.
     """
     replayed: set[Node] = set()
     needed: set[Value] = set()
@@ -112,6 +114,8 @@ def _find_needs(graph: Graph, chosen: set[Node]) -> tuple[set[Node], set[Value]]
                 replayed.add(node)
                 if read_as_tensors.isdisjoint(node.results):
                     chosen.remove(node)
+            elif node in chosen and any(value.is_strided and value in needed for value in node.results):
+                chosen.remove(node)
             if node in chosen:
                 read_as_tensors.update(node.operands)
             if node not in chosen or node in replayed:
@@ -157,9 +161,9 @@ def _rewrite(node: Node, tensors: dict[Value, Value], checked: bool) -> list[Nod
 
 
 def _to_numpy(node: Node, tensor: Value, value: Value) -> Node:
-    target = paddle.Tensor.numpy if is_tensor(value) else _as_number
+    target = own_methods.numpy if is_tensor(value) else _as_number
     return Node(effects.TO_NUMPY, (tensor,), {}, value, target, node.location, node.grad_enabled)
 
 
 def _as_number(tensor: paddle.Tensor) -> Any:
-    return tensor.numpy()[()]
+    return own_methods.numpy(tensor)[()]

@@ -8,6 +8,7 @@ import paddle
 
 from astjit.graph.effects import DROPOUT_MASK
 from astjit.graph.ir import Node, ScalarType, Value
+from astjit.graph.paddle_api import own_functional, own_paddle
 from astjit.graph.sizes import read_size
 from astjit.ops.builder import decomposes
 from astjit.ops.decompositions.mutation import PURE
@@ -51,11 +52,11 @@ def _options(node: Node) -> tuple[list[Any] | None, Any]:
 
 
 def _mask(shape: list[int], dtype: Any, p: float, axes: list[int] | None) -> paddle.Tensor:
-    return paddle.nn.functional.dropout(paddle.ones(shape, dtype), p, axes)
+    return own_functional.dropout(own_paddle.ones(shape, dtype), p, axes)
 
 
 def _masked(x: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
-    return paddle.where(mask == 0, mask, x * mask)
+    return own_paddle.where(mask == 0, mask, x * mask)
 
 
 @decomposes(_APPLY_MASK)

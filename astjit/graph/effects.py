@@ -30,6 +30,9 @@ _OWN_ROWS = {
     ITSELF: Op(ITSELF, view=True),
 }
 
+# Their result, or whether they raise, depends on how their operand lies in memory.
+READ_STRIDES = frozenset(f"paddle.{name}" for name in "view view_as as_strided as_complex view_as_complex".split())
+
 _CASTS = frozenset({"paddle.cast", "Tensor.astype", "Tensor.to", "Tensor.type_as"}) | {
     f"Tensor.{name}" for name in ("bool", "int", "long", "float", "double")
 }

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.graph.paddle_api import own_paddle
+
 # Operations without the checks of their public wrappers, and the parts of a tensor that autograd is built from.
 view_shape = paddle._C_ops.view_shape
 reshape = paddle._C_ops.reshape
@@ -30,8 +32,8 @@ _PLAIN_DTYPES = {np.dtype(name): getattr(paddle, name) for name in ("float32", "
 def tensor_from_numpy(array: Any) -> paddle.Tensor:
     """A copy on the CPU of an array or a NumPy number, without the overhead of `paddle.to_tensor`."""
     if not 0 < array.size < _SMALL or array.dtype not in _PLAIN_DTYPES:
-        return paddle.to_tensor(array, place=_CPU)
-    tensor = paddle._C_ops.empty(array.shape, _PLAIN_DTYPES[array.dtype], _CPU)
+        return own_paddle.to_tensor(array, place=_CPU)
+    tensor = empty(array.shape, _PLAIN_DTYPES[array.dtype], _CPU)
     ctypes.memmove(tensor.data_ptr(), array.tobytes(), array.nbytes)
     return tensor
 

@@ -11,6 +11,7 @@ from astjit.graph import effects, paddle_tensors
 from astjit.graph.aliases import Aliases
 from astjit.graph.ir import Graph, Node, Value
 from astjit.graph.liveness import Liveness
+from astjit.graph.paddle_api import own_functional
 from astjit.graph.rewrite import end_operands, is_tensor
 from astjit.ops.numpy_catalogue import CHANGED
 
@@ -73,7 +74,7 @@ def _respell_batch_norm(node: Node, used: set[Value]) -> None:
     *tensors, is_test, momentum, epsilon, layout, use_global_stats, trainable_statistics = node.args
     is_plain = all(type(flag) is bool for flag in (is_test, use_global_stats)) and trainable_statistics is False
     if is_plain and layout in ("NCHW", "NHWC") and used.isdisjoint(node.results[1:]):
-        node.op, node.target, node.result = "F.batch_norm", paddle.nn.functional.batch_norm, node.results[0]
+        node.op, node.target, node.result = "F.batch_norm", own_functional.batch_norm, node.results[0]
         node.args = (*tensors, not (is_test or use_global_stats), momentum, epsilon, layout)
 
 

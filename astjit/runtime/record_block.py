@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from astjit.graph import paddle_internals
+from astjit.graph import paddle_internals, paddle_setup
 from astjit.graph.ir import Graph, TensorType, Value
 from astjit.graph.rewrite import copy_graph
 from astjit.runtime import events
@@ -57,7 +57,7 @@ class RecordBlock:
         if current.recorder:  # reached from C code that a recording called
             current.recorder.abandon()
         region.owner.enter()
-        if region.is_closed or not paddle.in_dynamic_mode():
+        if region.is_closed or not paddle.in_dynamic_mode() or paddle_setup.current().needs_eager:
             return named
         try:
             self.recorder = recorder = self._begin(inputs)
@@ -101,6 +101,7 @@ class RecordBlock:
 
     def _adopt(self, recorder: Recorder, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         guards, count = recorder.guards, len(self.region.plan.inputs)
+        guards.test(guards.constant(paddle_setup.current(), "Paddle's flags or functions"), paddle_setup.is_current)
         recorder.guard_query("the grad mode", paddle_internals.has_grad)
         recorder.guard_query("the default dtype", getattr, *paddle_internals.DEFAULT_DTYPE)
         if paddle_internals.HAS_DEVICES:

@@ -1,8 +1,10 @@
 """The passes for state that outlives the call: globals, imports and attributes."""
 
+from collections.abc import Iterator
+
 import gast
 
-from astjit.analysis.scopes import mangle, names_in
+from astjit.analysis.scopes import mangle, names_in, parameters
 from astjit.transformers.base import Transformer
 from astjit.transformers.syntax import hook, name, statement, template
 
@@ -51,8 +53,30 @@ class NonLocalState(Transformer):
             )
         return result
 
+    def visit_FunctionDef(self, node: gast.FunctionDef) -> list[gast.AST]:
+        """Annotations stay as they were written, so what they read is made constant first."""
+        annotations = filter(None, [node.returns, *(parameter.annotation for parameter in parameters(node))])
+        paths = [
+            ".".join(mangle(part, self.facts.class_name) for part in path)
+            for annotation in annotations
+            for path in _dotted_names(annotation)
+        ]
+        return [*[statement(hook("annotates", *dict.fromkeys(paths), at=node))] * bool(paths), self.generic_visit(node)]
+
+    visit_AsyncFunctionDef = visit_FunctionDef
+
     def visit_ClassDef(self, node: gast.ClassDef) -> list[gast.AST]:
         return [statement(hook("unconverted", "a class statement", at=node)), node]
+
+
+def _dotted_names(node: gast.AST, attributes: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+    if isinstance(node, gast.Name):
+        yield node.id, *attributes
+    elif isinstance(node, gast.Attribute):
+        yield from _dotted_names(node.value, (node.attr, *attributes))
+    else:
+        for child in gast.iter_child_nodes(node):
+            yield from _dotted_names(child)
 
 
 class Attributes(Transformer):

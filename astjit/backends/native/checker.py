@@ -17,7 +17,7 @@ from astjit import worker
 from astjit.backends import checks
 from astjit.backends.native import jit
 from astjit.backends.native.assembly import Function, Index, Register, module_text
-from astjit.graph import paddle_layout
+from astjit.graph import paddle_layout, paddle_setup
 
 Checker = Callable[..., Sequence[Any] | None]
 
@@ -105,6 +105,13 @@ def _has_length(code: Function, container: Register, length: Register) -> None:
     code.exit_if(code.call("int64", "PyObject_Size", container).compare("ne", expected))
 
 
+def _is_current(code: Function, setup: Register) -> None:
+    watch, count = _object(code, "watch"), paddle_setup.WORDS
+    _identical(code, _word(watch, 0), setup)
+    with code.loop(1, count + 1, 1) as at:
+        _identical(code, code.load(_word(watch, at), "int64"), _word(watch, at + count, "int64"))
+
+
 def _is_dense(code: Function, thing: Register) -> Register:
     """Gives the C++ tensor."""
     _require_instance(thing, "tensor")
@@ -136,6 +143,7 @@ _TESTS: dict[Any, Callable[..., Any]] = {
     checks.equals: _equals,
     checks.lacks: _lacks,
     checks.has_length: _has_length,
+    paddle_setup.is_current: _is_current,
 }
 _TESTS_OF_TENSORS: dict[Any, Callable[..., Any]] = {
     checks.is_dense: _is_dense,
@@ -232,8 +240,9 @@ def _load() -> tuple[jit.MachineCode, jit.Method, dict[tuple[int, int, bool], in
         jit.define_symbol(f"tensor_{name}", address)
     for name, thing in _OBJECTS.items():
         jit.define_symbol(f"checker_{name}", id(thing))
+    jit.define_symbol("checker_watch", paddle_setup.WATCH.buffer_info()[0])
     loop = _Loop(_TESTS | _TESTS_OF_TENSORS if accessors else _TESTS)
-    objects = [f"@checker_{name} = external global i8" for name in _OBJECTS]
+    objects = [f"@checker_{name} = external global i8" for name in (*_OBJECTS, "watch")]
     code = jit.MachineCode(
         module_text([*objects, loop.code.text("ptr @check(ptr %self, ptr %arguments)")], [loop.code])
     )

@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy import _core  # which keeps the functions that a library replaces in `numpy`
 
 from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.decompositions import creation, indexing, shapes
@@ -62,14 +63,14 @@ lowers("full_like")(lambda x, fill_value, dtype=None: _filled(tensors([x])[0].sh
 def arange(*bounds: Any, dtype: Any = None) -> Tensor:
     if all(kind_of(bound) is int for bound in bounds):
         return creation.arange(*bounds)
-    return constant(np.arange(*map(pinned, bounds), dtype=recorded_dtype()))
+    return constant(_core.arange(*map(pinned, bounds), dtype=recorded_dtype()))
 
 
 @lowers("linspace")
 def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> Tensor:
     check(all(kind_of(number) in (int, float) for number in (start, stop, num)))
     with np.errstate(all="raise"):
-        return constant(np.linspace(pinned(start), pinned(stop), pinned(num), endpoint, dtype=recorded_dtype()))
+        return constant(_core.linspace(pinned(start), pinned(stop), pinned(num), endpoint, dtype=recorded_dtype()))
 
 
 @lowers("reshape")

@@ -1,7 +1,7 @@
 """What rewritten code knows as `rt`. With no recording under way, each hook does just what the syntax did."""
 
 from astjit.runtime.hooks.expressions import OPERATORS, chosen, formatted
-from astjit.runtime.hooks.frames import imported, imports, leave, local, reads, unconverted, writes
+from astjit.runtime.hooks.frames import annotates, imported, imports, leave, local, reads, unconverted, writes
 from astjit.runtime.hooks.loops import carried, counted, head, loop
 from astjit.runtime.hooks.patterns import each, mapping, shared, sharing, subject, unpacked
 from astjit.runtime.hooks.places import attributes, context, items, updating

@@ -1,14 +1,19 @@
 """The hooks about the running frame: its locals, its globals, and how it leaves a region."""
 
+import __future__
+
 import contextlib
 import functools
 import importlib.util
 import sys
+import types
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
+from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING, UNBOUND
-from astjit.runtime.models.dispatch import attempt, call
+from astjit.runtime.models.dispatch import attempt, call, plain
 from astjit.runtime.recording.context import HostWork, current, locals_of
 from astjit.runtime.recording.recorder import Recorder
 
@@ -52,6 +57,20 @@ def _read_globals(recorder: Recorder, frame: Any, names: tuple[str, ...]) -> Non
             recorder.outside.root(namespace, "globals()")
             if recorder.outside.read_key(namespace, name, name) is not MISSING:
                 break
+
+
+def annotates(*paths: str) -> None:
+    """The annotations of an inner function are about to read these dotted names, unless they are postponed."""
+    frame = sys._getframe(1)
+    if not (recorder := current.recorder) or frame.f_code.co_flags & __future__.annotations.compiler_flag:
+        return
+    variables = ChainMap(locals_of(frame), frame.f_globals, frame.f_builtins)
+    for first, *attributes in (path.split(".") for path in paths):
+        thing = variables.get(first)
+        while attributes and kinds.is_a(thing, types.ModuleType | type):
+            thing = call(getattr, thing, attributes.pop(0), None)
+        if current.recorder and type(thing).__module__ not in ("typing", "typing_extensions", "types"):
+            attempt(recorder, plain, recorder, [thing])
 
 
 def writes(*names: str) -> None:

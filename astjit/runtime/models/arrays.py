@@ -9,6 +9,7 @@ from astjit.graph.ir import Node, Value
 from astjit.ops.numpy_catalogue import CHANGED
 from astjit.runtime import kinds
 from astjit.runtime.models.dispatch import Step, then
+from astjit.runtime.recording import layouts, scalars
 from astjit.runtime.recording.operations import Operation, row
 from astjit.runtime.recording.recorder import Recorder
 
@@ -16,6 +17,7 @@ from astjit.runtime.recording.recorder import Recorder
 def change(recorder: Recorder, function: Callable[..., Any], array: Any, /, *args: Any) -> Step:
     """`function` is `operator.setitem` or an operator in place."""
     arrays = recorder.arrays
+    scalars.require_quiet_underflow(recorder)
     memory = arrays.memory_to_write(array)
     node = Operation(recorder, row(CHANGED + function.__name__), _on_a_copy(function), (array, *args), {}).node
     if node.op == f"{CHANGED}setitem" and isinstance(node.args[2], Value):
@@ -25,6 +27,7 @@ def change(recorder: Recorder, function: Callable[..., Any], array: Any, /, *arg
 
     def add(op: str, target: Any, operands: tuple[Any, ...], like: Value) -> Value:
         value: Value = recorder.add(Node(op, operands, {}, Value(like.type), target)).result
+        value.is_strided = like.is_strided or not layouts.is_contiguous(memory.owner())
         recorder.origins[value] = recorder.origins.get(like, frozenset())
         return value
 

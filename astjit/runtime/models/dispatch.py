@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from astjit import worker
-from astjit.graph.paddle_api import operation_of
+from astjit.graph.paddle_api import is_replacement, operation_of
 from astjit.ops import Op
 from astjit.runtime import kinds, sources
 from astjit.runtime.kinds import MISSING
@@ -19,6 +19,7 @@ from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import HostWork, current, is_standard, key_of
 from astjit.runtime.recording.operations import Operation
 from astjit.runtime.recording.recorder import Recorder
+from astjit.runtime.recording.watching import Watched
 from astjit.signals import is_interruption
 from astjit.transformers import Unconvertible
 
@@ -34,7 +35,8 @@ _USUAL_RESULTS = {bool: bool, float: float, int: int, len: int, operator.index: 
 
 def model(*functions: Any) -> Callable[[M], M]:
     def register(modeller: M) -> M:
-        _MODELS.update({id(function): (function, modeller) for function in functions})
+        # What a library put under one of these names before astjit was imported is followed like any other code.
+        _MODELS.update({id(function): (function, modeller) for function in functions if not is_replacement(function)})
         return modeller
 
     return register
@@ -115,10 +117,21 @@ def then(recorder: Recorder, action: Callable[[], Any], finish: Callable[[Any], 
     return step
 
 
+def watched(recorder: Recorder, function: Any, action: Callable[[], Any], finish: Callable[[Any], Any]) -> Step:
+    """As `then`, for a call into Paddle or NumPy, which is recorded only if it did no more than it is known to."""
+    watch = Watched(recorder, function, action)
+
+    def record(result: Any) -> Any:
+        watch.require_ordinary()
+        return finish(result)
+
+    return then(recorder, watch, record)
+
+
 def operate(op: Op, recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
     """The model of every row of the operation table."""
     operation = Operation(recorder, op, function, args, kwargs)
-    return then(recorder, functools.partial(checked(function), *args, **kwargs), operation.finish)
+    return watched(recorder, function, functools.partial(checked(function), *args, **kwargs), operation.finish)
 
 
 def modelled(modeller: Model, function: Any) -> Any:

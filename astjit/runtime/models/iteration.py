@@ -33,17 +33,64 @@ def _itself(thing: Any) -> Any:
     return thing
 
 
+class _Proxy:
+    """What Python's own iterators are made over in an object's place. It records each call that they make of it."""
+
+    __slots__ = ("thing",)
+
+    def __init__(self, thing: Any) -> None:
+        self.thing = thing
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.thing,), 0)
+
+
+class _Sized(_Proxy):
+    def __len__(self) -> int:
+        if not hasattr(type(self.thing), "__len__"):
+            raise TypeError(f"object of type '{type(self.thing).__name__}' has no len()")
+        return call(len, self.thing)
+
+
+class _Indexed(_Sized):
+    def __getitem__(self, index: int) -> Any:
+        if kinds.is_tensor_or_array(self.thing) and not call(operator.lt, index, call(len, self.thing)):
+            raise IndexError(index)  # the graph must hold the comparison, where a failed subscript would end it
+        return call(operator.getitem, self.thing, index)
+
+
+class _Reversed(_Indexed):
+    def __len__(self) -> int:
+        return as_key(super().__len__())  # Python counts down from it unseen
+
+
+class _Iterated(_Sized):
+    def __iter__(self) -> Any:
+        return iterator(call(iter, self.thing))
+
+
+class _Stepped(_Proxy):
+    def __iter__(self) -> Any:
+        return self
+
+    def __next__(self) -> Any:
+        return call(next, self.thing)
+
+
 def _prepare(recorder: Recorder, _: Any, thing: Any) -> Step:
     if kinds.is_tensor_or_array(thing):
-        return tensors.iterate(recorder, thing)
+        tensors.require_rows(recorder, thing)
+        return later(_Indexed, thing)
     if kinds.is_constant(thing) and not overload(recorder, thing, "__iter__"):
         plain(recorder, [thing] if type(thing) is range else [])
         return None
+    if type(thing) in (_Indexed, _Iterated, _Stepped):
+        return None
     method = special(recorder, thing, "__iter__")
     if is_python(method):
-        return lambda: iterator(call(method, thing))
+        return later(_Iterated, thing)
     if method is MISSING:
-        return None if special(recorder, thing, "__getitem__") is MISSING else later(_by_index, thing)
+        return None if special(recorder, thing, "__getitem__") is MISSING else later(_Indexed, thing)
     if kinds.is_a(thing, (*kinds.CONTAINERS, tuple, frozenset)):
         if entry := recorder.outside.entry(thing):
             recorder.iterated.setdefault(entry.slot.label, recorder.stack())
@@ -54,9 +101,9 @@ def _prepare(recorder: Recorder, _: Any, thing: Any) -> Step:
 
 def _prepare_iterator(recorder: Recorder, _: Any, thing: Any) -> Step:
     if is_python(special(recorder, thing, "__next__")):
-        if any(hasattr(type(thing), name) for name in ("send", "throw", "close")):
-            raise HostWork("AJ203", f"a `{type(thing).__name__}` imitates a generator")
-        return later(_by_next, thing)
+        if any(hasattr(type(thing), name) for name in ("send", "throw", "close", "__copy__")):
+            raise HostWork("AJ203", f"a `{type(thing).__name__}` is an iterator with more methods than `__next__`")
+        return later(_Stepped, thing)
     advance(recorder, _, thing)
     return None
 
@@ -64,20 +111,6 @@ def _prepare_iterator(recorder: Recorder, _: Any, thing: Any) -> Step:
 # Each gives something whose iteration by Python does what the original's would, with nothing left unrecorded.
 iterable = functools.partial(perform, _prepare, _itself)
 iterator = functools.partial(perform, _prepare_iterator, _itself)
-
-
-def _by_index(sequence: Any) -> Iterator[Any]:
-    for index in itertools.count():
-        try:
-            item = call(operator.getitem, sequence, index)
-        except (IndexError, StopIteration):
-            return
-        yield item
-
-
-def _by_next(source: Any) -> Iterator[Any]:
-    while (item := call(next, source, MISSING)) is not MISSING:
-        yield item
 
 
 @resolver
@@ -122,6 +155,8 @@ def start(recorder: Recorder, _: Any, thing: Any, /, *sentinel: Any) -> Step:
         raise HostWork("AJ203", "`iter` with a sentinel is not modelled")
     if method := overload(recorder, thing, "__iter__"):
         return by_special(iter, method, thing)
+    if overload(recorder, thing, "__next__") and hasattr(type(thing), "__iter__"):
+        return None  # an iterator of C's with a `__next__` in Python, which gives itself
     return lambda: iter(iterable(thing))
 
 
@@ -131,7 +166,7 @@ def backwards(recorder: Recorder, _: Any, thing: Any, /) -> Step:
     if is_python(method):
         return later(call, method, thing)
     if method is MISSING and hasattr(type(thing), "__getitem__") and not kinds.is_a(thing, (tuple, str, bytes, range)):
-        return lambda: (call(operator.getitem, thing, i) for i in reversed(iterable(call(range, call(len, thing)))))
+        return later(reversed, _Reversed(thing))
     if kinds.is_a(thing, (*kinds.CONTAINERS, tuple)) and overload(recorder, thing, "__iter__"):
         recorder.outside.expand(thing)  # `reversed` passes the subclass's method by
         return None

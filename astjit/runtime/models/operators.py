@@ -48,6 +48,8 @@ def binary(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
     if forward or backward:
         return _overloaded(function, left, right, forward, backward, reflected)
     if kinds.is_tensor_or_array(left) or kinds.is_tensor_or_array(right):
+        for side in (left, right):
+            tensors.require_own(recorder, side, _dunder(function), reflected)
         return operate(row(f"operator.{name}"), recorder, function, left, right)
     if name in ("eq", "ne") and not (kinds.is_constant(left) and kinds.is_constant(right)):
         return _equality(recorder, function, left, right)
@@ -144,6 +146,7 @@ def _or_else(result: Any, function: Any, *operands: Any) -> Any:
 @model(operator.neg, operator.pos, operator.invert, operator.abs, abs)
 def unary(recorder: Recorder, function: Any, operand: Any, /) -> Step:
     if kinds.is_tensor_or_array(operand):
+        tensors.require_own(recorder, operand, _dunder(function))
         return operate(row(f"operator.{function.__name__}"), recorder, function, operand)
     if method := overload(recorder, operand, _dunder(function)):
         return later(call, method, operand)
@@ -201,6 +204,7 @@ def subscript(recorder: Recorder, function: Any, owner: Any, /, *args: Any) -> S
     if kinds.is_array(owner) and function is operator.setitem and not recorder.folds_arrays:
         return arrays.change(recorder, function, owner, *args)
     if kinds.is_tensor_or_array(owner):
+        tensors.require_own(recorder, owner, _dunder(function))
         return operate(row(f"operator.{function.__name__}"), recorder, function, owner, *args)
     if kinds.is_a(owner, type) and type(kinds.lookup(owner, "__class_getitem__")) is classmethod:
         raise HostWork("AJ203", f"`{owner.__name__}[...]` is not modelled")

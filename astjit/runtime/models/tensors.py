@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.graph import paddle_setup
 from astjit.graph.effects import GRAD
 from astjit.graph.ir import Node, Value
+from astjit.graph.paddle_api import own_methods
 from astjit.ops.table import Op
 from astjit.runtime import checkpoints, kinds
 from astjit.runtime.kinds import MISSING
@@ -22,6 +24,7 @@ from astjit.runtime.models.dispatch import (
     resolver,
     then,
     unseen,
+    watched,
 )
 from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import HostWork
@@ -34,11 +37,25 @@ _METADATA = frozenset(
 )
 _FLAGS = frozenset({"trainable", "persistable", "is_leaf", "name"})  # guarded if read, on a tensor from outside
 _VIEWS = {name: operator.attrgetter(name) for name in ("T", "mT")}
+_MODELLED = frozenset({"shape", "size", "data", *_METADATA, *_FLAGS, *_VIEWS})
+
+
+def require_own(recorder: Recorder, tensor: Any, *names: str) -> None:
+    """What a tensor's class holds under these names must be Paddle's own, and no library's or subclass's."""
+    if not kinds.is_tensor(tensor):
+        return
+    cls, replaced = type(tensor), paddle_setup.current().replaced
+    bases = [base for base in cls.__mro__ if base in paddle_setup.TENSOR_CLASSES]
+    for name in names:
+        is_overridden = cls is not bases[0] and class_attribute(recorder, cls, name) is not kinds.lookup(bases[0], name)
+        if is_overridden or any(f"{base.__name__}.{name}" in replaced for base in bases):
+            raise HostWork("AJ203", f"`{cls.__name__}.{name}` is not Paddle's own, so the graph is split here")
 
 
 def attribute(recorder: Recorder, tensor: Any, name: str) -> Step:
     if name == "__class__":
         return None
+    require_own(recorder, tensor, "__getattribute__", *_MODELLED & {name})
     if name == "shape":
         return given(scalars.shape(recorder, tensor))
     if name == "size":
@@ -51,16 +68,16 @@ def attribute(recorder: Recorder, tensor: Any, name: str) -> Step:
             row(f"{'ndarray' if kinds.is_array(tensor) else 'Tensor'}.{name}"), recorder, _VIEWS[name], tensor
         )
     if name == "data" and kinds.is_tensor(tensor):
-        return later(call, paddle.Tensor.detach, tensor)
+        return later(call, own_methods.detach, tensor)
     entry = recorder.outside.entry(tensor)
     if name in _FLAGS and entry and not entry.written:
         return given(recorder.outside.attribute(entry, name, f"{entry.slot.label}.{name}"))
     found = class_attribute(recorder, type(tensor), name)
-    if callable(found):
-        return None
-    if found is not MISSING:
+    if found is MISSING:
+        require_own(recorder, tensor, "__getattr__")
+    elif not callable(found):
         raise HostWork("AJ206" if "grad" in name else "AJ203", f"`{name}` of a tensor is not modelled")
-    if kinds.is_tensor(tensor) and entry:
+    if kinds.is_tensor(tensor) and entry:  # what is set on the object hides a method too
         label = f"{entry.slot.label}.{name}"
         recorder.outside.adopt_namespace(vars(tensor), recorder.guards.attribute(entry.slot, "__dict__", label))
         recorder.outside.read_key(vars(tensor), name, label)
@@ -94,6 +111,7 @@ def _called_size(recorder: Recorder, size: Any) -> Any:
 def set_attribute(recorder: Recorder, tensor: Any, name: str, value: Any = MISSING) -> Step:
     if not kinds.is_tensor(tensor) or name not in ("stop_gradient", "requires_grad") or type(value) is not bool:
         raise HostWork("AJ208", f"a change of a tensor's `{name}` cannot be made later")
+    require_own(recorder, tensor, "__setattr__", name)
     stops = value == (name == "stop_gradient")
     if recorder.value_of(tensor).tensor.requires_grad != stops:
         return None  # it is so already
@@ -109,7 +127,7 @@ def convert(recorder: Recorder, function: Any, tensor: Any) -> Step:
 
     def finish(result: Any) -> Any:
         value = scalars.item(recorder, tensor)
-        element = tensor.item()
+        element = scalars.read_item(tensor)
         if type(result) is type(element):
             return scalars.deliver(recorder, value, result)
         if type(result) is bool:  # to Paddle a negative number is false, and so is NaN
@@ -120,8 +138,9 @@ def convert(recorder: Recorder, function: Any, tensor: Any) -> Step:
             recorder, scalars.node(recorder, f"scalar.{kind.__name__}", kind, (value,), result), result
         )
 
+    require_own(recorder, tensor, *[f"__{function.__name__}__"] * (function in (bool, int, float, operator.index)))
     recorder.value_of(tensor)
-    return then(recorder, lambda: function(tensor), finish)
+    return watched(recorder, function, lambda: function(tensor), finish)
 
 
 @model(paddle.Tensor.item, np.ndarray.item)
@@ -148,7 +167,7 @@ def contiguous(recorder: Recorder, function: Any, tensor: Any, /) -> Step:
     """It gives the tensor itself, which it has first cut from its base if that was needed."""
     value = recorder.value_of(tensor)
     if recorder.outside.entry(tensor) and not recorder.outside.is_replaced(tensor):
-        is_contiguous(recorder, paddle.Tensor.is_contiguous, tensor)
+        is_contiguous(recorder, own_methods.is_contiguous, tensor)
     elif value in recorder.shares_input or not value.tensor.is_static:
         return _copied_in_place(recorder, function, tensor)
     return None if tensor.is_contiguous() else _copied_in_place(recorder, function, tensor)
@@ -218,18 +237,12 @@ def _py_layer(recorder: Recorder, function: Any) -> Any:
         raise HostWork("AJ206", "a `PyLayer` brings its own backward, so the graph is split here")
 
 
-def rows(tensor: Any) -> Any:
-    index = 0
-    while call(operator.lt, index, call(len, tensor)):
-        yield call(operator.getitem, tensor, index)
-        index += 1
-
-
 def length(recorder: Recorder, tensor: Any) -> Step:
+    require_own(recorder, tensor, "__len__")
     return given(scalars.size(recorder, tensor, 0)) if recorder.value_of(tensor).tensor.shape else None
 
 
-def iterate(recorder: Recorder, tensor: Any) -> Step:
+def require_rows(recorder: Recorder, tensor: Any) -> None:
+    require_own(recorder, tensor, "__iter__", "__len__")
     if not recorder.value_of(tensor).tensor.shape:
         raise HostWork("AJ205", "a tensor with no axes is iterated")
-    return later(rows, tensor)

@@ -3,7 +3,8 @@
 from typing import Any
 
 import paddle
-import paddle.nn.functional as F
+
+from astjit.graph.paddle_api import own_functional as F
 
 
 def nll_loss(

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 import astjit
+from astjit.graph.paddle_api import own_methods
 
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (astjit, paddle))
 
@@ -40,7 +41,7 @@ def _users_line() -> str:
 
 def values_of(operand: Any) -> np.ndarray:
     """The contents of a tensor, an array, a number or a nest of them."""
-    return operand.numpy() if isinstance(operand, paddle.Tensor) else np.asarray(operand)
+    return own_methods.numpy(operand) if isinstance(operand, paddle.Tensor) else np.asarray(operand)
 
 
 def extremes(values: np.ndarray) -> tuple[Any, Any]:

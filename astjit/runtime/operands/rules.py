@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 
-from astjit.graph.paddle_api import callable_named
+from astjit.graph.paddle_api import Index, callable_named
 from astjit.runtime.operands.refusal import MALFORMED, Refusal
 
 Call = Any  # has each argument as an attribute, under its parameter's name, and the positional ones in `args`
@@ -92,14 +92,9 @@ def forbid(
 
 
 def rules_of(function: Any) -> list[Rule]:
-    return _rules_by_function().get(function, [])
+    return _index().find(function)
 
 
 @functools.cache
-def _rules_by_function() -> dict[Any, list[Rule]]:
-    found: dict[Any, list[Rule]] = {}
-    for name, rule in _RULES:
-        function = callable_named(name) or callable_named(f"paddle.{name}")
-        if function is not None:
-            found.setdefault(function, []).append(rule)
-    return found
+def _index() -> Index[Rule]:
+    return Index((name if callable_named(name) else f"paddle.{name}", rule) for name, rule in _RULES)

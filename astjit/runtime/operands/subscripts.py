@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 
 from astjit.graph.ir import subscript_items
+from astjit.graph.paddle_api import own_methods, own_paddle
 from astjit.runtime.operands.refusal import MALFORMED, Refusal, extremes, values_of
 
 _ARRAYS = (paddle.Tensor, np.ndarray, list, tuple, range)
@@ -82,7 +83,7 @@ def write(tensor: paddle.Tensor, index: Any, value: Any) -> None:
 
 def _flipped(tensor: paddle.Tensor, axes: list[int]) -> paddle.Tensor:
     """Always a contiguous copy."""
-    return paddle.flip(tensor, axes) if axes else tensor.clone()
+    return own_paddle.flip(tensor, axes) if axes else own_methods.clone(tensor)
 
 
 def _without_reversal(tensor: paddle.Tensor, index: Any) -> tuple[list[int], tuple[Any, ...]] | None:

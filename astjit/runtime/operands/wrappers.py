@@ -7,10 +7,9 @@ from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, Metho
 from typing import Any
 
 from paddle import Tensor
-from paddle.nn import functional
 
 from astjit.graph.ir import Node, ScalarType, Value
-from astjit.graph.paddle_api import operation_of
+from astjit.graph.paddle_api import operation_of, own_functional, own_methods
 from astjit.runtime.operands import (
     fatal_calls,  # noqa: F401  (adds the rules)
     subscripts,
@@ -34,7 +33,7 @@ _API_MODULES = (
 # These take arrays as data, and long lists that are not worth searching.
 _CONVERTERS = frozenset({"to_tensor", "tensor", "as_tensor", "asarray", "from_numpy", "assign"})
 
-_SUBSTITUTES: dict[Function, Function] = {functional.nll_loss: nll_loss}
+_SUBSTITUTES: dict[Function, Function] = {own_functional.nll_loss: nll_loss}
 
 
 def checked(function: Any) -> Any:
@@ -154,12 +153,25 @@ def _setitem(container: Any, index: Any, value: Any) -> None:
     container[index] = value
 
 
+def _as_method(subscript: Function) -> tuple[Function, Function]:
+    """Paddle's own method and its wrapper. A replacement calls the method, which must not lead back to it."""
+    method = getattr(own_methods, name := f"__{subscript.__name__}__")
+
+    def wrapper(tensor: Any, index: Any, *value: Any) -> Any:
+        if getattr(type(tensor), name, None) is method:
+            return subscript(tensor, index, *value)
+        if subscripts.is_advanced(index):
+            _enforce("a subscript", subscripts.check_subscript, tensor, index)
+        return method(tensor, index, *value)
+
+    return method, functools.update_wrapper(wrapper, method)
+
+
 _wrappers: dict[Any, Function] = {
     pow: _pow,
     operator.getitem: _getitem,
     operator.setitem: _setitem,
-    Tensor.__getitem__: _getitem,
-    Tensor.__setitem__: _setitem,
+    **dict([_as_method(_getitem), _as_method(_setitem)]),
 }
 
 

@@ -16,6 +16,7 @@ from paddle.regularizer import L1Decay, L2Decay
 
 from astjit import worker
 from astjit.diagnostics.diagnostic import Diagnostic, Location
+from astjit.graph import paddle_setup
 from astjit.graph.paddle_internals import HAS_DEVICES
 from astjit.ops.builder import Unsupported, check
 from astjit.runtime import events
@@ -93,6 +94,8 @@ def _read_rate(optimizer: Any) -> float:
 
 
 def _read_groups(optimizer: Any, tensors: list[paddle.Tensor]) -> tuple[update.Group, ...]:
+    setup = paddle_setup.current()
+    check(not setup.needs_eager and not any(name.startswith("paddle._C_ops.") for name in setup.replaced))
     check(paddle.in_dynamic_mode() and not optimizer._use_multi_tensor and not optimizer._auxiliary_vars)
     check(all(_is_paddles(getattr(optimizer, name).__func__) for name in _BYPASSED))
     listed = optimizer._param_groups

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from astjit.graph import paddle_internals
+from astjit.graph import effects, paddle_internals, paddle_setup
 from astjit.graph.ir import Node, TensorType, Value, subscript_items, values_in
 from astjit.ops import TABLE, Op
 from astjit.ops.numpy_catalogue import CHANGED
 from astjit.runtime import kinds
-from astjit.runtime.recording import scalars
+from astjit.runtime.recording import layouts, scalars
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.values import type_of
@@ -19,6 +19,8 @@ from astjit.runtime.recording.values import type_of
 _TAKE_ARRAYS = frozenset({"paddle.to_tensor", "paddle.assign"})
 # These give their operand itself at some values of an integer argument, which therefore must not change unseen.
 _MAY_DO_NOTHING = frozenset({"numpy.diff", "numpy.round", "numpy.around", "ndarray.round"})
+# What these write is never taken for a value of the graph.
+_SEE_NO_VIEWS = (".batch_norm", ".set_stop_gradient")
 
 
 class Operation:
@@ -32,6 +34,7 @@ class Operation:
         self.written = [thing for thing in op.writes(args, kwargs) if thing is not None] if op.writes else []
         self.node.writes = tuple(recorder.value_of(thing) for thing in _flatten(self.written))
         self._check(kwargs)
+        self._guard_layouts()
 
         operands = self.node.operands
         holds_tensor = lambda part: any(isinstance(v.type, TensorType) for v in values_in(part))  # noqa: E731
@@ -76,6 +79,8 @@ class Operation:
         is_folded = self.recorder.folds_arrays and self.recorder.shares_input.isdisjoint(self.node.writes)
         if kwargs.get("out") is not None or (any(map(kinds.is_array, self.written)) and not is_folded):
             raise HostWork("AJ208", f"`{name}` writes into an array or an `out` argument")
+        if has_tensor and self.written and not name.endswith(_SEE_NO_VIEWS) and not paddle_setup.current().has_strides:
+            raise HostWork("AJ208", "without stride kernels, Paddle decides which tensors a write in place reaches")
         outside = [value for value in self.node.writes if value in self.recorder.shares_input]
         # Running statistics are written behind autograd's back; only the first operand gains a history.
         gains_history = outside and self.written[0] is self.tensors[0] and not name.startswith("Tensor.set_")
@@ -86,6 +91,17 @@ class Operation:
                 if kinds.is_tensor(thing) and value not in self.recorder.originals:
                     self.recorder.originals[value] = thing, thing.detach().clone()
 
+    def _guard_layouts(self) -> None:
+        """NumPy lays a result out as its operands lie. In Paddle only a few calls can tell."""
+        recorder = self.recorder
+        for array in filter(kinds.is_array, self.tensors):
+            layouts.guard(recorder, array)
+        if self.op.name in effects.READ_STRIDES and self.node.operands[0] in recorder.shares_input:
+            base = self.tensors[0]
+            for tensor in [base] if recorder.outside.entry(base) else list(recorder.outside.inputs.values()):
+                if kinds.is_tensor(tensor):
+                    layouts.guard(recorder, tensor)
+
     def _converts_array(self) -> bool:
         if self.recorder.folds_arrays and self.op.name.startswith("operator."):
             return True
@@ -94,6 +110,8 @@ class Operation:
     def finish(self, result: Any) -> Any:
         """Give what the user's code goes on with: the result, or an equal copy if that is a number."""
         recorder, node = self.recorder, self.node
+        if self.op.name.startswith(("numpy.", "ndarray.")) or any(map(effects.is_numpy, node.operands)):
+            scalars.require_quiet_underflow(recorder)
         if kinds.is_constant(result) and result is not None:
             return self._finish_scalar(result)
         leaves = list(_flatten([result]))
@@ -108,6 +126,7 @@ class Operation:
         for leaf, value in zip(leaves, _flatten([node.result])):
             if value is None:
                 continue
+            value.is_strided |= layouts.may_be_strided(recorder, self.op, node, self.tensors, leaf, self.varies)
             if not self.op.random and "empty" not in self.op.name and recorder.constants.issuperset(node.operands):
                 recorder.constants.add(value)
             elif self.op.view and not recorder.constants.isdisjoint(node.operands[:1]):
@@ -161,13 +180,14 @@ class Operation:
         return self.varies and self.op.view and not self.op.name.endswith(("astype", "cast", "cpu"))
 
     def _is_contiguous_by_chance(self) -> bool:
-        """Whether the call asks for a layout, which the array may have only while a changing size is 1."""
+        """Whether the call asks for a layout, which the array may have only at some values of a changing size."""
         node = self.node
         if not kinds.is_array(self.tensors[0]):
             return False
         asks = node.op == "numpy.ascontiguousarray" or "order" in node.kwargs or len(node.args) > 2
-        sizes = zip(self.recorder.value_of(self.tensors[0]).tensor.shape, self.tensors[0].shape)
-        return asks and any(length == 1 and not isinstance(size, int) for size, length in sizes)
+        value = self.recorder.value_of(self.tensors[0])
+        sizes = zip(value.tensor.shape, self.tensors[0].shape)
+        return asks and (value.is_strided or any(length == 1 and not isinstance(size, int) for size, length in sizes))
 
     def _expect_same_shape(self, tensor: Any, result: Value) -> None:
         recorder = self.recorder
@@ -190,7 +210,9 @@ class Operation:
         if reshaped or new.requires_grad != old.tensor.requires_grad:
             recorder.outside.will_write(tensor, "stop_gradient")
             recorder.outside.guard_distinct(recorder.outside.inputs.values() if old in recorder.shares_input else ())
-            value = recorder.add(Node("Tensor.itself", (old,), {}, Value(new), _itself)).result
+            value = recorder.add(
+                Node("Tensor.itself", (old,), {}, Value(new, is_strided=old.is_strided), _itself)
+            ).result
             recorder.values.bind(tensor, value)
             if old in recorder.shares_input:
                 recorder.shares_input.add(value)

@@ -10,8 +10,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy import _core
 
 from astjit.graph.ir import Node, ScalarType, Value
+from astjit.graph.paddle_api import own_methods
 from astjit.runtime import kinds
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
@@ -21,6 +23,8 @@ _NAMED: dict[Any, str] = {
     **{getattr(operator, name): name for name in "add sub mul truediv floordiv mod pow neg eq ne lt le gt ge".split()},
     **{function: function.__name__ for function in (abs, min, max, int, float, bool, math.floor, math.ceil, math.sqrt)},
 }
+
+_quiet_settings: Any = None
 
 
 class Unroll(Exception):
@@ -86,9 +90,28 @@ def applied(recorder: Recorder, function: Callable[..., Any], args: Sequence[Any
             pin(recorder, argument)
         return result
     is_python = all(type(item) in (int, float, bool, kinds.TensorSize) for item in (*args, result))
+    if not is_python:
+        require_quiet_underflow(recorder)
     is_named = is_python and function in _NAMED and len(args) <= 2
     op = f"scalar.{_NAMED[function]}" if is_named else "scalar.call"
     return deliver(recorder, node(recorder, op, function, operands, result), result)
+
+
+def require_quiet_underflow(recorder: Recorder) -> None:
+    """Neither a kernel nor a replay reports an underflow, so NumPy must not be meant to."""
+    if not _ignores_underflow():
+        raise HostWork("AJ201", "NumPy is set to report underflow, so its calls run on the host")
+    recorder.guard_query("NumPy's handling of underflow", _ignores_underflow)
+
+
+def _ignores_underflow() -> bool:
+    """NumPy keeps its settings in an immutable object, which is much quicker to compare than to read."""
+    global _quiet_settings
+    if (settings := _core.umath._extobj_contextvar.get()) is not _quiet_settings:
+        if np.geterr()["under"] != "ignore":
+            return False
+        _quiet_settings = settings
+    return True
 
 
 def _keep_power_real(recorder: Recorder, base: Any, exponent: Any) -> None:
@@ -146,9 +169,9 @@ def item(recorder: Recorder, tensor: Any) -> Value:
     count = product(recorder, shape(recorder, tensor))
     applied(recorder, operator.eq, (count, 1), count == 1)
     value = recorder.value_of(tensor)
-    if value.tensor.dtype.startswith("complex"):
+    if isinstance(element := read_item(tensor), complex):
         raise HostWork("AJ205", "Python reads a complex number from a tensor")
-    made = node(recorder, "item", _item, (value,), tensor.item())
+    made = node(recorder, "item", read_item, (value,), element)
     assert isinstance(made.type, ScalarType)
     return made
 
@@ -157,5 +180,5 @@ def read_size(tensor: Any, axis: int) -> int:
     return tensor.shape[axis]
 
 
-def _item(tensor: Any) -> Any:
-    return tensor.item()
+def read_item(tensor: Any) -> Any:
+    return own_methods.item(tensor) if kinds.is_tensor(tensor) else tensor.item()

@@ -55,6 +55,6 @@ def type_of(thing: Any, varying: Collection[int] = ()) -> TensorType | ScalarTyp
         return ScalarType(int if type(thing) is kinds.TensorSize else type(thing))
     shape = tuple(Varying(size) if axis in varying else size for axis, size in enumerate(thing.shape))
     if kinds.is_array(thing):
-        return TensorType(thing.dtype.name, shape, device="numpy")
+        return TensorType(thing.dtype.name if thing.dtype.isnative else thing.dtype.str, shape, device="numpy")
     on_cpu = not paddle_internals.HAS_DEVICES or thing.place.is_cpu_place()
     return TensorType(thing.dtype.name.lower(), shape, not thing.stop_gradient, "cpu" if on_cpu else str(thing.place))

@@ -1,0 +1,63 @@
+"""How tensors and arrays lie in memory. That decides whether a reshape is a view, and so what a write reaches."""
+
+from typing import Any
+
+from astjit.graph.ir import Node, Value, subscript_items
+from astjit.ops import Op
+from astjit.runtime import kinds
+from astjit.runtime.guards import Guards, Slot
+from astjit.runtime.recording.recorder import Recorder
+
+# The views that are contiguous only at some sizes: those that permute axes, and those that pick a part of one.
+_PERMUTING = frozenset("T mT t transpose permute moveaxis swapaxes matrix_transpose einsum rot90 diag diagonal".split())
+_PICKING = frozenset("slice strided_slice narrow unbind unfold as_strided split array_split".split())
+
+
+def is_contiguous(thing: Any) -> bool:
+    return bool(thing.flags.c_contiguous if kinds.is_array(thing) else thing.is_contiguous())
+
+
+def may_be_strided(recorder: Recorder, op: Op, node: Node, operands: list[Any], result: Any, varies: bool) -> bool:
+    """Whether eager's result is not contiguous, at these sizes or at others that the graph serves."""
+    if not op.view and (kinds.is_tensor(result) or result.ndim < 2):
+        return False
+    if not is_contiguous(result):
+        return True
+    if any(recorder.value_of(operand).is_strided and is_contiguous(operand) for operand in operands):
+        return True
+    name = op.name.rpartition(".")[2]
+    if not varies or not op.view:
+        return False
+    if name == "getitem":
+        return any(_is_partial(item) for item in subscript_items(node.args[1])[1:])
+    return name in _PICKING or (name in _PERMUTING and min(operands[0].shape, default=2) < 2)
+
+
+def _is_partial(item: Any) -> bool:
+    return item != slice(None) if type(item) is slice else type(item) in (int, Value)
+
+
+def guard(recorder: Recorder, thing: Any) -> None:
+    """Guard the layout of a tensor or an array, if it comes from outside."""
+    if (entry := recorder.outside.entry(thing)) is None or recorder.outside.is_replaced(thing):
+        return
+    guards = recorder.guards
+    if is_contiguous(thing):
+        guards.test_same(_contiguity(guards, entry.slot, thing), True, "the strides of")
+    else:
+        guards.test_same(guards.load(entry.slot.label, _layout, entry.slot), _layout(thing), "the strides of")
+
+
+def _contiguity(guards: Guards, slot: Slot, thing: Any) -> Slot:
+    if kinds.is_array(thing):
+        return guards.attribute(guards.attribute(slot, "flags"), "c_contiguous")
+    return guards.load(slot.label, type(thing).is_contiguous, slot)
+
+
+def _layout(thing: Any) -> str:
+    """The axes from the innermost outwards, each with its direction and whether it leaves a gap, at any sizes."""
+    dense, parts = thing.itemsize if kinds.is_array(thing) else 1, []
+    for stride, size, axis in sorted(zip(thing.strides, thing.shape, range(thing.ndim)), key=lambda each: abs(each[0])):
+        parts.append(f"{axis}{'-' * (stride < 0)}{'0' * (stride == 0)}{'+' * (abs(stride) != dense)}")
+        dense = abs(stride) * size
+    return " ".join(parts)
