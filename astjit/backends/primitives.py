@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import paddle
-import paddle.nn.functional as F
 from paddle import Tensor
 
 from astjit.backends.python import compile_python
 from astjit.graph.ir import Graph, TensorType
+from astjit.graph.paddle_api import own_functional as F
+from astjit.graph.paddle_api import own_paddle as paddle
 from astjit.graph.rewrite import copy_graph, is_scalar_node
 
 Shape = Sequence[int]

@@ -16,7 +16,7 @@ import paddle
 from astjit.graph import effects
 from astjit.graph.ir import Block, Graph, Node, ScalarType, TensorType, Value, map_values
 from astjit.graph.paddle_api import own_methods
-from astjit.graph.paddle_tensors import tensor_from_numpy
+from astjit.graph.paddle_tensors import array_from_tensor, tensor_from_numpy
 from astjit.graph.rewrite import end_operands, is_tensor
 from astjit.ops.builder import DECOMPOSITIONS
 from astjit.ops.decompositions.numpy_math import ARRAY, MAY_WARN
@@ -161,7 +161,7 @@ def _rewrite(node: Node, tensors: dict[Value, Value], checked: bool) -> list[Nod
 
 
 def _to_numpy(node: Node, tensor: Value, value: Value) -> Node:
-    target = own_methods.numpy if is_tensor(value) else _as_number
+    target = array_from_tensor if is_tensor(value) else _as_number
     return Node(effects.TO_NUMPY, (tensor,), {}, value, target, node.location, node.grad_enabled)
 
 

@@ -152,7 +152,8 @@ class Originals:
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(_NAMESPACES[self._namespace], name)
-        setattr(self, name, found := original(f"{self._namespace}.{name}") if callable(found) else found)
+        if callable(found) and not is_replacement(found := original(f"{self._namespace}.{name}")):
+            setattr(self, name, found)
         return found
 
 

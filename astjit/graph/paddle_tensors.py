@@ -1,13 +1,14 @@
 """Paddle's private ways to make a tensor, to share its memory and to place it in autograd."""
 
 import ctypes
+import math
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import paddle
 
-from astjit.graph.paddle_api import own_paddle
+from astjit.graph.paddle_api import own_methods, own_paddle
 
 # Operations without the checks of their public wrappers, and the parts of a tensor that autograd is built from.
 view_shape = paddle._C_ops.view_shape
@@ -36,6 +37,13 @@ def tensor_from_numpy(array: Any) -> paddle.Tensor:
     tensor = empty(array.shape, _PLAIN_DTYPES[array.dtype], _CPU)
     ctypes.memmove(tensor.data_ptr(), array.tobytes(), array.nbytes)
     return tensor
+
+
+def array_from_tensor(tensor: paddle.Tensor) -> np.ndarray:
+    """A copy that owns its memory, as NumPy's own results do and those of `Tensor.numpy` do not."""
+    if math.prod(tensor.shape) < _SMALL or (memory := memory_of(tensor)) is None:
+        return own_methods.numpy(tensor).copy()
+    return memory.view(tensor.dtype.name.lower()).copy()
 
 
 def memory_of(tensor: paddle.Tensor) -> np.ndarray | None:

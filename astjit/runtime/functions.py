@@ -23,7 +23,7 @@ from astjit.analysis import forecast
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
-from astjit.graph.paddle_api import operation_of
+from astjit.graph.paddle_api import is_replacement, operation_of
 from astjit.runtime import checkpoints, events, hooks, kinds, sources
 from astjit.runtime.models import dispatch
 from astjit.runtime.operands import checked
@@ -36,6 +36,7 @@ from astjit.transformers import Rewritten, Unconvertible
 MAX_RECURSION = 3  # appearances of one function on a path; deeper calls share the last
 _CALLED_AS_THEY_ARE = frozenset({type, np.ufunc, type(np.sum)})
 _optimizers = worker.once(functools.partial(importlib.import_module, "astjit.runtime.optimizers"))
+_CALL_OF_A_LAYER = None if is_replacement(Layer.__call__) else Layer.__call__
 
 
 class CallPath:
@@ -103,7 +104,7 @@ class CallPath:
             partition = known[1] if known else self._meet(function)
             return partition.instantiate(function) if partition else checked(function)
         if kind is types.MethodType and not kinds.is_tensor(function.__self__):
-            if function.__func__ is Layer.__call__ and _runs_forward_only(function.__self__):
+            if function.__func__ is _CALL_OF_A_LAYER and _runs_forward_only(function.__self__):
                 return self.callee(function.__self__.forward)
             may_fuse = kinds.is_a(function.__self__, Optimizer) and not self.options.verify
             if may_fuse and (fused := _optimizers().in_place_of(function)):

@@ -81,6 +81,17 @@ def test_an_array_has_numpys_order_of_axes_and_bytes(expression):
     assert ran_natively(compiled)
 
 
+@pytest.mark.parametrize("size", [4096, 100_000])
+def test_an_array_owns_its_memory(size):
+    def run(a):
+        return np.tanh(np.exp(a * 2 + 1) * 3 - a) + np.sin(a)
+
+    compiled = agree(run, (a := np.ones(size, "float32"),))
+    result = compiled(a)
+    result.resize(size + 1, refcheck=False)
+    assert result.base is None and ran_natively(compiled)
+
+
 def test_a_written_array_keeps_its_order():
     def run(a):
         b = np.exp(a.T) * 2 + np.sin(a.T)

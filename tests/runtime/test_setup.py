@@ -124,6 +124,31 @@ def test_a_wrapper_is_compiled_with_the_function_that_it_wraps():
         assert ran_natively(agree(program("F.gelu(y)"), (paddle.randn([8, 8]),)))
 
 
+@pytest.mark.parametrize("statement", ["y = net(x)", "y = [net(x), np.random.rand()][0]"])
+def test_a_replaced_call_of_layers_is_the_one_that_runs(statement):
+    net, x = paddle.nn.Sequential(paddle.nn.Linear(8, 8), paddle.nn.Tanh()), paddle.randn([8, 8])
+    function = load(f"def run(x):\n {statement}\n return y * 2 + 1", net=net, np=np)["run"]
+    compiled = astjit.compile(function)
+    matches(function, compiled, x)
+    with mock.patch.object(paddle.nn.Layer, "__call__", doubling(paddle.nn.Layer.__call__)):
+        matches(function, compiled, x)
+
+
+def test_second_derivatives_call_no_replacement():
+    def slope(function, x):
+        (first,) = paddle.grad(function(x).sum(), x, create_graph=True)
+        return paddle.grad(first.square().sum(), x)
+
+    function, x = program("F.softmax(paddle.tanh(y) * y) * y"), paddle.randn([64, 64]).requires_grad_()
+    compiled = agree(function, (x,))
+    with (
+        mock.patch.object(paddle, "where", doubling(paddle.where)),
+        mock.patch.object(paddle, "sum", doubling(paddle.sum)),
+    ):
+        assert_same(slope(function, x), slope(compiled, x))
+    assert ran_natively(compiled)
+
+
 def test_functions_replaced_before_astjit_is_imported(tmp_path):
     (script := tmp_path / "early.py").write_text("""
 import functools, math, numpy as np, paddle, paddle.nn.functional as F
