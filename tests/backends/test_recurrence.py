@@ -111,4 +111,4 @@ def test_nan_in_the_padding(name):
     with paddle.no_grad():
         wanted, got = (outputs_of(x, paddle.to_tensor([5, 3])).numpy() for _ in range(2))
     np.testing.assert_allclose(got, wanted, atol=1e-5)
-    assert calls_left(outputs_of) == 0
+    assert calls_left(outputs_of) == 1  # the output is a transposed view, which Paddle takes

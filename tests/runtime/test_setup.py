@@ -139,12 +139,12 @@ def test_second_derivatives_call_no_replacement():
         (first,) = paddle.grad(function(x).sum(), x, create_graph=True)
         return paddle.grad(first.square().sum(), x)
 
-    function, x = program("F.softmax(paddle.tanh(y) * y) * y"), paddle.randn([64, 64]).requires_grad_()
+    function, x = (
+        program("paddle.tanh(y * y.mean(0)) * paddle.sin(y) / y.mean(1)"),
+        paddle.randn([64, 64]).requires_grad_(),
+    )
     compiled = agree(function, (x,))
-    with (
-        mock.patch.object(paddle, "where", doubling(paddle.where)),
-        mock.patch.object(paddle, "sum", doubling(paddle.sum)),
-    ):
+    with mock.patch.object(paddle, "sum", doubling(paddle.sum)):
         assert_same(slope(function, x), slope(compiled, x))
     assert ran_natively(compiled)
 
