@@ -21,6 +21,7 @@ from astjit.backends.tape import Piece, Taped
 from astjit.diagnostics.errors import FallbackWarning
 from astjit.graph import differentiate
 from astjit.graph.bundles import bundle_results, bundle_saved
+from astjit.graph.eager_autograd import free_to_change
 from astjit.graph.identity import separate_outputs
 from astjit.graph.ir import Graph, Value
 from astjit.graph.outline import Segment
@@ -81,13 +82,14 @@ def _compile_differentiated(
 
     joined = Differentiated(
         _compile_primitives(halves.forward, {}, counts),
-        output.tensor.dtype,
-        len(outputs),
+        segment.graph,
+        outputs,
         outputs.index(output),
         halves.output_is_read,
         halves.read_inputs,
         halves.reached_inputs,
-        segment.graph.inputs,
+        free_to_change(segment.graph, halves.read_inputs),
+        replay=lambda saved, *inputs: in_paddle()(*inputs),
         native_backward=worker.once(native_backward),
         paddle_backward=worker.once(lambda: compile_for_paddle(_halves_for_paddle(segment.graph).backward)),
         paddle_forward=in_paddle,

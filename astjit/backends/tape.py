@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
 
 from astjit import worker
-from astjit.backends.autograd import Differentiated, stand_in
+from astjit.backends.autograd import Differentiated, keep
 from astjit.graph.differentiate import Split, restricted, sources_of
+from astjit.graph.eager_autograd import free_to_change
 from astjit.graph.ir import Block, Graph, Jump, Loop, Return, Switch, Value
 from astjit.graph.rewrite import end_operands, is_tensor, requires_grad
 
@@ -80,23 +81,29 @@ class Taped:
     def __call__(self, *inputs: Any) -> Sequence[Any] | None:
         if any(join.stays_in_paddle for join in self.joins.values()):
             return self.paddle_forward()(*inputs)
-        stand_ins = list(map(stand_in, inputs))
-        end, values, tape = _run(self.graph, self.pieces, stand_ins)
+        stand_ins, kept = keep(inputs, self.copied_inputs)
+        arms: list[Block | None] = []
+        end, values, tape = _run(self.graph, self.pieces, kept, partial(_choose, arms))
         if end is None:
             return None
         output = _differentiable_output(end)
         rewind, reached = _plan_rewind(tape, output)
         saved = {id(item) for step in rewind if isinstance(step, tuple) for item in step[1]}
-        results = (end.index, *_outputs(end, values, {*saved, *map(id, stand_ins)}))
+        results = (end.index, *_outputs(end, values, {*saved, *map(id, kept)}))
         if output is None:
             return results
         reached_inputs = tuple(at for at, value in enumerate(self.graph.inputs) if value in reached)
         if any(inputs[at].stop_gradient for at in reached_inputs):  # the graph itself has set the flag
             return self.paddle_forward()(*inputs)
-        key = (end, output, tuple(at for at, given in enumerate(stand_ins) if id(given) in saved), reached_inputs)
+        key = (end, output, tuple(at for at, given in enumerate(kept) if id(given) in saved), reached_inputs)
         if key not in self.joins:
             self.joins = {**self.joins, key: self.join(*key)}  # another thread may be walking the old one
-        return self.joins[key].joined(inputs, (*results, rewind))
+        return self.joins[key].joined(inputs, stand_ins, kept, (*results, arms, rewind))
+
+    @cached_property
+    def copied_inputs(self) -> list[int]:
+        read = {piece.inputs[at] for piece in self.pieces.values() if piece.halves for at in piece.halves.read_inputs}
+        return free_to_change(self.graph, [at for at, value in enumerate(self.graph.inputs) if value in read])
 
     def join(self, end: Return, output: Value, read: Sequence[int], reached: Sequence[int]) -> Differentiated:
         """What autograd is told depends on the path: an input that was not on it gets no gradient, and not zeros."""
@@ -108,18 +115,24 @@ class Taped:
 
         def paddle_backward(seed: Tensor, *inputs: Any) -> list[Any] | None:
             with paddle.enable_grad():
-                rewind, _ = _plan_rewind(_run(self.graph, self.paddle_pieces(), inputs)[2], output)
-                return _rewound(rewind, {output: seed}, variables)
+                tape = _run(self.graph, self.paddle_pieces(), inputs, partial(_choose, []))[2]
+                return _rewound(_plan_rewind(tape, output)[0], {output: seed}, variables)
+
+        def replay(saved: Sequence[Any], *inputs: Any) -> list[Any] | None:
+            arms = iter(saved[0])  # with inputs that have changed since, a loop might not end by itself
+            last, values, _ = _run(self.graph, self.paddle_pieces(), inputs, lambda switch, subject: next(arms))
+            return [end.index, *(value and values[value] for value in end.values)] if last else None
 
         joined = Differentiated(
             self,
-            output.tensor.dtype,
-            len(end.values),
+            self.graph,
+            end.values,
             end.values.index(output),
             output_is_read=False,
             read_inputs=list(read),
             reached_inputs=list(reached),
-            inputs=self.graph.inputs,
+            copied_inputs=self.copied_inputs,
+            replay=replay,
             native_backward=lambda: backward,
             paddle_backward=lambda: paddle_backward,
             paddle_forward=self.paddle_forward,
@@ -127,7 +140,14 @@ class Taped:
         return joined
 
 
-def _run(graph: Graph, pieces: Pieces, inputs: Sequence[Any]) -> tuple[Return | None, dict[Value, Any], Tape]:
+def _choose(arms: list[Block | None], switch: Switch, subject: Any) -> Block | None:
+    arms.append(switch.arms.get(subject))
+    return arms[-1]
+
+
+def _run(
+    graph: Graph, pieces: Pieces, inputs: Sequence[Any], choose: Callable[[Switch, Any], Block | None]
+) -> tuple[Return | None, dict[Value, Any], Tape]:
     """The Return is None after an exit."""
     values = dict(zip(graph.inputs, inputs))
     tape: Tape = []
@@ -143,7 +163,7 @@ def _run(graph: Graph, pieces: Pieces, inputs: Sequence[Any]) -> tuple[Return | 
                 tape.append((piece, [*read, *results[1 + len(piece.outputs) :]]))
         end = block.end
         if isinstance(end, Switch):
-            block = end.arms.get(values[end.subject])
+            block = choose(end, values[end.subject])
         elif isinstance(end, Loop | Jump):
             loop, passed = (end, end.initial) if isinstance(end, Loop) else (end.loop, end.values)
             values.update(zip(loop.params, [values[value] for value in passed]))

@@ -1,7 +1,7 @@
 """Paddle's private classes and its global state: modes, defaults, the random stream and saved-tensor hooks."""
 
 import functools
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -58,13 +58,11 @@ def set_random_state(state: object) -> None:
     paddle.base.core.default_cpu_generator().set_state(state)
 
 
-def frees_graph(caller: FrameType) -> bool:
-    """Whether the pass that this frame started frees what was saved. `paddle.grad` never does: it runs on copies.
-
-    Autograd does not tell its hooks, and the other sign, a saved tensor's release, adds a tenth to a small step.
-    """
-    is_backward = caller.f_code.co_name == "backward" and caller.f_globals.get("__name__", "").startswith("paddle.")
-    return is_backward and not caller.f_locals.get("retain_graph", True)
+def wrap_engine(backward: Callable[..., Any], grad: Callable[..., Any]) -> None:
+    """Send each `backward` and `paddle.grad` through these, which take autograd's own entry and then its arguments."""
+    eager = paddle.base.core.eager
+    eager.run_backward = functools.partial(backward, eager.run_backward)
+    eager.run_partial_grad = functools.partial(grad, eager.run_partial_grad)
 
 
 class SavedTensorsHooks:

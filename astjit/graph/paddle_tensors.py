@@ -1,7 +1,9 @@
 """Paddle's private ways to make a tensor, to share its memory and to place it in autograd."""
 
 import ctypes
+import functools
 import math
+import sys
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,7 +16,8 @@ from astjit.graph.paddle_api import own_methods, own_paddle
 view_shape = paddle._C_ops.view_shape
 reshape = paddle._C_ops.reshape
 concat = paddle._C_ops.concat
-square = paddle._C_ops.square
+unbind = paddle._C_ops.unbind
+clone = paddle._C_ops.assign
 add_gradient_hook = paddle.Tensor._register_grad_hook
 inplace_version = paddle.Tensor._inplace_version
 bump_inplace_version = paddle.Tensor._bump_inplace_version
@@ -25,6 +28,7 @@ empty = paddle._C_ops.empty
 copy_to = paddle.Tensor._copy_to  # (tensor, place, blocking): cheaper still for a few elements
 
 
+_release = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_DecRef", ctypes.pythonapi))
 _CPU = paddle.CPUPlace()
 _SMALL = 2**14  # elements, up to which copying them twice costs less than the call
 _PLAIN_DTYPES = {np.dtype(name): getattr(paddle, name) for name in ("float32", "float64", "int32", "int64", "bool")}
@@ -44,6 +48,29 @@ def array_from_tensor(tensor: paddle.Tensor) -> np.ndarray:
     if math.prod(tensor.shape) < _SMALL or (memory := memory_of(tensor)) is None:
         return own_methods.numpy(tensor).copy()
     return memory.view(tensor.dtype.name.lower()).copy()
+
+
+def node_of(tensor: paddle.Tensor) -> Any:
+    """The node of autograd that takes the tensor's gradient, if any. Its `node_ptr()` tells it from the others."""
+    node = tensor.grad_fn
+    if node is not None and _grad_fn_leaks():
+        _release(node)
+    return node
+
+
+@functools.cache
+def _grad_fn_leaks() -> bool:
+    """Whether reading `grad_fn` adds a reference that nothing drops, which keeps a whole history for good."""
+    leaf = empty([1], paddle.float32, _CPU)
+    leaf.stop_gradient = False
+    node = leaf.grad_fn
+    before = sys.getrefcount(node)
+    return node is not None and leaf.grad_fn is node and sys.getrefcount(node) > before
+
+
+def nodes_after(node: Any) -> list[Any]:
+    """The nodes that this one passes gradients to."""
+    return [other for other in node.next_functions if other is not None]
 
 
 def memory_of(tensor: paddle.Tensor) -> np.ndarray | None:

@@ -10,6 +10,7 @@ from native_backward import counting_native_backwards
 from paddle import nn
 
 import astjit
+from astjit.backends import segments
 
 LAYERS = {
     "lstm": lambda: nn.LSTM(3, 5),
@@ -92,15 +93,24 @@ def test_dropout_between_layers_stays_in_paddle():
     assert calls_left(compiled_twin(Summary(nn.GRU(3, 4, 2, dropout=0.5)), SHAPES[:3], False)) > 0
 
 
-def test_a_gradient_that_must_be_differentiable():
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_no_gradient_of_the_input_alone_as_in_eager(create_graph):
     model, x = Summary(nn.GRU(3, 4)), paddle.randn([2, 5, 3]).requires_grad_()
-    compiled, start = astjit.compile(copy.deepcopy(model), full_graph=True), paddle.ones([1, 2, 4])
-    for _ in range(2):
-        y = compiled(x, start, None)
-    (got,) = paddle.grad(y, x, create_graph=True)
-    model(x, start, None).backward()
-    assert not got.stop_gradient
-    np.testing.assert_allclose(got.numpy(), x.grad.numpy(), atol=1e-5)
+    compiled = astjit.compile(copy.deepcopy(model), full_graph=True)
+    for each in (model, compiled, compiled, compiled):
+        with pytest.raises(ValueError, match="nullptr"):
+            paddle.grad(each(x, paddle.ones([1, 2, 4]), None), x, create_graph=create_graph)
+    assert calls_left(compiled) == 0
+
+
+def test_the_backward_as_paddle_calls(monkeypatch):
+    model = Summary(nn.GRU(3, 4))
+    compiled = astjit.compile(copy.deepcopy(model), full_graph=True)
+    monkeypatch.setattr(segments, "_compile_backward", lambda *args: lambda *operands: None)
+    for _ in range(3):
+        for got, wanted in zip(observe(compiled, 2, 5, False), observe(model, 2, 5, False), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-5)
+    assert calls_left(compiled) == 0
 
 
 @pytest.mark.parametrize("name", LAYERS)

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from functools import partial
 
 import numpy as np
 import paddle
@@ -316,6 +317,202 @@ def no_gradient_arrives_at_an_output(jit):
     failure = outcome(KeepFirst.apply(x * 2, jit(saturate)(w)).backward)
     jit(saturate)(w).backward()
     return failure, w.grad
+
+
+def biased(x, w):
+    return paddle.sin(x) * x + w
+
+
+def squashed(x, w):
+    return paddle.tanh(paddle.sin(x) * w).sum(keepdim=True).reshape([]).tanh()
+
+
+def rectified(x, w):
+    return F.relu(paddle.sin(x) * w)
+
+
+@scenario
+def no_gradient_is_zeros_for_some_last_operations(jit):
+    seen = []
+    for function in (biased, squashed, rectified, iterate_then_add):
+        x, w = leaf(), leaf()
+        y = jit(function)(x, w)
+        seen.append((outcome(KeepFirst.apply(paddle.ones_like(y).requires_grad_(), y).backward), x.grad, w.grad))
+        jit(function)(x, w).backward()
+    return seen, x.grad
+
+
+def iterate_then_add(x, w):
+    while x.abs().sum() < 20:
+        x = x * 2 + paddle.sin(x * w) * 0.1
+    return x
+
+
+def normalized(x, w):
+    return F.layer_norm(x.unsqueeze(0), [4]) * w
+
+
+def cloned(x, w):
+    return paddle.sin(x.clone() * 1) * w.clone()
+
+
+def shifted_exp(x, w):
+    return paddle.exp(x + w).clone()
+
+
+def rooted(x, w):
+    return paddle.sqrt(paddle.exp(x) + paddle.exp(w)).floor() + F.sigmoid(x + 1) * 2
+
+
+def soft(x, w):
+    return F.softmax(paddle.floor(x) + w)
+
+
+def separate(x, w):
+    return paddle.sin(x) + paddle.cos(w)
+
+
+def changing(function, create_graph=None):
+    """Changes each input and the output in turn, before a `backward`, or a `paddle.grad` by the first input."""
+
+    def play(jit):
+        seen = []
+        for victim in range(3):
+            x, w = leaf(), leaf()
+            jit(function)(x, w).backward()
+            tensors = [x * 1, w * 1]
+            tensors.append(jit(function)(*tensors))
+            total = tensors[2].sum()
+            tensors[victim].detach().scale_(0.0)
+            run_pass = partial(paddle.grad, total, x, create_graph=create_graph)
+            seen.append((outcome(total.backward if create_graph is None else run_pass), x.grad, w.grad))
+        return seen
+
+    play.__name__ = f"changing_what_{function.__name__}_saw_{create_graph}"
+    return play
+
+
+for each in (normalized, cloned, shifted_exp, rooted, soft, separate, iterate):
+    SCENARIOS += [changing(each), changing(each, create_graph=False)]
+
+
+def curved(x, w):
+    return paddle.tanh(x * 0.5 + 1) * w
+
+
+@scenario
+def a_second_derivative_after_a_change_that_eager_allows(jit):
+    x, w = leaf(), leaf()
+    for _ in range(CALLS):
+        jit(curved)(x, w).backward()
+    inner = x * 1
+    y = jit(curved)(inner, w)
+    inner.scale_(3.0)
+    (slope,) = paddle.grad(y, x, create_graph=True)
+    slope.square().backward()
+    return slope, x.grad, w.grad
+
+
+@scenario
+def no_second_derivative_where_paddle_has_none(jit):
+    x, w = leaf(), leaf()
+    jit(soft)(x, w).backward()
+    return outcome(lambda: paddle.grad(jit(soft)(x, w), w, create_graph=True))
+
+
+class Counted(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x, seen):
+        ctx.seen = seen
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.seen.append("layer")
+        return grad * 2
+
+
+def listed(x, w):
+    return paddle.concat([paddle.sin(x), paddle.cos(w)]).square()
+
+
+@scenario
+def grad_leaves_the_history_of_other_inputs_alone(jit):
+    seen = []
+    for function, size in itertools.product((energy, iterate, listed), (4, 5000)):  # in one bundle, and apart
+        x, source = leaf(size), leaf(size)
+        w = paddle.sin(source)
+        w.register_hook(lambda grad, seen=seen: seen.append("hook"))
+        seen += paddle.grad(jit(function)(x * 1e-3, w), x)
+        seen += paddle.grad(jit(function)(x * 1e-3, paddle.sin(x)), x)
+        if function is not listed:
+            w = Counted.apply(source, seen)
+            seen += paddle.grad(jit(function)(x * 1e-3, w), x)
+        w.backward()
+        seen.append(source.grad)
+    return seen
+
+
+def product(x, w):
+    return paddle.tanh(x * w) + 1
+
+
+@scenario
+def grad_stops_at_no_grad_vars(jit):
+    seen = []
+    for size in (4, 5000):
+        x, w = leaf(size), leaf(size)
+        first, second = paddle.concat([x * 2, x * 3]).split(2)
+        seen += paddle.grad(jit(product)(x, w), x, no_grad_vars=[w])
+        seen += paddle.grad(jit(product)(first, second), x, no_grad_vars=[second])
+        seen += paddle.grad(jit(product)(first, w), [x, w], no_grad_vars=[first], allow_unused=True)
+    return seen
+
+
+@scenario
+def grad_calls_no_hook_of_a_leaf_inside_or_outside(jit):
+    x, w, seen = leaf(), leaf(), []
+    for each in (x, w):
+        each.register_hook(lambda grad: seen.append(1) or grad * 2)
+    results = jit(with_curvature)(x, w)
+    return results, paddle.grad(jit(energy)(x, w), x), seen
+
+
+def overwritten(x, w):
+    whole, single = paddle.sin(x), paddle.sin(x).sum(keepdim=True)
+    whole[:] = paddle.cos(w)
+    single[0] = w.sum()
+    return whole * single
+
+
+def not_written(x, w):
+    y = paddle.cos(w)
+    y[2:2] = x.sum()
+    return y * y
+
+
+@scenario
+def what_a_write_leaves_out_gets_zeros(jit):
+    seen = []
+    for function in (overwritten, not_written):
+        x, w = leaf(), leaf()
+        seen.append((outcome(jit(function)(x, w).backward), x.grad, w.grad))
+    return seen
+
+
+@scenario
+def a_recurrent_layer_with_a_frozen_weight_has_no_backward(jit):
+    seen = []
+    for frozen in (True, False):
+        layer = nn.GRU(4, 4)
+        layer.parameters()[1].stop_gradient = frozen
+        for _ in range(CALLS):
+            seen.append(outcome(jit(recur)(layer, leaf(2, 3, 4)).backward))
+    return seen
+
+
+def recur(layer, x):
+    return layer(x)[0].sum()
 
 
 def assert_same(actual, expected):

@@ -7,7 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from sketches import Sketch
 
-from astjit.backends import compile_graph
+from astjit.backends import autograd, compile_graph
 from astjit.backends.autograd import Differentiated
 
 N, ALL = "n", slice(None)
@@ -140,10 +140,16 @@ def test_native_gradient_is_eagers(name, varying):
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in ("cast", "detach")])
-def test_second_derivative_is_the_slope_of_eagers_gradient(name):
-    """By finite differences, since Paddle can differentiate only some of its operations twice."""
+def test_second_derivative_is_the_slope_of_eagers_gradient(name, monkeypatch):
+    """By finite differences. Where Paddle has no second derivative, the backward as Paddle calls is still checked."""
     run, eager, segment = compiled(name, varying=True)
     inputs, direction = draw(CASES[name][0], 4, 1, noise=0.3), draw(CASES[name][0], 4, 2)
+    try:
+        derivatives(eager, inputs, create_graph=True)
+    except RuntimeError:
+        with pytest.raises(RuntimeError, match="doesn't have any grad op"):
+            derivatives(run, inputs, create_graph=True)
+        monkeypatch.setattr(autograd._Run, "rehearse", lambda *args: None)
     found = derivatives(run, inputs, create_graph=True)
     assert segment.stays_in_paddle
     assert_same(found, derivatives(eager, inputs))

@@ -77,6 +77,7 @@ class Run:
     def state(self):
         gradients = {f"{p.name} gradient": p.grad for p in self.model.parameters() if p.grad is not None}
         tensors = self.model.state_dict() | self.optimizer.state_dict() | gradients
+        tensors["rate"] = self.optimizer._global_learning_rate()
         return {name: x.numpy() for name, x in tensors.items() if isinstance(x, paddle.Tensor) and x.is_dense()}
 
 

@@ -5,9 +5,10 @@ from typing import Any
 from astjit.ops.builder import DECOMPOSITIONS, check, decomposes
 from astjit.ops.decompositions.arithmetic import through_double
 from astjit.ops.decompositions.indexing import Run, expand_subscript, run_of
+from astjit.ops.gradients import variable
 from astjit.ops.scalars import example, same
 from astjit.ops.table import TABLE
-from astjit.ops.tensors import Tensor, concat, full, iota, select
+from astjit.ops.tensors import Tensor, concat, full, iota, select, with_gradient
 
 PURE = "pure."
 
@@ -42,9 +43,18 @@ def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
     runs = [run_of(item, size) for item, size in zip(items, x.shape)]
     if any(example(run.length) == 0 for run in runs):
         check(any(run.length == 0 for run in runs) and value.ndim == 0)
-        return x
+        return _instead_of(value, x)
     value = value.broadcast([run.length for run in runs if not run.is_integer])
-    return _overwritten(x, runs, value.reshape([run.length for run in runs]))
+    value = value.reshape([run.length for run in runs])
+    result = _overwritten(x, runs, value)
+    return _instead_of(x, value) if result is value else result
+
+
+def _instead_of(lost: Tensor, kept: Tensor) -> Tensor:
+    """`kept`, with a gradient of zeros for `lost`. An optimizer would skip a weight that had None."""
+    if not lost.requires_grad:
+        return kept
+    return with_gradient(variable(kept), (kept, lambda g: g), (lost, lambda g: full(lost.shape, 0, lost.dtype)))
 
 
 def _overwritten(x: Tensor, runs: list[Run], value: Tensor, axis: int = 0) -> Tensor:

@@ -152,6 +152,7 @@ def rnn(
     layers, directions = fixed(layer_count), 1 + is_bidirectional
     check(floating(x).ndim == 3 and x.shape[0] > 0 and (layers == 1 or is_test or dropout == 0))
     check(len(tensors(parameters)) == 4 * layers * directions and not (is_test and BUILDER.get().differentiable))
+    check(not BUILDER.get().differentiable or all(x.requires_grad for x in parameters))  # or eager's backward raises
     check(len(tensors(initial_states)) == 1 + (mode == "LSTM"))
     weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
     is_live = None if lengths is None else _live_steps(lengths, x)

@@ -65,12 +65,15 @@ def _step_natively(optimizer: Any) -> bool:
         # A parameter that is listed twice is updated twice, and memory that is shared likewise.
         check(tensors and len({tensor.data_ptr() for tensor in tensors}) == len(tensors))
         rate = _read_rate(optimizer)
-    except (Unsupported, LookupError, AttributeError):  # such as for an accumulator that Paddle has yet to create
+    except (Unsupported, LookupError, AttributeError) as error:  # as for an accumulator that Paddle has yet to create
+        raise_if_interruption(error)
         return False
     history = _histories.get(optimizer) or _histories.setdefault(optimizer, _History())
     function = history.updates.get(groups)
     if not function and groups not in history.updates and len(history.updates) < MAX_UPDATES:
         function = history.updates[groups] = _compile(groups)
+    if function and isinstance(optimizer._learning_rate, LRScheduler):
+        optimizer._global_learning_rate().fill_(rate)  # as Paddle's step does first
     if not (function and function(rate, *tensors)):
         return False
     history.fused_steps += 1
