@@ -26,7 +26,7 @@ def error(request):
     """What the handler of SIGUSR1 raises."""
 
     def handler(number, frame):
-        raise error
+        raise error.with_traceback(None)
 
     error = request.param()
     usual = signal.signal(signal.SIGUSR1, handler)
@@ -47,6 +47,7 @@ def interrupted_at(moment, inside, action):
         return trace
 
     usual = sys.gettrace()
+    gc.disable()  # Python drops what is raised in a finalizer, whatever garbage that belongs to
     sys.settrace(trace)
     try:
         action()
@@ -54,6 +55,7 @@ def interrupted_at(moment, inside, action):
         return error, bool(sent)
     finally:
         sys.settrace(usual)
+        gc.enable()
     return None, bool(sent)
 
 
