@@ -53,6 +53,8 @@ def test_a_zero_dimensional_array_stands_for_its_number(function, args, expected
         (MATRIX.sum, (0, 1), TypeError, "dtype"),
         (paddle.ones, ([2**62],), MemoryError, "shape"),
         (paddle.linalg.eig, (T([[float("nan")] * 2] * 2),), ValueError, "x"),
+        (F.conv2d, (paddle.ones([1, 1, 2, 2]), paddle.ones([1, 1, 7, 7]), None, 2, [1, 0, 0, 1]), ValueError, "x"),
+        (F.conv2d_transpose, (paddle.ones([1, 1, 2, 2]), paddle.ones([1, 1, 1, 1]), None, 1, 2), ValueError, "x"),
     ],
 )
 def test_a_fatal_call_raises_and_names_line_and_argument(function, args, kind, parameter):
@@ -67,6 +69,18 @@ def test_a_sequence_longer_than_its_input_is_refused_also_once_compiled():
         layer(x, None, T([3, 5]))
     with pytest.raises(ValueError, match="`sequence_length`"):
         layer(x, None, T([3, 6]))
+
+
+@pytest.mark.parametrize(
+    ("layout", "padding"), [("NCHW", 0), ("NHWC", "valid"), ("NHWC", [[0, 0], [1, 0], [0, 1], [0, 0]])]
+)
+def test_an_image_smaller_than_the_window_is_refused_also_once_compiled(layout, padding):
+    layer = astjit.compile(paddle.nn.Conv2D(2, 2, 5, padding=padding, data_format=layout))
+    images = [paddle.ones([1, 2, side, side] if layout == "NCHW" else [1, side, side, 2]) for side in (9, 7, 5, 5, 2)]
+    for image in images[:-1]:
+        layer(image)
+    with pytest.raises(ValueError, match="too small for the window"):
+        layer(images[-1])
 
 
 def test_a_recurrent_layer_without_a_bias_is_refused():

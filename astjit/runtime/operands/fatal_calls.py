@@ -308,6 +308,37 @@ def _is_malformed_proposal(scores: paddle.Tensor, deltas: paddle.Tensor, image_s
     return scores.ndim != 4 or (0 not in scores.shape and 0 in (*deltas.shape, *image_sizes.shape))
 
 
+def _paddings(call: Call, axes: range) -> list[int]:
+    """Of both ends together. Paddle takes one number, one or two for each of these axes, or two for every axis."""
+    sizes = _integers(call.padding) or [0]
+    if len(sizes) == 2 * call.x.ndim:
+        sizes = sizes[2 * axes.start : 2 * axes.stop]
+    if len(sizes) == 2 * len(axes):
+        return list(map(sum, zip(sizes[::2], sizes[1::2])))
+    return [2 * size for size in sizes] * len(axes)
+
+
+def _has_negative_plane(call: Call) -> bool:
+    """Paddle refuses a negative number of elements, but not two negative sizes, whose product is positive."""
+    if "SAME" in (str(call.padding).upper(), getattr(call, "padding_algorithm", None)):
+        return False
+    axes = range(2, call.x.ndim) if call.data_format.startswith("NC") else range(1, call.x.ndim - 1)
+    strides, dilations, extras = (
+        _integers(value) * len(axes) for value in (call.stride, call.dilation, getattr(call, "output_padding", 0))
+    )
+    plane = []
+    for at, (axis, padding) in enumerate(zip(axes, _paddings(call, axes))):
+        size, reach = call.x.shape[axis], dilations[at] * (call.weight.shape[2 + at] - 1) + 1
+        if hasattr(call, "output_padding"):
+            plane.append((size - 1) * strides[at] - padding + reach + extras[at])
+        else:
+            plane.append(math.trunc((size + padding - reach) / strides[at]) + 1)
+    return min(plane) < 0 < math.prod(plane)
+
+
+_CONVOLUTIONS = "F.conv2d F.conv3d F.conv._conv_nd F.conv2d_transpose F.conv3d_transpose"
+
+forbid(_CONVOLUTIONS, "x", "is too small for the window and the padding", SHAPES, _has_negative_plane)
 _not_finite("linalg.eig linalg.eigvals", "x")
 forbid("poisson", "x", "holds too large a rate", VALUES, lambda call: (values_of(call.x) >= 2.0**62).any())
 _not_finite("binomial", "count", 2.0**62)
