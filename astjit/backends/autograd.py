@@ -27,7 +27,7 @@ from astjit.backends import engine
 from astjit.graph import eager_autograd, paddle_tensors
 from astjit.graph.bundles import SMALL
 from astjit.graph.ir import Graph, Value
-from astjit.graph.paddle_tensors import add_gradient_hook, concat, inplace_version, lend_contents, view_shape
+from astjit.graph.paddle_tensors import add_gradient_hook, concat, inplace_version, lend_contents, reshape
 
 Function = Callable[..., Any]
 
@@ -102,7 +102,7 @@ def keep(inputs: Sequence[Any], copied: Iterable[int]) -> tuple[list[Any], list[
     stand_ins = list(map(_stand_in, inputs))
     kept = stand_ins.copy()
     for at in copied:
-        kept[at] = paddle_tensors.clone(inputs[at])
+        kept[at] = paddle_tensors.copy_of(inputs[at])
     return stand_ins, kept
 
 
@@ -117,7 +117,7 @@ def _stand_in(thing: Any) -> Any:
         return thing.detach()
     if thing.is_leaf:
         return thing
-    alias = paddle_tensors.reshape(thing, thing.shape)
+    alias = reshape(thing, thing.shape)
     lend_contents(thing, alias)  # or it might be a copy, which misses changes
     return alias
 
@@ -167,13 +167,11 @@ class _Run:
         segment, output = self.segment, self.outputs[self.segment.output_position]
         for number, bundle in enumerate(segment.bundles):
             first = inputs[bundle[0]]
-            tap = (
-                concat([self.stand_ins[at] for at in bundle], 0) if len(bundle) > 1 else view_shape(first, first.shape)
-            )
+            tap = concat([self.stand_ins[at] for at in bundle], 0) if len(bundle) > 1 else reshape(first, first.shape)
             add_gradient_hook(tap, partial(self.gradients.pop, number))  # the dummy that arrives is `pop`'s default
             lend_contents(segment.tap_dummy, tap)
             self.taps.append(tap)
-        engine.watch(self.taps[0], self)
+        engine.watch(self)
         joint = concat(self.taps, 0)
         add_gradient_hook(joint, segment.shield(_Hook(self).on_seed))
 
@@ -181,11 +179,11 @@ class _Run:
         # price of a copy in every backward, and `reshape` raises.
         self.shape, self.dtype = output.shape, output.dtype
         if segment.takes_none_for_zeros:
-            lend_contents(paddle_tensors.reshape(output, [1, *self.shape]), joint)
+            lend_contents(reshape(output, [1, *self.shape]), joint)
             (view,) = paddle_tensors.unbind(joint, 0)
         else:
             lend_contents(output, joint)
-            view = paddle_tensors.reshape(joint, self.shape)
+            view = reshape(joint, self.shape)
         lend_contents(output, view)
         return view
 
@@ -236,7 +234,7 @@ class _Run:
         """The gradient of each tap."""
         segment, output = self.segment, self.outputs[self.segment.output_position]
         if segment.takes_none_for_zeros:
-            seed = paddle_tensors.reshape(seed, seed.shape[1:])
+            seed = reshape(seed, seed.shape[1:])
         is_native = not current.creates_graph and seed.shape == self.shape and self.addresses_now() == self.addresses
         is_native &= seed.dtype is self.dtype or seed.dtype == self.dtype
         is_intact = True
@@ -259,7 +257,7 @@ class _Run:
             results = segment.paddle_backward()(seed, *self.kept)
             if results is None:
                 raise RuntimeError("a tensor needed for this gradient has changed its shape or dtype")
-            copies = [gradient.clone() for gradient in results[1:]]  # autograd adds to a gradient in place
+            copies = list(map(paddle_tensors.copy_of, results[1:]))  # autograd adds to a gradient in place
             return segment.bundled(copies)
 
 

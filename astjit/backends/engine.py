@@ -34,6 +34,7 @@ class Pass(NamedTuple):
 class Join(Protocol):
     """A run of a segment that is waiting for its backward."""
 
+    taps: list[Tensor]  # what lies between its inputs and its output
     gradients: dict[int, Tensor]  # those that the engine has yet to fetch
 
     def prepare(self, needed: set[int], excluded: Sequence[Tensor], creates_graph: bool) -> list[Tensor]:
@@ -46,7 +47,8 @@ class _Running(threading.local):
 
 
 running = _Running()
-_joins: dict[int, weakref.ref[Join]] = {}
+_joins: dict[int, weakref.ref[Join]] = {}  # by the node of the first tap
+_unplaced: dict[int, weakref.ref[Join]] = {}  # by id, those that are newer than the last `paddle.grad`
 _BACKWARD = {retains: Pass(frees_graph=not retains) for retains in (False, True)}
 
 
@@ -62,10 +64,21 @@ def install() -> Callable[[Hook], Hook]:
     return shield
 
 
-def watch(tensor: Tensor, join: Join) -> None:
-    """While the join lives, prepare it for each `paddle.grad` whose outputs come from this tensor, which it holds."""
-    node = node_of(tensor).node_ptr()
-    _joins[node] = weakref.ref(join, partial(_joins.pop, node))  # a callback in Python could swallow a Ctrl-C
+def watch(join: Join) -> None:
+    """While the join lives, prepare it for each `paddle.grad` whose outputs come from it."""
+    _file(_unplaced, id(join), join)
+
+
+def _file(table: dict[int, weakref.ref[Join]], key: int, join: Join) -> None:
+    table[key] = weakref.ref(join, partial(table.pop, key))  # a callback in Python could swallow a Ctrl-C
+
+
+def _place_joins() -> None:
+    """Finding a join's node is put off until now, since it would slow every step of ordinary training."""
+    for key, reference in _unplaced.copy().items():
+        if join := reference():
+            _file(_joins, node_of(join.taps[0]).node_ptr(), join)
+            _unplaced.pop(key, None)
 
 
 def _backward(engine: Callable[..., Any], outputs: Any, seeds: Any, retain_graph: Any, *rest: Any) -> Any:
@@ -74,6 +87,7 @@ def _backward(engine: Callable[..., Any], outputs: Any, seeds: Any, retain_graph
 
 def _grad(engine: Callable[..., Any], *arguments: Any) -> Any:
     outputs, inputs, _, _, creates_graph, _, _, excluded, *rest = arguments
+    _place_joins()
     readers = _readers(outputs) if _joins else {}
     joins = [join for node in readers if (reference := _joins.get(node)) and (join := reference())]
     needed = _leading_to(inputs, readers)

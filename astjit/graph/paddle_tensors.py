@@ -13,11 +13,9 @@ import paddle
 from astjit.graph.paddle_api import own_methods, own_paddle
 
 # Operations without the checks of their public wrappers, and the parts of a tensor that autograd is built from.
-view_shape = paddle._C_ops.view_shape
 reshape = paddle._C_ops.reshape
 concat = paddle._C_ops.concat
 unbind = paddle._C_ops.unbind
-clone = paddle._C_ops.assign
 add_gradient_hook = paddle.Tensor._register_grad_hook
 inplace_version = paddle.Tensor._inplace_version
 bump_inplace_version = paddle.Tensor._bump_inplace_version
@@ -48,6 +46,13 @@ def array_from_tensor(tensor: paddle.Tensor) -> np.ndarray:
     if math.prod(tensor.shape) < _SMALL or (memory := memory_of(tensor)) is None:
         return own_methods.numpy(tensor).copy()
     return memory.view(tensor.dtype.name.lower()).copy()
+
+
+def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:
+    """A copy of a tensor on the CPU, with a history if it requires a gradient."""
+    if tensor.stop_gradient and tensor.is_contiguous():
+        return copy_to(tensor, _CPU, True)
+    return paddle._C_ops.assign(tensor)
 
 
 def node_of(tensor: paddle.Tensor) -> Any:

@@ -176,7 +176,7 @@ def test_a_run_is_freed_without_the_collector(function, ending):
     try:
         x = paddle.full([32, 64], 0.5).requires_grad_()
         y = compiled(net, x)
-        (run,) = (reference for reference in engine._joins.values() if id(x) in map(id, reference().stand_ins))
+        (run,) = (reference for reference in engine._unplaced.values() if id(x) in map(id, reference().stand_ins))
         held = [run, weakref.ref(x)]
         if ending == "backward":
             y.backward()

@@ -255,6 +255,14 @@ def sizes_change_down_to_nothing(jit):
 
 
 @scenario
+def outputs_without_elements(jit):
+    xs = [leaf(*shape) for shape in ((2, 3), (0, 3), (3, 0), (0, 0))]
+    for x in xs:
+        jit(biased)(x, x * 2).sum().backward()
+    return [x.grad for x in xs]
+
+
+@scenario
 def recomputation(jit):
     x, w = leaf(), leaf()
     recompute(lambda x: jit(energy)(jit(masked)(x), w), x).sum().backward()
