@@ -6,6 +6,7 @@ import mmap
 import numpy as np
 import primitive_reference
 
+from astjit.backends.frozen import Frozen
 from astjit.backends.native.library import select_routines
 from astjit.graph.ir import Graph, Node, Return, ScalarType, TensorType, Value, map_values
 from astjit.ops.primitives import COMPARISONS, CONTRACTIONS
@@ -45,18 +46,26 @@ class Primitives:
         sizes = [size if index == axis else 1 for index, size in enumerate(shape)]
         return self("broadcast", shape, self("reshape", sizes, vector))
 
-    def select(self, *results, frozen=None):
+    def select(self, *results, frozen=()):
+        """Weights that prove unfit for a packed form are thawed, as in a run. `self.packed` holds the others."""
         self.graph.body.end = Return(0, results)
-        selected = select_routines(self.graph, frozen or {})
+        selected = select_routines(self.graph, asked := Frozen(frozen))
+        arrays = dict(zip(self.graph.inputs, self.arguments))
+        self.packed = [pack(arrays[weight], *arguments) for weight, (pack, *arguments) in asked.forms]
+        if unfit := {weight for (weight, _), form in zip(asked.forms, self.packed) if form is None}:
+            return self.select(*results, frozen=set(frozen) - unfit)
+        assert [form.shape for form in self.packed] == [value.tensor.shape for value in asked.forms.values()]
         assert not any(node.op in CONTRACTIONS for node in selected.nodes())
         return selected
 
-    def check(self, *results, frozen=None):
+    def check(self, *results, frozen=()):
         """Compares with the reference, and gives the operations that are left."""
         selected = self.select(*results, frozen=frozen)
         expected = primitive_reference.evaluate(self.graph, *self.arguments)
         for at_end in (True, False):
-            for got, wanted in zip(run(selected, *self.arguments, at_end=at_end), expected[1:], strict=True):
+            for got, wanted in zip(
+                run(selected, *self.arguments, *self.packed, at_end=at_end), expected[1:], strict=True
+            ):
                 assert_close(got, wanted)
         return [node.op for node in selected.nodes() if not node.op.startswith("scalar.")]
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.graph import paddle_watch
 from astjit.graph.paddle_tensors import memory_of
 from astjit.signals import raise_if_interruption
 
@@ -33,7 +34,7 @@ class Journal:
         self._committed = False
 
     def save_random_state(self) -> None:
-        self._steps.append(partial(paddle.set_rng_state, paddle.get_rng_state()))
+        self._steps.append(partial(_rewind, paddle_watch.draws_so_far(), paddle.get_rng_state()))
 
     def save_stop_gradient(self, tensor: paddle.Tensor) -> None:
         self._steps.append(partial(setattr, tensor, "stop_gradient", tensor.stop_gradient))
@@ -75,6 +76,12 @@ class Journal:
         while self._steps:
             self._steps.pop()()
         raise_if_interruption(cause)
+
+
+def _rewind(draws: dict[int, int], state: object) -> None:
+    """Another thread would be given its numbers a second time. Then the order of the draws is anyone's guess anyway."""
+    if not paddle_watch.others_have_drawn(draws):
+        paddle.set_rng_state(state)
 
 
 def _has_history(tensor: paddle.Tensor) -> bool:

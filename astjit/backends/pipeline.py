@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 from astjit import worker
+from astjit.backends import statistics
 from astjit.backends.executable import Counts, Executable
 from astjit.backends.placement import Placement, place
 from astjit.backends.python import Checked, compile_python
 from astjit.backends.segments import compile_segment
-from astjit.graph.effects import is_recorded
+from astjit.graph import paddle_watch
+from astjit.graph.effects import STORE, is_random, is_recorded
 from astjit.graph.ir import Graph, Value
 from astjit.graph.paddle_internals import SavedTensorsHooks
 from astjit.graph.rewrite import copy_graph, requires_grad
@@ -25,19 +27,21 @@ def compile_graph(
     graph: Graph,
     *,
     native: bool = True,
-    frozen: Mapping[Value, Any] | None = None,
+    frozen: Collection[Value] = (),
     grad_enabled: bool = False,
     checked: Checked | None = None,
     however_small: bool = False,
 ) -> Executable:
     """Compile a graph that will be entered in the grad mode `grad_enabled`. The graph is left as it is.
 
-    `frozen` gives the inputs that may be taken for constants, and `checked` what to call in place of a node's target.
+    `frozen` gives the inputs that are worth packing ahead, and `checked` what to call in place of a node's target.
     With `however_small`, native calls are made even where they cost more than they save.
     """
     graph = copy_graph(graph)
+    if any(map(is_random, graph.nodes())):
+        paddle_watch.watch_draws()
     verbatim = worker.once(partial(compile_python, graph, grad_enabled, checked))
-    compile_anew = partial(_compile, graph, native, frozen or {}, grad_enabled, checked, however_small)
+    compile_anew = partial(_compile, graph, native, frozen, grad_enabled, checked, however_small)
     executable = compile_anew(lower_arrays=True)
     if executable.lowers_arrays:
         executable.run = _or_else(executable.run, worker.once(partial(compile_anew, lower_arrays=False)))
@@ -49,7 +53,7 @@ def compile_graph(
 def _compile(
     graph: Graph,
     native: bool,
-    frozen: Mapping[Value, Any],
+    frozen: Collection[Value],
     grad_enabled: bool,
     checked: Checked | None,
     however_small: bool,
@@ -73,6 +77,9 @@ def _compile(
         ((segment, (primitives,)),) = placement.segments.items()
         source = f"# {graph.name} is one native call\n"
         return Executable(segment.call.target, source, primitives, counts, lowers_arrays)
+    for node in placement.graph.nodes():
+        if node.op == STORE:
+            node.target = statistics.compile_store(node)
     write_in_place(placement.graph)
     return Executable(*compile_python(placement.graph, grad_enabled, checked), placement.graph, counts, lowers_arrays)
 

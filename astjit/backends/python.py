@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from astjit.backends.journal import Exit, Journal
+from astjit.backends.watch import is_outdated
 from astjit.graph import effects, paddle_internals
 from astjit.graph.aliases import Aliases
 from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
@@ -28,6 +29,7 @@ _HELPERS = {
     "Exit": Exit,
     "Journal": Journal,
     "errstate": np.errstate,
+    "is_outdated": is_outdated,
     "raise_if_interruption": raise_if_interruption,
     "set_grad_enabled": paddle_internals.set_has_grad,
 }
@@ -161,6 +163,8 @@ class _Writer:
         self.release(indent, set(values).difference(self.liveness.after[block], loop.params))
         if len(self.sections) > 1:
             self.emit(indent, f"section = {self.sections.index(loop.body)}")
+        if isinstance(block.end, Jump):
+            self.exit_if(indent, "is_outdated()")
         if block is not self.graph.body:
             self.emit(indent, "continue")
 

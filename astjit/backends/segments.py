@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from functools import cache, partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from astjit.backends import native
 from astjit.backends.autograd import Differentiated
 from astjit.backends.coverage import has_backward, library, lower_natively
 from astjit.backends.executable import Counts
+from astjit.backends.frozen import Frozen, FrozenFunction
 from astjit.backends.primitives import compile_for_paddle
 from astjit.backends.python import Checked, compile_python
 from astjit.backends.scans import expand_scans
@@ -34,7 +35,7 @@ Function = Callable[..., Any]
 
 
 def compile_segment(
-    segment: Segment, pieces: list[Graph], frozen: Mapping[Value, Any], checked: Checked | None, counts: Counts
+    segment: Segment, pieces: list[Graph], frozen: Collection[Value], checked: Checked | None, counts: Counts
 ) -> Function:
     for lowered in pieces:
         simplify(lowered)
@@ -50,8 +51,9 @@ def compile_segment(
         function: Function = _compile_differentiated(segment, lowered, in_paddle, counts)
     else:
         separate_outputs(lowered)
-        known = {new: frozen[old] for old, new in zip(segment.graph.inputs, lowered.inputs) if old in frozen}
-        function = _compile_primitives(lowered, known, counts)
+        weights = {new for old, new in zip(segment.graph.inputs, lowered.inputs) if old in frozen}
+        compile_with = partial(_compile_primitives, lowered, counts)
+        function = FrozenFunction(lowered.inputs, weights, compile_with).run if weights else compile_with()
     opaque = differentiate.opaque_inputs(segment.graph)
     return partial(_run_on_leaves, function, in_paddle, opaque) if opaque else function
 
@@ -81,7 +83,7 @@ def _compile_differentiated(
         return _compile_backward(backward, counts)
 
     joined = Differentiated(
-        _compile_primitives(halves.forward, {}, counts),
+        _compile_primitives(halves.forward, counts),
         segment.graph,
         outputs,
         outputs.index(output),
@@ -105,7 +107,7 @@ def _compile_taped(segment: Segment, pieces: list[Graph], in_paddle: Callable[[]
 
     def native_piece(graph: Graph, lowered: Graph) -> Piece:
         halves = differentiate.split(lowered) if has_backward(graph) else None
-        forward = _compile_primitives(halves.forward if halves else lowered, {}, counts)
+        forward = _compile_primitives(halves.forward if halves else lowered, counts)
         return Piece(graph, forward, halves, compile_backward)
 
     def paddle_piece(graph: Graph) -> Piece:
@@ -117,10 +119,10 @@ def _compile_taped(segment: Segment, pieces: list[Graph], in_paddle: Callable[[]
     return Taped(segment.graph, dict(zip(blocks, map(native_piece, graphs, pieces))), paddle_pieces, in_paddle)
 
 
-def _compile_primitives(graph: Graph, frozen: Mapping[Value, Any], counts: Counts) -> Function:
+def _compile_primitives(graph: Graph, counts: Counts, frozen: Frozen | None = None) -> Function:
     graph = expand_scans(graph)
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
-        graph = library().select_routines(graph, frozen)
+        graph = library().select_routines(graph, frozen or Frozen())
     function = native.compile_native(graph)
     counts.kernels += len(function.__self__.kernels) + sum(node.op == "library" for node in graph.nodes())  # type: ignore[attr-defined]
     return function
@@ -129,7 +131,7 @@ def _compile_primitives(graph: Graph, frozen: Mapping[Value, Any], counts: Count
 def _compile_backward(graph: Graph, counts: Counts) -> Function:
     """This happens inside the user's `backward`, long after a region could have fallen back."""
     try:
-        return _compile_primitives(graph, {}, counts)
+        return _compile_primitives(graph, counts)
     except Exception as error:
         warnings.warn(f"internal fault while compiling {graph.name}: {error!r}", FallbackWarning, stacklevel=1)
         return lambda *operands: None

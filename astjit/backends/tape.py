@@ -16,6 +16,7 @@ from paddle import Tensor
 
 from astjit import worker
 from astjit.backends.autograd import Differentiated, keep
+from astjit.backends.watch import is_outdated
 from astjit.graph.differentiate import Split, restricted, sources_of
 from astjit.graph.eager_autograd import free_to_change
 from astjit.graph.ir import Block, Graph, Jump, Loop, Return, Switch, Value
@@ -168,7 +169,7 @@ def _run(
             loop, passed = (end, end.initial) if isinstance(end, Loop) else (end.loop, end.values)
             values.update(zip(loop.params, [values[value] for value in passed]))
             tape.append(list(zip(loop.params, passed)))
-            block = loop.body
+            block = None if is_outdated() else loop.body
         else:
             return end, values, tape
     return None, values, tape

@@ -124,6 +124,7 @@ class Capture:
 
 class _Steered(Recorder):
     folds_arrays = True
+    may_divide = False
 
     def __init__(self, capture: Capture, run: Run, inputs: dict[int, Input]) -> None:
         options = Options(full_graph=True, verify=True)  # `verify` keeps what the run overwrites

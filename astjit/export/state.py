@@ -22,7 +22,7 @@ class State:
         self._objects: list[Any] = []  # held, so that no id is used twice
 
     def check(self, recorder: Recorder, otherwise: Location | None) -> None:
-        for cell, before, stack in recorder.cells.values():
+        for cell, _, before, stack in recorder.cells.values():
             if kinds.cell_contents(cell) is not before:
                 raise _kept_state(location_of(stack) if stack else otherwise)
         for key, entry in recorder.outside.entries.items():
@@ -54,7 +54,7 @@ def _is_replaced_unused(recorder: Recorder, entry: Entry, key: Any) -> bool:
 
 
 def _writer(recorder: Recorder, thing: Any) -> Stack:
-    stacks = [stack for namespace, stack in recorder.globals_written.values() if namespace is thing]
+    stacks = [stack for namespace, _, stack in recorder.globals_written.values() if namespace is thing]
     for effect in recorder.effects:
         if any(owner is thing or getattr(owner, "__dict__", None) is thing for owner in effect.args[:1]):
             stacks.append(effect.stack)

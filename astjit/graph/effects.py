@@ -17,7 +17,7 @@ GRAD = "paddle.grad"
 ITSELF = "Tensor.itself"  # (x): the same tensor, whose type a write has just changed
 
 # Calls that the passes make up.
-STORE = "astjit.store"  # (destination, source): copy, unseen by autograd
+STORE = "astjit.store"  # (x, share, momentum): `x` becomes `x * momentum + share`, unseen by autograd
 DROPOUT_MASK = "astjit.dropout_mask"  # (shape, dtype, p, axes): what dropout makes of ones
 CHOOSE = "astjit.choose"  # (x, key, others): `others.get(key, x)`
 FROM_NUMPY, TO_NUMPY = "astjit.from_numpy", "astjit.to_numpy"  # (x): copies between tensors and NumPy's values

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Container, Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import paddle
@@ -14,9 +15,11 @@ from astjit.graph.aliases import Aliases
 from astjit.graph.draws import without_draw
 from astjit.graph.histories import with_own_history
 from astjit.graph.ir import Block, Graph, Node, Value, map_values
+from astjit.graph.paddle_tensors import twin_of
 from astjit.graph.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
 from astjit.ops.builder import DECOMPOSITIONS
 from astjit.ops.decompositions.mutation import PURE
+from astjit.ops.table import argument
 
 
 def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[Node, Node]]:
@@ -137,12 +140,21 @@ def _as_value(node: Node) -> Node:
 
 
 def _without_statistics(node: Node) -> list[Node]:
+    """From statistics of zero, the call gives this batch's share. The old ones are read only as that is added."""
     if node.op != "F.batch_norm" or len(set(node.writes)) != 2 or any(map(requires_grad, node.writes)):
         return []
-    pure = pure_form(node)
-    store = replace(node, op=effects.STORE, kwargs={}, result=None, target=_store)
-    return [pure, *(replace(store, args=pair, writes=pair[:1]) for pair in zip(node.writes, pure.results[1:]))]
+    made = partial(replace, node, kwargs={}, result=None, writes=())
+    zeros = [
+        made(op="paddle.full_like", args=(x, 0), result=Value(x.type), target=paddle.full_like) for x in node.writes
+    ]
+    blank = {old: new.result for old, new in zip(node.writes, zeros)}
+    args, kwargs, writes = map_values(lambda x: blank.get(x, x), (node.args, node.kwargs, node.writes))
+    pure = pure_form(replace(node, args=args, kwargs=kwargs, writes=writes))
+    momentum = argument(node.args, node.kwargs, 6, "momentum", 0.9)
+    pairs = zip(node.writes, pure.results[1:])
+    stores = [made(op=effects.STORE, args=(x, share, momentum), writes=(x,), target=_store) for x, share in pairs]
+    return [*zeros, pure, *stores]
 
 
-def _store(destination: paddle.Tensor, source: paddle.Tensor) -> None:
-    destination.copy_(source, False)
+def _store(statistic: paddle.Tensor, share: paddle.Tensor, momentum: float) -> None:
+    twin_of(statistic)[...] = statistic * momentum + share

@@ -55,7 +55,8 @@ _HOMES = {
     "_C_ops": ("paddle.base.libpaddle.pir.ops", "paddle.base.libpaddle.eager.ops"),
     "_legacy_C_ops": ("paddle.base.libpaddle.eager.ops.legacy",),
 }
-_DECORATORS = ("paddle.base.wrapped_decorator", "paddle.utils.decorator_utils", "paddle.utils.deprecated")
+_WATCHER = "astjit.graph.paddle_watch"  # its wrappers change nothing
+_DECORATORS = (_WATCHER, "paddle.base.wrapped_decorator", "paddle.utils.decorator_utils", "paddle.utils.deprecated")
 _DEFINED_AS = {
     **{"greater": "gt", "as_tensor": "tensor", "mod": "remainder", "mod_": "remainder_"},
     **{"abs": "absolute", "bitwise_not": "invert", "true_divide": "divide", "__pos__": "positive"},
@@ -103,7 +104,8 @@ def _is_foreign(thing: Any) -> bool:
     if kind is types.FunctionType:
         package = str(thing.__globals__.get("__name__")).partition(".")[0]
         is_standard = package in sys.stdlib_module_names and package != "unittest"
-        return not (is_standard or thing.__code__.co_filename.startswith(_FOLDERS))
+        is_watcher = thing.__globals__.get("__name__") == _WATCHER
+        return not (is_standard or is_watcher or thing.__code__.co_filename.startswith(_FOLDERS))
     if kind is _CACHED:
         return _is_foreign(thing.__wrapped__)
     if issubclass(kind, (type, *_IN_C)) or kind.__module__.partition(".")[0] in _HARMLESS_CLASSES:

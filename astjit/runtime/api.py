@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 import paddle
 from paddle.nn import Layer
 
+from astjit.backends.frozen import forget_packed_weights
 from astjit.graph.paddle_api import operation_of
 from astjit.runtime import kinds, sources
 from astjit.runtime.functions import CallPath, Partition
@@ -259,6 +260,7 @@ def reset(target: Any = None) -> None:
         chosen = [compiled]
     else:
         raise TypeError("astjit.reset takes what astjit.compile returned")
+    forget_packed_weights()
     for compiled in chosen:
         compiled.reset()
 

@@ -23,6 +23,8 @@ Varied = tuple[str, int | None]
 
 BANK_NAMES = {ARGUMENTS: "arguments", LOADED: "loaded", CONSTANTS: "constants"}
 
+_READERS = (operator.getitem, dict.get, getattr, kinds.read_stored, checks.lacks, checks.has_length, len)
+
 
 class Slot(NamedTuple):
     place: Place
@@ -170,6 +172,22 @@ class Guards:
             miss.varied = None
         return miss
 
+    def have_changed(self, arguments: Sequence[Any], loaded: Sequence[Any]) -> bool:
+        """Whether the Python state that a check read is no longer what it was. Tensors' own fields are not asked."""
+        banks = arguments, loaded, self.constants
+        for row, entry in self.table.items():
+            function, *operands = (banks[bank][position] for bank, position in row.call)
+            if function not in _READERS or kinds.is_tensor_or_array(operands[0]):
+                continue
+            try:
+                now = function(*operands)
+            except Exception as error:
+                raise_if_interruption(error)
+                return True
+            if not (_is_unchanged(loaded[entry.place[1]], now) if isinstance(entry, Slot) else now):
+                return True
+        return False
+
     def listing(self) -> Iterator[str]:
         """The table, for people to read."""
         for row in self.rows:
@@ -185,3 +203,8 @@ class Guards:
         if is_data or (type(thing) in (list, tuple) and all(type(item) in (int, str) for item in thing)):
             return reprlib.repr(thing)
         return kinds.describe(thing) if callable(thing) else f"<{type(thing).__name__}>"
+
+
+def _is_unchanged(before: Any, now: Any) -> bool:
+    """`getattr` makes some objects afresh, such as a bound method, so only data is compared."""
+    return kinds.same(before, now) or (type(before) is type(now) and not kinds.is_constant(before))

@@ -146,6 +146,14 @@ def cell_contents(cell: types.CellType) -> Any:
         return MISSING
 
 
+def read_stored(descriptor: Any, owner: Any) -> Any:
+    """An attribute that C code keeps in the object, or MISSING."""
+    try:
+        return descriptor.__get__(owner)
+    except AttributeError:
+        return MISSING
+
+
 def is_cython(value: Any) -> bool:
     return type(value).__name__ == "cython_function_or_method"
 

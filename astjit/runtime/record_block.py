@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import threading
 import types
+import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -49,6 +52,7 @@ class RecordBlock:
         self.base_inputs: dict[Value, Any] = {}  # for `verify`: its inputs, some of which this path may never read
         self.miss = Miss()
         self.siblings = 0
+        self.thread = os.getpid(), threading.get_ident()
 
     def __enter__(self) -> tuple[Any, ...]:
         """Give the region's named inputs back, with copies for the numbers that are symbolic."""
@@ -57,7 +61,9 @@ class RecordBlock:
         if current.recorder:  # reached from C code that a recording called
             current.recorder.abandon()
         region.owner.enter()
-        if region.is_closed or not paddle.in_dynamic_mode() or paddle_setup.current().needs_eager:
+        region.resolve_conflicts()
+        may_record = not region.is_closed and paddle.in_dynamic_mode() and not paddle_setup.current().needs_eager
+        if not (may_record and self._take_turn()):
             return named
         try:
             self.recorder = recorder = self._begin(inputs)
@@ -74,6 +80,14 @@ class RecordBlock:
             recorder.abandon()
             raise
         return named if adopted is MISSING else adopted
+
+    def _take_turn(self) -> bool:
+        """One thread records a region at a time. The others would only repeat its work, or disturb it."""
+        other = self.region.recording()
+        if other and other.thread[0] == self.thread[0] and other.thread != self.thread:
+            return self.region.options.verify
+        self.region.recording = weakref.ref(self)
+        return True
 
     def _begin(self, inputs: tuple[Any, ...]) -> Recorder:
         region, verifies = self.region, self.region.options.verify
@@ -97,7 +111,11 @@ class RecordBlock:
         else:
             labels = [*region.plan.inputs, *["the closure"] * region.plan.shares_cells]
             guards, graph = Guards.over(labels), Graph(name=region.function[2].strip("<>"))
-        return Recorder(self.frame, guards, graph, region.lessons, region.options)
+        recorder = Recorder(self.frame, guards, graph, region.lessons, region.options)
+        recorder.rebound.update(region.plan.rebinds)
+        if self.base:
+            recorder.outside.sharing.hazards.include(self.base.hazards)
+        return recorder
 
     def _adopt(self, recorder: Recorder, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         guards, count = recorder.guards, len(self.region.plan.inputs)
@@ -130,7 +148,8 @@ class RecordBlock:
                 raise recorder.stop.error  # the user's handler swallowed it
         finally:
             recorder.release()
-            del self.frame, recorder.frame, recorder.outside.stack
+            del self.frame, recorder.frame, recorder.outside.stack, recorder.outside.sharing.stack
+            self.thread = 0, 0  # a traceback may keep this block
 
     def _finish(self, recorder: Recorder) -> tuple[Variant, int, list[Any]]:
         """The variant that holds this path, the path's index in it, and the real values of its results."""
@@ -154,6 +173,7 @@ class RecordBlock:
             guards,
             graph,
             endings,
+            recorder.outside.sharing.hazards,
             grad_enabled=recorder.grad_enabled,
             options=region.options,
             location=region.location,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol
 
 from astjit.diagnostics import render
@@ -51,6 +51,7 @@ class Region:
         self.is_closed = False  # no more recordings are made
         self.starts_afresh = False  # the next recording does not follow an earlier graph
         self.recordings = 0
+        self.recording: Callable[[], RecordBlock | None] = lambda: None  # the latest, held weakly
         self.last_miss = ""
         self._failures = 0
         self._spared_lines = frozenset(owner.python_lines).intersection(plan.lines)
@@ -103,11 +104,14 @@ class Region:
         return self.has_threshold and len(variants) > MAX_VARIANTS // 8 and all(v.operations <= SMALL for v in variants)
 
     def _install(self, variant: Variant, replaced: Variant | None) -> None:
-        self.variants = [variant, *(other for other in self.variants if other is not replaced)]
-        if not self.options.verify:
-            self.replay = _first_that_fits([variant.replay for variant in self.variants])
+        self._serve([variant, *(other for other in self.variants if other is not replaced)])
         summary = f"variant {len(self.variants)}: {variant.operations} operations, {len(variant.guards.tests)} guards"
         events.emit(events.Event("variants", self.location, summary, variant=variant))
+
+    def _serve(self, variants: list[Variant]) -> None:
+        self.variants = variants
+        if not self.options.verify:
+            self.replay = _first_that_fits([variant.replay for variant in variants])
 
     def retread(self, variant: Variant, siblings: int) -> None:
         """A recording found nothing new, so the compiled graph had left the path on an assumption of its own."""
@@ -119,7 +123,9 @@ class Region:
     def learn(self, stop: Stop) -> None:
         """Take note of why a recording ended early."""
         reason = stop.diagnostic
-        if reason is None:
+        if stop.control:
+            self.leave_control(stop.control)
+        elif reason is None:
             self._failures += 1
             self.is_closed |= self._failures > MAX_FAILURES and not self.options.full_graph
         elif reason.code in ("AJ303", "AJ901"):
@@ -128,6 +134,17 @@ class Region:
             if reason.code == "AJ302":
                 events.warn(reason)
             self._divide(stop.stack, reason)
+
+    def leave_control(self, statements: Iterable[Stack]) -> None:
+        for stack in statements:
+            self._divide(stack)
+
+    def resolve_conflicts(self) -> None:
+        """Drop the variants that threads or a changing flag have made wrong, and divide the region for them."""
+        conflicts = {variant: variant.hazards.conflicts() for variant in self.variants}
+        if any(conflicts.values()):
+            self._serve([variant for variant, statements in conflicts.items() if not statements])
+            self.leave_control(set().union(*conflicts.values()))
 
     def fault(self, error: Exception) -> None:
         self._fall_back(Diagnostic("AJ901", f"internal fault while compiling: {error!r}", self.location), error)

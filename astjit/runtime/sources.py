@@ -13,7 +13,7 @@ import gast
 
 from astjit import worker
 from astjit.analysis import forecast
-from astjit.analysis.scopes import names_in, walk_scope
+from astjit.analysis.scopes import mangle, names_in, walk_scope
 from astjit.analysis.source import FunctionSource, find_source
 from astjit.runtime import kinds
 from astjit.runtime.recording.context import OWN_FOLDER, PADDLE_FOLDER, is_standard
@@ -45,14 +45,15 @@ class Original:
     line: int
     inlined: types.CodeType | None = None
     # These two are known once it is inlined.
-    writes_cells: bool = False
+    rebinds: frozenset[str] = frozenset()  # closure variables
     cleans_up: bool = False  # whether, as a generator, it may still act when it is dropped half way
 
     def inline(self, function: types.FunctionType) -> types.CodeType:
         """The code that runs under its caller's recorder."""
         if self.inlined is None:
             body = self.tree().body
-            self.writes_cells = bool(function.__closure__ and names_in(body).declared_nonlocal)
+            assert self.source is not None
+            self.rebinds = frozenset(mangle(name, self.source.class_name) for name in names_in(body).declared_nonlocal)
             self.cleans_up = any(isinstance(node, gast.Try | gast.TryStar | gast.With) for node in walk_scope(body))
             hooks = importlib.import_module("astjit.runtime.hooks")  # they are built on this module
             self.inlined = self.compile(self.rewritten(live_names(function), inline=True), {"rt": hooks})

@@ -10,15 +10,17 @@ from typing import Any
 from astjit import worker
 from astjit.backends import Executable, compile_graph
 from astjit.backends.native.checker import Checker, compile_checker
+from astjit.backends.watch import watched
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import AstjitError, FallbackWarning
 from astjit.graph import paddle_internals
-from astjit.graph.effects import is_call
+from astjit.graph.effects import base_of, is_call
 from astjit.graph.ir import Graph, TensorType, Value
 from astjit.runtime import events
 from astjit.runtime.guards import Guards
 from astjit.runtime.operands import checked_node
 from astjit.runtime.recording.recorder import Options
+from astjit.runtime.recording.sharing import Hazards
 from astjit.signals import is_interruption, raise_if_interruption
 
 _REPLAY = """\
@@ -31,7 +33,7 @@ def replay(*arguments):
         return None
     if loaded is None:
         return None
-    results = run({inputs})
+    results = {run}
     if results is None:
         return None
 """
@@ -53,6 +55,7 @@ class Variant:
         guards: Guards,
         graph: Graph,
         endings: list[Ending],
+        hazards: Hazards,
         *,
         grad_enabled: bool,
         options: Options,
@@ -62,6 +65,7 @@ class Variant:
         self.guards = guards
         self.graph = graph
         self.endings = endings
+        self.hazards = hazards
         self.grad_enabled = grad_enabled
         self.options = options
         self.location = location
@@ -72,6 +76,9 @@ class Variant:
             "constants": guards.constants,
             "check": self._compile_and_check,
             "is_no_miss": _is_no_miss,
+            "is_outrun": self._is_outrun,
+            "partial": partial,
+            "watched": watched,
             "run": self._compile_and_run,
         }
         exec(compile("\n".join(self._lines()), f"<astjit variant of {location}>", "exec"), self._namespace)
@@ -99,9 +106,15 @@ class Variant:
         plain = worker.once(partial(compile_graph, self.graph, **options))
         self._namespace["run"] = lambda *inputs: optimised(*inputs) or plain().run(*inputs)
 
+    def _is_outrun(self, arguments: tuple[Any, ...], loaded: tuple[Any, ...]) -> bool:
+        has_changed = self.guards.have_changed(arguments, loaded)
+        self.hazards.was_outrun |= has_changed
+        return has_changed
+
     def _lines(self) -> list[str]:
         inputs = ", ".join(slot.name for slot in self.guards.inputs)
-        lines = _REPLAY.format(inputs=inputs).splitlines()
+        call = "watched(partial(is_outrun, arguments, loaded), run, " if self.hazards.loops else "run("
+        lines = _REPLAY.format(run=f"{call}{inputs})").splitlines()
         for index, ending in enumerate(self.endings):
             body = [f"_, {' '.join(f'o{n},' for n in range(ending.outputs))} = results"] * bool(ending.outputs)
             if index == len(self.endings) - 1:
@@ -110,31 +123,35 @@ class Variant:
                 lines += [f"    if results[0] == {index}:", *(f"        {line}" for line in (*body, *ending.lines))]
         return lines
 
-    def compiled(self, inputs: dict[Value, Any]) -> Executable:
+    def compiled(self) -> Executable:
         """Machine code waits for the first reuse, as much of what is recorded is never seen again."""
         if self.executable is None:
             is_native = not paddle_internals.HAS_DEVICES or paddle_internals.device_state()[:2] == ("cpu", 0)
-            worker.run(self._compile_graph, inputs, is_native)
+            worker.run(self._compile_graph, is_native)
         assert self.executable is not None
         return self.executable
 
-    def _compile_graph(self, inputs: dict[Value, Any], is_native: bool) -> None:
+    def _compile_graph(self, is_native: bool) -> None:
         if self.executable is not None:  # by another thread, or for a call that was interrupted
             return
-        is_written = any(node.writes for node in self.graph.nodes())
-        is_fixed = self.options.freeze and not is_written
-        weights = (value for value in inputs if value.is_weight and is_fixed)
-        frozen = {value: inputs[value] for value in weights if not (self.grad_enabled and value.tensor.requires_grad)}
         self.executable = compile_graph(
             self.graph,
             native=is_native,
-            frozen=frozen,
+            frozen=self._frozen_weights(),
             grad_enabled=self.grad_enabled,
             checked=checked_node,
             however_small=self.options.verify,
         )
         self._namespace["run"] = self.executable.run
         events.emit(events.Event("graphs", self.location, "compiled", variant=self))
+
+    def _frozen_weights(self) -> set[Value]:
+        """One that the graph itself writes, or that needs a gradient, would have to be packed for every call."""
+        weights = {value for value in self.graph.inputs if value.is_weight and self.options.freeze}
+        written: set[Value | None] = set()
+        for node in reversed(list(self.graph.nodes())):
+            written.update(node.writes, [base_of(node)] * (not written.isdisjoint(node.results)))
+        return {value for value in weights - written if not (self.grad_enabled and value.tensor.requires_grad)}
 
     def _compile_checker(self) -> Checker:
         self._namespace["check"] = check = compile_checker(self.guards.rows, self.guards.constants)
@@ -144,7 +161,7 @@ class Variant:
         return self._made("check", partial(worker.run, self._compile_checker))(*arguments)
 
     def _compile_and_run(self, *inputs: Any) -> Any:
-        return self._made("run", lambda: self.compiled(dict(zip(self.graph.inputs, inputs))).run)(*inputs)
+        return self._made("run", lambda: self.compiled().run)(*inputs)
 
     def _made(self, name: str, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
         """One of the two functions that `replay` calls. If it cannot be made, the variant does not fit."""

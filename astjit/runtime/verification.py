@@ -23,7 +23,7 @@ def verify(
     expected: list[Any],
 ) -> None:
     """`originals` are the contents that inputs had before the statements wrote to outside memory, oldest first."""
-    executable = variant.compiled(inputs)
+    executable = variant.compiled()
     twins = {value: _twin(thing, value) for value, thing in inputs.items()}
     written = {value: twins[value].detach().clone() for value in originals}
     expected = [thing.detach().clone() if originals and kinds.is_tensor(thing) else thing for thing in expected]

@@ -35,6 +35,7 @@ class RegionPlan:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     shares_cells: bool  # whether a closure over the frame's cells follows the inputs
+    rebinds: tuple[str, ...]  # those cells that it may bind
     bound_at: tuple[tuple[int, ...], ...]  # for each output, the lines that bind it
 
 

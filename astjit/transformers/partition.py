@@ -1,7 +1,7 @@
 """The pass that divides a function into regions and eager statements."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 import gast
 
@@ -100,7 +100,7 @@ class Partition(Transformer):
 
         unsure = [local for local in inputs if liveness.may_be_unbound(local, entry)]
         owner = f"$region_{len(self.facts.regions)}"
-        self.facts.regions.append(self.plan(run, inputs, outputs, bool(cells)))
+        self.facts.regions.append(self.plan(run, inputs, outputs, cells))
 
         def call(method: str) -> gast.Call:
             arguments = [hook("local", self.stored(n), at=at) if n in unsure else name(n, at) for n in inputs]
@@ -125,7 +125,7 @@ class Partition(Transformer):
         self.facts.recordings.add(made[1].body[0])
         return made
 
-    def plan(self, run: list[gast.AST], inputs: list[str], outputs: list[str], shares_cells: bool) -> RegionPlan:
+    def plan(self, run: list[gast.AST], inputs: list[str], outputs: list[str], cells: Set[str]) -> RegionPlan:
         lines: dict[str, list[int]] = {output: [] for output in outputs}
         for node in walk_scope(run) if outputs else ():
             if isinstance(node, gast.Name) and isinstance(node.ctx, gast.Store) and node.id in lines:
@@ -135,7 +135,8 @@ class Partition(Transformer):
             range(first, run[-1].end_lineno + 1),
             tuple(map(self.stored, inputs)),
             tuple(map(self.stored, outputs)),
-            shares_cells,
+            bool(cells),
+            tuple(sorted(map(self.stored, cells & names_in(run).written))),
             tuple(map(tuple, lines.values())),
         )
 

@@ -11,6 +11,7 @@ from astjit.analysis.scopes import scope_of, walk_scope
 from astjit.transformers.base import Facts, RegionPlan, Transformer
 from astjit.transformers.branches import BooleanOperators, Branches
 from astjit.transformers.calls import Calls, NumPyCalls
+from astjit.transformers.concurrency import Concurrency
 from astjit.transformers.generators import Generators
 from astjit.transformers.loops import Iteration, Loops
 from astjit.transformers.operators import Operators, Subscripts
@@ -20,6 +21,7 @@ from astjit.transformers.state import Attributes, NonLocalState
 PASSES: tuple[type[Transformer], ...] = (
     Partition,
     NonLocalState,
+    Concurrency,
     Branches,
     BooleanOperators,
     Loops,

@@ -1,5 +1,4 @@
 import numpy as np
-import paddle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -139,8 +138,8 @@ def test_a_frozen_weight_is_read_once(sizes, transposed):
     graph = Primitives()
     y = graph("matmul", (rows, columns), graph.input(rows, depth), matrix(graph, depth, columns, transposed))
     x, weight = graph.arguments
-    selected = graph.select(y, frozen={graph.graph.inputs[1]: paddle.to_tensor(weight)})
-    assert_close(run(selected, x, np.zeros_like(weight))[0], x @ (weight.T if transposed else weight))
+    selected = graph.select(y, frozen={graph.graph.inputs[1]})
+    assert_close(run(selected, x, np.zeros_like(weight), *graph.packed)[0], x @ (weight.T if transposed else weight))
 
 
 def test_integers_are_left_to_paddle():

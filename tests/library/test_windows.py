@@ -139,7 +139,7 @@ def winograd_graph(images, channels, rows, plane, padding=(1, 1, 1, 1), groups=1
 
 
 def frozen_weight(graph):
-    return {graph.graph.inputs[1]: paddle.to_tensor(graph.arguments[1])}
+    return {graph.graph.inputs[1]}
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,8 @@ def frozen_weight(graph):
 )
 def test_winograd_with_frozen_weights(sizes):
     graph, *results = winograd_graph(*sizes)
-    assert graph.check(*results, frozen=frozen_weight(graph)) == ["constant", "library"] * 2
+    assert graph.check(*results, frozen=frozen_weight(graph)) == ["library"] * 2
+    assert [form.shape[0] for form in graph.packed] == [16, 16]
 
 
 @pytest.mark.parametrize("operand", [0, 1])
@@ -162,4 +163,5 @@ def test_winograd_keeps_infinities(operand, special):
     graph, y, _ = winograd_graph(1, 32, 32, (19, 21))
     graph.graph.body.nodes.pop()  # the gradient, which exits on such a weight
     graph.arguments[operand][0, 5, -1, -1] = special
-    assert ("constant" in graph.check(y, frozen=frozen_weight(graph))) == (operand == 0)  # Winograd's factors
+    graph.check(y, frozen=frozen_weight(graph))
+    assert len(graph.packed) == (operand == 0)  # Winograd's factors

@@ -14,6 +14,7 @@ import numpy as np
 import paddle
 
 from astjit import worker
+from astjit.backends import watch
 from astjit.backends.native import jit, target, threads
 from astjit.backends.native.assembly import (
     Definition,
@@ -56,6 +57,7 @@ _OBJECTS = {
     "empty": paddle_tensors.empty,  # DLPack would be faster, but Paddle deadlocks freeing a tensor imported twice over
     "copy_to": paddle_tensors.copy_to,
     "place": paddle.CPUPlace(),
+    "is_outdated": watch.is_outdated,
 }
 
 _ROUTINES: dict[str, Definition] = {}
@@ -123,11 +125,13 @@ def _launch(code: Function, run: Register, kernel: Register, frame: Register, co
 
 @_routine("bool", "ptr")
 def _poll(code: Function, run: Register) -> Index:
-    """Lets a long loop be interrupted, and other threads run beside it."""
+    """Lets a long loop be interrupted, and other threads run beside it and change what it was started for."""
     call(code, "hold_gil", run)
-    status = code.call("int32", "PyErr_CheckSignals")
-    code.store(word(run, _IS_INTERRUPTED), status.convert("sext", "int64"))
-    code.exit_if(status < 0)
+    code.store(word(run, _IS_INTERRUPTED), code.constant(1))
+    code.exit_if(code.call("int32", "PyErr_CheckSignals") < 0)
+    _release(is_outdated := _required(code.call("ptr", "PyObject_CallNoArgs", _object(code, "is_outdated"))))
+    code.store(word(run, _IS_INTERRUPTED), code.constant(0))
+    code.exit_if(is_outdated.compare("eq", _object(code, "true")))
     code.store(word(run, WORK_DONE), code.constant(0))
     call(code, "spend", run, LARGE_WORK)
     return True

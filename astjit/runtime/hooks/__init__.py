@@ -1,5 +1,6 @@
 """What rewritten code knows as `rt`. With no recording under way, each hook does just what the syntax did."""
 
+from astjit.runtime.hooks.concurrency import caught, polled, polling, protects, updates
 from astjit.runtime.hooks.expressions import OPERATORS, chosen, formatted
 from astjit.runtime.hooks.frames import annotates, imported, imports, leave, local, reads, unconverted, writes
 from astjit.runtime.hooks.loops import carried, counted, head, loop

@@ -54,8 +54,7 @@ def reads(*names: str) -> None:
 def _read_globals(recorder: Recorder, frame: Any, names: tuple[str, ...]) -> None:
     for name in names:
         for namespace in (frame.f_globals, frame.f_builtins):
-            recorder.outside.root(namespace, "globals()")
-            if recorder.outside.read_key(namespace, name, name) is not MISSING:
+            if recorder.outside.read_global(namespace, name) is not MISSING:
                 break
 
 
@@ -79,7 +78,8 @@ def writes(*names: str) -> None:
         recorder.mutated.append(None)
         for name in names:
             recorder.outside.will_write(namespace, name)
-            recorder.globals_written[id(namespace), name] = namespace, recorder.stack()
+            written = namespace, namespace.get(name, MISSING), recorder.stack()
+            recorder.globals_written.setdefault((id(namespace), name), written)
 
 
 def imports(*modules: str) -> None:

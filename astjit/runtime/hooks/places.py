@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from astjit.runtime import kinds
+from astjit.runtime.hooks.concurrency import caught
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import operators
 from astjit.runtime.models.dispatch import attempt, call, is_python, perform, special, truth
@@ -85,6 +86,8 @@ _PLACE = vars(_Updating)["owner"]
 class _Augend:
     def __init__(self, value: Any) -> None:
         self.value = value
+        if recorder := current.recorder:
+            recorder.outside.sharing.is_updating = False
 
 
 for _function in operators.IN_PLACE:
@@ -92,6 +95,8 @@ for _function in operators.IN_PLACE:
 
 
 def updating(place: Any) -> Any:
+    if recorder := current.recorder:
+        recorder.outside.sharing.is_updating = True
     _PLACE.__set__(view := _Updating(), place)
     return view
 
@@ -105,6 +110,8 @@ class _Context:
         return self.enter()
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        if error is not None:
+            caught(error)
         suppressed = self.leave(kind, error, traceback)
         return kind is not None and truth(suppressed)
 

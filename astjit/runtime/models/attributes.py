@@ -153,20 +153,14 @@ def _bind(recorder: Recorder, found: Any, owner: Any, cls: type, name: str) -> S
 
 def _stored(recorder: Recorder, descriptor: Any, owner: Any, name: str) -> Step:
     """An attribute that C code keeps in the object: one of `__slots__`, or a function's name."""
-    entry = recorder.outside.entry(owner)
+    if entry := recorder.outside.entry(owner):
+        recorder.outside.sharing.read(owner, name, kinds.read_stored(descriptor, owner), name in entry.written)
     if entry is None or name in entry.written or name == "__class__":
         return later(descriptor.__get__, owner)
     entry.read.add(name)
-    slot = recorder.guards.load(f"{entry.slot.label}.{name}", _read_stored, descriptor, entry.slot)
-    found = recorder.outside.adopt(_read_stored(descriptor, owner), slot, replaceable=True)
+    slot = recorder.guards.load(f"{entry.slot.label}.{name}", kinds.read_stored, descriptor, entry.slot)
+    found = recorder.outside.adopt(kinds.read_stored(descriptor, owner), slot, replaceable=True)
     return later(descriptor.__get__, owner) if found is MISSING else given(found)
-
-
-def _read_stored(descriptor: Any, owner: Any) -> Any:
-    try:
-        return descriptor.__get__(owner)
-    except AttributeError:
-        return MISSING
 
 
 def _of_super(recorder: Recorder, view: Any, name: str) -> Step:

@@ -51,8 +51,6 @@ def attempt(recorder: Recorder, action: Callable[..., Any], /, *args: Any, **kwa
     """Do a piece of bookkeeping. If it fails, the recording ends and the answer is MISSING."""
     try:
         return action(*args, **kwargs)
-    except scalars.Unroll:
-        recorder.abandon()
     except Exception as error:
         if is_interruption(error):
             recorder.abandon()
@@ -214,7 +212,8 @@ def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionTy
         raise HostWork(reason.code, f"`{kinds.describe(function)}` cannot be followed: {reason}") from None
     if function.__code__.co_flags & inspect.CO_GENERATOR and original.cleans_up:
         recorder.cleaning_up.add(key_of(function.__code__))
-    if original.writes_cells:
+    if original.rebinds:
+        recorder.rebound.update(original.rebinds)
         recorder.mutated.append(None)
     if entry := recorder.outside.entry(function):
         outside = recorder.outside

@@ -45,6 +45,8 @@ def register(recorder: Recorder, function: Any, layer: Any, name: str, value: An
     if any(table is MISSING for table in tables) or type(class_attribute(recorder, type(layer), name)) is property:
         return later(inline(recorder, function), layer, name, value)
     present = [recorder.outside.read_key(table, name) is not MISSING for table in tables]
+    for table in tables:
+        recorder.outside.sharing.forget(table)
     if not any(present) and not kinds.is_a(value, (paddle.Tensor, Layer)):
         return later(call, object.__setattr__, layer, name, value)
     if not recorder.outside.entry(layer):

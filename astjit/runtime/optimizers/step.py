@@ -16,7 +16,7 @@ from paddle.regularizer import L1Decay, L2Decay
 
 from astjit import worker
 from astjit.diagnostics.diagnostic import Diagnostic, Location
-from astjit.graph import paddle_setup
+from astjit.graph import paddle_setup, paddle_watch
 from astjit.graph.paddle_internals import HAS_DEVICES
 from astjit.ops.builder import Unsupported, check
 from astjit.runtime import events
@@ -76,6 +76,7 @@ def _step_natively(optimizer: Any) -> bool:
         optimizer._global_learning_rate().fill_(rate)  # as Paddle's step does first
     if not (function and function(rate, *tensors)):
         return False
+    paddle_watch.report_writes(tensors)
     history.fused_steps += 1
     return True
 

@@ -6,7 +6,7 @@ import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -46,12 +46,25 @@ class HostWork(Exception):
         self.stack = stack  # the statement to blame, if not the one that is running
 
 
+class GiveUp(Exception):
+    """Ends a recording with nothing to report. The statements in `control` are to become Python control."""
+
+    def __init__(self, control: Iterable[Stack] = ()) -> None:
+        super().__init__()
+        self.control = tuple(control)
+
+
 def key_of(code: CodeType) -> FunctionKey:
     return code.co_filename, code.co_firstlineno, code.co_name
 
 
 def is_standard(path: str) -> bool:
     return path.startswith("<frozen") or (path.startswith(_STANDARD_FOLDER) and "-packages" not in path)
+
+
+def is_library(path: str) -> bool:
+    """Whether the file is Paddle's or Python's own."""
+    return path.startswith(PADDLE_FOLDER) or is_standard(path)
 
 
 def frames(outermost: FrameType | None = None) -> Iterator[FrameType]:
@@ -70,7 +83,7 @@ def stack_from(outermost: FrameType) -> Stack:
 
 def location_of(stack: Stack) -> Location:
     """The innermost line that the user wrote."""
-    own = [entry for entry in stack if not entry[0][0].startswith(PADDLE_FOLDER) and not is_standard(entry[0][0])]
+    own = [entry for entry in stack if not is_library(entry[0][0])]
     (path, _, function), line = (own or stack or [(("<call>", 0, ""), 0)])[-1]
     return Location(path, line, function=function)
 

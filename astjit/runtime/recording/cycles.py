@@ -17,7 +17,7 @@ from typing import Any
 from astjit.graph.ir import Loop, TensorType, Value, Varying
 from astjit.runtime import kinds
 from astjit.runtime.recording import scalars
-from astjit.runtime.recording.context import key_of, locals_of
+from astjit.runtime.recording.context import GiveUp, key_of, locals_of
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.trace import without_examples
 
@@ -101,6 +101,7 @@ class Cycle:
                 recorder.trace.open_loop(params, values, recorder.location()), pattern, set(recorder.trace.known)
             )
             self.forms.append(form)
+            recorder.outside.sharing.hazards.loops.add(recorder.stack())
         if form is None or recorder.trace.diverged:
             self._unroll()
             return
@@ -140,7 +141,7 @@ class Cycle:
 
     def _unroll(self) -> None:
         self.recorder.lessons.unrolled.add(self.key)
-        raise scalars.Unroll
+        raise GiveUp
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ guarded when it is read back.
 """
 
 import collections
+import contextlib
 import functools
 import operator
 import re
@@ -22,7 +23,8 @@ from astjit.graph.paddle_api import operation_of
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
 from astjit.runtime.kinds import MISSING
-from astjit.runtime.recording.context import HostWork, Stack
+from astjit.runtime.recording.context import GiveUp, HostWork, Stack
+from astjit.runtime.recording.sharing import Sharing
 from astjit.runtime.recording.values import Values, type_of
 
 MAX_ITEMS = 20_000
@@ -52,6 +54,8 @@ class Entry:
     reordered: bool = False  # it was changed as a whole, not at known keys
     holder: tuple[dict[Any, Any], Any] | None = None  # the dict and the key at which it was found
     twins: list[Slot] = field(default_factory=list)  # other slots that held this tuple
+    seen: dict[Any, Any] = field(default_factory=dict)  # what each key of a dict gave when it was first read
+    guarded: Any = None  # a container's items as they were when it was expanded
     before: Any = None  # a container's items as they were before the first write
 
 
@@ -64,6 +68,8 @@ class Outside:
         self.varied = varied
         self.freeze = freeze
         self.stack = stack
+        self.sharing = Sharing(stack)
+        self.globals: list[tuple[Entry, str]] = []
         self.measured: dict[str, Stack] = {}  # where the length of each list was first guarded, by its label
         self.entries: dict[int, Entry] = {}
         self.adopted: dict[Slot, Any] = {}
@@ -187,7 +193,7 @@ class Outside:
                 self.test_attribute(entry, "place", "the device of")
         is_weight = kinds.is_tensor(tensor) and bool(tensor.persistable)
         if is_weight and self.freeze:
-            guards.test_same(slot, tensor, "the frozen weight")
+            self.test_attribute(entry, "persistable", "`persistable` of")
         kind = type_of(tensor, self._shape(tensor, slot))
         is_strided = kinds.is_tensor(tensor) and not tensor.is_contiguous()
         value = self._input(slot, tensor, Value(kind, name=slot.label, is_weight=is_weight, is_strided=is_strided))
@@ -224,19 +230,47 @@ class Outside:
         if entry and entry.reordered:
             self.expand(mapping)
         found = dict.get(mapping, key, MISSING)
-        if not entry or key in entry.written or (may_replace and (entry.expanded or key in entry.read)):
+        if not entry:
+            return found
+        self.sharing.read(mapping, key, found, key in entry.written or entry.reordered)
+        if key in entry.written or (may_replace and entry.expanded):
+            return found
+        if may_replace and key in entry.read:
+            if entry.seen.get(key, found) is not found:
+                raise GiveUp  # another thread has changed it
             return found
         entry.read.add(key)
         label = label or f"{entry.slot.label}[{key!r}]"
         if found is MISSING:
             self.guards.test(Slot(entry.slot.place, label), checks.lacks, key)
+            entry.seen[key] = MISSING
             return MISSING
         adopted = self.adopt(found, self._stored(entry, key, label), replaceable=True)
         if item := self.entry(found):
             item.holder = item.holder or (mapping, key)
-        if adopted is not found and may_replace:
-            dict.__setitem__(mapping, key, adopted)
+        if may_replace:
+            _replace(mapping, key, found, adopted)
+            entry.seen[key] = adopted
         return adopted
+
+    def read_global(self, namespace: dict[str, Any], name: str) -> Any:
+        """Guard a name that Python is about to read unseen. Whether it is updated, only its statements can tell."""
+        self.globals.append((self.root(namespace, "globals()"), name))
+        found = self.read_key(namespace, name, name)
+        self.sharing.forget(namespace)
+        return found
+
+    def require_undisturbed(self) -> None:
+        """What Python has read unseen must still be what was guarded, or another thread has changed it."""
+        for entry, name in self.globals:
+            now = entry.thing.get(name, MISSING)
+            if name not in entry.written and not entry.reordered and entry.seen.get(name, now) is not now:
+                raise GiveUp
+        for entry in self.entries.values():
+            if entry.guarded is not None and entry.before is None:
+                now = _contents(entry.thing)
+                if len(now) != len(entry.guarded) or not all(map(operator.is_, now, entry.guarded)):
+                    raise GiveUp
 
     def _stored(self, entry: Entry, key: Any, label: str) -> Slot:
         """What a dict holds, whatever its class makes of subscripts."""
@@ -247,7 +281,7 @@ class Outside:
 
     def read_index(self, items: list[Any], index: int) -> None:
         """Guard one item of a list, which leaves its length free to change."""
-        entry = self.entry(items)
+        entry = self._read_whole(items)
         if entry is None or entry.expanded:
             return
         is_read_from_other_end = index + (len(items) if index < 0 else -len(items)) in entry.read
@@ -256,10 +290,16 @@ class Outside:
             self.expand(items)
         elif index not in entry.read:
             entry.read.add(index)
-            items[index] = self.adopt(items[index], self.guards.item(entry.slot, index), replaceable=True)
+            found = items[index]
+            _replace(items, index, found, self.adopt(found, self.guards.item(entry.slot, index), replaceable=True))
+
+    def _read_whole(self, container: Any) -> Entry | None:
+        if (entry := self.entry(container)) and not kinds.is_a(container, tuple | frozenset):
+            self.sharing.read(container, MISSING, container, entry.before is not None)
+        return entry
 
     def read_length(self, container: Any, *, only_emptiness: bool = False) -> None:
-        entry = self.entry(container)
+        entry = self._read_whole(container)
         if entry is None or entry.expanded:
             return
         if entry.before is not None or type(type(container).__len__) is types.FunctionType:
@@ -274,7 +314,7 @@ class Outside:
 
     def expand(self, container: Any) -> None:
         """Guard all of a container's items, after which Python may read it unseen."""
-        entry = self.entry(container)
+        entry = self._read_whole(container)
         if entry is None or entry.expanded:
             return
         self._note_length(entry)
@@ -286,9 +326,9 @@ class Outside:
         else:
             replaceable = untouched and base is list
             adopted = self._items(items, entry.slot, replaceable, None if type(container) is list else base)
-            if replaceable and any(new is not old for new, old in zip(adopted, items)):
-                list.__setitem__(container, slice(None), adopted)
-        entry.expanded = True
+            for index, (old, new) in enumerate(zip(items, adopted) if replaceable else ()):
+                _replace(container, index, old, new)
+        entry.expanded, entry.guarded = True, _contents(container)
 
     def _note_length(self, entry: Entry) -> None:
         if type(entry.thing) is list and entry.slot.label not in self.measured:
@@ -305,15 +345,14 @@ class Outside:
         for key, item in items.items():
             if key not in entry.read:
                 stored = self._stored(entry, key, f"{slot.label}[{key!r}]")
-                adopted = self.adopt(item, stored, replaceable=entry.before is None)
-                if adopted is not item:
-                    dict.__setitem__(entry.thing, key, adopted)
+                _replace(entry.thing, key, item, self.adopt(item, stored, replaceable=entry.before is None))
 
     def will_write(self, thing: Any, key: Any = MISSING) -> bool:
         """Note a write to one key or attribute, or to the whole. Tell whether the object is an outside one."""
         entry = self.entry(thing)
         if entry is None:
             return False
+        self.sharing.write(thing, key)
         if entry.before is None and kinds.is_a(thing, kinds.CONTAINERS):
             entry.before = _snapshot(thing)
         if key is MISSING:
@@ -370,6 +409,21 @@ def _is_permanent(function: types.FunctionType) -> bool:
 
 def _base_of(container: Any) -> Any:
     return next(base for base in type(container).__mro__ if base.__module__ in ("builtins", "collections"))
+
+
+def _replace(container: Any, key: Any, found: Any, copy: Any) -> None:
+    """Put a symbolic copy in an item's place, unless another thread has changed the item meanwhile."""
+    if copy is not found:
+        base: Any = dict if kinds.is_a(container, dict) else list
+        with contextlib.suppress(LookupError):
+            if base.__getitem__(container, key) is found:
+                return base.__setitem__(container, key, copy)
+        raise GiveUp
+
+
+def _contents(container: Any) -> list[Any]:
+    items = _snapshot(container)
+    return [*items, *items.values()] if type(items) is dict else items
 
 
 def _snapshot(container: Any) -> Any:

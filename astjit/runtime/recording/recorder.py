@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Sequence
@@ -13,14 +14,24 @@ from astjit.backends import checks
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import AstjitError, GraphBreakError
-from astjit.graph import paddle_internals
+from astjit.graph import effects, paddle_internals
 from astjit.graph.ir import Graph, Node, Value
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
 from astjit.runtime.recording.arrays import OwnArrays
-from astjit.runtime.recording.context import FunctionKey, HostWork, Stack, current, frames, location_of, stack_from
+from astjit.runtime.recording.context import (
+    FunctionKey,
+    GiveUp,
+    HostWork,
+    Stack,
+    current,
+    frames,
+    location_of,
+    stack_from,
+)
 from astjit.runtime.recording.journal import Effect, Epilogue, store_cell, store_global
 from astjit.runtime.recording.outside import Outside
+from astjit.runtime.recording.sharing import is_alone
 from astjit.runtime.recording.trace import Trace
 from astjit.runtime.recording.values import Values
 
@@ -51,10 +62,12 @@ class Stop:
     stack: Stack = ()
     diagnostic: Diagnostic | None = None
     error: AstjitError | None = None  # what it raised under `full_graph=True`
+    control: tuple[Stack, ...] = ()  # statements that must become Python control
 
 
 class Recorder:
     folds_arrays = False  # export does, so arrays may meet tensors in operators, and its own may be written
+    may_divide = True  # export has no Python to leave a statement to
 
     def __init__(
         self, frame: types.FrameType, guards: Guards, graph: Graph, lessons: Lessons, options: Options
@@ -69,14 +82,17 @@ class Recorder:
         self.outside = Outside(
             guards, self.values, lessons.varied, options.freeze, functools.partial(stack_from, frame)
         )
+        self.outside.sharing.is_watchful = self.may_divide
         self.grad_enabled = paddle_internals.has_grad()
         self.stop: Stop | None = None
         self.exit: tuple[str, Any, Stack] = ("next", None, ())
 
         self.class_attributes: dict[tuple[int, str, type | None], Any] = {}  # found and guarded, by the class's id
         self.effects: list[Effect] = []
-        self.cells: dict[int, tuple[types.CellType, Any, Stack]] = {}  # outside cells, with what they held
-        self.globals_written: dict[tuple[int, str], tuple[dict[str, Any], Stack]] = {}
+        self.cells: dict[int, tuple[types.CellType, str, Any, Stack]] = {}  # outside cells, with what they held
+        self.rebound: set[str] = set()  # the closure variables that recorded code may bind
+        self.globals_written: dict[tuple[int, str], tuple[dict[str, Any], Any, Stack]] = {}  # likewise
+        self.protected: set[tuple[FunctionKey, int, int]] = set()  # the lines of `try` statements
         self.mutated: list[int | None] = []  # ids, in order; None stands for any outside state
 
         # Objects that the recording made, by id.
@@ -117,14 +133,27 @@ class Recorder:
     def add(self, node: Node) -> Node:
         if self.trace.added > MAX_OPERATIONS:
             raise HostWork("AJ303", f"one recording has over {MAX_OPERATIONS:,} operations")
-        node.location = self.location()
+        stack = self.stack()
+        if effects.is_call(node):
+            self._require_unprotected(stack)
+            accumulates = node.op != "operator.setitem" and not self.shares_input.isdisjoint(node.writes)
+            self.outside.sharing.operation(accumulates)
+        node.location = location_of(stack)
         node.grad_enabled = paddle_internals.has_grad()
         return self.trace.add(node)
+
+    def _require_unprotected(self, stack: Stack) -> None:
+        """An interrupted graph leaves its region at once, past the handlers that stand in it."""
+        for function, first, last in self.protected:
+            for depth, (key, line) in enumerate(stack):
+                if key == function and first <= line <= last:
+                    raise GiveUp([(*stack[:depth], (key, first))])
 
     def expect(self, subject: Value, outcome: Any) -> None:
         stack = self.stack()
         if "data" in self.origins.get(subject, ()):
             self.branches += 1
+            self.outside.sharing.branch()
             self.first_branch = self.first_branch or stack
         if self.trace.expect(subject, outcome, location_of(stack)):
             self.fork = self.fork or stack
@@ -159,9 +188,9 @@ class Recorder:
                 found = kinds.cell_contents(cell)
                 read = (kinds.cell_contents, holder) if found is kinds.MISSING else (getattr, holder, "cell_contents")
                 adopted = self.outside.adopt(found, self.guards.load(name, *read), replaceable=True)
-                if adopted is not found:
+                if adopted is not found and kinds.cell_contents(cell) is found:
                     cell.cell_contents = adopted
-                self.cells[id(cell)] = cell, adopted, self.stack()
+                self.cells[id(cell)] = cell, name, adopted, self.stack()
                 self.outside.entries[id(cell)].read.add("cell_contents")
 
     # Ending
@@ -175,6 +204,8 @@ class Recorder:
             raise self.stop.error from (None if isinstance(error, HostWork) else error)
 
     def _explain(self, error: Exception) -> Stop:
+        if isinstance(error, GiveUp):
+            return Stop(control=error.control)
         if isinstance(error, RecursionError):  # the user's own recursion has used up the stack
             return Stop()
         if self.frame not in frames():  # a signal handler raised just as the region ended, and left this recorder on
@@ -192,8 +223,9 @@ class Recorder:
             current.recorder = None
         self.exit = ("next", None, ())
         outside = self.outside
-        tables: list[Any] = [self.values, outside.entries, outside.adopted, outside.inputs, self.effects, self.cells]
-        for table in (*tables, self.instances, self.sized, self.hashed, self.loops, self.class_attributes):
+        tables: list[Any] = [self.values, outside.entries, outside.globals, outside.adopted, outside.inputs]
+        tables += [self.effects, self.cells, self.globals_written, self.instances, self.sized, self.hashed, self.loops]
+        for table in (*tables, self.class_attributes):
             table.clear()
 
     def epilogue(self, outputs: Sequence[tuple[Any, Stack]]) -> Epilogue:
@@ -201,12 +233,9 @@ class Recorder:
         for generator, stack in self.suspended.items():
             if generator.gi_frame is not None:
                 raise HostWork("AJ207", "a generator is left half way, and will clean up after the graph", stack)
-        for cell, before, stack in self.cells.values():
-            if (now := kinds.cell_contents(cell)) is not before:
-                self.outside.will_write(cell, "cell_contents")
-                self.effects.append(Effect(store_cell, (cell, now), stack))
-        for (_, name), (namespace, stack) in self.globals_written.items():
-            self.effects.append(Effect(store_global, (namespace, name, namespace.get(name, kinds.MISSING)), stack))
+        self.outside.require_undisturbed()
+        self._defer_bindings()
+        self._guard_threads()
         if paddle_internals.has_grad() != self.grad_enabled:
             self.defer(paddle_internals.set_has_grad, not self.grad_enabled)
         self.outside.guard_writes_are_unseen()
@@ -220,6 +249,27 @@ class Recorder:
         for entry in dropped.values():
             self.outside.guard_unshared(entry)
         return epilogue
+
+    def _defer_bindings(self) -> None:
+        """Closure variables and globals are bound by Python itself, so they are compared with what they held."""
+        stored_into = {id(effect.args[0]) for effect in self.effects}
+        for cell, name, before, stack in self.cells.values():
+            if (now := kinds.cell_contents(cell)) is not before:
+                if name not in self.rebound and not self.outside.entries[id(cell)].written:
+                    raise GiveUp  # another thread's doing
+                self.outside.will_write(cell, "cell_contents")
+                self.effects.append(Effect(store_cell, (cell, now), stack))
+        for (_, name), (namespace, before, stack) in self.globals_written.items():
+            now = namespace.get(name, kinds.MISSING)
+            if now is not before or id(namespace) in stored_into:
+                self.effects.append(Effect(store_global, (namespace, name, now), stack))
+
+    def _guard_threads(self) -> None:
+        hazards = self.outside.sharing.hazards
+        if hazards.updates:
+            self.guards.test_same(self.guards.load("the number of threads", is_alone), True)
+        if hazards.undone:
+            self.guard_query("the thread", threading.get_ident)
 
     def _write_epilogue(self, outputs: Sequence[tuple[Any, Stack]], dropped: Collection[int]) -> Epilogue:
         epilogue = Epilogue(self)

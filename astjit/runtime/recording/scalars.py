@@ -15,7 +15,7 @@ from numpy import _core
 from astjit.graph.ir import Node, ScalarType, Value
 from astjit.graph.paddle_api import own_methods
 from astjit.runtime import kinds
-from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.context import GiveUp, HostWork
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.values import type_of
 
@@ -25,10 +25,6 @@ _NAMED: dict[Any, str] = {
 }
 
 _quiet_settings: Any = None
-
-
-class Unroll(Exception):
-    """A loop that was being recorded as a cycle needs one of its counters as a constant."""
 
 
 def operand(recorder: Recorder, number: Any) -> Any:
@@ -49,7 +45,7 @@ def pin(recorder: Recorder, number: Any) -> None:
     value = operand(recorder, number)
     if loops := recorder.origins.get(value, frozenset()) - {"data"}:
         recorder.lessons.unrolled.update(loops)
-        raise Unroll
+        raise GiveUp  # a loop that was being recorded as a cycle needs one of its counters as a constant
     recorder.first_pin = recorder.first_pin or recorder.stack()
     if not isinstance(number, int | np.integer) and (number == 0 or number != number):  # `==` misjudges -0.0 and NaN
         recorder.expect(node(recorder, "scalar.call", kinds.same, (value, number), True), True)

@@ -1,17 +1,17 @@
 """Contractions that are better computed as others, and those that take more than one routine."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from astjit.backends.frozen import Frozen
 from astjit.backends.native.library import unfolding, winograd
 from astjit.backends.native.library.editor import Editor
 from astjit.backends.native.library.views import product
 from astjit.graph.ir import Node, ScalarType, Value
 
 
-def rewrite(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> list[Node]:
+def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
     """The nodes to put in its place.
 
     Pooling comes out as the kinds of `stencils`, and a convolution may gain Winograd's factors as a third operand.
@@ -24,7 +24,7 @@ def rewrite(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> list[Nod
         unfolding.rewrite(editor, node)
     elif _is_pointwise(node):
         _pointwise(editor, node)
-    elif factors := _winograd_factors(editor, node, frozen):
+    elif factors := _winograd_factors(node, frozen):
         editor.add(node.op, node.result, node.result.tensor.shape, *node.args, factors, **node.kwargs)
     else:
         if node.op == "conv_input_grad":
@@ -49,8 +49,8 @@ def _pointwise(editor: Editor, node: Node) -> None:
     editor.reshaped(result, node.result.tensor.shape)
 
 
-def _winograd_factors(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -> Value | None:
-    """None unless the weight is frozen, and Winograd's way is both faster and safe for it."""
+def _winograd_factors(node: Node, frozen: Frozen) -> Value | None:
+    """None unless the weight is frozen, and Winograd's way is faster for its shape."""
     weight, groups, backward = node.args[1], node.kwargs["groups"], node.op == "conv_input_grad"
     if node.op == "conv_weight_grad" or weight not in frozen or weight.tensor.shape[2:] != (3, 3):
         return None
@@ -59,16 +59,26 @@ def _winograd_factors(editor: Editor, node: Node, frozen: Mapping[Value, Any]) -
     is_plain = {*node.kwargs["strides"], *node.kwargs["dilations"]} == {1}
     if not (is_plain and winograd.is_faster(images, inputs, outputs // groups, height, width)):
         return None
-    windows = frozen[weight].numpy().reshape(groups, -1, inputs, 9)
+    return frozen.packed(weight, (16, outputs * inputs), _transformed, groups, backward)
+
+
+def _transformed(weight: np.ndarray, groups: int, backward: bool) -> np.ndarray | None:
+    """None if Winograd's way is not safe for these weights."""
+    windows = weight.reshape(groups, -1, weight.shape[1], 9)
     with np.errstate(all="ignore"):
         if not winograd.suits(windows.swapaxes(1, 2) if backward else windows):
             return None
-        return editor.constant(winograd.weight_transform(weight.tensor.dtype, backward) @ windows.reshape(-1, 9).T)
+        return winograd.weight_transform(weight.dtype.name, backward) @ windows.reshape(-1, 9).T
 
 
-def _require_finite(editor: Editor, weight: Value, frozen: Mapping[Value, Any]) -> None:
+def _if_finite(weight: np.ndarray) -> np.ndarray | None:
+    return np.zeros(1, weight.dtype) if np.isfinite(weight).all() else None
+
+
+def _require_finite(editor: Editor, weight: Value, frozen: Frozen) -> None:
     """Exits otherwise. The routine pads the result's gradient with zeros, by which eager never multiplies a weight."""
-    if weight in frozen and np.isfinite(frozen[weight].numpy()).all():
+    if weight in frozen:
+        frozen.packed(weight, (1,), _if_finite)
         return
     zeros = editor.add("sub", weight, weight.tensor.shape, weight, weight)
     total = Value(ScalarType(float))

@@ -1,11 +1,12 @@
-"""Lays out as panels, once, the weights that several products read: when compiling if frozen, else in each run."""
+"""Lays out as panels, once, the weights that several products read: until they change if frozen, else in each run."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
+from astjit.backends.frozen import Frozen
 from astjit.backends.native.library import tiles
 from astjit.backends.native.library.code import LINE_BYTES, Code, ceil_div
 from astjit.backends.native.library.editor import Editor
@@ -38,7 +39,7 @@ class _Matrix(NamedTuple):
         return self.base.tensor.shape == shapes.get(self.strides)
 
 
-def pack_weights(graph: Graph, frozen: Mapping[Value, Any]) -> None:
+def pack_weights(graph: Graph, frozen: Frozen) -> None:
     """A product whose right operand is packed gains the panels as a third operand."""
     editor = Editor(graph)
     inputs = set(graph.inputs)
@@ -55,7 +56,7 @@ def pack_weights(graph: Graph, frozen: Mapping[Value, Any]) -> None:
     for matrix, nodes in readers.items():
         is_reused = len(nodes) >= _LEAST_USES or not repeated.isdisjoint(nodes)
         if matrix.base in frozen:
-            panels = editor.constant(_frozen_panels(matrix, frozen[matrix.base].numpy()))
+            panels = _frozen_panels(frozen, matrix)
         elif is_reused and not has_writes and matrix.is_whole and matrix.depth * matrix.columns <= _MOST_LIVE_ELEMENTS:
             panels = _live_panels(editor, matrix)
         else:
@@ -78,12 +79,16 @@ def _repeated_blocks(graph: Graph) -> set[Block]:
     return repeated
 
 
-def _frozen_panels(matrix: _Matrix, base: np.ndarray) -> np.ndarray:
-    panel = tiles.panel_width(Code(base.dtype.name))
-    flat = np.ascontiguousarray(base).reshape(-1)[matrix.offset :]
-    strides = [stride * base.itemsize for stride in matrix.strides]
-    values = np.lib.stride_tricks.as_strided(flat, (matrix.depth, matrix.columns), strides)
-    panels = np.pad(values, ((0, 0), (0, -matrix.columns % panel))).reshape(matrix.depth, -1, panel).swapaxes(0, 1)
+def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:
+    panel = tiles.panel_width(Code(matrix.base.tensor.dtype))
+    shape = ceil_div(matrix.columns, panel), matrix.depth, panel
+    return frozen.packed(matrix.base, shape, _as_panels, panel, *matrix[1:])
+
+
+def _as_panels(base: np.ndarray, panel: int, offset: int, depth: int, columns: int, steps: Iterable[int]) -> np.ndarray:
+    flat = np.ascontiguousarray(base).reshape(-1)[offset:]
+    values = np.lib.stride_tricks.as_strided(flat, (depth, columns), [step * base.itemsize for step in steps])
+    panels = np.pad(values, ((0, 0), (0, -columns % panel))).reshape(depth, -1, panel).swapaxes(0, 1)
     memory = np.empty(panels.size + LINE_BYTES, base.dtype)
     aligned = memory[-memory.ctypes.data % LINE_BYTES // base.itemsize :][: panels.size].reshape(panels.shape)
     aligned[:] = panels

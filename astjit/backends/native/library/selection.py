@@ -1,12 +1,11 @@
 """The pass that replaces contractions by calls of routines."""
 
 from collections import Counter
-from collections.abc import Mapping
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
+from astjit.backends.frozen import Frozen
 from astjit.backends.native import target
 from astjit.backends.native.abi import Routine
 from astjit.backends.native.library import canonical, epilogue
@@ -32,18 +31,19 @@ def supports(node: Node) -> bool:
     return is_known and node.result.tensor.dtype in ("float32", "float64")
 
 
-def select_routines(graph: Graph, frozen: Mapping[Value, Any]) -> Graph:
-    """A copy of `graph` with "library" nodes for what `supports` accepts. Tensors in `frozen` are read only now."""
+def select_routines(graph: Graph, frozen: Frozen) -> Graph:
+    """A copy of `graph` with "library" nodes for what `supports` accepts. Packed weights are new inputs."""
     graph = copy_graph(graph)
     if any(map(supports, graph.nodes())):
         _restate(graph, frozen)
         pack_weights(graph, frozen)
+        graph.inputs = [*graph.inputs, *frozen.forms.values()]
         _replace_by_calls(graph)
         _remove_absorbed(graph)
     return graph
 
 
-def _restate(graph: Graph, frozen: Mapping[Value, Any]) -> None:
+def _restate(graph: Graph, frozen: Frozen) -> None:
     editor = Editor(graph)
     for nodes in editor.stretches():
         restated = [canonical.rewrite(editor, node, frozen) if supports(node) else [node] for node in nodes]

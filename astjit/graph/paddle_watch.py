@@ -1,0 +1,85 @@
+"""Noticing what Paddle gives no sign of: a draw by another thread, and a write that leaves a tensor's version alone.
+
+Each is noticed by wrapping the calls that do it, from the moment that compiled code first depends on it.
+"""
+
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.base import core
+
+_DRAWS = """bernoulli binomial class_center_sample dirichlet dropout dropout_ exponential_ gaussian gaussian_inplace_
+    gumbel_softmax multinomial poisson randint random_ randperm rrelu shuffle_batch standard_gamma
+    truncated_gaussian_random uniform uniform_inplace_""".split()
+# Each writes its first argument.
+_WRITES = """adadelta_ adagrad_ adam_ adamax_ adamw_ asgd_ assign_value_ exponential_ full_ fused_adam_ lamb_
+    lars_momentum_ merged_adam_ merged_momentum_ momentum_ nadam_ radam_ rmsprop_ rprop_ sgd_""".split()
+
+_draws: Counter[int] = Counter()  # by thread, how many have begun plus how many have ended
+_write_listeners: list[Callable[[int, int], None]] = []
+
+
+def _wrap(owner: Any, names: list[str], around: Callable[..., Any]) -> None:
+    def wrapped(function: Any) -> Any:
+        return functools.wraps(function)(lambda *args, **kwargs: around(function, *args, **kwargs))
+
+    for name in names:
+        if hasattr(owner, name):
+            setattr(owner, name, wrapped(getattr(owner, name)))
+
+
+@functools.cache
+def watch_draws() -> None:
+    _wrap(paddle._C_ops, _DRAWS, _draw)
+    _wrap(core.Generator, ["manual_seed", "set_state"], _draw)
+
+
+def _draw(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    thread = threading.get_ident()
+    ended = (_draws[thread] | 1) + 1  # even, also if an interruption has left the count odd
+    try:
+        _draws[thread] = ended - 1
+        return function(*args, **kwargs)
+    finally:
+        _draws[thread] = ended
+
+
+def draws_so_far() -> dict[int, int]:
+    return dict(_draws)
+
+
+def others_have_drawn(since: dict[int, int]) -> bool:
+    """Whether another thread has used the random stream after `draws_so_far` gave this, or is using it now."""
+    own = threading.get_ident()
+    return any(count % 2 or count != since.get(thread) for thread, count in draws_so_far().items() if thread != own)
+
+
+@functools.cache
+def watch_writes(listener: Callable[[int, int], None]) -> None:
+    """After each such write, the listener is given the first address that was written and the one past the last."""
+    if not _write_listeners:
+        _wrap(paddle._C_ops, _WRITES, _write)
+        _wrap(paddle.Tensor, ["copy_"], _write)
+        _wrap(core.DenseTensor, ["set"], _write)
+    _write_listeners.append(listener)
+
+
+def _write(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return function(*args, **kwargs)
+    finally:
+        for written in args[:1]:
+            report_writes(written if isinstance(written, list | tuple) else [written])
+
+
+def report_writes(tensors: Any) -> None:
+    for listener in _write_listeners:
+        for tensor in tensors:
+            if isinstance(tensor, core.DenseTensor) and tensor._is_initialized():
+                listener(tensor._ptr(), tensor._ptr() + 1)
+            elif isinstance(tensor, paddle.Tensor) and tensor.is_dense() and (start := tensor.data_ptr()):
+                listener(start, start + tensor.size * tensor.element_size())
