@@ -54,7 +54,7 @@ class FrozenFunction:
         frozen = Frozen(self._weights - without)
         function = self._compile_with(frozen)
         self._current = function, [(self._inputs.index(weight), recipe) for weight, recipe in frozen.forms]
-        self._weights -= without
+        self._weights = self._weights - without
 
     def run(self, *arguments: Any) -> Any:
         function, needs = self._current

@@ -52,8 +52,7 @@ def compile_segment(
     else:
         separate_outputs(lowered)
         weights = {new for old, new in zip(segment.graph.inputs, lowered.inputs) if old in frozen}
-        compile_with = partial(_compile_primitives, lowered, counts)
-        function = FrozenFunction(lowered.inputs, weights, compile_with).run if weights else compile_with()
+        function = _compile_frozen(lowered, weights, counts) if weights else _compile_primitives(lowered, counts)
     opaque = differentiate.opaque_inputs(segment.graph)
     return partial(_run_on_leaves, function, in_paddle, opaque) if opaque else function
 
@@ -126,6 +125,14 @@ def _compile_primitives(graph: Graph, counts: Counts, frozen: Frozen | None = No
     function = native.compile_native(graph)
     counts.kernels += len(function.__self__.kernels) + sum(node.op == "library" for node in graph.nodes())  # type: ignore[attr-defined]
     return function
+
+
+def _compile_frozen(graph: Graph, weights: set[Value], counts: Counts) -> Function:
+    def compile_with(frozen: Frozen) -> Function:
+        is_first = frozen.weights == weights
+        return _compile_primitives(graph, counts if is_first else Counts(), frozen)
+
+    return FrozenFunction(graph.inputs, weights, compile_with).run
 
 
 def _compile_backward(graph: Graph, counts: Counts) -> Function:

@@ -39,7 +39,7 @@ def test_zeros_and_signs_are_eagers(routines, name, kind, freeze):
         wanted, compiled = layer(x), astjit.compile(layer, full_graph=True, freeze=freeze)
         got = [compiled(x) for _ in range(3)][-1]
     np.testing.assert_array_equal(np.sign(got.numpy()), np.sign(wanted.numpy()))
-    assert [routine.startswith("winograd") for routine in routines] == [freeze and name == "dense"]
+    assert routines[-1].startswith("winograd") == (freeze and name == "dense")  # unfit weights are compiled for again
 
 
 def differentiated(function, x, weight, make_seed):
