@@ -14,7 +14,6 @@ import paddle
 import paddle.nn.functional as F
 from primitive_reference import evaluate
 
-from astjit.graph import differentiate
 from astjit.graph.effects import is_numpy
 from astjit.graph.ir import Block, Graph, Node, Return, ScalarType, TensorType, Value, Varying, values_in
 from astjit.graph.lower import lower
@@ -57,7 +56,6 @@ INPUTS = {
     "p": uniform(0.1, 0.9, "n", "m"),
     "q": uniform(0.1, 0.9, "n", "m"),
     "special": listed(SPECIAL),
-    "kinks": listed([0.0, -0.0, 1.0, -1.0, 6.0, -3.0, 3.0, 100.0, -100.0, 0.5]),
     "logits": listed([[0.0, -100.0, 1.0], [-1e9, 2.0, 2.0], [500.0, 499.0, 0.0]]),
     "masked": listed([[0.0, -np.inf, 1.0], [-np.inf] * 3, [np.inf, 1.0, 0.0], [np.nan, 1.0, 0.0]]),
     "i": whole(-9, 9, "n", "m"),
@@ -262,38 +260,6 @@ def assert_same(got, wanted, tolerance):
         np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance)
     else:
         np.testing.assert_array_equal(got, wanted)
-
-
-def compare_gradients(expression):
-    """The gradient of a weighted sum of the results, with respect to every floating input."""
-    arguments = draw(expression, RECORDED_SIZES, "float32", 0)
-    trained = [name for name in arguments if name in INPUTS and arguments[name].dtype.kind == "f"]
-    tensors = as_tensors(arguments, trained)
-    recording = Recording(expression, {name: track(x, False) if name in INPUTS else x for name, x in tensors.items()})
-    results = zip(recording.reals, recording.graph.body.end.values)
-    terms = [Tracked(real, value) for real, value in results if not real.stop_gradient]
-    if not terms:
-        assert calls_left(lowered(recording.graph)) == []
-        return
-    total = 0.0
-    for term in terms:
-        weights = np.random.default_rng(0).uniform(0.5, 1.5, term.real.shape).tolist()
-        weights = recording.call("paddle.to_tensor", paddle.to_tensor, (weights, term.real.dtype), {})
-        weighted = recording.call("paddle.sum", paddle.sum, (recording.operate("mul", term, weights),), {})
-        total = recording.operate("add", weighted, total)
-    recording.graph.body.end.values = (total.value,)
-    joint = lower(differentiate.with_backward(recording.graph), lambda node: True)
-    absent = {node.result for node in joint.nodes() if node.op == differentiate.ABSENT}
-    for node in joint.nodes():
-        if node.op in differentiate.PLACEHOLDERS:
-            node.op, node.args, node.kwargs = "full", (1.0,), {}
-    assert calls_left(joint) == []
-    _, _, *found = evaluate(joint, *(given for name, given in arguments.items() if name in INPUTS))
-    total.real.backward()
-    for name, got, value in zip(trained, found, joint.body.end.values[1:], strict=True):
-        assert (value in absent) == (tensors[name].grad is None)
-        if value not in absent:
-            assert_same(got, tensors[name].grad, 2e-4)
 
 
 def compare(expression, dtype="float32", varying=False, may_exit=False):

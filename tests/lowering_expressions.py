@@ -150,9 +150,65 @@ F.cross_entropy(x, index, label_smoothing=0.1), F.label_smooth(p)  # pins
 F.dropout(x, 0.3, training=False, mode="downscale_in_infer")
 """
 
+# Forms that eager treats in a way of its own. They may be left to Paddle.
+UNUSUAL = """
+F.instance_norm(image), F.instance_norm(image, weight=scale), F.instance_norm(image, bias=shift)
+F.group_norm(image, 2), F.group_norm(image, 2, weight=scale), F.group_norm(image, 2, bias=shift)
+F.layer_norm(x, x.shape[1]), F.layer_norm(x, x.shape[1], weight=row), F.layer_norm(x, x.shape[1], bias=row)
+F.layer_norm(column, 1), F.instance_norm(signal[..., :1], weight=scale, bias=shift), F.layer_norm(x, [6], epsilon=0.0)
+F.batch_norm(image, mean, spread, scale, shift), F.batch_norm(image, mean.detach(), spread.detach(), scale)
+F.batch_norm(image, mean.detach(), spread.detach(), bias=shift)
+F.batch_norm(image, mean.detach(), spread.detach(), scale, training=True)
+F.batch_norm(image, mean.detach(), spread.detach(), bias=shift, training=True)
+F.batch_norm(image, mean.detach(), spread.detach(), training=True)
+F.batch_norm(image, mean.detach(), spread.detach(), scale, shift, training=True, use_global_stats=True)
+x.masked_fill(mask, point), x.masked_fill(mask, row[:1]), x.masked_fill(mask, y), row.masked_fill(mask, 2.0)
+x.scale(point), x.clip(point), paddle.full([2], point), paddle.full_like(x, point), x.lerp(y, point)
+x.lerp(row, 0.7), row.lerp(x, p), paddle.where(mask, point, row), paddle.to_tensor(x, "float64"), x.astype("int32")
+p ** y, x ** point, x ** y.detach(), x.detach() ** y, 0.0 ** x, 0.5 ** x, x ** -1, x ** -2, x ** 0.5
+x ** -0.5, x ** 1.5, F.one_hot(index, k + 1)
+x ** 5, x ** -3, x % y, x // y, x % row, x / row, column / x, paddle.maximum(x, row), paddle.fmax(x, row), x / 0, x * 0
+F.normalize(x, epsilon=2.5), F.normalize(x, p=1, epsilon=5.0), F.normalize(x, p=inf), F.normalize(row, axis=0)
+F.cosine_similarity(x, y, eps=3.0), F.cosine_similarity(x, row[None]), x.norm(1), x.norm(inf), x.norm(2), row.norm()
+x.norm("fro", [0, 1]), paddle.linalg.vector_norm(x), paddle.linalg.vector_norm(x, inf), F.pairwise_distance(x, y, inf)
+x.max(0), x.amax(), x.min(), column.max(1), column.std(0), x.prod(1), column.logsumexp(1), x.logsumexp(0), row.cumsum()
+F.softmax(x, 0), F.softmax(column), F.log_softmax(column), F.softmax(heads), F.log_softmax(heads), F.softmax(signal)
+F.leaky_relu(x, 0.0), F.leaky_relu(x, 2.0), F.leaky_relu(x, -0.5), F.leaky_relu(x, rate), F.elu(x, -0.5), F.elu(x)
+F.softplus(x, 2, 5), F.softplus(x, rate, k), F.hardtanh(x), F.hardsigmoid(x), F.hardswish(x), F.relu6(x), x.clip(0, 1)
+F.selu(x, rate + 1, rate), F.hardtanh(x, rate, 1.0), F.celu(x, rate), F.dropout(x, rate, training=False), x.tan()
+F.binary_cross_entropy(p, q), F.binary_cross_entropy_with_logits(x, p), F.kl_div(x, p), F.sigmoid_focal_loss(x, p)
+F.binary_cross_entropy_with_logits(x, p.detach(), reduction="none", pos_weight=row), F.nll_loss(x, index, row)
+F.cross_entropy(x, p, soft_label=True), F.cross_entropy(x, index, row), F.smooth_l1_loss(x, y, "none", rate)
+F.cross_entropy(x, index, ignore_index=1, reduction="none"), F.cross_entropy(heads[0, :, 0], index, ignore_index=1)
+F.cross_entropy(heads[0, :, 0], heads[1, :, 0].detach(), soft_label=True), F.cross_entropy(x.T, index[None], axis=0)
+F.cross_entropy(x, index * 0, ignore_index=0), F.nll_loss(x, index * 0, ignore_index=0), F.l1_loss(x, y, "none")
+F.cross_entropy(x, index * 0, row.detach(), ignore_index=0), F.cross_entropy(x, index, ignore_index=k)
+F.embedding(index, x, padding_idx=-2), F.embedding(index, x, padding_idx=3), F.embedding(index, x, padding_idx=k)
+F.embedding(index, x, padding_idx=-1), x.index_select(signed), x.index_select(signed, 1), x[signed]
+x.take_along_axis(signed[None], 1, False), paddle.index_add(x, signed, 0, y), paddle.scatter(x, signed, y, False)
+paddle.scatter(x, index, y), x.gather_nd(signed[:, None]), x.gather(signed, 1), x.scatter_nd_add(signed[:, None], y)
+F.adaptive_max_pool1d(signal, 1), F.adaptive_max_pool2d(image, 1), F.adaptive_max_pool1d(signal, 5)
+F.max_pool2d(image, k), F.avg_pool2d(image, 2, k), F.adaptive_avg_pool2d(image, k), F.interpolate(image, [k, 4])
+F.pad(signal, [k, 1], "reflect"), F.pad(signal, [k, 1], "circular"), F.pad(signal, [k, 1], "replicate")
+x.split([k, -1], 1), x.chunk(k, 1), x.reshape([k, -1]), x.unflatten(1, [k, -1]), column.expand([-1, k]), x.tril(k)
+paddle.slice(x, [1], [k], [4]), paddle.strided_slice(x, [1], [1], [k], [2]), x[:, k::-1], x[:, 1:k], x.roll(k, 1)
+x.var(1, correction=k), F.group_norm(image, k), F.sequence_mask(index, k), paddle.linspace(0, 1, k), x.diff(k)
+paddle.scale(x, rate, rate), x.nan_to_num(rate, rate), paddle.add(x, y, alpha=rate), rate ** x, x / rate, x % rate
+paddle.addmm(column, x, matrix, rate, rate), paddle.add_n([x, y]), F.label_smooth(p, epsilon=rate), i // k, i * 1.0 / k
+operator.setitem(x * 1, 1, point), operator.setitem(x * 1, mask, point), operator.setitem(x * 1, np.s_[:k], row)
+x == 0, x != 0, x == y, x != y, 0.0 == x, x.not_equal(y), x <= y, x.astype("bool"), paddle.count_nonzero(x), x.all()
+F.linear(x, y.T, shift), F.prelu(x, row), F.conv2d(image, square, shift, groups=4)
+operator.setitem(x * 1, np.s_[:], y)
+x.clone().exp_(), x.clone().sqrt_(), x.clone().tanh_(), F.relu_(x.clone()), F.softmax_(x.clone()), x.clone().pow_(2)
+x.clone().masked_fill_(mask, point), x.clone().multiply_(y), F.leaky_relu_(x.clone()), x.clone().fill_(2.0)
+"""
+
 
 def calls(text):
     """Each call by itself, and whether it may pin."""
     for line in text.strip().splitlines():
         tree = ast.parse(line, mode="eval").body
         yield from ((ast.unparse(call), "# pins" in line) for call in getattr(tree, "elts", [tree]))
+
+
+EVERY_CALL = list(dict.fromkeys(call for text in (EXPRESSIONS, SINGLE_ONLY, UNUSUAL) for call, _ in calls(text)))

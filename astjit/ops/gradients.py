@@ -2,6 +2,8 @@
 
 A primitive has one rule for each operand: `rule(g, y, *operands, **attributes)`, where `y` is the primitive's result
 and `g` the gradient of `y`. None stands for an operand with no slope.
+
+Each rule is the formula of Paddle's kernel, in its order of operations, since that decides where zero meets infinity.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from typing import Any
 
 from astjit.ops.builder import check
 from astjit.ops.scalars import example, replaced, same
-from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, iota, select
+from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, gated, iota, select
 
 Rule = Callable[..., Tensor] | None
 
@@ -31,25 +33,24 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
-    return select(wins, g, select(ties, g * 0.5, 0))
+    return gated(g, wins) + gated(g * 0.5, ties)
 
 
 def _extremum(g: Tensor, y: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
     is_best = x.eq(y)
-    return select(is_best, g / is_best.cast(x.dtype).sum(axes), 0)
+    ties = is_best.cast(x.dtype).sum(axes)  # none where the result is NaN
+    is_alone = (x.size == y.size) * (x.size > 1)  # along axes of size 1 Paddle does not divide
+    return gated(g / elementwise("maximum", ties, is_alone), is_best)
 
 
-def _chosen(g: Tensor, y: Tensor, condition: Tensor, x: Tensor, other: Tensor) -> Tensor:
-    """A rectifier's condition can be read off its result, which spares saving its operand."""
-    if condition.source and condition.source.op == "gt":
-        left, right = condition.source.operands
-        if left is x and _is_zero(right) and _is_zero(other):
-            condition = y > 0
-    return select(condition, g, 0)
+def _magnitude(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
+    plain = x.detach()
+    unit = select(x > 0, full((), 1, x.dtype), -1) + (plain - plain)  # x / abs(x), which is NaN at an infinity
+    return select(x.eq(0), 0, g * unit)
 
 
-def _is_zero(x: Tensor) -> bool:
-    return bool(x.source and x.source.op == "full" and repr(x.source.operands[0]) == "0.0")
+def _base(g: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> Tensor:
+    return select(exponent.eq(0), 0, g * (exponent * elementwise("pow", base, exponent - 1)))
 
 
 def _unbroadcast(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
@@ -72,13 +73,14 @@ def _like(op: str, like: Tensor, operands: Sequence[Tensor], attributes: dict[st
 
 RULES: dict[str, tuple[Rule, ...]] = {
     "neg": (lambda g, y, x: -g,),
-    "abs": (lambda g, y, x: g * select(x > 0, 1, select(x < 0, -1, x.detach())),),
-    **dict.fromkeys(("floor", "ceil", "round", "trunc"), (None,)),
+    "abs": (_magnitude,),
+    **dict.fromkeys(("floor", "ceil", "round"), (lambda g, y, x: g * 0,)),
+    "trunc": (lambda g, y, x: _zeros_like(x),),
     "sqrt": (lambda g, y, x: g * 0.5 / y,),
     "exp": (lambda g, y, x: g * y,),
     "expm1": (lambda g, y, x: g * y + g,),
-    "log": (lambda g, y, x: g / x,),
-    "log1p": (lambda g, y, x: g / (x + 1),),
+    "log": (lambda g, y, x: g * (1 / x),),
+    "log1p": (lambda g, y, x: g * (1 / (x + 1)),),
     "tanh": (lambda g, y, x: g * (1 - y * y),),
     "erf": (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * (-(x * x)).apply("exp"),),
     "sin": (lambda g, y, x: g * x.apply("cos"),),
@@ -87,13 +89,13 @@ RULES: dict[str, tuple[Rule, ...]] = {
     "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
     "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
     "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
-    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * (y / b)),
+    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
     "floordiv": (None, None),
     "mod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * (a / b).apply("floor")),
-    "pow": (lambda g, y, a, b: g * b * elementwise("pow", a, b - 1), lambda g, y, a, b: g * y * a.apply("log")),
+    "pow": (_base, lambda g, y, a, b: g * (a.apply("log") * y)),
     "maximum": (lambda g, y, a, b: _share(g, a > b, a.eq(b)), lambda g, y, a, b: _share(g, b > a, a.eq(b))),
     "minimum": (lambda g, y, a, b: _share(g, a < b, a.eq(b)), lambda g, y, a, b: _share(g, b < a, a.eq(b))),
-    "select": (None, _chosen, lambda g, y, condition, a, b: select(condition, 0, g)),
+    "select": (None, lambda g, y, test, a, b: select(test, g, 0), lambda g, y, test, a, b: select(test, 0, g)),
     "cast": (lambda g, y, x: g.cast(x.dtype),),
     "broadcast": (_unbroadcast,),
     "reshape": (lambda g, y, x: g.reshape(x.shape),),

@@ -239,6 +239,11 @@ def select(condition: Tensor, x: Any, y: Any) -> Tensor:
     return emit("select", [condition.broadcast(shape), x, y], x.dtype, shape)
 
 
+def gated(x: Tensor, condition: Tensor) -> Tensor:
+    """`x` times 1 or 0, which is how most of Paddle's kernels mask. Unlike a `select`, it makes NaN of an infinity."""
+    return x * select(condition, full((), 1, x.dtype), 0)
+
+
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if not same(part.shape[axis], 0)]
     check(parts and all(part.dtype == parts[0].dtype and part.ndim == parts[0].ndim for part in parts))
@@ -261,10 +266,16 @@ def scan(step: Callable[[Scalar, Tensor], Tensor], initial: Tensor, count: Size,
 def with_gradient(y: Tensor, *rules: tuple[Tensor, Callable[[Tensor], Tensor]]) -> Tensor:
     """Differentiate `y`, which was just computed, by rules that take its gradient to those of other tensors.
 
-    This is for gradients that are cheaper or more stable than the derived ones, or that eager defines in its own way.
+    A derived gradient equals eager's on paper, but not where a factor is zero or infinite. So what Paddle
+    differentiates in one kernel states that kernel's formula.
     """
     y.source = Source("custom", [x for x, _ in rules], {"rules": [rule for _, rule in rules]})
     return y
+
+
+def with_slope(y: Tensor, x: Tensor, slope: Callable[[], Any]) -> Tensor:
+    """`with_gradient`, for a function of each element whose gradient is one product."""
+    return with_gradient(y, (x, lambda g: g * slope()))
 
 
 def require(condition: Tensor) -> None:

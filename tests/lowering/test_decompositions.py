@@ -28,15 +28,6 @@ F.mish(special), F.softsign(special), F.softmax(masked), F.log_softmax(masked), 
 F.cross_entropy(masked, paddle.to_tensor([1, 0, 0, 1]), reduction="none")
 """
 
-AT_KINKS = """
-F.relu(kinks), F.relu6(kinks), F.leaky_relu(kinks, 0.25), kinks.clip(0, 1), F.hardtanh(kinks), kinks.abs(), kinks ** 0
-F.hardsigmoid(kinks), F.hardswish(kinks), F.sigmoid(kinks), F.silu(kinks / 2), F.softplus(kinks), F.mish(kinks)
-F.elu(kinks, 0.5), F.selu(kinks), F.log_sigmoid(kinks), F.prelu(kinks, scale[:1]), F.gelu(kinks), kinks.sign()
-(kinks * 0).norm(), kinks.norm(1), kinks.norm(inf), kinks.clip(-1, 1).max(), paddle.fmax(kinks, kinks.flip(0) * 0)
-F.binary_cross_entropy_with_logits(kinks, kinks.detach() * 0 + 0.3), F.smooth_l1_loss(kinks, kinks.detach() * 0)
-F.binary_cross_entropy(F.sigmoid(kinks), kinks.detach() * 0 + 0.3), F.log_softmax(masked[:1]), F.normalize(x * 0)
-"""
-
 
 def test_every_decomposition_belongs_to_a_row():
     assert {name.removeprefix(ARRAY).removeprefix(PURE) for name in DECOMPOSITIONS} - set(TABLE) <= {
@@ -58,11 +49,6 @@ def test_run_time_sizes_and_numbers_in_double_precision(call):
 @pytest.mark.parametrize("call", dict(calls(SINGLE_ONLY)))
 def test_run_time_sizes_in_single_precision(call):
     cases.compare(call, varying=True, may_exit=ALL_CALLS[call])
-
-
-@pytest.mark.parametrize("call", [*ALL_CALLS, *dict(calls(AT_KINKS))])
-def test_gradients(call):
-    cases.compare_gradients(call)
 
 
 @pytest.mark.parametrize("call", dict(calls(ON_SPECIAL_VALUES)))

@@ -20,6 +20,7 @@ from astjit.ops.decompositions import (  # noqa: F401
     recurrence,
     reductions,
     shapes,
+    softmax,
     trigonometry,
     unary,
 )

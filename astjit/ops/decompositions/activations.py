@@ -1,67 +1,91 @@
-"""Activations, softmax, attention, and dropout that draws nothing."""
+"""Activations, and dropout that draws nothing."""
 
 import math
 from typing import Any
 
-from astjit.ops.builder import check, decomposes, recorded_dtype
-from astjit.ops.decompositions.arguments import axis_of, floating
-from astjit.ops.decompositions.linear import matmul
-from astjit.ops.decompositions.shapes import offsets, repeat_along, split
+from astjit.ops.builder import check, decomposes
+from astjit.ops.decompositions.arguments import floating, shaped_like
+from astjit.ops.decompositions.shapes import split
 from astjit.ops.decompositions.unary import clamp, exp, log, tanh
-from astjit.ops.scalars import pinned, same, single
-from astjit.ops.tensors import Tensor, full, select, with_gradient
-
-LOWEST_LOGIT = -64.0  # Paddle raises to this whatever is further below the largest logit
+from astjit.ops.scalars import pinned, single
+from astjit.ops.tensors import Tensor, full, gated, select, with_gradient, with_slope
 
 
 @decomposes("F.relu", "_legacy_C_ops.relu")
 def relu(x: Tensor) -> Tensor:
-    return select(floating(x) > 0, x, 0)
+    y = select(floating(x) > 0, x, 0)
+    return with_gradient(y, (x, lambda g: gated(g, y > 0)))
 
 
 @decomposes("F.relu6", "_legacy_C_ops.relu6")
 def relu6(x: Tensor) -> Tensor:
-    return clamp(floating(x), 0, 6, slope_at_bounds=False)
+    y = clamp(floating(x), 0, 6)
+    return with_gradient(y, (x, lambda g: gated(g, (y > 0) & (y < 6))))
 
 
 @decomposes("F.hardtanh")
 def hardtanh(x: Tensor, min: Any = -1.0, max: Any = 1.0) -> Tensor:
     check(min <= max)
-    return clamp(floating(x), single(min), single(max), slope_at_bounds=False)
+    low, high = single(min), single(max)
+    return with_gradient(clamp(floating(x), low, high), (x, lambda g: gated(g, (x > low) & (x < high))))
 
 
 @decomposes("F.hardsigmoid")
 def hardsigmoid(x: Tensor, slope: Any = 0.1666667, offset: Any = 0.5) -> Tensor:
-    return clamp(floating(x) * single(slope) + single(offset), 0, 1, slope_at_bounds=False)
+    y = clamp(floating(x) * single(slope) + single(offset), 0, 1)
+    return with_gradient(y, (x, lambda g: gated(g, (y > 0) & (y < 1)) * single(slope)))
 
 
 @decomposes("F.hardswish")
 def hardswish(x: Tensor) -> Tensor:
-    return relu6(floating(x) + 3) * x * (1 / 6)
+    raised = floating(x) + 3
+
+    def slope() -> Tensor:
+        curved = gated((2 * x + 3) * (1 / 6), (raised > 0) & (raised < 6))
+        return select(raised < 6, curved, curved + 1)
+
+    return with_slope(clamp(raised, 0, 6) * x * (1 / 6), x, slope)
 
 
 @decomposes("F.leaky_relu")
 def leaky_relu(x: Tensor, negative_slope: Any = 0.01) -> Tensor:
-    return select(floating(x) >= 0, x, x * negative_slope)
+    rate = full((), negative_slope, floating(x).dtype)
+    leaked = x * rate
+    y = select(leaked > x if negative_slope < 1 else leaked < x, leaked, x)
+    return with_slope(y, x, lambda: gated(rate, x < 0) + select(x >= 0, full((), 1, x.dtype), 0))
 
 
 @decomposes("F.prelu")
 def prelu(x: Tensor, weight: Tensor, data_format: str = "NCHW") -> Tensor:
     channels = 1 if data_format[1] == "C" else x.ndim - 1
-    slope = weight.reshape(()) if weight.size == 1 else weight.along(channels, x.ndim)
-    return select(floating(x) > 0, x, x * slope)
+    check(weight.size > 0 and weight.ndim <= 1)
+    slope = weight.reshape(()) if weight.size == 1 else weight.resized(0, x.shape[channels]).along(channels, x.ndim)
+    slope = slope.broadcast(x.shape)
+    return with_gradient(
+        select(floating(x) > 0, x, x * slope),
+        (x, lambda g: select(x > 0, g, slope * g)),
+        (slope, lambda g: select(x > 0, 0, x * g)),
+    )
 
 
 @decomposes("F.sigmoid", "_legacy_C_ops.sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
     y = 1 / (1 + exp(-floating(x)))
-    return with_gradient(y, (x, lambda g: g * y * (1 - y)))  # the derived one is inf / inf where `exp` overflows
+    return with_gradient(y, (x, lambda g: g * y * (1 - y)))
 
 
-@decomposes("F.silu", "F.swish")
+@decomposes("F.silu")
 def silu(x: Tensor, inplace: bool = False) -> Tensor:
     check(not inplace)
-    return x * sigmoid(x)
+    gate = sigmoid(x)
+    return with_slope(x * gate, x, lambda: gate * (1 + x * exp(-x) * gate))
+
+
+@decomposes("F.swish")
+def swish(x: Tensor, inplace: bool = False) -> Tensor:
+    check(not inplace)
+    gate = sigmoid(x)
+    return with_slope(x * gate, x, lambda: x * gate + gate * (1 - x * gate))
 
 
 @decomposes("F.glu")
@@ -72,16 +96,25 @@ def glu(x: Tensor, axis: Any = -1) -> Tensor:
 
 @decomposes("F.swiglu")
 def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
-    gate, value = split(x, 2, -1) if y is None else (x, y)
-    return silu(gate) * value
+    x, y = split(x, 2, -1) if y is None else (x, shaped_like(y, x))
+    gate = sigmoid(x)
+    return with_gradient(y * x * gate, (x, lambda g: g * y * gate * (1 + x - x * gate)), (y, lambda g: g * (x * gate)))
 
 
 @decomposes("F.gelu")
 def gelu(x: Tensor, approximate: Any = False) -> Tensor:
     approximate = {"tanh": True, "none": False}[approximate] if isinstance(approximate, str) else approximate
+    rate, cubic = math.sqrt(2 / math.pi), 0.044715
     if approximate:
-        return 0.5 * floating(x) * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
-    return 0.5 * floating(x) * (1 + (x * math.sqrt(0.5)).apply("erf"))
+        step = tanh(rate * (floating(x) + cubic * (x * x * x)))
+    else:
+        step = (floating(x) * math.sqrt(0.5)).apply("erf")
+
+    def slope() -> Tensor:
+        bend = (1 - step * step) * (rate + 3 * cubic * rate * (x * x)) if approximate else rate * exp(-0.5 * (x * x))
+        return 0.5 * (1 + step + x * bend)
+
+    return with_slope(0.5 * x * (1 + step), x, slope)
 
 
 @decomposes("F.softplus")
@@ -89,46 +122,59 @@ def softplus(x: Tensor, beta: Any = 1, threshold: Any = 20) -> Tensor:
     is_scaled = pinned(beta) != 1
     scaled = floating(x) * beta if is_scaled else floating(x)
     is_linear = scaled > threshold
-    curved = exp(select(is_linear, 0, scaled)).apply("log1p")
-    return select(is_linear, x, curved / beta if is_scaled else curved)
+    curved = exp(scaled).apply("log1p")
+    y = select(is_linear, x, curved / beta if is_scaled else curved)
+    return with_gradient(y, (x, lambda g: select(is_linear, g, g / (1 + exp(-scaled)))))
 
 
 @decomposes("F.mish")
 def mish(x: Tensor) -> Tensor:
-    return x * tanh(softplus(x))
+    gate = tanh(softplus(x))
+    return with_slope(x * gate, x, lambda: gate + x * (1 - gate * gate) * sigmoid(x))
+
+
+def log_sigmoid_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:
+    shift = select(floating(x) < 0, -x, 0).detach()
+    rest = exp(-x - shift)
+    total = exp(-shift) + rest
+    return -shift - log(total), rest / total
 
 
 @decomposes("F.log_sigmoid")
 def log_sigmoid(x: Tensor) -> Tensor:
-    shift = select(floating(x) < 0, -x, 0).detach()
-    return -shift - log(exp(-shift) + exp(-x - shift))
-
-
-def _exponential_unit(x: Tensor, scale: float, rate: float = 1.0) -> Tensor:
-    is_linear = floating(x) > 0
-    negative = select(is_linear, 0, x)
-    return select(is_linear, x, scale * (exp(negative if rate == 1 else negative / rate) - 1))
+    y, slope = log_sigmoid_and_slope(x)
+    return with_slope(y, x, lambda: slope)
 
 
 @decomposes("F.elu")
 def elu(x: Tensor, alpha: Any = 1.0) -> Tensor:
-    return _exponential_unit(x, single(alpha))
+    alpha = single(alpha)
+    y = select(floating(x) < 0, alpha * (exp(x) - 1), x)
+    if alpha > 0:
+        return with_slope(y, x, lambda: select(y > 0, 1, y + alpha))
+    return with_slope(y, x, lambda: select(x > 0, 1, alpha * exp(x)))
 
 
 @decomposes("F.celu")
 def celu(x: Tensor, alpha: Any = 1.0) -> Tensor:
     check(alpha > 0)
-    return _exponential_unit(x, single(alpha), single(alpha))
+    grown = exp(floating(x) / single(alpha))
+    y = select(x < 0, single(alpha) * (grown - 1), x)
+    return with_gradient(y, (x, lambda g: gated(g, x > 0) + gated(g * grown, x <= 0)))
 
 
 @decomposes("F.selu")
 def selu(x: Tensor, scale: Any = 1.0507009873554805, alpha: Any = 1.6732632423543772) -> Tensor:
-    return single(scale) * elu(x, alpha)
+    check(scale > 1 and alpha >= 0)
+    scale, alpha = single(scale), single(alpha)
+    y = scale * select(floating(x) <= 0, alpha * exp(x) - alpha, x)
+    return with_slope(y, x, lambda: select(y <= 0, y + single(alpha * scale), scale))
 
 
 @decomposes("F.softsign")
 def softsign(x: Tensor) -> Tensor:
-    return floating(x) / (1 + abs(x))
+    damping = 1 + abs(floating(x))
+    return with_slope(x / damping, x, lambda: 1 / (damping * damping))
 
 
 decomposes("_legacy_C_ops.tanh")(tanh)
@@ -136,39 +182,8 @@ decomposes("_legacy_C_ops.tanh")(tanh)
 
 @decomposes("F.tanhshrink")
 def tanhshrink(x: Tensor) -> Tensor:
-    return x - tanh(floating(x))
-
-
-def peak_of(logits: Tensor, axis: int) -> Tensor:
-    """Softmax does not depend on what is subtracted from a row, so this takes no part in the gradient."""
-    return floating(logits).detach().reduce("reduce_max", [axis])
-
-
-def floored(shifted: Tensor) -> Tensor:
-    return select(shifted < LOWEST_LOGIT, LOWEST_LOGIT, shifted)
-
-
-@decomposes("F.softmax", "paddle.softmax")
-def softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
-    axis = axis_of(axis, x.ndim)
-    x = x if dtype is None else x.cast(recorded_dtype())
-    peak = peak_of(x, axis)
-    if x.dtype == "float32" and axis == x.ndim - 1:
-        # Where a row fills whole vectors, Paddle's floor also takes the NaN of -inf - -inf: a masked row is uniform.
-        fills_vectors = full(peak.shape, x.shape[axis] % 8, "int64").eq(0)
-        peak = select(fills_vectors & peak.eq(-math.inf), 0, peak)
-    weights = exp(floored(x - peak))
-    y = weights * (1 / weights.sum([axis]))
-    return with_gradient(y, (x, lambda g: y * (g - (g * y).sum([axis]))))
-
-
-@decomposes("F.log_softmax")
-def log_softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
-    axis = axis_of(axis, x.ndim)
-    x = x if dtype is None else x.cast(recorded_dtype())
-    shifted = floored(x - peak_of(x, axis))
-    y = shifted - log(exp(shifted).sum([axis]))
-    return with_gradient(y, (x, lambda g: g - exp(y) * g.sum([axis])))  # eager's takes no notice of the floor
+    bent = tanh(floating(x))
+    return with_slope(x - bent, x, lambda: bent * bent)
 
 
 @decomposes("F.dropout")
@@ -187,31 +202,3 @@ def dropout(
 @decomposes("F.dropout2d", "F.dropout3d")
 def dropout_channels(x: Tensor, p: Any = 0.5, training: bool = True, data_format: str = "NCHW") -> Tensor:
     return dropout(x, p, training=training)
-
-
-@decomposes("F.scaled_dot_product_attention")
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: Any = 0.0,
-    is_causal: bool = False,
-    training: bool = True,
-    backend: None = None,
-    scale: Any = None,
-    enable_gqa: bool = True,
-) -> Tensor:
-    check(backend is None and query.ndim == 4 and (not training or dropout_p == 0))
-    query, key, value = (x.transpose([0, 2, 1, 3]) for x in (query, key, value))
-    if not same(query.shape[1], key.shape[1]):
-        group = pinned(query.shape[1]) // pinned(key.shape[1])
-        key, value = (repeat_along(x, 1, group, each=True) for x in (key, value))
-    scores = matmul(query * (scale or pinned(query.shape[-1]) ** -0.5), key, transpose_y=True)
-    if is_causal:
-        scores = scores + (offsets(scores) > 0).cast(scores.dtype) * -1e4
-    elif attn_mask is not None and attn_mask.dtype == "bool":
-        scores = scores + select(attn_mask, full((), 0, scores.dtype), -math.inf)
-    elif attn_mask is not None:
-        scores = scores + attn_mask
-    return matmul(softmax(scores), value).transpose([0, 2, 1, 3])

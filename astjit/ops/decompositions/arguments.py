@@ -127,6 +127,14 @@ def floating(x: Any) -> Tensor:
     return x
 
 
+def shaped_like(other: Tensor, x: Tensor) -> Tensor:
+    """An operand of a kernel that does not broadcast."""
+    check(other.ndim == x.ndim)
+    for axis, size in enumerate(x.shape):
+        other = other.resized(axis, size)
+    return other
+
+
 def tensors(argument: Any) -> list[Tensor]:
     check(isinstance(argument, tuple | list) and argument and all(isinstance(item, Tensor) for item in argument))
     return list(argument)

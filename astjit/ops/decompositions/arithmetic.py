@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from astjit.ops.builder import check, decomposes, recorded_dtype
-from astjit.ops.decompositions.arguments import fixed, floating, is_constant
+from astjit.ops.decompositions.arguments import fixed, floating, is_constant, shaped_like
 from astjit.ops.scalars import Scalar, kind_of, python_number, single
-from astjit.ops.tensors import Tensor, elementwise, full, select
+from astjit.ops.tensors import Tensor, elementwise, full, gated, select, with_gradient
 
 _WIDTH = {"bool": 0, "int32": 1, "int64": 2, "float32": 3, "float64": 4}
 _CATEGORY = {"bool": 0, "int32": 1, "int64": 1, "float32": 2, "float64": 2}
@@ -56,7 +56,7 @@ def through_double(number: Any, dtype: str) -> Any:
 def combine(op: str, x: Any, y: Any) -> Tensor:
     x, y = promoted(x, y)
     if (x if isinstance(x, Tensor) else y).dtype == "bool":
-        op = {"add": "or", "mul": "and", "eq": "eq", "ne": "ne"}.get(op, "")
+        op = {"add": "or", "mul": "and"}.get(op, "")
         check(op)
     result = elementwise(op, x, y)
     if op in _ON_SIZES and result.dtype.startswith("int"):
@@ -95,14 +95,25 @@ def floor_divide_operator(x: Any, y: Any) -> Tensor:
 decomposes("paddle.floor_divide")(lambda x, y: combine("floordiv", x, _tensor(y)))
 _register("mod", "mod")
 for _op, _names in {
-    "eq": "equal",
-    "ne": "not_equal",
     "lt": "less_than",
     "le": "less_equal",
     "gt": "greater_than greater",
     "ge": "greater_equal",
 }.items():
     _register(_op, *_names.split())
+
+
+def equal(x: Any, y: Any) -> Tensor:
+    """Paddle takes floats that are nearer than 1e-15 for equal."""
+    x, y = promoted(x, y)
+    is_same = elementwise("eq", x, y)
+    return is_same | (abs(x - y) < 1e-15) if (x if isinstance(x, Tensor) else y).is_float else is_same
+
+
+decomposes("operator.eq")(equal)
+decomposes("operator.ne")(lambda x, y: ~equal(x, y))
+decomposes("paddle.equal")(lambda x, y: equal(x, _tensor(y)))
+decomposes("paddle.not_equal")(lambda x, y: ~equal(x, _tensor(y)))
 
 
 def unsigned_zero(x: Tensor) -> Tensor:
@@ -156,12 +167,18 @@ def power(x: Any, y: Any) -> Tensor:
 def constant_power(x: Tensor, exponent: float) -> Tensor:
     if exponent == 0:
         return select(full(x.shape, True, "bool"), 1, x)  # the gradient is zeros, not None
-    if exponent in (1, 2, 3, 4):
-        square = x * x if exponent > 1 else x
-        return square if exponent <= 2 else square * (x if exponent == 3 else square)
-    if exponent in (-1, -2) and not x.needs_grad:
+    if exponent == 1:
+        return x
+    return with_gradient(_raised(x, exponent), (x, lambda g: g * exponent * constant_power(x, exponent - 1)))
+
+
+def _raised(x: Tensor, exponent: float) -> Tensor:
+    if exponent in (2, 3, 4):
+        square = x * x
+        return square if exponent == 2 else square * (x if exponent == 3 else square)
+    if exponent in (-1, -2):
         return 1 / constant_power(x, -exponent)
-    if exponent in (0.5, -0.5) and not x.needs_grad:
+    if exponent in (0.5, -0.5):
         root = select(x.eq(-math.inf), math.inf, unsigned_zero(x).apply("sqrt"))
         return root if exponent > 0 else 1 / root
     return elementwise("pow", x, exponent)
@@ -219,7 +236,11 @@ def _register_extremum(op: str, ignoring_nan: str, wins: Callable[[Tensor, Tenso
     @decomposes(f"paddle.{ignoring_nan}")
     def extremum(x: Tensor, y: Tensor) -> Tensor:
         x, y = promoted(floating(x), floating(y))
-        return select(wins(x, y) | y.ne(y), x, y)
+        is_first = wins(x, y) | y.ne(y)
+        x, y = x.broadcast(is_first.shape), y.broadcast(is_first.shape)
+        return with_gradient(
+            select(is_first, x, y), (x, lambda g: gated(g, is_first)), (y, lambda g: gated(g, ~is_first))
+        )
 
 
 _register_extremum("maximum", "fmax", operator.ge)
@@ -238,15 +259,17 @@ def scale(x: Tensor, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool =
 
 @decomposes("paddle.lerp")
 def lerp(x: Tensor, y: Tensor, weight: Any) -> Tensor:
-    weight = weight.detach() if isinstance(weight, Tensor) else weight
-    return floating(x) + weight * (_tensor(y) - x)
+    weight = weight.detach() if isinstance(weight, Tensor) else full((), weight, floating(x).dtype)
+    between = floating(x) + weight * (_tensor(y) - x)
+    x, y = x.broadcast(between.shape), y.broadcast(between.shape)
+    return with_gradient(between, (x, lambda g: (1 - weight) * g), (y, lambda g: weight * g))
 
 
 @decomposes("paddle.add_n")
 def add_n(inputs: Any) -> Tensor:
     parts = [inputs] if isinstance(inputs, Tensor) else inputs
-    check(all(part.dtype != "bool" and part.ndim == parts[0].ndim for part in parts))
-    return sum(parts[1:], parts[0])
+    check(all(part.dtype != "bool" for part in parts))
+    return sum((shaped_like(part, parts[0]) for part in parts[1:]), parts[0])
 
 
 @decomposes("paddle.where")

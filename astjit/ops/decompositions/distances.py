@@ -4,8 +4,8 @@ from typing import Any
 
 from astjit.ops.builder import check, decomposes
 from astjit.ops.decompositions.activations import relu
-from astjit.ops.decompositions.arguments import axis_of, floating, is_constant
-from astjit.ops.decompositions.losses import reduced, shaped_like
+from astjit.ops.decompositions.arguments import axis_of, floating, is_constant, shaped_like
+from astjit.ops.decompositions.losses import reduced
 from astjit.ops.decompositions.reductions import finish, p_norm
 from astjit.ops.decompositions.unary import clip, sqrt
 from astjit.ops.scalars import pinned
@@ -29,9 +29,7 @@ def hypot(x: Tensor, y: Tensor) -> Tensor:
 def pairwise_distance(x: Tensor, y: Tensor, p: Any = 2.0, epsilon: Any = 1e-6, keepdim: bool = False) -> Tensor:
     gaps = floating(x) - y + pinned(epsilon)
     last = [axis_of(-1, gaps.ndim)]
-    # Unlike a norm's, the slope at a distance of zero is NaN in eager.
-    lengths = sqrt((gaps * gaps).sum(last)) if pinned(p) == 2 else p_norm(gaps, p, last)
-    return finish(lengths, last, keepdim)
+    return finish(p_norm(gaps, p, last, epsilon=0.0), last, keepdim)
 
 
 @decomposes("F.triplet_margin_loss")

@@ -7,9 +7,10 @@ from astjit.ops.builder import check, decomposes
 from astjit.ops.decompositions.arguments import floating, integer, integers, repeated
 from astjit.ops.decompositions.shapes import repeat_along
 from astjit.ops.scalars import Size, pinned, replaced, same, single
-from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, iota
+from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, iota, select
 
 MAX_UNEVEN_WINDOWS = 16  # each is a reduction of its own
+_LOWEST = -(2 - 2.0**-23) * 2.0**127  # of float32, from which Paddle starts a maximum in either precision
 
 Pair = tuple[int, ...]
 
@@ -237,6 +238,7 @@ def adaptive_max_pool(x: Tensor, output_size: Any, return_mask: bool = False) ->
     image = layout.image(x)
     counts = _adaptive_counts(layout, image, output_size)
     check(all(size % count == 0 for size, count in zip(image.shape[2:], counts)))
+    image = select(image > _LOWEST, image, _LOWEST)  # this kernel passes over NaN, which that of `max_pool` does not
     return layout.restore(max_pool(image, [size // count for size, count in zip(image.shape[2:], counts)]))
 
 
@@ -259,6 +261,7 @@ def interpolate(
     check(mode in ("nearest", "linear", "bilinear") and type(align_mode) is int)
     first = 1 if Layout(floating(x), data_format).is_channel_last else 2
     axes = range(first, first + x.ndim - 2)
+    check(x.size > 0)
     if size is None:
         factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * len(axes)
         scales: list[Any] = [single(factor) for factor in factors]
@@ -270,7 +273,7 @@ def interpolate(
         return x
     # The last axis goes first, while the tensor is small: only along it are neighbours far apart in the result.
     for axis, count, scale in reversed(list(zip(axes, counts, scales, strict=True))):
-        check(count > 1 and x.shape[axis] > 0)
+        check(count > 1)
         if mode == "nearest":
             x = _nearest(x, axis, count, scale)
         else:

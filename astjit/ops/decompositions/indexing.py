@@ -85,6 +85,7 @@ def subscript_of(x: Tensor, subscript: Any) -> Tensor:
     items = [_index_tensor(item) for item in expand_subscript(subscript, x.ndim)]
     advanced = [item for item in items if isinstance(item, Tensor)]
     if advanced:
+        check(all(operand.size > 0 for operand in (x, *advanced)))  # Paddle gives other shapes then
         # Paddle places the axes in its own way when anything stands between the indices, or a new axis before them.
         places = [at for at, item in enumerate(items) if item is not None and not isinstance(item, slice)]
         check(places[-1] - places[0] == len(places) - 1 and not any(item is None for item in items[: places[0]]))
@@ -145,6 +146,8 @@ def strided_slice(x: Tensor, axes: Any, starts: Any, ends: Any, strides: Any) ->
 def index_select(x: Tensor, index: Tensor, axis: Any = 0) -> Tensor:
     axis = axis_of(axis, x.ndim)
     check(isinstance(index, Tensor) and index.ndim == 1)
+    if x.needs_grad:  # Paddle misplaces the gradient of a negative index, so the run exits on one
+        return x.take(indices(index), axis)
     return x.take(wrapped(index, x.shape[axis]), axis)
 
 
@@ -201,10 +204,12 @@ def embedding(
     scale_grad_by_freq: bool = False,
 ) -> Tensor:
     check(max_norm is None and weight.ndim == 2 and not (weight.needs_grad and (sparse or scale_grad_by_freq)))
+    check(weight.size > 0)  # or no index would be checked
     index = indices(x)
     rows = weight.take(index, 0)
     if padding_idx is None:
         return rows
+    check(-weight.shape[0] <= integer(padding_idx) < weight.shape[0])
     padding = integer(padding_idx) % weight.shape[0]
     return select(index.eq(padding).unsqueeze(index.ndim), 0, rows)
 

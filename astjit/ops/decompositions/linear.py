@@ -1,9 +1,10 @@
 """Matrix products and their relatives."""
 
+import math
 from typing import Any
 
 from astjit.ops.builder import check, decomposes
-from astjit.ops.decompositions.arguments import floating, tensors
+from astjit.ops.decompositions.arguments import floating, shaped_like, tensors
 from astjit.ops.decompositions.shapes import swap_last
 from astjit.ops.scalars import broadcast_shapes, product, same
 from astjit.ops.tensors import Tensor, emit
@@ -39,20 +40,25 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 @decomposes("paddle.addmm")
 def addmm(input: Tensor, x: Tensor, y: Tensor, beta: Any = 1.0, alpha: Any = 1.0) -> Tensor:
     check(beta != 0 and alpha != 0 and x.dtype == "float32")  # BLAS does not read what it scales by 0
-    return input * beta + matmul(x, y) * alpha
+    check(abs(alpha) < math.inf)  # nor does it scale the finished product
+    scaled = matmul(x, y) * alpha
+    return input.broadcast(scaled.shape) * beta + scaled
 
 
-@decomposes("paddle.mm", "paddle.bmm", "paddle.mv")
+@decomposes("paddle.mm", "paddle.mv")
 def plain_product(x: Tensor, y: Tensor) -> Tensor:
     return matmul(x, y)
 
 
+@decomposes("paddle.bmm")
+def batched_product(x: Tensor, y: Tensor) -> Tensor:
+    return matmul(x, y.resized(0, x.shape[0]))
+
+
 @decomposes("paddle.dot")
 def dot(x: Tensor, y: Tensor) -> Tensor:
-    check(x.ndim == y.ndim > 0 and x.dtype != "bool")
-    for axis, size in enumerate(x.shape):
-        y = y.resized(axis, size)
-    return (x * y).sum([x.ndim - 1]).drop(x.ndim - 1)
+    check(x.ndim > 0 and x.dtype != "bool")
+    return (x * shaped_like(y, x)).sum([x.ndim - 1]).drop(x.ndim - 1)
 
 
 @decomposes("paddle.outer")

@@ -3,13 +3,14 @@
 from typing import Any
 
 from astjit.ops.builder import check, decomposes
-from astjit.ops.decompositions.activations import floored, log_softmax, peak_of, sigmoid, softmax
-from astjit.ops.decompositions.arguments import axis_of, fixed, floating
-from astjit.ops.decompositions.arithmetic import constant_power, subtract
+from astjit.ops.decompositions.activations import log_sigmoid_and_slope, sigmoid
+from astjit.ops.decompositions.arguments import axis_of, fixed, floating, shaped_like
+from astjit.ops.decompositions.arithmetic import constant_power, equal, subtract
 from astjit.ops.decompositions.indexing import indices, one_hot
+from astjit.ops.decompositions.softmax import Logits
 from astjit.ops.decompositions.unary import exp, log
 from astjit.ops.scalars import pinned, single
-from astjit.ops.tensors import Tensor, elementwise, iota, require, select, with_gradient
+from astjit.ops.tensors import Tensor, elementwise, full, gated, require, select, with_gradient, with_slope
 
 
 def total(x: Tensor) -> Tensor:
@@ -23,23 +24,9 @@ def reduced(losses: Tensor, reduction: str) -> Tensor:
     return total(losses) if reduction == "sum" else total(losses) / losses.size
 
 
-def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
-    check(losses.size > 0)
-    weight = total(weights)
-    return total(losses) / select(weight.eq(0), 1, weight)
-
-
-def shaped_like(label: Tensor, x: Tensor) -> Tensor:
-    """These kernels do not broadcast."""
-    check(label.ndim == floating(x).ndim)
-    for axis, size in enumerate(x.shape):
-        label = label.resized(axis, size)
-    return label
-
-
 def constant_label(label: Tensor, x: Tensor) -> Tensor:
     check(not label.needs_grad)  # eager gives it no gradient
-    return shaped_like(label, x)
+    return shaped_like(label, floating(x))
 
 
 @decomposes("F.mse_loss")
@@ -62,10 +49,10 @@ def l1_loss(x: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
 def smooth_l1_loss(
     x: Tensor, label: Tensor, reduction: str = "mean", delta: Any = 1.0, is_huber: bool = True
 ) -> Tensor:
-    distance, knee = abs(shaped_like(label, x) - x), single(delta)
-    is_near = distance <= knee
-    near = select(is_near, distance, 0) if distance.needs_grad else distance
-    losses = select(is_near, 0.5 * near * near, knee * (distance - 0.5 * knee))
+    gap, knee = shaped_like(label, floating(x)) - x, single(delta)
+    is_near = abs(gap) <= knee
+    losses = select(is_near, 0.5 * gap * gap, knee * (abs(gap) - 0.5 * knee))
+    with_slope(losses, gap, lambda: select(is_near, gap, select(gap > 0, full((), knee, x.dtype), -knee)))
     return reduced(losses if is_huber else losses / delta, reduction)
 
 
@@ -87,12 +74,20 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     label = constant_label(label, logit)
-    tail = exp(select(logit >= 0, -logit, logit)).apply("log1p")
     if pos_weight is None:
-        losses = select(logit > 0, logit, 0) - logit * label + tail
+        tail = exp(select(logit >= 0, -logit, logit))
+        losses = select(logit > 0, logit, 0) - logit * label + tail.apply("log1p")
+
+        def slope() -> Tensor:
+            """Paddle takes the two kinks at 0 from opposite sides, so its slope there is lower by 1."""
+            return (logit > 0).cast(logit.dtype) - label + select(logit >= 0, -tail, tail) / (1 + tail)
+
+        with_slope(losses, logit, slope)
     else:
         check(not pos_weight.needs_grad)
-        losses = (1 - label) * logit + (label * (pos_weight - 1) + 1) * (tail + select(logit < 0, -logit, 0))
+        stress = (label * (pos_weight - 1) + 1).broadcast(logit.shape)
+        logarithm, rise = log_sigmoid_and_slope(logit)
+        losses = with_slope((1 - label) * logit - stress * logarithm, logit, lambda: (1 - label) - stress * rise)
     losses = select(label.apply("trunc").eq(-100), 0, losses)  # the kernel's label to ignore
     return reduced(losses if weight is None else losses * weight, reduction)
 
@@ -116,7 +111,11 @@ def sigmoid_focal_loss(
 @decomposes("F.kl_div")
 def kl_div(x: Tensor, label: Tensor, reduction: str = "mean", log_target: bool = False) -> Tensor:
     label = constant_label(label, x)
-    losses = exp(label) * (label - x) if log_target else select(label <= 0, 0, label * (log(label) - x))
+    if log_target:
+        losses = exp(label) * (label - x)
+    else:
+        losses = select(label <= 0, 0, label * (log(label) - x))
+        with_gradient(losses, (x, lambda g: select(label <= 0, 0, -label * g)))
     if reduction == "batchmean":
         check(x.ndim > 0)
         return total(losses) / x.shape[0]
@@ -141,9 +140,9 @@ def class_indices(label: Tensor, scores: Tensor, axis: int, ignore_index: int) -
     return counts, select(counts, label, 0)
 
 
-def class_weights(weight: Tensor, counts: Tensor, classes: Tensor, scores: Tensor, axis: int) -> Tensor:
+def class_weights(weight: Tensor, classes: Tensor, scores: Tensor, axis: int) -> Tensor:
     check(weight.ndim == 1 and not weight.needs_grad)
-    return select(counts, weight.resized(0, scores.shape[axis]).take(classes, 0), 0)
+    return weight.resized(0, scores.shape[axis]).take(classes, 0)
 
 
 @decomposes("F.nll_loss")
@@ -152,9 +151,13 @@ def nll_loss(
 ) -> Tensor:
     check(label.ndim == floating(x).ndim - 1)
     counts, classes = class_indices(label, x, 1, fixed(ignore_index))
-    weights = counts.cast(x.dtype) if weight is None else class_weights(weight, counts, classes, x, 1)
+    weights = counts.cast(x.dtype) if weight is None else select(counts, class_weights(weight, classes, x, 1), 0)
     losses = select(counts, -x.gather(classes, 1) * weights, 0)
-    return weighted_mean(losses, weights) if reduction == "mean" else reduced(losses.drop(1), reduction)
+    if reduction != "mean":
+        return reduced(losses.drop(1), reduction)
+    check(losses.size > 0)
+    loss, divisor = total(losses), total(weights)
+    return with_gradient(loss / select(divisor.eq(0), 1, divisor), (loss, lambda g: g / divisor))
 
 
 @decomposes("F.label_smooth")
@@ -186,27 +189,29 @@ def cross_entropy(
         check(weight is None and ignored < 0)
         return reduced(_soft_losses(x, constant_label(label, x), axis), reduction)
     counts, classes = class_indices(label, x, axis, ignored)
-    losses = select(counts, _hard_losses(x, classes, axis), 0)
+    losses = _hard_losses(x, counts, classes, axis)
     weights = counts.cast(x.dtype)
     if weight is not None:
-        weights = class_weights(weight, counts, classes, x, axis)
+        weights = gated(class_weights(weight, classes, x, axis), counts)
         losses = losses * weights
     if reduction == "mean" and (ignored >= 0 or weight is not None):  # otherwise ignored samples count as zeros
-        return weighted_mean(losses, weights)
+        check(losses.size > 0)
+        divisor = total(weights)
+        return total(losses) / (divisor + equal(divisor, 0).cast(x.dtype))
     return reduced(losses if keeps_axis else losses.drop(axis), reduction)
 
 
-def _hard_losses(x: Tensor, classes: Tensor, axis: int) -> Tensor:
-    peak = peak_of(x, axis)
-    log_total = log(exp(floored(x - peak)).sum([axis]))
+def _hard_losses(x: Tensor, counts: Tensor, classes: Tensor, axis: int) -> Tensor:
+    logits = Logits(x, axis)
 
     def gradient(g: Tensor) -> Tensor:
-        is_wanted = iota([x.shape[axis]]).along(axis, x.ndim).eq(classes)
-        return g * (softmax(x, axis) - is_wanted.cast(x.dtype))
+        shares = logits.probabilities() * g
+        return select(counts, select(logits.places.eq(classes.cast("int32")), shares - g, shares), 0)
 
-    return with_gradient(log_total - floored(x.gather(classes, axis) - peak), (x, gradient))
+    return with_gradient(select(counts, logits.surprise(classes), 0), (x, gradient))
 
 
 def _soft_losses(x: Tensor, label: Tensor, axis: int) -> Tensor:
-    losses = -(label * log_softmax(x, axis)).sum([axis])
-    return with_gradient(losses, (x, lambda g: g * (softmax(x, axis) - label)))  # whatever the labels add up to
+    logits = Logits(x, axis)
+    losses = (label * logits.surprise()).sum([axis])
+    return with_gradient(losses, (x, lambda g: g * (logits.probabilities() - label)))  # whatever the labels add up to

@@ -1,8 +1,11 @@
 """The pure forms of operations that write in place: each gives the new values of what is written."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from astjit.ops.builder import DECOMPOSITIONS, check, decomposes
+from astjit.ops.decompositions.arguments import shaped_like
 from astjit.ops.decompositions.arithmetic import through_double
 from astjit.ops.decompositions.indexing import Run, expand_subscript, run_of
 from astjit.ops.gradients import variable
@@ -34,7 +37,7 @@ def zero(x: Tensor) -> Tensor:
 def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
     value = _as_tensor(value, x)
     if isinstance(subscript, Tensor) and subscript.dtype == "bool":
-        check(value.ndim == 0 and subscript.ndim <= x.ndim)
+        check(value.ndim == 0 and subscript.ndim <= x.ndim and not value.needs_grad)  # as in `masked_fill`
         for axis in range(subscript.ndim):
             subscript = subscript.resized(axis, x.shape[axis])
         return select(subscript.reshape([*subscript.shape, *[1] * (x.ndim - subscript.ndim)]), value, x)
@@ -77,6 +80,16 @@ def _overwritten(x: Tensor, runs: list[Run], value: Tensor, axis: int = 0) -> Te
     return select(is_written.along(axis, x.ndim), inner.take(select(is_written, source, 0), axis), x)
 
 
+def _keeping_shape(twin: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """In place, broadcasting cannot make the first operand grow."""
+
+    @functools.wraps(twin)
+    def in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return shaped_like(twin(x, *args, **kwargs), x)
+
+    return in_place
+
+
 def register_twins() -> None:
     """`x.add_(y)` writes what `x.add(y)` gives."""
     decomposes(f"{PURE}F.batch_norm")(DECOMPOSITIONS["F.batch_norm"])
@@ -84,4 +97,4 @@ def register_twins() -> None:
         stem = name.partition(".")[2].removesuffix("_")
         twin = DECOMPOSITIONS.get(f"paddle.{stem}") or DECOMPOSITIONS.get(f"F.{stem}")
         if name.endswith("_") and TABLE[name].writes and twin:
-            decomposes(PURE + name)(twin)
+            decomposes(PURE + name)(_keeping_shape(twin))

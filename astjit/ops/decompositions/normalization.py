@@ -9,7 +9,7 @@ from astjit.ops.decompositions.reductions import p_norm
 from astjit.ops.decompositions.shapes import reshape_to
 from astjit.ops.decompositions.unary import clip, sqrt
 from astjit.ops.scalars import kind_of, pinned, product, single
-from astjit.ops.tensors import Tensor, elementwise, with_gradient
+from astjit.ops.tensors import Tensor, elementwise, full, select, with_gradient
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -47,6 +47,31 @@ def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, axis: int) -> 
     return x if bias is None else x + per_channel(bias, x, axis)
 
 
+def _check_trained_together(weight: Tensor | None, bias: Tensor | None) -> None:
+    """Where only one of the two needs a gradient, these kernels of Paddle's give it none."""
+    check((weight is not None and weight.needs_grad) == (bias is not None and bias.needs_grad))
+
+
+def _by_statistics(
+    x: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None, bias: Tensor | None, axis: int
+) -> Tensor:
+    """One product and one sum. The weight's gradient is taken about the mean, or it would be a difference of sums."""
+    scale = inverse if weight is None else weight * inverse
+    y = affine(x, scale, (0 if bias is None else bias) - mean * scale, axis)
+    if weight is None or bias is None or not weight.needs_grad:
+        return y
+
+    def summed(terms: Tensor) -> Tensor:
+        return terms.sum(other for other in range(x.ndim) if other != axis).reshape(weight.shape)
+
+    return with_gradient(
+        y,
+        (x, lambda g: g * per_channel(scale, x, axis)),
+        (weight, lambda g: summed(g * (x - per_channel(mean, x, axis))) * inverse),
+        (bias, summed),
+    )
+
+
 @decomposes("F.batch_norm")
 def batch_norm(
     x: Tensor,
@@ -63,9 +88,9 @@ def batch_norm(
     """Where it would update the running statistics, it gives their new values too."""
     axis = 1 if data_format[1] == "C" else floating(x).ndim - 1
     running_mean, running_var = running_mean.detach(), running_var.detach()
+    _check_trained_together(weight, bias)
     if not training if use_global_stats is None else use_global_stats:
-        scale = (1 if weight is None else weight) / sqrt(running_var + single(epsilon))
-        return affine(x, scale, (0 if bias is None else bias) - running_mean * scale, axis)
+        return _by_statistics(x, running_mean, 1 / sqrt(running_var + single(epsilon)), weight, bias, axis)
     check(training or not x.needs_grad)  # otherwise eager differentiates as if it had used the running statistics
     check(product(size for other, size in enumerate(x.shape) if other != axis) > 1)  # one sample passes unchanged
     axes = [other for other in range(x.ndim) if other != axis]
@@ -83,6 +108,7 @@ def batch_norm(
 def layer_norm(
     x: Tensor, normalized_shape: Any, weight: Tensor | None = None, bias: Tensor | None = None, epsilon: Any = 1e-5
 ) -> Tensor:
+    check(weight is None or weight.needs_grad or not x.needs_grad)  # Paddle leaves a frozen weight out of the gradient
     sizes = integers(normalized_shape)
     axes = range(x.ndim - len(sizes), x.ndim)
     for axis, size in zip(axes, sizes):
@@ -106,6 +132,8 @@ def instance_norm(
     data_format: str = "NCHW",
 ) -> Tensor:
     check(x.ndim > 2)  # eager takes no notice of the statistics or of the format
+    check(x.needs_grad or weight is None or not weight.needs_grad)  # or eager's backward raises
+    _check_trained_together(weight, bias)
     return affine(standardized(x, range(2, x.ndim), epsilon), weight, bias, 1)
 
 
@@ -120,12 +148,36 @@ def group_norm(
 ) -> Tensor:
     check(kind_of(epsilon) is float and data_format[1] == "C")  # anything else in third place is the weight
     groups = reshape_to(x, [x.shape[0], pinned(num_groups), -1, *x.shape[2:]])
-    return affine(standardized(groups, range(2, groups.ndim), epsilon).reshape(x.shape), weight, bias, 1)
+    axes = range(2, groups.ndim)
+    gain, shift = (
+        full((), neutral, x.dtype)
+        if vector is None
+        else per_channel(vector, x, 1).reshape([1, *groups.shape[1:3], *[1] * (x.ndim - 2)])
+        for vector, neutral in ((weight, 1), (bias, -0.0))
+    )
+    check(weight is not None or not x.needs_grad)  # Paddle then leaves a term out of the gradient
+    mean, variance = moments(groups, axes)
+    inverse = 1 / sqrt(variance + single(epsilon))
+    y = (groups - mean) * inverse * gain + shift
+
+    # Paddle finds the standardised values from the result, so in a channel whose weight is zero it finds zeros.
+    def scaled() -> Tensor:
+        return y - shift
+
+    def unit() -> Tensor:
+        return scaled() / select(gain.eq(0), 1, gain)
+
+    return with_gradient(
+        y,
+        (groups, lambda g: inverse * (g * gain - unit() * (g * scaled()).mean(axes) - (g * gain).mean(axes))),
+        (gain.broadcast(y.shape), lambda g: g * unit()),
+        (shift.broadcast(y.shape), lambda g: g),
+    ).reshape(x.shape)
 
 
 @decomposes("F.normalize")
 def normalize(x: Tensor, p: Any = 2, axis: Any = 1, epsilon: Any = 1e-12) -> Tensor:
-    return x / elementwise("maximum", p_norm(x, p, [axis_of(axis, x.ndim)]), epsilon)
+    return x / elementwise("maximum", p_norm(x, p, [axis_of(axis, x.ndim)], epsilon), epsilon)
 
 
 @decomposes("F.cosine_similarity")

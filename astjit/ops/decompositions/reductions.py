@@ -7,8 +7,8 @@ from typing import Any
 from astjit.ops.builder import check, decomposes, recorded_dtype
 from astjit.ops.decompositions.arguments import axes_of, axis_of, floating
 from astjit.ops.decompositions.unary import exp, log, sign, sqrt
-from astjit.ops.scalars import pinned, product
-from astjit.ops.tensors import Tensor, emit, select, with_gradient
+from astjit.ops.scalars import pinned, product, single
+from astjit.ops.tensors import Tensor, emit, gated, require, with_slope
 
 
 def finish(x: Tensor, axes: Sequence[int], keepdim: Any) -> Tensor:
@@ -25,6 +25,7 @@ def sum_(x: Tensor, axis: Any = None, dtype: Any = None, keepdim: bool = False) 
     if isinstance(dtype, bool):  # sum(x, axis, keepdim)
         keepdim = dtype
     check(recorded_dtype() != "bool")
+    check(not x.is_float or x.dtype == recorded_dtype() or x.size > 0)  # an empty sum is not converted
     return reduce("reduce_sum", x.cast(recorded_dtype()), axis, keepdim)
 
 
@@ -48,6 +49,8 @@ def mean(x: Tensor, axis: Any = None, keepdim: bool = False, *, dtype: Any = Non
 def _register(op: str, names: str, on_bool: bool) -> None:
     @decomposes(*(f"paddle.{name}" for name in names.split()))
     def extremum(x: Tensor, axis: Any = None, keepdim: bool = False) -> Tensor:
+        if x.ndim == 0:  # the gradient of NaN is NaN here too
+            return extremum(x.reshape([1]), axis)
         return reduce(op, x.cast("bool") if on_bool else x, axis, keepdim)
 
 
@@ -96,20 +99,23 @@ def std(x: Tensor, axis: Any = None, unbiased: Any = True, keepdim: bool = False
 def logsumexp(x: Tensor, axis: Any = None, keepdim: bool = False) -> Tensor:
     axes = axes_of(axis, floating(x).ndim)
     peak = x.detach().reduce("reduce_max", axes)
-    return finish(log(exp(x - peak).sum(axes)) + peak, axes, keepdim)
+    y = log(exp(x - peak).sum(axes)) + peak
+    return finish(with_slope(y, x, lambda: exp(x - y)), axes, keepdim)
 
 
-def p_norm(x: Tensor, p: Any, axes: Sequence[int]) -> Tensor:
-    """Over one axis or all. The reduced axes stay."""
-    p = pinned(p)
+def p_norm(x: Tensor, p: Any, axes: Sequence[int], epsilon: Any = 1e-12) -> Tensor:
+    """Over one axis or all. The reduced axes stay. `epsilon` is added to the divisor of the gradient."""
+    p, epsilon = pinned(p), single(epsilon)
+    check(floating(x).ndim > 0)
     if p == 1:
-        return abs(floating(x)).sum(axes)
+        return with_slope(abs(x).sum(axes), x, lambda: sign(x) * (1 / (1 + epsilon)))
     if p == math.inf:
-        largest = abs(floating(x)).reduce("reduce_max", axes)
-        return with_gradient(largest, (x, lambda g: select(abs(x).eq(largest), g * sign(x), 0)))  # ties do not share
+        require(x.eq(x))  # whether Paddle passes over a NaN depends on its place
+        largest = abs(x).reduce("reduce_max", axes)
+        return with_slope(largest, x, lambda: gated(sign(x), abs(x).eq(largest)))  # ties do not share
     check(p == 2)
-    length = sqrt((floating(x) * x).sum(axes))
-    return with_gradient(length, (x, lambda g: x * (g / select(length.eq(0), 1, length))))
+    length = sqrt((x * x).sum(axes))
+    return with_slope(length, x, lambda: x * (1 / (length + epsilon)))
 
 
 @decomposes("paddle.linalg.vector_norm")

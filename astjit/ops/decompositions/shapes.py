@@ -38,7 +38,7 @@ def reshape(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     for axis, size in enumerate(wanted):
         # A 0 copies the operand's size.
         if not (axis < x.ndim and same(size, own[axis])) and size == 0:
-            check(axis < x.ndim)
+            check(axis < x.ndim and x.size > 0)  # of an empty operand it may also mean 0
             wanted[axis] = own[axis]
     return reshape_to(x, wanted)
 

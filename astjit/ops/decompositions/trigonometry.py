@@ -1,16 +1,15 @@
-"""Inverse trigonometric functions, and hyperbolic ones with their inverses.
+"""The tangent, inverse trigonometric functions, and hyperbolic ones with their inverses.
 
 Each is written so that it neither cancels near zero nor overflows before its result does. The gradients of those forms
 would do both, so each has its own.
 """
 
 import math
-from collections.abc import Callable
 
-from astjit.ops.builder import decomposes
+from astjit.ops.builder import decomposes, recorded_dtype
 from astjit.ops.decompositions.arguments import floating
 from astjit.ops.decompositions.unary import exp, sqrt
-from astjit.ops.tensors import Tensor, elementwise, select, with_gradient
+from astjit.ops.tensors import Tensor, elementwise, select, with_gradient, with_slope
 
 _HUGE = 1e18  # beside which 1 is nothing, though its square is still a float32
 
@@ -23,8 +22,11 @@ def _has_sign_bit(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0)
 
 
-def _with_slope(y: Tensor, x: Tensor, slope: Callable[[], Tensor]) -> Tensor:
-    return with_gradient(y, (x, lambda g: g * slope()))
+@decomposes("paddle.tan")
+def tan(x: Tensor) -> Tensor:
+    x = floating(x.cast(recorded_dtype()))
+    cosine = x.apply("cos")
+    return with_gradient(x.apply("sin") / cosine, (x, lambda g: g / (cosine * cosine)))
 
 
 @decomposes("paddle.atan")
@@ -35,12 +37,12 @@ def atan(x: Tensor) -> Tensor:
 @decomposes("paddle.asin")
 def asin(x: Tensor) -> Tensor:
     cosine = sqrt((1 - floating(x)) * (1 + x))
-    return _with_slope(atan(x / cosine), x, lambda: 1 / cosine)
+    return with_slope(atan(x / cosine), x, lambda: 1 / cosine)
 
 
 @decomposes("paddle.acos")
 def acos(x: Tensor) -> Tensor:
-    return _with_slope(2 * atan(sqrt((1 - floating(x)) / (1 + x))), x, lambda: -1 / sqrt((1 - x) * (1 + x)))
+    return with_slope(2 * atan(sqrt((1 - floating(x)) / (1 + x))), x, lambda: -1 / sqrt((1 - x) * (1 + x)))
 
 
 @decomposes("paddle.atan2")
@@ -60,13 +62,13 @@ def atan2(x: Tensor, y: Tensor) -> Tensor:
 @decomposes("paddle.sinh")
 def sinh(x: Tensor) -> Tensor:
     half = (abs(floating(x)) * 0.5).apply("expm1")
-    return _with_slope(_odd(x, 0.5 * half * (half + 2) * (1 + 1 / ((half + 1) * (half + 1)))), x, lambda: cosh(x))
+    return with_slope(_odd(x, 0.5 * half * (half + 2) * (1 + 1 / ((half + 1) * (half + 1)))), x, lambda: cosh(x))
 
 
 @decomposes("paddle.cosh")
 def cosh(x: Tensor) -> Tensor:
     half = exp(abs(floating(x)) * 0.5)
-    return _with_slope(0.5 * half * half + 0.5 / (half * half), x, lambda: sinh(x))
+    return with_slope(0.5 * half * half + 0.5 / (half * half), x, lambda: sinh(x))
 
 
 def _area(x: Tensor, excess: Tensor) -> Tensor:
@@ -78,16 +80,16 @@ def _area(x: Tensor, excess: Tensor) -> Tensor:
 @decomposes("paddle.asinh")
 def asinh(x: Tensor) -> Tensor:
     size, root = abs(floating(x)), sqrt(1 + x * x)
-    return _with_slope(_odd(x, _area(size, size + x * x / (1 + root))), x, lambda: 1 / root)
+    return with_slope(_odd(x, _area(size, size + x * x / (1 + root))), x, lambda: 1 / root)
 
 
 @decomposes("paddle.acosh")
 def acosh(x: Tensor) -> Tensor:
     root = sqrt(floating(x) - 1) * sqrt(x + 1)
-    return _with_slope(_area(x, x - 1 + root), x, lambda: 1 / sqrt(x * x - 1))
+    return with_slope(_area(x, x - 1 + root), x, lambda: 1 / sqrt(x * x - 1))
 
 
 @decomposes("paddle.atanh")
 def atanh(x: Tensor) -> Tensor:
     size = abs(floating(x))
-    return _with_slope(_odd(x, 0.5 * (2 * size / (1 - size)).apply("log1p")), x, lambda: 1 / (1 - x * x))
+    return with_slope(_odd(x, 0.5 * (2 * size / (1 - size)).apply("log1p")), x, lambda: 1 / (1 - x * x))

@@ -10,7 +10,8 @@ from astjit.ops.builder import check, decomposes, recorded_dtype
 from astjit.ops.decompositions.arguments import floating, is_constant
 from astjit.ops.decompositions.arithmetic import through_double
 from astjit.ops.primitives import DTYPES
-from astjit.ops.tensors import Tensor, full, select
+from astjit.ops.scalars import broadcast_shapes
+from astjit.ops.tensors import Tensor, full, select, with_gradient, with_slope
 
 
 def exp(x: Tensor) -> Tensor:
@@ -29,6 +30,16 @@ def tanh(x: Tensor) -> Tensor:
     return x.apply("tanh")
 
 
+def rsqrt(x: Tensor) -> Tensor:
+    y = 1 / sqrt(x)
+    return with_gradient(y, (x, lambda g: -0.5 * g * y * y * y))
+
+
+def reciprocal(x: Tensor) -> Tensor:
+    y = 1 / x
+    return with_gradient(y, (x, lambda g: -g * y * y))
+
+
 def _register_real(name: str, function: Callable[[Tensor], Tensor]) -> None:
     """Integers are converted first."""
     decomposes(f"paddle.{name}")(lambda x: function(floating(x.cast(recorded_dtype()))))
@@ -40,15 +51,15 @@ def _primitive(op: str) -> Callable[[Tensor], Tensor]:
 
 for _name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos"):
     _register_real(_name, _primitive(_name))
-_register_real("rsqrt", lambda x: 1 / sqrt(x))
-_register_real("reciprocal", lambda x: 1 / x)
-_register_real("tan", lambda x: x.apply("sin") / x.apply("cos"))
+_register_real("rsqrt", rsqrt)
+_register_real("reciprocal", reciprocal)
 _register_real("frac", lambda x: x - x.apply("trunc"))
 
 
 def logarithm(x: Tensor, base: int) -> Tensor:
     check(x.dtype == "float32")  # the spare precision makes it exact at powers of the base
-    return (log(x.cast("float64")) / math.log(base)).cast(x.dtype)
+    y = (log(x.cast("float64")) / math.log(base)).cast(x.dtype)
+    return with_gradient(y, (x, lambda g: g / (x * math.log(base))))
 
 
 decomposes("paddle.log2")(lambda x: logarithm(x, 2))
@@ -82,7 +93,7 @@ def square(x: Tensor) -> Tensor:
 def sign(x: Tensor) -> Tensor:
     check(x.dtype != "bool")
     unit = (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
-    return select(x.ne(x), x.apply("floor"), unit) if x.is_float else unit  # `floor` keeps NaN and has no slope
+    return with_slope(select(x.ne(x), x, unit), x, lambda: 0) if x.is_float else unit
 
 
 @decomposes("paddle.isnan")
@@ -108,14 +119,10 @@ def nan_to_num(x: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
     return select(x.eq(-math.inf), -largest if neginf is None else neginf, x)
 
 
-def clamp(x: Tensor, low: Any, high: Any, slope_at_bounds: bool) -> Tensor:
-    """NaN passes, with no gradient."""
-    plain = x.detach()
-    raised = select(plain < low, low, plain)
-    clamped = select(raised > high, high, raised)
-    if not x.needs_grad:
-        return clamped
-    return select((x >= low) & (x <= high) if slope_at_bounds else (x > low) & (x < high), x, clamped)
+def clamp(x: Tensor, low: Any, high: Any) -> Tensor:
+    """NaN passes. Callers state the gradient, since Paddle's kernels differ at the bounds."""
+    raised = select(x < low, low, x)
+    return select(raised > high, high, raised)
 
 
 # A bound that is not given is a finite one, so even infinity is clipped.
@@ -135,7 +142,7 @@ def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     low = lowest if min is None else through_double(min, x.dtype)
     high = highest if max is None else through_double(max, x.dtype)
     check(low <= high)
-    return clamp(x, low, high, slope_at_bounds=True)
+    return with_gradient(clamp(x, low, high), (x, lambda g: select((x >= low) & (x <= high), g, 0)))
 
 
 @decomposes("paddle.cast", "Tensor.astype")
@@ -177,4 +184,5 @@ def assign(x: Tensor, output: None = None) -> Tensor:
 def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         value = full((), value, x.dtype)
-    return select(mask.cast("bool"), value, x)
+    check(not value.needs_grad)  # Paddle's gradient of it is not a sum of the result's
+    return select(mask.cast("bool"), value.broadcast(broadcast_shapes(x.shape, mask.shape)), x)
