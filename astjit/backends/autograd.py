@@ -24,7 +24,7 @@ import paddle
 from paddle import Tensor
 
 from astjit.backends import engine
-from astjit.graph import eager_autograd, paddle_tensors
+from astjit.graph import eager_autograd, paddle_setup, paddle_tensors
 from astjit.graph.bundles import SMALL
 from astjit.graph.ir import Graph, Value
 from astjit.graph.paddle_tensors import add_gradient_hook, concat, inplace_version, lend_contents, reshape
@@ -245,6 +245,7 @@ class _Run:
             is_intact = changed.isdisjoint(map(id, self.kept))
         if is_intact and engine.running.error is not None and not segment.native_backward_runs:
             is_native = False  # an interruption is waiting, and should not wait for the compiler
+        is_native = is_native and not paddle_setup.current().needs_eager  # a flag may have been set since the forward
         operands = (seed, *self.read, *self.values, *[output] * segment.output_is_read)
         if is_native and (results := segment.native_backward()(*operands)):
             segment.native_backward_runs += 1

@@ -226,6 +226,15 @@ def test_check_nan_inf_is_followed_whenever_it_is_set():
     assert recordings(compiled) == before and ran_natively(compiled)
 
 
+def test_check_nan_inf_reaches_a_backward_pass_whose_forward_came_before():
+    function = program("paddle.tanh(paddle.sqrt(x) * y + 1) * paddle.sin(y)")
+    compiled = agree(function, (x := paddle.zeros([64, 64]).requires_grad_(),))
+    assert ran_natively(compiled)
+    for loss in (function(x).sum(), compiled(x).sum()):
+        with flag("FLAGS_check_nan_inf", True), pytest.raises(RuntimeError):
+            loss.backward()
+
+
 def test_check_nan_inf_reaches_an_optimizers_step():
     weight = paddle.create_parameter([8], "float32")
     optimizer = paddle.optimizer.SGD(1e30, parameters=[weight])
