@@ -92,7 +92,7 @@ class Joint:
     @cached_property
     def native(self):
         separate_outputs(self.graph)
-        return segments._compile_primitives(self.graph, {}, Counts())
+        return segments._compile_primitives(self.graph, Counts())
 
     def eager(self, arguments, seeds):
         tensors = cases.as_tensors(arguments, self.trained)
