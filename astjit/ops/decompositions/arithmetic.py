@@ -238,9 +238,8 @@ def _register_extremum(op: str, ignoring_nan: str, wins: Callable[[Tensor, Tenso
         x, y = promoted(floating(x), floating(y))
         is_first = wins(x, y) | y.ne(y)
         x, y = x.broadcast(is_first.shape), y.broadcast(is_first.shape)
-        return with_gradient(
-            select(is_first, x, y), (x, lambda g: gated(g, is_first)), (y, lambda g: gated(g, ~is_first))
-        )
+        value = select(is_first & x.ne(y), x, y)  # of two zeros the second, though the gradient goes to the first
+        return with_gradient(value, (x, lambda g: gated(g, is_first)), (y, lambda g: gated(g, ~is_first)))
 
 
 _register_extremum("maximum", "fmax", operator.ge)
