@@ -470,7 +470,7 @@ def grad_stops_at_no_grad_vars(jit):
     seen = []
     for size in (4, 5000):
         x, w = leaf(size), leaf(size)
-        first, second = paddle.concat([x * 2, x * 3]).split(2)
+        first, second = paddle.concat([x * 2, x * 3]).chunk(2)
         seen += paddle.grad(jit(product)(x, w), x, no_grad_vars=[w])
         seen += paddle.grad(jit(product)(first, second), x, no_grad_vars=[second])
         seen += paddle.grad(jit(product)(first, w), [x, w], no_grad_vars=[first], allow_unused=True)

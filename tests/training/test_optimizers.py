@@ -2,8 +2,10 @@
 
 import gc
 import os
+import weakref
 from functools import cache, partial
 from pathlib import Path
+from types import MethodType
 
 import numpy as np
 import paddle
@@ -74,6 +76,9 @@ class Run:
             self.done += 1
         return float(loss)
 
+    def versions(self):
+        return [p.grad.inplace_version for p in self.model.parameters() if p.grad is not None and p.grad.is_dense()]
+
     def state(self):
         gradients = {f"{p.name} gradient": p.grad for p in self.model.parameters() if p.grad is not None}
         tensors = self.model.state_dict() | self.optimizer.state_dict() | gradients
@@ -89,6 +94,7 @@ def twins(kind, whole=False, **options):
 
 def assert_alike(eager, compiled):
     wanted, got = eager.state(), compiled.state()
+    assert eager.versions() == compiled.versions()
     assert wanted.keys() == got.keys()
     for name, array in wanted.items():
         scale = np.abs(array[np.isfinite(array)]).max(initial=0)
@@ -112,7 +118,6 @@ def in_groups(model, **settings):
 OPTIONS = {
     "plain": {},
     "global norm": {"grad_clip": nn.ClipGradByGlobalNorm(0.3)},
-    "global norm, skipped": {"grad_clip": nn.ClipGradByGlobalNorm(0.3, auto_skip_clip=True)},
     "norm": {"grad_clip": nn.ClipGradByNorm(0.1)},
     "value": {"grad_clip": nn.ClipGradByValue(0.02, -0.01)},
     "decay": {"weight_decay": 0.1},
@@ -190,6 +195,12 @@ def patched(*args, **kwargs):
     return optimizer
 
 
+class Shrinking(lr.StepDecay):
+    def __call__(self):
+        self.base_lr *= 0.5
+        return self.base_lr
+
+
 class NoClipping(nn.ClipGradByValue):
     def _dygraph_clip(self, pairs):
         return pairs
@@ -224,6 +235,8 @@ class Sparse(Network):
     [
         (Halved, {}),
         (patched, {}),
+        (SGD, {"rate": lambda: Shrinking(0.02, 1)}),
+        (SGD, {"grad_clip": nn.ClipGradByGlobalNorm(0.3, auto_skip_clip=True)}),
         (RMSProp, {"epsilon": 1e-2}),
         (SGD, {"grad_clip": NoClipping(0.001)}),
         (SGD, {"listed": lambda model: [*model.parameters(), model.gain]}),
@@ -291,6 +304,25 @@ def test_a_checkpoint_moves_between_eager_and_compiled_runs(kind, saver, head_st
         getattr(target, part).set_state_dict(paddle.load(str(tmp_path / part)))
     target.done = source.done
     assert fused_in_step_with_eager((eager, compiled), steps=6) >= 5
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_a_dropped_optimizer_frees_its_weights(is_patched):
+    def train():
+        model = Network()
+        optimizer = Adam(parameters=model.parameters())
+        if is_patched:
+            optimizer._grad_clip = nn.ClipGradByValue(1.0)
+            optimizer._grad_clip._dygraph_clip = MethodType(lambda _, pairs: model and pairs, object())
+        for _ in range(3):
+            train_step(model, optimizer, *batch(0), compiled)
+        assert fused_steps(optimizer) == (0 if is_patched else 2)
+        return weakref.ref(model.first.weight)
+
+    compiled = astjit.compile(plain_update)
+    held = train()
+    gc.collect()  # Paddle's optimizers are cycles
+    assert held() is None
 
 
 def test_full_graph_refuses_backward():

@@ -18,6 +18,7 @@ from astjit import worker
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.graph import paddle_setup, paddle_watch
 from astjit.graph.paddle_internals import HAS_DEVICES
+from astjit.graph.paddle_tensors import bump_inplace_version
 from astjit.ops.builder import Unsupported, check
 from astjit.runtime import events
 from astjit.runtime.optimizers import update
@@ -77,6 +78,8 @@ def _step_natively(optimizer: Any) -> bool:
     if not (function and function(rate, *tensors)):
         return False
     paddle_watch.report_writes(tensors)
+    for at in update.changed_gradients(groups):
+        bump_inplace_version(tensors[at])
     history.fused_steps += 1
     return True
 
@@ -94,7 +97,10 @@ def _read_rate(optimizer: Any) -> float:
     stored = optimizer._global_learning_rate()
     check(stored.dtype == paddle.float32)
     schedule = optimizer._learning_rate
-    return float(schedule() if isinstance(schedule, LRScheduler) else stored.item())
+    if not isinstance(schedule, LRScheduler):
+        return float(stored.item())
+    check(type(schedule).__call__ is LRScheduler.__call__)  # Paddle calls it once for each group
+    return float(schedule())
 
 
 def _read_groups(optimizer: Any, tensors: list[paddle.Tensor]) -> tuple[update.Group, ...]:
@@ -113,7 +119,6 @@ def _read_groups(optimizer: Any, tensors: list[paddle.Tensor]) -> tuple[update.G
     return tuple(groups)
 
 
-@functools.lru_cache(maxsize=256)
 def _is_paddles(function: Any) -> bool:
     inner = getattr(function, "__wrapped__", None)
     return function.__code__.co_filename.startswith(PADDLE_FOLDER) and (inner is None or _is_paddles(inner))
@@ -164,6 +169,7 @@ def _read_clip(clipper: Any) -> tuple[Any, ...]:
     kind = type(clipper)
     check(kind in (ClipGradByValue, ClipGradByNorm, ClipGradByGlobalNorm))
     check(_is_paddles(clipper._dygraph_clip.__func__) and not getattr(clipper, "should_comm_on_shard_dim", False))
+    check(not getattr(clipper, "auto_skip_clip", False))  # whether it writes the gradients depends on their values
     if kind is ClipGradByValue:
         check(type(clipper.min) is type(clipper.max) is float and clipper.min <= clipper.max)
         return "value", clipper.min, clipper.max

@@ -104,6 +104,22 @@ def compile_update(groups: tuple[Group, ...]) -> Callable[..., Any]:
     return compile_native(graph, overwritten)
 
 
+def changed_gradients(groups: tuple[Group, ...]) -> Iterator[int]:
+    """The positions among the members' inputs of the gradients that the update writes."""
+    start = 0
+    for group in groups:
+        width = 2 + len(group.rule.accumulators)
+        for number, member in enumerate(group.members if group.clip else ()):
+            if _clips_in_place(group, member):
+                yield start + number * width + 1
+        start += len(group.members) * width
+
+
+def _clips_in_place(group: Group, member: Member) -> bool:
+    """Only here does eager change `.grad` itself."""
+    return member.is_clipped and group.clip[0] == "global norm" and bool(member.shape)
+
+
 def shapes_of(shape: Any, accumulators: tuple[str, ...]) -> list[Any]:
     return [shape, shape, *[[1] if name.startswith("beta") else shape for name in accumulators]]
 
@@ -121,7 +137,7 @@ def _update(groups: tuple[Group, ...], overwritten: list[Value], rate: Scalar, *
             gradient = elementwise("minimum", elementwise("maximum", gradient, group.clip[1]), group.clip[2])
         elif member.is_clipped:
             unclipped, gradient = gradient, gradient * scale
-            if group.clip[0] == "global norm" and member.shape:  # only here does eager change `.grad` itself
+            if _clips_in_place(group, member):
                 overwritten.append(unclipped.value)
                 yield gradient
         if member.l1:
