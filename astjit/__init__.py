@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from astjit import collector
 from astjit.diagnostics.errors import AstjitError, ExportError, FallbackWarning, GraphBreakError, MismatchError
+from astjit.front import compile, eager, reset
 
 if TYPE_CHECKING:
     from astjit.explanation import explain
     from astjit.export.api import export
-    from astjit.runtime.api import compile, eager, reset, source
+    from astjit.runtime.api import source
 
 __version__ = "0.1.0"
 __all__ = [
@@ -32,11 +33,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "compile": "astjit.runtime.api",
-    "eager": "astjit.runtime.api",
     "explain": "astjit.explanation",
     "export": "astjit.export.api",
-    "reset": "astjit.runtime.api",
     "source": "astjit.runtime.api",
 }
 

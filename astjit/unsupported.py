@@ -15,20 +15,6 @@ if not IS_KNOWN:
     warnings.warn(f"{_PROBLEM}, so everything runs eagerly", FallbackWarning, stacklevel=1)
 
 
-def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = False, verify: bool = False) -> Any:
-    return eager if target is None else eager(target)
-
-
-def eager(function: Any) -> Any:
-    if not callable(function) and not isinstance(function, classmethod):
-        raise TypeError(f"astjit takes a function, a method or a Layer, not {type(function).__name__}")
-    return function
-
-
-def reset(target: Any = None) -> None:
-    """Nothing was compiled."""
-
-
 def source(target: Any) -> NoReturn:
     raise AstjitError(f"{_PROBLEM}, so it rewrites nothing; `astjit dump` works without Paddle")
 

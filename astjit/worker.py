@@ -7,6 +7,7 @@ a full stack however deep its caller stands, and `fork` waits for it, so that a 
 
 import _thread
 import atexit
+import gc
 import os
 import threading
 from collections.abc import Callable
@@ -48,6 +49,7 @@ def run(job: Callable[..., T], /, *args: Any) -> T:
         work()
     while not done.acquire(timeout=_SIGNAL_LATENCY):
         pass
+    gc.collect(0)  # the job's garbage may refer to a model, which must not wait for a later collection
     if errors:
         raise errors.pop()
     return results.pop()

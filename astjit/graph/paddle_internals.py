@@ -41,6 +41,7 @@ MODE_QUERIES = (
     dygraph.in_to_static_mode,
     layers.in_sot_simulation_mode,
 )
+in_to_static_mode = dygraph.in_to_static_mode
 in_profiler_mode = layers.in_profiler_mode
 
 

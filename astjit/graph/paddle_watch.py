@@ -63,7 +63,7 @@ def watch_writes(listener: Callable[[int, int], None]) -> None:
     """After each such write, the listener is given the first address that was written and the one past the last."""
     if not _write_listeners:
         _wrap(paddle._C_ops, _WRITES, _write)
-        _wrap(paddle.Tensor, ["copy_"], _write)
+        _wrap(paddle.Tensor, ["copy_", "set_tensor"], _write)
         _wrap(core.DenseTensor, ["set"], _write)
     _write_listeners.append(listener)
 

@@ -61,9 +61,11 @@ class RecordBlock:
         if current.recorder:  # reached from C code that a recording called
             current.recorder.abandon()
         region.owner.enter()
-        region.resolve_conflicts()
-        may_record = not region.is_closed and paddle.in_dynamic_mode() and not paddle_setup.current().needs_eager
-        if not (may_record and self._take_turn()):
+        region.resolve_conflicts(inputs)
+        if region.is_closed or not paddle.in_dynamic_mode() or paddle_setup.current().needs_eager:
+            return named
+        if not self._take_turn():
+            current.path = None  # what these statements call is not worth compiling apart
             return named
         try:
             self.recorder = recorder = self._begin(inputs)

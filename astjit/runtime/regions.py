@@ -13,6 +13,7 @@ from astjit.runtime import events
 from astjit.runtime.record_block import Outcome, RecordBlock
 from astjit.runtime.recording.context import FunctionKey, Stack, location_of
 from astjit.runtime.recording.recorder import Lessons, Options, Stop
+from astjit.runtime.recording.sharing import THREADS
 from astjit.runtime.variants import Variant
 from astjit.transformers.base import RegionPlan
 
@@ -139,12 +140,14 @@ class Region:
         for stack in statements:
             self._divide(stack)
 
-    def resolve_conflicts(self) -> None:
-        """Drop the variants that threads or a changing flag have made wrong, and divide the region for them."""
-        conflicts = {variant: variant.hazards.conflicts() for variant in self.variants}
-        if any(conflicts.values()):
-            self._serve([variant for variant, statements in conflicts.items() if not statements])
-            self.leave_control(set().union(*conflicts.values()))
+    def resolve_conflicts(self, inputs: tuple[Any, ...]) -> None:
+        """Drop each variant that only threads or a changing flag keep from serving, and divide the region for it."""
+        for variant in self.variants:
+            hazards = variant.hazards
+            statements = hazards.loops if hazards.was_outrun else hazards.conflicts()
+            if statements and (hazards.was_outrun or variant.guards.examine(inputs).culprit == THREADS):
+                self._serve([other for other in self.variants if other is not variant])
+                self.leave_control(statements)
 
     def fault(self, error: Exception) -> None:
         self._fall_back(Diagnostic("AJ901", f"internal fault while compiling: {error!r}", self.location), error)

@@ -210,6 +210,13 @@ def test_a_baseline_survives_moved_lines_but_not_new_findings():
     assert codes(".", *options) == ["AJ203"]
 
 
+def test_a_baseline_of_release_0_1_is_still_accepted():
+    write("model.py", NOISY)
+    assert codes(".", "--strict") != []
+    Path("accepted.json").write_bytes(Path(__file__).with_name("baseline-1.json").read_bytes())
+    assert codes(".", "--strict", "--baseline", "accepted.json") == []
+
+
 def test_a_failed_write_keeps_the_old_baseline(monkeypatch):
     def full_disk(descriptor):
         raise OSError(28, "No space left on device")

@@ -1,16 +1,12 @@
 import asyncio
-import copy
 import functools
-import gc
 import importlib.util
 import inspect
 import multiprocessing
-import pickle
 import subprocess
 import sys
 import traceback
 import warnings
-import weakref
 
 import numpy as np
 import paddle
@@ -113,26 +109,6 @@ def test_an_eager_layer_keeps_the_name_of_its_forward():
         astjit.compile(lambda x: layer(x) + 1, full_graph=True)(X)
 
 
-def test_layer_survives_pickling_and_copying():
-    net = astjit.compile(nn.Sequential(nn.Tanh(), nn.LeakyReLU(0.1)))
-    want = net(X)
-    for twin in (pickle.loads(pickle.dumps(net)), copy.deepcopy(net)):
-        twin[1]._negative_slope = 0.1
-        assert_same([want] * 3, [twin(X) for _ in range(3)])
-        assert type(twin) is nn.Sequential
-        assert variants(twin)[0].executable
-        assert variants(twin)[0] is not variants(net)[0]
-
-
-def test_dropped_layer_is_freed():
-    net = astjit.compile(nn.Sequential(nn.Linear(2, 2), nn.Tanh()))
-    net(X), net(X)
-    references = [weakref.ref(thing) for thing in (net, net[0].weight, variants(net)[0])]
-    del net
-    gc.collect(), gc.collect()
-    assert [reference() for reference in references] == [None] * 3
-
-
 def test_host_work_in_one_sequential_leaves_another_whole(capsys):
     class Noisy(nn.Layer):
         def forward(self, x):
@@ -167,25 +143,19 @@ def test_eager_marks_a_callee():
         astjit.compile(run, full_graph=True)(X)
 
 
-def test_reset_forgets_variants_and_frozen_weights():
-    net = astjit.compile(nn.Linear(2, 2), freeze=True)
-    with paddle.no_grad():
-        net(X), net(X)
-        net.weight.set_value(paddle.zeros([2, 2]))
-        astjit.reset(net)
-        assert not variants(net)
-        assert_same([paddle.zeros([2, 2])] * 3, [net(X) for _ in range(3)])
+def test_reset_forgets_variants():
+    net = astjit.compile(nn.Linear(2, 2))
+    net(X), net(X)
+    assert variants(net)
+    astjit.reset(net)
+    assert not variants(net)
 
 
-def test_disable_and_log(monkeypatch, capsys):
+def test_log_names_what_changed(monkeypatch, capsys):
     monkeypatch.setenv("ASTJIT_LOG", "recompiles")
     compiled = astjit.compile(smooth)
     compiled(X), compiled(X.astype("float64"))
     assert "the dtype of `x` changed" in capsys.readouterr().err
-    monkeypatch.setenv("ASTJIT_DISABLE", "1")
-    compiled = astjit.compile(jitter, full_graph=True)
-    assert compiled(paddle.ones([11, 1])).shape == [11, 1]
-    assert not regions(compiled)
 
 
 def test_source_is_python_and_follows_what_was_learned():

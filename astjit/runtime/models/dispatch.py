@@ -16,9 +16,10 @@ from astjit.runtime import kinds, sources
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.operands import checked
 from astjit.runtime.recording import scalars
-from astjit.runtime.recording.context import HostWork, current, is_standard, key_of
+from astjit.runtime.recording.context import GiveUp, HostWork, current, is_standard, key_of
 from astjit.runtime.recording.operations import Operation
 from astjit.runtime.recording.recorder import Recorder
+from astjit.runtime.recording.sharing import is_setting
 from astjit.runtime.recording.watching import Watched
 from astjit.signals import is_interruption
 from astjit.transformers import Unconvertible
@@ -232,6 +233,10 @@ def class_attribute(recorder: Recorder, cls: type, name: str, after: type | None
     key = id(cls), name, after
     if key not in recorder.class_attributes:
         recorder.class_attributes[key] = _find_in_class(recorder, cls, name, after)
+    elif is_setting(found := recorder.class_attributes[key]):
+        recorder.outside.sharing.read_setting(found)
+        if after is None and not kinds.same(kinds.lookup(cls, name), found):
+            raise GiveUp  # another thread has changed it
     return recorder.class_attributes[key]
 
 

@@ -31,7 +31,7 @@ from astjit.runtime.recording.context import (
 )
 from astjit.runtime.recording.journal import Effect, Epilogue, store_cell, store_global
 from astjit.runtime.recording.outside import Outside
-from astjit.runtime.recording.sharing import is_alone
+from astjit.runtime.recording.sharing import THREADS, is_alone
 from astjit.runtime.recording.trace import Trace
 from astjit.runtime.recording.values import Values
 
@@ -267,9 +267,9 @@ class Recorder:
     def _guard_threads(self) -> None:
         hazards = self.outside.sharing.hazards
         if hazards.updates:
-            self.guards.test_same(self.guards.load("the number of threads", is_alone), True)
+            self.guards.test_same(self.guards.load(THREADS, is_alone), True)
         if hazards.undone:
-            self.guard_query("the thread", threading.get_ident)
+            self.guard_query(THREADS, threading.get_ident)
 
     def _write_epilogue(self, outputs: Sequence[tuple[Any, Stack]], dropped: Collection[int]) -> Epilogue:
         epilogue = Epilogue(self)

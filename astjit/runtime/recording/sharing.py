@@ -21,6 +21,12 @@ from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording.context import GiveUp, Stack
 
+THREADS = "the threads"  # the label of the guards that `conflicts` stands behind
+
+
+def is_setting(thing: Any) -> bool:
+    return thing is None or kinds.has_value_semantics(thing) or kinds.is_a(thing, enum.Enum)
+
 
 def is_alone() -> bool:
     return threading.active_count() == 1 and threading.get_ident() == threading.main_thread().ident
@@ -37,11 +43,9 @@ class Hazards:
     was_outrun: bool = False  # what the graph had read changed while one of its loops ran
 
     def conflicts(self) -> set[Stack]:
-        """The statements that cannot stay in the region, now and on this thread."""
-        found = set(self.loops if self.was_outrun else ())
-        if self.updates and not is_alone():
-            found |= self.updates
-        return found if threading.get_ident() == self.thread else found | self.undone
+        """The statements that other threads keep out of the region, now and on this thread."""
+        updates = set() if not self.updates or is_alone() else self.updates
+        return updates if threading.get_ident() == self.thread else updates | self.undone
 
     def include(self, other: Hazards) -> None:
         self.updates |= other.updates
@@ -68,9 +72,10 @@ class Sharing:
         if self.is_updating and kinds.is_number(found):  # known now, before there is a stale number to store
             self.update()
         self._others += is_written
-        self._settings += (
-            key is MISSING or found is None or kinds.has_value_semantics(found) or kinds.is_a(found, enum.Enum)
-        )
+        self.read_setting(0 if key is MISSING else found)
+
+    def read_setting(self, found: Any) -> None:
+        self._settings += is_setting(found)
 
     def forget(self, owner: Any) -> None:
         """What was just read of it does not decide what will be stored."""
@@ -80,13 +85,17 @@ class Sharing:
         """With an operation between the read and the write, eager would let other threads in as well."""
         reads = self._reads.get(id(owner), {})
         if stacks := [stack for read, stack in reads.items() if read is MISSING or key is MISSING or read == key]:
-            self.update(*filter(None, stacks))
+            if any(stacks) or key is MISSING:
+                self.update(*filter(None, stacks))
+            elif self.is_watchful:  # likely a setting that is made once, by a variant that will never fit again
+                self.hazards.updates.add(self.stack())
 
     def update(self, *reading: Stack) -> None:
         if self.is_watchful:
-            self.hazards.updates.update({self.stack(), *reading})
+            statements = {self.stack(), *reading}
             if not is_alone():
-                raise GiveUp(self.hazards.updates)
+                raise GiveUp(statements)
+            self.hazards.updates |= statements
 
     def operation(self, writes_outside: bool) -> None:
         self._reads.clear()

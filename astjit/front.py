@@ -1,0 +1,75 @@
+"""`compile`, `eager` and `reset`: they check their arguments, and load the run time only if it is to be used.
+
+With `ASTJIT_DISABLE=1`, or on a Paddle that astjit does not know, a target is given back as it came.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, TypeVar, overload
+
+from astjit import collector
+
+Target = TypeVar("Target", bound=Callable[..., Any])
+
+_RUN_TIME = "astjit.runtime.api"
+_was_off = False  # then `reset` cannot tell what `compile` returned
+
+
+def is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def _run_time() -> Any:
+    """None if astjit is off."""
+    global _was_off
+    with collector.paused():
+        if not is_set("ASTJIT_DISABLE") and import_module("astjit.unsupported").IS_KNOWN:
+            return import_module(_RUN_TIME)
+    _was_off = True
+    return None
+
+
+@overload
+def compile(target: Target, *, full_graph: bool = False, freeze: bool = False, verify: bool = False) -> Target: ...
+@overload
+def compile(*, full_graph: bool = False, freeze: bool = False, verify: bool = False) -> Callable[[Target], Target]: ...
+
+
+def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = False, verify: bool = False) -> Any:
+    """Compile a function, a method, a Layer or any other callable. A Layer is changed in place and returned.
+
+    `full_graph` raises `GraphBreakError` where a statement would run as Python. `freeze` packs the weights ahead, and
+    again when they change. `verify` compares every compiled run with eager, and raises `MismatchError` at a difference.
+    """
+    options = {"full_graph": full_graph, "freeze": freeze, "verify": verify}
+    for name, value in options.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"`{name}` must be True or False, not {value!r}")
+    if target is None:
+        return functools.partial(compile, **options)
+    if not callable(target) and not isinstance(target, classmethod):
+        raise TypeError(f"astjit.compile takes a function, a method or a Layer, not {type(target).__name__}")
+    api = _run_time()
+    return api.compile(target, api.Options(**options)) if api else target
+
+
+def eager(function: Target) -> Target:
+    """Never compile this function or Layer: a statement that calls it runs as Python, and so does all that it calls."""
+    if not callable(function):
+        raise TypeError(f"astjit.eager takes a function or a Layer, not {type(function).__name__}")
+    api = _run_time()
+    return api.eager(function) if api else function
+
+
+def reset(target: Any = None) -> None:
+    """Forget what was compiled, for one target or for all. Frozen weights are packed again."""
+    is_compiled = _RUN_TIME in sys.modules and import_module(_RUN_TIME).reset(target)
+    if not (is_compiled or target is None or _was_off):
+        raise TypeError("astjit.reset takes what astjit.compile returned")
+
+
+for _decorator in (compile, eager):  # `paddle.jit.save` would convert their source, as it does any decorator's
+    vars(_decorator)["__already_d2s"] = True

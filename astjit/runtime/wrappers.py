@@ -1,0 +1,189 @@
+"""What `compile` gives for a function or another callable, made to pass for the original."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from astjit import pickles
+from astjit.front import is_set
+from astjit.graph.paddle_api import operation_of
+from astjit.runtime import kinds
+from astjit.runtime.functions import CallPath, Partition
+from astjit.runtime.recording.context import key_of
+from astjit.runtime.recording.recorder import Options
+
+_IDENTITY = "__name__ __qualname__ __self__ __func__ __code__ __defaults__ __kwdefaults__ __annotations__".split()
+_A_TENSOR = paddle.Tensor()  # inference needs only the class
+
+everything: weakref.WeakSet[Compiled] = weakref.WeakSet()
+
+
+class Compiled:
+    """A callable and all that was learned from its calls. It copies and pickles without the latter."""
+
+    _dismantle: Callable[[], Any] | None = None
+
+    def __init__(self, target: Any, options: Options) -> None:
+        self.target, self.options = target, options
+        self.reset()
+        everything.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickles.compiled_callable, (self.target, vars(self.options))
+
+    def __setstate__(self, state: tuple[Any, Options]) -> None:
+        """For the pickles of release 0.1."""
+        Compiled.__init__(self, *state)
+
+    def reset(self) -> None:
+        verify = self.options.verify or is_set("ASTJIT_VERIFY")
+        self.root = CallPath(Options(self.options.full_graph, self.options.freeze, verify))
+        if self._dismantle:
+            self._dismantle()
+        self._dismantle = weakref.finalize(self, self.root.dismantle)
+        self.is_disabled = is_set("ASTJIT_DISABLE")
+
+    def callable(self) -> Any:
+        return self.target
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.callable()
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.callable())
+
+    def __getattr__(self, name: str) -> Any:
+        if "options" not in vars(self) or (name.startswith("__") and name not in _IDENTITY):
+            raise AttributeError(name)
+        return getattr(self.callable(), name)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        binds = instance is not None and hasattr(type(self.target), "__get__")
+        return types.MethodType(self, instance) if binds and type(self.target) is not types.MethodType else self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        target = self.callable()
+        return (target if self.is_disabled else self.root.callee(target))(*args, **kwargs)
+
+
+def wrap(function: types.FunctionType, compiled: Compiled) -> Any:
+    """A real function, so that it binds as a method and pickles by name. Every call pays for what is done here."""
+    root: Any = None
+    partition: Any = None
+    twin: Any = None
+    defaults: Any = None
+
+    def compiled_function(*args: Any, **kwargs: Any) -> Any:
+        nonlocal root, partition, twin, defaults
+        if compiled.is_disabled:
+            return function(*args, **kwargs)
+        if root is not compiled.root or function.__code__ is not partition.original:
+            partition, twin = _partition_of(compiled.root, function), None
+            root = compiled.root
+        chosen = twin
+        is_current = chosen is not None and not partition.is_stale and chosen.__code__ is partition.code
+        if (
+            not is_current
+            or function.__defaults__ is not defaults
+            or function.__kwdefaults__ is not chosen.__kwdefaults__
+        ):
+            chosen = twin = partition.instantiate(function, _arguments(function, args, kwargs))
+            defaults = chosen.__defaults__
+        return chosen(*args, **kwargs)
+
+    wrapper: Any = functools.update_wrapper(compiled_function, function)
+    wrapper.__signature__ = inspect.signature(function)  # for `getfullargspec`, which does not follow `__wrapped__`
+    return wrapper
+
+
+class FunctionFacade:
+    """Stands before `wrap`'s function where no real one will do.
+
+    `inspect` knows a generator function only by its code, and `pickle` a function only by its name, which after
+    `fast = compile(f)` is another's.
+    """
+
+    __slots__ = ("__call__", "__dict__", "__weakref__")  # a call goes straight to what the first holds
+    __call__: Any
+
+    def __init__(self, wrapper: Any) -> None:
+        self.__call__ = wrapper
+        functools.update_wrapper(self, wrapper.__wrapped__)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return types.FunctionType
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__call__.__wrapped__, name)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return repr(self.__call__)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return self.__qualname__ if is_importable(self) else compiled_in(self.__call__).__reduce__()
+
+    def __copy__(self, memo: object = None) -> FunctionFacade:
+        return self
+
+    __deepcopy__ = __copy__
+
+
+def is_importable(function: Any) -> bool:
+    """Whether the function is what its module holds under its name."""
+    found = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return (found.__func__ if isinstance(found, staticmethod) else found) is function
+
+
+def _partition_of(root: CallPath, function: types.FunctionType) -> Partition:
+    return root.child(key_of(function.__code__)).partition(function)
+
+
+def _arguments(function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Real arguments sharpen inference, but the next call may bring others: only what rarely changes is passed on."""
+    code = function.__code__
+    given = dict(zip(code.co_varnames[: code.co_argcount], args)) | kwargs
+    layers = {name: value for name, value in given.items() if kinds.is_a(value, Layer)}
+    return layers | {name: _A_TENSOR for name, value in given.items() if kinds.is_tensor(value)}
+
+
+def never_compiled(function: Any) -> Any:
+    def eager_function(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return functools.update_wrapper(eager_function, function)
+
+
+def _inner_code(function: Any) -> types.CodeType:
+    return next(constant for constant in function.__code__.co_consts if isinstance(constant, types.CodeType))
+
+
+WRAPPER, EAGER_WRAPPER = _inner_code(wrap), _inner_code(never_compiled)
+
+
+def has_code(thing: Any, *codes: types.CodeType) -> bool:
+    return type(thing) is types.FunctionType and thing.__code__ in codes
+
+
+def is_own_python(target: Any) -> bool:
+    return type(target) is types.FunctionType and not (operation_of(target) or has_code(target, WRAPPER, EAGER_WRAPPER))
+
+
+def compiled_in(wrapper: types.FunctionType) -> Any:
+    return (wrapper.__closure__ or ())[WRAPPER.co_freevars.index("compiled")].cell_contents

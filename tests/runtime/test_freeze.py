@@ -1,0 +1,134 @@
+"""`freeze=True` follows the weights, with no new recording."""
+
+import copy
+import ctypes
+
+import numpy as np
+import paddle
+import pytest
+from agreement import assert_same, native_calls, recordings
+from paddle import nn
+
+import astjit
+from astjit.backends import frozen
+
+X = paddle.linspace(-2, 2, 2 * 32 * 16 * 16).sin().reshape([2, 32, 16, 16])
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    paddle.seed(0)
+    frozen.forget_packed_weights()
+    with paddle.no_grad():
+        yield
+
+
+def network():
+    return nn.Sequential(nn.Conv2D(32, 32, 3, padding=1), nn.Tanh(), nn.Flatten(2), nn.Linear(256, 64))
+
+
+def served(net):
+    compiled = astjit.compile(copy.deepcopy(net), full_graph=True, freeze=True)
+    for _ in range(2):
+        assert_same(net(X), compiled(X))
+    assert native_calls(compiled) and len(frozen._packs) == 2
+    return compiled
+
+
+def with_one_changed(weight):
+    values = weight.numpy()
+    values.reshape(-1)[1] += 5
+    return values
+
+
+def step(kind):
+    """Only one element has a gradient, so that the step is seen for itself and not by chance."""
+
+    def write(weight):
+        with paddle.enable_grad():
+            weight.reshape([-1])[1].backward()
+        kind(0.5, parameters=[weight]).step()
+
+    return write
+
+
+def fused_steps(weight):
+    optimizer = paddle.optimizer.SGD(0.5, parameters=[weight])
+    with paddle.enable_grad():
+        weight.reshape([-1])[1].backward()
+    astjit.compile(lambda: optimizer.step())()
+
+
+WRITES = {
+    "set_value": lambda w: w.set_value(with_one_changed(w)),
+    "set_value of a tensor": lambda w: w.set_value(paddle.to_tensor(with_one_changed(w))),
+    "copy_": lambda w: w.copy_(paddle.to_tensor(with_one_changed(w)), False),
+    "copy_ into a view": lambda w: w.reshape([-1])[1:2].copy_(paddle.ones([1]), False),
+    "assign": lambda w: paddle.assign(with_one_changed(w), w),
+    "data": lambda w: setattr(w, "data", paddle.to_tensor(with_one_changed(w))),
+    "item": lambda w: w.__setitem__((0, 1), 5.0),
+    "through detach": lambda w: w.detach().__setitem__((0, 1), 5.0),
+    "scale_": lambda w: w.scale_(1.5),
+    "pruning": lambda w: w.multiply_((w > 0).astype("float32")),
+    "initializer": lambda w: nn.initializer.Constant(0.01)(w),
+    "out": lambda w: paddle.add(w, w, out=w),
+    "fused step": fused_steps,
+    **{name: step(getattr(paddle.optimizer, name)) for name in "SGD Momentum Adam Adagrad RMSProp Adamax".split()},
+}
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_the_next_call_uses_the_new_weights(name):
+    compiled = served(net := network())
+    before = recordings(compiled)
+    for index in (0, 3):
+        old = net(X)
+        WRITES[name](net[index].weight), WRITES[name](compiled[index].weight)
+        assert not paddle.allclose(old, net(X), atol=1e-4)
+        assert_same(net(X), compiled(X))
+    assert recordings(compiled) == before
+
+
+def test_a_checkpoint_or_another_parameter_is_followed():
+    compiled, other = served(network()), network()
+    compiled.set_state_dict(other.state_dict())
+    assert_same(other(X), compiled(X))
+    other[3].weight = compiled[3].weight = network()[3].weight
+    assert_same(other(X), compiled(X))
+    assert recordings(compiled) == 1
+
+
+def test_weights_are_packed_once_for_all_sizes_and_freed_with_the_weight():
+    compiled = served(network())
+
+    def forms():
+        return [form for packs in frozen._packs.values() for form in packs.forms.values()]
+
+    first = forms()
+    for rows in (1, 2, 1, 1):
+        compiled(X[:rows])
+    assert list(map(id, first)) == list(map(id, forms()))
+    del compiled
+    assert not frozen._packs
+
+
+def test_a_write_elsewhere_in_the_region_leaves_the_weights_frozen():
+    net, total = network(), paddle.zeros([])
+
+    def run(x):
+        total.add_(x.sum())
+        net[0].weight[0].scale_(1.25)
+        return net(x)
+
+    compiled = astjit.compile(run, full_graph=True, freeze=True)
+    for _ in range(3):
+        assert_same(compiled(X), net(X))
+    assert list(frozen._packs) == [id(net[3].weight)]
+
+
+def test_reset_shows_a_write_through_a_raw_pointer():
+    compiled = served(net := network())
+    for model in (net, compiled):
+        ctypes.memmove(model[3].weight.data_ptr() + 4, np.float32(5).tobytes(), 4)
+    astjit.reset(compiled)
+    assert_same([net(X)] * 2, [compiled(X), compiled(X)])
