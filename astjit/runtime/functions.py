@@ -77,7 +77,7 @@ class CallPath:
             path._callees.clear()
 
     def enter(self) -> None:
-        current.path = self._reference
+        current.path, current.is_waiting = self._reference, False
 
     def keep_in_python(self, stack: Stack, reason: Diagnostic | None = None) -> None:
         """Make a statement of this function eager, and so at each level down to where the reason lies."""
@@ -102,7 +102,7 @@ class CallPath:
                 return checkpoints.compiling(function, self.callee)
             known = None if function.__dict__ else self._callees.get(id(function.__code__))
             partition = known[1] if known else self._meet(function)
-            return partition.instantiate(function) if partition else checked(function)
+            return partition.instantiate(function) if partition and not current.is_waiting else checked(function)
         if kind is types.MethodType and not kinds.is_tensor(function.__self__):
             if function.__func__ is _CALL_OF_A_LAYER and _runs_forward_only(function.__self__):
                 return self.callee(function.__self__.forward)

@@ -65,7 +65,7 @@ class RecordBlock:
         if region.is_closed or not paddle.in_dynamic_mode() or paddle_setup.current().needs_eager:
             return named
         if not self._take_turn():
-            current.path = None  # what these statements call is not worth compiling apart
+            current.is_waiting = True
             return named
         try:
             self.recorder = recorder = self._begin(inputs)
@@ -134,6 +134,7 @@ class RecordBlock:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         recorder = self.recorder
         if recorder is None:
+            current.is_waiting = False
             return
         self.region.recordings += 1
         try:

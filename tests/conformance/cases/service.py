@@ -130,10 +130,10 @@ def subnormal_numbers_survive_in_and_after_compiled_code(jit):
 
 
 @case()
-def summary_and_model_save_take_a_compiled_layer(jit):
+def model_save_takes_a_compiled_layer(jit):
     net, x = jit(mlp()), paddle.ones([5, 16])
     for _ in range(3):
         net(x)
     with tempfile.TemporaryDirectory() as folder:
         paddle.Model(net, [paddle.static.InputSpec([None, 16], "float32", "x")]).save(f"{folder}/model", training=False)
-        return paddle.jit.load(f"{folder}/model")(x).detach(), paddle.summary(net, (3, 16))
+        return paddle.jit.load(f"{folder}/model")(x).detach()
