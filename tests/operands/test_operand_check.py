@@ -83,6 +83,18 @@ def test_an_image_smaller_than_the_window_is_refused_also_once_compiled(layout, 
         layer(images[-1])
 
 
+@pytest.mark.parametrize("index", [[0], (0, T([1])), MATRIX > 0], ids=["list", "tensor", "mask"])
+def test_an_empty_value_through_an_index_array_writes_nothing(index):
+    def assign(x, value):
+        y = x * 2
+        y[index] = value
+        return y + 1
+
+    compiled = astjit.compile(assign)
+    for function in (assign, compiled, compiled, compiled):
+        assert function(MATRIX, paddle.ones([0])).tolist() == [[3.0] * 3] * 2
+
+
 def test_a_recurrent_layer_without_a_bias_is_refused():
     with pytest.raises(ValueError, match="lacks a bias"):
         astjit.compile(paddle.nn.GRU(4, 3, bias_hh_attr=False))(paddle.ones([2, 5, 4]))

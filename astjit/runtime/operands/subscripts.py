@@ -112,9 +112,11 @@ def _without_reversal(tensor: paddle.Tensor, index: Any) -> tuple[list[int], tup
 
 
 def check_assigned_value(tensor: paddle.Tensor, index: Any, value: Any) -> None:
-    """Paddle broadcasts an empty value from memory that it does not own."""
-    is_empty = isinstance(value, paddle.Tensor | np.ndarray) and 0 in value.shape
-    if is_empty and 0 not in tensor.detach()[index].shape:
+    """Paddle broadcasts an empty value from memory that it does not own. Through an index array it writes nothing."""
+    if not isinstance(value, paddle.Tensor | np.ndarray) or 0 not in value.shape:
+        return
+    has_array = any(item is not True and _is_mask_or_array(_read(item)) for item in subscript_items(index))
+    if not has_array and 0 not in tensor.detach()[index].shape:
         raise Refusal(ValueError, "value", "is empty, but the elements that it is assigned to are not")
 
 
