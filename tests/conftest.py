@@ -41,7 +41,6 @@ ON_PADDLE_3_2 = {
         *("paddle.greater(x", "other=y", "x.clamp(", "split_with_sizes([", "F.swiglu", "x.gather(1,", "x.gather(dim"),
         *("F.scaled_dot_product_attention(heads", "F.dropout-f(3, 4), 0.5, None, True, True"),
     ],
-    "astjit has Paddle 3.3's rounding": ["precision[F.leaky_relu(x, 0.1", "precision[F.softplus(x, 0.3", "special / 1"],
     "gradients across dtypes stay in Paddle": ["test_native_gradient_is_eagers[cast"],
     "the step matches eager, but is fused": ["test_a_strided_parameter_is_left_to_paddle"],
     "Paddle 3.2 cannot save this model": ["test_export.py::test_sizes_that_depend_on_values"],

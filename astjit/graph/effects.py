@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from astjit.graph.ir import Node, ScalarType, Switch, Value, subscript_items
+from astjit.graph.paddle_internals import IS_OLD
 from astjit.graph.rewrite import is_primitive, is_tensor
 from astjit.ops import TABLE, Op
 from astjit.ops.decompositions.mutation import PURE
@@ -86,6 +87,26 @@ def is_view(node: Node) -> bool:
 
 def _has_list(index: object) -> bool:
     return any(isinstance(part, list) for part in subscript_items(index))
+
+
+def reads_strides(node: Node) -> bool:
+    """Whether a call's result depends on how its first operand lies in memory."""
+    return node.op in READ_STRIDES or misreads_strides(node)
+
+
+def misreads_strides(node: Node) -> bool:
+    """Whether it is a subscript with an index array, for which Paddle picks other elements of a strided tensor.
+
+    Paddle 3.3 gets an array on the first axis right.
+    """
+    if node.op != "operator.getitem" or is_numpy(node.args[0]):
+        return False
+    items = subscript_items(node.args[1])
+    return any(map(_is_array, items)) and (IS_OLD or not _is_array(items[0]))
+
+
+def _is_array(item: Any) -> bool:
+    return bool(is_tensor(item) and item.tensor.shape) if isinstance(item, Value) else isinstance(item, list | tuple)
 
 
 def base_of(node: Node) -> Value | None:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from astjit.graph.ir import Block, Graph, Node, Return, ScalarType, TensorType, Value
+from astjit.graph.paddle_internals import IS_OLD
 from astjit.graph.rewrite import size_values
 from astjit.graph.sizes import Numbers, read_item
 from astjit.ops.builder import BUILDER, check
@@ -19,6 +20,8 @@ Predicate = Callable[[Node], bool]
 
 class Emitter:
     """The `Builder` that decompositions write to."""
+
+    is_old_paddle = IS_OLD
 
     def __init__(self, supported: Predicate) -> None:
         self.supported = supported

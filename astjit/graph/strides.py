@@ -36,13 +36,17 @@ def retake_returned_views(graph: Graph) -> None:
 
 
 def exposed_views(graph: Graph) -> set[Node]:
-    """The calls that give a strided tensor which is returned or written, or from which such a tensor may be a view."""
+    """The calls that give a strided tensor which is returned or written, or from which such a tensor may be a view.
+
+    With them come the subscripts that Paddle gets wrong on such a tensor, so that every call gives the same elements.
+    """
+    misread = {node for node in graph.nodes() if effects.misreads_strides(node) and node.args[0].is_strided}
     views = {value: node for node in graph.nodes() if effects.is_view(node) for value in node.results}
     if not any(map(_is_strided_view, views.values())):
-        return set()
+        return misread
     carried: dict[Value, list[Value]] = {}
     pending = [value for node in graph.nodes() for value in node.writes]
-    pending += [node.operands[0] for node in views.values() if node.op in effects.READ_STRIDES]
+    pending += [node.operands[0] for node in (*views.values(), *misread) if effects.reads_strides(node)]
     for block in graph.blocks():
         if isinstance(block.end, Return):
             pending += end_operands(block.end)
@@ -56,7 +60,7 @@ def exposed_views(graph: Graph) -> set[Node]:
             pending += carried.get(value, ())
             if value in views and (value.is_strided or views[value].op in effects.READ_STRIDES):
                 pending += filter(None, [effects.base_of(views[value])])
-    return {views[value] for value in exposed if value in views and _is_strided_view(views[value])}
+    return misread | {views[value] for value in exposed if value in views and _is_strided_view(views[value])}
 
 
 def _is_strided_view(node: Node) -> bool:

@@ -23,6 +23,7 @@ class Builder(Protocol):
     dtype: str  # of the call's first recorded result
     shape: tuple[int, ...]  # likewise, as it was when recorded
     differentiable: bool  # whether a recorded result requires a gradient
+    is_old_paddle: bool  # 3.2, whose kernels round a few things otherwise
 
     def emit(
         self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, detach: bool = False
@@ -70,3 +71,7 @@ def check(condition: Any) -> None:
 def recorded_dtype() -> str:
     """The dtype that eager gave, which settles promotion, `dtype=` and the default dtype."""
     return BUILDER.get().dtype
+
+
+def is_old_paddle() -> bool:
+    return BUILDER.get().is_old_paddle

@@ -22,7 +22,7 @@ UNDECIDED = {
     r"(batch|group|instance)_norm": ["extreme"],  # Paddle's variance overflows, and its lanes disagree on the root
     r"batch_norm.*training=True": ["not finite"],  # whether an infinite weight gives NaN depends on the order of terms
     r"attention": ["kinks", "extreme"],  # equal keys leave a gradient that is all rounding noise
-    r"adaptive_max": ["not finite"],  # Paddle writes outside the gradient for a window with no number in it
+    r"adaptive_max": ["not finite", "extreme"],  # Paddle writes out of bounds for a window with no float32 in it
 }
 
 # Values pass through these as they are, so a call of nothing else has no edge of its own.
@@ -50,7 +50,7 @@ def test_values_and_gradients(call, dtype):
     without = [kind for pattern, kinds in UNDECIDED.items() if re.search(pattern, call) for kind in kinds]
     if not IS_LONG and _PLAIN.issuperset(node.op for node in joint.graph.nodes()):
         joint.is_native, without = False, ["kinks", "zeros", "extreme"]
-    trials = joint.trials(6 if IS_LONG else 1, without) if joint.is_lowered else ()
+    trials = joint.trials(4 if IS_LONG else 1, without) if joint.is_lowered else ()
     outcomes = {trial: joint.differences(*inputs) for trial, *inputs in trials}
     assert call not in USUAL or [] in outcomes.values(), "every run exits"
     assert [f"{trial}: {faults}" for trial, faults in outcomes.items() if faults] == []

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from astjit.ops.builder import check, decomposes
+from astjit.ops.builder import check, decomposes, is_old_paddle
 from astjit.ops.decompositions.arguments import floating, shaped_like
 from astjit.ops.decompositions.shapes import split
 from astjit.ops.decompositions.unary import clamp, exp, log, tanh
@@ -47,9 +47,14 @@ def hardswish(x: Tensor) -> Tensor:
     return with_slope(clamp(raised, 0, 6) * x * (1 / 6), x, slope)
 
 
+def _setting(number: Any, x: Tensor) -> Tensor:
+    """A number that Paddle 3.3 keeps in double precision, and 3.2 in single."""
+    return full((), number, "float32" if is_old_paddle() else floating(x).dtype).cast(floating(x).dtype)
+
+
 @decomposes("F.leaky_relu")
 def leaky_relu(x: Tensor, negative_slope: Any = 0.01) -> Tensor:
-    rate = full((), negative_slope, floating(x).dtype)
+    rate = _setting(negative_slope, x)
     leaked = x * rate
     y = select(leaked > x if negative_slope < 1 else leaked < x, leaked, x)
     return with_slope(y, x, lambda: gated(rate, x < 0) + select(x >= 0, full((), 1, x.dtype), 0))
@@ -120,10 +125,10 @@ def gelu(x: Tensor, approximate: Any = False) -> Tensor:
 @decomposes("F.softplus")
 def softplus(x: Tensor, beta: Any = 1, threshold: Any = 20) -> Tensor:
     is_scaled = pinned(beta) != 1
-    scaled = floating(x) * beta if is_scaled else floating(x)
-    is_linear = scaled > threshold
+    scaled = x * _setting(beta, x) if is_scaled else floating(x)
+    is_linear = scaled > _setting(threshold, x)
     curved = exp(scaled).apply("log1p")
-    y = select(is_linear, x, curved / beta if is_scaled else curved)
+    y = select(is_linear, x, curved / _setting(beta, x) if is_scaled else curved)
     return with_gradient(y, (x, lambda g: select(is_linear, g, g / (1 + exp(-scaled)))))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import check, decomposes, recorded_dtype
+from astjit.ops.builder import check, decomposes, is_old_paddle, recorded_dtype
 from astjit.ops.decompositions.arguments import fixed, floating, is_constant, shaped_like
 from astjit.ops.scalars import Scalar, kind_of, python_number, single
 from astjit.ops.tensors import Tensor, elementwise, full, gated, select, with_gradient
@@ -144,7 +144,8 @@ def divide(x: Any, y: Any, *, rounding_mode: None = None) -> Tensor:
     if not (x if isinstance(x, Tensor) else y).is_float:
         check(all(isinstance(side, Tensor) or issubclass(kind_of(side), int) for side in (x, y)))
         x, y = (side.cast("float32") if isinstance(side, Tensor) else side for side in (x, y))
-    return elementwise("div", x, y)
+    quotient = elementwise("div", x, y)
+    return unsigned_zero(quotient) if is_old_paddle() and not isinstance(y, Tensor) else quotient  # it multiplies
 
 
 @decomposes("operator.pow", "paddle.pow")

@@ -96,7 +96,7 @@ class Operation:
         recorder = self.recorder
         for array in filter(kinds.is_array, self.tensors):
             layouts.guard(recorder, array)
-        if self.op.name in effects.READ_STRIDES and self.node.operands[0] in recorder.shares_input:
+        if effects.reads_strides(self.node) and self.node.operands[0] in recorder.shares_input:
             base = self.tensors[0]
             for tensor in [base] if recorder.outside.entry(base) else list(recorder.outside.inputs.values()):
                 if kinds.is_tensor(tensor):

@@ -153,3 +153,13 @@ def embedding_refuses_a_padding_row_beyond_a_table_that_shrank(jit):
             return None
 
     return [lookup(paddle.to_tensor([0, 1]), paddle.ones([rows, 1])) for rows in (5, 6, 7, 3)]
+
+
+@case(whole=True)
+def index_array_on_a_strided_tensor_picks_what_eager_picks(jit):
+    @jit
+    def pick(x, columns):
+        return (x * 2).T[:, columns] + 1, (x + 1)[:, 1:5][:, [2, 0]] * 2, x[:, columns] * 3 + 1
+
+    x, columns = paddle.randn([6, 6]), paddle.to_tensor([2, 0, 1])
+    return pick(x, columns), pick(x.T, columns)
