@@ -133,6 +133,8 @@ def _apply_identity(node: Node, facts: Facts) -> Node | Value | None:
             return x
         case "select" if left is not None:
             return others[0 if left else 1]
+        case "select" if others[0] is others[1]:
+            return others[0]
     return None
 
 

@@ -163,6 +163,15 @@ def test_second_derivative_is_the_slope_of_eagers_gradient(name, monkeypatch):
     assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-4, abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["sigmoid", "silu", "softplus", "elu"])
+def test_second_derivative_is_finite_where_an_exponential_overflows(name):
+    run, _, segment = compiled(name, varying=False)
+    x = paddle.to_tensor(np.resize([-1000.0, 1000.0, 0.5], (3, 5)), stop_gradient=False)
+    (slope,) = paddle.grad(run(x)[1], x, create_graph=True)
+    assert segment.stays_in_paddle
+    assert paddle.grad(slope, x)[0].isfinite().all()
+
+
 def laplacian_loss(g, x, y, weight):
     u = g("paddle.sum", g("paddle.tanh", g("operator.matmul", g("paddle.concat", [x, y], 1), weight)), 1)
     curvatures = []

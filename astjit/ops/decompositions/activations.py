@@ -11,6 +11,18 @@ from astjit.ops.scalars import pinned, single
 from astjit.ops.tensors import Tensor, full, gated, select, with_gradient, with_slope
 
 
+def _flat_where(condition: Tensor, x: Tensor) -> Tensor:
+    """`x`, with no gradient where an exponential of it may overflow, which would make NaN of a second derivative.
+
+    Simplifying leaves nothing of this in a kernel.
+    """
+    return select(condition, x.detach(), x) if x.needs_grad else x
+
+
+def _flat_far_left(x: Tensor) -> Tensor:
+    return _flat_where(floating(x) < (-80 if x.dtype == "float32" else -700), x)
+
+
 @decomposes("F.relu", "_legacy_C_ops.relu")
 def relu(x: Tensor) -> Tensor:
     y = select(floating(x) > 0, x, 0)
@@ -75,15 +87,16 @@ def prelu(x: Tensor, weight: Tensor, data_format: str = "NCHW") -> Tensor:
 
 @decomposes("F.sigmoid", "_legacy_C_ops.sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
-    y = 1 / (1 + exp(-floating(x)))
+    y = 1 / (1 + exp(-_flat_far_left(x)))
     return with_gradient(y, (x, lambda g: g * y * (1 - y)))
 
 
 @decomposes("F.silu")
 def silu(x: Tensor, inplace: bool = False) -> Tensor:
     check(not inplace)
-    gate = sigmoid(x)
-    return with_slope(x * gate, x, lambda: gate * (1 + x * exp(-x) * gate))
+    near = _flat_far_left(x)
+    gate = sigmoid(near)
+    return with_slope(x * gate, x, lambda: gate * (1 + near * exp(-near) * gate))
 
 
 @decomposes("F.swish")
@@ -127,9 +140,9 @@ def softplus(x: Tensor, beta: Any = 1, threshold: Any = 20) -> Tensor:
     is_scaled = pinned(beta) != 1
     scaled = x * _setting(beta, x) if is_scaled else floating(x)
     is_linear = scaled > _setting(threshold, x)
-    curved = exp(scaled).apply("log1p")
+    curved = exp(_flat_where(is_linear, scaled)).apply("log1p")
     y = select(is_linear, x, curved / _setting(beta, x) if is_scaled else curved)
-    return with_gradient(y, (x, lambda g: select(is_linear, g, g / (1 + exp(-scaled)))))
+    return with_gradient(y, (x, lambda g: select(is_linear, g, g * sigmoid(scaled))))
 
 
 @decomposes("F.mish")
@@ -154,10 +167,11 @@ def log_sigmoid(x: Tensor) -> Tensor:
 @decomposes("F.elu")
 def elu(x: Tensor, alpha: Any = 1.0) -> Tensor:
     alpha = single(alpha)
-    y = select(floating(x) < 0, alpha * (exp(x) - 1), x)
+    grown = exp(_flat_where(floating(x) > 0, x))
+    y = select(x < 0, alpha * (grown - 1), x)
     if alpha > 0:
         return with_slope(y, x, lambda: select(y > 0, 1, y + alpha))
-    return with_slope(y, x, lambda: select(x > 0, 1, alpha * exp(x)))
+    return with_slope(y, x, lambda: select(x > 0, 1, alpha * grown))
 
 
 @decomposes("F.celu")
@@ -172,7 +186,7 @@ def celu(x: Tensor, alpha: Any = 1.0) -> Tensor:
 def selu(x: Tensor, scale: Any = 1.0507009873554805, alpha: Any = 1.6732632423543772) -> Tensor:
     check(scale > 1 and alpha >= 0)
     scale, alpha = single(scale), single(alpha)
-    y = scale * select(floating(x) <= 0, alpha * exp(x) - alpha, x)
+    y = scale * select(floating(x) <= 0, alpha * exp(_flat_where(x > 0, x)) - alpha, x)
     return with_slope(y, x, lambda: select(y <= 0, y + single(alpha * scale), scale))
 
 

@@ -34,7 +34,11 @@ def _lstm(given: Tensor, recalled: Tensor, state: Tensor) -> Tensor:
 def _gru(given: Tensor, recalled: Tensor, state: Tensor) -> Tensor:
     given_gates, recalled_gates = split(given, 3, -1), split(recalled, 3, -1)
     reset, keep = (sigmoid(given_gates[gate] + recalled_gates[gate]) for gate in (0, 1))
-    return keep * state + (1 - keep) * tanh(given_gates[2] + reset * recalled_gates[2])
+    recalled = recalled_gates[2]
+    passed = reset * recalled
+    # Paddle finds the second factor by dividing, which is NaN once the gate has shut entirely.
+    with_gradient(passed, (reset, lambda g: g * (passed / reset)), (recalled, lambda g: g * reset))
+    return keep * state + (1 - keep) * tanh(given_gates[2] + passed)
 
 
 _CELLS: dict[str, Cell] = {

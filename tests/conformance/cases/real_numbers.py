@@ -6,6 +6,7 @@ Cases about gradients use large tensors, because small ones are left to Paddle a
 import paddle
 import paddle.nn.functional as F
 from harness import case
+from paddle import nn
 
 NAN, INF = float("nan"), float("inf")
 AWKWARD = [(3, 20), (33, 33), (40, 40), (53, 53), (100, 20), (100, 100)]
@@ -163,3 +164,11 @@ def index_array_on_a_strided_tensor_picks_what_eager_picks(jit):
 
     x, columns = paddle.randn([6, 6]), paddle.to_tensor([2, 0, 1])
     return pick(x, columns), pick(x.T, columns)
+
+
+@case()
+def saturated_gates_have_eagers_gradients(jit):
+    x = paddle.randn([3, 5, 4])
+    x[0, 1, 2] = 1e5
+    layers = [jit(kind(4, 8)) for kind in (nn.LSTM, nn.GRU, nn.SimpleRNN)]
+    return [gradients(lambda x, layer=layer: layer(x)[0], x) for layer in layers for _ in range(3)]
