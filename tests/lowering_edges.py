@@ -112,7 +112,8 @@ class Joint:
         if outcome is None:
             return None
         pairs = zip(outcome[1:], self.eager(arguments, seeds).items(), strict=True)
-        noise = 2e-5 if self.dtype == "float32" else 1e-10
+        # In either precision, the gradient of Paddle's average pooling has a factor in float32.
+        noise = 2e-5 if self.dtype == "float32" else 1e-7 if "avg_pool" in self.expression else 1e-10
         return [(what, fault) for got, (what, wanted) in pairs if (fault := difference(got, wanted, noise))]
 
     def trials(self, rounds, without=()):
@@ -123,6 +124,8 @@ class Joint:
             if kind in without:
                 continue
             arguments = cases.draw(self.expression, self.sizes, self.dtype, seed)
+            if "count" in arguments:  # which decides the shapes of results
+                arguments |= cases.draw("count", self.sizes, self.dtype, 0)
             chosen = [name for name in self.floats if rng.random() < 0.6] or self.floats
             if kind == "extreme":  # what a sum of several products overflows to depends on its order
                 chosen = [str(rng.choice(chosen))]

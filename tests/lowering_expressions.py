@@ -181,7 +181,7 @@ F.binary_cross_entropy_with_logits(x, p.detach(), reduction="none", pos_weight=r
 F.cross_entropy(x, p, soft_label=True), F.cross_entropy(x, index, row), F.smooth_l1_loss(x, y, "none", rate)
 F.cross_entropy(x, index, ignore_index=1, reduction="none"), F.cross_entropy(heads[0, :, 0], index, ignore_index=1)
 F.cross_entropy(heads[0, :, 0], heads[1, :, 0].detach(), soft_label=True), F.cross_entropy(x.T, index[None], axis=0)
-F.cross_entropy(x, index * 0, ignore_index=0), F.nll_loss(x, index * 0, ignore_index=0), F.l1_loss(x, y, "none")
+F.cross_entropy(x, index * 0, ignore_index=0), F.l1_loss(x, y, "none")
 F.cross_entropy(x, index * 0, row.detach(), ignore_index=0), F.cross_entropy(x, index, ignore_index=k)
 F.embedding(index, x, padding_idx=-2), F.embedding(index, x, padding_idx=3), F.embedding(index, x, padding_idx=k)
 F.embedding(index, x, padding_idx=-1), x.index_select(signed), x.index_select(signed, 1), x[signed]

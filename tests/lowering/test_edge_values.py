@@ -21,6 +21,8 @@ TAIL_SIZES = cases.RECORDED_SIZES | {"n": 1, "m": 3}
 UNDECIDED = {
     r"(batch|group|instance)_norm": ["extreme"],  # Paddle's variance overflows, and its lanes disagree on the root
     r"batch_norm.*training=True": ["not finite"],  # whether an infinite weight gives NaN depends on the order of terms
+    r"\.(var|std)\(": ["extreme"],  # of equal huge values it is rounding noise, squared
+    r"nll_loss": ["extreme"],  # subnormal weights overflow in one order of the factors and not in another
     r"attention": ["kinks", "extreme"],  # equal keys leave a gradient that is all rounding noise
     r"adaptive_max": ["not finite", "extreme"],  # Paddle writes out of bounds for a window with no float32 in it
 }

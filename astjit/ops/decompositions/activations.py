@@ -140,15 +140,16 @@ def softplus(x: Tensor, beta: Any = 1, threshold: Any = 20) -> Tensor:
     is_scaled = pinned(beta) != 1
     scaled = x * _setting(beta, x) if is_scaled else floating(x)
     is_linear = scaled > _setting(threshold, x)
-    curved = exp(_flat_where(is_linear, scaled)).apply("log1p")
+    curved = log(1 + exp(_flat_where(is_linear, scaled)))
     y = select(is_linear, x, curved / _setting(beta, x) if is_scaled else curved)
     return with_gradient(y, (x, lambda g: select(is_linear, g, g * sigmoid(scaled))))
 
 
 @decomposes("F.mish")
 def mish(x: Tensor) -> Tensor:
-    gate = tanh(softplus(x))
-    return with_slope(x * gate, x, lambda: gate + x * (1 - gate * gate) * sigmoid(x))
+    soft = softplus(x)
+    gate = tanh(soft)
+    return with_slope(x * gate, x, lambda: gate + x * (1 - gate * gate) * (1 - exp(-soft)))
 
 
 def log_sigmoid_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:

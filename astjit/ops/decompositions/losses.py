@@ -76,7 +76,7 @@ def binary_cross_entropy_with_logits(
     label = constant_label(label, logit)
     if pos_weight is None:
         tail = exp(select(logit >= 0, -logit, logit))
-        losses = select(logit > 0, logit, 0) - logit * label + tail.apply("log1p")
+        losses = select(logit > 0, logit, 0) - logit * label + log(1 + tail)
 
         def slope() -> Tensor:
             """Paddle takes the two kinks at 0 from opposite sides, so its slope there is lower by 1."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from astjit.ops.builder import check, decomposes
+from astjit.ops.builder import check, decomposes, is_old_paddle
 from astjit.ops.decompositions.arguments import axis_of, floating, integers
 from astjit.ops.decompositions.reductions import p_norm
 from astjit.ops.decompositions.shapes import reshape_to
@@ -134,7 +134,8 @@ def instance_norm(
     check(x.ndim > 2)  # eager takes no notice of the statistics or of the format
     check(x.needs_grad or weight is None or not weight.needs_grad)  # or eager's backward raises
     _check_trained_together(weight, bias)
-    return affine(standardized(x, range(2, x.ndim), epsilon), weight, bias, 1)
+    gain = None if weight is None else per_channel(weight, x, 1).broadcast([*x.shape[:2], *[1] * (x.ndim - 2)])
+    return affine(standardized(x, range(2, x.ndim), epsilon, gain), None, bias, 1)
 
 
 @decomposes("F.group_norm")
@@ -149,15 +150,12 @@ def group_norm(
     check(kind_of(epsilon) is float and data_format[1] == "C")  # anything else in third place is the weight
     groups = reshape_to(x, [x.shape[0], pinned(num_groups), -1, *x.shape[2:]])
     axes = range(2, groups.ndim)
-    gain, shift = (
-        full((), neutral, x.dtype)
-        if vector is None
-        else per_channel(vector, x, 1).reshape([1, *groups.shape[1:3], *[1] * (x.ndim - 2)])
-        for vector, neutral in ((weight, 1), (bias, -0.0))
-    )
+    by_group = [1, *groups.shape[1:3], *[1] * (x.ndim - 2)]
+    gain = full((), 1, x.dtype) if weight is None else per_channel(weight, x, 1).reshape(by_group)
+    shift = full((), -0.0, x.dtype) if bias is None else per_channel(bias, x, 1).reshape(by_group)
     check(weight is not None or not x.needs_grad)  # Paddle then leaves a term out of the gradient
     mean, variance = moments(groups, axes)
-    inverse = 1 / sqrt(variance + single(epsilon))
+    inverse = 1 / sqrt(variance + (single(epsilon) if is_old_paddle() else pinned(epsilon)))
     y = (groups - mean) * inverse * gain + shift
 
     # Paddle finds the standardised values from the result, so in a channel whose weight is zero it finds zeros.
