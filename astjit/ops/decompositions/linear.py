@@ -63,7 +63,7 @@ def dot(x: Tensor, y: Tensor) -> Tensor:
 
 @decomposes("paddle.outer")
 def outer(x: Tensor, y: Tensor) -> Tensor:
-    check(x.dtype != "bool")
+    check(x.dtype != "bool" and x.size * y.size > 0)  # Paddle 3.2 raises on an empty one
     return x.along(0, 2) * y.along(1, 2)
 
 
