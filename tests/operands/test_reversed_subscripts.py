@@ -31,6 +31,12 @@ def test_reads_and_writes_are_numpys(subscript, step):
     np.testing.assert_array_equal(base.numpy(), array)
 
 
+def test_a_view_with_gaps_is_read_within_its_memory():
+    """Paddle 3.2 reads past the end."""
+    got = checked(operator.getitem)(paddle.to_tensor(VALUES)[:, 1:3], [3, 0])
+    np.testing.assert_array_equal(got.numpy(), VALUES[:, 1:3][[3, 0]])
+
+
 @pytest.mark.parametrize("mask", [True, paddle.to_tensor(True)])
 def test_a_mask_without_axes_counts_as_an_array(mask):
     base = paddle.to_tensor(VALUES)

@@ -1,5 +1,6 @@
 """Subscripts of tensors. Paddle checks integers and masks, but reads and writes wherever an index array points."""
 
+import math
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -8,6 +9,7 @@ import paddle
 
 from astjit.graph.ir import subscript_items
 from astjit.graph.paddle_api import own_methods, own_paddle
+from astjit.graph.paddle_internals import IS_OLD
 from astjit.runtime.operands.refusal import MALFORMED, Refusal, extremes, values_of
 
 _ARRAYS = (paddle.Tensor, np.ndarray, list, tuple, range)
@@ -108,7 +110,13 @@ def _without_reversal(tensor: paddle.Tensor, index: Any) -> tuple[list[int], tup
             axis += spare_axes if item is Ellipsis else _axes_taken(item)
     except MALFORMED:
         return None
-    return (axes, tuple(items)) if axes or min(tensor.strides, default=0) < 0 else None
+    return (axes, tuple(items)) if axes or _leads_astray(tensor) else None
+
+
+def _leads_astray(tensor: paddle.Tensor) -> bool:
+    """Whether a stride is negative, or would lead out of the contiguous copy to which Paddle 3.2 applies it."""
+    farthest = sum(stride * (size - 1) for stride, size in zip(tensor.strides, tensor.shape))
+    return min(tensor.strides, default=0) < 0 or (IS_OLD and farthest >= math.prod(tensor.shape))
 
 
 def check_assigned_value(tensor: paddle.Tensor, index: Any, value: Any) -> None:

@@ -160,7 +160,7 @@ def embedding_refuses_a_padding_row_beyond_a_table_that_shrank(jit):
 def index_array_on_a_strided_tensor_picks_what_eager_picks(jit):
     @jit
     def pick(x, columns):
-        return (x * 2).T[:, columns] + 1, (x + 1)[:, 1:5][:, [2, 0]] * 2, x[:, columns] * 3 + 1
+        return (x * 2).T[:, columns] + 1, (x + 1).T[:, [2, 0]] * 2, x[:, columns] * 3 + 1
 
     x, columns = paddle.randn([6, 6]), paddle.to_tensor([2, 0, 1])
     return pick(x, columns), pick(x.T, columns)
