@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 import signal
 import sys
 import time
+import traceback
 
 import paddle
 import pytest
@@ -38,13 +40,18 @@ def handling(handler, seconds=0):
         signal.signal(signal.SIGALRM, previous)
 
 
+def drops_exceptions(frame):
+    """In any program, Python loses what is raised in a finalizer, a collector's callback or a generator that closes."""
+    names = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
+    return frame.f_code.co_flags & inspect.CO_GENERATOR or not names.isdisjoint({"__del__", "gc_callback"})
+
+
 def signalled_at(moment, function, *args):
     """Call with a signal at the start of the nth Python call, where CPython does look for one. Tell if it came."""
     calls = itertools.count()
 
     def trace(frame, event, _):
-        is_generator = frame.f_code.co_flags & 0x20  # one that is being closed drops its exception, in any program
-        if not is_generator and next(calls) == moment:
+        if not drops_exceptions(frame) and next(calls) == moment:
             signal.raise_signal(signal.SIGALRM)
 
     sys.settrace(trace)

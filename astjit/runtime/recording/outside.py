@@ -6,7 +6,6 @@ guarded when it is read back.
 """
 
 import collections
-import contextlib
 import functools
 import operator
 import re
@@ -23,6 +22,7 @@ from astjit.graph.paddle_api import operation_of
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
 from astjit.runtime.kinds import MISSING
+from astjit.runtime.recording import storage
 from astjit.runtime.recording.context import GiveUp, HostWork, Stack
 from astjit.runtime.recording.sharing import Sharing
 from astjit.runtime.recording.values import Values, type_of
@@ -249,7 +249,7 @@ class Outside:
         if item := self.entry(found):
             item.holder = item.holder or (mapping, key)
         if may_replace:
-            _replace(mapping, key, found, adopted)
+            storage.replace_item(mapping, key, found, adopted)
             entry.seen[key] = adopted
         return adopted
 
@@ -268,7 +268,7 @@ class Outside:
                 raise GiveUp
         for entry in self.entries.values():
             if entry.guarded is not None and entry.before is None:
-                now = _contents(entry.thing)
+                now = storage.contents(entry.thing)
                 if len(now) != len(entry.guarded) or not all(map(operator.is_, now, entry.guarded)):
                     raise GiveUp
 
@@ -291,7 +291,9 @@ class Outside:
         elif index not in entry.read:
             entry.read.add(index)
             found = items[index]
-            _replace(items, index, found, self.adopt(found, self.guards.item(entry.slot, index), replaceable=True))
+            storage.replace_item(
+                items, index, found, self.adopt(found, self.guards.item(entry.slot, index), replaceable=True)
+            )
 
     def _read_whole(self, container: Any) -> Entry | None:
         if (entry := self.entry(container)) and not kinds.is_a(container, tuple | frozenset):
@@ -319,16 +321,16 @@ class Outside:
             return
         self._note_length(entry)
         untouched = entry.before is None
-        items = _snapshot(container) if untouched else entry.before
-        base = _base_of(container)
+        items = storage.snapshot(container) if untouched else entry.before
+        base = storage.base_of(container)
         if issubclass(base, dict):
             self._expand_dict(entry, base, items)
         else:
             replaceable = untouched and base is list
             adopted = self._items(items, entry.slot, replaceable, None if type(container) is list else base)
             for index, (old, new) in enumerate(zip(items, adopted) if replaceable else ()):
-                _replace(container, index, old, new)
-        entry.expanded, entry.guarded = True, _contents(container)
+                storage.replace_item(container, index, old, new)
+        entry.expanded, entry.guarded = True, storage.contents(container)
 
     def _note_length(self, entry: Entry) -> None:
         if type(entry.thing) is list and entry.slot.label not in self.measured:
@@ -345,7 +347,7 @@ class Outside:
         for key, item in items.items():
             if key not in entry.read:
                 stored = self._stored(entry, key, f"{slot.label}[{key!r}]")
-                _replace(entry.thing, key, item, self.adopt(item, stored, replaceable=entry.before is None))
+                storage.replace_item(entry.thing, key, item, self.adopt(item, stored, replaceable=entry.before is None))
 
     def will_write(self, thing: Any, key: Any = MISSING) -> bool:
         """Note a write to one key or attribute, or to the whole. Tell whether the object is an outside one."""
@@ -354,7 +356,7 @@ class Outside:
             return False
         self.sharing.write(thing, key)
         if entry.before is None and kinds.is_a(thing, kinds.CONTAINERS):
-            entry.before = _snapshot(thing)
+            entry.before = storage.snapshot(thing)
         if key is MISSING:
             entry.reordered = True
         else:
@@ -405,27 +407,3 @@ def _is_permanent(function: types.FunctionType) -> bool:
         or function.__globals__.get("__name__", "").startswith("paddle.")
         or bool(operation_of(function))
     )
-
-
-def _base_of(container: Any) -> Any:
-    return next(base for base in type(container).__mro__ if base.__module__ in ("builtins", "collections"))
-
-
-def _replace(container: Any, key: Any, found: Any, copy: Any) -> None:
-    """Put a symbolic copy in an item's place, unless another thread has changed the item meanwhile."""
-    if copy is not found:
-        base: Any = dict if kinds.is_a(container, dict) else list
-        with contextlib.suppress(LookupError):
-            if base.__getitem__(container, key) is found:
-                return base.__setitem__(container, key, copy)
-        raise GiveUp
-
-
-def _contents(container: Any) -> list[Any]:
-    items = _snapshot(container)
-    return [*items, *items.values()] if type(items) is dict else items
-
-
-def _snapshot(container: Any) -> Any:
-    keys = list(_base_of(container).__iter__(container))
-    return {key: dict.__getitem__(container, key) for key in keys} if kinds.is_a(container, dict) else keys
