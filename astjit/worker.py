@@ -9,6 +9,7 @@ import _thread
 import atexit
 import gc
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -73,6 +74,8 @@ def once(make: Callable[[], T]) -> Callable[[], T]:
 
 def _start(work: Callable[[], None]) -> bool:
     """False if the process may have no more threads, or is ending."""
+    if sys.is_finalizing():  # a thread would start, and never run
+        return False
     usual_size = _thread.stack_size(_STACK_BYTES)
     try:
         _thread.start_new_thread(work, ())

@@ -43,6 +43,8 @@ ON_PADDLE_3_2 = {
     ],
     "gradients across dtypes stay in Paddle": ["test_native_gradient_is_eagers[cast"],
     "the step matches eager, but is fused": ["test_a_strided_parameter_is_left_to_paddle"],
+    "Paddle 3.2 cannot pickle a parameter": ["own_settings[pickled", "test_new_pickles_name"],
+    "a new `.data` changes more than the values": ["uses_the_new_weights[data"],
     "Paddle 3.2 cannot save this model": ["test_export.py::test_sizes_that_depend_on_values"],
 }
 

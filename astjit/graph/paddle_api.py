@@ -103,7 +103,7 @@ def _is_foreign(thing: Any) -> bool:
     kind = type(thing)
     if kind is types.FunctionType:
         package = str(thing.__globals__.get("__name__")).partition(".")[0]
-        is_standard = package in sys.stdlib_module_names and package != "unittest"
+        is_standard = (package in sys.stdlib_module_names and package != "unittest") or package == "typing_extensions"
         is_watcher = thing.__globals__.get("__name__") == _WATCHER
         return not (is_standard or is_watcher or thing.__code__.co_filename.startswith(_FOLDERS))
     if kind is _CACHED:

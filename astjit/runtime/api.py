@@ -14,7 +14,7 @@ from astjit.backends.frozen import forget_packed_weights
 from astjit.graph import paddle_internals
 from astjit.runtime import kinds, sources, wrappers
 from astjit.runtime.functions import CallPath, Partition
-from astjit.runtime.layers import CompiledForward
+from astjit.runtime.layers import CompiledForward, compile_layer
 from astjit.runtime.models import dispatch
 from astjit.runtime.recording.context import HostWork, key_of
 from astjit.runtime.recording.recorder import Options, Recorder
@@ -73,7 +73,7 @@ def compile(target: Any, options: Options) -> Any:
         layer_class.forward = compile(forward, options)
         return layer_class
     if isinstance(target, Layer):
-        CompiledForward(target, options)
+        compile_layer(target, options)
         return target
     if type(target) is not types.MethodType and (already := compiled_of(target)):
         target = already.callable()

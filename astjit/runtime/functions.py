@@ -64,6 +64,11 @@ class CallPath:
             yield path
             path = path.parent
 
+    @property
+    def is_divided(self) -> bool:
+        """Whether this function, or one that it is called from, has statements that run as Python."""
+        return any(path.python_lines for path in self._ancestry())
+
     def walk(self) -> Iterator[CallPath]:
         yield self
         for child in list(self.children.values()):

@@ -13,9 +13,19 @@ from paddle.nn import Layer
 from astjit import pickles
 from astjit.runtime import kinds
 from astjit.runtime.recording.recorder import Options
-from astjit.runtime.wrappers import Compiled, is_own_python, wrap
+from astjit.runtime.wrappers import Compiled, is_own_python, never_compiled, wrap
 
-_OWN_FORWARD = "_astjit_own_forward"  # what stood in the Layer's own `forward` attribute before, if anything
+
+def compile_layer(layer: Layer, options: Options) -> None:
+    """A `forward` that the Layer itself holds moves to another attribute, so that it is copied with the others."""
+    namespace = vars(layer)
+    own, name = namespace.get("forward"), None
+    if type(own) is CompiledForward:
+        name = own.own_name
+    elif own is not None:
+        name = f"_astjit_forward_{len(namespace)}"
+        namespace[name] = own
+    CompiledForward(layer, options, name).install()
 
 
 class CompiledForward(Compiled):
@@ -28,24 +38,27 @@ class CompiledForward(Compiled):
 
     _entrance: tuple[Any, Any] = (None, None)  # the class's `forward`, and its wrapper if it can have one
 
-    def __init__(self, layer: Layer, options: Options) -> None:
+    def __init__(self, layer: Layer, options: Options, own_name: str | None) -> None:
+        self.own_name = own_name  # of the attribute to call, if not the class's `forward`
         self._namespace, self._class = vars(layer), type(layer)
         self._layer = _reference(layer, functools.partial(self._namespace.pop, "forward"))
         super().__init__(None, options)
-        own = self._namespace.get("forward")
-        if own is not None and type(own) is not CompiledForward:
-            self._namespace[_OWN_FORWARD] = own
-        self._namespace.update(forward=self, __reduce_ex__=_Reducer(layer))
+        self.__doc__, self.__module__ = type(layer).forward.__doc__, type(layer).__module__
+
+    def install(self) -> None:
+        self._namespace.update(forward=self, __reduce_ex__=Reducer(self.layer()))
+        _follow_copies(self._class)
 
     def __setstate__(self, state: tuple[Any, Options]) -> None:
         """For the pickles of release 0.1."""
         (layer, own), options = state
         if own is not None:
-            vars(layer)["forward"] = own
-        CompiledForward.__init__(self, layer, options)
+            vars(layer)["_astjit_forward"] = own
+        CompiledForward.__init__(self, layer, options, None if own is None else "_astjit_forward")
+        self.install()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickles.compiled_forward, (self.layer(), vars(self.options))
+        return pickles.compiled_forward, (self.layer(), vars(self.options), self.own_name)
 
     def layer(self) -> Any:
         layer = self._layer()
@@ -57,8 +70,8 @@ class CompiledForward(Compiled):
         return layer
 
     def callable(self) -> Any:
-        if (own := self._namespace.get(_OWN_FORWARD)) is not None:
-            return own
+        if self.own_name:
+            return self._namespace[self.own_name]
         layer = self.layer()
         forward = kinds.lookup(type(layer), "forward")
         return forward.__get__(layer, type(layer)) if hasattr(type(forward), "__get__") else forward
@@ -70,8 +83,7 @@ class CompiledForward(Compiled):
     @property
     def __func__(self) -> Any:
         """Not the class's own function, or `to_static` would take this attribute for one that it may delete."""
-        function = self.callable().__func__
-        return wrap(function, self) if is_own_python(function) else function
+        return never_compiled(self.callable().__func__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         layer = self._layer()
@@ -79,7 +91,7 @@ class CompiledForward(Compiled):
         if layer is None or forward is not type(layer).forward:
             layer = self.layer()
             forward = type(layer).forward
-            is_plain = _OWN_FORWARD not in self._namespace and is_own_python(kinds.lookup(type(layer), "forward"))
+            is_plain = not self.own_name and is_own_python(kinds.lookup(type(layer), "forward"))
             wrapper = wrap(forward, cast(Compiled, weakref.proxy(self))) if is_plain else None
             self._entrance = forward, wrapper
         return wrapper(layer, *args, **kwargs) if wrapper else super().__call__(*args, **kwargs)
@@ -93,14 +105,32 @@ def _reference(layer: Layer, on_death: Callable[..., Any]) -> Callable[[], Any]:
     return weakref.ref(layer, on_death)
 
 
-class _Reducer:
+def _follow_copies(cls: type) -> None:
+    """A class's own `__copy__` may hand the original's `forward` on, and no attribute of a Layer can step in there."""
+    copy_layer = getattr(cls, "__copy__", None)
+    if copy_layer is None or hasattr(copy_layer, "follows_copies"):
+        return
+
+    @functools.wraps(copy_layer)
+    def __copy__(layer: Any) -> Any:
+        twin = copy_layer(layer)
+        forward = vars(layer).get("forward")
+        if twin is not layer and type(forward) is CompiledForward and vars(twin).get("forward") is forward:
+            compile_layer(twin, forward.options)
+        return twin
+
+    vars(__copy__)["follows_copies"] = True
+    cls.__copy__ = __copy__  # type: ignore[attr-defined]
+
+
+class Reducer:
     """Stands in the Layer's own `__reduce_ex__`. `copy.copy` would otherwise give the copy the original's `forward`."""
 
     def __init__(self, layer: Any) -> None:
         self._layer = weakref.ref(layer)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._layer(), "__reduce_ex__")
+        return pickles.layer_reducer, (self._layer(),)
 
     def __call__(self, protocol: int) -> Any:
         layer: Any = self._layer()
@@ -111,4 +141,5 @@ class _Reducer:
         state = {name: value for name, value in state.items() if name != "__reduce_ex__"}
         if type(state.get("forward")) is not CompiledForward:
             return make, args, state, *items
-        return pickles.compiled_layer, (vars(state.pop("forward").options), make, *args), state, *items
+        forward = state.pop("forward")
+        return pickles.compiled_layer, (vars(forward.options), forward.own_name, make, *args), state, *items

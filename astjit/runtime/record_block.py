@@ -22,7 +22,7 @@ from astjit.runtime.recording.context import Stack, current, locals_of
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.variants import Ending, Variant
 from astjit.runtime.verification import verify
-from astjit.signals import raise_if_interruption
+from astjit.signals import is_interruption, raise_if_interruption
 
 if TYPE_CHECKING:
     from astjit.runtime.regions import Region
@@ -114,6 +114,7 @@ class RecordBlock:
             labels = [*region.plan.inputs, *["the closure"] * region.plan.shares_cells]
             guards, graph = Guards.over(labels), Graph(name=region.function[2].strip("<>"))
         recorder = Recorder(self.frame, guards, graph, region.lessons, region.options)
+        recorder.is_part = region.owner.is_divided
         recorder.rebound.update(region.plan.rebinds)
         if self.base:
             recorder.outside.sharing.hazards.include(self.base.hazards)
@@ -132,9 +133,8 @@ class RecordBlock:
         return tuple(recorder.outside.adopt(thing, slot, replaceable=True) for thing, slot in pairs)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        recorder = self.recorder
+        recorder, current.is_waiting = self.recorder, False
         if recorder is None:
-            current.is_waiting = False
             return
         self.region.recordings += 1
         try:
@@ -144,6 +144,8 @@ class RecordBlock:
                     self._hand_over(recorder, *made)
                     return
             recorder.abandon()
+            if error is not None and is_interruption(error):  # recording draws out the entry to a `no_grad` block
+                paddle_internals.set_has_grad(recorder.grad_enabled)
             assert recorder.stop is not None
             if recorder.stop.error is None:
                 self.region.learn(recorder.stop)

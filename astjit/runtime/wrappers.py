@@ -102,8 +102,13 @@ def wrap(function: types.FunctionType, compiled: Compiled) -> Any:
             defaults = chosen.__defaults__
         return chosen(*args, **kwargs)
 
-    wrapper: Any = functools.update_wrapper(compiled_function, function)
-    wrapper.__signature__ = inspect.signature(function)  # for `getfullargspec`, which does not follow `__wrapped__`
+    return _like(function, compiled_function)
+
+
+def _like(function: Any, wrapper: Any) -> Any:
+    functools.update_wrapper(wrapper, function)
+    if type(function) is types.FunctionType:  # `getfullargspec` does not follow `__wrapped__`
+        wrapper.__signature__ = inspect.signature(function)
     return wrapper
 
 
@@ -167,7 +172,7 @@ def never_compiled(function: Any) -> Any:
     def eager_function(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return functools.update_wrapper(eager_function, function)
+    return _like(function, eager_function)
 
 
 def _inner_code(function: Any) -> types.CodeType:

@@ -23,7 +23,7 @@ class Concurrency(Transformer):
     The recorder decides whether a marked statement must become Python control.
 
     >>> show(Concurrency, "try:\\n    while not job.done:\\n        x = f(x)\\nexcept TimeoutError:\\n    x = None")
-    rt.protects(4)
+    rt.protects(4, True)
     try:
         while not rt.polled(rt.polling(), job.done):
             x = f(x)
@@ -34,64 +34,80 @@ class Concurrency(Transformer):
 
     name = "concurrency"
 
+    def run(self, function: gast.FunctionDef) -> None:
+        used = names_in(function.body)
+        self.rebound = {name for name in used.written - self.facts.scope.local if not name.startswith("$")}
+        self.updated = self.rebound & used.read
+        super().run(function)
+
     def visit_Try(self, node: gast.Try) -> Any:
-        is_watchful = node.finalbody or not all(_is_mistake(handler.type) for handler in node.handlers)
+        has_handler = not all(_is_mistake(handler.type) for handler in node.handlers)
         protected = [*node.body, *node.handlers, *node.orelse] if node.finalbody else node.body
-        marker = statement(hook("protects", protected[-1].end_lineno, at=node))
+        marker = statement(hook("protects", protected[-1].end_lineno, has_handler, at=node))
         self.generic_visit(node)
         for block in filter(None, (*(handler.body for handler in node.handlers), node.finalbody)):
             block.insert(0, statement(hook("caught", at=block[0])))
-        return [marker, node] if is_watchful else node
+        return [marker, node] if has_handler or node.finalbody else node
 
     visit_TryStar = visit_Try
 
-    def visit_With(self, node: gast.With) -> Any:
-        managers = (item.context_expr for item in node.items if isinstance(item.context_expr, gast.Call))
-        suppressed = [kind for manager in managers if _last_name(manager.func) == "suppress" for kind in manager.args]
-        self.generic_visit(node)
-        if all(map(_is_mistake, suppressed)):
-            return node
-        return [statement(hook("protects", node.end_lineno, at=node)), node]
-
-    def visit_AugAssign(self, node: gast.AST) -> Any:
+    def visit_Assign(self, node: gast.AST) -> Any:
+        """An update may take two statements, the first of which only fetches the value."""
         used = names_in([node])
-        shared = sorted((used.read & used.written) - self.facts.scope.local)
-        stored = [mangle(name, self.facts.class_name) for name in shared if not name.startswith("$")]
+        shared = used.written & (self.rebound if isinstance(node.value, gast.Constant) else self.updated)
+        if isinstance(node.value, gast.Name):
+            shared |= used.read & self.updated
+        stored = [mangle(name, self.facts.class_name) for name in sorted(shared)]
         return [statement(hook("updates", *stored, at=node)), node] if stored else node
 
-    visit_Assign = visit_AugAssign
+    visit_AugAssign = visit_Assign
 
     def visit_While(self, node: gast.AST) -> gast.AST:
-        changing = names_in([node]).written
+        poller = _Poller(names_in([node]).written, self.facts.scope.local)
+        inside = list(_statements(node.body))
+        branches = [each for each in inside if isinstance(each, gast.If)]
         if isinstance(node, gast.While):
-            node.test = self.polled(node.test, changing, ends_if=False)
-        for branch in _branches(node.body):
-            if isinstance(branch.body[-1], gast.Break | gast.Return):
-                branch.test = self.polled(branch.test, changing, ends_if=True)
+            node.test = poller.mark(node.test, ends_if=False)
+        for branch in branches:
+            if any(isinstance(each, gast.Break | gast.Return | gast.Raise) for each in _statements([branch])):
+                is_direct = isinstance(branch.body[-1], gast.Break | gast.Return)
+                branch.test = poller.mark(branch.test, ends_if=True if is_direct else None)
+        # What those tests read may have been set from a flag, as in `stop = job.stop` or `if job.stop: done = True`.
+        for each in inside:
+            if isinstance(each, gast.Assign | gast.If) and not poller.locals.isdisjoint(names_in([each]).written):
+                field = "test" if isinstance(each, gast.If) else "value"
+                setattr(each, field, poller.mark(getattr(each, field), ends_if=True))
         return self.generic_visit(node)
 
     visit_For = visit_While
 
-    def polled(self, test: gast.AST, changing: set[str], ends_if: bool) -> gast.AST:
-        """The test, with a hook around each part that the loop does not change and that alone can end it."""
+
+class _Poller:
+    """Marks the flags in the tests of one loop."""
+
+    def __init__(self, changing: set[str], local: frozenset[str]) -> None:
+        self.changing = changing
+        self.local = local
+        self.locals: set[str] = set()  # the loop's own variables that serve as flags
+
+    def mark(self, test: gast.AST, ends_if: bool | None) -> gast.AST:
+        """`ends_if` is the outcome that ends the loop, or None if this test alone does not decide that."""
         if isinstance(test, gast.UnaryOp) and isinstance(test.op, gast.Not):
-            test.operand = self.polled(test.operand, changing, not ends_if)
-        elif isinstance(test, gast.BoolOp) and isinstance(test.op, gast.Or) == ends_if:
-            test.values = [self.polled(value, changing, ends_if) for value in test.values]
+            test.operand = self.mark(test.operand, None if ends_if is None else not ends_if)
+        elif isinstance(test, gast.BoolOp):
+            each_ends_if = ends_if if isinstance(test.op, gast.Or) == ends_if else None
+            test.values = [self.mark(value, each_ends_if) for value in test.values]
+        elif isinstance(test, gast.Name) and test.id in self.changing:
+            self.locals.add(test.id)
         else:
             sides = [test.left, *test.comparators] if isinstance(test, gast.Compare) else [test]
             places = [side for side in sides if not isinstance(side, gast.Constant)]
             roots = list(map(_root, places))
-            if roots and None not in roots and changing.isdisjoint(roots):
-                if not all(isinstance(place, gast.Name) for place in places):
-                    return hook("polled", hook("polling", at=test), test, at=test)
-                if len(roots) == 1 and roots[0] not in self.facts.scope.local:
+            if roots and None not in roots and self.changing.isdisjoint(roots):
+                if len(places) == 1 and isinstance(places[0], gast.Name) and roots[0] not in self.local:
                     return hook("polled", None, test, at=test)
+                return hook("polled", hook("polling", at=test), test, *[False] * (ends_if is None), at=test)
         return test
-
-
-def _last_name(node: gast.AST) -> str:
-    return str(getattr(node, "attr", getattr(node, "id", "")))
 
 
 def _is_mistake(kind: gast.AST | None) -> bool:
@@ -101,13 +117,12 @@ def _is_mistake(kind: gast.AST | None) -> bool:
     return isinstance(found, type) and issubclass(found, _MISTAKES)
 
 
-def _branches(statements: list[gast.AST]) -> Iterator[gast.If]:
-    """The `if` statements of a loop's body that are in no inner loop."""
-    for node in statements:
-        if isinstance(node, gast.If):
-            yield node
+def _statements(block: list[gast.AST]) -> Iterator[gast.AST]:
+    """The statements of a loop's body that are in no inner loop."""
+    for node in block:
+        yield node
         if isinstance(node, gast.If | gast.With | gast.Try):
-            yield from _branches([*node.body, *getattr(node, "orelse", ())])
+            yield from _statements([*node.body, *getattr(node, "orelse", ())])
 
 
 def _root(place: gast.AST) -> str | None:

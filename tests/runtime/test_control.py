@@ -10,6 +10,7 @@ from agreement import agree, assert_same, recordings, variants
 
 import astjit
 from astjit.graph.ir import Loop, Switch
+from astjit.runtime.recording.operations import Operation
 
 
 def tensors(*rows):
@@ -179,3 +180,47 @@ def test_interrupt_stops_a_native_loop():
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert is_one_native_call(compiled)
+
+
+def recorded_operations(monkeypatch):
+    seen, finish = [], Operation.finish
+    monkeypatch.setattr(Operation, "finish", lambda *args: seen.append(1) or finish(*args))
+    return seen
+
+
+@pytest.mark.parametrize("bounds", [(0, 1000, 1), (999, -1, -7), (3, 70, 1)])
+def test_the_middle_rounds_of_a_straight_loop_are_not_recorded(monkeypatch, bounds):
+    def run(rows, start, stop):
+        best, count, scale = rows[0], 0, 1.0
+        for at in range(start, stop, bounds[2]):
+            best = paddle.maximum(best * 0.5, rows[at])
+            count, scale = count + at, scale * 0.999
+        return best * scale, count, at
+
+    seen, rows = recorded_operations(monkeypatch), paddle.randn([1000, 8])
+    agree(run, (rows, *bounds[:2]), (rows * 2, bounds[0] + bounds[2], bounds[1]), (rows, 500, 500 + 2 * bounds[2]))
+    assert len(seen) < 600
+
+
+def test_every_round_of_a_loop_with_a_branch_is_recorded():
+    def run(x):
+        for at in range(300):
+            x = x * 0.5 if at == 200 else x + 1
+        return x
+
+    agree(run, (paddle.ones([4]),))
+
+
+def test_a_recording_is_not_kept_if_a_skipped_round_raises():
+    def run(rows, rounds):
+        total = rows[0]
+        try:
+            for at in range(rounds):
+                total = total + rows[at]
+        except IndexError:
+            return -total
+        return total
+
+    compiled, rows = astjit.compile(run), paddle.randn([200, 8])
+    for rounds in (300, 300, 150, 150, 300, 150):
+        assert_same(run(rows, rounds), compiled(rows, rounds))

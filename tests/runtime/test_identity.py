@@ -40,6 +40,13 @@ class CopiesItself(Tempered):
         return twin
 
 
+class CopiesItselfShallowly(Tempered):
+    def __copy__(self):
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+
 class Gated(Tempered):
     def forward(self, x):
         if x.sum() > 100:
@@ -101,7 +108,7 @@ def no_collector():
     gc.enable()
 
 
-@pytest.mark.parametrize("kind", [Tempered, CopiesItself])
+@pytest.mark.parametrize("kind", [Tempered, CopiesItself, CopiesItselfShallowly])
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickled, lambda net: copy.copy(copy.deepcopy(net))])
 def test_a_copy_of_a_layer_is_compiled_and_has_its_own_settings(duplicate, kind):
     net = astjit.compile(kind(), full_graph=True)
@@ -120,6 +127,37 @@ def test_a_forward_of_the_layers_own_survives_copying():
     astjit.compile(astjit.compile(net))
     for twin in (net, copy.copy(net), copy.deepcopy(net), pickled(net)):
         assert_same(squash(X, 3), warm(twin))
+
+
+def test_a_compiled_forward_may_be_wrapped_and_compiled_again():
+    net = astjit.compile(Tempered())
+    for added in (1, 2):
+        net.forward = functools.partial(lambda inner, x: inner(x) + 1, net.forward)
+        astjit.compile(net)
+        for each in (net, copy.deepcopy(net)):
+            assert_same(Tempered.forward(net, X) + added, warm(each))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_to_static_takes_a_compiled_layer(full_graph):
+    for net in (astjit.compile(Tempered()), nn.Sequential(astjit.compile(Tempered()))):
+        want = net(X)
+        assert_same(want.numpy(), paddle.jit.to_static(net, full_graph=full_graph, backend=None)(X).numpy())
+
+
+def test_a_finalizer_may_call_compiled_code_as_the_process_ends(tmp_path):
+    script = """
+import astjit, paddle
+run, x = astjit.compile(lambda x: paddle.tanh(x) * 2), paddle.ones([2])
+class Last:
+    def __del__(self, run=run, x=x):
+        run(x)
+run(x)
+last = Last()
+"""
+    (tmp_path / "ending.py").write_text(script)
+    assert subprocess.run([sys.executable, tmp_path / "ending.py"], timeout=120).returncode == 0
 
 
 def test_the_pickles_of_release_0_1_load():

@@ -88,6 +88,8 @@ UPDATES = {
     "slotted.served += 1": "slotted.served",
     "served += 1": "served",
     "cell = cell + 1": "cell",
+    "before = served\n        served = before + 1": "served",
+    "before = cell\n        cell = before + 1": "cell",
     "table['n'] = table.get('n', 0) + 1": "table['n']",
 }
 
@@ -107,6 +109,43 @@ def test_no_update_is_lost(alone, update, begins_alone):
             compiled(X)
     assert total() == 5 * begins_alone + 7
     assert native_calls(compiled)
+
+
+def test_a_sum_in_a_tensor_is_left_to_python_once_threads_share_it():
+    net = nn.Tanh()
+    net.total = paddle.zeros([])
+
+    def serve(x):
+        y = net(x) * 2
+        net.total = net.total + 1
+        return y.exp() + 1
+
+    compiled = astjit.compile(serve)
+    for _ in range(3):
+        compiled(X)
+    for _ in range(4):
+        on_another_thread(compiled, X)
+    with meanwhile(compiled, lambda: compiled(X)):
+        compiled(X)
+    assert float(net.total) == 9
+
+
+def test_a_flag_that_is_cleared_before_the_work_can_be_set_during_it():
+    net = nn.Tanh()
+
+    def refresh(x):
+        net.is_dirty = False
+        return net(x) * 2
+
+    compiled = astjit.compile(refresh)
+    with company():
+        for _ in range(6):
+            net.is_dirty = True
+            compiled(X)
+        net.is_dirty = True
+        with meanwhile(compiled, lambda: setattr(net, "is_dirty", True)):
+            compiled(X)
+    assert net.is_dirty
 
 
 def test_a_store_after_an_operation_stays_in_the_region():
@@ -155,7 +194,7 @@ def test_an_exit_does_not_undo_another_threads_write():
     with meanwhile(compiled, lambda: compiled(X + 1)):
         compiled(X - 1)
     assert float(total) == 8
-    assert not any(variant.hazards.undone for variant in variants(compiled))
+    assert not any(variant.hazards.exclusive for variant in variants(compiled))
 
 
 @pytest.mark.parametrize("draw", [lambda: paddle.rand([4]), lambda: paddle.randperm(50), lambda: X.clone().normal_()])
@@ -172,6 +211,7 @@ JOB = """
 stop = False
 class Job:
     cancelled, flags = False, dict(stop=False)
+    tensor, inbox = paddle.zeros([], "bool"), []
     def is_done(self):
         return self.cancelled
     def check(self):
@@ -180,8 +220,10 @@ class Job:
     def cancel(self):
         global stop
         stop = self.cancelled = self.flags["stop"] = True
+        self.tensor.fill_(True), self.inbox.append("stop")
     def run(self, x, limit):
-        rounds = 0
+        rounds, done = 0, False
+        {prelude}
         while {test}:
             {statement}
             x = {operation}(x) + 0.5
@@ -193,11 +235,15 @@ FLAGS = {
     "global": ("rounds < limit", "if stop: break"),
     "item": ("rounds < limit", "if self.flags['stop'] is True: return rounds"),
     "method": ("rounds < limit", "if self.is_done() or rounds < 0: break"),
+    "local": ("rounds < limit and not done", "done = self.cancelled"),
+    "branch": ("rounds < limit and not done", "if self.cancelled: done = True"),
+    "tensor": ("rounds < limit", "if self.tensor: break"),
+    "container": ("rounds < limit and not self.inbox", "pass"),
 }
 
 
-def cancelled_run(test, statement, operation="paddle.sin", by_signal=False, x=X):
-    job = load(JOB.format(test=test, statement=statement, operation=operation))["Job"]()
+def cancelled_run(test, statement, operation="paddle.sin", by_signal=False, x=X, prelude="pass"):
+    job = load(JOB.format(test=test, statement=statement, operation=operation, prelude=prelude))["Job"]()
     run = astjit.compile(job.run, full_graph=True)
     limit = paddle.to_tensor(5)
     for _ in range(5):
@@ -215,6 +261,17 @@ def cancelled_run(test, statement, operation="paddle.sin", by_signal=False, x=X)
 @pytest.mark.parametrize("name", FLAGS)
 def test_a_loop_stops_at_a_flag_and_keeps_its_progress(name, by_signal):
     assert 0 < cancelled_run(*FLAGS[name], by_signal=by_signal) < 10**9
+
+
+def test_a_flag_that_only_has_a_say_is_seen_when_there_are_threads():
+    assert 20 < cancelled_run("rounds < limit", "if self.cancelled and rounds > 5: break") < 10**9
+
+
+@pytest.mark.parametrize("by_signal", [False, True])
+@pytest.mark.parametrize("statement", ["self.check()", "if self.cancelled: raise InterruptedError"])
+def test_a_loop_sees_a_flag_that_was_reset_before_it(statement, by_signal):
+    with pytest.raises(InterruptedError):
+        cancelled_run("rounds < limit", statement, by_signal=by_signal, prelude="self.cancelled = 0")
 
 
 @pytest.mark.parametrize("operation", ["paddle.sin", "paddle.sort", "paddle.sin with gradients"])

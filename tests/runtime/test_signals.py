@@ -139,7 +139,37 @@ def relax(x, rounds):
     return x
 
 
+@contextlib.contextmanager
+def patiently():
+    try:  # noqa: SIM105
+        yield
+    except Deadline:
+        pass
+
+
+class Patient:
+    def __enter__(self):
+        pass
+
+    def __exit__(self, kind, error, traceback):
+        return kind is Deadline
+
+
 class Server:
+    def by_generator(self, x, rounds):
+        with patiently():
+            return relax(x, rounds)
+        return "late"
+
+    def by_decorator(self, x, rounds, relax=patiently()(relax)):  # noqa: B008
+        result = relax(x, rounds)
+        return "late" if result is None else result
+
+    def by_class(self, x, rounds):
+        with Patient():
+            return relax(x, rounds)
+        return "late"
+
     def catching(self, x, rounds):
         try:
             return relax(x, rounds)
@@ -164,7 +194,7 @@ class Server:
             self.state = "late" if rounds > 1000 else "done"
 
 
-@pytest.mark.parametrize("name", ["catching", "suppressing", "finishing"])
+@pytest.mark.parametrize("name", ["catching", "suppressing", "finishing", "by_generator", "by_decorator", "by_class"])
 def test_a_handler_inside_compiled_code_gets_the_deadline(name):
     method = getattr(Server(), name)
     compiled = astjit.compile(lambda x, rounds: method(x, rounds), full_graph=True)
@@ -191,10 +221,18 @@ def test_a_path_that_a_signal_chose_is_not_kept():
         assert variants(compiled)
 
 
-def test_a_try_for_a_mistake_stays_in_the_graph():
+def test_what_cannot_catch_a_deadline_stays_in_the_graph():
+    @contextlib.contextmanager
+    def tidily():
+        try:
+            yield
+        finally:
+            pass
+
     def run(x):
         try:
-            y = paddle.tanh(x) * 2
+            with tidily(), paddle.no_grad(), contextlib.nullcontext():
+                y = paddle.tanh(x) * 2
         except (KeyError, ValueError):
             y = x
         return y + 1
@@ -202,3 +240,15 @@ def test_a_try_for_a_mistake_stays_in_the_graph():
     compiled = astjit.compile(run)
     assert_same([run(X)] * 3, [compiled(X) for _ in range(3)])
     assert [variant.operations for variant in variants(compiled)] == [3]
+
+
+def test_an_interrupted_recording_leaves_the_grad_mode_as_it_was():
+    def run(x):
+        with paddle.no_grad():
+            return paddle.tanh(x) * 2
+
+    def check():
+        assert paddle.is_grad_enabled()
+
+    astjit.compile(run)(X)
+    assert sweep(lambda: (astjit.compile(run), check), 23) > 5

@@ -37,7 +37,15 @@ def _count(cycle: Cycle, start: int, stop: int, step: int) -> Iterator[int]:
     while current.recorder is cycle.recorder:
         if not call(operator.lt if step > 0 else operator.gt, cycle.counter, stop):
             return
+        cycle.has_far_to_go = bool(range(cycle.counter, stop, step)[LONG:])
         yield cycle.counter
+        if cycle.has_skipped:  # the head has paused the recorder
+            rest = range(cycle.counter, stop, step)
+            yield from rest[1:-1]
+            cycle.counter = rest[-1]
+            cycle.recorder.resume()
+            cycle.has_far_to_go = False
+            yield cycle.counter
         cycle.counter = call(operator.add, cycle.counter, step)
     yield from range(cycle.counter, stop, step)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from astjit.runtime import kinds
-from astjit.runtime.hooks.concurrency import caught
+from astjit.runtime.hooks.concurrency import caught, reacts_to_exceptions
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import operators
 from astjit.runtime.models.dispatch import attempt, call, is_python, perform, special, truth
@@ -102,14 +102,22 @@ def updating(place: Any) -> Any:
 
 
 class _Context:
-    def __init__(self, manager: Any, enter: Any, leave: Any) -> None:
+    def __init__(self, recorder: Recorder, manager: Any, enter: Any, leave: Any) -> None:
+        self.recorder = recorder
         self.enter = functools.partial(call, enter, manager)
         self.leave = functools.partial(call, leave, manager)
+        self.is_watchful = reacts_to_exceptions(leave)
 
     def __enter__(self) -> Any:
-        return self.enter()
+        """A generator's manager reacts to an exception if the generator now waits inside a `try` that would."""
+        recorder, before = self.recorder, self.recorder.handlers
+        entered = self.enter()
+        if current.recorder is recorder and recorder.may_divide and (self.is_watchful or recorder.handlers > before):
+            recorder.watchful[id(self)] = recorder.stack()
+        return entered
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
+        self.recorder.watchful.pop(id(self), None)
         if error is not None:
             caught(error)
         suppressed = self.leave(kind, error, traceback)
@@ -120,7 +128,7 @@ def _open(recorder: Recorder, manager: Any) -> Any:
     methods = [special(recorder, manager, name) for name in ("__enter__", "__exit__")]
     if not all(map(is_python, methods)):
         raise HostWork("AJ203", f"`with` on a `{type(manager).__name__}` is not modelled")
-    return _Context(manager, *methods)
+    return _Context(recorder, manager, *methods)
 
 
 def context(manager: Any) -> Any:

@@ -83,6 +83,8 @@ def set_item(recorder: Recorder, function: Any, mapping: Any, name: Any, value: 
     if entry and is_setting:  # storing what is already there is no effect, under a guard that it is
         recorder.outside.read_key(mapping, name)
         return None
+    if entry and type(value) is bool:
+        recorder.outside.sharing.raise_flag()
     return write(recorder, mapping, name, function, (mapping, name, value))
 
 

@@ -234,7 +234,7 @@ def class_attribute(recorder: Recorder, cls: type, name: str, after: type | None
     if key not in recorder.class_attributes:
         recorder.class_attributes[key] = _find_in_class(recorder, cls, name, after)
     elif is_setting(found := recorder.class_attributes[key]):
-        recorder.outside.sharing.read_setting(found)
+        recorder.outside.sharing.read_setting()
         if after is None and not kinds.same(kinds.lookup(cls, name), found):
             raise GiveUp  # another thread has changed it
     return recorder.class_attributes[key]

@@ -31,7 +31,7 @@ _EXPRESSION_SCOPES = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genex
 
 class _Current(threading.local):
     recorder: Recorder | None = None
-    is_waiting = False  # another thread is recording these statements, so what they call is not compiled apart
+    is_waiting = False  # these statements are being recorded as a whole, so what they call is not compiled apart
     path: Any = None  # a weak reference to the call path of the last recording, for the frames that it left behind
 
 

@@ -6,6 +6,9 @@ the loop made becomes a parameter of a `Loop`, and a head whose state has the sa
 
 The first round is never part of the cycle: a tensor from before the loop may also be reached by other names, and
 those must not follow the parameter.
+
+Recording a round takes far longer than running it. So if a round decides nothing but whether its count is over, all
+must take the same path, and those in the middle run as plain Python.
 """
 
 import gc
@@ -20,6 +23,7 @@ from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import GiveUp, key_of, locals_of
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.trace import without_examples
+from astjit.runtime.recording.values import type_of
 
 LONG = 64  # rounds
 MAX_FORMS = 4
@@ -50,6 +54,11 @@ class Cycle:
         self._mutations = len(recorder.mutated)
         self._roots = [thing for thing in locals_of(frame).values() if not kinds.is_tensor_or_array(thing)]
         self._shapes: list[Any] = []
+        self.has_far_to_go = False
+        self.has_skipped = False  # rounds have run unrecorded since the last head
+        self._decisions = recorder.decisions_made
+        self._numbers: list[Any] = []  # those that `carry` gave for the coming head
+        self._rereads = recorder.outside.sharing.mark().rereads
 
     @property
     def is_rolling(self) -> bool:
@@ -59,14 +68,20 @@ class Cycle:
         """A number becomes an object of the loop's own, so that it can stand for a parameter."""
         if not self.is_rolling or type(thing) not in (int, float) or not self._is_undisturbed([]):
             return thing
+        if self.has_skipped:
+            return kinds.distinct_copy(thing)
         value = self.recorder.values.get(thing) or scalars.constant(self.recorder, thing)
-        return scalars.deliver(self.recorder, value, thing)
+        self._numbers.append(scalars.deliver(self.recorder, value, thing))
+        return self._numbers[-1]
 
     def head(self, carried: Sequence[Any]) -> None:
         self.counter = self.carry(self.counter)
         leaves = list(_flatten([*carried, self.counter]))
-        if self.is_rolling and self._is_undisturbed(carried):
+        if self.has_skipped:
+            self._rejoin(leaves)
+        elif self.is_rolling and self._is_undisturbed(carried):
             self._roll(leaves)
+        self._decisions, self._numbers = self.recorder.decisions_made, []
         self._shapes = [tuple(leaf.shape) if kinds.is_tensor_or_array(leaf) else None for leaf in leaves]
         self.rounds += 1
 
@@ -83,6 +98,8 @@ class Cycle:
 
     def _roll(self, leaves: list[Any]) -> None:
         recorder = self.recorder
+        if recorder.outside.sharing.mark().rereads > self._rereads and recorder.may_divide:
+            raise GiveUp([recorder.stack()])  # it reads a flag that the region has reset, which no guard stands for
         own = {id(leaf): leaf for leaf in leaves if recorder.values.bound_since(leaf, self._start)}
         own = {key: leaf for key, leaf in own.items() if not recorder.outside.entry(leaf) and not self._is_input(leaf)}
         order = list(own)
@@ -90,6 +107,7 @@ class Cycle:
         values = tuple(recorder.value_of(leaf) for leaf in own.values())
 
         form = next((form for form in self.forms if self._fits(form, pattern, own.values())), None)
+        may_skip = form is not None and form is self.forms[-1] and self._may_skip(own.values())
         if form is not None:
             recorder.trace.jump(form.loop, values)
             del self.forms[self.forms.index(form) + 1 :]
@@ -112,6 +130,26 @@ class Cycle:
             if before in recorder.shares_input:
                 recorder.shares_input.add(param)
         recorder.values.forget_unused_numbers(self._start)
+        if may_skip:
+            self.has_skipped = True
+            recorder.pause()
+
+    def _may_skip(self, parameters: Iterable[Any]) -> bool:
+        """Each number must be one that `carry` can put a copy in the place of."""
+        numbers = {id(leaf) for leaf in parameters if kinds.is_number(leaf)}
+        is_straight = self.recorder.decisions_made == self._decisions + 1 and numbers <= set(map(id, self._numbers))
+        return self.has_far_to_go and is_straight and self.recorder.may_divide
+
+    def _rejoin(self, leaves: list[Any]) -> None:
+        """The graph still stands at the head where the skipping began, so these are its parameters."""
+        self.has_skipped, form = False, self.forms[-1]
+        self.recorder.arrays.forget()
+        for place, leaf in zip(form.pattern, leaves, strict=True):
+            if isinstance(place, _Parameter):
+                param = form.loop.params[place.index]
+                if not _admits(param.type, type_of(leaf)):
+                    self._unroll()
+                self.recorder.values.bind(leaf, param)
 
     def _is_input(self, leaf: Any) -> bool:
         return kinds.is_number(leaf) and any(leaf is thing for thing in self.recorder.outside.adopted.values())

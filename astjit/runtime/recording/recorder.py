@@ -84,6 +84,7 @@ class Recorder:
         )
         self.outside.sharing.is_watchful = self.may_divide
         self.grad_enabled = paddle_internals.has_grad()
+        self.is_part = False  # of a function that was divided
         self.stop: Stop | None = None
         self.exit: tuple[str, Any, Stack] = ("next", None, ())
 
@@ -93,6 +94,8 @@ class Recorder:
         self.rebound: set[str] = set()  # the closure variables that recorded code may bind
         self.globals_written: dict[tuple[int, str], tuple[dict[str, Any], Any, Stack]] = {}  # likewise
         self.protected: set[tuple[FunctionKey, int, int]] = set()  # the lines of `try` statements
+        self.handlers = 0  # how many of those were entered that have an `except`
+        self.watchful: dict[int, Stack] = {}  # the open `with` statements that would react to an exception
         self.mutated: list[int | None] = []  # ids, in order; None stands for any outside state
 
         # Objects that the recording made, by id.
@@ -108,6 +111,7 @@ class Recorder:
         self.shares_input: set[Value] = set()  # views of outside tensors
         self.originals: dict[Value, tuple[Any, Any]] = {}  # under `verify`, each input and what it held before a write
         self.loops: dict[tuple[int, int], Any] = {}
+        self.decisions_made = 0  # of any kind
         self.branches = 0
         self.first_branch: Stack | None = None
         self.iterated: dict[str, Stack] = {}  # where each outside sequence was first looped over, by its label
@@ -136,14 +140,15 @@ class Recorder:
         stack = self.stack()
         if effects.is_call(node):
             self._require_unprotected(stack)
-            accumulates = node.op != "operator.setitem" and not self.shares_input.isdisjoint(node.writes)
-            self.outside.sharing.operation(accumulates)
+            self.outside.sharing.operation(node, not self.shares_input.isdisjoint(node.writes))
         node.location = location_of(stack)
         node.grad_enabled = paddle_internals.has_grad()
         return self.trace.add(node)
 
     def _require_unprotected(self, stack: Stack) -> None:
         """An interrupted graph leaves its region at once, past the handlers that stand in it."""
+        if self.watchful:
+            raise GiveUp(self.watchful.values())
         for function, first, last in self.protected:
             for depth, (key, line) in enumerate(stack):
                 if key == function and first <= line <= last:
@@ -151,6 +156,7 @@ class Recorder:
 
     def expect(self, subject: Value, outcome: Any) -> None:
         stack = self.stack()
+        self.decisions_made += subject not in self.trace.known
         if "data" in self.origins.get(subject, ()):
             self.branches += 1
             self.outside.sharing.branch()
@@ -193,6 +199,13 @@ class Recorder:
                 self.cells[id(cell)] = cell, name, adopted, self.stack()
                 self.outside.entries[id(cell)].read.add("cell_contents")
 
+    def pause(self) -> None:
+        """Let plain Python run. If the region ends before `resume`, the recording counts as given up."""
+        self.stop, current.recorder, current.is_waiting = Stop(), None, True
+
+    def resume(self) -> None:
+        self.stop, current.recorder, current.is_waiting = None, self, False
+
     # Ending
 
     def abandon(self, error: Exception | None = None) -> None:
@@ -215,7 +228,9 @@ class Recorder:
         else:
             stack, code, message = self.stack(), "AJ901", f"internal fault while recording: {error!r}"
         diagnostic = Diagnostic(code, message, location_of(stack))
-        return Stop(stack, diagnostic, GraphBreakError(render.text(diagnostic)) if self.options.full_graph else None)
+        # That an object cannot pass from one region to the next is the division's doing, not the program's.
+        is_refused = self.options.full_graph and not (self.is_part and code == "AJ207")
+        return Stop(stack, diagnostic, GraphBreakError(render.text(diagnostic)) if is_refused else None)
 
     def release(self) -> None:
         """Drop the user's objects, whose finalizers must not wait for us."""
@@ -268,7 +283,7 @@ class Recorder:
         hazards = self.outside.sharing.hazards
         if hazards.updates:
             self.guards.test_same(self.guards.load(THREADS, is_alone), True)
-        if hazards.undone:
+        if hazards.exclusive:
             self.guard_query(THREADS, threading.get_ident)
 
     def _write_epilogue(self, outputs: Sequence[tuple[Any, Stack]], dropped: Collection[int]) -> Epilogue:

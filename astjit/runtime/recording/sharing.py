@@ -1,12 +1,12 @@
 """Finding the statements of a recording that threads must not run as part of one region.
 
 A region reads outside state at its start and stores at its end, so whatever happens in between is missed. That is as
-if the region had run at one instant, except in three cases. Each makes a statement Python control:
+if the region had run at one instant, which is wrong for some statements. They become Python control:
 
-- an *update*, such as `self.served += 1`, would lose other threads' updates, so it is compiled only while no other
-  thread exists;
-- a write in place that an exit undoes would undo other threads' writes too, so one thread alone may run it;
-- a loop that tests a flag would never see it set.
+- while another thread exists, an *update* such as `self.served += 1`, which would lose the others' updates, and the
+  setting of a flag before some work;
+- once a second thread runs the region, a sum kept in a tensor, and a write in place that an exit would undo;
+- in a loop, the test of a flag, which would never be seen to change.
 """
 
 from __future__ import annotations
@@ -15,17 +15,25 @@ import enum
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from astjit.graph.ir import Node
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording.context import GiveUp, Stack
 
 THREADS = "the threads"  # the label of the guards that `conflicts` stands behind
 
+_SUMS = frozenset({"operator.add", "operator.iadd", "operator.sub", "operator.isub", "paddle.add"})
+
 
 def is_setting(thing: Any) -> bool:
     return thing is None or kinds.has_value_semantics(thing) or kinds.is_a(thing, enum.Enum)
+
+
+def is_accumulated(thing: Any) -> bool:
+    """Whether a new value in its place is likely to be made from it."""
+    return kinds.is_number(thing) or type(thing) is tuple
 
 
 def is_alone() -> bool:
@@ -37,7 +45,7 @@ class Hazards:
     """What a variant keeps of this: where its statements of each kind stand."""
 
     updates: set[Stack] = field(default_factory=set)
-    undone: set[Stack] = field(default_factory=set)
+    exclusive: set[Stack] = field(default_factory=set)  # those that only one thread may run
     loops: set[Stack] = field(default_factory=set)  # those that became cycles of the graph
     thread: int = field(default_factory=threading.get_ident)
     was_outrun: bool = False  # what the graph had read changed while one of its loops ran
@@ -45,12 +53,20 @@ class Hazards:
     def conflicts(self) -> set[Stack]:
         """The statements that other threads keep out of the region, now and on this thread."""
         updates = set() if not self.updates or is_alone() else self.updates
-        return updates if threading.get_ident() == self.thread else updates | self.undone
+        return updates if threading.get_ident() == self.thread else updates | self.exclusive
 
     def include(self, other: Hazards) -> None:
         self.updates |= other.updates
-        self.undone |= other.undone
+        self.exclusive |= other.exclusive
         self.loops |= other.loops
+
+
+class Mark(NamedTuple):
+    """Counts of what a recording has done so far."""
+
+    settings: int  # reads of outside settings
+    rereads: int  # reads of what it had itself written outside
+    operations: int
 
 
 class Sharing:
@@ -62,20 +78,27 @@ class Sharing:
         self.is_watchful = True
         self.is_updating = False  # an augmented assignment is about to read its place
         self._reads: dict[int, dict[Any, Stack | None]] = {}  # since the last operation, by the object's id
+        self._tensors_read: set[tuple[int, Any]] = set()
+        self._has_just_summed = False
+        self._raised_flags: set[Stack] = set()  # since the last operation
         self._writes_in_place: set[Stack] = set()
-        self._settings = self._others = 0  # counts of reads that could be of a flag, and of whatever rules that out
-        self._polls: set[Stack] = set()
+        self._settings = self._rereads = self._operations = self._writes = 0
+        self._polls: dict[Stack, int] = {}  # how many changes the recording had made at each
 
     def read(self, owner: Any, key: Any, found: Any, is_written: bool) -> None:
-        """A number may be stored again by a later statement, so the one that read it is remembered."""
-        self._reads.setdefault(id(owner), {})[key] = self.stack() if kinds.is_number(found) else None
-        if self.is_updating and kinds.is_number(found):  # known now, before there is a stale number to store
+        """A count may be stored again by a later statement, so the one that read it is remembered."""
+        is_counted = key is not MISSING and is_accumulated(found)
+        self._reads.setdefault(id(owner), {})[key] = self.stack() if is_counted else None
+        if self.is_updating and (is_counted or type(found) is str):  # known now, before there is a stale value to store
             self.update()
-        self._others += is_written
-        self.read_setting(0 if key is MISSING else found)
+        if kinds.is_tensor(found):
+            self._tensors_read.add((id(owner), key))
+        if key is MISSING or is_setting(found):
+            self._settings += 1
+            self._rereads += is_written
 
-    def read_setting(self, found: Any) -> None:
-        self._settings += is_setting(found)
+    def read_setting(self) -> None:
+        self._settings += 1
 
     def forget(self, owner: Any) -> None:
         """What was just read of it does not decide what will be stored."""
@@ -84,11 +107,13 @@ class Sharing:
     def write(self, owner: Any, key: Any) -> None:
         """With an operation between the read and the write, eager would let other threads in as well."""
         reads = self._reads.get(id(owner), {})
-        if stacks := [stack for read, stack in reads.items() if read is MISSING or key is MISSING or read == key]:
-            if any(stacks) or key is MISSING:
-                self.update(*filter(None, stacks))
-            elif self.is_watchful:  # likely a setting that is made once, by a variant that will never fit again
-                self.hazards.updates.add(self.stack())
+        stacks = [stack for read, stack in reads.items() if read is MISSING or key is MISSING or read == key]
+        if any(stacks) or (stacks and key is MISSING):
+            self.update(*filter(None, stacks))
+        elif stacks:
+            self.may_update()
+        elif self._has_just_summed and (id(owner), key) in self._tensors_read and self.is_watchful:
+            self.hazards.exclusive.add(self.stack())
 
     def update(self, *reading: Stack) -> None:
         if self.is_watchful:
@@ -97,21 +122,42 @@ class Sharing:
                 raise GiveUp(statements)
             self.hazards.updates |= statements
 
-    def operation(self, writes_outside: bool) -> None:
+    def may_update(self) -> None:
+        """Likely a setting that is made once, by a variant that will never fit again. So nothing is divided yet."""
+        if self.is_watchful:
+            self.hazards.updates.add(self.stack())
+
+    def raise_flag(self) -> None:
+        if self.is_watchful:
+            self._raised_flags.add(self.stack())
+
+    def operation(self, node: Node, writes_outside: bool) -> None:
         self._reads.clear()
-        self._others += 1
-        if writes_outside and self.is_watchful:
+        self._operations += 1
+        self._writes += bool(node.writes)
+        self._has_just_summed = node.op in _SUMS
+        self.hazards.updates |= self._raised_flags
+        self._raised_flags.clear()
+        if writes_outside and node.op != "operator.setitem" and self.is_watchful:
             self._writes_in_place.add(self.stack())
 
     def branch(self) -> None:
-        self.hazards.undone |= self._writes_in_place
+        self.hazards.exclusive |= self._writes_in_place
 
-    def mark(self) -> tuple[int, int]:
-        return self._settings, self._others
+    def mark(self) -> Mark:
+        return Mark(self._settings, self._rereads, self._operations)
 
-    def poll(self, mark: tuple[int, int] | None) -> None:
-        """A test that can end a loop was made, from `mark` on; None stands for a global or a closure variable."""
-        if mark is None or (self._settings > mark[0] and self._others == mark[1]):
-            if (stack := self.stack()) in self._polls:
-                raise GiveUp({stack})
-            self._polls.add(stack)
+    def poll(self, mark: Mark | None, flag: Any, is_shared: bool, is_decisive: bool, mutations: int) -> None:
+        """A loop has evaluated `flag` from `mark` on. If it alone cannot end the loop, it is more likely an option."""
+        stack, changes = self.stack(), mutations + self._writes
+        before, self._polls[stack] = self._polls.get(stack), changes
+        if before is None:
+            return
+        if kinds.is_tensor(flag) or (mark and self._operations > mark.operations):
+            is_shared = changes == before  # or else the loop itself may be changing it
+        elif mark and self._settings > mark.settings:
+            is_shared = changes == before or self._rereads == mark.rereads
+        if is_shared and is_decisive:
+            raise GiveUp({stack})
+        if is_shared:
+            self.update()
