@@ -57,7 +57,9 @@ def test_each_rewrite_of_a_limit_compiles():
 
 
 @pytest.mark.parametrize(
-    "page", [*PAGES, *ROOT.glob("transformers/*.md"), *ROOT.glob("benchmarks/*.md")], ids=lambda p: p.name
+    "page",
+    [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("transformers/*.md"), *ROOT.glob("benchmarks/*.md")],
+    ids=lambda p: p.name,
 )
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8"))

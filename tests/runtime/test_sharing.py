@@ -269,9 +269,10 @@ def test_a_flag_that_only_has_a_say_is_seen_when_there_are_threads():
 
 @pytest.mark.parametrize("by_signal", [False, True])
 @pytest.mark.parametrize("statement", ["self.check()", "if self.cancelled: raise InterruptedError"])
-def test_a_loop_sees_a_flag_that_was_reset_before_it(statement, by_signal):
+@pytest.mark.parametrize("cleared", ["0", "False"])
+def test_a_loop_sees_a_flag_that_was_reset_before_it(cleared, statement, by_signal):
     with pytest.raises(InterruptedError):
-        cancelled_run("rounds < limit", statement, by_signal=by_signal, prelude="self.cancelled = 0")
+        cancelled_run("rounds < limit", statement, by_signal=by_signal, prelude=f"self.cancelled = {cleared}")
 
 
 @pytest.mark.parametrize("operation", ["paddle.sin", "paddle.sort", "paddle.sin with gradients"])

@@ -165,6 +165,12 @@ class Server:
         result = relax(x, rounds)
         return "late" if result is None else result
 
+    def by_stack(self, x, rounds):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(Patient())
+            return relax(x, rounds)
+        return "late"
+
     def by_class(self, x, rounds):
         with Patient():
             return relax(x, rounds)
@@ -194,7 +200,9 @@ class Server:
             self.state = "late" if rounds > 1000 else "done"
 
 
-@pytest.mark.parametrize("name", ["catching", "suppressing", "finishing", "by_generator", "by_decorator", "by_class"])
+@pytest.mark.parametrize(
+    "name", ["catching", "suppressing", "finishing", "by_generator", "by_decorator", "by_class", "by_stack"]
+)
 def test_a_handler_inside_compiled_code_gets_the_deadline(name):
     method = getattr(Server(), name)
     compiled = astjit.compile(lambda x, rounds: method(x, rounds), full_graph=True)

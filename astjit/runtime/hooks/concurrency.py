@@ -9,8 +9,8 @@ import gast
 
 from astjit.analysis.scopes import names_in, walk_scope
 from astjit.runtime import kinds, sources
-from astjit.runtime.models.dispatch import attempt
-from astjit.runtime.recording.context import PADDLE_FOLDER, current, is_library, key_of, locals_of
+from astjit.runtime.models.dispatch import Step, attempt, inline, later, model
+from astjit.runtime.recording.context import PADDLE_FOLDER, GiveUp, current, is_library, key_of, locals_of
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.sharing import Mark, is_accumulated
 from astjit.signals import is_interruption
@@ -36,6 +36,14 @@ def reacts_to_exceptions(leave: Any) -> bool:
     results = (node.value for node in walk_scope(body) if isinstance(node, gast.Return) and node.value)
     is_true = (not isinstance(result, gast.Constant) or result.value for result in results)
     return not names_in(body).read.isdisjoint(given) or any(is_true)
+
+
+@model(contextlib.ExitStack.enter_context, contextlib.ExitStack.push, contextlib.ExitStack.callback)
+def _register_exit(recorder: Recorder, function: Any, stack: Any, /, *args: Any, **kwargs: Any) -> Step:
+    """What is put on a stack that is open around the region must be there before any later work is interrupted."""
+    if recorder.outside.entry(stack) and recorder.may_divide:
+        raise GiveUp([recorder.stack()])
+    return later(inline(recorder, function), stack, *args, **kwargs)
 
 
 def caught(error: BaseException | None = None) -> None:

@@ -80,11 +80,11 @@ def set_item(recorder: Recorder, function: Any, mapping: Any, name: Any, value: 
     key(recorder, name, mapping)
     entry, present = recorder.outside.entry(mapping), dict.get(mapping, name, MISSING)
     is_setting = type(value) in (str, bool, types.NoneType) and kinds.same(present, value)
+    if entry and (value is None or type(value) is bool):
+        recorder.outside.sharing.store_flag(mapping, name, is_new=value is not None and not is_setting)
     if entry and is_setting:  # storing what is already there is no effect, under a guard that it is
         recorder.outside.read_key(mapping, name)
         return None
-    if entry and type(value) is bool:
-        recorder.outside.sharing.raise_flag()
     return write(recorder, mapping, name, function, (mapping, name, value))
 
 

@@ -24,6 +24,7 @@ from astjit.runtime.recording.context import GiveUp, Stack
 
 THREADS = "the threads"  # the label of the guards that `conflicts` stands behind
 
+_MODE = "training"  # `eval()` before a loop is no message to another thread
 _SUMS = frozenset({"operator.add", "operator.iadd", "operator.sub", "operator.isub", "paddle.add"})
 
 
@@ -80,6 +81,7 @@ class Sharing:
         self._reads: dict[int, dict[Any, Stack | None]] = {}  # since the last operation, by the object's id
         self._tensors_read: set[tuple[int, Any]] = set()
         self._has_just_summed = False
+        self._flags: set[tuple[int, Any]] = set()  # stored by the recording, if only over the same value
         self._raised_flags: set[Stack] = set()  # since the last operation
         self._writes_in_place: set[Stack] = set()
         self._settings = self._rereads = self._operations = self._writes = 0
@@ -95,7 +97,7 @@ class Sharing:
             self._tensors_read.add((id(owner), key))
         if key is MISSING or is_setting(found):
             self._settings += 1
-            self._rereads += is_written
+            self._rereads += (is_written or (id(owner), key) in self._flags) and key != _MODE
 
     def read_setting(self) -> None:
         self._settings += 1
@@ -127,8 +129,9 @@ class Sharing:
         if self.is_watchful:
             self.hazards.updates.add(self.stack())
 
-    def raise_flag(self) -> None:
-        if self.is_watchful:
+    def store_flag(self, owner: Any, key: Any, is_new: bool) -> None:
+        self._flags.add((id(owner), key))
+        if is_new and key != _MODE and self.is_watchful:
             self._raised_flags.add(self.stack())
 
     def operation(self, node: Node, writes_outside: bool) -> None:
