@@ -26,6 +26,13 @@ def _poisoned():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _grad_mode_restored():
+    """A graph that a test runs by itself ends in the grad mode that it was compiled for."""
+    with paddle.set_grad_enabled(paddle.is_grad_enabled()):
+        yield
+
+
 def _requires_grad_(tensor):
     tensor.stop_gradient = False
     return tensor
