@@ -3,29 +3,20 @@
 A graph reads such state once, so a loop that waits for another thread or a signal handler would never end.
 """
 
-from collections.abc import Callable
 from contextvars import ContextVar
 from time import monotonic
 from typing import Any
 
 _INTERVAL = 0.05  # seconds between two looks, which take a millisecond for a large model
 
-_watch: ContextVar[list[Any] | None] = ContextVar("watch", default=None)
-
-
-def watched(has_changed: Callable[[], bool], run: Callable[..., Any], *inputs: Any) -> Any:
-    """`run(*inputs)`, whose loops exit once `has_changed()`."""
-    token = _watch.set([has_changed, monotonic() + _INTERVAL])
-    try:
-        return run(*inputs)
-    finally:
-        _watch.reset(token)
+# While a graph with loops runs: the time of the next look or None, a function that looks, and its arguments.
+WATCH: ContextVar[list[Any] | None] = ContextVar("watch", default=None)
 
 
 def is_outdated() -> bool:
     """Whether the loop that asks must exit."""
-    watch = _watch.get()
-    if watch is None or monotonic() < watch[1]:
+    watch = WATCH.get()
+    if watch is None or (watch[0] and monotonic() < watch[0]):
         return False
-    watch[1] = monotonic() + _INTERVAL
-    return bool(watch[0]())
+    (due, has_changed, *arguments), watch[0] = watch, monotonic() + _INTERVAL
+    return bool(due and has_changed(*arguments))

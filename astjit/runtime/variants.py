@@ -10,7 +10,7 @@ from typing import Any
 from astjit import worker
 from astjit.backends import Executable, compile_graph
 from astjit.backends.native.checker import Checker, compile_checker
-from astjit.backends.watch import watched
+from astjit.backends.watch import WATCH
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import AstjitError, FallbackWarning
 from astjit.graph import paddle_internals
@@ -33,10 +33,17 @@ def replay(*arguments):
         return None
     if loaded is None:
         return None
-    results = {run}
+{run}
     if results is None:
         return None
 """
+_RUN = "    results = run({inputs})"
+_RUN_WATCHED = """\
+    outer = WATCH.set([None, is_outrun, arguments, loaded])
+    try:
+        results = run({inputs})
+    finally:
+        WATCH.reset(outer)"""
 
 
 @dataclass(frozen=True)
@@ -77,8 +84,7 @@ class Variant:
             "check": self._compile_and_check,
             "is_no_miss": _is_no_miss,
             "is_outrun": self._is_outrun,
-            "partial": partial,
-            "watched": watched,
+            "WATCH": WATCH,
             "run": self._compile_and_run,
         }
         exec(compile("\n".join(self._lines()), f"<astjit variant of {location}>", "exec"), self._namespace)
@@ -113,8 +119,8 @@ class Variant:
 
     def _lines(self) -> list[str]:
         inputs = ", ".join(slot.name for slot in self.guards.inputs)
-        call = "watched(partial(is_outrun, arguments, loaded), run, " if self.hazards.loops else "run("
-        lines = _REPLAY.format(run=f"{call}{inputs})").splitlines()
+        run = _RUN_WATCHED if self.hazards.loops else _RUN
+        lines = _REPLAY.format(run=run.format(inputs=inputs)).splitlines()
         for index, ending in enumerate(self.endings):
             body = [f"_, {' '.join(f'o{n},' for n in range(ending.outputs))} = results"] * bool(ending.outputs)
             if index == len(self.endings) - 1:
