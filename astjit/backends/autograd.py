@@ -68,10 +68,19 @@ class Differentiated:
     def __call__(self, *inputs: Any) -> Sequence[Any] | None:
         if self.stays_in_paddle:  # as after `create_graph`, whose backward would have to run the forward again
             return self.paddle_forward()(*inputs)
-        if any(inputs[at].stop_gradient for at in self.reached_inputs):  # the graph itself has set the flag
+        if not self.can_join(inputs):
             return self.paddle_forward()(*inputs)
         results = self.forward(*inputs)
         return results and self.joined(inputs, *keep(inputs, self.copied_inputs), results)
+
+    def can_join(self, inputs: Sequence[Any]) -> bool:
+        """Not if the graph itself has set `stop_gradient`, or an input is empty: autograd drops an empty gradient."""
+        is_stopped = any(inputs[at].stop_gradient for at in self.reached_inputs)
+        return not (is_stopped or any(0 in inputs[at].shape for at in self.varying_inputs))
+
+    @cached_property
+    def varying_inputs(self) -> list[int]:
+        return [at for at in self.reached_inputs if not self.graph.inputs[at].tensor.is_static]
 
     @cached_property
     def bundles(self) -> list[list[int]]:

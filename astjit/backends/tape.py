@@ -94,11 +94,11 @@ class Taped:
         if output is None:
             return results
         reached_inputs = tuple(at for at, value in enumerate(self.graph.inputs) if value in reached)
-        if any(inputs[at].stop_gradient for at in reached_inputs):  # the graph itself has set the flag
-            return self.paddle_forward()(*inputs)
         key = (end, output, tuple(at for at, given in enumerate(kept) if id(given) in saved), reached_inputs)
         if key not in self.joins:
             self.joins = {**self.joins, key: self.join(*key)}  # another thread may be walking the old one
+        if not self.joins[key].can_join(inputs):
+            return self.paddle_forward()(*inputs)
         return self.joins[key].joined(inputs, stand_ins, kept, (*results, arms, rewind))
 
     @cached_property

@@ -638,3 +638,33 @@ def test_small_tensors_cross_between_native_calls_in_bundles(native_backwards, m
     assert_same(gradients(astjit.compile), gradients(lambda net: net))
     assert [len(graph.body.end.values) for graph in graphs] == [2, 2]  # the output and the rest; matrices and vectors
     assert native_backwards() == CALLS - 1
+
+
+def _selection(x, w):
+    return paddle.sin(x[x > 0] * w).sum() + w.sum()
+
+
+def _selection_alone(x, w):
+    return paddle.sin(x[x > 0] * w)
+
+
+def _selection_in_a_loop(x, w):
+    total = w.sum()
+    picked = x[x > 0]
+    while total < 9:
+        total = total + paddle.tanh(picked).sum() + w.sum()
+    return total
+
+
+@pytest.mark.parametrize("function", [_selection, _selection_alone, _selection_in_a_loop])
+def test_a_selection_that_turns_out_empty_has_eagers_gradients(function, native_backwards):
+    def gradients(function):
+        found = []
+        for sign in (1, 1, 1, 1, -1, 1, -1):
+            x, w = (paddle.linspace(1, 2, 5) * sign).requires_grad_(), paddle.ones([1]).requires_grad_()
+            function(x, w).sum().backward()
+            found += [x.grad, w.grad]
+        return found
+
+    assert_same(gradients(astjit.compile(function)), gradients(function))
+    assert native_backwards()
