@@ -19,7 +19,7 @@ import numpy as np
 import paddle
 
 import astjit
-from astjit.graph.paddle_api import operation_of
+from astjit.bridge.paddle_api import operation_of
 from astjit.runtime.operands import checked
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))

@@ -6,7 +6,7 @@ import paddle
 import pytest
 from hypothesis import HealthCheck, settings
 
-from astjit.backends.native import target
+from astjit.targets.cpu.llvm import target
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

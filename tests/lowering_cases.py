@@ -14,14 +14,14 @@ import paddle
 import paddle.nn.functional as F
 from primitive_reference import evaluate
 
-from astjit.graph.effects import is_numpy
-from astjit.graph.ir import Block, Graph, Node, Return, ScalarType, TensorType, Value, Varying, values_in
-from astjit.graph.lower import lower
-from astjit.graph.mutation import pure_form
-from astjit.graph.paddle_api import operation_of
-from astjit.graph.verify import verify
+from astjit.bridge.paddle_api import operation_of
+from astjit.ir.graph import Block, Graph, Node, Return, ScalarType, TensorType, Value, Varying, values_in
+from astjit.ir.primitives import PRIMITIVES
+from astjit.ir.verify import verify
 from astjit.ops import TABLE
-from astjit.ops.primitives import PRIMITIVES
+from astjit.ops.effects import is_numpy
+from astjit.passes.lower import lower
+from astjit.passes.purify import pure_form
 
 RECORDED_SIZES = {"n": 4, "m": 6, "h": 8, "w": 10}
 OTHER_SIZES = {"n": 5, "m": 12, "h": 12, "w": 14}

@@ -14,13 +14,13 @@ import paddle
 from native_graphs import run
 from primitive_reference import evaluate
 
-from astjit.backends import segments
-from astjit.backends.executable import Counts
-from astjit.graph import differentiate
-from astjit.graph.identity import separate_outputs
-from astjit.graph.ir import Block
-from astjit.graph.lower import lower
-from astjit.graph.simplify import simplify
+from astjit.autograd import differentiate
+from astjit.compiler import segments
+from astjit.compiler.plan import Counts
+from astjit.ir.graph import Block
+from astjit.passes.lower import lower
+from astjit.passes.outputs import separate_outputs
+from astjit.passes.simplify import simplify
 
 KINKS = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, -3.0, 6.0, 20.0, -20.0, 100.0, -100.0]
 NOT_FINITE = [np.inf, -np.inf, np.nan]

@@ -3,7 +3,8 @@
 import contextlib
 from unittest import mock
 
-from astjit.backends import autograd, segments, tape
+from astjit.autograd import join, tape
+from astjit.compiler import segments
 
 
 @contextlib.contextmanager
@@ -12,7 +13,7 @@ def counting_native_backwards():
     made = []
 
     def remember(*args, **kwargs):
-        made.append(autograd.Differentiated(*args, **kwargs))
+        made.append(join.Differentiated(*args, **kwargs))
         return made[-1]
 
     with mock.patch.object(segments, "Differentiated", remember), mock.patch.object(tape, "Differentiated", remember):

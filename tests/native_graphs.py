@@ -4,11 +4,12 @@ import numpy as np
 import paddle
 from primitive_reference import evaluate
 
-from astjit.backends.native import compile_native, supports, target
-from astjit.backends.native.kernel import Launch
-from astjit.backends.native.schedule import schedule
-from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value
-from astjit.ops.primitives import COMPARISONS
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value
+from astjit.ir.primitives import COMPARISONS
+from astjit.targets.cpu import compile_native, supports
+from astjit.targets.cpu.kernels.kernel import Launch
+from astjit.targets.cpu.llvm import target
+from astjit.targets.cpu.schedule import schedule
 
 
 class Wide(target.Target):

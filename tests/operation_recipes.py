@@ -11,7 +11,7 @@ from collections import defaultdict
 import numpy as np
 import paddle
 
-from astjit.graph.paddle_api import callable_named
+from astjit.bridge.paddle_api import callable_named
 from astjit.ops import TABLE
 
 _RECIPES = """

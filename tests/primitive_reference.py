@@ -9,7 +9,7 @@ import operator
 import numpy as np
 from scipy import special
 
-from astjit.graph.ir import Jump, Loop, Return, Switch, TensorType, Value, map_values
+from astjit.ir.graph import Jump, Loop, Return, Switch, TensorType, Value, map_values
 
 
 class Exit(Exception):

@@ -6,10 +6,10 @@ import mmap
 import numpy as np
 import primitive_reference
 
-from astjit.backends.frozen import Frozen
-from astjit.backends.native.library import select_routines
-from astjit.graph.ir import Graph, Node, Return, ScalarType, TensorType, Value, map_values
-from astjit.ops.primitives import COMPARISONS, CONTRACTIONS
+from astjit.compiler.frozen import Frozen
+from astjit.ir.graph import Graph, Node, Return, ScalarType, TensorType, Value, map_values
+from astjit.ir.primitives import COMPARISONS, CONTRACTIONS
+from astjit.targets.cpu.routines import select_routines
 
 _ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 _mprotect = ctypes.CDLL(None).mprotect

@@ -4,8 +4,8 @@ import operator
 
 import paddle
 
-from astjit.graph.effects import row_of
-from astjit.graph.ir import (
+from astjit.bridge.paddle_api import callable_named
+from astjit.ir.graph import (
     Block,
     Graph,
     Jump,
@@ -19,8 +19,8 @@ from astjit.graph.ir import (
     Varying,
     map_values,
 )
-from astjit.graph.paddle_api import callable_named
 from astjit.ops import TABLE, Op
+from astjit.ops.effects import row_of
 
 TARGETS = {
     "item": lambda x: x.item(),

@@ -12,7 +12,7 @@ from astjit.diagnostics.diagnostic import Location
 from astjit.explanation import report
 from astjit.explanation.report import Fate
 from astjit.explanation.steps import steps_of
-from astjit.graph.effects import is_recorded
+from astjit.ops.effects import is_recorded
 from astjit.runtime import events
 from astjit.runtime.api import Compiled, compiled_of
 from astjit.runtime.functions import CallPath

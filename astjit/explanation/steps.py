@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from astjit.backends import Executable
+from astjit.compiler import Executable
 from astjit.diagnostics.diagnostic import Location
 from astjit.explanation.report import Fate, Step
-from astjit.graph.effects import is_call
-from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.ops.effects import is_call
 
 
 def steps_of(graph: Graph, executable: Executable | None) -> tuple[Step, ...]:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.bridge import paddle_internals, paddle_static
+from astjit.bridge.paddle_static import Program
 from astjit.diagnostics.errors import ExportError
 from astjit.export import files, paths
 from astjit.export.control import Control
@@ -18,8 +20,7 @@ from astjit.export.memory import Memory
 from astjit.export.nodes import Nodes
 from astjit.export.recording import Capture, Run, StartOver
 from astjit.export.signature import Dynamic, Example, fresh, inputs_of, parameter_names, tensors_of
-from astjit.graph import effects, paddle_internals, paddle_static
-from astjit.graph.paddle_static import Program
+from astjit.ops import effects
 from astjit.runtime.recording.recorder import Lessons
 from astjit.signals import raise_if_interruption
 

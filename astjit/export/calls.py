@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.bridge import paddle_static
+from astjit.bridge.paddle_api import callable_named
+from astjit.bridge.paddle_static import Static
 from astjit.export.numbers import dtype_of, size_of, static_dtype, typed
-from astjit.graph import paddle_static
-from astjit.graph.ir import Node, ScalarType, Value
-from astjit.graph.paddle_api import callable_named
-from astjit.graph.paddle_static import Static
-from astjit.ops.primitives import COMPARISONS
+from astjit.ir.graph import Node, ScalarType, Value
+from astjit.ir.primitives import COMPARISONS
 
 # At most these change the dtype. Static values cannot be written to, so copies need no making.
 _CAST_METHODS = """

@@ -12,14 +12,14 @@ from functools import partial
 
 import paddle
 
+from astjit.bridge import paddle_static
+from astjit.bridge.paddle_static import Static
 from astjit.export.errors import pinned, refusal
 from astjit.export.loops import Structure
 from astjit.export.memory import Memory
 from astjit.export.nodes import Nodes
 from astjit.export.numbers import dtype_of, static_dtype, typed
-from astjit.graph import paddle_static
-from astjit.graph.ir import Block, Jump, Loop, Return, ScalarType, Switch, Value
-from astjit.graph.paddle_static import Static
+from astjit.ir.graph import Block, Jump, Loop, Return, ScalarType, Switch, Value
 
 
 @dataclass

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from astjit.graph import effects
-from astjit.graph.ir import Block, Graph, Jump, Loop, Value
-from astjit.graph.rewrite import end_operands
+from astjit.ir.graph import Block, Graph, Jump, Loop, Value
+from astjit.ir.rewrite import end_operands
+from astjit.ops import effects
 
 
 @dataclass

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.bridge.paddle_static import Program, Static
 from astjit.export import calls
 from astjit.export.errors import refusal
 from astjit.export.numbers import dtype_of, size_of, static_dtype, typed
-from astjit.graph.ir import Node, ScalarType, Value, map_values
-from astjit.graph.paddle_static import Program, Static
+from astjit.ir.graph import Node, ScalarType, Value, map_values
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.bridge import paddle_static
+from astjit.bridge.paddle_api import callable_named
+from astjit.bridge.paddle_static import Program, Static
 from astjit.diagnostics.errors import ExportError
 from astjit.export import calls, numbers, primitives
 from astjit.export.errors import pinned, refusal
@@ -14,12 +17,10 @@ from astjit.export.memory import Memory, View
 from astjit.export.numbers import dtype_of, typed
 from astjit.export.paths import sources_of
 from astjit.export.recording import Capture
-from astjit.graph import effects, paddle_static
-from astjit.graph.ir import Node, Return, ScalarType, Value, map_values
-from astjit.graph.paddle_api import callable_named
-from astjit.graph.paddle_static import Program, Static
-from astjit.graph.rewrite import end_operands, is_scalar_node
-from astjit.ops.primitives import PRIMITIVES
+from astjit.ir.graph import Node, Return, ScalarType, Value, map_values
+from astjit.ir.primitives import PRIMITIVES
+from astjit.ir.rewrite import end_operands, is_scalar_node
+from astjit.ops import effects
 from astjit.signals import raise_if_interruption
 
 _CONSTANTS = ("paddle.to_tensor", "paddle.assign", "paddle.as_tensor", "paddle.linspace", "paddle.logspace")

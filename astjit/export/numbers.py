@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.bridge.paddle_static import Static
 from astjit.export.errors import refusal
-from astjit.graph.ir import Node, ScalarType, Value
-from astjit.graph.paddle_static import Static
-from astjit.ops.primitives import COMPARISONS
+from astjit.ir.graph import Node, ScalarType, Value
+from astjit.ir.primitives import COMPARISONS
 
 _ON_FLOATS = ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "floor", "ceil", "round")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {

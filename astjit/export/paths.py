@@ -12,8 +12,8 @@ from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError
 from astjit.export.errors import refusal
 from astjit.export.recording import Capture, StartOver
-from astjit.graph.ir import Graph, Loop, Node, Switch, Value
-from astjit.graph.rewrite import is_scalar_node
+from astjit.ir.graph import Graph, Loop, Node, Switch, Value
+from astjit.ir.rewrite import is_scalar_node
 from astjit.signals import raise_if_interruption
 
 MAX_PATHS = 512

@@ -6,15 +6,16 @@ from typing import Any
 
 import paddle
 
-from astjit.backends.primitives import evaluate
+from astjit.bridge.paddle_static import Static
 from astjit.export.numbers import typed
-from astjit.graph import arrays, effects
-from astjit.graph.ir import Block, Graph, Node, Return, ScalarType, Value, Varying, map_values
-from astjit.graph.lower import lower
-from astjit.graph.paddle_static import Static
-from astjit.graph.rewrite import is_tensor
-from astjit.ops.decompositions.numpy_math import ARRAY
-from astjit.ops.primitives import CONTRACTIONS, PRIMITIVES
+from astjit.ir.graph import Block, Graph, Node, Return, ScalarType, Value, Varying, map_values
+from astjit.ir.primitives import CONTRACTIONS, PRIMITIVES
+from astjit.ir.rewrite import is_tensor
+from astjit.ops import effects
+from astjit.ops.definitions.numpy_math import ARRAY
+from astjit.passes import numpy_calls
+from astjit.passes.lower import lower
+from astjit.targets.replay.evaluation import evaluate
 
 Shape = Sequence[int | Static]
 
@@ -28,7 +29,7 @@ def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[
         term = term_of(value)
         if not isinstance(term, Static):
             return term
-        kind = arrays.tensor_type(value) if is_numpy or is_tensor(value) else value.type
+        kind = numpy_calls.tensor_type(value) if is_numpy or is_tensor(value) else value.type
         if isinstance(kind, ScalarType):
             return inputs.setdefault(value, value)
         sizes = zip(term.shape, kind.example_shape)
@@ -36,9 +37,9 @@ def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[
         return inputs.setdefault(value, Value(replace(kind, shape=shape)))
 
     args, kwargs = map_values(operand, (node.args, node.kwargs))
-    result = map_values(lambda value: Value(arrays.tensor_type(value)), node.result)
+    result = map_values(lambda value: Value(numpy_calls.tensor_type(value)), node.result)
     call = replace(
-        node, op=ARRAY + arrays.row_name(node) if is_numpy else node.op, args=args, kwargs=kwargs, result=result
+        node, op=ARRAY + numpy_calls.row_name(node) if is_numpy else node.op, args=args, kwargs=kwargs, result=result
     )
     body = Block([call], Return(0, tuple(call.results)))
     graph = lower(Graph(list(inputs.values()), body), lambda _: True, supported=_is_portable)

@@ -11,15 +11,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from astjit.bridge import paddle_internals
+from astjit.bridge.paddle_tensors import twin_of
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError, GraphBreakError
 from astjit.export.errors import refusal
 from astjit.export.signature import Example, Input, fresh, holder_of_tensors, tensors_of
 from astjit.export.stand_ins import stand_in
 from astjit.export.state import State
-from astjit.graph import effects, paddle_internals
-from astjit.graph.ir import Graph, Node, Value, map_values
-from astjit.graph.paddle_tensors import twin_of
+from astjit.ir.graph import Graph, Node, Value, map_values
+from astjit.ops import effects
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards
 from astjit.runtime.models import dispatch

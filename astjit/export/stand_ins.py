@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.graph.paddle_internals import HAS_DEVICES
+from astjit.bridge.paddle_internals import HAS_DEVICES
 from astjit.ops import Op
 from astjit.runtime import kinds
 from astjit.runtime.models import dispatch, iteration, layers

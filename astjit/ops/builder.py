@@ -18,7 +18,7 @@ class Unsupported(Exception):
 
 
 class Builder(Protocol):
-    """What `astjit.graph.emitter` provides while a decomposition runs."""
+    """What `astjit.passes.emitter` provides while a decomposition runs."""
 
     dtype: str  # of the call's first recorded result
     shape: tuple[int, ...]  # likewise, as it was when recorded

@@ -7,7 +7,7 @@ on every use or has an effect that `Op` cannot state has none, and so runs as Py
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from astjit.ops.table import Condition, Writes, argument, declare, first
+from astjit.ops.registry import Condition, Writes, argument, declare, first
 
 # The keywords, aliases included, through which Paddle takes a size or an axis. Most of them accept a tensor.
 _SIZE_KEYWORDS = """

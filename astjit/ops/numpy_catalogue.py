@@ -7,7 +7,7 @@ through `writes`, which keeps it out of the graph.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from astjit.ops.table import Writes, argument, declare
+from astjit.ops.registry import Writes, argument, declare
 
 _SIZE_KEYWORDS = """
     axes axis axis1 axis2 bins destination indices_or_sections k M N n num offset pad_width repeats reps shape source

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from astjit.ir.primitives import COMPARISONS
 from astjit.ops.builder import BUILDER, Unsupported, check
-from astjit.ops.primitives import COMPARISONS
 from astjit.ops.scalars import (
     Scalar,
     Shape,

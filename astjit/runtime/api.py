@@ -10,8 +10,8 @@ from typing import Any
 
 from paddle.nn import Layer
 
-from astjit.backends.frozen import forget_packed_weights
-from astjit.graph import paddle_internals
+from astjit.bridge import paddle_internals
+from astjit.compiler.frozen import forget_packed_weights
 from astjit.runtime import kinds, sources, wrappers
 from astjit.runtime.functions import CallPath, Partition
 from astjit.runtime.layers import CompiledForward, compile_layer

@@ -20,10 +20,10 @@ from paddle.optimizer import Optimizer
 
 from astjit import worker
 from astjit.analysis import forecast
+from astjit.bridge.paddle_api import is_replacement, operation_of
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
-from astjit.graph.paddle_api import is_replacement, operation_of
 from astjit.runtime import checkpoints, events, hooks, kinds, sources
 from astjit.runtime.models import dispatch
 from astjit.runtime.operands import checked

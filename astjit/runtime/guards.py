@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from astjit.backends import checks
-from astjit.backends.checks import ARGUMENTS, CONSTANTS, LOADED, Place, Row
-from astjit.graph.ir import Value
+from astjit.ir.graph import Value
 from astjit.runtime import kinds
 from astjit.signals import raise_if_interruption
+from astjit.targets import checks
+from astjit.targets.checks import ARGUMENTS, CONSTANTS, LOADED, Place, Row
 
 # What may be made an input of the graph when it changes: a number by its label, or a size by label and axis.
 Varied = tuple[str, int | None]

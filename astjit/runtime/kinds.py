@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.graph import paddle_internals
+from astjit.bridge import paddle_internals
 
 
 class _Absent:

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import paddle
 
-from astjit.graph import paddle_internals, paddle_setup
-from astjit.graph.ir import Graph, TensorType, Value
-from astjit.graph.rewrite import copy_graph
+from astjit.bridge import paddle_internals, paddle_setup
+from astjit.ir.graph import Graph, TensorType, Value
+from astjit.ir.rewrite import copy_graph
 from astjit.runtime import events
 from astjit.runtime.guards import Guards, Miss
 from astjit.runtime.kinds import MISSING, UNBOUND

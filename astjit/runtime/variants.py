@@ -8,20 +8,20 @@ from functools import partial
 from typing import Any
 
 from astjit import worker
-from astjit.backends import Executable, compile_graph
-from astjit.backends.native.checker import Checker, compile_checker
-from astjit.backends.watch import WATCH
+from astjit.bridge import paddle_internals
+from astjit.compiler import Executable, compile_graph
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import AstjitError, FallbackWarning
-from astjit.graph import paddle_internals
-from astjit.graph.effects import base_of, is_call
-from astjit.graph.ir import Graph, TensorType, Value
+from astjit.ir.graph import Graph, TensorType, Value
+from astjit.ops.effects import base_of, is_call
 from astjit.runtime import events
 from astjit.runtime.guards import Guards
 from astjit.runtime.operands import checked_node
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.recording.sharing import Hazards
 from astjit.signals import is_interruption, raise_if_interruption
+from astjit.targets.cpu.checker import Checker, compile_checker
+from astjit.watch import WATCH
 
 _REPLAY = """\
 def replay(*arguments):

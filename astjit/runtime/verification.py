@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from astjit.bridge import paddle_internals
+from astjit.bridge.paddle_tensors import twin_of
 from astjit.diagnostics.errors import MismatchError
-from astjit.graph import paddle_internals
-from astjit.graph.ir import Value
-from astjit.graph.paddle_tensors import twin_of
+from astjit.ir.graph import Value
 from astjit.runtime import kinds
 from astjit.runtime.variants import Variant
 

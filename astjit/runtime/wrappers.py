@@ -14,8 +14,8 @@ import paddle
 from paddle.nn import Layer
 
 from astjit import pickles
+from astjit.bridge.paddle_api import operation_of
 from astjit.front import is_set
-from astjit.graph.paddle_api import operation_of
 from astjit.runtime import kinds
 from astjit.runtime.functions import CallPath, Partition
 from astjit.runtime.recording.context import key_of

@@ -11,9 +11,9 @@ import pytest
 from paddle import nn
 
 import astjit
+from astjit.bridge.paddle_static import Program
 from astjit.export import paths
 from astjit.export.control import Control
-from astjit.graph.paddle_static import Program
 
 T = paddle.to_tensor
 ONE, TWO = (T([1.0, 2.0]),), (T([-1.0, -2.0, -3.0]),)

@@ -5,7 +5,7 @@ import paddle
 import pytest
 from operation_recipes import CASES, PADDLE_ROWS, arguments, function_named, parameters_of, replaced, tensors_in
 
-from astjit.graph.paddle_api import callable_named, operation_of
+from astjit.bridge.paddle_api import callable_named, operation_of
 from astjit.ops import TABLE
 from astjit.runtime.operands import checked
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-LAYERS = "diagnostics ops analysis transformers graph backends runtime export explanation cli".split()
+LAYERS = "diagnostics ir ops analysis transformers bridge passes autograd targets compiler runtime export explanation cli".split()
 WITHOUT_PADDLE = LAYERS[:4]
 
 

@@ -9,7 +9,7 @@ import pytest
 from agreement import agree, assert_same, recordings, variants
 
 import astjit
-from astjit.graph.ir import Loop, Switch
+from astjit.ir.graph import Loop, Switch
 from astjit.runtime.recording.operations import Operation
 
 

@@ -10,7 +10,7 @@ from agreement import assert_same, native_calls, recordings
 from paddle import nn
 
 import astjit
-from astjit.backends import frozen
+from astjit.compiler import frozen
 
 X = paddle.linspace(-2, 2, 2 * 32 * 16 * 16).sin().reshape([2, 32, 16, 16])
 

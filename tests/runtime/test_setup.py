@@ -16,7 +16,7 @@ from agreement import agree, assert_same, load, ran_natively, recordings
 from harness import outcome
 
 import astjit
-from astjit.graph import paddle_api, paddle_setup
+from astjit.bridge import paddle_api, paddle_setup
 
 
 def matches(function, compiled, *arguments):

@@ -16,10 +16,10 @@ from paddle import nn
 
 import astjit
 from astjit import worker
-from astjit.backends import journal
-from astjit.graph import paddle_watch
+from astjit.bridge import paddle_watch
 from astjit.runtime.recording import sharing
 from astjit.runtime.recording.operations import Operation
+from astjit.targets.replay import undo
 
 X = paddle.linspace(-2, 2, 64 * 32).reshape([64, 32])
 
@@ -201,9 +201,9 @@ def test_an_exit_does_not_undo_another_threads_write():
 def test_an_exit_rewinds_the_random_stream_only_if_no_other_thread_drew(draw):
     paddle_watch.watch_draws()
     for other_draws in (False, True):
-        (notes := journal.Journal()).save_random_state()
+        (notes := undo.Journal()).save_random_state()
         first = on_another_thread(draw) if other_draws else draw()
-        notes.undo(journal.Exit())
+        notes.undo(undo.Exit())
         assert np.array_equal(first, draw()) != other_draws
 
 

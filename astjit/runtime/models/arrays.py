@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from astjit.graph.ir import Node, Value
+from astjit.ir.graph import Node, Value
 from astjit.ops.numpy_catalogue import CHANGED
 from astjit.runtime import kinds
 from astjit.runtime.models.dispatch import Step, then

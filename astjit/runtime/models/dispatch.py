@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from astjit import worker
-from astjit.graph.paddle_api import is_replacement, operation_of
+from astjit.bridge.paddle_api import is_replacement, operation_of
 from astjit.ops import Op
 from astjit.runtime import kinds, sources
 from astjit.runtime.kinds import MISSING

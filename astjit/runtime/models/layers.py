@@ -7,7 +7,7 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from astjit.graph import paddle_internals
+from astjit.bridge import paddle_internals
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models.attributes import get_generically, namespace_of, own_attribute

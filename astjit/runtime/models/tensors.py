@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.graph import paddle_setup
-from astjit.graph.effects import GRAD
-from astjit.graph.ir import Node, Value
-from astjit.graph.paddle_api import own_methods
-from astjit.ops.table import Op
+from astjit.bridge import paddle_setup
+from astjit.bridge.paddle_api import own_methods
+from astjit.ir.graph import Node, Value
+from astjit.ops.effects import GRAD
+from astjit.ops.registry import Op
 from astjit.runtime import checkpoints, kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models.dispatch import (

@@ -4,7 +4,7 @@ from typing import Any
 
 import paddle
 
-from astjit.graph.paddle_api import own_functional as F
+from astjit.bridge.paddle_api import own_functional as F
 
 
 def nll_loss(

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 import astjit
-from astjit.graph.paddle_api import own_methods
+from astjit.bridge.paddle_api import own_methods
 
 _LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (astjit, paddle))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import paddle
 
-from astjit.graph.paddle_api import Index, callable_named
+from astjit.bridge.paddle_api import Index, callable_named
 from astjit.runtime.operands.refusal import MALFORMED, Refusal
 
 Call = Any  # has each argument as an attribute, under its parameter's name, and the positional ones in `args`

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.graph.ir import subscript_items
-from astjit.graph.paddle_api import own_methods, own_paddle
-from astjit.graph.paddle_internals import IS_OLD
+from astjit.bridge.paddle_api import own_methods, own_paddle
+from astjit.bridge.paddle_internals import IS_OLD
+from astjit.ir.graph import subscript_items
 from astjit.runtime.operands.refusal import MALFORMED, Refusal, extremes, values_of
 
 _ARRAYS = (paddle.Tensor, np.ndarray, list, tuple, range)

@@ -8,8 +8,8 @@ from typing import Any
 
 from paddle import Tensor
 
-from astjit.graph.ir import Node, ScalarType, Value
-from astjit.graph.paddle_api import operation_of, own_functional, own_methods
+from astjit.bridge.paddle_api import operation_of, own_functional, own_methods
+from astjit.ir.graph import Node, ScalarType, Value
 from astjit.runtime.operands import (
     fatal_calls,  # noqa: F401  (adds the rules)
     subscripts,

@@ -15,10 +15,10 @@ from paddle.optimizer.lr import LRScheduler
 from paddle.regularizer import L1Decay, L2Decay
 
 from astjit import worker
+from astjit.bridge import paddle_setup, paddle_watch
+from astjit.bridge.paddle_internals import HAS_DEVICES
+from astjit.bridge.paddle_tensors import bump_inplace_version
 from astjit.diagnostics.diagnostic import Diagnostic, Location
-from astjit.graph import paddle_setup, paddle_watch
-from astjit.graph.paddle_internals import HAS_DEVICES
-from astjit.graph.paddle_tensors import bump_inplace_version
 from astjit.ops.builder import Unsupported, check
 from astjit.runtime import events
 from astjit.runtime.optimizers import update

@@ -12,12 +12,12 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from astjit.backends.native import compile_native
-from astjit.graph.ir import ScalarType, TensorType, Value
-from astjit.graph.lower import build
+from astjit.ir.graph import ScalarType, TensorType, Value
 from astjit.ops.builder import BUILDER, check
 from astjit.ops.scalars import Scalar, compute, single
 from astjit.ops.tensors import Tensor, elementwise
+from astjit.passes.lower import build
+from astjit.targets.cpu import compile_native
 
 _LARGEST_FLOAT32 = 3.4e38
 

@@ -10,8 +10,8 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-from astjit.graph import effects
-from astjit.graph.ir import Node, TensorType, Value, subscript_items, values_in
+from astjit.ir.graph import Node, TensorType, Value, subscript_items, values_in
+from astjit.ops import effects
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording.context import HostWork

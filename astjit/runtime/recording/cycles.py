@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from astjit.graph.ir import Loop, TensorType, Value, Varying
+from astjit.ir.graph import Loop, TensorType, Value, Varying
 from astjit.runtime import kinds
 from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import GiveUp, key_of, locals_of

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from astjit.graph.ir import Node, Value, subscript_items
+from astjit.ir.graph import Node, Value, subscript_items
 from astjit.ops import Op
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from astjit.graph import effects, paddle_internals, paddle_setup
-from astjit.graph.ir import Node, TensorType, Value, subscript_items, values_in
-from astjit.ops import TABLE, Op
+from astjit.bridge import paddle_internals, paddle_setup
+from astjit.ir.graph import Node, TensorType, Value, subscript_items, values_in
+from astjit.ops import TABLE, Op, effects
 from astjit.ops.numpy_catalogue import CHANGED
 from astjit.runtime import kinds
 from astjit.runtime.recording import layouts, scalars

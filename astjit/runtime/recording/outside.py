@@ -15,10 +15,9 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from astjit.backends import checks
-from astjit.graph import paddle_internals
-from astjit.graph.ir import Value
-from astjit.graph.paddle_api import operation_of
+from astjit.bridge import paddle_internals
+from astjit.bridge.paddle_api import operation_of
+from astjit.ir.graph import Value
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
 from astjit.runtime.kinds import MISSING
@@ -26,6 +25,7 @@ from astjit.runtime.recording import storage
 from astjit.runtime.recording.context import GiveUp, HostWork, Stack
 from astjit.runtime.recording.sharing import Sharing
 from astjit.runtime.recording.values import Values, type_of
+from astjit.targets import checks
 
 MAX_ITEMS = 20_000
 _SHARED = -1  # in place of an axis: the container proved to have other references

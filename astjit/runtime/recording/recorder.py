@@ -10,12 +10,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from astjit.backends import checks
+from astjit.bridge import paddle_internals
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import AstjitError, GraphBreakError
-from astjit.graph import effects, paddle_internals
-from astjit.graph.ir import Graph, Node, Value
+from astjit.ir.graph import Graph, Node, Value
+from astjit.ops import effects
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
 from astjit.runtime.recording.arrays import OwnArrays
@@ -34,6 +34,7 @@ from astjit.runtime.recording.outside import Outside
 from astjit.runtime.recording.sharing import THREADS, is_alone
 from astjit.runtime.recording.trace import Trace
 from astjit.runtime.recording.values import Values
+from astjit.targets import checks
 
 MAX_OPERATIONS = 50_000
 

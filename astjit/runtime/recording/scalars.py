@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy import _core
 
-from astjit.graph.ir import Node, ScalarType, Value
-from astjit.graph.paddle_api import own_methods
+from astjit.bridge.paddle_api import own_methods
+from astjit.ir.graph import Node, ScalarType, Value
 from astjit.runtime import kinds
 from astjit.runtime.recording.context import GiveUp, HostWork
 from astjit.runtime.recording.recorder import Recorder

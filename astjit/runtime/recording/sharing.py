@@ -17,7 +17,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from astjit.graph.ir import Node
+from astjit.ir.graph import Node
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording.context import GiveUp, Stack

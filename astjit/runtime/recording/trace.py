@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from astjit.diagnostics.diagnostic import Location
-from astjit.graph.ir import Block, Graph, Jump, Loop, Node, Return, Switch, TensorType, Value, Varying, map_values
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, Switch, TensorType, Value, Varying, map_values
 from astjit.runtime.kinds import same
 
 

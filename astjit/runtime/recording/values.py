@@ -6,8 +6,8 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
-from astjit.graph import paddle_internals
-from astjit.graph.ir import ScalarType, TensorType, Value, Varying
+from astjit.bridge import paddle_internals
+from astjit.ir.graph import ScalarType, TensorType, Value, Varying
 from astjit.runtime import kinds
 
 

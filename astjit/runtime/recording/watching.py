@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from astjit.graph import paddle_setup
-from astjit.graph.paddle_api import layers_of
+from astjit.bridge import paddle_setup
+from astjit.bridge.paddle_api import layers_of
 from astjit.runtime import kinds
 from astjit.runtime.recording.context import OWN_FOLDER, HostWork
 from astjit.runtime.recording.recorder import Recorder

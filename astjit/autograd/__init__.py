@@ -1,0 +1,1 @@
+"""Differentiating a graph, and joining the result to Paddle's autograd."""

@@ -1,0 +1,259 @@
+"""A block with differentiable outputs, as a forward graph and a backward graph.
+
+The two are lowered and simplified as one graph, and then cut apart at the values that are worth saving.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from astjit.ir import primitives
+from astjit.ir.graph import Block, Graph, Node, Return, Value, values_in
+from astjit.ir.rewrite import end_operands, is_scalar_node, is_tensor, requires_grad, size_values
+from astjit.ops.builder import check, decomposes
+from astjit.ops.effects import GRAD
+from astjit.ops.gradients import gradients
+from astjit.ops.registry import argument
+from astjit.ops.tensors import Tensor, emit, full
+from astjit.passes.simplify import remove_dead_code
+
+BACKWARD = "autograd.backward"
+
+# These stand in the joint graph for an output's gradient, and for a gradient that is None.
+PLACEHOLDERS = SEED, ABSENT = "seed", "absent"
+
+_CHEAP = primitives.VIEWS | primitives.ELEMENTWISE | primitives.SOURCES
+_MOST_READS = 2  # recomputing a value from more large ones than this moves more memory than saving it
+
+
+@dataclass
+class Split:
+    """`forward` returns the segment's outputs and then what it saves.
+
+    `backward` takes the outputs' gradients, the inputs `read_inputs`, the saved values and perhaps the output,
+    and returns the gradients of the inputs `reached_inputs`. Inputs are given by position.
+    """
+
+    forward: Graph
+    backward: Graph
+    read_inputs: list[int]
+    reached_inputs: list[int]
+    output_is_read: bool
+
+
+@decomposes(BACKWARD)
+def _backward(outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    seeds = [emit(SEED, [], output.dtype, output.shape, number=number) for number, output in enumerate(outputs)]
+    for seed in seeds:
+        seed.requires_grad = True
+    found = gradients(outputs, seeds, inputs)
+    results = [emit(ABSENT, [], x.dtype, x.shape) if g is None else g for x, g in zip(inputs, found)]
+    for result in results:
+        result.requires_grad = True  # as declared, although a constant does not
+    return results
+
+
+@decomposes(GRAD)
+def _grad(
+    outputs: Any,
+    inputs: Any,
+    grad_outputs: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool = False,
+    no_grad_vars: Any = None,
+) -> list[Tensor]:
+    """This sees no further back than the segment's inputs, and so holds only while `opaque_inputs` have no history."""
+    check(only_inputs and not no_grad_vars)
+    outputs, inputs = _listed(outputs), _listed(inputs)
+    given = [None] * len(outputs) if grad_outputs is None else _listed(grad_outputs)
+    seeds = [_seed_for(output, seed) for output, seed in zip(outputs, given, strict=True)]
+    return [g for g in gradients(outputs, seeds, inputs) if g is not None]
+
+
+def _listed(tensors: Any) -> list[Any]:
+    return list(tensors) if isinstance(tensors, tuple | list) else [tensors]
+
+
+def _seed_for(output: Tensor, given: Tensor | None) -> Tensor:
+    if given is None:
+        return full(output.shape, 1, output.dtype)
+    check(given.dtype == output.dtype and given.ndim == output.ndim)
+    for axis, size in enumerate(output.shape):
+        given = given.resized(axis, size)
+    return given
+
+
+def opaque_inputs(graph: Graph) -> list[int]:
+    """The positions of inputs through whose history a `paddle.grad` might reach another input."""
+    calls = (node for node in graph.nodes() if node.op == GRAD)
+    targets = {value for node in calls for value in values_in(argument(node.args, node.kwargs, 1, "inputs"))}
+    targets.intersection_update(graph.inputs)
+    inputs = enumerate(graph.inputs)
+    return [at for at, value in inputs if requires_grad(value) and not value.is_weight and targets - {value}]
+
+
+def with_backward(graph: Graph) -> Graph:
+    """The recorded graph of one block, which also returns a gradient for each input that requires one."""
+    assert isinstance(graph.body.end, Return)
+    inputs = list(filter(requires_grad, graph.inputs))
+    outputs = list(filter(requires_grad, end_operands(graph.body.end)))
+    results = [Value(value.type) for value in inputs]
+    nodes = [*graph.body.nodes, Node(BACKWARD, (outputs, inputs), result=results)]
+    return replace(graph, body=Block(nodes, Return(0, (*graph.body.end.values, *results))))
+
+
+def split(joint: Graph, output_position: int | None = None) -> Split:
+    """Cut a lowered and simplified graph from `with_backward` in two. The output that is named is not saved."""
+    producers = {node.result: node for node in joint.body.nodes if node.result}
+    outputs, found = _results_of(joint)
+    output = None if output_position is None else outputs[output_position]
+    seeds = _seeds_of(joint)
+    early, late, after_seed = [], [], set(seeds)
+    for node in joint.body.nodes:
+        if not after_seed.isdisjoint(node.operands):
+            after_seed.update(node.results)
+            late.append(node)
+        elif node.op not in PLACEHOLDERS:
+            early.append(node)
+
+    needed = [size for seed in seeds for size in size_values(seed)]
+    needed += [*(value for node in late for value in _reads(node)), *found.values()]
+    recomputed, saved = _plan_saving(early, [value for value in needed if value not in after_seed], set(outputs))
+    read_inputs = [position for position, value in enumerate(joint.inputs) if value in saved]
+    kept = [value for value in saved if value in producers and value is not output]
+    read_output = [value for value in saved if value in producers and value is output]
+
+    forward = replace(joint, body=Block(early, Return(0, (*outputs, *kept))))
+    remove_dead_code(forward)
+    inputs = [*seeds, *(joint.inputs[position] for position in read_inputs), *kept, *read_output]
+    body = Block([node.copy() for node in (*recomputed, *late)], Return(0, tuple(found.values())))
+    return Split(forward, Graph(inputs, body, f"{joint.name}_backward"), read_inputs, list(found), bool(read_output))
+
+
+def without_saving(joint: Graph) -> Split:
+    """A backward that reads every input and computes the rest again. `joint` need not be simplified."""
+    nodes = [node for node in joint.body.nodes if node.op not in PLACEHOLDERS]
+    outputs, found = _results_of(joint)
+    forward = replace(joint, body=Block(nodes, Return(0, tuple(outputs))))
+    backward = Graph([*_seeds_of(joint), *joint.inputs], Block(nodes, Return(0, tuple(found.values()))), "backward")
+    remove_dead_code(backward)
+    return Split(forward, backward, list(range(len(joint.inputs))), list(found), output_is_read=False)
+
+
+def restricted(backward: Graph, seed_count: int, given: list[int], wanted: list[int], summed: list[int]) -> Graph:
+    """A `Split.backward` that takes only the seeds `given`, and gives only the gradients `wanted`, by position.
+
+    After the seeds it takes a term to add to each gradient in `summed`. A backward is linear in its seeds, so what
+    comes only from those that are missing is zero, whatever it would be multiplied by.
+    """
+    seeds, saved = backward.inputs[:seed_count], backward.inputs[seed_count:]
+    varying = {seeds[at] for at in given}
+    zeros = set(seeds) - varying
+    defined: set[Value] = set()
+    nodes = []
+
+    def define(zero: Value) -> None:
+        defined.add(zero)
+        nodes.append(Node("full", (-0.0,), result=zero))  # adding a negative zero is simplified away
+
+    for node in backward.body.nodes:
+        if zeros.isdisjoint(node.operands) or not varying.isdisjoint(node.operands):
+            for operand in node.operands:
+                if operand in zeros and operand not in defined:
+                    define(operand)
+            varying.update(() if varying.isdisjoint(node.operands) else node.results)
+            nodes.append(node.copy())
+        else:
+            zeros.add(node.result)
+
+    results = end_operands(backward.body.end)
+    for zero in zeros.intersection(results[at] for at in wanted) - defined:
+        define(zero)
+    terms = [replace(results[at]) for at in summed]
+    for at, term in zip(summed, terms):
+        nodes.append(Node("add", (results[at], term), result=replace(term)))
+        results[at] = nodes[-1].result
+    body = Block(nodes, Return(0, tuple(results[at] for at in wanted)))
+    graph = Graph([*(seeds[at] for at in given), *terms, *saved], body, backward.name)
+    remove_dead_code(graph)
+    return graph
+
+
+def sources_of(graph: Graph, outputs: list[Value]) -> set[Value]:
+    """The values of a recorded graph of one block that gradients of these outputs flow to."""
+    sources = set(outputs)
+    for node in reversed(graph.body.nodes):
+        if not sources.isdisjoint(node.results):
+            sources.update(filter(requires_grad, node.operands))
+    return sources
+
+
+def _seeds_of(joint: Graph) -> list[Value]:
+    return [node.result for node in joint.body.nodes if node.op == SEED]
+
+
+def _results_of(joint: Graph) -> tuple[list[Value], dict[int, Value]]:
+    """The outputs, and the gradient of each input that has one."""
+    absent = {node.result for node in joint.body.nodes if node.op == ABSENT}
+    tracked = [position for position, value in enumerate(joint.inputs) if requires_grad(value)]
+    returned = end_operands(joint.body.end)
+    outputs = returned[: len(returned) - len(tracked)]
+    return outputs, {position: g for position, g in zip(tracked, returned[len(outputs) :]) if g not in absent}
+
+
+def _reads(node: Node) -> list[Value]:
+    return [*node.operands, *(size for result in node.results for size in size_values(result))]
+
+
+def _plan_saving(nodes: list[Node], needed: list[Value], outputs: set[Value]) -> tuple[list[Node], dict[Value, None]]:
+    """The forward nodes to run again, and the values to save, so that the backward has what it needs.
+
+    Nothing is recomputed from an input or an output. The caller may change those before `backward` where eager has not
+    saved them, so the backward reads them only where a gradient rule names them.
+    """
+    producers = {node.result: node for node in nodes if node.result}
+
+    def unviewed(value: Value) -> Value:
+        while value in producers and producers[value].op in primitives.VIEWS:
+            value = producers[value].args[0]
+        return value
+
+    wanted = set(map(unviewed, needed))
+    contractions = (node for node in nodes if node.op in primitives.CONTRACTIONS)
+    in_memory = outputs.union(unviewed(value) for node in contractions for value in node.operands)
+
+    # For each value that the backward can have, the large saved values that it comes from.
+    sources: dict[Value, frozenset[Value]] = {}
+    to_save: set[Value] = set()
+    for value, node in producers.items():
+        operands = list(filter(is_tensor, node.operands))
+        if is_scalar_node(node):
+            to_save.update([value] if operands else [])
+            continue
+        if node.op in _CHEAP and all(x in sources for x in operands) and not (value in wanted and value in in_memory):
+            origins = frozenset().union(*map(sources.__getitem__, operands))
+            if len(origins) <= _MOST_READS:
+                sources[value] = origins
+                continue
+        if node.op in primitives.VIEWS:
+            continue
+        to_save.add(value)
+        if value in wanted or (node.op not in _CHEAP and value not in outputs):
+            is_small = node.op in primitives.REDUCTIONS
+            sources[value] = frozenset() if is_small else frozenset([value])
+
+    saved: dict[Value, None] = {}
+    again: set[Node] = set()
+    pending = needed[::-1]
+    while pending:
+        value = pending.pop()
+        if value in to_save or value not in producers:
+            saved[value] = None
+            pending += size_values(value)
+        elif producers[value] not in again:
+            again.add(producers[value])
+            pending += _reads(producers[value])
+    return [node for node in nodes if node in again], saved

@@ -1,0 +1,224 @@
+"""Reverse mode through branches and loops.
+
+Each block of the segment is a native call. A run notes on a tape which blocks it went through and what they saved, and
+its backward runs theirs from last to first. So the whole segment joins autograd once, however many rounds it takes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from astjit import worker
+from astjit.autograd.differentiate import Split, restricted, sources_of
+from astjit.autograd.eager_autograd import free_to_change
+from astjit.autograd.join import Differentiated, keep
+from astjit.ir.graph import Block, Graph, Jump, Loop, Return, Switch, Value
+from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
+from astjit.watch import is_outdated
+
+Function = Callable[..., Any]
+Compiler = Callable[[Graph], Function]
+
+
+class _Backward(NamedTuple):
+    """`function` takes the gradients of `given` and then what was saved, and gives those of `reached`."""
+
+    function: Callable[[], Function]
+    given: list[Value]
+    reached: list[Value]
+
+
+class Piece:
+    """One block's nodes. `halves` is None if no output requires a gradient."""
+
+    def __init__(self, recorded: Graph, forward: Function, halves: Split | None, compile_backward: Compiler) -> None:
+        self.recorded = recorded
+        self.forward = forward
+        self.halves = halves
+        self.compile_backward = compile_backward
+        self.inputs, self.outputs = recorded.inputs, end_operands(recorded.body.end)
+        self.seeded = list(filter(requires_grad, self.outputs))
+        self.tracked = frozenset(filter(requires_grad, (*self.outputs, *self.inputs)))
+        self.backwards: dict[frozenset[Value], _Backward] = {}
+
+    def backward(self, having_gradients: frozenset[Value]) -> _Backward:
+        """An output without a gradient must take no part, as zero times an infinite slope would be NaN."""
+        if having_gradients not in self.backwards:
+            assert self.halves
+            seeds = [at for at, output in enumerate(self.seeded) if output in having_gradients]
+            sources = sources_of(self.recorded, [self.seeded[at] for at in seeds])
+            inputs = [self.inputs[at] for at in self.halves.reached_inputs]
+            wanted = [at for at, value in enumerate(inputs) if value in sources]
+            summed = [at for at in wanted if inputs[at] in having_gradients]
+            graph = restricted(self.halves.backward, len(self.seeded), seeds, wanted, summed)
+            given = [self.seeded[at] for at in seeds] + [inputs[at] for at in summed]
+            function = worker.once(partial(self.compile_backward, graph))
+            self.backwards[having_gradients] = _Backward(function, given, [inputs[at] for at in wanted])
+        return self.backwards[having_gradients]
+
+
+Pieces = dict[Block, Piece]
+Moves = list[tuple[Value, Value]]  # a loop's parameters, and what they were bound to
+Tape = list[Moves | tuple[Piece, list[Any]]]  # each piece with what it saved
+Rewind = list[Moves | tuple[_Backward, list[Any]]]
+
+
+@dataclass(eq=False)
+class Taped:
+    """Called like a native function."""
+
+    graph: Graph
+    pieces: Pieces
+    paddle_pieces: Callable[[], Pieces]
+    paddle_forward: Callable[[], Function]
+    joins: dict[tuple[Any, ...], Differentiated] = field(default_factory=dict)
+
+    def __call__(self, *inputs: Any) -> Sequence[Any] | None:
+        if any(join.stays_in_paddle for join in self.joins.values()):
+            return self.paddle_forward()(*inputs)
+        stand_ins, kept = keep(inputs, self.copied_inputs)
+        arms: list[Block | None] = []
+        end, values, tape = _run(self.graph, self.pieces, kept, partial(_choose, arms))
+        if end is None:
+            return None
+        output = _differentiable_output(end)
+        rewind, reached = _plan_rewind(tape, output)
+        saved = {id(item) for step in rewind if isinstance(step, tuple) for item in step[1]}
+        results = (end.index, *_outputs(end, values, {*saved, *map(id, kept)}))
+        if output is None:
+            return results
+        reached_inputs = tuple(at for at, value in enumerate(self.graph.inputs) if value in reached)
+        key = (end, output, tuple(at for at, given in enumerate(kept) if id(given) in saved), reached_inputs)
+        if key not in self.joins:
+            self.joins = {**self.joins, key: self.join(*key)}  # another thread may be walking the old one
+        if not self.joins[key].can_join(inputs):
+            return self.paddle_forward()(*inputs)
+        return self.joins[key].joined(inputs, stand_ins, kept, (*results, arms, rewind))
+
+    @cached_property
+    def copied_inputs(self) -> list[int]:
+        read = {piece.inputs[at] for piece in self.pieces.values() if piece.halves for at in piece.halves.read_inputs}
+        return free_to_change(self.graph, [at for at, value in enumerate(self.graph.inputs) if value in read])
+
+    def join(self, end: Return, output: Value, read: Sequence[int], reached: Sequence[int]) -> Differentiated:
+        """What autograd is told depends on the path: an input that was not on it gets no gradient, and not zeros."""
+        variables = [self.graph.inputs[at] for at in reached]
+
+        def backward(seed: Tensor, *operands: Any) -> list[Any] | None:
+            results = _rewound(operands[-1], {output: seed}, variables)
+            return results and [0, *joined.bundled(results[1:])]
+
+        def paddle_backward(seed: Tensor, *inputs: Any) -> list[Any] | None:
+            with paddle.enable_grad():
+                tape = _run(self.graph, self.paddle_pieces(), inputs, partial(_choose, []))[2]
+                return _rewound(_plan_rewind(tape, output)[0], {output: seed}, variables)
+
+        def replay(saved: Sequence[Any], *inputs: Any) -> list[Any] | None:
+            arms = iter(saved[0])  # with inputs that have changed since, a loop might not end by itself
+            last, values, _ = _run(self.graph, self.paddle_pieces(), inputs, lambda switch, subject: next(arms))
+            return [end.index, *(value and values[value] for value in end.values)] if last else None
+
+        joined = Differentiated(
+            self,
+            self.graph,
+            end.values,
+            end.values.index(output),
+            output_is_read=False,
+            read_inputs=list(read),
+            reached_inputs=list(reached),
+            copied_inputs=self.copied_inputs,
+            replay=replay,
+            native_backward=lambda: backward,
+            paddle_backward=lambda: paddle_backward,
+            paddle_forward=self.paddle_forward,
+        )
+        return joined
+
+
+def _choose(arms: list[Block | None], switch: Switch, subject: Any) -> Block | None:
+    arms.append(switch.arms.get(subject))
+    return arms[-1]
+
+
+def _run(
+    graph: Graph, pieces: Pieces, inputs: Sequence[Any], choose: Callable[[Switch, Any], Block | None]
+) -> tuple[Return | None, dict[Value, Any], Tape]:
+    """The Return is None after an exit."""
+    values = dict(zip(graph.inputs, inputs))
+    tape: Tape = []
+    block: Block | None = graph.body
+    while block:
+        if piece := pieces.get(block):
+            operands = [values[value] for value in piece.inputs]
+            if (results := piece.forward(*operands)) is None:
+                break
+            values.update(zip(piece.outputs, results[1:]))
+            if piece.halves:
+                read = [operands[at] for at in piece.halves.read_inputs]
+                tape.append((piece, [*read, *results[1 + len(piece.outputs) :]]))
+        end = block.end
+        if isinstance(end, Switch):
+            block = choose(end, values[end.subject])
+        elif isinstance(end, Loop | Jump):
+            loop, passed = (end, end.initial) if isinstance(end, Loop) else (end.loop, end.values)
+            values.update(zip(loop.params, [values[value] for value in passed]))
+            tape.append(list(zip(loop.params, passed)))
+            block = None if is_outdated() else loop.body
+        else:
+            return end, values, tape
+    return None, values, tape
+
+
+def _differentiable_output(end: Return) -> Value | None:
+    return next(filter(requires_grad, end_operands(end)), None)
+
+
+def _outputs(end: Return, values: dict[Value, Any], taken: set[int]) -> list[Any]:
+    """The caller may change a tensor in place, so it gets a copy of one that is also something else."""
+    outputs = []
+    for value in end.values:
+        output: Any = value and values[value]
+        if value and is_tensor(value):
+            output = output.detach().clone() if id(output) in taken else output
+            taken.add(id(output))
+        outputs.append(output)
+    return outputs
+
+
+def _plan_rewind(tape: Tape, output: Value | None) -> tuple[Rewind, set[Value]]:
+    """The steps that the output's gradient will flow through, last first, and the inputs that it will reach."""
+    having_gradients = {output} if output else set()
+    rewind: Rewind = []
+    for step in reversed(tape):
+        if isinstance(step, list):
+            moves = [(param, value) for param, value in step if param in having_gradients]
+            having_gradients.difference_update(param for param, _ in moves)
+            having_gradients.update(value for _, value in moves)
+            rewind.append(moves)
+        elif not having_gradients.isdisjoint(step[0].seeded):
+            piece, saved = step
+            backward = piece.backward(piece.tracked.intersection(having_gradients))
+            having_gradients.difference_update(piece.seeded)
+            having_gradients.update(backward.reached)
+            rewind.append((backward, saved))
+    return rewind, having_gradients
+
+
+def _rewound(rewind: Rewind, gradients: dict[Value, Tensor], variables: list[Value]) -> list[Any] | None:
+    """Gives what a native backward does."""
+    for step in rewind:
+        if isinstance(step, list):
+            for value, gradient in [(value, gradients.pop(param)) for param, value in step]:
+                gradients[value] = gradients[value] + gradient if value in gradients else gradient
+        else:
+            backward, saved = step
+            if (results := backward.function()(*map(gradients.pop, backward.given), *saved)) is None:
+                return None
+            gradients.update(zip(backward.reached, results[1:]))
+    return [0, *map(gradients.get, variables)] if gradients.keys() >= set(variables) else None

@@ -1,5 +1,0 @@
-"""A fusing compiler from graphs of primitives to machine code."""
-
-from astjit.backends.native.compiler import compile_native, supports
-
-__all__ = ["compile_native", "supports"]

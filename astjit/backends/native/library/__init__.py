@@ -1,5 +1,0 @@
-"""Matrix products, convolutions and pooling: routines that generated code calls, and the pass that chooses them."""
-
-from astjit.backends.native.library.selection import select_routines, supports
-
-__all__ = ["select_routines", "supports"]

@@ -1,0 +1,32 @@
+"""Adding a batch's share to running statistics in one step, so that threads lose none of each other's."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from astjit.ir.graph import Node, TensorType, Value
+from astjit.ops.scalars import single
+from astjit.passes.lower import build
+from astjit.targets import cpu
+from astjit.targets.cpu.llvm import target
+
+
+def compile_store(node: Node) -> Callable[..., Any]:
+    """What to call in place of a `STORE` node's target. A kernel this small keeps the GIL, which Paddle gives up."""
+    kind, momentum, in_paddle = node.args[0].tensor, node.args[2], node.target
+    if isinstance(momentum, Value) or not kind.is_static:
+        return in_paddle
+    blend = _blend(TensorType(kind.dtype, kind.shape), momentum, target.current())
+
+    def store(statistic: Any, share: Any, momentum: float) -> None:
+        if not (statistic.is_contiguous() and blend(statistic, share)):
+            in_paddle(statistic, share, momentum)
+
+    return store
+
+
+@lru_cache(64)
+def _blend(kind: TensorType, momentum: float, _: target.Target) -> Callable[..., Any]:
+    inputs = [Value(kind), Value(kind)]
+    graph = build(inputs, lambda old, share: [old * single(momentum) + share], "blend")
+    return cpu.compile_native(graph, overwritten=inputs[:1])

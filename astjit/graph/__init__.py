@@ -1,1 +1,0 @@
-"""The typed graph IR and the passes over it."""

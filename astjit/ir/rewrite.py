@@ -1,0 +1,70 @@
+"""Copying and walking graphs, for the passes that rewrite them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from astjit.ir.graph import Block, End, Graph, Jump, Loop, Node, Return, Switch, TensorType, Value
+from astjit.ir.primitives import PRIMITIVES
+
+
+def copy_graph(graph: Graph) -> Graph:
+    """A graph with blocks, terminators and nodes of its own, and the same Values."""
+    blocks = {block: Block([node.copy() for node in block.nodes]) for block in graph.blocks()}
+    loops: dict[Loop, Loop] = {}
+    for old, new in blocks.items():
+        match old.end:
+            case Return() as end:
+                new.end = replace(end)
+            case Switch() as end:
+                new.end = replace(end, arms={key: blocks[arm] for key, arm in end.arms.items()})
+            case Loop() as end:
+                new.end = loops[end] = replace(end, body=blocks[end.body])
+            case Jump() as end:
+                new.end = Jump(loops[end.loop], end.values)
+    return Graph(list(graph.inputs), blocks[graph.body], graph.name)
+
+
+def end_operands(end: End | None) -> list[Value]:
+    match end:
+        case Return(values=values) | Jump(values=values) | Loop(initial=values):
+            return [value for value in values if value is not None]
+        case Switch(subject=subject):
+            return [subject]
+    return []
+
+
+def map_end_operands(function: Callable[[Value], Value], end: End | None) -> None:
+    match end:
+        case Return():
+            end.values = tuple(value and function(value) for value in end.values)
+        case Jump():
+            end.values = tuple(map(function, end.values))
+        case Loop():
+            end.initial = tuple(map(function, end.initial))
+        case Switch():
+            end.subject = function(end.subject)
+
+
+def size_values(value: Value) -> list[Value]:
+    """The scalars that give the run-time sizes of a tensor."""
+    if not isinstance(value.type, TensorType):
+        return []
+    return [size for size in value.type.shape if isinstance(size, Value)]
+
+
+def is_primitive(node: Node) -> bool:
+    return node.op in PRIMITIVES or node.op == "library"
+
+
+def is_scalar_node(node: Node) -> bool:
+    return node.op.startswith("scalar.") or node.op in ("size", "item", "expect")
+
+
+def is_tensor(value: Value) -> bool:
+    return isinstance(value.type, TensorType)
+
+
+def requires_grad(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and value.type.requires_grad

@@ -1,0 +1,131 @@
+"""A graph as readable text."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value, Varying, values_in
+
+
+class Names:
+    """Distinct identifiers: the user's name for a value if it has one, else t0, t1 for tensors and s0 for scalars."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._of: dict[Value, str] = {}
+        self._taken = {*reserved, *keyword.kwlist}
+        self._counts: dict[str, int] = {}
+
+    def __call__(self, value: Value) -> str:
+        if value not in self._of:
+            stem = "s" if isinstance(value.type, ScalarType) else "t"
+            self._of[value] = self.fresh(value.name) if value.name else self._numbered(stem)
+        return self._of[value]
+
+    def fresh(self, wish: str) -> str:
+        name = re.sub(r"\W+", "_", wish, flags=re.ASCII).strip("_")
+        if not name.isidentifier():
+            name = f"v{name}"
+        if name in self._taken:
+            return self._numbered(f"{name}_")
+        self._taken.add(name)
+        return name
+
+    def _numbered(self, stem: str) -> str:
+        while True:
+            self._counts[stem] = self._counts.get(stem, -1) + 1
+            name = f"{stem}{self._counts[stem]}"
+            if name not in self._taken:
+                self._taken.add(name)
+                return name
+
+
+def format_tree(tree: Any, leaf: Callable[[Any], str]) -> str:
+    """Nested arguments in Python's syntax, with `leaf` spelling whatever is no container."""
+    if type(tree) is tuple:
+        return f"({format_items(tree, leaf)}{',' * (len(tree) == 1)})"
+    if type(tree) is list or (isinstance(tree, tuple | list) and any(values_in(tree))):
+        return f"[{format_items(tree, leaf)}]"
+    if type(tree) is dict:
+        return "{" + ", ".join(f"{leaf(key)}: {format_tree(item, leaf)}" for key, item in tree.items()) + "}"
+    if isinstance(tree, slice):
+        return f"slice({format_items((tree.start, tree.stop, tree.step), leaf)})"
+    return leaf(tree)
+
+
+def format_items(items: Iterable[Any], leaf: Callable[[Any], str]) -> str:
+    return ", ".join(format_tree(item, leaf) for item in items)
+
+
+def format_arguments(node: Node, leaf: Callable[[Any], str]) -> str:
+    positional = [format_tree(arg, leaf) for arg in node.args]
+    return ", ".join(positional + [f"{key}={format_tree(arg, leaf)}" for key, arg in node.kwargs.items()])
+
+
+def format_graph(graph: Graph) -> str:
+    return _Printer().print(graph)
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.names = Names()
+        self.loops: dict[Loop, str] = {}
+
+    def print(self, graph: Graph) -> str:
+        lines = [f"graph {graph.name}({format_items(graph.inputs, self.declare)}):"]
+        pending: list[tuple[Block, str, str]] = [(graph.body, "    ", "")]
+        while pending:
+            block, indent, heading = pending.pop()
+            if heading:
+                lines.append(indent[4:] + heading)
+            lines += [indent + self.node(node) for node in block.nodes]
+            lines.append(indent + self.end(block))
+            if isinstance(block.end, Switch):
+                arms = reversed(block.end.arms.items())
+                pending += [(arm, indent + 8 * " ", f"case {key!r}:") for key, arm in arms]
+            elif isinstance(block.end, Loop):
+                pending.append((block.end.body, indent + 4 * " ", ""))
+        return "\n".join(lines) + "\n"
+
+    def node(self, node: Node) -> str:
+        op = f"library.{node.target.name}" if node.op == "library" else node.op
+        text = f"{op}({format_arguments(node, self.leaf)})"
+        if node.results:
+            text = f"{format_tree(node.result, self.declare)} = {text}"
+        return f"{text}  # writes {format_items(node.writes, self.leaf)}" if node.writes else text
+
+    def end(self, block: Block) -> str:
+        match block.end:
+            case Return(index=index, values=values):
+                return f"return #{index} {format_items(values, self.leaf)}".rstrip()
+            case Switch(subject=subject):
+                return f"switch {self.names(subject)}:"
+            case Loop(params=params, initial=initial) as loop:
+                self.loops[loop] = f"loop{len(self.loops)}"
+                bindings = (f"{self.declare(param)} = {self.names(value)}" for param, value in zip(params, initial))
+                return f"{self.loops[loop]}({', '.join(bindings)}):"
+            case Jump(loop=loop, values=values):
+                return f"jump {self.loops.get(loop, '?')}({format_items(values, self.leaf)})"
+        return "..."
+
+    def declare(self, value: Value | None) -> str:
+        if value is None:
+            return "_"
+        if isinstance(value.type, ScalarType):
+            return f"{self.names(value)}: {value.type.kind.__name__}"
+        device = "" if value.type.device == "cpu" else f"@{value.type.device}"
+        grad = " grad" if value.type.requires_grad else ""
+        return f"{self.names(value)}: {value.type.dtype}[{format_items(value.type.shape, self.leaf)}]{device}{grad}"
+
+    def leaf(self, item: Any) -> str:
+        if isinstance(item, Value):
+            return self.names(item)
+        if isinstance(item, Graph):
+            return f"<{len(item.body.nodes)} primitives>"
+        if isinstance(item, np.ndarray):
+            return repr(item.tolist()) if item.size <= 8 else f"<{item.dtype}{list(item.shape)}>"
+        return "?" if isinstance(item, Varying) else repr(item)

@@ -1,0 +1,135 @@
+"""A graph checks itself: every value is defined once and in scope, and primitives are well typed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from astjit.ir import primitives
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, ScalarType, Size, Switch, TensorType, Value
+from astjit.ir.rewrite import end_operands, is_scalar_node, size_values
+
+
+class InvalidGraph(Exception):
+    pass
+
+
+def verify(graph: Graph) -> None:
+    """Raise `InvalidGraph` at the first fault."""
+    scope: set[Value | Loop] = set()
+    pending: list[tuple[Block, Sequence[Value | Loop]] | list[Value | Loop]] = [(graph.body, graph.inputs)]
+    while pending:
+        step = pending.pop()
+        if isinstance(step, list):
+            scope.difference_update(step)
+            continue
+        block, bound = step
+        _check_block(block, bound, scope)
+        pending.append([*bound, *(value for node in block.nodes for value in node.results)])
+        binds = [block.end, *block.end.params] if isinstance(block.end, Loop) else []
+        pending += [(child, binds) for child in block.children]  # type: ignore[misc]
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise InvalidGraph(fault)
+
+
+def _check_block(block: Block, bound: Iterable[Value | Loop], scope: set[Value | Loop]) -> None:
+    def define(values: Iterable[Value | Loop]) -> None:
+        for value in values:
+            _require(value not in scope, "a value is defined twice")
+            scope.add(value)
+
+    define(bound)
+    for node in block.nodes:
+        _require(scope.issuperset([*node.operands, *node.writes]), f"{node.op} reads a value that is not in scope")
+        if node.op in primitives.PRIMITIVES and not is_scalar_node(node):
+            _require(scope.issuperset(size_values(node.result)), f"{node.op} has a size that is not in scope")
+            _require(_is_well_typed(node), f"{node.op} is ill typed: {[v.type for v in (*node.operands, node.result)]}")
+        define(node.results)
+
+    end = block.end
+    _require(end is not None, "a block has no terminator")
+    _require(scope.issuperset(end_operands(end)), "a terminator reads a value that is not in scope")
+    if isinstance(end, Switch):
+        _require(isinstance(end.subject.type, ScalarType), "a switch is on a tensor")
+    elif isinstance(end, Loop):
+        _check_bindings(end.params, end.initial)
+    elif isinstance(end, Jump):
+        _require(end.loop in scope, "a jump goes to a loop that does not enclose it")
+        _check_bindings(end.loop.params, end.values)
+
+
+def _check_bindings(params: Sequence[Value], values: Sequence[Value]) -> None:
+    _require(len(params) == len(values), "a loop is given the wrong number of values")
+    for param, value in zip(params, values):
+        if isinstance(param.type, TensorType) and isinstance(value.type, TensorType):
+            fits = param.type.dtype == value.type.dtype and _agree(param.type.shape, value.type.shape)
+        else:
+            fits = param.type == value.type
+        _require(fits, f"a loop parameter of {param.type} is given {value.type}")
+
+
+def _agree(first: Sequence[Size], second: Sequence[Size], but: Iterable[int] = ()) -> bool:
+    """Whether two shapes can be equal. Run-time sizes are taken on trust."""
+    free = set(but)
+    pairs = (pair for axis, pair in enumerate(zip(first, second)) if axis not in free)
+    return len(first) == len(second) and all(a == b for a, b in pairs if isinstance(a, int) and isinstance(b, int))
+
+
+def _is_well_typed(node: Node) -> bool:
+    result = node.result.tensor
+    types = [arg.type for arg in node.args if isinstance(arg, Value) and isinstance(arg.type, TensorType)]
+    if result.dtype not in primitives.DTYPES:
+        return False
+    if node.op in primitives.SOURCES:
+        return not types
+    if node.op in primitives.LOOPS:
+        verify(node.kwargs["step"])
+        return len(node.args) == len(node.kwargs["step"].inputs) and _agree(types[0].shape, result.shape[1:])
+    if len(types) != len(node.args):
+        return False
+    return _dtypes_fit(node.op, [type.dtype for type in types], result.dtype) and _shapes_fit(node, types, result)
+
+
+def _dtypes_fit(op: str, dtypes: list[str], result: str) -> bool:
+    if op in primitives.COMPARISONS:
+        return result == "bool" and len(dtypes) == 2 and dtypes[0] == dtypes[1]
+    if op == "select":
+        return dtypes == ["bool", result, result]
+    if op in ("argmax", "argmin"):
+        return result == "int64"
+    if op in ("gather", "scatter_add"):
+        return dtypes[1].startswith("int") and set(dtypes[::2]) == {result}
+    arity = 1 if op in primitives.UNARY else 2 if op in primitives.BINARY else len(dtypes)
+    return op == "cast" or dtypes == [result] * arity
+
+
+def _shapes_fit(node: Node, types: list[TensorType], result: TensorType) -> bool:
+    shape, attributes = types[0].shape, node.kwargs
+    if node.op in primitives.ELEMENTWISE | primitives.SCANS:
+        return all(_agree(type.shape, result.shape) for type in types)
+    if node.op in primitives.REDUCTIONS:
+        return _agree([1 if axis in attributes["axes"] else size for axis, size in enumerate(shape)], result.shape)
+    match node.op:
+        case "broadcast":
+            return _agree(shape, result.shape, but=(axis for axis, size in enumerate(shape) if size == 1))
+        case "reshape":
+            return not (types[0].is_static and result.is_static) or _count(types[0]) == _count(result)
+        case "transpose":
+            return _agree([shape[axis] for axis in attributes["perm"]], result.shape)
+        case "concat":
+            return all(_agree(type.shape, result.shape, but=[attributes["axis"]]) for type in types)
+        case "gather":
+            return _agree(types[1].shape, result.shape)
+        case "scatter_add":
+            return _agree(shape, result.shape) and _agree(types[1].shape, types[2].shape)
+        case "matmul":
+            other = types[1].shape
+            return _agree(shape[-1:], other[-2:-1]) and _agree((*shape[:-1], other[-1]), result.shape)
+    return len(shape) == len(result.shape)
+
+
+def _count(type: TensorType) -> int:
+    return math.prod(type.example_shape)

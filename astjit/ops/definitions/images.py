@@ -1,0 +1,309 @@
+"""Convolution, pooling and resizing. A signal is handled as an image with one row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from astjit.ops.arguments import floating, integer, integers, repeated
+from astjit.ops.builder import check, decomposes
+from astjit.ops.definitions.shapes import repeat_along
+from astjit.ops.scalars import Size, pinned, replaced, same, single
+from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, iota, select
+
+MAX_UNEVEN_WINDOWS = 16  # each is a reduction of its own
+_LOWEST = -(2 - 2.0**-23) * 2.0**127  # of float32, from which Paddle starts a maximum in either precision
+
+Pair = tuple[int, ...]
+
+
+class Layout:
+    """Converts between the caller's axes and NCHW."""
+
+    def __init__(self, x: Tensor, data_format: str | None) -> None:
+        check(x.ndim in (3, 4))
+        self.rank = x.ndim - 2
+        self.is_channel_last = str(data_format).upper() in ("NHWC", "NLC", "NWC")
+
+    def image(self, x: Tensor) -> Tensor:
+        check(all(size > 0 for size in floating(x).shape))
+        return self.filter(x.move(x.ndim - 1, 1) if self.is_channel_last else x)
+
+    def filter(self, weight: Tensor) -> Tensor:
+        return weight.unsqueeze(2) if self.rank == 1 else weight
+
+    def restore(self, image: Tensor) -> Tensor:
+        x = image.drop(2) if self.rank == 1 else image
+        return x.move(1, x.ndim - 1) if self.is_channel_last else x
+
+    def pair(self, argument: Any, neutral: int = 1) -> Pair:
+        return (neutral,) * (2 - self.rank) + repeated(argument, self.rank)
+
+    def padding(self, padding: Any, sizes: Sequence[Size], window: Pair, strides: Pair) -> Pair:
+        """As (top, left, bottom, right)."""
+        if isinstance(padding, str):
+            if padding.upper() == "VALID":
+                return (0, 0, 0, 0)
+            totals = [max(pinned(-n % s) + k - s, 0) for n, k, s in zip(sizes, window, strides)]
+            return (*(total // 2 for total in totals), *(total - total // 2 for total in totals))
+        if len(integers(padding)) != 2 * self.rank:
+            return self.pair(padding, 0) * 2
+        sides = (0, 0) * (2 - self.rank) + repeated(padding, 2 * self.rank)
+        return sides[::2] + sides[1::2]
+
+
+def window_counts(sizes: Sequence[Size], spans: Sequence[int], strides: Pair, padding: Pair) -> list[Size]:
+    room = [size + before + after - span for size, span, before, after in zip(sizes, spans, padding, padding[2:])]
+    check(all(spare >= 0 for spare in room) and min(padding) >= 0)
+    return [spare // stride + 1 for spare, stride in zip(room, strides)]
+
+
+def _with_bias(image: Tensor, bias: Tensor | None) -> Tensor:
+    return image if bias is None else image + bias.along(1, 4)
+
+
+@decomposes("F.conv1d", "F.conv2d")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    data_format: str | None = None,
+) -> Tensor:
+    layout, groups = Layout(x, data_format), pinned(groups)
+    weight = layout.filter(weight)
+    filters, depth, *window = map(pinned, weight.shape)
+    image = layout.image(x).resized(1, depth * groups)
+    strides, dilations = layout.pair(stride), layout.pair(dilation)
+    check(x.dtype == weight.dtype and (dilations == (1, 1) or not isinstance(padding, str)))
+    margins = layout.padding(padding, image.shape[2:], tuple(window), strides)
+    spans = [(size - 1) * gap + 1 for size, gap in zip(window, dilations)]
+    shape = [image.shape[0], filters, *window_counts(image.shape[2:], spans, strides, margins)]
+    result = emit(
+        "conv", [image, weight], x.dtype, shape, strides=strides, padding=margins, dilations=dilations, groups=groups
+    )
+    return layout.restore(_with_bias(result, bias))
+
+
+@decomposes("F.conv._conv_nd")
+def conv_of_layer(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    padding_algorithm: str | None = None,
+    dilation: Any = 1,
+    groups: Any = 1,
+    data_format: str = "NCHW",
+    channel_dim: int = 1,
+    op_type: str = "conv2d",
+    use_cudnn: bool = True,
+) -> Tensor:
+    check(x.ndim == 4 and channel_dim == data_format.index("C"))
+    padding = padding_algorithm if padding_algorithm in ("SAME", "VALID") else padding
+    return conv(x, weight, bias, stride, padding, dilation, groups, data_format)
+
+
+@decomposes("F.conv2d_transpose")
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    dilation: Any = 1,
+    groups: Any = 1,
+    output_size: Any = None,
+    data_format: str | None = None,
+) -> Tensor:
+    layout, groups = Layout(x, data_format), pinned(groups)
+    weight = layout.filter(weight)
+    channels, filters, *window = map(pinned, weight.shape)
+    image = layout.image(x).resized(1, channels)
+    strides, dilations, extra = layout.pair(stride), layout.pair(dilation), layout.pair(output_padding, 0)
+    check(x.dtype == weight.dtype and output_size is None and not isinstance(padding, str))
+    margins = layout.padding(padding, (), (), ())
+    shape = [image.shape[0], filters * groups]
+    for axis, size in enumerate(image.shape[2:]):
+        span = (window[axis] - 1) * dilations[axis] + 1
+        shape.append((size - 1) * strides[axis] + span - margins[axis] - margins[axis + 2] + extra[axis])
+        check(0 <= extra[axis] < strides[axis] and shape[-1] > 0)
+    attributes = {"strides": strides, "padding": margins, "dilations": dilations, "groups": groups}
+    return layout.restore(_with_bias(emit("conv_input_grad", [image, weight], x.dtype, shape, **attributes), bias))
+
+
+@decomposes("F.conv1d_transpose")
+def conv1d_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: Any = 1,
+    dilation: Any = 1,
+    output_size: Any = None,
+    data_format: str | None = None,
+) -> Tensor:
+    return conv_transpose(x, weight, bias, stride, padding, output_padding, dilation, groups, output_size, data_format)
+
+
+def pool(x: Tensor, kind: str, size: Any, stride: Any, padding: Any, ceil_mode: bool, data_format: Any) -> Tensor:
+    layout = Layout(x, data_format)
+    image = layout.image(x)
+    window, strides = layout.pair(size), layout.pair(size if stride is None else stride)
+    margins = layout.padding(padding, image.shape[2:], window, strides)
+    if kind == "avg_padded":  # Paddle counts as much padding at the end as there is at the start
+        check(not ceil_mode and margins[:2] == margins[2:])
+    if ceil_mode:
+        room = [n + margins[axis] + margins[axis + 2] - window[axis] for axis, n in enumerate(image.shape[2:])]
+        margins = (*margins[:2], *(end + pinned(-n % s) for end, n, s in zip(margins[2:], room, strides)))
+    check(all(margin < size for margin, size in zip(margins, window * 2)))  # no window holds padding alone
+    shape = [*image.shape[:2], *window_counts(image.shape[2:], window, strides, margins)]
+    return layout.restore(
+        emit("pool", [image], x.dtype, shape, kind=kind, window=window, strides=strides, padding=margins)
+    )
+
+
+@decomposes("F.max_pool1d", "F.max_pool2d")
+def max_pool(
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    return_mask: bool = False,
+    ceil_mode: bool = False,
+    data_format: str | None = None,
+) -> Tensor:
+    return pool(x, "max", kernel_size, stride, padding, ceil_mode, data_format)
+
+
+@decomposes("F.avg_pool2d")
+def avg_pool2d(
+    x: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    exclusive: bool = True,
+    divisor_override: None = None,
+    data_format: str | None = None,
+) -> Tensor:
+    check(divisor_override is None)
+    return pool(x, "avg" if exclusive else "avg_padded", kernel_size, stride, padding, ceil_mode, data_format)
+
+
+@decomposes("F.avg_pool1d")
+def avg_pool1d(
+    x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, exclusive: bool = True, ceil_mode: bool = False
+) -> Tensor:
+    return avg_pool2d(x, kernel_size, stride, padding, ceil_mode, exclusive)
+
+
+def _adaptive_counts(layout: Layout, image: Tensor, output_size: Any) -> list[Size]:
+    given = output_size if isinstance(output_size, tuple | list) else [output_size] * layout.rank
+    counts = [1] * (2 - layout.rank) + list(given)
+    return [size if count is None else integer(count) for size, count in zip(image.shape[2:], counts, strict=True)]
+
+
+def _averages(x: Tensor, axis: int, count: Size) -> Tensor:
+    if same(count, x.shape[axis]):
+        return x
+    if count == 1:
+        return x.mean([axis])
+    size, count = pinned(x.shape[axis]), pinned(count)
+    if size % count == 0:
+        return x.reshape(replaced(x.shape, axis, count, size // count)).mean([axis + 1]).drop(axis + 1)
+    check(count <= MAX_UNEVEN_WINDOWS)
+    bounds = [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
+    return concat([x.slice(axis, start, end - start).mean([axis]) for start, end in bounds], axis)
+
+
+@decomposes("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d")
+def adaptive_avg_pool(x: Tensor, output_size: Any, data_format: str | None = None) -> Tensor:
+    layout = Layout(x, data_format)
+    image = layout.image(x)
+    rows, columns = _adaptive_counts(layout, image, output_size)
+    if same(rows, 1) and same(columns, 1):
+        return layout.restore(image.mean([2, 3]))
+    return layout.restore(_averages(_averages(image, 2, rows), 3, columns))
+
+
+@decomposes("F.adaptive_max_pool1d", "F.adaptive_max_pool2d")
+def adaptive_max_pool(x: Tensor, output_size: Any, return_mask: bool = False) -> Tensor:
+    layout = Layout(x, None)
+    image = layout.image(x)
+    counts = _adaptive_counts(layout, image, output_size)
+    check(all(size % count == 0 for size, count in zip(image.shape[2:], counts)))
+    image = select(image > _LOWEST, image, _LOWEST)  # this kernel passes over NaN, which that of `max_pool` does not
+    return layout.restore(max_pool(image, [size // count for size, count in zip(image.shape[2:], counts)]))
+
+
+@decomposes("F.interpolate", "F.upsample")
+def interpolate(
+    x: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool = False,
+    align_mode: int = 0,
+    data_format: str | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    check(not recompute_scale_factor and not antialias)
+    mode = mode.lower()
+    if mode == "area":
+        return adaptive_avg_pool(x, size)
+    check(mode in ("nearest", "linear", "bilinear") and type(align_mode) is int)
+    first = 1 if Layout(floating(x), data_format).is_channel_last else 2
+    axes = range(first, first + x.ndim - 2)
+    check(x.size > 0)
+    if size is None:
+        factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * len(axes)
+        scales: list[Any] = [single(factor) for factor in factors]
+        check(all(scale * 64 % 1 == 0 for scale in scales))  # so that no rounding decides the size
+        counts = [x.shape[axis] * int(scale * 64) // 64 for axis, scale in zip(axes, scales)]
+    else:
+        counts, scales = integers(size), [None] * len(axes)
+    if all(count == x.shape[axis] for axis, count in zip(axes, counts)):
+        return x
+    # The last axis goes first, while the tensor is small: only along it are neighbours far apart in the result.
+    for axis, count, scale in reversed(list(zip(axes, counts, scales, strict=True))):
+        check(count > 1)
+        if mode == "nearest":
+            x = _nearest(x, axis, count, scale)
+        else:
+            x = _linear(x, axis, count, scale, align_corners, align_mode)
+    return x
+
+
+def _source_step(size: Size, count: Size, scale: float | None, dtype: str) -> Tensor:
+    return full((), size, dtype) / count if scale is None else full((), 1 / scale, dtype)
+
+
+def _nearest(x: Tensor, axis: int, count: Size, scale: float | None) -> Tensor:
+    size = x.shape[axis]
+    for factor in (1, 2, 4, 8):  # the steps are exact, and so is the pattern
+        if scale in (None, factor) and same(count, size * factor):
+            return repeat_along(x, axis, factor, each=True)
+    source = (iota([count], 0, "float32") * _source_step(size, count, scale, "float32")).cast("int64")
+    return x.take(elementwise("minimum", source, size - 1), axis)
+
+
+def _linear(x: Tensor, axis: int, count: Size, scale: float | None, align_corners: bool, align_mode: int) -> Tensor:
+    check(x.dtype == "float32")  # in double precision Paddle still finds some of the weights in single
+    size, target = x.shape[axis], iota([count], 0, x.dtype)
+    if align_corners:
+        source = target * _source_step(size - 1, count - 1, None, x.dtype)
+    elif align_mode == 1:
+        source = target * _source_step(size, count, scale, x.dtype)
+    else:
+        source = elementwise("maximum", (target + 0.5) * _source_step(size, count, scale, x.dtype) - 0.5, 0)
+    low = elementwise("minimum", source.cast("int64"), size - 1)
+    high = elementwise("minimum", low + 1, size - 1)
+    weight = (source - low.cast(x.dtype)).along(axis, x.ndim)
+    return x.take(low, axis) * (1 - weight) + x.take(high, axis) * weight

@@ -1,0 +1,259 @@
+"""Subscripts, gathers and scatters. An index out of range makes the run exit, so that eager decides."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from astjit.ops.arguments import axis_of, fixed, integer, integers, is_constant
+from astjit.ops.builder import check, decomposes, recorded_dtype
+from astjit.ops.scalars import Scalar, Size, broadcast_shapes, compute, example, pinned, product, replaced, same
+from astjit.ops.tensors import Tensor, constant, emit, iota, require, select
+
+
+@dataclass
+class Run:
+    """The positions that a slice or an integer picks on one axis."""
+
+    start: Size
+    length: Size
+    step: int = 1
+    is_integer: bool = False
+
+
+def _bounded(position: Size, low: Size, high: Size) -> Size:
+    """Small constants, as in `x[1:]`, are taken to be in range, which keeps the sizes that follow simple."""
+    if example(low) <= example(position) <= example(high) and any(
+        isinstance(gap, int) and abs(gap) <= 2 for gap in (position, high - position)
+    ):
+        check(low <= position <= high)
+        return position
+    return compute("min", compute("max", position, low), high)
+
+
+def run_of(item: Any, size: Size) -> Run:
+    if not isinstance(item, slice):
+        index = integer(item)
+        index = index + size if index < 0 else index
+        check(0 <= index < size)
+        return Run(index, 1, is_integer=True)
+    step = 1 if item.step is None else fixed(item.step)
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+    ends = [low, high] if step > 0 else [high, low]
+    for which, given in enumerate((item.start, item.stop)):
+        if given is not None:
+            position = integer(given)
+            ends[which] = _bounded(position + size if position < 0 else position, low, high)
+    span = ends[1] - ends[0] if step > 0 else ends[0] - ends[1]
+    if isinstance(span, Scalar) and (item.start is None or item.stop is None):
+        return Run(ends[0], (span + abs(step) - 1) // abs(step), step)  # an open end cannot be passed
+    return Run(ends[0], (compute("max", span, 0) + abs(step) - 1) // abs(step), step)
+
+
+def expand_subscript(subscript: Any, rank: int) -> list[Any]:
+    """One item for each axis, and None for each new axis."""
+    items = list(subscript) if isinstance(subscript, tuple) else [subscript]
+    if not any(item is Ellipsis for item in items):
+        items.append(Ellipsis)
+    at = next(index for index, item in enumerate(items) if item is Ellipsis)
+    missing = rank - sum(item is not None and item is not Ellipsis for item in items)
+    check(missing >= 0)
+    return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
+
+
+def wrapped(index: Tensor, size: Size) -> Tensor:
+    """Negative indices count from the end."""
+    index = indices(index)
+    return select(index < 0, index + size, index)
+
+
+def indices(index: Any) -> Tensor:
+    check(isinstance(index, Tensor) and index.dtype.startswith("int"))
+    return index.cast("int64")
+
+
+def _index_tensor(item: Any) -> Any:
+    if not isinstance(item, list):
+        return item
+    check(all(type(index) is int for index in item))
+    return constant(np.array(item, "int64"))
+
+
+def subscript_of(x: Tensor, subscript: Any) -> Tensor:
+    """Integers, slices, new axes, and index tensors on neighbouring axes."""
+    items = [_index_tensor(item) for item in expand_subscript(subscript, x.ndim)]
+    advanced = [item for item in items if isinstance(item, Tensor)]
+    if advanced:
+        check(all(operand.size > 0 for operand in (x, *advanced)))  # Paddle gives other shapes then
+        # Paddle places the axes in its own way when anything stands between the indices, or a new axis before them.
+        places = [at for at, item in enumerate(items) if item is not None and not isinstance(item, slice)]
+        check(places[-1] - places[0] == len(places) - 1 and not any(item is None for item in items[: places[0]]))
+    shape: list[Size] = []
+    first = axis = 0
+    for item in items:
+        if item is None:
+            shape.append(1)
+            continue
+        if isinstance(item, Tensor):
+            shape.append(x.shape[axis])
+            first = len(shape) - len(advanced)  # right once the last of them is reached
+        else:
+            run = run_of(item, x.shape[axis])
+            x = x.slice(axis, run.start, run.length, run.step)
+            shape += [] if run.is_integer else [run.length]
+        axis += 1
+    return take_jointly(x.reshape(shape), advanced, first) if advanced else x.reshape(shape)
+
+
+def take_jointly(x: Tensor, coordinates: Sequence[Tensor], first: int) -> Tensor:
+    """Index consecutive axes by tensors that are broadcast together."""
+    sizes = x.shape[first : first + len(coordinates)]
+    flat = wrapped(coordinates[0], sizes[0])
+    for size, coordinate in zip(sizes[1:], coordinates[1:]):
+        index = wrapped(coordinate, size)
+        # The gather checks only the joint index, so one that is out of range must spoil it.
+        is_valid = (index >= 0) & (index < size) & (flat >= 0) & (flat < x.size)
+        flat = select(is_valid, flat * size + index, -1)
+    return x.reshape([*x.shape[:first], product(sizes), *x.shape[first + len(sizes) :]]).take(flat, first)
+
+
+@decomposes("operator.getitem")
+def getitem(x: Tensor, subscript: Any) -> Tensor:
+    check(isinstance(x, Tensor))
+    result = subscript_of(x, subscript)
+    if x.elements and x.ndim == 1 and not isinstance(subscript, tuple | list | Tensor) and result.ndim <= 1:
+        run = run_of(expand_subscript(subscript, 1)[0], len(x.elements))
+        result.elements = x.elements[pinned(run.start) :: run.step][: pinned(run.length)]
+    return result
+
+
+@decomposes("paddle.slice")
+def slice_axes(x: Tensor, axes: Any, starts: Any, ends: Any) -> Tensor:
+    return strided_slice(x, axes, starts, ends, [1] * len(integers(axes)))
+
+
+@decomposes("paddle.strided_slice")
+def strided_slice(x: Tensor, axes: Any, starts: Any, ends: Any, strides: Any) -> Tensor:
+    items = [slice(None)] * x.ndim
+    for axis, start, end, step in zip(*map(integers, (axes, starts, ends, strides)), strict=True):
+        check(step > 0)
+        items[axis_of(axis, x.ndim)] = slice(start, end, step)
+    return subscript_of(x, tuple(items))
+
+
+@decomposes("paddle.index_select")
+def index_select(x: Tensor, index: Tensor, axis: Any = 0) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    check(isinstance(index, Tensor) and index.ndim == 1)
+    if x.needs_grad:  # Paddle misplaces the gradient of a negative index, so the run exits on one
+        return x.take(indices(index), axis)
+    return x.take(wrapped(index, x.shape[axis]), axis)
+
+
+@decomposes("paddle.gather")
+def gather(x: Tensor, index: Any, axis: Any = None, *, dim: Any = None) -> Tensor:
+    if dim is not None:
+        return take_along_axis(x, index, dim, broadcast=False)
+    if not isinstance(index, Tensor):  # gather(input, dim, index)
+        return take_along_axis(x, axis, index, broadcast=False)
+    axis = axis_of(0 if axis is None else axis, x.ndim)
+    if index.ndim == 2:
+        index = index.resized(1, 1).drop(1)
+    check(index.ndim <= 1)
+    return x.take(wrapped(index, x.shape[axis]), axis)
+
+
+@decomposes("paddle.gather_nd")
+def gather_nd(x: Tensor, index: Tensor) -> Tensor:
+    last = indices(index).ndim - 1
+    count = pinned(index.shape[last])
+    check(0 < count <= x.ndim)
+    return take_jointly(x, [index.slice(last, which, 1).drop(last) for which in range(count)], 0)
+
+
+@decomposes("paddle.take_along_axis")
+def take_along_axis(arr: Tensor, indices: Tensor, axis: Any, broadcast: bool = True) -> Tensor:
+    axis = axis_of(axis, arr.ndim)
+    check(isinstance(indices, Tensor) and indices.ndim == arr.ndim)
+    if broadcast:
+        common = broadcast_shapes(replaced(arr.shape, axis, 1), replaced(indices.shape, axis, 1))
+        arr = arr.broadcast(replaced(common, axis, arr.shape[axis]))
+    else:
+        for other, size in enumerate(indices.shape):
+            if other != axis and not same(size, arr.shape[other]):
+                check(size <= arr.shape[other])
+                arr = arr.slice(other, 0, size)
+    return arr.gather(wrapped(indices, arr.shape[axis]), axis)
+
+
+@decomposes("paddle.index_sample")
+def index_sample(x: Tensor, index: Tensor) -> Tensor:
+    check(x.ndim == 2)
+    return x.gather(indices(index).resized(0, x.shape[0]), 1)
+
+
+@decomposes("F.embedding")
+def embedding(
+    x: Tensor,
+    weight: Tensor,
+    padding_idx: Any = None,
+    max_norm: None = None,
+    norm_type: float = 2.0,
+    sparse: bool = False,
+    scale_grad_by_freq: bool = False,
+) -> Tensor:
+    check(max_norm is None and weight.ndim == 2 and not (weight.needs_grad and (sparse or scale_grad_by_freq)))
+    check(weight.size > 0)  # or no index would be checked
+    index = indices(x)
+    rows = weight.take(index, 0)
+    if padding_idx is None:
+        return rows
+    check(-weight.shape[0] <= integer(padding_idx) < weight.shape[0])
+    padding = integer(padding_idx) % weight.shape[0]
+    return select(index.eq(padding).unsqueeze(index.ndim), 0, rows)
+
+
+@decomposes("F.one_hot")
+def one_hot(x: Tensor, num_classes: Any) -> Tensor:
+    index, count = indices(x), integer(num_classes)
+    check(count > 0)
+    require((index >= 0) & (index < count))
+    return index.unsqueeze(index.ndim).eq(iota([count])).cast(recorded_dtype())
+
+
+def add_at(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """Add the slices of `updates` along an axis to those that a vector of indices names."""
+    check(x.dtype == updates.dtype != "bool" and index.ndim == 1 and updates.ndim == x.ndim)
+    shape = replaced(x.shape, axis, index.shape[0])
+    for other, size in enumerate(shape):
+        updates = updates.resized(other, size)
+    spread = indices(index).along(axis, x.ndim).broadcast(shape)
+    return emit("scatter_add", [x, spread, updates], x.dtype, x.shape, axis=axis)
+
+
+@decomposes("paddle.index_add")
+def index_add(x: Tensor, index: Tensor, axis: Any, value: Tensor, alpha: Any = 1) -> Tensor:
+    check(is_constant(alpha, 1) and isinstance(index, Tensor))
+    return add_at(x, index, value, axis_of(axis, x.ndim))
+
+
+@decomposes("paddle.scatter")
+def scatter(x: Tensor, index: Tensor, updates: Tensor, overwrite: bool = True) -> Tensor:
+    check(isinstance(index, Tensor) and index.ndim == 1)
+    hits = add_at(iota(x.shape[:1]) * 0, index, indices(index) * 0 + 1, 0)
+    if overwrite:
+        require(hits <= 1)  # the last write wins, which a sum cannot say
+    return add_at(select((hits > 0).along(0, x.ndim), 0, x), index, updates, 0)
+
+
+@decomposes("paddle.scatter_nd_add")
+def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
+    check(index.ndim == 2 and index.shape[1] == 1)
+    return add_at(x, index.drop(1), updates, 0)
+
+
+@decomposes("F.sequence_mask")
+def sequence_mask(x: Tensor, maxlen: Any, dtype: Any = "int64") -> Tensor:
+    check(integer(maxlen) > 0)
+    return (iota([integer(maxlen)]) < indices(x).unsqueeze(x.ndim)).cast(recorded_dtype())

@@ -1,0 +1,217 @@
+"""Loss functions."""
+
+from typing import Any
+
+from astjit.ops.arguments import axis_of, fixed, floating, shaped_like
+from astjit.ops.builder import check, decomposes
+from astjit.ops.definitions.activations import log_sigmoid_and_slope, sigmoid
+from astjit.ops.definitions.arithmetic import constant_power, equal, subtract
+from astjit.ops.definitions.indexing import indices, one_hot
+from astjit.ops.definitions.softmax import Logits
+from astjit.ops.definitions.unary import exp, log
+from astjit.ops.scalars import pinned, single
+from astjit.ops.tensors import Tensor, elementwise, full, gated, require, select, with_gradient, with_slope
+
+
+def total(x: Tensor) -> Tensor:
+    return x.sum(range(x.ndim)).reshape(())
+
+
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    if reduction == "none":
+        return losses
+    check(reduction == "sum" or (reduction == "mean" and losses.size > 0))
+    return total(losses) if reduction == "sum" else total(losses) / losses.size
+
+
+def constant_label(label: Tensor, x: Tensor) -> Tensor:
+    check(not label.needs_grad)  # eager gives it no gradient
+    return shaped_like(label, floating(x))
+
+
+@decomposes("F.mse_loss")
+def mse_loss(x: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
+    difference = subtract(floating(x), floating(label))
+    return reduced(difference * difference, reduction)
+
+
+@decomposes("F.square_error_cost")
+def square_error_cost(x: Tensor, label: Tensor) -> Tensor:
+    return mse_loss(x, label, "none")
+
+
+@decomposes("F.l1_loss")
+def l1_loss(x: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
+    return reduced(abs(subtract(floating(x), floating(label))), reduction)
+
+
+@decomposes("F.smooth_l1_loss")
+def smooth_l1_loss(
+    x: Tensor, label: Tensor, reduction: str = "mean", delta: Any = 1.0, is_huber: bool = True
+) -> Tensor:
+    gap, knee = shaped_like(label, floating(x)) - x, single(delta)
+    is_near = abs(gap) <= knee
+    losses = select(is_near, 0.5 * gap * gap, knee * (abs(gap) - 0.5 * knee))
+    with_slope(losses, gap, lambda: select(is_near, gap, select(gap > 0, full((), knee, x.dtype), -knee)))
+    return reduced(losses if is_huber else losses / delta, reduction)
+
+
+@decomposes("F.binary_cross_entropy")
+def binary_cross_entropy(x: Tensor, label: Tensor, weight: Tensor | None = None, reduction: str = "mean") -> Tensor:
+    label = constant_label(label, x)
+    require((x >= 0) & (x <= 1))
+    losses = (label - 1) * elementwise("maximum", log(1 - x), -100) - label * elementwise("maximum", log(x), -100)
+    with_gradient(losses, (x, lambda g: g * (x - label) / elementwise("maximum", (1 - x) * x, 1e-12)))
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+@decomposes("F.binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    logit: Tensor,
+    label: Tensor,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    label = constant_label(label, logit)
+    if pos_weight is None:
+        tail = exp(select(logit >= 0, -logit, logit))
+        losses = select(logit > 0, logit, 0) - logit * label + log(1 + tail)
+
+        def slope() -> Tensor:
+            """Paddle takes the two kinks at 0 from opposite sides, so its slope there is lower by 1."""
+            return (logit > 0).cast(logit.dtype) - label + select(logit >= 0, -tail, tail) / (1 + tail)
+
+        with_slope(losses, logit, slope)
+    else:
+        check(not pos_weight.needs_grad)
+        stress = (label * (pos_weight - 1) + 1).broadcast(logit.shape)
+        logarithm, rise = log_sigmoid_and_slope(logit)
+        losses = with_slope((1 - label) * logit - stress * logarithm, logit, lambda: (1 - label) - stress * rise)
+    losses = select(label.apply("trunc").eq(-100), 0, losses)  # the kernel's label to ignore
+    return reduced(losses if weight is None else losses * weight, reduction)
+
+
+@decomposes("F.sigmoid_focal_loss")
+def sigmoid_focal_loss(
+    logit: Tensor,
+    label: Tensor,
+    normalizer: Tensor | None = None,
+    alpha: Any = 0.25,
+    gamma: Any = 2.0,
+    reduction: str = "sum",
+) -> Tensor:
+    p = sigmoid(logit)
+    miss = 1 - (p * label + (1 - p) * (1 - label))
+    balance = label * alpha + (1 - label) * (1 - alpha)
+    losses = binary_cross_entropy_with_logits(logit, label, balance, "none") * constant_power(miss, single(gamma))
+    return reduced(losses if normalizer is None else losses / normalizer, reduction)
+
+
+@decomposes("F.kl_div")
+def kl_div(x: Tensor, label: Tensor, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    label = constant_label(label, x)
+    if log_target:
+        losses = exp(label) * (label - x)
+    else:
+        losses = select(label <= 0, 0, label * (log(label) - x))
+        with_gradient(losses, (x, lambda g: select(label <= 0, 0, -label * g)))
+    if reduction == "batchmean":
+        check(x.ndim > 0)
+        return total(losses) / x.shape[0]
+    return reduced(losses, reduction)
+
+
+@decomposes("F.dice_loss")
+def dice_loss(x: Tensor, label: Tensor, epsilon: Any = 1e-5) -> Tensor:
+    check(label.ndim == x.ndim and x.dtype == "float32")
+    last, axes = x.ndim - 1, range(1, x.ndim)
+    wanted = shaped_like(one_hot(label.resized(last, 1).drop(last), x.shape[last]), x)
+    return reduced(1 - (x * wanted).sum(axes) * 2 / (x.sum(axes) + wanted.sum(axes) + epsilon), "mean")
+
+
+def class_indices(label: Tensor, scores: Tensor, axis: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+    """Which samples count, and their classes, both with the class axis kept."""
+    label = indices(label) if label.ndim == scores.ndim else indices(label).unsqueeze(axis)
+    check(label.ndim == scores.ndim)
+    for other, size in enumerate(scores.shape):
+        label = label.resized(other, 1 if other == axis else size)
+    counts = label.ne(ignore_index)
+    return counts, select(counts, label, 0)
+
+
+def class_weights(weight: Tensor, classes: Tensor, scores: Tensor, axis: int) -> Tensor:
+    check(weight.ndim == 1 and not weight.needs_grad)
+    return weight.resized(0, scores.shape[axis]).take(classes, 0)
+
+
+@decomposes("F.nll_loss")
+def nll_loss(
+    x: Tensor, label: Tensor, weight: Tensor | None = None, ignore_index: Any = -100, reduction: str = "mean"
+) -> Tensor:
+    check(label.ndim == floating(x).ndim - 1)
+    counts, classes = class_indices(label, x, 1, fixed(ignore_index))
+    weights = counts.cast(x.dtype) if weight is None else select(counts, class_weights(weight, classes, x, 1), 0)
+    losses = select(counts, -x.gather(classes, 1) * weights, 0)
+    if reduction != "mean":
+        return reduced(losses.drop(1), reduction)
+    check(losses.size > 0)
+    loss, divisor = total(losses), total(weights)
+    return with_gradient(loss / select(divisor.eq(0), 1, divisor), (loss, lambda g: g / divisor))
+
+
+@decomposes("F.label_smooth")
+def label_smooth(label: Tensor, prior_dist: None = None, epsilon: Any = 0.1) -> Tensor:
+    check(prior_dist is None)
+    share = single(epsilon)
+    return floating(label) * single(1 - share) + single(share / pinned(label.shape[-1]))
+
+
+@decomposes("F.cross_entropy")
+def cross_entropy(
+    x: Tensor,
+    label: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: Any = -100,
+    reduction: str = "mean",
+    soft_label: bool = False,
+    axis: Any = -1,
+    use_softmax: bool = True,
+    label_smoothing: Any = 0.0,
+) -> Tensor:
+    axis, ignored = axis_of(axis, floating(x).ndim), fixed(ignore_index)
+    keeps_axis = label.ndim == x.ndim
+    check(use_softmax)
+    if label_smoothing > 0:
+        check(axis == x.ndim - 1 and x.dtype == "float32")
+        label = label_smooth(label if keeps_axis else one_hot(label, x.shape[axis]), None, label_smoothing)
+    if soft_label or label_smoothing > 0:
+        check(weight is None and ignored < 0)
+        return reduced(_soft_losses(x, constant_label(label, x), axis), reduction)
+    counts, classes = class_indices(label, x, axis, ignored)
+    losses = _hard_losses(x, counts, classes, axis)
+    weights = counts.cast(x.dtype)
+    if weight is not None:
+        weights = gated(class_weights(weight, classes, x, axis), counts)
+        losses = losses * weights
+    if reduction == "mean" and (ignored >= 0 or weight is not None):  # otherwise ignored samples count as zeros
+        check(losses.size > 0)
+        divisor = total(weights)
+        return total(losses) / (divisor + equal(divisor, 0).cast(x.dtype))
+    return reduced(losses if keeps_axis else losses.drop(axis), reduction)
+
+
+def _hard_losses(x: Tensor, counts: Tensor, classes: Tensor, axis: int) -> Tensor:
+    logits = Logits(x, axis)
+
+    def gradient(g: Tensor) -> Tensor:
+        shares = logits.probabilities() * g
+        return select(counts, select(logits.places.eq(classes.cast("int32")), shares - g, shares), 0)
+
+    return with_gradient(select(counts, logits.surprise(classes), 0), (x, gradient))
+
+
+def _soft_losses(x: Tensor, label: Tensor, axis: int) -> Tensor:
+    logits = Logits(x, axis)
+    losses = (label * logits.surprise()).sum([axis])
+    return with_gradient(losses, (x, lambda g: g * (logits.probabilities() - label)))  # whatever the labels add up to

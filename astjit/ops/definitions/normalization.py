@@ -1,0 +1,186 @@
+"""Batch, layer, group and instance normalisation, and scaling by a norm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from astjit.ops.arguments import axis_of, floating, integers
+from astjit.ops.builder import check, decomposes, is_old_paddle
+from astjit.ops.definitions.reductions import p_norm
+from astjit.ops.definitions.shapes import reshape_to
+from astjit.ops.definitions.unary import clip, sqrt
+from astjit.ops.scalars import kind_of, pinned, product, single
+from astjit.ops.tensors import Tensor, elementwise, full, select, with_gradient
+
+
+def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance."""
+    check(floating(x).size > 0)
+    mean = x.mean(axes)
+    centred = x - mean
+    return mean, (centred * centred).mean(axes)
+
+
+def standardized(x: Tensor, axes: Sequence[int], epsilon: Any, weight: Tensor | None = None) -> Tensor:
+    """Times `weight`, which is the same all along the axes, so that the two gradients share their sums."""
+    mean, variance = moments(x, axes)
+    centred, inverse = x - mean, 1 / sqrt(variance + single(epsilon))
+    scale = inverse if weight is None else inverse * weight
+    y = centred * scale
+
+    def of_x(g: Tensor) -> Tensor:
+        unit = y if weight is None else centred * inverse
+        return scale * (g - g.mean(axes) - unit * (g * unit).mean(axes))
+
+    if weight is None:
+        return with_gradient(y, (x, of_x))
+    return with_gradient(y, (x, of_x), (weight, lambda g: (g * (centred * inverse)).sum(axes)))
+
+
+def per_channel(vector: Tensor, x: Tensor, axis: int) -> Tensor:
+    check(vector.ndim == 1)
+    return vector.resized(0, x.shape[axis]).along(axis, x.ndim)
+
+
+def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, axis: int) -> Tensor:
+    if weight is not None:
+        x = x * per_channel(weight, x, axis)
+    return x if bias is None else x + per_channel(bias, x, axis)
+
+
+def _check_trained_together(weight: Tensor | None, bias: Tensor | None) -> None:
+    """Where only one of the two needs a gradient, these kernels of Paddle's give it none."""
+    check((weight is not None and weight.needs_grad) == (bias is not None and bias.needs_grad))
+
+
+def _by_statistics(
+    x: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None, bias: Tensor | None, axis: int
+) -> Tensor:
+    """One product and one sum. The weight's gradient is taken about the mean, or it would be a difference of sums."""
+    scale = inverse if weight is None else weight * inverse
+    y = affine(x, scale, (0 if bias is None else bias) - mean * scale, axis)
+    if weight is None or bias is None or not weight.needs_grad:
+        return y
+
+    def summed(terms: Tensor) -> Tensor:
+        return terms.sum(other for other in range(x.ndim) if other != axis).reshape(weight.shape)
+
+    return with_gradient(
+        y,
+        (x, lambda g: g * per_channel(scale, x, axis)),
+        (weight, lambda g: summed(g * (x - per_channel(mean, x, axis))) * inverse),
+        (bias, summed),
+    )
+
+
+@decomposes("F.batch_norm")
+def batch_norm(
+    x: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.9,
+    epsilon: Any = 1e-5,
+    data_format: str = "NCHW",
+    use_global_stats: bool | None = None,
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    """Where it would update the running statistics, it gives their new values too."""
+    axis = 1 if data_format[1] == "C" else floating(x).ndim - 1
+    running_mean, running_var = running_mean.detach(), running_var.detach()
+    _check_trained_together(weight, bias)
+    if not training if use_global_stats is None else use_global_stats:
+        return _by_statistics(x, running_mean, 1 / sqrt(running_var + single(epsilon)), weight, bias, axis)
+    check(training or not x.needs_grad)  # otherwise eager differentiates as if it had used the running statistics
+    check(product(size for other, size in enumerate(x.shape) if other != axis) > 1)  # one sample passes unchanged
+    axes = [other for other in range(x.ndim) if other != axis]
+    y = standardized(x, axes, epsilon, None if weight is None else per_channel(weight, x, axis))
+    mean, variance = (moment.detach().reshape([x.shape[axis]]) for moment in moments(x, axes))
+    kept = single(momentum)
+    return (
+        affine(y, None, bias, axis),
+        running_mean * kept + mean * (1 - kept),
+        running_var * kept + variance * (1 - kept),
+    )
+
+
+@decomposes("F.layer_norm")
+def layer_norm(
+    x: Tensor, normalized_shape: Any, weight: Tensor | None = None, bias: Tensor | None = None, epsilon: Any = 1e-5
+) -> Tensor:
+    check(weight is None or weight.needs_grad or not x.needs_grad)  # Paddle leaves a frozen weight out of the gradient
+    sizes = integers(normalized_shape)
+    axes = range(x.ndim - len(sizes), x.ndim)
+    for axis, size in zip(axes, sizes):
+        x = x.resized(axis, size)
+    x = standardized(x, axes, epsilon)
+    if weight is not None:
+        x = x * reshape_to(weight, sizes)
+    return x if bias is None else x + reshape_to(bias, sizes)
+
+
+@decomposes("F.instance_norm")
+def instance_norm(
+    x: Tensor,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: Any = 0.9,
+    epsilon: Any = 1e-5,
+    data_format: str = "NCHW",
+) -> Tensor:
+    check(x.ndim > 2)  # eager takes no notice of the statistics or of the format
+    check(x.needs_grad or weight is None or not weight.needs_grad)  # or eager's backward raises
+    _check_trained_together(weight, bias)
+    gain = None if weight is None else per_channel(weight, x, 1).broadcast([*x.shape[:2], *[1] * (x.ndim - 2)])
+    return affine(standardized(x, range(2, x.ndim), epsilon, gain), None, bias, 1)
+
+
+@decomposes("F.group_norm")
+def group_norm(
+    x: Tensor,
+    num_groups: Any,
+    epsilon: Any = 1e-5,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    data_format: str = "NCHW",
+) -> Tensor:
+    check(kind_of(epsilon) is float and data_format[1] == "C")  # anything else in third place is the weight
+    groups = reshape_to(x, [x.shape[0], pinned(num_groups), -1, *x.shape[2:]])
+    axes = range(2, groups.ndim)
+    by_group = [1, *groups.shape[1:3], *[1] * (x.ndim - 2)]
+    gain = full((), 1, x.dtype) if weight is None else per_channel(weight, x, 1).reshape(by_group)
+    shift = full((), -0.0, x.dtype) if bias is None else per_channel(bias, x, 1).reshape(by_group)
+    check(weight is not None or not x.needs_grad)  # Paddle then leaves a term out of the gradient
+    mean, variance = moments(groups, axes)
+    inverse = 1 / sqrt(variance + (single(epsilon) if is_old_paddle() else pinned(epsilon)))
+    y = (groups - mean) * inverse * gain + shift
+
+    # Paddle finds the standardised values from the result, so in a channel whose weight is zero it finds zeros.
+    def scaled() -> Tensor:
+        return y - shift
+
+    def unit() -> Tensor:
+        return scaled() / select(gain.eq(0), 1, gain)
+
+    return with_gradient(
+        y,
+        (groups, lambda g: inverse * (g * gain - unit() * (g * scaled()).mean(axes) - (g * gain).mean(axes))),
+        (gain.broadcast(y.shape), lambda g: g * unit()),
+        (shift.broadcast(y.shape), lambda g: g),
+    ).reshape(x.shape)
+
+
+@decomposes("F.normalize")
+def normalize(x: Tensor, p: Any = 2, axis: Any = 1, epsilon: Any = 1e-12) -> Tensor:
+    return x / elementwise("maximum", p_norm(x, p, [axis_of(axis, x.ndim)], epsilon), epsilon)
+
+
+@decomposes("F.cosine_similarity")
+def cosine_similarity(x1: Tensor, x2: Tensor, axis: Any = 1, epsilon: Any = 1e-8) -> Tensor:
+    axis = axis_of(axis, floating(x1).ndim)
+    check(x1.ndim == x2.ndim and x1.shape[axis] == x2.shape[axis] and x1.shape[axis] > 0)
+    squares = (x1 * x1).sum([axis]) * (x2 * x2).sum([axis])
+    return ((x1 * x2).sum([axis]) / sqrt(clip(squares, min=epsilon * epsilon))).drop(axis)

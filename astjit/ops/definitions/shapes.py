@@ -1,0 +1,324 @@
+"""Operations that only move elements: views, splitting and joining, repeating and padding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from astjit.ops.arguments import (
+    axes_of,
+    axis_of,
+    fixed,
+    integer,
+    integers,
+    result_sizes,
+    spread,
+    tensors,
+)
+from astjit.ops.builder import check, decomposes, recorded_dtype
+from astjit.ops.scalars import Shape, Size, pinned, product, replaced, same, single, unify
+from astjit.ops.tensors import Tensor, concat, full, iota, select
+
+
+def reshape_to(x: Tensor, shape: Shape) -> Tensor:
+    """One size may be -1."""
+    sizes = list(shape)
+    unknown = [axis for axis, size in enumerate(sizes) if size < 0]
+    if unknown:
+        check(len(unknown) == 1 and sizes[unknown[0]] == -1)
+        sizes[unknown[0]] = x.size // product(replaced(sizes, unknown[0]))
+    unify(x.size, product(sizes))
+    result = x.reshape(sizes)
+    result.elements = x.elements
+    return result
+
+
+@decomposes("paddle.reshape", "_C_ops.reshape")
+def reshape(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
+    own = x.shape
+    wanted = result_sizes(sizes, shape)
+    for axis, size in enumerate(wanted):
+        # A 0 copies the operand's size.
+        if not (axis < x.ndim and same(size, own[axis])) and size == 0:
+            check(axis < x.ndim and x.size > 0)  # of an empty operand it may also mean 0
+            wanted[axis] = own[axis]
+    return reshape_to(x, wanted)
+
+
+@decomposes("paddle.view")
+def view(x: Tensor, *sizes: Any) -> Tensor:
+    wanted = spread(sizes)
+    check(all(size != 0 for size in wanted))
+    return reshape_to(x, wanted)
+
+
+@decomposes("paddle.flatten", "paddle.ravel")
+def flatten(x: Tensor, start_axis: Any = 0, stop_axis: Any = -1) -> Tensor:
+    if x.ndim == 0:
+        return x.reshape([1])
+    start, stop = axis_of(start_axis, x.ndim), axis_of(stop_axis, x.ndim) + 1
+    return x.reshape([*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]])
+
+
+@decomposes("paddle.unflatten")
+def unflatten(x: Tensor, axis: Any, shape: Any) -> Tensor:
+    return reshape(x, replaced(x.shape, axis_of(axis, x.ndim), *integers(shape)))
+
+
+@decomposes("paddle.squeeze")
+def squeeze(x: Tensor, axis: Any = None) -> Tensor:
+    return x.drop(*[axis for axis in axes_of(axis, x.ndim) if x.shape[axis] == 1])
+
+
+@decomposes("paddle.unsqueeze")
+def unsqueeze(x: Tensor, axis: Any) -> Tensor:
+    sizes = list(x.shape)
+    for position in integers(axis):
+        sizes.insert(axis_of(position, len(sizes) + 1), 1)
+    return reshape_to(x, sizes)
+
+
+def swap(x: Tensor, first: Any, second: Any) -> Tensor:
+    perm = list(range(x.ndim))
+    first, second = axis_of(first, x.ndim), axis_of(second, x.ndim)
+    perm[first], perm[second] = second, first
+    return x.transpose(perm)
+
+
+@decomposes("paddle.transpose")
+def transpose(x: Tensor, *axes: Any, perm: Any = None) -> Tensor:
+    return swap(x, *axes) if len(axes) == 2 else permute(x, *axes, axis=perm)
+
+
+@decomposes("paddle.permute")
+def permute(x: Tensor, *axes: Any, axis: Any = None) -> Tensor:
+    return x.transpose([axis_of(position, x.ndim) for position in spread(axes, axis)])
+
+
+@decomposes("Tensor.T", "paddle.t")
+def reverse_axes(x: Tensor) -> Tensor:
+    return x.transpose(reversed(range(x.ndim)))
+
+
+@decomposes("Tensor.mT", "paddle.matrix_transpose")
+def swap_last(x: Tensor) -> Tensor:
+    return swap(x, -1, -2)
+
+
+@decomposes("paddle.moveaxis")
+def moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
+    sources, destinations = ([axis_of(axis, x.ndim) for axis in integers(side)] for side in (source, destination))
+    perm = [axis for axis in range(x.ndim) if axis not in sources]
+    for place, axis in sorted(zip(destinations, sources)):
+        perm.insert(place, axis)
+    return x.transpose(perm)
+
+
+@decomposes("paddle.expand", "paddle.broadcast_to")
+def expand(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
+    wanted = result_sizes(sizes, shape)
+    added = len(wanted) - x.ndim
+    for axis, size in enumerate(wanted):
+        if size < 0:
+            check(size == -1 and axis >= added >= 0)
+            wanted[axis] = x.shape[axis - added]
+    return x.broadcast(wanted)
+
+
+@decomposes("paddle.expand_as")
+def expand_as(x: Tensor, y: Tensor) -> Tensor:
+    return x.broadcast(y.shape)
+
+
+def repeat_along(x: Tensor, axis: int, count: Size, each: bool) -> Tensor:
+    """Repeat each element of an axis, or else the axis as a whole."""
+    if same(count, 1):
+        return x
+    check(count > 0)
+    new = axis + each
+    spaced = x.unsqueeze(new)
+    return spaced.broadcast(replaced(spaced.shape, new, count)).reshape(replaced(x.shape, axis, x.shape[axis] * count))
+
+
+@decomposes("paddle.tile", "Tensor.repeat")
+def tile(x: Tensor, *counts: Any, repeat_times: Any = None) -> Tensor:
+    repeats = spread(counts, repeat_times)
+    x = x.reshape([1] * (len(repeats) - x.ndim) + list(x.shape))
+    for axis, count in enumerate(repeats, x.ndim - len(repeats)):
+        x = repeat_along(x, axis, count, each=False)
+    return x
+
+
+@decomposes("paddle.repeat_interleave")
+def repeat_interleave(x: Tensor, repeats: Any, axis: Any = None) -> Tensor:
+    if axis is None:
+        x, axis = x.reshape([x.size]), 0
+    return repeat_along(x, axis_of(axis, x.ndim), integer(repeats), each=True)
+
+
+@decomposes("paddle.meshgrid")
+def meshgrid(*vectors: Any, indexing: str = "ij") -> list[Tensor]:
+    parts = tensors(vectors[0] if len(vectors) == 1 else vectors)
+    check(indexing == "ij" and all(part.ndim == 1 for part in parts))
+    shape = [part.shape[0] for part in parts]
+    return [part.along(axis, len(parts)).broadcast(shape) for axis, part in enumerate(parts)]
+
+
+@decomposes("paddle.split", "Tensor.split_with_sizes")
+def split(x: Tensor, num_or_sections: Any, axis: Any = 0) -> list[Tensor]:
+    axis = axis_of(axis, x.ndim)
+    total = x.shape[axis]
+    if isinstance(num_or_sections, tuple | list):
+        lengths = integers(num_or_sections)
+        rest = total - sum(length for length in lengths if length >= 0)
+        lengths = [rest if length == -1 else length for length in lengths]
+    else:
+        count = fixed(num_or_sections)
+        lengths = [total // count] * count
+    check(all(length > 0 for length in lengths))
+    unify(total, sum(lengths))
+    parts, start = [], 0
+    for length in lengths:
+        parts.append(x.slice(axis, start, length))
+        start += length
+    return parts
+
+
+@decomposes("paddle.chunk")
+def chunk(x: Tensor, chunks: Any, axis: Any = 0) -> list[Tensor]:
+    return split(x, fixed(chunks), axis)
+
+
+@decomposes("paddle.unbind", "paddle.unstack")
+def unbind(x: Tensor, axis: Any = 0) -> list[Tensor]:
+    axis = axis_of(axis, x.ndim)
+    return [x.slice(axis, index, 1).drop(axis) for index in range(pinned(x.shape[axis]))]
+
+
+def _with_sizes(result: Tensor, parts: Sequence[Tensor]) -> Tensor:
+    if result.ndim == 1 and all(part.elements for part in parts):
+        result.elements = tuple(size for part in parts for size in part.elements or ())
+    return result
+
+
+@decomposes("paddle.concat")
+def concatenate(x: Any, axis: Any = 0) -> Tensor:
+    parts = tensors(x)
+    check(all(part.ndim == parts[0].ndim for part in parts))
+    return _with_sizes(concat(parts, axis_of(axis, parts[0].ndim)), parts)
+
+
+@decomposes("paddle.stack")
+def stack(x: Any, axis: Any = 0) -> Tensor:
+    parts = tensors(x)
+    axis = axis_of(axis, parts[0].ndim + 1)
+    return _with_sizes(concat([part.unsqueeze(axis) for part in parts], axis), parts)
+
+
+@decomposes("paddle.flip")
+def flip(x: Tensor, axis: Any) -> Tensor:
+    check(integers(axis))
+    for position in axes_of(axis, x.ndim):
+        x = x.flip(position)
+    return x
+
+
+@decomposes("paddle.roll")
+def roll(x: Tensor, shifts: Any, axis: Any = None) -> Tensor:
+    if axis is None:
+        return roll(x.reshape([x.size]), shifts, 0).reshape(x.shape)
+    for shift, position in zip(integers(shifts), integers(axis), strict=True):
+        along = axis_of(position, x.ndim)
+        size = x.shape[along]
+        wrapped = shift % size
+        if wrapped != 0:
+            x = concat([x.slice(along, size - wrapped, wrapped), x.slice(along, 0, size - wrapped)], along)
+    return x
+
+
+def offsets(x: Tensor) -> Tensor:
+    """For each element of a stack of matrices, how far it is above the diagonal."""
+    check(x.ndim >= 2)
+    return iota(x.shape[-2:], 1) - iota(x.shape[-2:], 0)
+
+
+@decomposes("paddle.tril")
+def tril(x: Tensor, diagonal: Any = 0) -> Tensor:
+    return select(offsets(x) <= integer(diagonal), x, 0)
+
+
+@decomposes("paddle.triu")
+def triu(x: Tensor, diagonal: Any = 0) -> Tensor:
+    return select(offsets(x) >= integer(diagonal), x, 0)
+
+
+def pad_axis(x: Tensor, axis: int, before: Size, after: Size, mode: str = "constant", value: Any = 0) -> Tensor:
+    size = x.shape[axis]
+
+    def margin(width: Size, at_end: bool) -> list[Tensor]:
+        if same(width, 0) or width == 0:
+            return []
+        check(width > 0)
+        shape = replaced(x.shape, axis, width)
+        if mode == "constant":
+            return [full(shape, value, x.dtype)]
+        if mode == "replicate":
+            check(size > 0)
+            return [x.slice(axis, size - 1 if at_end else 0, 1).broadcast(shape)]
+        check(width < size)
+        if mode == "reflect":
+            return [x.slice(axis, size - 2 if at_end else width, width, -1)]
+        check(mode == "circular")
+        return [x.slice(axis, 0 if at_end else size - width, width)]
+
+    return concat([*margin(before, at_end=False), x, *margin(after, at_end=True)], axis)
+
+
+@decomposes("F.pad")
+def pad(
+    x: Tensor,
+    pad: Any,
+    mode: str = "constant",
+    value: Any = 0.0,
+    data_format: str | None = None,
+    pad_from_left_axis: bool = True,
+) -> Tensor:
+    check(isinstance(pad, tuple | list) and len(pad) % 2 == 0 and len(pad) <= 2 * x.ndim)
+    widths = integers(pad)
+    is_spatial = len(widths) == 2 * (x.ndim - 2)
+    check(is_spatial or mode == "constant")
+    check(x.dtype == "float32" or single(value) == pinned(value))
+    last = x.ndim - 1 - (is_spatial and data_format is not None and data_format.upper().endswith("C"))
+    from_left = len(widths) == 2 * x.ndim and pad_from_left_axis
+    for index in range(len(widths) // 2):
+        x = pad_axis(x, index if from_left else last - index, widths[2 * index], widths[2 * index + 1], mode, value)
+    return x
+
+
+@decomposes("F.pixel_shuffle")
+def pixel_shuffle(x: Tensor, upscale_factor: Any, data_format: str = "NCHW") -> Tensor:
+    check(data_format == "NCHW")
+    factor = fixed(upscale_factor)
+    batch, _, height, width = x.shape
+    blocks = reshape_to(x, [batch, -1, factor, factor, height, width]).transpose([0, 1, 4, 2, 5, 3])
+    return blocks.reshape([batch, blocks.shape[1], height * factor, width * factor])
+
+
+def of_sizes(sizes: Sequence[Size], dtype: str) -> Tensor:
+    result = concat([full([1], size, dtype) for size in sizes], 0)
+    result.elements = tuple(sizes)
+    return result
+
+
+@decomposes("paddle.shape")
+def shape_of(x: Tensor) -> Tensor:
+    return of_sizes(x.shape, recorded_dtype())
+
+
+@decomposes("paddle.numel")
+def numel(x: Tensor) -> Tensor:
+    return reshape_to(of_sizes([x.size], recorded_dtype()), [])
+
+
+@decomposes("F.channel_shuffle")
+def channel_shuffle(x: Tensor, groups: Any, data_format: str = "NCHW") -> Tensor:
+    check(data_format == "NCHW")
+    return swap(reshape_to(x, replaced(x.shape, 1, fixed(groups), -1)), 1, 2).reshape(x.shape)

@@ -1,0 +1,101 @@
+"""Softmax, its logarithm, and attention."""
+
+import math
+from typing import Any
+
+from astjit.ops.arguments import axis_of, floating
+from astjit.ops.builder import check, decomposes, recorded_dtype
+from astjit.ops.definitions.linear import matmul
+from astjit.ops.definitions.shapes import offsets, repeat_along
+from astjit.ops.definitions.unary import exp, log
+from astjit.ops.scalars import pinned, same
+from astjit.ops.tensors import Tensor, full, iota, select, with_gradient
+
+LOWEST_LOGIT = -64.0  # Paddle raises to this whatever is further below the largest logit
+_LANES = 8  # of Paddle's vectors of float32
+
+
+def _floored(shifted: Tensor) -> Tensor:
+    return select(shifted < LOWEST_LOGIT, LOWEST_LOGIT, shifted)
+
+
+class Logits:
+    """The rows of a softmax, less their peaks and raised to the floor, as Paddle's kernel does it.
+
+    Along a last axis of float32 that kernel works in vectors. There the peak passes over a NaN unless it comes first,
+    and in whole vectors the floor takes NaN too. So a row that is all -inf is uniform if it has no tail.
+    """
+
+    def __init__(self, x: Tensor, axis: int) -> None:
+        self.x, self.axis = floating(x), axis
+        self.is_in_vectors = x.dtype == "float32" and all(same(size, 1) for size in x.shape[axis + 1 :])
+        self.places = iota([x.shape[axis]], dtype="int32").along(axis, x.ndim)
+        plain = x.detach()  # the result does not depend on what is subtracted
+        if self.is_in_vectors:
+            plain = select(plain.ne(plain) & (self.places > 0), -math.inf, plain)
+        self.peak = plain.reduce("reduce_max", [axis])
+        self.shifted = self._shift(x, self.places)
+        self.weights = exp(self.shifted)
+        self.total = self.weights.sum([axis])
+
+    def _shift(self, logits: Tensor, places: Tensor) -> Tensor:
+        shifted, size = logits - self.peak, self.x.shape[self.axis]
+        if not self.is_in_vectors:
+            return _floored(shifted)
+        in_lanes = select(shifted > LOWEST_LOGIT, shifted, LOWEST_LOGIT)
+        if same(size % _LANES, 0):
+            return in_lanes
+        return select(places < size - size % _LANES, in_lanes, _floored(shifted))
+
+    def probabilities(self) -> Tensor:
+        return self.weights * (1 / self.total)
+
+    def surprise(self, classes: Tensor | None = None) -> Tensor:
+        """Minus the logarithm of each probability, or of that of one class in each row."""
+        shifted = self.shifted if classes is None else self._shift(self.x.gather(classes, self.axis), classes)
+        return log(self.total) - shifted
+
+
+@decomposes("F.softmax", "paddle.softmax")
+def softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    x = x if dtype is None else x.cast(recorded_dtype())
+    y = Logits(x, axis).probabilities()
+    return with_gradient(y, (x, lambda g: y * (g - (g * y).sum([axis]))))
+
+
+@decomposes("F.log_softmax")
+def log_softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    x = x if dtype is None else x.cast(recorded_dtype())
+    shifted = _floored(x - floating(x).detach().reduce("reduce_max", [axis]))
+    y = shifted - log(exp(shifted).sum([axis]))
+    return with_gradient(y, (x, lambda g: g - exp(y) * g.sum([axis])))  # eager's takes no notice of the floor
+
+
+@decomposes("F.scaled_dot_product_attention")
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: Any = 0.0,
+    is_causal: bool = False,
+    training: bool = True,
+    backend: None = None,
+    scale: Any = None,
+    enable_gqa: bool = True,
+) -> Tensor:
+    check(backend is None and query.ndim == 4 and (not training or dropout_p == 0))
+    query, key, value = (x.transpose([0, 2, 1, 3]) for x in (query, key, value))
+    if not same(query.shape[1], key.shape[1]):
+        group = pinned(query.shape[1]) // pinned(key.shape[1])
+        key, value = (repeat_along(x, 1, group, each=True) for x in (key, value))
+    scores = matmul(query * (scale or pinned(query.shape[-1]) ** -0.5), key, transpose_y=True)
+    if is_causal:
+        scores = scores + (offsets(scores) > 0).cast(scores.dtype) * -1e4
+    elif attn_mask is not None and attn_mask.dtype == "bool":
+        scores = scores + select(attn_mask, full((), 0, scores.dtype), -math.inf)
+    elif attn_mask is not None:
+        scores = scores + attn_mask
+    return matmul(softmax(scores), value).transpose([0, 2, 1, 3])

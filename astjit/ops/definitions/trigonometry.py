@@ -1,0 +1,95 @@
+"""The tangent, inverse trigonometric functions, and hyperbolic ones with their inverses.
+
+Each is written so that it neither cancels near zero nor overflows before its result does. The gradients of those forms
+would do both, so each has its own.
+"""
+
+import math
+
+from astjit.ops.arguments import floating
+from astjit.ops.builder import decomposes, recorded_dtype
+from astjit.ops.definitions.unary import exp, sqrt
+from astjit.ops.tensors import Tensor, elementwise, select, with_gradient, with_slope
+
+_HUGE = 1e18  # beside which 1 is nothing, though its square is still a float32
+
+
+def _odd(x: Tensor, of_magnitude: Tensor) -> Tensor:
+    return select(x < 0, -of_magnitude, select(x > 0, of_magnitude, x))
+
+
+def _has_sign_bit(x: Tensor) -> Tensor:
+    return (x < 0) | (1 / x < 0)
+
+
+@decomposes("paddle.tan")
+def tan(x: Tensor) -> Tensor:
+    x = floating(x.cast(recorded_dtype()))
+    cosine = x.apply("cos")
+    return with_gradient(x.apply("sin") / cosine, (x, lambda g: g / (cosine * cosine)))
+
+
+@decomposes("paddle.atan")
+def atan(x: Tensor) -> Tensor:
+    return floating(x).apply("atan")
+
+
+@decomposes("paddle.asin")
+def asin(x: Tensor) -> Tensor:
+    cosine = sqrt((1 - floating(x)) * (1 + x))
+    return with_slope(atan(x / cosine), x, lambda: 1 / cosine)
+
+
+@decomposes("paddle.acos")
+def acos(x: Tensor) -> Tensor:
+    return with_slope(2 * atan(sqrt((1 - floating(x)) / (1 + x))), x, lambda: -1 / sqrt((1 - x) * (1 + x)))
+
+
+@decomposes("paddle.atan2")
+def atan2(x: Tensor, y: Tensor) -> Tensor:
+    """The angle of the point whose height is `x`, as Paddle names them."""
+    is_diagonal = elementwise("eq", abs(floating(x)), abs(floating(y)))  # also where the ratio would be NaN
+    rise, run = x.broadcast(is_diagonal.shape), y.broadcast(is_diagonal.shape)
+    acute = atan(select(is_diagonal, rise.ne(0).cast(x.dtype), abs(rise / run)))
+    angle = select(_has_sign_bit(run), math.pi - acute, acute)
+    return with_gradient(
+        select(_has_sign_bit(rise), -angle, angle),
+        (rise, lambda g: g * run / (rise * rise + run * run)),
+        (run, lambda g: -g * rise / (rise * rise + run * run)),
+    )
+
+
+@decomposes("paddle.sinh")
+def sinh(x: Tensor) -> Tensor:
+    half = (abs(floating(x)) * 0.5).apply("expm1")
+    return with_slope(_odd(x, 0.5 * half * (half + 2) * (1 + 1 / ((half + 1) * (half + 1)))), x, lambda: cosh(x))
+
+
+@decomposes("paddle.cosh")
+def cosh(x: Tensor) -> Tensor:
+    half = exp(abs(floating(x)) * 0.5)
+    return with_slope(0.5 * half * half + 0.5 / (half * half), x, lambda: sinh(x))
+
+
+def _area(x: Tensor, excess: Tensor) -> Tensor:
+    """log(1 + excess), where that is log(2x) for a huge x."""
+    logarithm = select(x > _HUGE, x, excess).apply("log1p")
+    return select(x > _HUGE, logarithm + math.log(2), logarithm)
+
+
+@decomposes("paddle.asinh")
+def asinh(x: Tensor) -> Tensor:
+    size, root = abs(floating(x)), sqrt(1 + x * x)
+    return with_slope(_odd(x, _area(size, size + x * x / (1 + root))), x, lambda: 1 / root)
+
+
+@decomposes("paddle.acosh")
+def acosh(x: Tensor) -> Tensor:
+    root = sqrt(floating(x) - 1) * sqrt(x + 1)
+    return with_slope(_area(x, x - 1 + root), x, lambda: 1 / sqrt(x * x - 1))
+
+
+@decomposes("paddle.atanh")
+def atanh(x: Tensor) -> Tensor:
+    size = abs(floating(x))
+    return with_slope(_odd(x, 0.5 * (2 * size / (1 - size)).apply("log1p")), x, lambda: 1 / (1 - x * x))

@@ -1,0 +1,1 @@
+"""Passes from graph to graph: purify, cut into segments, lower and simplify."""

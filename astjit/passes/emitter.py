@@ -1,0 +1,123 @@
+"""Turns what is done to symbolic tensors and numbers into primitive nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from astjit.bridge.paddle_internals import IS_OLD
+from astjit.ir.graph import Block, Graph, Node, Return, ScalarType, TensorType, Value
+from astjit.ir.primitives import DTYPES, SCALARS
+from astjit.ir.rewrite import size_values
+from astjit.ops.builder import BUILDER, check
+from astjit.ops.scalars import Scalar, Shape, Size, example, same_shape
+from astjit.ops.tensors import Source, Tensor
+from astjit.passes.assumptions import Numbers, read_item
+
+Predicate = Callable[[Node], bool]
+
+
+class Emitter:
+    """The `Builder` that decompositions write to."""
+
+    is_old_paddle = IS_OLD
+
+    def __init__(self, supported: Predicate) -> None:
+        self.supported = supported
+        self.dtype = ""
+        self.shape: tuple[int, ...] = ()
+        self.differentiable = False
+        self.numbers = Numbers(self.add)
+        self.compute = self.numbers.compute
+        self.resolve = self.numbers.resolve
+        self.expect = self.numbers.expect
+        self.nodes: list[Node] = []  # of the block being built
+        self.origin = Node("start")  # the call that they stand for
+        self.renamed_late = False  # whether a computed tensor had to be given new names for its sizes
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        token = BUILDER.set(self)
+        try:
+            yield
+        finally:
+            BUILDER.reset(token)
+
+    def check_supported(self, nodes: Sequence[Node]) -> None:
+        check(all(node.op in SCALARS or self.supported(node) for node in nodes))
+
+    def emit(
+        self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, detach: bool = False
+    ) -> Tensor:
+        tensors = [arg for arg in args if type(arg) is Tensor]
+        # Paddle treats empty tensors operation by operation, and there is no time to be saved on them.
+        shapes = (shape, *(x.shape for x in tensors if x.source is None))
+        check(dtype in DTYPES and all(all(map(example, sizes)) for sizes in shapes))
+        flows = self.differentiable and not detach and dtype.startswith("float")
+        return self.primitive(op, args, attributes, dtype, shape, flows and any(x.requires_grad for x in tensors))
+
+    def item(self, x: Tensor, example: Any) -> Scalar:
+        element = Value(ScalarType(type(example)), example)
+        self.add(Node("item", (x.value,), result=element, target=read_item))
+        return self.numbers.atom(element)
+
+    def scan(self, step: Callable[[Scalar, Tensor], Tensor], initial: Tensor, count: Size) -> Tensor:
+        index = Value(ScalarType(int), 0)
+        state = Value(TensorType(initial.dtype, self.operand(initial.shape), self.differentiable))
+        around, mark, self.nodes = self.nodes, self.numbers.mark(), []
+        try:
+            before = Tensor(state, initial.dtype, initial.shape, self.differentiable)
+            after = step(self.numbers.atom(index, natural=True), before)
+            check(after.dtype == initial.dtype and same_shape(after.shape, initial.shape))
+            body = Block(self.nodes, Return(0, (self.operand(after),)))
+            self.check_supported(body.nodes)
+        finally:
+            self.nodes = around
+            self.numbers.forget_since(mark)
+        made = [value for node in body.nodes for value in node.results]
+        read = [value for node in body.nodes for value in node.operands] + [after.value]
+        sizes = [size for value in (state, *read, *made) for size in size_values(value)]
+        inner = {index, state, *made}
+        captured = [value for value in dict.fromkeys((*read, *sizes)) if value not in inner]
+        attributes = {"step": Graph([index, state, *captured], body, "step")}
+        shape = (count + 1, *initial.shape)
+        return self.primitive("scan", [initial, count, *captured], attributes, initial.dtype, shape, after.needs_grad)
+
+    def primitive(
+        self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, requires_grad: bool
+    ) -> Tensor:
+        result = Value(TensorType(dtype, self.operand(tuple(shape)), requires_grad))
+        keywords = {name: self.operand(attribute) for name, attribute in attributes.items()}
+        self.add(Node(op, tuple(map(self.operand, args)), keywords, result))
+        tensor = Tensor(result, dtype, shape, requires_grad)
+        tensor.source = Source(op, args, attributes)
+        return tensor
+
+    def operand(self, term: Any) -> Any:
+        if isinstance(term, Tensor):
+            return self.renamed(term)
+        if isinstance(term, tuple):
+            return tuple([item if type(item) is int else self.operand(item) for item in term])
+        return self.numbers.argument(term) if isinstance(term, Scalar) else term
+
+    def renamed(self, tensor: Tensor) -> Value:
+        """The tensor, with a type that names each size as it is known now that others have been found equal to it."""
+        value: Value = tensor.value
+        shape = tensor.shape
+        for axis, size in enumerate(value.tensor.shape):
+            if type(size) is int:
+                continue
+            current = self.numbers.argument(shape[axis])
+            if current is not size:
+                # One axis at a time, so that a back end sees at once that no element moves.
+                sizes = (*value.tensor.shape[:axis], current, *value.tensor.shape[axis + 1 :])
+                self.renamed_late |= tensor.source is not None
+                source, value = value, Value(TensorType(tensor.dtype, sizes, tensor.needs_grad))
+                self.add(Node("reshape", (source,), result=value))
+        return value
+
+    def add(self, node: Node) -> None:
+        node.location = self.origin.location
+        node.grad_enabled = self.origin.grad_enabled
+        self.nodes.append(node)

@@ -1,0 +1,241 @@
+"""Cut a graph into segments that run natively, and the Python graph that calls them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from astjit.ir.graph import Block, End, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.ir.liveness import Liveness
+from astjit.ir.rewrite import end_operands, is_scalar_node, requires_grad
+from astjit.ops.effects import GRAD
+from astjit.passes.aliases import Aliases
+from astjit.passes.ordering import IsNative, Run, schedule
+
+
+@dataclass(eq=False)
+class Segment:
+    """A pure graph of recorded nodes, and the node that calls it.
+
+    The call gives `(index, *slots)`. A Return fills the slots that are needed after it, and leaves None in the others.
+    """
+
+    graph: Graph
+    call: Node
+    caller: Block
+    onward: list[Block]  # for each Return, where the caller goes on; empty if that is just after the call
+
+    @property
+    def returns(self) -> list[Return]:
+        return [block.end for block in self.graph.blocks() if isinstance(block.end, Return)]
+
+    @property
+    def loops(self) -> list[Loop]:
+        return [block.end for block in self.graph.blocks() if isinstance(block.end, Loop)]
+
+    @property
+    def differentiable_outputs(self) -> list[Value]:
+        return [value for value in self.call.results if requires_grad(value)]
+
+    @property
+    def is_taped(self) -> bool:
+        """Whether gradients flow through its branches or loops. Each Return then has at most one such output."""
+        return bool(self.onward and self.differentiable_outputs)
+
+    @cached_property
+    def pieces(self) -> dict[Block, Graph]:
+        """What is lowered as one graph: the whole segment, or if it is taped, each block that has nodes."""
+        if not self.is_taped:
+            return {self.graph.body: self.graph}
+        liveness = Liveness(self.graph)
+        pieces: dict[Block, Graph] = {}
+        for block in self.graph.blocks():
+            if block.nodes:
+                needed = liveness.at_end(block)
+                outputs = tuple(value for node in block.nodes for value in node.results if value in needed)
+                pieces[block] = _closed(Block(block.nodes, Return(0, outputs)), f"{self.graph.name}_{len(pieces)}")
+        return pieces
+
+
+def outline(graph: Graph, is_native: IsNative, may_loop: Callable[[Loop], bool]) -> tuple[Graph, list[Segment]]:
+    """`graph` is left as it is, and shares its nodes with the results."""
+    blocks, liveness, aliases = list(graph.blocks()), Liveness(graph), Aliases(graph)
+    runs = {block: schedule(block.nodes, liveness.at_end(block), is_native, aliases) for block in blocks}
+    # A native `paddle.grad` could not see past the start of its block.
+    untaped = set(blocks) if any(node.op == GRAD for node in graph.nodes()) else set()
+    while True:
+        outliner = _Outliner(graph, liveness, runs, untaped, may_loop)
+        outer = outliner.run()
+        if not outliner.overreaching:
+            return outer, outliner.segments
+        untaped |= outliner.overreaching
+
+
+class _Outliner:
+    """Gradients may flow through the control flow of a segment, but not to or from a block that is `untaped`."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        liveness: Liveness,
+        runs: dict[Block, list[Run]],
+        untaped: set[Block],
+        may_loop: Callable[[Loop], bool],
+    ) -> None:
+        self.graph = graph
+        self.liveness = liveness
+        self.runs = runs
+        self.untaped = untaped
+        self.overreaching: set[Block] = set()  # after these, a segment would give several tensors that need gradients
+        self.segments: list[Segment] = []
+        self.loops: dict[Loop, Loop] = {}
+        self.pending: list[tuple[Block, Block]] = []  # old blocks that run in Python, and the new ones to fill
+        self.native_blocks = {block for block in runs if all(self.may_absorb(block, run) for run in runs[block])}
+        self.native_loops: set[Loop] = set()
+        self.has_work: dict[Block, bool] = {}  # whether a segment that took in the block would gain tensor work
+        self.survey(list(runs), may_loop)
+
+    def may_absorb(self, block: Block, run: Run) -> bool:
+        return run.is_native and not (run.is_differentiated and block in self.untaped)
+
+    def survey(self, blocks: list[Block], may_loop: Callable[[Loop], bool]) -> None:
+        """A loop is native if every path from its start to a jump back is."""
+        reached: dict[Block, set[Loop]] = {}
+        spoilt: dict[Block, set[Loop]] = {}
+        for block in reversed(blocks):
+            end = block.end
+            own = {end.loop} if isinstance(end, Jump) else set()
+            reached[block] = own.union(*(reached[child] for child in block.children))
+            spoilt[block] = set().union(*(spoilt[child] for child in block.children))
+            if isinstance(end, Loop):
+                cuts_gradients = block in self.untaped and any(map(requires_grad, end.params))
+                if end not in spoilt[block] and may_loop(end) and not cuts_gradients:
+                    self.native_loops.add(end)
+                reached[block].discard(end)
+            if block not in self.native_blocks or (isinstance(end, Loop) and end not in self.native_loops):
+                spoilt[block] = reached[block]
+            self.has_work[block] = not all(map(is_scalar_node, block.nodes)) or self.has_work_below(block)
+
+    def absorbable(self, block: Block) -> list[Block]:
+        """The blocks that a segment goes on into from the end of this one."""
+        if isinstance(block.end, Loop) and block.end not in self.native_loops:
+            return []
+        if isinstance(block.end, Switch) and not _has_plain_keys(block.end):
+            return []
+        return [child for child in block.children if child in self.native_blocks]
+
+    def has_work_below(self, block: Block) -> bool:
+        return any(self.has_work[child] for child in self.absorbable(block))
+
+    def run(self) -> Graph:
+        outer = Graph(list(self.graph.inputs), Block(), self.graph.name)
+        self.pending.append((self.graph.body, outer.body))
+        while self.pending:
+            self.python_block(*self.pending.pop())
+        return outer
+
+    def python_block(self, old: Block, new: Block) -> None:
+        runs = list(self.runs[old])
+        tail: list[Node] | None = None
+        if self.has_work_below(old):
+            tail = []
+            while runs and self.may_absorb(old, runs[-1]):
+                tail[:0] = runs.pop().nodes
+
+        needed = self.liveness.at_end(old).union(*(node.operands for node in tail or ()))
+        outputs = {}
+        for run in reversed(runs):
+            outputs[run] = tuple(value for node in run.nodes for value in node.results if value in needed)
+            needed.update(value for node in run.nodes for value in node.operands)
+        for run in runs:
+            if run.is_native and not all(map(is_scalar_node, run.nodes)):
+                self.add_segment(Block(run.nodes, Return(0, outputs[run])), outputs[run], new, [])
+            else:
+                new.nodes += run.nodes
+
+        if tail is None:
+            new.end = self.python_end(old)
+        else:
+            self.tree_segment(tail, old, new)
+
+    def python_end(self, old: Block) -> End | None:
+        end = old.end
+        if isinstance(end, Switch):
+            return replace(end, arms={key: self.later(arm) for key, arm in end.arms.items()})
+        if isinstance(end, Loop):
+            self.loops[end] = replace(end, body=self.later(end.body))
+            return self.loops[end]
+        return Jump(self.loops[end.loop], end.values) if isinstance(end, Jump) else end
+
+    def later(self, old: Block) -> Block:
+        self.pending.append((old, new := Block()))
+        return new
+
+    def tree_segment(self, nodes: list[Node], start: Block, caller: Block) -> None:
+        """The nodes at the end of a block, with every branch and loop below them that is native."""
+        root = Block(list(nodes))
+        loops: dict[Loop, Loop] = {}
+        defined: dict[Value, None] = {}
+        exits: list[tuple[Block, set[Value], Block]] = []  # a leaf, what is needed after it, and where Python goes on
+        last_taped: dict[Block, Block] = {}  # for each new block, the old one nearest above it that is not `untaped`
+        pending = [(start, root, start)]
+        while pending:
+            old, new, above = pending.pop()
+            last_taped[new] = above if old in self.untaped else old
+            end = old.end
+            defined.update(dict.fromkeys(value for node in new.nodes for value in node.results))
+            inside = {child: Block(list(child.nodes)) for child in self.absorbable(old)}
+            pending += [(*pair, last_taped[new]) for pair in inside.items()]
+            if isinstance(end, Jump) and end.loop in loops:
+                new.end = Jump(loops[end.loop], end.values)
+            elif not inside:
+                exits.append((new, self.liveness.at_end(old), Block([], self.python_end(old))))
+            elif isinstance(end, Loop):
+                defined.update(dict.fromkeys(end.params))
+                new.end = loops[end] = replace(end, body=inside[end.body])
+            elif isinstance(end, Switch):
+                arms = {key: inside.get(arm) or Block() for key, arm in end.arms.items()}
+                new.end = replace(end, arms=arms)
+                last_taped.update(dict.fromkeys(arms.values(), last_taped[new]))
+                outside = ((key, arm) for key, arm in end.arms.items() if arm not in inside)
+                exits += [(arms[key], self.liveness.entry[arm], self.later(arm)) for key, arm in outside]
+
+        needed_anywhere = set().union(*(needed for _, needed, _ in exits))
+        slots = tuple(value for value in defined if value in needed_anywhere)
+        for index, (leaf, needed, _) in enumerate(exits):
+            leaf.end = Return(index, tuple(value if value in needed else None for value in slots))
+            if sum(map(requires_grad, end_operands(leaf.end))) > 1:
+                self.overreaching.add(last_taped[leaf])
+        onward = [block for _, _, block in exits]
+        call = self.add_segment(root, slots, caller, onward)
+        caller.end = Switch(call.result[0], dict(enumerate(onward)))
+
+    def add_segment(self, body: Block, slots: tuple[Value, ...], caller: Block, onward: list[Block]) -> Node:
+        graph = _closed(body, f"{self.graph.name}_{len(self.segments)}")
+        index = Value(ScalarType(int), 0, "path") if onward else None
+        location = next((node.location for node in graph.nodes()), None)
+        call = Node("native", tuple(graph.inputs), result=(index, *slots), location=location)
+        call.grad_enabled = any(map(requires_grad, slots))
+        caller.nodes.append(call)
+        self.segments.append(Segment(graph, call, caller, onward))
+        return call
+
+
+def _has_plain_keys(switch: Switch) -> bool:
+    return switch.subject.type in (ScalarType(bool), ScalarType(int))
+
+
+def _closed(body: Block, name: str) -> Graph:
+    """The graph whose inputs are what the body reads and does not define."""
+    graph = Graph([], body, name)
+    used: dict[Value, None] = {}
+    defined: set[Value] = set()
+    for block in graph.blocks():
+        for node in block.nodes:
+            used.update(dict.fromkeys(node.operands))
+            defined.update(node.results)
+        used.update(dict.fromkeys(end_operands(block.end)))
+        defined.update(block.end.params if isinstance(block.end, Loop) else ())
+    graph.inputs = [value for value in used if value not in defined]
+    return graph

@@ -1,0 +1,130 @@
+"""Tensors that leave a segment are new and share no memory. Find, or make up for, where eager's would not be."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Value
+from astjit.ir.rewrite import end_operands, is_tensor
+from astjit.ops.effects import CHOOSE, base_of
+from astjit.passes.assumptions import identity
+from astjit.passes.outline import Segment
+
+_NEW = -1
+
+
+class _Sharing:
+    """Which tensors each one may be, as a loop's parameter, or may be a view of."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.parents: dict[Value, list[Value]] = defaultdict(list)
+        self.makers: dict[Value, Node | Loop] = {}
+        for block in graph.blocks():
+            for node in block.nodes:
+                if base := base_of(node):
+                    for result in node.results:
+                        self.parents[result].append(base)
+                        self.makers[result] = node
+            if loop := _loop_entered_by(block):
+                for param, value in zip(loop.params, end_operands(block.end)):
+                    if is_tensor(param):
+                        self.parents[param].append(value)
+                        self.makers[param] = loop
+
+    def ancestry(self, values: Iterable[Value]) -> set[Value]:
+        found = set(values)
+        pending = list(found)
+        while pending:
+            for parent in self.parents.get(pending.pop(), ()):
+                if parent not in found:
+                    found.add(parent)
+                    pending.append(parent)
+        return found
+
+
+def _loop_entered_by(block: Block) -> Loop | None:
+    loop = block.end.loop if isinstance(block.end, Jump) else block.end
+    return loop if isinstance(loop, Loop) else None
+
+
+def sharing_culprits(segment: Segment) -> set[Node | Loop]:
+    """The views and loops through which an output shares memory with an input or with another output."""
+    sharing, inputs = _Sharing(segment.graph), set(segment.graph.inputs)
+    culprits: set[Node | Loop] = set()
+    for end in segment.returns:
+        lines = [sharing.ancestry([value]) for value in end_operands(end) if is_tensor(value)]
+        descendants: dict[Value, int] = defaultdict(int)
+        for line in lines:
+            for value in line - inputs:
+                descendants[value] += 1
+        for line in lines:
+            makers = {sharing.makers[value] for value in line if value in sharing.makers}
+            views = {maker for maker in makers if isinstance(maker, Node)}
+            if any(descendants[value] > 1 for value in line):
+                culprits |= views or makers
+            elif not inputs.isdisjoint(line):
+                culprits |= views
+    return culprits
+
+
+def keep_carried_inputs(segment: Segment) -> None:
+    """A loop that never replaces a tensor gives back the very one that it was given.
+
+    So each parameter that may be an input is paired with an int that says which, and the caller picks by it.
+    """
+    sharing, inputs = _Sharing(segment.graph), segment.graph.inputs
+    index, *slots = segment.call.result
+    carried = [slot for slot in slots if not sharing.ancestry([slot]).isdisjoint(inputs)]
+    origins = {value: Value(ScalarType(int), _NEW) for value in sharing.ancestry(carried) if value in sharing.makers}
+    params = {loop: [param for param in loop.params if param in origins] for loop in segment.loops}
+
+    def origin_of(value: Value, block: Block) -> Value:
+        if value in origins:
+            return origins[value]
+        number = inputs.index(value) if value in inputs else _NEW
+        block.nodes.append(Node("scalar.constant", (number,), result=Value(ScalarType(int), number), target=identity))
+        return block.nodes[-1].result
+
+    for block in segment.graph.blocks():
+        end = block.end
+        if isinstance(end, Return):
+            end.values += tuple(origins[slot] if slot in end.values else None for slot in carried)
+        elif loop := _loop_entered_by(block):
+            given = dict(zip(loop.params, end_operands(end)))
+            extra = tuple(origin_of(given[param], block) for param in params[loop])
+            if isinstance(end, Jump):
+                end.values += extra
+            else:
+                loop.initial += extra
+                loop.params += tuple(origins[param] for param in params[loop])
+
+    copies = {slot: replace(slot) for slot in carried}
+    segment.call.result = (index, *(copies.get(slot, slot) for slot in slots), *map(origins.get, carried))
+    for end in segment.returns:
+        for slot in filter(end.values.__contains__, carried):
+            candidates = {at: value for at, value in enumerate(inputs) if value in sharing.ancestry([slot])}
+            choice = Node(CHOOSE, (copies[slot], origins[slot], candidates), result=slot, target=_choose)
+            segment.onward[end.index].nodes.insert(0, choice)
+
+
+def _choose(new: Any, origin: int, inputs: dict[int, Any]) -> Any:
+    return inputs.get(origin, new)
+
+
+def separate_outputs(graph: Graph) -> None:
+    """Simplifying may have made an output equal to an input, or to another output. Each gets a tensor of its own."""
+    for block in graph.blocks():
+        if isinstance(block.end, Return):
+            taken = set(graph.inputs)
+            values = []
+            for value in block.end.values:
+                if value is not None and is_tensor(value):
+                    if value in taken:
+                        block.nodes.append(Node("reshape", (value,), result=Value(value.type)))
+                        value = block.nodes[-1].result
+                    taken.add(value)
+                values.append(value)
+            block.end.values = tuple(values)

@@ -1,0 +1,160 @@
+"""Take the effects out of calls, so that their arithmetic can run natively."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Container, Hashable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import paddle
+
+from astjit.bridge.paddle_tensors import twin_of
+from astjit.ir.graph import Block, Graph, Node, Value, map_values
+from astjit.ir.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
+from astjit.ops import effects
+from astjit.ops.builder import DECOMPOSITIONS
+from astjit.ops.definitions.mutation import PURE
+from astjit.ops.registry import argument
+from astjit.passes.aliases import Aliases
+from astjit.passes.draws import without_draw
+from astjit.passes.histories import with_own_history
+
+
+def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[Node, Node]]:
+    """A copy with pure forms in place of calls that write or draw, except the `unchanged`; and each node's original."""
+    same = _first_names(graph)
+    private = _private_writes(graph, same, unchanged)
+    leaving = {value for block in graph.blocks() for value in end_operands(block.end)}
+    copy = copy_graph(graph)
+    originals: dict[Node, Node] = {}
+    versions: dict[Value, Value] = {}  # by a tensor's first name
+
+    def latest(value: Value) -> Value:
+        return versions.get(same.get(value, value), value)
+
+    for old_block, block in zip(graph.blocks(), copy.blocks()):
+        nodes, block.nodes = block.nodes, []
+        for original, node in zip(old_block.nodes, nodes):
+            if _changes_nothing(node) or (node.op == effects.ITSELF and same[node.result] in versions):
+                continue
+            if versions:
+                node.args, node.kwargs, node.writes = map_values(latest, (node.args, node.kwargs, node.writes))
+            if original in private:
+                forms = [_as_value(node)]
+                versions[same.get(original.writes[0], original.writes[0])] = forms[0].results[0]
+            elif original in unchanged:
+                forms = []
+            elif node.op == effects.GRAD:
+                forms = with_own_history(node, block.nodes, leaving)
+            else:
+                forms = _without_statistics(node) or without_draw(node)
+            block.nodes += forms or [node]
+            originals.update(dict.fromkeys(forms or [node], original))
+        map_end_operands(latest, block.end)
+    return copy, originals
+
+
+def pure_form(node: Node) -> Node:
+    """A node that gives the results of an in-place call and then the new values of what it writes."""
+    given: dict[Any, Any] = {**dict(enumerate(node.args)), **node.kwargs}
+    places = [next(place for place in given if given[place] is written) for written in node.writes]
+
+    def on_copies(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+        copies = [arguments[place].clone() for place in places]
+        arguments.update(zip(places, copies))
+        positional = [arguments.pop(place) for place in range(len(args))]
+        result = node.target(*positional, **arguments)
+        return (result, *copies) if node.results else tuple(copies)
+
+    # What a call with results of its own writes is only a by-product, such as running statistics.
+    flows = node.grad_enabled and not node.results and any(map(requires_grad, node.operands))
+    written = [Value(replace(x.tensor, requires_grad=flows and "float" in x.tensor.dtype)) for x in node.writes]
+    return replace(node, op=PURE + node.op, result=(*node.results, *written), target=on_copies, writes=())
+
+
+def _first_names(graph: Graph) -> dict[Value, Value]:
+    """For each Value that stands for a tensor after its type changed, the one that stood for it first."""
+    same: dict[Value, Value] = {}
+    for node in graph.nodes():
+        if node.op == effects.ITSELF:
+            same[node.result] = same.get(node.args[0], node.args[0])
+    return same
+
+
+def _changes_nothing(node: Node) -> bool:
+    return node.op == effects.SET_STOP_GRADIENT and node.args[1] is (not requires_grad(node.args[0]))
+
+
+def _private_writes(graph: Graph, same: dict[Value, Value], unchanged: Container[Hashable]) -> set[Node]:
+    """The writes to tensors that are made in the same block, and of which no view is read afterwards."""
+    if not any(node.writes for node in graph.nodes()):
+        return set()
+    aliases = Aliases(graph)
+    birthplaces: dict[Value, Block] = {}
+    writes: dict[Value, list[Node]] = defaultdict(list)
+    views: set[Value] = set()
+    generation: dict[Value, int] = {}  # how many writes its memory had seen when a view was made
+    spoilt: set[Value] = set()
+
+    def read(values: list[Value]) -> None:
+        for view in views.intersection(values):
+            if generation[view] != len(writes[aliases.class_of(view)]):
+                spoilt.add(aliases.class_of(view))
+
+    for block in graph.blocks():
+        for node in block.nodes:
+            read(node.operands)
+            for target in () if _changes_nothing(node) else node.writes:
+                writes[aliases.class_of(target)].append(node)
+                is_local = birthplaces.get(same.get(target, target)) is block
+                if node in unchanged or not is_local or not _has_pure_form(node):
+                    spoilt.add(aliases.class_of(target))
+            for value in filter(is_tensor, node.results):
+                if effects.is_view(node) and value not in same:
+                    views.add(value)
+                    generation[value] = len(writes[aliases.class_of(value)])
+                else:
+                    birthplaces[value] = block
+        read(end_operands(block.end))
+    return {node for memory, nodes in writes.items() if memory not in spoilt for node in nodes}
+
+
+def _has_pure_form(node: Node) -> bool:
+    if node.op == effects.SET_STOP_GRADIENT:
+        return node.args[1] is True
+    if PURE + node.op not in DECOMPOSITIONS or len(node.writes) != 1 or node.results or effects.is_random(node):
+        return False
+    return node.grad_enabled or not requires_grad(node.writes[0])  # an unrecorded write keeps the tensor's history
+
+
+def _as_value(node: Node) -> Node:
+    if node.op == effects.SET_STOP_GRADIENT:
+        result = Value(replace(node.writes[0].tensor, requires_grad=False))
+        return replace(
+            node, op="Tensor.detach", args=node.writes, result=result, target=paddle.Tensor.detach, writes=()
+        )
+    return pure_form(node)
+
+
+def _without_statistics(node: Node) -> list[Node]:
+    """From statistics of zero, the call gives this batch's share. The old ones are read only as that is added."""
+    if node.op != "F.batch_norm" or len(set(node.writes)) != 2 or any(map(requires_grad, node.writes)):
+        return []
+    made = partial(replace, node, kwargs={}, result=None, writes=())
+    zeros = [
+        made(op="paddle.full_like", args=(x, 0), result=Value(x.type), target=paddle.full_like) for x in node.writes
+    ]
+    blank = {old: new.result for old, new in zip(node.writes, zeros)}
+    args, kwargs, writes = map_values(lambda x: blank.get(x, x), (node.args, node.kwargs, node.writes))
+    pure = pure_form(replace(node, args=args, kwargs=kwargs, writes=writes))
+    momentum = argument(node.args, node.kwargs, 6, "momentum", 0.9)
+    pairs = zip(node.writes, pure.results[1:])
+    stores = [made(op=effects.STORE, args=(x, share, momentum), writes=(x,), target=_store) for x, share in pairs]
+    return [*zeros, pure, *stores]
+
+
+def _store(statistic: paddle.Tensor, share: paddle.Tensor, momentum: float) -> None:
+    twin_of(statistic)[...] = statistic * momentum + share

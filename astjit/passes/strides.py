@@ -1,0 +1,68 @@
+"""A kernel's results are contiguous. Where eager's would not be and a later call could tell, Paddle takes the view."""
+
+from dataclasses import replace
+
+from astjit.ir.graph import Graph, Loop, Node, Return, Value, map_values
+from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
+from astjit.ops import effects
+from astjit.passes.aliases import Aliases
+
+
+def retake_returned_views(graph: Graph) -> None:
+    """Take each strided view that is returned once more, at the end, so that Paddle's call splits no segment."""
+    makers = {
+        node.result: node
+        for node in graph.nodes()
+        if isinstance(node.result, Value) and _is_strided_view(node) and not requires_grad(node.result)
+    }
+    if not makers:
+        return
+    aliases = Aliases(graph)
+    written = {aliases.class_of(value) for node in graph.nodes() for value in node.writes}
+    makers = {view: node for view, node in makers.items() if aliases.class_of(view) not in written}
+
+    def retaken(value: Value, nodes: list[Node], done: dict[Value, Value]) -> Value:
+        if value in makers and value not in done:
+            node = makers[value]
+            args, kwargs = map_values(lambda operand: retaken(operand, nodes, done), (node.args, node.kwargs))
+            done[value] = replace(value)
+            nodes.append(replace(node, args=args, kwargs=kwargs, result=done[value]))
+        return done.get(value, value)
+
+    for block in graph.blocks():
+        if isinstance(block.end, Return):
+            done: dict[Value, Value] = {}
+            block.end.values = tuple(value and retaken(value, block.nodes, done) for value in block.end.values)
+
+
+def exposed_views(graph: Graph) -> set[Node]:
+    """The calls that give a strided tensor which is returned or written, or from which such a tensor may be a view.
+
+    With them come the subscripts that Paddle gets wrong on such a tensor, so that every call gives the same elements.
+    """
+    misread = {node for node in graph.nodes() if effects.misreads_strides(node) and node.args[0].is_strided}
+    views = {value: node for node in graph.nodes() if effects.is_view(node) for value in node.results}
+    if not any(map(_is_strided_view, views.values())):
+        return misread
+    carried: dict[Value, list[Value]] = {}
+    pending = [value for node in graph.nodes() for value in node.writes]
+    pending += [node.operands[0] for node in (*views.values(), *misread) if effects.reads_strides(node)]
+    for block in graph.blocks():
+        if isinstance(block.end, Return):
+            pending += end_operands(block.end)
+        elif loop := block.end if isinstance(block.end, Loop) else getattr(block.end, "loop", None):
+            for param, value in zip(loop.params, end_operands(block.end)):
+                carried.setdefault(param, []).append(value)
+    exposed: set[Value] = set()
+    while pending:
+        if (value := pending.pop()) not in exposed:
+            exposed.add(value)
+            pending += carried.get(value, ())
+            if value in views and (value.is_strided or views[value].op in effects.READ_STRIDES):
+                pending += filter(None, [effects.base_of(views[value])])
+    return misread | {views[value] for value in exposed if value in views and _is_strided_view(views[value])}
+
+
+def _is_strided_view(node: Node) -> bool:
+    strided = (value for value in node.results if value.is_strided and is_tensor(value))
+    return any(not effects.is_numpy(value) for value in strided) and effects.is_view(node)

@@ -1,0 +1,1 @@
+"""What runs a graph: machine code for the CPU, or calls of Paddle on any device."""

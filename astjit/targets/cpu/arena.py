@@ -1,0 +1,155 @@
+"""Where each buffer lives: in a tensor that is returned, in a loop's variable, or in the arena, planned by liveness.
+
+Blocks are laid end to end, each before those below it, and a buffer lives from its first mention to its last, or to
+the end of any loop that it was made outside of. Buffers of static size share the arena's slot 0 at fixed offsets; the
+others take turns in further slots, which grow at run time.
+"""
+
+from __future__ import annotations
+
+from bisect import insort
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from astjit.ir.graph import Block, Jump, Loop, Node, Return, Value
+from astjit.targets.cpu.kernels.extents import terms_of
+from astjit.targets.cpu.kernels.kernel import Launch
+from astjit.targets.cpu.kernels.stages import Buffer
+from astjit.targets.cpu.schedule import Schedule, in_memory, passed_on, tensors
+
+_ALIGNMENT = 64
+
+
+@dataclass
+class MemoryPlan:
+    outputs: dict[Buffer, Value] = field(default_factory=dict)  # computed straight into the tensor of this Value
+    next_values: dict[Buffer, Value] = field(default_factory=dict)  # computed into the spare of this loop parameter
+    pairs: dict[Value, tuple[Buffer, Buffer]] = field(default_factory=dict)  # a parameter's two buffers, which swap
+    offsets: dict[Buffer, int] = field(default_factory=dict)
+    slots: dict[Buffer, int] = field(default_factory=dict)
+    static_bytes: int = 0
+    slot_count: int = 1
+
+
+class _Life(NamedTuple):
+    block: Block
+    first: int
+
+
+def plan_memory(schedule: Schedule) -> MemoryPlan:
+    return _Planner(schedule).plan()
+
+
+class _Planner:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._plan = MemoryPlan()
+        self._time = 0
+        self._born: dict[Buffer, _Life] = {}
+        self._last: dict[Buffer, int] = {}
+        self._defined: dict[Value, int] = {}
+        self._loops: dict[Block, tuple[Loop, ...]] = {schedule.graph.body: ()}  # those around each block
+        self._starts: dict[Loop, int] = {}
+        self._ends: dict[Loop, int] = {}
+        self._outlives: list[tuple[Buffer, Loop]] = []
+        self._jumps = Counter(block.end.loop for block in schedule.steps if isinstance(block.end, Jump))
+        graph = schedule.graph
+        given = [*graph.inputs, *(node.result for node in graph.nodes() if node.op == "constant")]
+        given += [param for block in schedule.steps if isinstance(block.end, Loop) for param in block.end.params]
+        self._given = {schedule.buffers[value] for value in given if value in schedule.buffers}
+
+    def plan(self) -> MemoryPlan:
+        for block in self._schedule.steps:
+            self._visit(block)
+        for buffer, loop in self._outlives:
+            self._last[buffer] = max(self._last[buffer], self._ends[loop])
+        in_arena = [buffer for buffer in self._born if self._is_unplaced(buffer)]
+        self._assign_offsets([buffer for buffer in in_arena if isinstance(buffer.count, int)])
+        self._assign_slots([buffer for buffer in in_arena if not isinstance(buffer.count, int)])
+        return self._plan
+
+    def _visit(self, block: Block) -> None:
+        buffers, end = self._schedule.buffers, block.end
+        for step in self._schedule.steps[block]:
+            if isinstance(step, Node):
+                self._defined.update(dict.fromkeys(step.results, self._time))
+            if isinstance(step, Launch):
+                self._mention(block, step.buffers)
+            elif step.op != "constant":
+                self._mention(block, [buffers[value] for value in in_memory(step) + tensors(step.results)])
+        mentioned = [buffers[value] for value in passed_on(block)]
+        inner = self._loops[block]
+        if isinstance(end, Loop):
+            for param in end.params:
+                if whole := buffers.get(param):
+                    self._plan.pairs[param] = pair = Buffer(whole.dtype, whole.count), Buffer(whole.dtype, whole.count)
+                    mentioned += pair
+                    self._outlives += [(buffer, end) for buffer in pair]
+            inner = (*inner, end)
+            self._starts[end] = self._time + 1
+        self._mention(block, mentioned)
+        self._loops.update(dict.fromkeys(block.children, inner))
+        self._ends.update(dict.fromkeys(self._loops[block], self._time))
+        if isinstance(end, Return):
+            self._place_outputs(block)
+        elif isinstance(end, Jump):
+            self._place_next_values(block, end)
+
+    def _mention(self, block: Block, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            if (root := buffer.root) not in self._given:
+                first = self._born.setdefault(root, _Life(block, self._time)).first
+                self._last[root] = self._time
+                self._outlives += [(root, loop) for loop in self._loops[block] if first < self._starts[loop]]
+        self._time += 1
+
+    def _is_unplaced(self, buffer: Buffer) -> bool:
+        return buffer in self._born and buffer not in self._plan.outputs and buffer not in self._plan.next_values
+
+    def _movable(self, value: Value) -> Buffer | None:
+        buffer = self._schedule.buffers[value]
+        is_whole = buffer.offset == 0 and buffer.count == buffer.root.count != 0
+        return buffer.root if is_whole and self._is_unplaced(buffer.root) else None
+
+    def _place_outputs(self, block: Block) -> None:
+        for value in passed_on(block):
+            if (root := self._movable(value)) and self._born[root].block is block:
+                sizes = self._schedule.extents.shape(value)
+                scalars = (scalar for size in sizes for monomial, _ in terms_of(size) for scalar in monomial)
+                if all(self._defined.get(scalar, -1) < self._born[root].first for scalar in scalars):
+                    self._plan.outputs[root] = value
+
+    def _place_next_values(self, block: Block, jump: Jump) -> None:
+        """A spare may have one writer on any path, which is sure only next to the jump, or if there is one jump."""
+        for param, value in zip(jump.loop.params, jump.values):
+            if param in self._plan.pairs and (root := self._movable(value)):
+                life = self._born[root]
+                is_only_writer = life.block is block or self._jumps[jump.loop] == 1
+                fits = root.count == self._plan.pairs[param][0].count
+                if is_only_writer and fits and life.first >= self._starts[jump.loop]:
+                    self._plan.next_values[root] = param
+
+    def _assign_offsets(self, buffers: list[Buffer]) -> None:
+        live: list[tuple[int, int, int]] = []  # start, stop and last use, in order of address
+        for buffer in buffers:
+            assert isinstance(buffer.bytes, int)
+            size = -(-buffer.bytes // _ALIGNMENT) * _ALIGNMENT
+            live = [entry for entry in live if entry[2] >= self._born[buffer].first]
+            offset = 0
+            for start, stop, _ in live:
+                if offset + size <= start:
+                    break
+                offset = max(offset, stop)
+            insort(live, (offset, offset + size, self._last[buffer]))
+            self._plan.offsets[buffer] = offset
+            self._plan.static_bytes = max(self._plan.static_bytes, offset + size)
+
+    def _assign_slots(self, buffers: list[Buffer]) -> None:
+        tenants: list[Buffer] = []
+        for buffer in buffers:
+            free = [slot for slot, tenant in enumerate(tenants) if self._last[tenant] < self._born[buffer].first]
+            slot = min(free, key=lambda slot: tenants[slot].bytes != buffer.bytes, default=len(tenants))
+            tenants[slot : slot + 1] = [buffer]
+            self._plan.slots[buffer] = 1 + slot
+        self._plan.slot_count = 1 + len(tenants)

@@ -1,0 +1,249 @@
+"""One native loop that runs any table of checks.
+
+Whatever the short cut for a test is unsure of goes to the row's own function.
+"""
+
+import ctypes
+import operator
+import os
+from array import array
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import paddle
+
+from astjit import worker
+from astjit.bridge import paddle_layout, paddle_setup
+from astjit.targets import checks
+from astjit.targets.cpu.llvm import jit
+from astjit.targets.cpu.llvm.assembly import Function, Index, Register, module_text
+
+Checker = Callable[..., Sequence[Any] | None]
+
+_METH_VARARGS = 1
+_EQUAL = 2  # for `PyObject_RichCompareBool`
+_TEST = -1  # in place of the position that a row loads to
+_BANK_BITS = 2
+_OBJECTS = {"none": None, "dict": dict, "tensor": paddle.Tensor}
+
+
+def compile_checker(rows: Sequence[checks.Row], constants: Sequence[Any]) -> Checker:
+    """A function of the table's arguments. It gives the loaded values, or None if a test fails.
+
+    What a row raises comes out as it is, for the caller to tell a missing value from a signal handler's exception.
+    """
+    if os.name != "posix":
+        return partial(_interpret, rows, constants)
+    code, method, opcodes = _load()
+    table, places, loaded = array("i"), array("i"), 0
+    for call, is_test in rows:
+        opcode = opcodes.get((id(constants[call[0][1]]), len(call) - 1, is_test), 0)
+        table.extend((opcode, _TEST if is_test else loaded, len(places), len(call)))
+        places.extend([position << _BANK_BITS | bank for bank, position in call])
+        loaded += not is_test
+    return jit.builtin(
+        method, (table.tobytes(), places.tobytes(), tuple(constants), loaded, jit.untraced(code, method))
+    )
+
+
+def _interpret(rows: Sequence[checks.Row], constants: Sequence[Any], *arguments: Any) -> list[Any] | None:
+    loaded: list[Any] = []
+    return None if next(checks.failures(rows, (arguments, loaded, constants)), None) else loaded
+
+
+def _object(code: Function, name: str) -> Register:
+    return code.constant(f"@checker_{name}", "ptr")
+
+
+def _items(items: Register) -> Register:
+    """Where a tuple keeps its items."""
+    return items.code.advance(items, "byte", tuple.__basicsize__)
+
+
+def _class_of(thing: Register) -> Register:
+    code = thing.code
+    return code.load(code.advance(thing, "byte", object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)), "ptr")
+
+
+def _word(words: Register, position: Index, dtype: str = "ptr") -> Register:
+    return words.code.load(words.code.advance(words, dtype, position), dtype)
+
+
+def _require(condition: Register) -> None:
+    onward = condition.code.new_name("sure")
+    condition.code.branch(condition, onward, "call")
+    condition.code.label(onward)
+
+
+def _require_instance(thing: Register, cls: str) -> None:
+    _require(thing.code.call("int32", "PyType_IsSubtype", _class_of(thing), _object(thing.code, cls)) > 0)
+
+
+def _identical(code: Function, first: Register, second: Register) -> None:
+    _require(first.compare("eq", second))
+
+
+def _has_class(code: Function, value: Register, cls: Register) -> None:
+    _identical(code, _class_of(value), cls)
+
+
+def _equals(code: Function, value: Register, expected: Register) -> None:
+    _has_class(code, value, _class_of(expected))
+    equality = code.call("int32", "PyObject_RichCompareBool", value, expected, code.constant(_EQUAL, "int32"))
+    code.exit_if(equality < 0)
+    _require(equality > 0)
+
+
+def _lacks(code: Function, mapping: Register, key: Register) -> None:
+    _require_instance(mapping, "dict")
+    code.exit_if(code.call("int32", "PyDict_Contains", mapping, key).compare("ne", 0))
+
+
+def _has_length(code: Function, container: Register, length: Register) -> None:
+    expected = code.call("int64", "PyLong_AsSsize_t", length)
+    code.exit_if(code.call("int64", "PyObject_Size", container).compare("ne", expected))
+
+
+def _is_current(code: Function, setup: Register) -> None:
+    watch, count = _object(code, "watch"), paddle_setup.WORDS
+    _identical(code, _word(watch, 0), setup)
+    with code.loop(1, count + 1, 1) as at:
+        _identical(code, code.load(_word(watch, at), "int64"), _word(watch, at + count, "int64"))
+
+
+def _is_dense(code: Function, thing: Register) -> Register:
+    """Gives the C++ tensor."""
+    _require_instance(thing, "tensor")
+    tensor = code.advance(thing, "byte", paddle_layout.TENSOR_OFFSET)
+    _require(code.call("bool", "tensor_defined", tensor))
+    _require(code.call("bool", "tensor_is_dense_tensor", tensor))
+    return tensor
+
+
+def _has_dtype(code: Function, thing: Register, number: Register) -> None:
+    actual = code.call("int32", "tensor_dtype", _is_dense(code, thing))
+    _identical(code, actual.convert("sext", "int64"), code.call("int64", "PyLong_AsSsize_t", number))
+
+
+def _has_shape(code: Function, thing: Register, pattern: Register) -> None:
+    sizes = code.call("ptr", "tensor_dims", _is_dense(code, thing))
+    rank = code.load(code.advance(sizes, "byte", paddle_layout.RANK_OFFSET), "int32").convert("sext", "int64")
+    _identical(code, rank, code.call("int64", "PyTuple_Size", pattern))
+    with code.loop(0, rank, 1) as axis:
+        size = _word(sizes, axis, "int64")
+        wanted = code.call("int64", "PyLong_AsSsize_t", _word(_items(pattern), axis))
+        _require(wanted.compare("eq", checks.ANY_SIZE).select(size > 0, size.compare("eq", wanted)))
+
+
+_LOADS = {operator.getitem: "PyObject_GetItem", getattr: "PyObject_GetAttr"}
+_TESTS: dict[Any, Callable[..., Any]] = {
+    operator.is_: _identical,
+    checks.has_class: _has_class,
+    checks.equals: _equals,
+    checks.lacks: _lacks,
+    checks.has_length: _has_length,
+    paddle_setup.is_current: _is_current,
+}
+_TESTS_OF_TENSORS: dict[Any, Callable[..., Any]] = {
+    checks.is_dense: _is_dense,
+    checks.has_dtype: _has_dtype,
+    checks.has_shape: _has_shape,
+}
+
+
+class _Loop:
+    """Writes `check(self, arguments)`, where `self` is what `compile_checker` packs."""
+
+    def __init__(self, tests: dict[Any, Callable[..., Any]]) -> None:
+        self.code = code = Function()
+        self.opcodes: dict[tuple[int, int, bool], int] = {}  # by a function's id, its arity, and whether it is a test
+        table, places, constants, count = (_word(_items(code.constant("%self", "ptr")), part) for part in range(4))
+        self.places = code.call("ptr", "PyBytes_AsString", places)
+        # A tuple owns what is loaded, and may be released half filled.
+        loaded = code.call("ptr", "PyTuple_New", code.call("int64", "PyLong_AsSsize_t", count))
+        self._exit_if_null(loaded)
+        self.banks = code.stack(8 * 3)
+        for number, bank in enumerate((code.constant("%arguments", "ptr"), loaded, constants)):
+            code.store(code.advance(self.banks, "ptr", number), _items(bank))
+
+        rows = code.call("ptr", "PyBytes_AsString", table)
+        with code.loop(0, code.call("int64", "PyBytes_Size", table), 4 * 4) as offset:
+            row = code.advance(rows, "byte", offset)
+            opcode, target, self.start, length = (_word(row, n, "int32").convert("sext", "int64") for n in range(4))
+            self.target = code.advance(_items(loaded), "ptr", target)
+            is_test = target.compare("eq", _TEST)
+            numbers = range(1, 1 + len(_LOADS) + len(tests))
+            code.write(f"switch {opcode}, label %call [{' '.join(f'i64 {n}, label %case{n}' for n in numbers)}]")
+            self._write_short_cuts(tests)
+            self._write_call(length, is_test)
+            code.label("next")
+        code.write(f"ret {loaded}")
+        self._write_exit(loaded)
+
+    def _operand(self, number: Index) -> Register:
+        place = _word(self.places, self.start + number, "int32").convert("sext", "int64")
+        return _word(_word(self.banks, place & (1 << _BANK_BITS) - 1), place.apply("lshr", _BANK_BITS))
+
+    def _exit_if_null(self, pointer: Register) -> None:
+        self.code.exit_if(pointer.compare("eq", self.code.constant("null", "ptr")))
+
+    def _case(self, function: Any, arity: int, is_test: bool) -> list[Register]:
+        self.opcodes[id(function), arity, is_test] = opcode = len(self.opcodes) + 1
+        self.code.label(f"case{opcode}")
+        return [self._operand(1 + number) for number in range(arity)]
+
+    def _write_short_cuts(self, tests: dict[Any, Callable[..., Any]]) -> None:
+        code = self.code
+        for function, name in _LOADS.items():
+            self._exit_if_null(result := code.call("ptr", name, *self._case(function, 2, is_test=False)))
+            code.store(self.target, result)
+            code.jump("next")
+        for function, write in tests.items():
+            write(code, *self._case(function, write.__code__.co_argcount - 1, is_test=True))
+            code.jump("next")
+
+    def _write_call(self, length: Register, is_test: Register) -> None:
+        code = self.code
+        code.label("call")
+        self._exit_if_null(operands := code.call("ptr", "PyTuple_New", length - 1))
+        with code.loop(1, length, 1) as number:
+            code.call("void", "Py_IncRef", operand := self._operand(number))
+            code.store(code.advance(_items(operands), "ptr", number - 1), operand)
+        result = code.call("ptr", "PyObject_CallObject", self._operand(0), operands)
+        code.call("void", "Py_DecRef", operands)
+        self._exit_if_null(result)
+        with code.when(~is_test):
+            code.store(self.target, result)
+        with code.when(is_test):
+            truth = code.call("int32", "PyObject_IsTrue", result)
+            code.call("void", "Py_DecRef", result)
+            code.exit_if(truth < 1)
+        code.jump("next")
+
+    def _write_exit(self, loaded: Register) -> None:
+        code, null = self.code, self.code.constant("null", "ptr")
+        code.label("exit")
+        code.call("void", "Py_DecRef", loaded)
+        code.branch(code.call("ptr", "PyErr_Occurred").compare("ne", null), "raise", "fail")
+        code.label("raise")
+        code.write(f"ret {null}")
+        code.label("fail")
+        code.call("void", "Py_IncRef", _object(code, "none"))
+        code.write(f"ret {_object(code, 'none')}")
+
+
+@worker.once
+def _load() -> tuple[jit.MachineCode, jit.Method, dict[tuple[int, int, bool], int]]:
+    accessors = paddle_layout.accessors()
+    for name, address in accessors.items():
+        jit.define_symbol(f"tensor_{name}", address)
+    for name, thing in _OBJECTS.items():
+        jit.define_symbol(f"checker_{name}", id(thing))
+    jit.define_symbol("checker_watch", paddle_setup.WATCH.buffer_info()[0])
+    loop = _Loop(_TESTS | _TESTS_OF_TENSORS if accessors else _TESTS)
+    objects = [f"@checker_{name} = external global i8" for name in (*_OBJECTS, "watch")]
+    code = jit.MachineCode(
+        module_text([*objects, loop.code.text("ptr @check(ptr %self, ptr %arguments)")], [loop.code])
+    )
+    return code, jit.Method(b"check", code.address("check"), _METH_VARARGS, None), loop.opcodes

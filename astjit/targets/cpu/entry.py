@@ -1,0 +1,366 @@
+"""Writing the function that Python calls: it unboxes the inputs, takes every step, and boxes what is returned."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+
+from astjit.bridge import paddle_tensors
+from astjit.ir.graph import Block, Jump, Loop, Node, Return, Switch, TensorType, Value
+from astjit.targets.cpu.arena import plan_memory
+from astjit.targets.cpu.kernels.extents import Extent, Polynomial, product, terms_of
+from astjit.targets.cpu.kernels.kernel import LARGE_WORK, Argument, Launch, Pointer
+from astjit.targets.cpu.kernels.stages import Buffer
+from astjit.targets.cpu.llvm.arithmetic import cast
+from astjit.targets.cpu.llvm.assembly import Function, Index, Register, is_null, module_text, word
+from astjit.targets.cpu.llvm.python_numbers import checked, compare, compute_scalar, dtype_of
+from astjit.targets.cpu.schedule import Schedule, passed_on, tensors
+from astjit.targets.cpu.support import KINDS, LEAST_MAPPED_BYTES, RUN_WORDS, WORK_BETWEEN_POLLS, WORK_DONE, call
+
+_MOST_STACK_BYTES = 32 << 10
+_MOST_COPIED_BYTES = 1024  # up to this, Paddle copies a tensor faster than it makes an empty one
+_MOST_WORK = 1 << 50  # no memory holds such tensors, so eager would raise
+_MOST_HOT_LINES = 1500
+_ITERATION_WORK = 256
+_LIBRARY_WORK = 32  # for each element of a routine's buffers
+
+
+class Entry(NamedTuple):
+    """`text` defines `entry`, and a table `links` to be filled with the addresses of these.
+
+    A link is an address, a Kernel, an array (for its data) or any other object (for itself).
+    """
+
+    text: str
+    links: list[Any]
+    is_hot: bool  # whether it loops, and is short enough for its own instructions to matter beside what it calls
+
+
+class _Path(NamedTuple):
+    """What holds at the start of a block."""
+
+    block: Block
+    label: str
+    extents: dict[Extent, Register]
+    work: int  # of the small kernels on the way here, which do not announce theirs
+
+
+def write_entry(schedule: Schedule) -> Entry:
+    return _Writer(schedule).write()
+
+
+class _Writer:
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule = schedule
+        self._buffers = schedule.buffers
+        self._plan = plan_memory(schedule)
+        self._code = code = Function()
+        self._links: list[Any] = []
+        self._inputs = {value: number for number, value in enumerate(schedule.graph.inputs)}
+        self._input_buffers = {self._buffers[value]: at for value, at in self._inputs.items() if value in self._buffers}
+        self._words = code.stack(8 * len(self._inputs))  # each input's number, or its memory
+        self._owned_count = len(self._inputs) + max(len(passed_on(block)) for block in schedule.steps)
+        self._run, self._owned = code.stack(8 * RUN_WORDS), code.stack(8 * self._owned_count)
+        self._frame = Register(code, "%frame", "ptr")  # scratch words for the arguments of any one call
+        self._frame_words = 1
+        self._scalars: dict[Value, Register] = {}
+        self._addresses: dict[Buffer, Register] = {}
+        self._begun: set[Buffer] = set()  # those of static size that a step has mentioned
+        self._cells: dict[Value, Register] = {}  # a loop parameter's value; for a tensor, its address and its spare's
+        self._spares: dict[Value, Register] = {}
+        self._heads: dict[Loop, str] = {}
+        self._pending: list[_Path] = []
+        self._extents: dict[Extent, Register] = {}
+        self._outputs: dict[Value, tuple[Register, Register]] = {}  # where a returned tensor is held, and its memory
+        self._work = 0
+
+    def write(self) -> Entry:
+        code = self._code
+        self._enter()
+        code.jump(self._queue(self._schedule.graph.body))
+        while self._pending:
+            block, label, self._extents, self._work = self._pending.pop()
+            code.label(label)
+            self._block(block)
+        code.label("exit")
+        self._leave(code.constant("null", "ptr"))
+        code.lines[0] += f"\n%frame = alloca [{self._frame_words} x i64]"
+        function = code.text("ptr @entry(ptr %self, ptr %args, i64 %count)")
+        table = f"@links = global [{len(self._links) + 1} x ptr] zeroinitializer"
+        is_hot = bool(self._heads) and len(code.lines) < _MOST_HOT_LINES
+        return Entry(module_text([table, function], [code]), self._links, is_hot)
+
+    def _enter(self) -> None:
+        code, plan = self._code, self._plan
+        code.clear(self._run, 8 * RUN_WORDS)
+        code.clear(self._owned, 8 * self._owned_count)
+        code.exit_if(Register(code, "%count", "int64").compare("ne", len(self._inputs)))
+        kinds = list(map(self._kind_of_input, self._inputs))
+        arguments = Register(code, "%args", "ptr")
+        code.exit_if(~call(code, "unbox", arguments, self._kinds(kinds), len(kinds), self._words, self._owned))
+        for (value, number), kind in zip(self._inputs.items(), kinds):
+            if kind not in ("tensor", "unused"):
+                self._scalars[value] = code.load(word(self._words, number), kind)
+        for size, (tensor, axis) in self._schedule.extents.measured.items():
+            code.exit_if(~call(code, "measure", self._input_object(tensor), axis, self._frame))
+            self._scalars[size] = code.load(self._frame, "int64")
+        is_small = plan.static_bytes <= _MOST_STACK_BYTES
+        if plan.slots or not is_small:
+            code.exit_if(~call(code, "take_arena", self._run, plan.slot_count))
+        self._static = (
+            code.stack(plan.static_bytes, 64) if is_small else self._reserve(0, min(plan.static_bytes, 2**62))
+        )
+
+    def _kind_of_input(self, value: Value) -> str:
+        if isinstance(value.type, TensorType):
+            return "tensor" if value in self._buffers else "unused"
+        return dtype_of(value)
+
+    def _leave(self, result: Register) -> None:
+        self._code.write(f"ret {call(self._code, 'finish', self._run, self._owned, self._owned_count, result)}")
+
+    def _queue(self, block: Block) -> str:
+        self._pending.append(_Path(block, self._code.new_name("block"), dict(self._extents), self._work))
+        return self._pending[-1].label
+
+    def _block(self, block: Block) -> None:
+        self._outputs = {}
+        returned = dict.fromkeys(passed_on(block) if isinstance(block.end, Return) else ())
+        waiting, may_allocate = [value for value in returned if value not in self._inputs], True
+        for step in self._schedule.steps[block]:
+            if isinstance(step, Node) and step.op != "library":
+                self._scalar_step(step)
+                may_allocate = True
+                continue
+            if may_allocate:  # early and together, so that the GIL need not be taken back between kernels
+                waiting, may_allocate = [value for value in waiting if not self._allocate(value)], False
+            if isinstance(step, Launch):
+                self._launch(step)
+            else:
+                self._library(step)
+        match block.end:
+            case Return() as end:
+                for value in waiting:
+                    self._allocate(value)
+                self._return(end)
+            case Switch() as end:
+                self._switch(end)
+            case Loop() as end:
+                self._loop(end)
+            case Jump() as end:
+                self._jump(end)
+
+    def _scalar_step(self, node: Node) -> None:
+        code = self._code
+        if node.op == "constant":
+            if buffer := self._buffers.get(node.result):
+                self._addresses[buffer] = self._link(np.asarray(node.args[0], buffer.dtype, order="C"))
+        elif node.op == "expect":
+            code.exit_if(~compare("eq", *map(self._scalar, node.args)))
+        elif node.op == "item":
+            buffer = self._buffers[node.args[0]]
+            self._scalars[node.result] = cast(code.load(self._address(buffer), buffer.dtype), dtype_of(node.result))
+        elif node.op != "size":
+            name = node.op.removeprefix("scalar.")
+            self._scalars[node.result] = compute_scalar(name, dtype_of(node.result), *map(self._scalar, node.args))
+        elif node.result not in self._scalars:
+            self._scalars[node.result] = code.constant(self._extent(self._schedule.extents.of(node.result)))
+
+    def _launch(self, launch: Launch) -> None:
+        code, kernel = self._code, launch.kernel
+        sizes = [self._size(extent) for extent in launch.loops]
+        work = self._extent(product(launch.loops) * max(1, kernel.weight))
+        self._fill_frame([0, *map(self._argument, launch.arguments)])
+        count = code.constant(sizes[0] + (kernel.grain - 1)).apply("udiv", kernel.grain) if kernel.splits else 1
+        if isinstance(work, int) and work < LARGE_WORK:
+            code.call("void", self._link(kernel), self._frame, 0, count)
+            self._work += work
+        else:
+            code.exit_if(code.constant(work).compare("ugt", _MOST_WORK))
+            call(code, "launch", self._run, self._link(kernel), self._frame, count, work)
+        if kernel.may_exit:
+            code.exit_if(code.load(self._frame, "int64").compare("ne", 0))
+
+    def _argument(self, argument: Argument) -> Index:
+        if isinstance(argument, Polynomial):
+            return self._extent(argument)
+        if isinstance(argument, Pointer):
+            buffer, offset = argument
+            return self._code.advance(self._address(buffer), buffer.dtype, self._extent(offset))
+        scalar, dtype = argument
+        return cast(self._scalars[scalar], dtype)
+
+    def _library(self, node: Node) -> None:
+        code, routine = self._code, node.target
+        buffers = [self._buffers[value] for value in (*tensors(node.args), *node.results)]
+        sizes = [self._extent(self._schedule.extents.of(size)) for size in node.kwargs.get("sizes", ())]
+        call(code, "spend", self._run, self._extent(sum(buffer.count for buffer in buffers) * _LIBRARY_WORK))
+        addresses = list(map(self._address, buffers))
+        if all(isinstance(size, int) for size in sizes):  # a table costs nothing to compile
+            self._fill_frame(addresses)
+            table = self._link(np.array(sizes, "int64"))
+        else:
+            self._fill_frame([*addresses, *sizes])
+            table = word(self._frame, len(buffers))
+        arguments = self._link(routine.context), self._frame, table
+        code.exit_if(code.call("int32", self._link(routine.address), *arguments).compare("ne", 0))
+
+    def _switch(self, switch: Switch) -> None:
+        code = self._code
+        for constant, arm in switch.arms.items():
+            otherwise = code.new_name("otherwise")
+            matches = compare("eq", self._scalars[switch.subject], self._scalar(constant))
+            code.branch(matches, self._queue(arm), otherwise)
+            code.label(otherwise)
+        code.jump("exit")
+
+    def _loop(self, loop: Loop) -> None:
+        code = self._code
+        for param, initial in zip(loop.params, loop.initial):
+            self._cells[param] = cell = code.stack(16)
+            if pair := self._plan.pairs.get(param):
+                for number, buffer in enumerate(pair):
+                    code.store(word(cell, number), self._address(buffer))
+                self._copy(self._address(pair[0]), self._buffers[initial])
+            elif not isinstance(param.type, TensorType):
+                code.store(cell, cast(self._scalars[initial], dtype_of(param)))
+        self._heads[loop] = code.new_name("head")
+        code.jump(self._heads[loop])
+        code.label(self._heads[loop])
+        for param in loop.params:
+            if param in self._plan.pairs:
+                self._addresses[self._buffers[param]] = code.load(self._cells[param], "ptr")
+                self._spares[param] = code.load(word(self._cells[param], 1), "ptr")
+            elif not isinstance(param.type, TensorType):
+                self._scalars[param] = code.load(self._cells[param], dtype_of(param))
+        self._work = 0
+        code.jump(self._queue(loop.body))
+
+    def _jump(self, jump: Jump) -> None:
+        """Nothing that the old parameters hold is written, so they all change at once."""
+        code, shape = self._code, self._schedule.extents.shape
+        for param, value in zip(jump.loop.params, jump.values):
+            if not isinstance(param.type, TensorType):
+                code.store(self._cells[param], cast(self._scalars[value], dtype_of(param)))
+                continue
+            for old, new in zip(shape(param), shape(value)):
+                if old != new:
+                    code.exit_if(code.constant(self._extent(old)).compare("ne", self._extent(new)))
+            if param in self._plan.pairs and value is not param:
+                if self._plan.next_values.get(self._buffers[value].root) is not param:
+                    self._copy(self._spares[param], self._buffers[value])
+                code.store(self._cells[param], self._spares[param])
+                code.store(word(self._cells[param], 1), self._addresses[self._buffers[param]])
+        work = code.load(word(self._run, WORK_DONE), "int64") + (self._work + _ITERATION_WORK)
+        code.store(word(self._run, WORK_DONE), work)
+        with code.when(work.compare("ugt", WORK_BETWEEN_POLLS)):
+            code.exit_if(~call(code, "poll", self._run))
+        code.jump(self._heads[jump.loop])
+
+    def _allocate(self, value: Value) -> bool:
+        """False if a size is not known yet."""
+        code, shape = self._code, self._schedule.extents.shape(value)
+        if any(scalar not in self._scalars for size in shape for monomial, _ in terms_of(size) for scalar in monomial):
+            return False
+        owner = word(self._owned, len(self._inputs) + len(self._outputs))
+        dtype, size = getattr(paddle, value.tensor.dtype), self._size(self._buffers[value].bytes)
+        if isinstance(size, int) and 0 < size <= _MOST_COPIED_BYTES:
+            model = paddle_tensors.empty(list(shape), dtype, paddle.CPUPlace())
+            data = call(code, "allocate_like", self._run, self._link(model), owner)
+        else:
+            self._fill_frame([self._size(extent) for extent in shape])
+            data = call(code, "allocate", self._run, self._frame, len(shape), self._link(dtype), owner)
+        code.exit_if(is_null(data))
+        if not isinstance(size, int) or size >= LEAST_MAPPED_BYTES:
+            call(code, "prefer_huge_pages", data, size)
+        self._outputs[value] = owner, code.fresh(data, size)
+        return True
+
+    def _return(self, end: Return) -> None:
+        code = self._code
+        for value, (_, data) in self._outputs.items():
+            if self._plan.outputs.get(self._buffers[value].root) is not value:
+                self._copy(data, self._buffers[value])
+        items: list[tuple[str, Index]] = [("int64", end.index)]
+        for item in end.values:
+            if item is None:
+                items.append(("unused", 0))
+            elif item in self._inputs:
+                items.append(("object", self._input_object(item)))
+            elif item in self._outputs:
+                items.append(("object", code.load(self._outputs[item][0], "ptr")))
+            else:
+                items.append((dtype_of(item), self._scalars[item]))
+        self._fill_frame([content for _, content in items])
+        self._leave(call(code, "pack", self._run, self._frame, self._kinds([kind for kind, _ in items]), len(items)))
+
+    def _address(self, buffer: Buffer) -> Register:
+        code, plan = self._code, self._plan
+        if buffer.base:
+            return code.advance(self._address(buffer.base), buffer.dtype, self._extent(buffer.offset))
+        if buffer in self._input_buffers:
+            return code.load(word(self._words, self._input_buffers[buffer]), "ptr")
+        if buffer in plan.offsets:
+            address = code.advance(self._static, "byte", plan.offsets[buffer])
+            if buffer not in self._begun:
+                self._begun.add(buffer)
+                code.fresh(address, self._extent(buffer.bytes))
+            return address
+        if buffer in plan.outputs:
+            return self._outputs[plan.outputs[buffer]][1]
+        if buffer in plan.next_values:
+            return self._spares[plan.next_values[buffer]]
+        if buffer not in self._addresses:
+            size = self._extent(buffer.bytes)
+            self._addresses[buffer] = code.fresh(self._reserve(plan.slots[buffer], size), size)
+        return self._addresses[buffer]
+
+    def _reserve(self, slot: int, size: Index) -> Register:
+        memory = call(self._code, "reserve", self._run, slot, size)
+        self._code.exit_if(is_null(memory))
+        return memory
+
+    def _copy(self, destination: Register, source: Buffer) -> None:
+        operands = destination, self._address(source), self._size(source.bytes), self._code.constant(False, "bool")
+        self._code.call("void", "llvm.memcpy.p0.p0.i64", *operands)
+
+    def _scalar(self, operand: Any) -> Register:
+        return self._scalars[operand] if isinstance(operand, Value) else self._code.constant(operand, dtype_of(operand))
+
+    def _extent(self, extent: Extent) -> Index:
+        if isinstance(extent, int):
+            return extent
+        if extent not in self._extents:
+            terms = []
+            for monomial, factor in extent.terms:
+                factors = [cast(self._scalars[scalar], "int64") for scalar in monomial]
+                if factor != 1 or not factors:
+                    factors.append(self._code.constant(factor))
+                terms.append(reduce(partial(checked, "mul"), factors))
+            self._extents[extent] = reduce(partial(checked, "add"), terms)
+        return self._extents[extent]
+
+    def _size(self, extent: Extent) -> Index:
+        size = self._extent(extent)
+        if isinstance(size, Register):
+            self._code.exit_if(size < 0)
+        return size
+
+    def _fill_frame(self, contents: Sequence[Index]) -> None:
+        self._frame_words = max(self._frame_words, len(contents))
+        for number, content in enumerate(contents):
+            self._code.store(word(self._frame, number), self._code.constant(content))
+
+    def _input_object(self, value: Value) -> Register:
+        return self._code.load(word(Register(self._code, "%args", "ptr"), self._inputs[value]), "ptr")
+
+    def _kinds(self, kinds: list[str]) -> Register:
+        return self._link(np.array([KINDS[kind] for kind in kinds], "int8"))
+
+    def _link(self, linked: Any) -> Register:
+        self._links.append(linked)
+        return self._code.load(word(self._code.constant("@links", "ptr"), len(self._links) - 1), "ptr")

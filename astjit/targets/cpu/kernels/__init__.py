@@ -1,0 +1,1 @@
+"""Fusing primitives into loop nests."""

@@ -1,0 +1,173 @@
+"""Merging stages into groups, each of which becomes one kernel.
+
+A group has one loop nest. Its loops that are not reduced pick a *row*; a member either sweeps the row or computes one
+value for it. A member may read what another wrote only at the very position just written, so that the value can be
+handed over without leaving the row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from astjit.ir.graph import Node
+from astjit.targets.cpu.kernels.extents import Affine, Shape, estimate, product, refine
+from astjit.targets.cpu.kernels.stages import Buffer, Stage
+
+_MOST_INSTRUCTIONS = 400  # LLVM's time grows faster than a kernel's length
+_MOST_STAGES = 48
+_WIDEST_STRIP = 32
+_MOST_STREAMS = 32
+
+_Item = Stage | Node | Buffer
+
+
+@dataclass(eq=False)
+class Group:
+    loops: Shape
+    reduced: tuple[bool, ...]
+    members: dict[Stage, bool]  # in order; True for those that compute one value for each row
+
+    def position(self, stage: Stage, at: Affine) -> Affine:
+        """A position of a member, in terms of the group's loops."""
+        if not self.members[stage]:
+            return at.spread(stage.loops, self.loops)
+        rows = tuple(extent for extent, reduced in zip(self.loops, self.reduced) if not reduced)
+        strides = iter(at.spread(stage.loops, rows).strides)
+        return Affine(at.offset, tuple(0 if reduced else next(strides) for reduced in self.reduced))
+
+    def joined(self, later: Group) -> Group | None:
+        stages = [*self.members, *later.members]
+        if len(stages) > _MOST_STAGES or sum(len(stage.body) for stage in stages) > _MOST_INSTRUCTIONS:
+            return None
+        if any(stage.is_ordered for stage in stages):
+            return None
+        group = self._common_nest(later)
+        return group if group and group._hands_over(self.members, later.members) else None
+
+    def _common_nest(self, later: Group) -> Group | None:
+        main, other = (later, self) if any(later.reduced) and not any(self.reduced) else (self, later)
+        members = self.members | later.members
+        if cuts := refine(main.loops, other.loops):
+            group = main._cut(cuts, members)
+            if not any(other.reduced):
+                return group if main._suits_maps() else None
+            other_cuts = refine(other.loops, main.loops)
+            return group if other_cuts and other._cut(other_cuts, members).reduced == group.reduced else None
+        rows = tuple(extent for extent, reduced in zip(main.loops, main.reduced) if not reduced)
+        if any(other.reduced) or (cuts := refine(rows, other.loops)) is None:
+            return None
+        row_cuts = iter(cuts)
+        cuts = [(extent,) if reduced else next(row_cuts) for extent, reduced in zip(main.loops, main.reduced)]
+        return main._cut(cuts, members | dict.fromkeys(other.members, any(main.reduced)))
+
+    def _cut(self, cuts: list[Shape], members: dict[Stage, bool]) -> Group:
+        reduced = tuple(flag for flag, factors in zip(self.reduced, cuts) for _ in factors)
+        return Group(tuple(factor for factors in cuts for factor in factors), reduced, members)
+
+    def _suits_maps(self) -> bool:
+        """Summing columns walks down narrow strips, which is a slow order in which to write a wide, tall array."""
+        if not any(self.reduced) or self.reduced[-1]:
+            return True
+        columns = self.loops[len(self.reduced) - self.reduced[::-1].index(True) :]
+        height = product(extent for extent, reduced in zip(self.loops, self.reduced) if reduced)
+        return estimate(product(columns)) <= _WIDEST_STRIP or estimate(height) <= _MOST_STREAMS
+
+    def _hands_over(self, writers: Iterable[Stage], readers: Iterable[Stage]) -> bool:
+        written = {stage.output: stage for stage in writers}
+        for reader in readers:
+            for load in reader.loads():
+                if writer := written.get(load.detail):
+                    store = writer.body[-1]
+                    assert load.at and store.at
+                    rows = product(size for size, reduced in zip(writer.loops, writer.reduced) if not reduced)
+                    if load.args or rows != writer.output.count:
+                        return False
+                    if self.position(reader, load.at) != self.position(writer, store.at):
+                        return False
+        return True
+
+
+@dataclass(eq=False)
+class _Step:
+    work: Group | Node | None  # None only waits for the steps that it comes after
+    time: int
+    after: set[_Step] = field(default_factory=set)
+    before: set[_Step] = field(default_factory=set)
+
+
+class Fuser:
+    """Takes the stages and other work of one block in order, and gives them back in fewer steps."""
+
+    def __init__(self) -> None:
+        self._steps: dict[_Step, None] = {}
+        self._clock = 0
+        self._writers: dict[Buffer, list[_Item]] = {}
+        self._homes: dict[_Item, _Step] = {}
+        self._last_reader: dict[Buffer, Stage] = {}
+        self._barrier: _Step | None = None
+
+    def steps(self) -> list[Group | Node]:
+        return [step.work for step in sorted(self._steps, key=lambda step: step.time) if step.work]
+
+    def add_call(self, node: Node, reads: list[Buffer], writes: list[Buffer]) -> None:
+        self._append(node, node, self._writing(reads), writes)
+
+    def add_barrier(self, node: Node, reads: list[Buffer]) -> None:
+        """Work that whatever comes later may rely on, such as a size or a check of one."""
+        self._barrier = self._append(node, node, self._writing(reads), [])
+
+    def add_stage(self, stage: Stage) -> None:
+        reads = [load.detail for load in stage.loads()]
+        writers = self._writing([*reads, stage.output] if stage.is_ordered else reads)
+        step = self._append(stage, Group(stage.loops, stage.reduced, {stage: False}), writers, [stage.output])
+        # Stages that read the same large buffer gain from merging too, though neither feeds the other.
+        shared = [buffer for buffer in reads if buffer.count == product(stage.loops) and buffer in self._last_reader]
+        candidates = [*writers, *(self._last_reader[buffer] for buffer in shared)]
+        for candidate in sorted(dict.fromkeys(candidates), key=lambda other: -self._homes[other].time):
+            if self._homes[candidate] is not step:
+                step = self._merge(*sorted((self._homes[candidate], step), key=lambda each: each.time)) or step
+        self._last_reader.update(dict.fromkeys(reads, stage))
+
+    def _writing(self, buffers: list[Buffer]) -> list[_Item]:
+        """A buffer that was written in parts gets one step to stand for them all, or reading it would be quadratic."""
+        for buffer in buffers:
+            if len(self._writers.get(buffer, ())) > 1:
+                self._append(buffer, None, self._writers.pop(buffer), [buffer])
+        return [writer for buffer in buffers for writer in self._writers.get(buffer, ())]
+
+    def _append(self, item: _Item, work: Group | Node | None, after: list[_Item], writes: list[Buffer]) -> _Step:
+        self._clock += 1
+        step = _Step(work, self._clock, {self._homes[writer] for writer in after})
+        if self._barrier:
+            step.after.add(self._barrier)
+        for earlier in step.after:
+            earlier.before.add(step)
+        for buffer in writes:
+            self._writers.setdefault(buffer, []).append(item)
+        self._homes[item] = step
+        self._steps[step] = None
+        return step
+
+    def _merge(self, early: _Step, late: _Step) -> _Step | None:
+        """Either the late step moves up to the early one, or the early one moves down; nothing else is reordered."""
+        if not (isinstance(early.work, Group) and isinstance(late.work, Group)):
+            return None
+        can_rise = all(step.time <= early.time for step in late.after)
+        if not (can_rise or all(step.time >= late.time for step in early.before)):
+            return None
+        if (group := early.work.joined(late.work)) is None:
+            return None
+        kept, gone = (early, late) if can_rise else (late, early)
+        self._homes.update(dict.fromkeys(group.members, kept))
+        kept.work = group
+        for step in gone.after:
+            step.before.remove(gone)
+            step.before.add(kept)
+        for step in gone.before:
+            step.after.remove(gone)
+            step.after.add(kept)
+        kept.after = (kept.after | gone.after) - {kept}
+        kept.before = (kept.before | gone.before) - {kept}
+        del self._steps[gone]
+        return kept

@@ -1,0 +1,291 @@
+"""Writing a kernel as LLVM IR. Each instruction is placed in the outermost loop where its inputs are known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from astjit.targets.cpu.kernels.accumulator import Accumulator
+from astjit.targets.cpu.kernels.expansions import COMBINERS
+from astjit.targets.cpu.kernels.extents import Affine, Extent
+from astjit.targets.cpu.kernels.kernel import MOST_COPIES, Kernel, size_argument
+from astjit.targets.cpu.kernels.stages import Instruction
+from astjit.targets.cpu.kernels.vectorization import loops_of
+from astjit.targets.cpu.llvm.arithmetic import compute, exit_where
+from astjit.targets.cpu.llvm.assembly import ITEM_BYTES, Function, Index, Register, Variable
+from astjit.targets.cpu.llvm.lanes import Lanes
+
+_RUN = 32  # how many elements a lane adds up before its partial sum is flushed
+_MOST_STACK_BYTES = 32 << 10
+_LIGHT, _HEAVY = 100, 800  # weights up to which a loop body is copied four times, and twice
+
+
+class _Span(NamedTuple):
+    """Some of a loop's steps, taken `copies` vectors at a time. If it is `ragged`, a vector may stick out of it."""
+
+    start: Index
+    stop: Index
+    step: int
+    copies: int = 1
+    is_ragged: bool = False
+
+
+def write_kernel(kernel: Kernel) -> Function:
+    return _Writer(kernel).write()
+
+
+class _Writer:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self._code = code = Function()
+        self._frame = Register(code, "%frame", "ptr")
+        self._arguments = [
+            code.load(code.advance(self._frame, "int64", 1 + number), dtype)
+            for number, dtype in enumerate(kernel.arguments)
+        ]
+        self._sizes = {size_argument(number): register for number, register in enumerate(self._arguments)}
+        self._masks = loops_of(kernel.body, (1 << kernel.rows) - 1, (1 << len(kernel.loops)) - 1)
+        self._sweeps_lanes = kernel.vector is not None and kernel.vector >= kernel.rows
+        self._scratch: list[Register] = []
+        self._accumulators: dict[int, Accumulator] = {}
+        # What is known at the point being written:
+        self._counters: list[Index] = []
+        self._values: dict[int, Register | None] = {}
+        self._lanes = Lanes(code, 1, 1)
+        self._copied: int | None = None  # the loop along which copies lie
+
+    def write(self) -> Function:
+        code = self._code
+        heap = self._reserve_scratch()
+        self._rows([number for phase in self._kernel.phases for number in phase.once + phase.sweep])
+        code.jump("done")
+        code.label("exit")
+        code.write(f"store atomic i64 1, {self._frame} monotonic, align 8")
+        code.jump("done")
+        code.label("done")
+        if heap:
+            code.call("void", "free", heap)
+        code.write("ret void")
+        return code
+
+    def _reserve_scratch(self) -> Register | None:
+        """Each row has a vector to spare at its end, so that it can be read and written in whole vectors."""
+        code, kernel = self._code, self._kernel
+        if not kernel.scratch:
+            return None
+        length: Index = 1 if self._sweeps_lanes or kernel.vector is None else kernel.lanes * MOST_COPIES
+        for extent in kernel.loops[kernel.rows :]:
+            length = self._size(extent) * length
+        row_bytes = (length * max(ITEM_BYTES[dtype] for dtype in kernel.scratch) + 191) & -64
+        total = row_bytes * len(kernel.scratch)
+        if isinstance(total, int) and total <= _MOST_STACK_BYTES:
+            heap, start = None, code.stack(total, 64)
+        else:
+            heap = code.call("ptr", "malloc", total + 64)
+            code.exit_if(heap.compare("eq", code.constant("null", "ptr")))
+            start = code.advance(heap, "byte", -heap.convert("ptrtoint", "int64") & 63)
+        code.fresh(start, total)
+        self._scratch = [code.advance(start, "byte", row_bytes * row) for row in range(len(kernel.scratch))]
+        return heap
+
+    def _rows(self, effects: list[int]) -> None:
+        loop = len(self._counters)
+        if loop < self._kernel.rows:
+            self._evaluate(effects)
+            for span in self._spans(loop):
+                with self._walking(span):
+                    self._rows(effects)
+            return
+        for phase in self._kernel.phases:
+            self._evaluate(phase.once)
+            if phase.sweep:
+                self._accumulate(phase.sweep)
+
+    def _accumulate(self, effects: Sequence[int]) -> None:
+        kernel = self._kernel
+        length, *others = kernel.loops[kernel.rows :]
+        is_short = (
+            not others and isinstance(length, int) and length <= _RUN**2 * (kernel.lanes if self._sweeps_lanes else 1)
+        )
+        self._accumulators = {
+            number: Accumulator(self._code, op, dtype, kernel.lanes, not is_short)
+            for number, (op, dtype, *_) in enumerate(kernel.body)
+            if op == "cumsum" or (op in COMBINERS and number in effects and number not in self._values)
+        }
+        self._sweep(effects, list(self._accumulators.values()))
+        for number, accumulator in self._accumulators.items():
+            self._values[number] = accumulator.result(self._sweeps_lanes)
+
+    def _sweep(self, effects: Sequence[int], accumulators: list[Accumulator]) -> None:
+        loop = len(self._counters)
+        totals = [accumulator.total for accumulator in accumulators]
+        self._evaluate(effects)
+        for span in self._spans(loop):
+            if loop + 1 < len(self._kernel.loops):
+                with self._walking(span, totals):
+                    self._sweep(effects, accumulators)
+                continue
+            with self._runs(span, accumulators) as run:
+                for accumulator in accumulators:
+                    accumulator.begin()
+                with self._walking(run, [accumulator.partial for accumulator in accumulators]):
+                    self._evaluate(effects)
+                for accumulator in accumulators:
+                    accumulator.flush(span.copies if self._sweeps_lanes else None)
+
+    @contextmanager
+    def _runs(self, span: _Span, accumulators: list[Accumulator]) -> Iterator[_Span]:
+        length = span.step * _RUN
+        is_short = isinstance(span.stop, int) and span.stop <= length
+        if is_short or span.start != 0 or not any(accumulator.is_float_sum for accumulator in accumulators):
+            yield span
+            return
+        with self._code.loop(0, span.stop, length, [accumulator.total for accumulator in accumulators]) as start:
+            yield span._replace(start=start, stop=self._code.constant(start + length).intrinsic("smin", span.stop))
+
+    def _spans(self, loop: int) -> list[_Span]:
+        kernel = self._kernel
+        extent = self._size(kernel.loops[loop])
+        start: Index = 0
+        stop = extent
+        if loop == 0 and kernel.splits:
+            start = Register(self._code, "%begin", "int64") * kernel.grain
+            stop = (Register(self._code, "%end", "int64") * kernel.grain).intrinsic("smin", extent)
+        if loop not in (kernel.vector, kernel.tile):
+            return [_Span(start, stop, 1)]
+        width = kernel.lanes if loop == kernel.vector else 1
+        copies = self._copies(loop)
+        if isinstance(stop, int):
+            whole, main = stop // width, stop // (width * copies) * copies
+            spans = [
+                _Span(0, main * width, copies * width, copies),
+                _Span(main * width, whole * width, (whole - main) * width, whole - main),
+                _Span(whole * width, stop, width, is_ragged=True),
+            ]
+            if loop == kernel.tile:
+                spans[1] = spans[1]._replace(step=1, copies=1)
+            return [span for span in spans if span.start != span.stop]
+        if isinstance(extent, int) and extent % (width * copies) == 0:
+            return [_Span(start, stop, width * copies, copies)]
+        # `start` is a multiple of every step, and steps are powers of two.
+        spans = [_Span(start, stop & -(width * copies), width * copies, copies)]
+        if copies > 1 and (kernel.weight <= _LIGHT or width == 1):
+            spans.append(_Span(spans[0].stop, stop & -width, width))
+        return spans if width == 1 else [*spans, _Span(spans[-1].stop, stop, width, is_ragged=True)]
+
+    def _copies(self, loop: int) -> int:
+        """Independent copies of the body hide the latency of each other's instructions."""
+        kernel = self._kernel
+        if kernel.tile is not None:
+            return kernel.lanes if loop == kernel.tile else 1
+        is_dense = all(step.at.strides[loop] in (0, 1) for step in kernel.body if step.at)
+        if not is_dense or kernel.weight > _HEAVY:
+            return 1
+        return MOST_COPIES if kernel.weight <= _LIGHT else 2
+
+    @contextmanager
+    def _walking(self, span: _Span, carried: Sequence[Variable] = ()) -> Iterator[None]:
+        code, loop = self._code, len(self._counters)
+        outside = self._values, self._lanes, self._copied, code.copies
+        if span.copies > 1:
+            self._copied, code.copies = loop, span.copies
+        with code.loop(span.start, span.stop, span.step, carried) as counter:
+            self._values = dict(self._values)
+            if loop == self._kernel.vector:
+                width = self._kernel.lanes
+                self._lanes = Lanes.first(code, width, span.stop - counter if span.is_ragged else width)
+            self._counters.append(counter)
+            yield
+            self._counters.pop()
+        self._values, self._lanes, self._copied, code.copies = outside
+
+    def _evaluate(self, effects: Sequence[int]) -> None:
+        """Compute as much of what `effects` need as the loops entered so far allow."""
+        body, entered = self._kernel.body, len(self._counters)
+        wanted, pending = set(), list(effects)
+        while pending:
+            number = pending.pop()
+            if number not in wanted and number not in self._values:
+                wanted.add(number)
+                pending += body[number].args
+        for number in sorted(wanted):
+            op, _, args, *_ = instruction = body[number]
+            if op in COMBINERS or op == "cumsum":
+                if entered == len(self._kernel.loops):
+                    active = self._lanes.mask if self._sweeps_lanes else None
+                    self._values[number] = self._accumulators[number].add(self._value(args[0]), active)
+            elif self._masks[number] >> entered == 0:
+                self._values[number] = self._execute(instruction, [self._value(arg) for arg in args])
+
+    def _value(self, number: int) -> Register:
+        register = self._values[number]
+        assert register is not None
+        return register
+
+    def _execute(self, instruction: Instruction, operands: list[Register]) -> Register | None:
+        op, dtype, _, detail, at = instruction
+        if op == "literal":
+            return self._code.constant(detail, dtype)
+        if op == "scalar":
+            return self._arguments[detail]
+        if op == "checked":
+            exit_where(operands[0].compare("uge", operands[1]), self._lanes.mask)
+            return operands[0]
+        if at is None:
+            return compute(op, dtype, *operands, active=self._lanes.mask)
+        if op == "index":
+            stride = self._lane_stride(at)
+            steps = 0 if stride == 0 else self._code.vector(range(self._lanes.width), dtype) * stride
+            return self._code.constant(self._position(instruction) + steps)
+        if op == "load":
+            return self._load(instruction, at, *operands)
+        pointer, stride = self._pointer(instruction, self._position(instruction)), self._lane_stride(at)
+        lanes, value = self._lanes_for(instruction) if stride != 0 else Lanes(self._code, 1, 1), operands[0]
+        if op == "scatter":
+            pointer = self._code.advance(pointer, dtype, operands[1])
+            value = compute("add", dtype, lanes.load(pointer, dtype, 1), value)
+        lanes.store(pointer, value, stride)
+        return None
+
+    def _load(self, load: Instruction, at: Affine, distance: Register | None = None) -> Register:
+        stride, lanes, tile = self._lane_stride(at), self._lanes_for(load), self._kernel.tile
+        runs_along_copies = tile is not None and tile == self._copied and at.strides[tile] == 1
+        if runs_along_copies and stride not in (0, 1) and not (distance or lanes.mask):
+            return lanes.load_transposed(self._pointer(load, self._position(load, False)), load.dtype, stride)
+        position = self._position(load)
+        if distance and distance.lanes == 1:
+            position, distance = distance + position, None
+        if stride == 0 and distance is None:
+            return self._code.load(self._pointer(load, position), load.dtype)
+        return lanes.load(self._pointer(load, position), load.dtype, stride, distance)
+
+    def _lanes_for(self, access: Instruction) -> Lanes:
+        return Lanes(self._code, self._lanes.width, self._lanes.width) if _is_scratch(access) else self._lanes
+
+    def _pointer(self, access: Instruction, position: Index) -> Register:
+        base = self._scratch[-1 - access.detail] if _is_scratch(access) else self._arguments[access.detail]
+        return self._code.advance(base, access.dtype, position)
+
+    def _position(self, instruction: Instruction, for_each_copy: bool = True) -> Index:
+        """Where the first lane is. Every row uses the same scratch."""
+        at, first = instruction.at, self._kernel.rows if _is_scratch(instruction) else 0
+        assert at is not None
+        position = self._size(at.offset)
+        for counter, stride in zip(self._counters[first:], at.strides[first:]):
+            if stride != 0 and counter != 0:
+                position = position + counter * self._size(stride)
+        if for_each_copy and self._copied is not None and at.strides[self._copied] != 0:
+            width = self._kernel.lanes if self._copied == self._kernel.vector else 1
+            position = position + self._code.constant("?") * (self._size(at.strides[self._copied]) * width)
+        return position
+
+    def _lane_stride(self, at: Affine) -> Index:
+        return 0 if self._kernel.vector is None else self._size(at.strides[self._kernel.vector])
+
+    def _size(self, extent: Extent) -> Index:
+        return extent if isinstance(extent, int) else self._sizes[extent]
+
+
+def _is_scratch(instruction: Instruction) -> bool:
+    return instruction.op in ("load", "store") and instruction.detail < 0

@@ -1,0 +1,123 @@
+"""A stage: one loop nest that computes one expression and writes it to one buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from astjit.targets.cpu.kernels.extents import Affine, Extent, Shape, product
+from astjit.targets.cpu.llvm.arithmetic import COSTS
+from astjit.targets.cpu.llvm.assembly import ITEM_BYTES
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Dense memory. A part of another buffer has a `base`, and no memory of its own."""
+
+    dtype: str
+    count: Extent
+    base: Buffer | None = None
+    offset: Extent = 0
+
+    @property
+    def root(self) -> Buffer:
+        return self.base or self
+
+    @property
+    def bytes(self) -> Extent:
+        return self.count * ITEM_BYTES[self.dtype]
+
+
+class Instruction(NamedTuple):
+    """A step of the expression for one element. `args` are the numbers of earlier instructions.
+
+    Besides the elementwise primitives and the reductions, `op` is one of:
+
+    - "literal": `detail` is the constant's text;  "scalar": `detail` is a scalar Value;  "index": the value of `at`
+    - "checked": its first argument, after making sure that it is in `range(second argument)`
+    - "load": `detail` is a Buffer, read at `at` plus the argument, if there is one
+    - "store" and "scatter": put the first argument in `detail` at `at`, or add it at `at` plus the second
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()
+    detail: Any = None
+    at: Affine | None = None
+
+    @property
+    def cost(self) -> int:
+        return COSTS.get(self.op, 1)
+
+    @property
+    def may_exit(self) -> bool:
+        return self.op == "checked" or (self.op in ("floordiv", "mod") and self.dtype.startswith("int"))
+
+
+def weight_of(body: Iterable[Instruction]) -> int:
+    return sum(instruction.cost for instruction in body)
+
+
+class Program(list[Instruction]):
+    """Instructions in order, none of them twice."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._numbers: dict[Instruction, int] = {}
+
+    def add(self, instruction: Instruction) -> int:
+        number = self._numbers.setdefault(instruction, len(self))
+        if number == len(self):
+            self.append(instruction)
+        return number
+
+
+@dataclass(eq=False)
+class Stage:
+    """No loop has extent 1. The last instruction writes; if a loop is `reduced`, the one before it accumulates."""
+
+    loops: Shape
+    reduced: tuple[bool, ...]
+    body: list[Instruction]
+
+    @property
+    def output(self) -> Buffer:
+        buffer: Buffer = self.body[-1].detail
+        return buffer
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether what it writes for one element depends on what it wrote for others."""
+        return self.body[-1].op == "scatter" or (len(self.body) > 1 and self.body[-2].op == "cumsum")
+
+    def loads(self) -> Iterator[Instruction]:
+        return (instruction for instruction in self.body if instruction.op == "load")
+
+    def coalesced(self) -> Stage:
+        """The same stage, with each run of loops that every position walks as one loop made one."""
+        positions = [instruction.at for instruction in self.body if instruction.at]
+        runs = _contiguous_runs(self.loops, self.reduced, positions)
+        if len(runs) == len(self.loops):
+            return self
+        return replace(
+            self,
+            loops=tuple(product(self.loops[loop] for loop in run) for run in runs),
+            reduced=tuple(self.reduced[run[0]] for run in runs),
+            body=reindexed(self.body, lambda at: Affine(at.offset, tuple(at.strides[run[-1]] for run in runs))),
+        )
+
+
+def _contiguous_runs(loops: Shape, reduced: tuple[bool, ...], positions: list[Affine]) -> list[list[int]]:
+    runs: list[list[int]] = []
+    for loop, extent in enumerate(loops):
+        continues = loop and reduced[loop - 1] == reduced[loop]
+        if continues and all(at.strides[loop - 1] == at.strides[loop] * extent for at in positions):
+            runs[-1].append(loop)
+        else:
+            runs.append([loop])
+    return runs
+
+
+def reindexed(body: list[Instruction], function: Callable[[Affine], Affine]) -> list[Instruction]:
+    return [step._replace(at=function(step.at)) if step.at else step for step in body]

@@ -1,0 +1,241 @@
+"""Vector versions of the elementary functions, good to a few units in the last place.
+
+Each reduces its argument to a short interval and sums a series there. They rely on comparisons being false for NaN,
+which lets a NaN pass every clamp and come out at the end.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from astjit.targets.cpu.llvm import target
+from astjit.targets.cpu.llvm.assembly import ITEM_BYTES, Operand, Register, Variable
+
+
+@dataclass(frozen=True)
+class _Format:
+    fraction_bits: int
+    bias: int
+    exp_series: tuple[float, ...]  # (exp(r) - 1 - r) / r**2, where abs(r) <= log(2) / 2
+    log_terms: int
+    sine_terms: int
+    atan_terms: int
+    ln2: tuple[float, float]  # both positive; the first is short enough for its multiples to be exact
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds to an integer, and leaves that integer in the low bits."""
+        return 1.5 * 2.0**self.fraction_bits
+
+
+# The float32 coefficients here are minimax fits for relative error; the rest are Taylor's.
+_SHORT_EXP = (0.49999994, 0.16666521, 0.04166839, 0.008368711, 0.001381461)
+_LONG_EXP = tuple(1 / math.factorial(k) for k in range(2, 14))
+_TANH_NUMERATOR = (1.0, 0.1338398, 0.003498996, 2.0661262e-05, 1.341982e-08)
+_TANH_DENOMINATOR = (1.0, 0.467173, 0.025890207, 0.00032910382, 7.804729e-07)
+_TANH_SATURATES = 9.0
+
+_FORMATS = {
+    "float32": _Format(23, 127, _SHORT_EXP, 4, 5, 9, (22713 / 32768, math.log(2) - 22713 / 32768)),
+    "float64": _Format(52, 1023, _LONG_EXP, 10, 9, 20, (0.6931471803691238, 1.9082149292705877e-10)),
+}
+
+# In parts, each rounded down. The float64 ones have 33, 33 and 53 bits, so that multiples of the first two are exact;
+# the float32 ones are full, and serve only where a multiply-add rounds once.
+_HALF_PI = {
+    "float32": (1.570796251296997, 7.549789415861596e-08, 5.390302529957765e-15),
+    "float64": (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21),
+}
+_LARGEST_REDUCED = 2.0**19
+_ERF_SATURATES = 4.0
+_POWER_SATURATES = 110.0  # the logarithm of a result beyond which float32 has only 0 and infinity
+
+
+def _multiply_add(a: Register, b: Operand, c: Operand) -> Register:
+    return a.intrinsic("fmuladd", b, c)
+
+
+def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
+    """Lowest power first."""
+    total = _multiply_add(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = _multiply_add(total, x, coefficient)
+    return total
+
+
+def _at_most(x: Register, limit: float) -> Register:
+    return (x > limit).select(limit, x)
+
+
+def _at_least(x: Register, limit: float) -> Register:
+    return (x < limit).select(limit, x)
+
+
+def _clamped(x: Register, limit: float) -> Register:
+    return _at_least(_at_most(x, limit), -limit)
+
+
+def _split_exponential(x: Register) -> tuple[Register, Register]:
+    """`r`, and an integer to add to a float's bits, such that adding it to those of exp(r) gives exp(x)."""
+    form = _FORMATS[x.dtype]
+    shifted = _multiply_add(x, 1 / math.log(2), form.rounder)
+    n = shifted - form.rounder
+    r = _multiply_add(n, -form.ln2[1], _multiply_add(n, -form.ln2[0], x))
+    return r, shifted.reinterpret().apply("shl", form.fraction_bits)
+
+
+def _scaled(x: Register, exponent_bits: Register) -> Register:
+    return (x.reinterpret() + exponent_bits).reinterpret()
+
+
+def exp(x: Register) -> Register:
+    form = _FORMATS[x.dtype]
+    limit = (form.bias + form.fraction_bits + 3) * math.log(2)
+    underflows = x < -limit
+    # Products that underflow are slow on many CPUs, and masked attention scores would be full of them.
+    r, exponent_bits = _split_exponential(underflows.select(0.0, _at_most(x, limit)))
+    # Scaling in two steps reaches both infinity and the subnormal numbers.
+    large, small = (x.code.constant(2.0**power, x.dtype) for power in (64, -64))
+    is_negative = exponent_bits < 0
+    first = _scaled(is_negative.select(large, small), exponent_bits)
+    second = underflows.select(0.0, is_negative.select(small, large))
+    return _polynomial(r, (1.0, 1.0, *form.exp_series)) * first * second
+
+
+def _bounded_expm1(x: Register) -> Register:
+    r, exponent_bits = _split_exponential(x)
+    scale = _scaled(x.code.constant(1.0, x.dtype), exponent_bits)
+    near = _multiply_add(r * r, _polynomial(r, _FORMATS[x.dtype].exp_series), r)
+    return _multiply_add(scale, near, scale - 1.0)
+
+
+def expm1(x: Register) -> Register:
+    return (x > 40.0).select(exp(x), _bounded_expm1(_clamped(x, 40.0)).intrinsic("copysign", x))
+
+
+def tanh(x: Register) -> Register:
+    if x.dtype == "float32":
+        x = _clamped(x, _TANH_SATURATES)
+        square = x * x
+        return _clamped(x * _polynomial(square, _TANH_NUMERATOR) / _polynomial(square, _TANH_DENOMINATOR), 1.0)
+    grown = _bounded_expm1(_at_most(abs(x), 20.0) * 2.0)
+    return (grown / (grown + 2.0)).intrinsic("copysign", x)
+
+
+def _split_logarithm(x: Register) -> tuple[Register, Register]:
+    """`n` and `f` such that x is 2**n * (1 + f), with 1 + f between sqrt(0.5) and sqrt(2)."""
+    form = _FORMATS[x.dtype]
+    is_subnormal = x < 2.0 ** (1 - form.bias)
+    bits = is_subnormal.select(x * 2.0**form.fraction_bits, x).reinterpret()
+    exponent = (bits - x.code.constant(math.sqrt(0.5), x.dtype).reinterpret()).apply("ashr", form.fraction_bits)
+    f = (bits - exponent.apply("shl", form.fraction_bits)).reinterpret() - 1.0
+    n = (exponent if x.dtype == "float32" else exponent.convert("trunc", "int32")).convert("sitofp", x.dtype)
+    n = is_subnormal.select(n - form.fraction_bits, n)
+    # `f` is finite whatever x is, so a special value of `n` is also that of the logarithm.
+    n = (x < math.inf).select(n, x)
+    return x.compare("eq", 0.0).select(-math.inf, (x < 0.0).select(math.nan, n)), f
+
+
+def log(x: Register) -> Register:
+    form = _FORMATS[x.dtype]
+    n, f = _split_logarithm(x)
+    # log(1 + f) is 2 atanh(s), and 2s is f - sf, which keeps the leading term exact.
+    s = f / (f + 2.0)
+    square = s * s
+    series = _polynomial(square, [2 / (2 * k + 3) for k in range(form.log_terms)])
+    small = _multiply_add(s, _multiply_add(square, series, -f), n * form.ln2[1])
+    return _multiply_add(n, form.ln2[0], f + small)
+
+
+def log1p(x: Register) -> Register:
+    rounded = x + 1.0
+    lost = ((rounded > 0.0) & (rounded < math.inf)).select((x - (rounded - 1.0)) / rounded, 0.0)
+    return rounded.compare("eq", 1.0).select(x, log(rounded) + lost)
+
+
+@cache
+def _erf_coefficients() -> list[float]:
+    """A fit of -log(erfc(x)) / x, weighted by what an error in it does to erf(x)."""
+    points = _ERF_SATURATES * (1 - np.cos(np.linspace(0.002, np.pi, 200))) / 2
+    tails = np.array([math.erfc(point) for point in points])
+    weights = points * tails / (1 - tails) + 1e-4
+    return list(np.polynomial.polynomial.polyfit(points, -np.log(tails) / points, 9, w=weights))
+
+
+def erf(x: Register) -> Register:
+    if x.dtype == "float64":
+        result = x
+        for lane in range(x.lanes):
+            result = result.with_lane(lane, x.code.call(x.dtype, "erf", x.lane(lane)))
+        return result
+    magnitude = _at_most(abs(x), _ERF_SATURATES)
+    negated = [-coefficient for coefficient in _erf_coefficients()]
+    return _bounded_expm1(magnitude * _polynomial(magnitude, negated)).intrinsic("copysign", x)
+
+
+def _sine(x: Register, quarter_turns: int, name: str) -> Register:
+    form = _FORMATS[x.dtype]
+    r = x if x.dtype == "float64" or target.current().has_fma else x.convert("fpext", "float64")
+    rounder = _FORMATS[r.dtype].rounder
+    shifted = _multiply_add(r, 2 / math.pi, rounder)
+    n, quadrant = shifted - rounder, shifted.reinterpret()
+    for part in _HALF_PI[r.dtype]:
+        r = _multiply_add(n, -part, r)
+    if r.dtype != x.dtype:
+        r, quadrant = r.convert("fptrunc", "float32"), quadrant.convert("trunc", "int32")
+    square = r * r
+    sine = r * _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(form.sine_terms)])
+    cosine = _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(form.sine_terms + 1)])
+    quadrant, sign_bit = quadrant + quarter_turns, 8 * ITEM_BYTES[x.dtype] - 1
+    near = (quadrant.apply("shl", sign_bit) < 0).select(cosine, sine)
+    result = Variable((near.reinterpret() ^ (quadrant & 2).apply("shl", sign_bit - 1)).reinterpret())
+    is_large = abs(x) > _LARGEST_REDUCED
+    with x.code.when(x.code.any(is_large), result, is_rare=True):
+        result.value = is_large.select(x.intrinsic(name), result.value)
+    return result.value
+
+
+def sin(x: Register) -> Register:
+    return _sine(x, 0, "sin")
+
+
+def cos(x: Register) -> Register:
+    return _sine(x, 1, "cos")
+
+
+def atan(x: Register) -> Register:
+    """The angle is measured from whichever of 0, pi / 4 and pi / 2 is nearest."""
+    size = abs(x)
+    is_steep, is_sloped = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
+    rise = is_steep.select(-1.0, is_sloped.select(size - 1.0, size))
+    t = rise / is_steep.select(size, is_sloped.select(size + 1.0, 1.0))
+    square = t * t
+    series = _polynomial(square, [(-1) ** k / (2 * k + 1) for k in range(1, _FORMATS[x.dtype].atan_terms)])
+    start = is_steep.select(math.pi / 2, is_sloped.select(x.code.constant(math.pi / 4, x.dtype), 0.0))
+    return (start + _multiply_add(t * square, series, t)).intrinsic("copysign", x)
+
+
+def _positive_power(base: Register, exponent: Register) -> Register:
+    """Of float32s, by way of float64 and of series that are just long enough for the result to round well."""
+    n, f, exponent = (x.convert("fpext", "float64") for x in (*_split_logarithm(base), exponent))
+    s = f / (f + 2.0)
+    logarithm = _multiply_add(n, math.log(2), s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(6)]))
+    r, exponent_bits = _split_exponential(_clamped(logarithm * exponent, _POWER_SATURATES))
+    scale = _scaled(base.code.constant(1.0, "float64"), exponent_bits)
+    return (_polynomial(r, (1.0, 1.0, *_LONG_EXP[:6])) * scale).convert("fptrunc", "float32")
+
+
+def power(base: Register, exponent: Register) -> Register:
+    if base.dtype == "float64":
+        return base.intrinsic("pow", exponent)
+    size = abs(base)
+    is_one = exponent.compare("eq", 0.0) | size.compare("eq", 1.0) & exponent.compare("ord", exponent)
+    result = (is_one | base.compare("eq", 1.0)).select(1.0, _positive_power(size, exponent))
+    half = exponent * 0.5
+    is_whole = exponent.intrinsic("trunc").compare("eq", exponent)
+    is_odd = is_whole & half.intrinsic("trunc").compare("ne", half)
+    result = is_odd.select(result.intrinsic("copysign", base), result)
+    return ((base < 0.0) & (base > -math.inf) & ~is_whole).select(math.nan, result)

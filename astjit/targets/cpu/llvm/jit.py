@@ -1,0 +1,124 @@
+"""From LLVM IR text to machine code in this process.
+
+Text should hold no addresses, or the disk cache never hits: name what it calls with `define_symbol`, or pass it in.
+"""
+
+import ctypes
+import hashlib
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import binding as llvm
+
+from astjit import worker
+from astjit.targets.cpu.llvm import disk_cache, target
+
+_FORMAT = 1  # part of every key on disk: raise it when the same text is to give another object file
+
+worker.hold_during_fork(llvm.ffi.lib._lock._lock)  # whichever thread drops a module takes it, to free the code
+
+
+class MachineCode:
+    """A loaded module. Its memory is released with this object, so keep it for as long as an address is in use."""
+
+    def __init__(self, text: str, cpu: target.Target | None = None, *, effort: int = 2) -> None:
+        """`effort` is LLVM's level for code generation: 0 compiles fastest."""
+        cpu = cpu or target.current()
+        key = _key(text, cpu, effort)
+        code = disk_cache.load(key)
+        if code is None:
+            code = emit_object(text, cpu, effort)
+            disk_cache.store(key, code)
+        # An engine frees code only when it is destroyed, so each module has its own.
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu, effort))
+        for name in re.findall(r"^declare [^@]*@(?!llvm\.)(\w+)", text, re.MULTILINE):
+            if not llvm.address_of_symbol(name):  # the engine would link a call to address 0
+                raise LookupError(f"this process has no function {name}")
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, name: str) -> int:
+        """Of a function or a global variable."""
+        address: int = self._engine.get_function_address(name)
+        if not address:
+            raise KeyError(name)
+        return address
+
+
+class Method(ctypes.Structure):
+    """A `PyMethodDef`."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(Method), ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def builtin(method: Method, owner: tuple[Any, ...]) -> Callable[..., Any]:
+    """A Python function whose `__self__` is the owner. That is a tuple, with the method and its code `untraced`."""
+    function: Callable[..., Any] = _new_builtin(method, owner, None)
+    return function
+
+
+def untraced(*kept: object) -> object:
+    """Holds objects out of the cycle collector's sight, so they live exactly as long as the holder does.
+
+    The collector finalizes and clears garbage in any order, which would free a builtin's method and code while it can
+    still be called, or is being freed itself. None of the objects may lead back to the holder.
+    """
+    holder = np.empty((), object)
+    holder[()] = kept
+    return holder
+
+
+def define_symbol(name: str, address: int) -> None:
+    """Let every later module `declare` this name. The C library and Python's API need no defining."""
+    llvm.add_symbol(name, address)
+
+
+def emit_object(text: str, cpu: target.Target, effort: int = 2) -> bytes:
+    """No optimiser runs before instruction selection, so `text` should be in SSA form and explicitly vectorised."""
+    machine = _machine(cpu, effort)
+    # A context never forgets a constant, so each module has its own.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple = cpu.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        code: bytes = machine.emit_object(module)
+    return code
+
+
+def _key(text: str, cpu: target.Target, effort: int) -> str:
+    compiler = (_FORMAT, effort, llvm.llvm_version_info, cpu.triple, cpu.cpu, sorted(cpu.features))
+    return hashlib.sha256(f"{compiler}{text}".encode()).hexdigest()
+
+
+def _new_machine(cpu: target.Target, effort: int) -> llvm.TargetMachine:
+    _initialize()
+    features = [f"+{name}" for name in sorted(cpu.features)]
+    if cpu.features == target.host().features:  # a hypervisor may hide features that the CPU's name implies
+        features = [llvm.get_host_cpu_features().flatten()]
+    # The default for a JIT is the large code model. The small one would need a module's sections to lie together, and
+    # the memory manager that promises this aborts the process when it has underestimated them.
+    return llvm.Target.from_triple(cpu.triple).create_target_machine(
+        cpu=cpu.cpu, features=",".join(features), opt=effort, jit=True
+    )
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()

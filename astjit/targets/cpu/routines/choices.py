@@ -1,0 +1,133 @@
+"""For each contraction: which routine computes it, on which buffers and sizes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from astjit.ir.graph import Node, Value
+from astjit.targets.cpu.llvm import jit, target
+from astjit.targets.cpu.routines import (
+    matmul,
+    rolling,
+    sliding,
+    stencils,
+    tiles,
+    transposing,
+    weight_gradient,
+    winograd,
+)
+from astjit.targets.cpu.routines.code import Code
+from astjit.targets.cpu.routines.editor import Editor
+from astjit.targets.cpu.routines.unfolding import operands
+from astjit.targets.cpu.routines.views import ONE, Monomial, Shape, View, product
+from astjit.targets.cpu.routines.windows import Window
+
+
+@dataclass
+class Call:
+    name: str
+    code: jit.MachineCode
+    buffers: list[Value]
+    sizes: Sequence[Any]  # ints, Monomials, and tuples of Monomials to be added up
+    axes: Shape | None  # of the result as an epilogue sees it; None if the routine takes no epilogue
+    data: list[np.ndarray] = field(default_factory=list)
+    callees: Sequence[int] = ()  # addresses, which follow those of the epilogue and the data in the context
+    owner: object = None  # keeps a callee alive
+
+
+def plan(editor: Editor, node: Node) -> Call:
+    if node.op == "matmul":
+        return _matmul(editor, *node.args)
+    return _pool(editor, node) if node.op in ("pool", "pool_grad") else _convolution(editor, node)
+
+
+def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = None) -> Call:
+    dtype = left.tensor.dtype
+    b = editor.view(right)
+    if not (panels or b.is_contiguous_along(-1) or b.is_contiguous_along(-2)):
+        b = editor.dense(right)
+    a_views, b_views = (editor.view(left), editor.dense(left)), (b, editor.dense(right))
+    a, b = next(pair for b in b_views for a in a_views for pair in _on_two_batch_axes(a, b))
+    sizes = matmul.Product._make([*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides])
+    copiers = matmul.Copiers(
+        transposing.address(transposing.gather_strips, dtype) if a.strides[-2] == 1 else 0,
+        0 if panels or b.is_contiguous_along(-1) else transposing.address(transposing.pack_columns, dtype),
+    )
+    if panels:
+        sizes = sizes._replace(b_offset=0, b_step=tiles.panel_width(Code(dtype)), b_column=sizes.depth)
+    axes = (*a.shape[:3], ONE, b.shape[-1])
+    return Call(
+        "matmul", matmul.load(target.current(), dtype), [a.base, panels or b.base], sizes, axes, callees=copiers
+    )
+
+
+def _convolution(editor: Editor, node: Node) -> Call:
+    attributes, weight = node.kwargs, operands(node)[1]
+    backward = node.op == "conv_input_grad"
+    window = _window(weight.tensor.shape[2:], attributes, backward)
+    groups = attributes["groups"]
+    outputs, inputs = (size.factor for size in editor.shape(weight)[:2])
+    outputs //= groups
+    is_depthwise = outputs == inputs == 1
+    if is_depthwise and node.op != "conv_weight_grad":
+        return _stencil(editor, node, "weighted", window)
+
+    images, _, *plane = editor.shape(node.args[0])
+    result_plane = editor.shape(node.args[1] if node.op == "conv_weight_grad" else node.result)[2:]
+    counts, weight_strides = (inputs, outputs), (inputs * window.tap_count, window.tap_count)
+    channels, rows = counts[::-1] if backward else counts
+    weight_strides = weight_strides[::-1] if backward else weight_strides
+    sizes = images, groups, channels, *plane, rows, *result_plane, *weight_strides, *window.geometry()
+    if node.op == "conv_weight_grad":
+        code = weight_gradient.load(target.current(), weight.tensor.dtype, is_depthwise)
+        return Call(node.op, code, list(node.args), sizes, None, window.tables())
+    code = sliding.load(target.current(), weight.tensor.dtype, sliding.DENSE, None)
+    axes = images, Monomial(groups), Monomial(rows), *result_plane
+    x, _, *factors = node.args
+    if not factors:
+        return Call(node.op, code, [x, weight], sizes, axes, window.tables())
+    faster, direct = winograd.load(target.current(), weight.tensor.dtype), code.address("routine")
+    return Call(f"winograd_{node.op}", faster, [*factors, x, weight], sizes, axes, window.tables(), [direct], code)
+
+
+def _pool(editor: Editor, node: Node) -> Call:
+    window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")
+    return _stencil(editor, node, node.kwargs["kind"], window)
+
+
+def _stencil(editor: Editor, node: Node, kind: str, window: Window) -> Call:
+    images, channels, *plane = editor.shape(node.args[0])
+    result_plane = editor.shape(node.result)[2:]
+    dtype = node.result.tensor.dtype
+    if rolling.suits(kind, window):
+        footprint = rolling.Footprint(*window.size, *window.strides, window.backward)
+        planes = rolling.Planes._make([images, channels, *plane, *result_plane, *(axis.first for axis in window.axes)])
+        axes = images, ONE, channels, ONE, product(result_plane)
+        return Call(node.op, rolling.load(target.current(), dtype, kind, footprint), list(node.args), planes, axes)
+    has_one_phase = not window.backward or window.strides == (1, 1)
+    unrolled = window.tap_count if has_one_phase and window.tap_count <= stencils.MOST_UNROLLED else None
+    code = sliding.load(target.current(), dtype, kind, unrolled)
+    sizes = images, 1, channels, *plane, channels, *result_plane, 0, 0, *window.geometry()
+    return Call(node.op, code, list(node.args), sizes, (images, ONE, channels, *result_plane), window.tables())
+
+
+def _window(size: Any, attributes: Mapping[str, Any], backward: bool) -> Window:
+    return Window(size, attributes["strides"], attributes.get("dilations", (1, 1)), attributes["padding"][:2], backward)
+
+
+def _on_two_batch_axes(a: View, b: View) -> Iterator[tuple[View, View]]:
+    """The ways to see both operands with two batch axes, best first. Batch axes that share B join A's rows."""
+    *batch, rows, depth = a.shape
+    shared = len(batch)
+    while shared and b.strides[shared - 1] == 0:
+        shared -= 1
+    for kept in (shared, len(batch)):
+        one_b = View(b.base, [*batch[:kept], *b.shape[-2:]], [*b.strides[:kept], *b.strides[-2:]], b.offset)
+        for split in range(kept + 1):
+            grid = product(batch[:split]), product(batch[split:kept])
+            new_a = a.reshaped([*grid, product([*batch[kept:], rows]), depth])
+            new_b = one_b.reshaped([*grid, *b.shape[-2:]])
+            if new_a and new_b:
+                yield new_a, new_b

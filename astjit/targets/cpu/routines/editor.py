@@ -1,0 +1,175 @@
+"""What the library's passes know about a graph's values, and how they add nodes to it."""
+
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from astjit.ir.graph import Graph, Node, ScalarType, Size, TensorType, Value
+from astjit.ir.primitives import VIEWS
+from astjit.targets.cpu.routines.views import Monomial, Shape, View
+
+_SHALLOW = 4
+_FEW_COLUMNS = 8
+_FEW_TERMS = 64
+_NARROW = 32
+_LARGE = 1 << 16
+
+
+def _is_thin(depth: Size, columns: Size) -> bool:
+    """Whether a tile would have too few steps to repay its start, or too few columns to fill its vectors."""
+    if not isinstance(depth, int) or depth == 0:
+        return False
+    is_narrow = isinstance(columns, int) and 0 < columns <= _FEW_COLUMNS and depth * columns <= _FEW_TERMS
+    return is_narrow or depth <= _SHALLOW
+
+
+class Editor:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._definitions: dict[Value, Node] = {}
+        self._products = {node.result: node.args for node in graph.nodes() if node.op == "scalar.mul"}
+        self._added: list[Node] = []
+        self._dense: dict[Value, View] = {}
+
+    def stretches(self) -> Iterator[list[Node]]:
+        """Runs of nodes within which no tensor changes, so that a read may move. The caller edits each in place."""
+        has_writes = any(node.writes for node in self._graph.nodes())
+        for block in self._graph.blocks():
+            stretches: list[list[Node]] = [[]]
+            for node in block.nodes:
+                if node.writes:
+                    stretches += [[node], []]
+                else:
+                    stretches[-1].append(node)
+            for stretch in stretches:
+                if has_writes:
+                    self._definitions.clear()
+                self._definitions.update((value, node) for node in stretch for value in node.results)
+                yield stretch
+            block.nodes = [node for stretch in stretches for node in stretch]
+
+    def definition(self, value: Value) -> Node | None:
+        return self._definitions.get(value)
+
+    def add(self, op: str, like: Value, shape: Sequence[Size | Monomial], *args: Any, **kwargs: Any) -> Value:
+        sizes = tuple(self.size(size) if isinstance(size, Monomial) else size for size in shape)
+        result = Value(TensorType(like.tensor.dtype, sizes))
+        self.append(Node(op, args, kwargs, result))
+        return result
+
+    def constant(self, array: np.ndarray) -> Value:
+        result = Value(TensorType(array.dtype.name, array.shape))
+        self.append(Node("constant", (array,), {}, result))
+        return result
+
+    def reshaped(self, value: Value, shape: Sequence[Any]) -> Value:
+        return self.add("reshape", value, shape, value)
+
+    def swapped(self, matrix: Value) -> Value:
+        *batch, rows, columns = matrix.tensor.shape
+        if 1 in (rows, columns):
+            return self.reshaped(matrix, (*batch, columns, rows))
+        order = (*range(len(batch)), len(batch) + 1, len(batch))
+        return self.add("transpose", matrix, (*batch, columns, rows), matrix, perm=order)
+
+    def product(self, a: Value, b: Value) -> Value:
+        """A matrix product, in the form that is fastest for its shape."""
+        *batch, rows, depth = a.tensor.shape
+        columns = b.tensor.shape[-1]
+        # The routine's vectors run along the columns, so a single column would leave most lanes idle.
+        if (columns == 1 and rows != 1) or self._is_better_transposed(a, b):
+            return self.swapped(self.product(self.swapped(b), self.swapped(a)))
+        if not (_is_thin(depth, columns) or (rows == 1 and (columns == 1 or self.view(b).strides[-2] == 1))):
+            return self.add("matmul", a, (*batch, rows, columns), a, b)
+        # An outer product, dot products, or too few terms for a tile: a fused kernel does these better.
+        shape = (*batch, rows, columns, depth)
+        factors = (
+            self.reshaped(a, (*batch, rows, 1, depth)),
+            self.reshaped(self.swapped(b), (*batch, 1, columns, depth)),
+        )
+        terms = self.add("mul", a, shape, *(self.add("broadcast", a, shape, factor) for factor in factors))
+        return self.reshaped(self.add("reduce_sum", a, (*shape[:-1], 1), terms, axes=(len(shape) - 1,)), shape[:-1])
+
+    def _is_better_transposed(self, a: Value, b: Value) -> bool:
+        """A large transposed A would be read a few elements to a cache line, with too few columns to hide it."""
+        (rows, depth), columns = a.tensor.example_shape[-2:], b.tensor.example_shape[-1]
+        is_narrow = 1 < columns <= min(_NARROW, rows // 8)
+        return is_narrow and rows * depth >= _LARGE and self.view(a).strides[-2] == 1
+
+    def append(self, node: Node) -> None:
+        self._added.append(node)
+        self._definitions[node.result] = node
+
+    def added(self) -> list[Node]:
+        added, self._added = self._added, []
+        return added
+
+    def take(self, replaced: Node) -> list[Node]:
+        """The nodes added so far, the last of which now gives the result of `replaced`."""
+        added = self.added()
+        added[-1].result = replaced.result
+        self._definitions[replaced.result] = added[-1]
+        for node in added:
+            node.location = replaced.location
+        return added
+
+    # Sizes
+
+    def monomial(self, size: Any) -> Monomial:
+        if not isinstance(size, Value):
+            return Monomial(size)
+        factors = self._products.get(size, ())
+        if factors and all(type(f) is int or (isinstance(f, Value) and f.type == ScalarType(int)) for f in factors):
+            return self.monomial(factors[0]) * self.monomial(factors[1])
+        return Monomial(1, (size,))
+
+    def shape(self, value: Value) -> Shape:
+        return [self.monomial(size) for size in value.tensor.shape]
+
+    def size(self, monomial: Monomial) -> int | Value:
+        result: int | Value = monomial.factor
+        for symbol in monomial.symbols:
+            result = symbol if result == 1 else self._scalar("mul", result, symbol)
+        return result
+
+    def total(self, terms: Iterable[Monomial]) -> int | Value:
+        result: int | Value = 0
+        for size in map(self.size, terms):
+            if size != 0:
+                result = size if result == 0 else self._scalar("add", result, size)
+        return result
+
+    def _scalar(self, name: str, *args: int | Value) -> int | Value:
+        function = getattr(operator, name)
+        example = function(*(arg.example or 0 if isinstance(arg, Value) else arg for arg in args))
+        if not any(isinstance(arg, Value) for arg in args):
+            return int(example)
+        result = Value(ScalarType(int), example)
+        self.append(Node(f"scalar.{name}", args, {}, result, function))
+        if name == "mul":
+            self._products[result] = args
+        return result
+
+    # Views
+
+    def dense(self, value: Value) -> View:
+        if value not in self._dense:
+            self._dense[value] = View.dense(value, self.shape(value))
+        return self._dense[value]
+
+    def view(self, value: Value) -> View:
+        """`value` as a view of the earliest tensor that it can be one of."""
+        node = self.definition(value)
+        if node is None or node.op not in VIEWS:
+            return self.dense(value)
+        source, shape = self.view(node.args[0]), self.shape(value)
+        if node.op == "broadcast":
+            return source.broadcast(shape)
+        if node.op == "transpose":
+            return source.transposed(node.kwargs["perm"])
+        if node.op == "slice":
+            starts, steps = ([self.monomial(size) for size in node.kwargs[name]] for name in ("starts", "steps"))
+            return source.sliced(starts, steps, shape)
+        return source.reshaped(shape) or self.dense(value)

@@ -1,0 +1,187 @@
+"""The elementwise work that a routine does on each strip of its result, while the strip is still in the cache.
+
+Every routine sees its result as five axes: outer, inner, row, line and column. An epilogue's operands and the result
+are strided views over them, so one compiled epilogue serves every size and every routine.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from astjit.ir.primitives import COMPARISONS
+from astjit.targets.cpu.llvm import arithmetic, jit, target
+from astjit.targets.cpu.llvm.assembly import Index, Register
+from astjit.targets.cpu.routines.code import Code, Pointer
+from astjit.targets.cpu.routines.tiles import Fetch, panel_width
+
+_COSTLY = frozenset({"exp", "tanh", "erf", "log", "log1p"})
+OPERATIONS = _COSTLY | COMPARISONS | {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "maximum", "minimum", "select"}
+_LAYOUT_LENGTH = 5  # the offset of a view, and its strides but for the last
+
+
+class Level(IntEnum):
+    """The innermost loop in which a value changes."""
+
+    ROW = 0
+    LINE = 1
+    COLUMN = 2
+
+
+class Step(NamedTuple):
+    """`op` is a primitive on earlier steps, "product", "operand" (its position, its level) or "number" (its hex)."""
+
+    op: str
+    arguments: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    steps: tuple[Step, ...] = (Step("product"),)
+
+    @property
+    def operand_count(self) -> int:
+        return sum(step.op == "operand" for step in self.steps)
+
+    def levels(self) -> list[Level]:
+        levels: list[Level] = []
+        for op, arguments in self.steps:
+            if op in OPERATIONS:
+                levels.append(max(levels[index] for index in arguments))
+            else:
+                levels.append(arguments[1] if op == "operand" else Level.ROW if op == "number" else Level.COLUMN)
+        return levels
+
+
+class Patch(NamedTuple):
+    """A finished part of the result: where it is in scratch memory, and where it belongs."""
+
+    values: Pointer
+    row_pitch: Any
+    outer: Any
+    inner: Any
+    row: Any
+    rows: Any
+    column: Any
+    columns: Any
+    line_pitch: Any = 0
+    line: Any = 0
+    lines: Any = 1
+    line_step: Any = 1
+
+
+class Header(NamedTuple):
+    """The sizes that come before the layouts. Buffers are counted from the epilogue's first."""
+
+    result: Any
+    twin: Any  # an operand that is laid out as the result is, or else the result
+    is_copy: Any  # whether the epilogue leaves every value as it is
+
+
+class Finisher:
+    """A routine's handle on its epilogue: the code, and the buffers and sizes that follow the routine's own."""
+
+    def __init__(self, code: Code, function: Register, buffers: Pointer, sizes: Pointer) -> None:
+        header = sizes.read(Header)
+        self._code = code
+        self._arguments = function, buffers, sizes + len(header)
+        self.result = buffers.follow(header.result, code.dtype)
+        self.twin = buffers.follow(header.twin, code.dtype)
+        self.has_twin = header.twin.compare("ne", header.result)
+        self.is_copy = header.is_copy > 0
+
+    def __call__(self, patch: Patch) -> None:
+        self._code.invoke(*self._arguments, *patch)
+
+    def fetches(self, offset: Register, rows: Register, row_pitch: Register) -> list[Fetch]:
+        """For the strip that computes these rows of the result, so that the epilogue does not wait on memory."""
+        distances = row_pitch * self._code.itemsize, panel_width(self._code) * self._code.itemsize
+        return [
+            Fetch(self.result + offset, rows, *distances),
+            Fetch(self.twin + offset, self.has_twin.select(rows, 0), *distances),
+        ]
+
+
+@lru_cache(maxsize=256)
+def load(cpu: target.Target, dtype: str, epilogue: Epilogue) -> jit.MachineCode:
+    code = Code(dtype)
+    integers = ["int64"] * (len(Patch._fields) - 1)
+    with code.function("finish", "ptr", "ptr", "ptr", *integers) as (buffers, layouts, values, *fields):
+        patch = Patch(Pointer(values, dtype), *fields)
+        views = [
+            _View.at(
+                patch, Pointer(buffers, "ptr").follow(index, dtype), Pointer(layouts, "int64") + index * _LAYOUT_LENGTH
+            )
+            for index in range(epilogue.operand_count + 1)
+        ]
+        _Loops(code, epilogue, patch, views).emit()
+    return code.compile()
+
+
+class _View(NamedTuple):
+    corner: Pointer
+    row_stride: Register
+    line_stride: Register
+
+    @classmethod
+    def at(cls, patch: Patch, buffer: Pointer, layout: Pointer) -> "_View":
+        offset, outer, inner, row, line = (layout[index] for index in range(_LAYOUT_LENGTH))
+        offset += patch.outer * outer + patch.inner * inner + patch.row * row + patch.line * line
+        return cls(buffer + offset, row, line * patch.line_step)
+
+
+class _Loops:
+    def __init__(self, code: Code, epilogue: Epilogue, patch: Patch, views: list[_View]) -> None:
+        self.code = code
+        self.steps = epilogue.steps
+        self.levels = epilogue.levels()
+        self.patch = patch
+        self.views = views
+        self.values: dict[int, Register] = {}
+
+    def emit(self) -> None:
+        code, patch, views = self.code, self.patch, self.views
+        for row in code.range(0, patch.rows):
+            per_row = [view.corner + row * view.row_stride for view in views]
+            self._evaluate(Level.ROW, per_row, Pointer.load)
+            for line in code.range(0, patch.lines):
+                per_line = [start + line * view.line_stride for start, view in zip(per_row, views)]
+                self._evaluate(Level.LINE, per_line, Pointer.load)
+                products = patch.values + (row * patch.row_pitch + line * patch.line_pitch)
+                self._line(products, [start + patch.column for start in per_line])
+
+    def _line(self, products: Pointer, starts: list[Pointer]) -> None:
+        """Masked stores are slow, so a line that holds a vector is covered by whole ones. The last overlaps."""
+        code, scalars, left = self.code, self.values, self.patch.columns
+        # Two vectors at a time hide the latency of a long polynomial.
+        for lanes in [2 * code.lanes] * any(step.op in _COSTLY for step in self.steps) + [code.lanes]:
+            self.values = {index: value.spread(lanes) for index, value in scalars.items()}
+            fits = left >= lanes
+            for column in code.range(0, fits.select(left, 0), lanes):
+                self._vector(products, starts, code.min(column, left - lanes), lanes, None)
+            left = fits.select(0, left)
+        with code.when(left > 0):
+            self._vector(products, starts, 0, code.lanes, code.within(0, left))
+
+    def _vector(
+        self, products: Pointer, starts: list[Pointer], column: Index, lanes: int, mask: Register | None
+    ) -> None:
+        def read(start: Pointer) -> Register:
+            return (start + column).load(lanes) if mask is None else (start + column).load_where(mask)
+
+        self.values[0] = read(products)
+        self._evaluate(Level.COLUMN, starts, read)
+        (starts[-1] + column).store(self.values[len(self.steps) - 1], mask)
+
+    def _evaluate(self, level: Level, starts: list[Pointer], read: Callable[[Pointer], Register]) -> None:
+        code, values = self.code, self.values
+        for index, (op, arguments) in enumerate(self.steps):
+            if self.levels[index] != level or op == "product":
+                continue
+            if op == "number":
+                values[index] = code.constant(float.fromhex(arguments[0]), code.dtype)
+            elif op == "operand":
+                values[index] = read(starts[arguments[0]])
+            else:
+                values[index] = arithmetic.compute(op, code.dtype, *(values[step] for step in arguments))

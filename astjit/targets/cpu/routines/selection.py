@@ -1,0 +1,113 @@
+"""The pass that replaces contractions by calls of routines."""
+
+from collections import Counter
+from itertools import chain
+
+import numpy as np
+
+from astjit.compiler.frozen import Frozen
+from astjit.ir.graph import Graph, Node, Value, values_in
+from astjit.ir.primitives import CONTRACTIONS, VIEWS
+from astjit.ir.rewrite import copy_graph, end_operands
+from astjit.targets.cpu.abi import Routine
+from astjit.targets.cpu.llvm import target
+from astjit.targets.cpu.routines import canonical, epilogue
+from astjit.targets.cpu.routines.absorption import Fusion, fuse
+from astjit.targets.cpu.routines.choices import Call, plan
+from astjit.targets.cpu.routines.editor import Editor
+from astjit.targets.cpu.routines.packing import pack_weights
+from astjit.targets.cpu.routines.unfolding import operands
+from astjit.targets.cpu.routines.views import Monomial, View
+
+_ABSORBED = VIEWS | epilogue.OPERATIONS | {"full"}
+_FUSION_REACH = 256  # nodes, which keeps the pass linear
+
+
+def supports(node: Node) -> bool:
+    """Any float32 or float64 contraction whose window, padding and weight's shape are known when it is compiled."""
+    if node.op not in CONTRACTIONS or any(values_in(node.kwargs)):
+        return False
+    is_known = not node.op.startswith("conv") or operands(node)[1].tensor.is_static
+    return is_known and node.result.tensor.dtype in ("float32", "float64")
+
+
+def select_routines(graph: Graph, frozen: Frozen) -> Graph:
+    """A copy of `graph` with "library" nodes for what `supports` accepts. Packed weights are new inputs."""
+    graph = copy_graph(graph)
+    if any(map(supports, graph.nodes())):
+        _restate(graph, frozen)
+        pack_weights(graph, frozen)
+        graph.inputs = [*graph.inputs, *frozen.forms.values()]
+        _replace_by_calls(graph)
+        _remove_absorbed(graph)
+    return graph
+
+
+def _restate(graph: Graph, frozen: Frozen) -> None:
+    editor = Editor(graph)
+    for nodes in editor.stretches():
+        restated = [canonical.rewrite(editor, node, frozen) if supports(node) else [node] for node in nodes]
+        nodes[:] = chain.from_iterable(restated)
+
+
+def _replace_by_calls(graph: Graph) -> None:
+    """A call takes the place of the last node that it fuses, where all its operands exist."""
+    editor = Editor(graph)
+    uses = _count_uses(graph)
+    for nodes in editor.stretches():
+        replacements: dict[Node, list[Node]] = {}
+        for position, node in enumerate(nodes):
+            if not supports(node):
+                continue
+            call = plan(editor, node)
+            later = (other for other in nodes[position + 1 : position + _FUSION_REACH] if other not in replacements)
+            fusion = fuse(editor, node, call.axes, later, uses)
+            _add_call(editor, call, fusion)
+            # An operand may be a view of a later contraction's result, which then has to stay in memory.
+            uses.update(view.base for view in fusion.operands)
+            replacements |= {fused: [] for fused in fusion.nodes}
+            replacements[fusion.nodes[-1]] = editor.take(fusion.nodes[-1])
+        nodes[:] = [new for node in nodes for new in replacements.get(node, [node])]
+
+
+def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
+    result = fusion.nodes[-1].result
+    finish = epilogue.load(target.current(), result.tensor.dtype, fusion.epilogue)
+    addresses = [finish.address("finish"), *(array.ctypes.data for array in call.data), *call.callees]
+    context = np.array(addresses, np.uintp)
+    name = "+".join([call.name, *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
+    routine = Routine(name, call.code.address("routine"), context.ctypes.data, (call, finish, context))
+
+    sizes = list(call.sizes)
+    if call.axes:
+        views = [*fusion.operands, View.dense(result, call.axes)]
+        twin = next(index for index, view in enumerate(views) if view.strides == views[-1].strides and not view.offset)
+        sizes += epilogue.Header(len(views) - 1, twin, int(fusion.epilogue == epilogue.Epilogue()))
+        sizes += [size for view in views for size in (view.offset, *view.strides[:-1])]
+    numbers = tuple(_number(editor, size) for size in sizes)
+    buffers = (*call.buffers, *(view.base for view in fusion.operands))
+    editor.append(Node("library", buffers, {"sizes": numbers}, result, routine))
+
+
+def _number(editor: Editor, size: int | Monomial | tuple[Monomial, ...]) -> int | Value:
+    if isinstance(size, tuple):
+        return editor.total(size)
+    return editor.size(size) if isinstance(size, Monomial) else size
+
+
+def _count_uses(graph: Graph) -> Counter[Value]:
+    uses = Counter(value for node in graph.nodes() for value in node.operands)
+    uses.update(value for block in graph.blocks() for value in end_operands(block.end))
+    return uses
+
+
+def _remove_absorbed(graph: Graph) -> None:
+    uses = _count_uses(graph)
+    for block in reversed(list(graph.blocks())):
+        kept = []
+        for node in reversed(block.nodes):
+            if node.op in _ABSORBED and not uses[node.result]:
+                uses.subtract(node.operands)
+            else:
+                kept.append(node)
+        block.nodes = kept[::-1]

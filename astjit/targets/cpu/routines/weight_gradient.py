@@ -1,0 +1,134 @@
+"""The gradient of a convolution's weights: for each tap, the staged source times the result's gradient.
+
+A task owns a part of the weights and passes over the whole batch, so threads never add to the same sums.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+
+from astjit.targets.cpu.llvm import jit, target
+from astjit.targets.cpu.llvm.assembly import Register
+from astjit.targets.cpu.routines import subroutines, tiles
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, round_up
+from astjit.targets.cpu.routines.tiles import Strip
+from astjit.targets.cpu.routines.transposing import pack_columns, panel_distance
+from astjit.targets.cpu.routines.windows import Blocks, Limits, Slide
+
+_STAGE_BYTES = 160 << 10
+_BLOCK_ROWS = 128
+_BLOCK_TAPS = 576  # over all of a block's channels
+_TAPS_AT_ONCE = 9
+
+
+@cache
+def load(cpu: target.Target, dtype: str, is_depthwise: bool) -> jit.MachineCode:
+    code = Code(dtype)
+    with code.routine() as (context, buffers, sizes):
+        slide = sizes.read(Slide)
+        size = slide.groups * slide.rows * slide.channels * slide.tap_count
+        code.return_if(size.compare("eq", 0))
+        workers = code.thread_count(size * slide.images * slide.result_height * slide.result_width)
+        emit = _emit_depthwise if is_depthwise else _emit_dense
+        tensors = (buffers.follow(index, dtype) for index in range(3))
+        emit(code, slide, context.follow(2, "int64"), workers, *tensors)
+    return code.compile()
+
+
+def _emit_dense(
+    code: Code, slide: Slide, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
+) -> None:
+    """Strips run over channels and taps, their depth over positions, and their columns over the rows of `dy`."""
+    panel = tiles.panel_width(code)
+    block_channels = code.even_part(ceil_div(slide.channels, workers), _BLOCK_TAPS // slide.tap_count)
+    block_rows = code.even_part(slide.rows, _BLOCK_ROWS, panel)
+    blocks = Blocks(code, slide, Limits(_STAGE_BYTES // (block_channels + block_rows)))
+    positions = round_up(blocks.lines * blocks.columns, 8)
+    pitch = block_rows + code.lanes
+    sums_size = block_channels * slide.tap_count * pitch
+    grid = [slide.groups, ceil_div(slide.rows, block_rows), ceil_div(slide.channels, block_channels)]
+    staged_size, word = block_channels * blocks.channel, 8 // code.itemsize
+    scratch = positions * word, block_channels * slide.tap_count * word, staged_size, positions * block_rows, sums_size
+    for (group, row_block, channel_block), (table, starts, staged, panels, sums) in code.tasks(grid, workers, *scratch):
+        table, starts = table.to("int64"), starts.to("int64")
+        with code.once():
+            _fill_table(code, blocks, table)
+            _fill_starts(code, blocks, taps, block_channels, starts)
+        first_row, first_channel = row_block * block_rows, channel_block * block_channels
+        rows = code.min(block_rows, slide.rows - first_row)
+        channels = code.min(block_channels, slide.channels - first_channel)
+        code.clear(sums.address, sums_size * code.itemsize)
+        for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, first_channel, channels):
+            plane = slide.result_height * slide.result_width
+            depth = lines * columns
+            subroutines.call(code, pack_columns, panels, gradient + first_row * plane, plane, depth, rows)
+            b_panel = panel_distance(code, depth)
+            for first, height in tiles.strips(code, 0, channels * slide.tap_count):
+                strip = Strip(height, rows, depth, staged, 0, panels, b_panel, sums + first * pitch, pitch)
+                tiles.multiply(code, strip._replace(accumulate=1, table=table, a_starts=starts + first))
+        for row in code.range(0, rows):
+            filter_number = group * slide.rows + first_row + row
+            weights = result + (filter_number * slide.channels + first_channel) * slide.tap_count
+            for index in code.range(0, channels * slide.tap_count):
+                (weights + index).store(sums[index * pitch + row])
+
+
+def _emit_depthwise(
+    code: Code, slide: Slide, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
+) -> None:
+    blocks = Blocks(code, slide, Limits(_STAGE_BYTES))
+    sums_size = (slide.tap_count + _TAPS_AT_ONCE) * code.lanes
+    for (group,), (staged, sums) in code.tasks([slide.groups], workers, blocks.channel, sums_size):
+        code.clear(sums.address, sums_size * code.itemsize)
+        for gradient, lines, columns in _staged_blocks(
+            blocks, x, dy, staged, group, code.constant(0), code.constant(1)
+        ):
+            for first in code.range(0, slide.tap_count, _TAPS_AT_ONCE):
+                positions = [code.min(first + index, slide.tap_count - 1) for index in range(_TAPS_AT_ONCE)]
+                planes = [staged + blocks.tap(taps, position)[1] for position in positions]
+                totals = [code.filled(0.0) for _ in planes]
+                for line in code.range(0, lines, carried=totals):
+                    inner = list(totals)
+                    for column in code.range(0, columns, code.lanes, carried=inner):
+                        mask = code.within(column, columns)
+                        factor = (gradient + (line * columns + column)).load_where(mask)
+                        for index, plane in enumerate(planes):
+                            values = (plane + (line * blocks.pitch + column)).load_where(mask)
+                            inner[index] = values.intrinsic("fmuladd", factor, inner[index])
+                    totals[:] = inner
+                for index, total in enumerate(totals):
+                    address = sums + (first + index) * code.lanes
+                    address.store(address.load(code.lanes) + total)
+        for tap in code.range(0, slide.tap_count):
+            (result + (group * slide.tap_count + tap)).store(code.total((sums + tap * code.lanes).load(code.lanes)))
+
+
+def _staged_blocks(
+    blocks: Blocks, x: Pointer, dy: Pointer, staged: Pointer, group: Register, channel: Register, channels: Register
+) -> Iterator[tuple[Pointer, Register, Register]]:
+    """Stage each block of each image. Gives its gradient in the group's first row, its lines and its columns.
+
+    A block is whole lines or a part of one, so its gradient is contiguous.
+    """
+    code, slide = blocks.code, blocks.slide
+    for image in code.range(0, slide.images):
+        unit = image * slide.groups + group
+        source = x + (unit * slide.channels + channel) * (slide.height * slide.width)
+        for line, lines in code.parts(0, blocks.height, blocks.lines):
+            for column, columns in code.parts(0, blocks.width, blocks.columns):
+                blocks.stage(staged, source, channels, line, lines, column)
+                yield dy + ((unit * slide.rows * blocks.height + line) * blocks.width + column), lines, columns
+
+
+def _fill_table(code: Code, blocks: Blocks, table: Pointer) -> None:
+    for line in code.range(0, blocks.lines):
+        for column in code.range(0, blocks.columns):
+            position = line * blocks.columns + column
+            (table + position).store(tiles.entry(line * blocks.pitch + column, position * tiles.panel_width(code)))
+
+
+def _fill_starts(code: Code, blocks: Blocks, taps: Pointer, channels: Register, starts: Pointer) -> None:
+    """For each weight of a filter, where its tap begins in the stage."""
+    for position in code.range(0, blocks.slide.tap_count):
+        index, offset = blocks.tap(taps, position)
+        for channel in code.range(0, channels):
+            (starts + channel * blocks.slide.tap_count + index).store(channel * blocks.channel + offset)

@@ -1,0 +1,200 @@
+"""Sliding windows over NCHW images, arranged so that every tap of a window is one contiguous read.
+
+A block of the source is *staged*: padded, split into one plane for each phase of the stride, and laid out with the
+same pitch as the block of the result. Seen as flat arrays, a tap is then the staged plane at a constant offset. The
+few positions between the end of a line and the pitch are computed and thrown away.
+
+The gradient with respect to the source is the same thing turned round: the *result* is split into phases, and each
+phase has the taps that reach it.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from astjit.targets.cpu.llvm.assembly import Register
+from astjit.targets.cpu.routines import staging
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, round_up
+from astjit.targets.cpu.routines.staging import Stage
+
+
+class Axis(NamedTuple):
+    """Position `j` of a result phase reads the source at `first + (j + shift) * stride + phase` for each tap."""
+
+    first: int
+    stride: int
+    taps: list[list[tuple[int, int, int]]]  # for each result phase: (index in the window, phase, shift)
+
+    @classmethod
+    def of(cls, size: int, stride: int, dilation: int, padding: int, backward: bool) -> "Axis":
+        reaches = [(index, index * dilation - padding) for index in range(size)]
+        offsets = [reaches]
+        if backward:
+            offsets = [
+                [(index, (phase - reach) // stride) for index, reach in reaches if (phase - reach) % stride == 0]
+                for phase in range(stride)
+            ]
+            stride = 1
+        first = min(offset for phase in offsets for _, offset in phase)
+        taps = [[(index, *divmod(offset - first, stride)[::-1]) for index, offset in phase] for phase in offsets]
+        return cls(first, stride, taps)
+
+    @property
+    def phases(self) -> int:
+        return 1 + max(phase for taps in self.taps for _, phase, _ in taps)
+
+    @property
+    def halo(self) -> int:
+        return max(shift for taps in self.taps for _, _, shift in taps)
+
+
+class Slide(NamedTuple):
+    """The sizes of a windowed routine. `channels` of the source and `rows` of the result are counted per group."""
+
+    images: Any
+    groups: Any
+    channels: Any
+    height: Any
+    width: Any
+    rows: Any
+    result_height: Any
+    result_width: Any
+    weight_row: Any
+    weight_channel: Any
+    tap_count: Any
+    top: Any
+    left: Any
+    halo_y: Any
+    halo_x: Any
+    stride_y: Any
+    stride_x: Any
+    phases_y: Any
+    phases_x: Any
+    result_phases_y: Any
+    result_phases_x: Any
+
+
+@dataclass(frozen=True)
+class Window:
+    size: tuple[int, int]
+    strides: tuple[int, int]
+    dilations: tuple[int, int]
+    padding: tuple[int, int]  # top and left; the shapes imply the rest
+    backward: bool = False
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        return [Axis.of(*axis, self.backward) for axis in zip(self.size, self.strides, self.dilations, self.padding)]
+
+    @property
+    def tap_count(self) -> int:
+        return self.size[0] * self.size[1]
+
+    def geometry(self) -> tuple[int, ...]:
+        """The last fields of a `Slide`."""
+        y, x = self.axes
+        phases = y.phases, x.phases, len(y.taps), len(x.taps)
+        return self.tap_count, y.first, x.first, y.halo, x.halo, y.stride, x.stride, *phases
+
+    def tables(self) -> list[np.ndarray]:
+        """Where each result phase's taps begin, and for each tap its index, staged plane, and shift down and across."""
+        y, x = self.axes
+        starts, taps = [0], []
+        for vertical in y.taps:
+            for horizontal in x.taps:
+                taps += [
+                    (row * self.size[1] + column, phase_y * x.phases + phase_x, down, right)
+                    for row, phase_y, down in vertical
+                    for column, phase_x, right in horizontal
+                ]
+                starts.append(len(taps))
+        return [np.array(starts, np.int64), np.array(taps, np.int64)]
+
+
+class Limits(NamedTuple):
+    """A block has between `least` and `most` positions, and within that, as many as fit `room` bytes per channel."""
+
+    room: Any
+    least: int = 256  # fewer would not repay reading the weights
+    most: int = 1024
+
+
+class Blocks:
+    """How the positions of one result phase are cut into blocks, and how a block's source is staged."""
+
+    def __init__(self, code: Code, slide: Slide, limits: Limits) -> None:
+        self.code = code
+        self.slide = slide
+        self.height = ceil_div(slide.result_height, slide.result_phases_y)
+        self.width = ceil_div(slide.result_width, slide.result_phases_x)
+        planes = slide.phases_y * slide.phases_x
+        room = limits.room // (planes * code.itemsize)
+        widest = code.min(code.max(room // (slide.halo_y + 1), limits.least), limits.most)
+        self.columns = code.even_part(self.width, widest)
+        is_whole = self.columns >= self.width
+
+        # The padding on the right of one line can also be that on the left of the next.
+        padding = code.min(0 - slide.left, slide.left + self.width + slide.halo_x - slide.width)
+        shared = code.max(0, code.min(padding, code.min(slide.halo_x, code.lanes)))
+        self.pitch = (
+            self.columns + slide.halo_x - (is_whole & code.constant(slide.stride_x).compare("eq", 1)).select(shared, 0)
+        )
+
+        fitting = room // self.pitch - slide.halo_y
+        most_lines = code.min(code.max(fitting, limits.least // self.pitch), limits.most // self.pitch)
+        self.lines = code.even_part(self.height, is_whole.select(most_lines, 1))
+        self.plane = round_up((self.lines + slide.halo_y) * self.pitch, code.lanes) + code.lanes
+        self.channel = self.plane * planes
+
+    def share_out(self, depth: Register) -> tuple[list[Register], Register, Register]:
+        """The grid of tasks (rows, image, group, lines, columns), the rows in each, and the threads to use.
+
+        Each task stages its own source, so rows are split only when the rest would leave threads idle. Returns from
+        the routine if there is nothing to do.
+        """
+        code, slide = self.code, self.slide
+        size = slide.images * slide.groups * slide.rows * self.height * self.width
+        code.return_if(size.compare("eq", 0))
+        workers = code.thread_count(size * depth)
+        grid = [slide.images, slide.groups, ceil_div(self.height, self.lines), ceil_div(self.width, self.columns)]
+        count = grid[0] * grid[1] * grid[2] * grid[3]
+        is_balanced = (count >= workers * 8) | count.compare("eq", round_up(count, workers))
+        rows = ceil_div(slide.rows, is_balanced.select(1, workers))
+        return [ceil_div(slide.rows, rows), *grid], rows, workers
+
+    def tap(self, taps: Pointer, position: Any) -> tuple[Register, Register]:
+        """A tap's index in the window, and its offset in a staged channel."""
+        index, plane, down, right = (taps[position * 4 + field] for field in range(4))
+        return index, plane * self.plane + down * self.pitch + right
+
+    def stage(
+        self,
+        staged: Pointer,
+        source: Pointer,
+        channels: Any,
+        line: Register,
+        lines: Register,
+        column: Register,
+        bits: int = 0,
+    ) -> None:
+        """`bits` are those of the padding."""
+        slide = self.slide
+        corner = slide.top + line * slide.stride_y, slide.left + column * slide.stride_x
+        phases = slide.stride_y, slide.stride_x, slide.phases_y, slide.phases_x
+        layout = lines + slide.halo_y, self.pitch, self.plane
+        staging.copy(
+            self.code, staged, source, Stage(channels, slide.height, slide.width, *corner, *phases, *layout, bits)
+        )
+
+    def interleave(self, merged: Pointer, phases: Pointer, phase_pitch: Register, count: Register) -> None:
+        """Merge the result's horizontal phases, which hold `count` positions each."""
+        code, stride = self.code, self.slide.result_phases_x
+        order = [lane + side for lane in range(code.lanes) for side in (0, code.lanes)]
+        for position in code.range(0, stride.compare("eq", 2).select(count, 0), code.lanes):
+            even, odd = ((phases + position + offset).load(code.lanes) for offset in (0, phase_pitch))
+            (merged + position * 2).store(even.shuffle(order, odd))
+        for phase in code.range(0, (stride > 2).select(stride, 0)):
+            for position in code.range(0, count):
+                (merged + (position * stride + phase)).store(phases[phase * phase_pitch + position])

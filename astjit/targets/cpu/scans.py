@@ -1,0 +1,103 @@
+"""Write each `scan` primitive out as a loop, just before a graph becomes machine code."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, ScalarType, Switch, Value, map_values
+from astjit.ir.rewrite import copy_graph, end_operands, is_tensor, map_end_operands
+from astjit.passes.assumptions import identity
+from astjit.passes.simplify import simplify
+from astjit.targets.cpu.abi import Routine
+from astjit.targets.cpu.llvm import jit
+
+# buffers: a row, and the rows;  sizes: the row's number, and its length in bytes.
+_STORE_ROW = """
+declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+define i32 @routine(ptr %context, ptr %buffers, ptr %sizes) {
+  %row = load ptr, ptr %buffers
+  %second_buffer = getelementptr ptr, ptr %buffers, i64 1
+  %rows = load ptr, ptr %second_buffer
+  %number = load i64, ptr %sizes
+  %second_size = getelementptr i64, ptr %sizes, i64 1
+  %bytes = load i64, ptr %second_size
+  %offset = mul i64 %number, %bytes
+  %place = getelementptr i8, ptr %rows, i64 %offset
+  call void @llvm.memcpy.p0.p0.i64(ptr %place, ptr %row, i64 %bytes, i1 false)
+  ret i32 0
+}
+"""
+
+
+def expand_scans(graph: Graph) -> Graph:
+    """The loop fills the scan's result in place, which is no primitive's way, so the graph is not simplified again."""
+    if not any(node.op == "scan" for node in graph.nodes()):
+        return graph
+    graph = copy_graph(graph)
+    for block in list(graph.blocks()):
+        for at in reversed([at for at, node in enumerate(block.nodes) if node.op == "scan"]):
+            rest = Block(block.nodes[at + 1 :], block.end)
+            scan = block.nodes[at]
+            del block.nodes[at:]
+            _end_with_loop(block, scan, rest)
+    return graph
+
+
+def _end_with_loop(block: Block, scan: Node, rest: Block) -> None:
+    initial, count, *captured = scan.args
+    step = _instantiated(scan.kwargs["step"], captured)
+    index, state = step.inputs[:2]
+    (new_state,) = end_operands(step.body.end)
+
+    row_bytes: Any = np.dtype(initial.tensor.dtype).itemsize
+    for size in initial.tensor.shape:
+        row_bytes = _compute(block, "mul", row_bytes, size)
+    block.nodes.append(Node("library", (initial,), {"sizes": (0, row_bytes)}, scan.result, _store_row()))
+    zero = Value(ScalarType(int), 0)
+    block.nodes.append(Node("scalar.constant", (0,), result=zero, target=identity))
+    block.end = loop = Loop((index, state), (zero, initial), step.body)
+
+    done = _compute(loop.body, "add", index, 1)
+    loop.body.nodes.append(Node("library", (new_state, scan.result), {"sizes": (done, row_bytes)}, None, _store_row()))
+    goes_on = _compute(loop.body, "lt", done, count)
+    loop.body.end = Switch(goes_on, {True: Block([], Jump(loop, (done, new_state))), False: rest})
+
+
+def _instantiated(step: Graph, captured: list[Any]) -> Graph:
+    """A simplified copy that reads these in place of what the step captured when it was lowered."""
+    copies: dict[Value, Any] = dict(zip(step.inputs[2:], captured))
+
+    def copy_of(value: Value) -> Any:
+        if value not in copies:
+            copies[value] = copy = replace(value)
+            if is_tensor(value):
+                copy.type = replace(value.tensor, shape=map_values(copy_of, value.tensor.shape))
+        return copies[value]
+
+    copy = copy_graph(step)
+    copy.inputs = list(map(copy_of, step.inputs[:2]))
+    for node in copy.nodes():
+        node.args, node.kwargs, node.result = map_values(copy_of, (node.args, node.kwargs, node.result))
+    map_end_operands(copy_of, copy.body.end)
+    simplify(copy)
+    return copy
+
+
+def _compute(block: Block, name: str, *operands: Any) -> Any:
+    function = getattr(operator, name)
+    if not any(isinstance(operand, Value) for operand in operands):
+        return function(*operands)
+    result = Value(ScalarType(bool if name == "lt" else int))
+    block.nodes.append(Node(f"scalar.{name}", operands, result=result, target=function))
+    return result
+
+
+@cache
+def _store_row() -> Routine:
+    code = jit.MachineCode(_STORE_ROW)
+    return Routine("store_row", code.address("routine"), owner=code)

@@ -1,0 +1,134 @@
+"""From a graph to the steps that run it: kernel launches, library calls and scalar nodes, block by block."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from astjit.ir.graph import Block, Graph, Loop, Node, Return, Switch, TensorType, Value
+from astjit.ir.primitives import SCALARS
+from astjit.targets.cpu.kernels.demand import stored_values
+from astjit.targets.cpu.kernels.expansions import expand
+from astjit.targets.cpu.kernels.extents import Affine, Extents, product
+from astjit.targets.cpu.kernels.fusion import Fuser, Group
+from astjit.targets.cpu.kernels.inlining import Inliner
+from astjit.targets.cpu.kernels.kernel import Launch, launch_of
+from astjit.targets.cpu.kernels.stages import Buffer, Instruction, Stage
+
+
+@dataclass(frozen=True)
+class Schedule:
+    graph: Graph
+    extents: Extents
+    buffers: dict[Value, Buffer]
+    steps: dict[Block, list[Launch | Node]]  # each block before those below it
+
+
+def tensors(values: Iterable[object]) -> list[Value]:
+    return [value for value in values if isinstance(value, Value) and isinstance(value.type, TensorType)]
+
+
+def passed_on(block: Block) -> list[Value]:
+    """The tensors that a block's end takes."""
+    assert block.end is not None
+    if isinstance(block.end, Switch):
+        return []
+    return tensors(block.end.initial if isinstance(block.end, Loop) else block.end.values)
+
+
+def in_memory(node: Node) -> list[Value]:
+    """The operands of a node that is no part of any kernel."""
+    return tensors(node.args) if node.op in ("library", "item") else []
+
+
+def schedule(graph: Graph) -> Schedule:
+    extents = Extents(graph)
+    nodes = {block: list(expand(block.nodes)) for block in graph.blocks()}
+    in_order = [node for block in nodes for node in nodes[block]]
+    exported = {value for block in nodes for value in passed_on(block)}
+    exported.update(value for node in in_order for value in in_memory(node))
+    inliner = Inliner(in_order, stored_values(nodes, exported, extents), extents)
+    for value in (*exported, *(value for node in in_order if node.op == "library" for value in node.results)):
+        inliner.buffer(value)
+    computed = (
+        node for node in reversed(in_order) if node.op not in SCALARS and node.op not in ("library", "constant")
+    )
+    stages = {node: inliner.stages(node) for node in computed}
+    groups = {block: _fuse(nodes[block], stages, inliner.buffers) for block in nodes}
+
+    # A buffer that only its own kernel mentions never has to exist.
+    every_group = [step for block in groups for step in groups[block] if isinstance(step, Group)]
+    mentions = Counter(buffer for group in every_group for buffer in _mentioned(group))
+    needed = {buffer for buffer, count in mentions.items() if count > 1}
+    needed.update(inliner.buffers[value].root for value in exported)
+    steps = {
+        block: [launch_of(step, needed) if isinstance(step, Group) else step for step in groups[block]]
+        for block in groups
+    }
+    return Schedule(graph, extents, inliner.buffers, steps)
+
+
+def write_in_place(plan: Schedule, overwritten: Sequence[Value]) -> None:
+    """Compute what a graph of one block would return straight into these inputs, and return nothing."""
+    end = plan.graph.body.end
+    assert isinstance(end, Return)
+    for result, given in zip(tensors(end.values), overwritten, strict=True):
+        plan.buffers[result].base = plan.buffers[given]
+    end.values = ()
+
+
+def _mentioned(group: Group) -> set[Buffer]:
+    return {step.detail for stage in group.members for step in stage.body if isinstance(step.detail, Buffer)}
+
+
+def _fuse(nodes: list[Node], stages: dict[Node, list[Stage]], buffers: dict[Value, Buffer]) -> list[Group | Node]:
+    fuser = Fuser()
+    early = _early_nodes(nodes)
+    for node in nodes:
+        reads = [buffers[value].root for value in in_memory(node)]
+        if node.op == "library":
+            fuser.add_call(node, reads, [buffers[value] for value in node.results])
+        elif node.op in SCALARS and node not in early:
+            fuser.add_barrier(node, reads)
+        for stage in stages.get(node, ()):
+            stage.body = [_through_alias(instruction) for instruction in stage.body]
+            if node.op == "scatter_add" or not _became_alias(stage):
+                fuser.add_stage(stage)
+    return [*early, *fuser.steps()]
+
+
+def _early_nodes(nodes: list[Node]) -> dict[Node, None]:
+    """Constants, and the scalar nodes that wait for no kernel of this block. They go first, out of fusion's way."""
+    early: dict[Node, None] = {}
+    late: set[Value] = set()
+    is_checked = False  # an `expect` that has to wait may be what makes a later `item` safe
+    for node in nodes:
+        operands = node.args[0].tensor.shape if node.op == "size" else node.args if node.op in SCALARS else ()
+        waits = not late.isdisjoint(operands) or (node.op == "item" and is_checked)
+        if node.op == "constant" or (node.op in SCALARS and not waits):
+            early[node] = None
+        else:
+            late.update(node.results)
+            is_checked |= node.op == "expect"
+    return early
+
+
+def _through_alias(instruction: Instruction) -> Instruction:
+    if instruction.op != "load" or instruction.detail.base is None:
+        return instruction
+    assert instruction.at is not None
+    buffer = instruction.detail
+    return instruction._replace(detail=buffer.base, at=Affine(instruction.at.offset + buffer.offset, instruction.at[1]))
+
+
+def _became_alias(stage: Stage) -> bool:
+    """A stage that would copy one run of memory to fill its buffer is dropped, and the buffer points at that run."""
+    if [instruction.op for instruction in stage.body] != ["load", "store"]:
+        return False
+    load, store = stage.body
+    assert load.at and store.at
+    if load.at.strides not in ((), (1,)) or product(stage.loops) != stage.output.count:
+        return False
+    stage.output.base, stage.output.offset = load.detail, load.at.offset
+    return True

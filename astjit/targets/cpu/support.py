@@ -1,0 +1,366 @@
+"""The routines that every entry function calls: all that touches Python objects, the GIL or the heap.
+
+They share a *run*, a few words on the entry function's stack. A run takes an arena from a pool and puts it back when
+it ends, so no two threads ever have the same one, and neither has a signal handler that calls compiled code.
+
+A large arena stays in the pool only while large requests keep coming, which is measured in runs and not by the clock.
+"""
+
+import ctypes
+import mmap
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+
+from astjit import watch, worker
+from astjit.bridge import paddle_tensors
+from astjit.targets.cpu.kernels.kernel import LARGE_WORK
+from astjit.targets.cpu.llvm import jit, target, threads
+from astjit.targets.cpu.llvm.assembly import (
+    Definition,
+    Function,
+    Index,
+    Register,
+    Variable,
+    is_null,
+    routines_text,
+    word,
+)
+
+# The words of a run. The thread's state is saved there while the GIL is released.
+_THREAD_STATE, _ARENA, _IS_INTERRUPTED, WORK_DONE = range(4)
+RUN_WORDS = 4
+
+# An arena is these words, and then an address and a capacity for each slot.
+_NEXT_IN_POOL, _SLOT_COUNT, _TOTAL_BYTES, _LARGEST_BYTES, _IS_NEEDED, _SLOTS = range(6)
+
+_LARGE_ARENA_BYTES = 32 << 20
+_MOST_KEPT_BYTES = 1 << 30
+_PATIENCE = 128  # runs; a power of two
+LEAST_MAPPED_BYTES = 32 << 20  # from this size on, glibc gives every block fresh pages
+WORK_BETWEEN_POLLS = 1 << 28  # some milliseconds
+
+# How a word relates to a Python object.
+KINDS = {"unused": 0, "tensor": 1, "int64": 2, "float64": 3, "bool": 4, "object": 5}
+
+_OBJECTS = {
+    "none": None,
+    "true": True,
+    "zero": 0,
+    "exception": Exception,
+    "shape": "shape",
+    "data_ptr": paddle.Tensor.data_ptr,
+    "is_contiguous": paddle.Tensor.is_contiguous,
+    "clone": paddle.Tensor.clone,  # `contiguous` works in place, and would part the caller's view from its base
+    "empty": paddle_tensors.empty,  # DLPack would be faster, but Paddle deadlocks freeing a tensor imported twice over
+    "copy_to": paddle_tensors.copy_to,
+    "place": paddle.CPUPlace(),
+    "is_outdated": watch.is_outdated,
+}
+
+_ROUTINES: dict[str, Definition] = {}
+
+
+def _routine(result: str, *params: str) -> Callable[[Callable[..., Index | None]], None]:
+    """Registers a writer of the routine `astjit_<name>`. One that fails returns 0, or null."""
+    return lambda write: _ROUTINES.update({f"astjit{write.__name__}": (write, result, params)})
+
+
+def call(code: Function, name: str, *operands: Index) -> Register:
+    return code.call(_ROUTINES[f"astjit_{name}"][1], f"astjit_{name}", *operands)
+
+
+def _object(code: Function, name: str) -> Register:
+    return code.load(word(code.constant("@objects", "ptr"), list(_OBJECTS).index(name)), "ptr")
+
+
+def _required(pointer: Register) -> Register:
+    pointer.code.exit_if(is_null(pointer))
+    return pointer
+
+
+def _call_python(code: Function, name: str, *arguments: Register) -> Register:
+    vector = code.stack(8 * len(arguments))
+    for number, argument in enumerate(arguments):
+        code.store(word(vector, number), argument)
+    return code.call(
+        "ptr", "PyObject_VectorcallDict", _object(code, name), vector, len(arguments), code.constant("null", "ptr")
+    )
+
+
+def _release(reference: Register) -> None:
+    reference.code.call("void", "Py_DecRef", reference)
+
+
+def _add_to(address: Register, amount: Register) -> None:
+    address.code.store(address, address.code.load(address, "int64") + amount)
+
+
+@_routine("void", "ptr")
+def _hold_gil(code: Function, run: Register) -> None:
+    state = code.load(word(run, _THREAD_STATE), "ptr")
+    with code.when(~is_null(state)):
+        code.call("void", "PyEval_RestoreThread", state)
+        code.store(word(run, _THREAD_STATE), code.constant(0))
+
+
+@_routine("void", "ptr", "int64")
+def _spend(code: Function, run: Register, work: Register) -> None:
+    """Announces work. If there is much, other threads run from now until Python is needed again."""
+    _add_to(word(run, WORK_DONE), work)
+    with code.when((work > LARGE_WORK - 1) & is_null(code.load(word(run, _THREAD_STATE), "ptr"))):
+        code.store(word(run, _THREAD_STATE), code.call("ptr", "PyEval_SaveThread"))
+
+
+@_routine("void", "ptr", "ptr", "ptr", "int64", "int64")
+def _launch(code: Function, run: Register, kernel: Register, frame: Register, count: Register, work: Register) -> None:
+    call(code, "spend", run, work)
+    with code.when(work < LARGE_WORK):
+        code.call("void", kernel, frame, 0, count)
+    with code.when(work > LARGE_WORK - 1):
+        code.call("void", "astjit_parallel_for", kernel, frame, count)
+
+
+@_routine("bool", "ptr")
+def _poll(code: Function, run: Register) -> Index:
+    """Lets a long loop be interrupted, and other threads run beside it and change what it was started for."""
+    call(code, "hold_gil", run)
+    code.store(word(run, _IS_INTERRUPTED), code.constant(1))
+    code.exit_if(code.call("int32", "PyErr_CheckSignals") < 0)
+    _release(is_outdated := _required(code.call("ptr", "PyObject_CallNoArgs", _object(code, "is_outdated"))))
+    code.store(word(run, _IS_INTERRUPTED), code.constant(0))
+    code.exit_if(is_outdated.compare("eq", _object(code, "true")))
+    code.store(word(run, WORK_DONE), code.constant(0))
+    call(code, "spend", run, LARGE_WORK)
+    return True
+
+
+@_routine("ptr", "ptr")
+def _data(code: Function, tensor: Register) -> Register:
+    """A tensor without elements may have no memory. Nothing reads it, so any address will do."""
+    boxed = _required(_call_python(code, "data_ptr", tensor))
+    data = Variable(code.constant("null", "ptr"))
+    with code.when(boxed.compare("ne", _object(code, "none")), data):
+        data.value = code.call("ptr", "PyLong_AsVoidPtr", boxed)
+    _release(boxed)
+    with code.when(is_null(data.value), data):
+        shape = _required(code.call("ptr", "PyObject_GetAttr", tensor, _object(code, "shape")))
+        is_empty = code.call("int32", "PySequence_Contains", shape, _object(code, "zero"))
+        _release(shape)
+        code.exit_if(is_empty < 1)
+        data.value = tensor
+    return data.value
+
+
+@_routine("bool", "ptr")
+def _is_dense(code: Function, tensor: Register) -> Register:
+    answer = _required(_call_python(code, "is_contiguous", tensor))
+    _release(answer)
+    return answer.compare("eq", _object(code, "true"))
+
+
+@_routine("bool", "ptr", "ptr", "int64", "ptr", "ptr")
+def _unbox(code: Function, args: Register, kinds: Register, count: Register, words: Register, owned: Register) -> Index:
+    with code.loop(0, count, 1) as number:
+        argument, kind = code.load(word(args, number), "ptr"), code.load(code.advance(kinds, "byte", number), "byte")
+        with code.when(kind.compare("eq", KINDS["tensor"])):
+            dense = Variable(argument)
+            with code.when(~call(code, "is_dense", argument), dense):
+                code.exit_if(~is_null(code.call("ptr", "PyErr_Occurred")))
+                dense.value = _required(_call_python(code, "clone", argument))
+                code.store(word(owned, number), dense.value)
+                code.exit_if(~call(code, "is_dense", dense.value))
+            code.store(word(words, number), _required(call(code, "data", dense.value)))
+        with code.when(kind > KINDS["tensor"]):
+            for dtype, function in (("int64", "PyLong_AsLongLong"), ("float64", "PyFloat_AsDouble")):
+                with code.when(kind.compare("eq", KINDS[dtype])):
+                    code.store(word(words, number), code.call(dtype, function, argument))
+            with code.when(kind.compare("eq", KINDS["bool"])):
+                code.store(word(words, number), code.call("int32", "PyObject_IsTrue", argument) > 0)
+            code.exit_if(~is_null(code.call("ptr", "PyErr_Occurred")))
+    return True
+
+
+@_routine("bool", "ptr", "int64", "ptr")
+def _measure(code: Function, tensor: Register, axis: Register, size: Register) -> Register:
+    shape = _required(code.call("ptr", "PyObject_GetAttr", tensor, _object(code, "shape")))
+    boxed = code.call("ptr", "PyList_GetItem", shape, axis)
+    with code.when(~is_null(boxed)):
+        code.store(size, code.call("int64", "PyLong_AsLongLong", boxed))
+    _release(shape)
+    return ~is_null(boxed)
+
+
+@_routine("ptr", "ptr", "ptr", "int64", "ptr", "ptr")
+def _allocate(
+    code: Function, run: Register, sizes: Register, rank: Register, dtype: Register, owner: Register
+) -> Index:
+    """Leaves a new tensor in `owner`, and gives its memory."""
+    call(code, "hold_gil", run)
+    shape = _required(code.call("ptr", "PyList_New", rank))
+    code.store(owner, shape)
+    with code.loop(0, rank, 1) as axis:
+        size = _required(code.call("ptr", "PyLong_FromLongLong", code.load(word(sizes, axis), "int64")))
+        code.call("int32", "PyList_SetItem", shape, axis, size)
+    tensor = _call_python(code, "empty", shape, dtype, _object(code, "place"))
+    code.store(owner, tensor)
+    _release(shape)
+    return call(code, "data", _required(tensor))
+
+
+@_routine("void", "ptr", "int64")
+def _prefer_huge_pages(code: Function, memory: Register, size: Register) -> None:
+    """Fresh pages of the usual size take ten times as long to fault in as a kernel takes to fill them."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with code.when(size >= LEAST_MAPPED_BYTES):
+            skipped = -memory.convert("ptrtoint", "int64") & (mmap.PAGESIZE - 1)
+            start, advice = code.advance(memory, "byte", skipped), code.constant(mmap.MADV_HUGEPAGE, "int32")
+            code.call("int32", "madvise", start, (size - skipped) & -mmap.PAGESIZE, advice)
+
+
+@_routine("ptr", "ptr", "ptr", "ptr")
+def _allocate_like(code: Function, run: Register, model: Register, owner: Register) -> Index:
+    call(code, "hold_gil", run)
+    tensor = _call_python(code, "copy_to", model, _object(code, "place"), _object(code, "true"))
+    code.store(owner, tensor)
+    return call(code, "data", _required(tensor))
+
+
+@_routine("ptr", "ptr", "ptr", "ptr", "int64")
+def _pack(code: Function, run: Register, words: Register, kinds: Register, count: Register) -> Register:
+    call(code, "hold_gil", run)
+    result = _required(code.call("ptr", "PyTuple_New", count))
+    with code.loop(0, count, 1) as number:
+        kind, source = code.load(code.advance(kinds, "byte", number), "byte"), word(words, number)
+        item = Variable(_object(code, "none"))
+        with code.when(kind.compare("eq", KINDS["object"]), item):
+            item.value = code.load(source, "ptr")
+        with code.when(kind.compare("eq", KINDS["object"]) | kind.compare("eq", KINDS["unused"])):
+            code.call("void", "Py_IncRef", item.value)
+        for dtype, function in (("int64", "PyLong_FromLongLong"), ("float64", "PyFloat_FromDouble")):
+            with code.when(kind.compare("eq", KINDS[dtype]), item):
+                item.value = code.call("ptr", function, code.load(source, dtype))
+        with code.when(kind.compare("eq", KINDS["bool"]), item):
+            item.value = code.call("ptr", "PyBool_FromLong", code.load(source, "bool").convert("zext", "int64"))
+        with code.when(is_null(item.value)):
+            _release(result)
+        code.call("int32", "PyTuple_SetItem", result, number, _required(item.value))
+    return result
+
+
+@_routine("void", "ptr")
+def _free_arena(code: Function, arena: Register) -> None:
+    with code.loop(0, code.load(word(arena, _SLOT_COUNT), "int64"), 1) as slot:
+        code.call("void", "free", code.load(word(arena, slot * 2 + _SLOTS), "ptr"))
+    code.call("void", "free", arena)
+
+
+@_routine("bool", "ptr", "int64")
+def _take_arena(code: Function, run: Register, slots: Register) -> Index:
+    pool = code.constant("@pool", "ptr")
+    arena = Variable(code.load(pool, "ptr"))
+    with code.when(~is_null(arena.value), arena):
+        code.store(pool, code.load(word(arena.value, _NEXT_IN_POOL), "ptr"))
+        with code.when(code.load(word(arena.value, _SLOT_COUNT), "int64") < slots, arena):
+            call(code, "free_arena", arena.value)
+            arena.value = code.constant("null", "ptr")
+    with code.when(is_null(arena.value), arena):
+        arena.value = _required(code.call("ptr", "calloc", slots * 2 + _SLOTS, 8))
+        code.store(word(arena.value, _SLOT_COUNT), slots)
+    code.store(word(run, _ARENA), arena.value)
+    return True
+
+
+@_routine("ptr", "ptr", "int64", "int64")
+def _reserve(code: Function, run: Register, slot: Register, size: Register) -> Register:
+    arena = code.load(word(run, _ARENA), "ptr")
+    address, capacity = word(arena, slot * 2 + _SLOTS), word(arena, slot * 2 + (_SLOTS + 1))
+    code.exit_if(size.compare("ugt", 1 << 56))
+    old, largest = code.load(capacity, "int64"), word(arena, _LARGEST_BYTES)
+    with code.when(size.compare("ge", old)):
+        code.call("void", "free", code.load(address, "ptr"))
+        wanted = (size | 63) + 1
+        memory = code.call("ptr", "aligned_alloc", 64, wanted)
+        new = is_null(memory).select(0, wanted)
+        code.store(address, memory)
+        code.store(capacity, new)
+        _add_to(word(arena, _TOTAL_BYTES), new - old)
+        code.store(largest, code.load(largest, "int64").intrinsic("smax", new))
+        call(code, "prefer_huge_pages", memory, new)
+    with code.when(size * 4 >= code.load(largest, "int64")):
+        code.store(word(arena, _IS_NEEDED), code.constant(1))
+    return code.load(address, "ptr")
+
+
+@_routine("void", "ptr", "int64")
+def _return_arena(code: Function, arena: Register, now: Register) -> None:
+    """Puts an arena back in the pool, or frees it if it is large and no recent run had a large one."""
+    pool, last_large = code.constant("@pool", "ptr"), code.constant("@last_large", "ptr")
+    size = code.load(word(arena, _TOTAL_BYTES), "int64")
+    is_steady = (now - code.load(last_large, "int64") <= _PATIENCE) & (size < _MOST_KEPT_BYTES)
+    is_kept = is_steady | (size < _LARGE_ARENA_BYTES)
+    with code.when(size >= _LARGE_ARENA_BYTES):
+        code.store(last_large, now)
+    with code.when(is_kept):
+        code.store(word(arena, _NEXT_IN_POOL), code.load(pool, "ptr"))
+        code.store(pool, arena)
+    with code.when(~is_kept):
+        call(code, "free_arena", arena)
+
+
+@_routine("void", "ptr")
+def _sweep_pool(code: Function, link: Register) -> None:
+    """From `link` on, frees each large arena that has served only far smaller requests since the last sweep."""
+    arena = _required(code.load(link, "ptr"))
+    call(code, "sweep_pool", word(arena, _NEXT_IN_POOL))
+    was_needed = code.load(word(arena, _IS_NEEDED), "int64") > 0
+    code.store(word(arena, _IS_NEEDED), code.constant(0))
+    with code.when(~was_needed & (code.load(word(arena, _TOTAL_BYTES), "int64") >= _LARGE_ARENA_BYTES)):
+        code.store(link, code.load(word(arena, _NEXT_IN_POOL), "ptr"))
+        call(code, "free_arena", arena)
+
+
+@_routine("ptr", "ptr", "ptr", "int64", "ptr")
+def _finish(code: Function, run: Register, owned: Register, count: Register, result: Register) -> Register:
+    """Ends a run. Without a `result` it is an exit, unless a signal handler raised or Python is being stopped."""
+    call(code, "hold_gil", run)
+    arena, runs = code.load(word(run, _ARENA), "ptr"), code.constant("@runs", "ptr")
+    code.store(runs, now := code.load(runs, "int64") + 1)
+    with code.when(~is_null(arena)):
+        call(code, "return_arena", arena, now)
+    with code.when((now & _PATIENCE - 1).compare("eq", 0)):
+        call(code, "sweep_pool", code.constant("@pool", "ptr"))
+    with code.loop(0, count, 1) as number:
+        reference = code.load(word(owned, number), "ptr")
+        with code.when(~is_null(reference)):
+            _release(reference)
+    with code.when(~is_null(code.call("ptr", "PyErr_Occurred"))):
+        code.exit_if(code.load(word(run, _IS_INTERRUPTED), "int64").compare("ne", 0))
+        code.exit_if(code.call("int32", "PyErr_ExceptionMatches", _object(code, "exception")) < 1)
+        code.call("void", "PyErr_Clear")
+    with code.when(is_null(result)):
+        code.call("void", "Py_IncRef", _object(code, "none"))
+    return is_null(result).select(_object(code, "none"), result)
+
+
+def _keep_freed_pages() -> None:
+    """glibc maps afresh any block larger than the largest it has freed, which each aligned result of one size is.
+
+    Faulting those pages in takes several times as long as a kernel takes to fill them. Freeing one untouched block,
+    nearly the largest that glibc adapts to, ends that.
+    """
+    np.empty(31 << 20, "uint8")
+
+
+@worker.once
+def install() -> jit.MachineCode:
+    threads.install()
+    _keep_freed_pages()
+    pool = "@pool = global ptr null", "@runs = global i64 0", f"@last_large = global i64 {-_PATIENCE}"
+    text = routines_text(_ROUTINES, f"@objects = global [{len(_OBJECTS)} x ptr] zeroinitializer", *pool)
+    loaded = jit.MachineCode(text, target.host(), effort=0)  # their time goes into what they call
+    (ctypes.c_void_p * len(_OBJECTS)).from_address(loaded.address("objects"))[:] = list(map(id, _OBJECTS.values()))
+    for name in _ROUTINES:
+        jit.define_symbol(name, loaded.address(name))
+    return loaded

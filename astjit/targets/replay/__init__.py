@@ -1,0 +1,1 @@
+"""Running a graph as calls of Paddle and NumPy."""

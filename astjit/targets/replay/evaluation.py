@@ -1,0 +1,168 @@
+"""Primitives as Paddle calls. Unlike a native backward, one that runs this way can itself be differentiated."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from paddle import Tensor
+
+from astjit.bridge.paddle_api import own_functional as F
+from astjit.bridge.paddle_api import own_paddle as paddle
+from astjit.ir.graph import Graph, TensorType
+from astjit.ir.rewrite import copy_graph, is_scalar_node
+from astjit.targets.replay.writer import compile_python
+
+Shape = Sequence[int]
+
+
+def compile_for_paddle(graph: Graph) -> Callable[..., Any]:
+    """A lowered graph as a Python function."""
+    graph = copy_graph(graph)
+    for node in graph.nodes():
+        if node.op == "scan":
+            node.target, node.kwargs = partial(_scan, compile_for_paddle(node.kwargs["step"])), {}
+        elif not is_scalar_node(node):
+            node.target = partial(_run, node.op, node.result.tensor)
+            node.args = (list(node.result.tensor.shape), *node.args)
+    return compile_python(graph, True, None)[0]
+
+
+def _scan(step: Callable[..., Any], initial: Tensor, count: int, *captured: Any) -> Tensor:
+    states = [initial]
+    for index in range(count):
+        states.append(step(index, states[-1], *captured)[1])
+    return paddle.stack(states)
+
+
+def _run(op: str, declared: TensorType, shape: Shape, *operands: Any, **attributes: Any) -> Tensor:
+    result = evaluate(op, declared.dtype, shape, *operands, **attributes)
+    return result if declared.requires_grad else result.detach()
+
+
+def evaluate(op: str, dtype: str, shape: Shape, *operands: Any, **attributes: Any) -> Tensor:
+    if op in _BY_OPERANDS:
+        return _BY_OPERANDS[op](*operands, **attributes)
+    return _BY_RESULT[op](shape, dtype, *operands, **attributes)
+
+
+def _reduction(on_numbers: Callable[..., Tensor], on_bool: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, axes: (on_bool if x.dtype == paddle.bool else on_numbers)(x, axis=list(axes), keepdim=True)
+
+
+def _iota(shape: Shape, dtype: str, axis: int) -> Tensor:
+    along = [size if other == axis else 1 for other, size in enumerate(shape)]
+    return paddle.arange(shape[axis], dtype=dtype).reshape(along).expand(shape)
+
+
+def _slice(shape: Shape, dtype: str, x: Tensor, starts: Shape, steps: Shape) -> Tensor:
+    for axis, (start, step, size) in enumerate(zip(starts, steps, shape)):
+        if step != 1:
+            x = paddle.index_select(x, paddle.arange(size, dtype="int64") * step + start, axis)
+        elif size != x.shape[axis]:
+            x = paddle.slice(x, [axis], [start], [start + size])
+    return x
+
+
+def _conv(x: Tensor, weight: Tensor, padding: Shape, strides: Shape, dilations: Shape, groups: int) -> Tensor:
+    top, left, bottom, right = padding
+    return F.conv2d(x, weight, None, list(strides), [top, bottom, left, right], list(dilations), groups)
+
+
+def _patches(
+    x: Tensor, window: Shape, strides: Shape, padding: Shape, dilations: Shape = (1, 1), fill: float = 0
+) -> Tensor:
+    """[image, channel and place in the window, place in the result]"""
+    top, left, bottom, right = padding
+    padded = F.pad(x, [left, right, top, bottom], value=fill) if any(padding) else x
+    return F.unfold(padded, list(window), list(strides), 0, list(dilations))
+
+
+def _unpatched(
+    patches: Tensor, shape: Shape, window: Shape, strides: Shape, padding: Shape, dilations: Shape = (1, 1)
+) -> Tensor:
+    top, left, bottom, right = padding
+    plane = [top + shape[2] + bottom, left + shape[3] + right]
+    padded = F.fold(patches, plane, list(window), list(strides), 0, list(dilations))
+    return paddle.slice(padded, [2, 3], [top, left], [top + shape[2], left + shape[3]])
+
+
+def _conv_input_grad(shape: Shape, dtype: str, dy: Tensor, weight: Tensor, groups: int, **window: Any) -> Tensor:
+    filters = weight.reshape([1, groups, weight.shape[0] // groups, -1]).tile([shape[0], 1, 1, 1])
+    patches = paddle.matmul(filters, dy.reshape([*filters.shape[:3], -1]), transpose_x=True)
+    return _unpatched(patches.flatten(1, 2), shape, weight.shape[2:], **window)
+
+
+def _conv_weight_grad(shape: Shape, dtype: str, x: Tensor, dy: Tensor, groups: int, **window: Any) -> Tensor:
+    dy = dy.reshape([x.shape[0], groups, shape[0] // groups, -1])
+    patches = _patches(x, shape[2:], **window).reshape([x.shape[0], groups, -1, dy.shape[-1]])
+    return paddle.matmul(dy, patches, transpose_y=True).sum(0).reshape(shape)
+
+
+def _windows(x: Tensor, fill: float, **window: Any) -> Tensor:
+    patches = _patches(x, fill=fill, **window)
+    return patches.reshape([*x.shape[:2], -1, patches.shape[-1]])
+
+
+def _pool_weights(x: Tensor, kind: str, **window: Any) -> Tensor:
+    """What each element of each window counts for in the result."""
+    if kind == "max":
+        windows = _windows(x.detach(), -float("inf"), **window)
+        places = _iota(windows.shape, "int64", 2)
+        return (places == windows.argmax(2, keepdim=True)).astype(x.dtype)
+    counted = _windows(paddle.ones_like(x), float(kind == "avg_padded"), **window)
+    return counted / counted.sum(2, keepdim=True)
+
+
+def _pool(shape: Shape, dtype: str, x: Tensor, kind: str, **window: Any) -> Tensor:
+    weights = _pool_weights(x, kind, **window)
+    return (_windows(x, 0, **window) * weights).sum(2).reshape(shape)
+
+
+def _pool_grad(shape: Shape, dtype: str, x: Tensor, dy: Tensor, kind: str, **window: Any) -> Tensor:
+    shares = _pool_weights(x, kind, **window) * dy.reshape([*shape[:2], 1, -1])
+    return _unpatched(shares.flatten(1, 2), shape, **window)
+
+
+_SAME_NAME = (
+    "neg abs floor ceil round trunc sqrt exp expm1 log log1p tanh erf sin cos atan pow maximum minimum matmul cumsum"
+)
+_OPERATORS = "add sub mul floordiv mod xor eq ne lt le gt ge"
+
+_BY_OPERANDS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(paddle, name) for name in _SAME_NAME.split()},
+    **{name: getattr(operator, name) for name in _OPERATORS.split()},
+    "not": operator.invert,
+    "and": operator.and_,
+    "or": operator.or_,
+    "div": operator.truediv,
+    "select": paddle.where,
+    "constant": paddle.to_tensor,
+    "transpose": lambda x, perm: x.transpose(list(perm)),
+    "concat": lambda *parts, axis: paddle.concat(list(parts), axis),
+    "gather": lambda x, index, axis: paddle.take_along_axis(x, index, axis, broadcast=False),
+    "scatter_add": lambda x, index, updates, axis: paddle.put_along_axis(x, index, updates, axis, "add"),
+    "reduce_sum": lambda x, axes: paddle.sum(x, list(axes), x.dtype, keepdim=True),
+    "reduce_prod": _reduction(paddle.prod, paddle.all),
+    "reduce_max": _reduction(paddle.max, paddle.any),
+    "reduce_min": _reduction(paddle.min, paddle.all),
+    "argmax": lambda x, axes: paddle.argmax(x, axes[0], keepdim=True),
+    "argmin": lambda x, axes: paddle.argmin(x, axes[0], keepdim=True),
+    "conv": _conv,
+}
+
+# These also take the result's shape and dtype.
+_BY_RESULT: dict[str, Callable[..., Tensor]] = {
+    "cast": lambda shape, dtype, x: x.astype(dtype),
+    "full": lambda shape, dtype, fill: paddle.full(shape, fill, dtype),
+    "iota": _iota,
+    "broadcast": lambda shape, dtype, x: x.expand(shape),
+    "reshape": lambda shape, dtype, x: x.reshape(shape),
+    "slice": _slice,
+    "conv_input_grad": _conv_input_grad,
+    "conv_weight_grad": _conv_weight_grad,
+    "pool": _pool,
+    "pool_grad": _pool_grad,
+}

@@ -1,0 +1,272 @@
+"""A graph as one flat Python function, which calls each node's target."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import math
+import operator
+import os
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from astjit.bridge import paddle_internals
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.ir.liveness import Liveness
+from astjit.ir.rewrite import end_operands, is_tensor
+from astjit.ir.text import Names, format_arguments, format_items, format_tree
+from astjit.ops import effects
+from astjit.passes.aliases import Aliases
+from astjit.signals import raise_if_interruption
+from astjit.targets.replay.undo import Exit, Journal
+from astjit.watch import is_outdated
+
+Checked = Callable[[Node], Callable[..., Any]]
+
+_HELPERS = {
+    "Exit": Exit,
+    "Journal": Journal,
+    "errstate": np.errstate,
+    "is_outdated": is_outdated,
+    "raise_if_interruption": raise_if_interruption,
+    "set_grad_enabled": paddle_internals.set_has_grad,
+}
+_RESERVED = (*_HELPERS, "BaseException", "Exception", "error", "journal", "section", "slice", "type")
+_INFIX = {
+    id(getattr(operator, name)): symbol
+    for name, symbol in zip(
+        ["add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", "eq", "ne", "lt", "le", "gt", "ge"],
+        ["+", "-", "*", "/", "//", "%", "@", "==", "!=", "<", "<=", ">", ">="],
+    )
+}
+_KIND_DEPENDS_ON_VALUES = frozenset({"scalar.pow", "scalar.min", "scalar.max", "scalar.call"})
+_INDENT = "    "
+_serial_numbers = itertools.count()
+
+
+def compile_python(graph: Graph, grad_enabled: bool, checked: Checked | None) -> tuple[Callable[..., Any], str]:
+    """The function and its source, which tracebacks and debuggers can find for as long as the function lives."""
+    writer = _Writer(graph, grad_enabled, checked)
+    source = writer.write()
+    filename = f"<astjit {writer.name} {next(_serial_numbers)}>"
+    exec(compile(source, filename, "exec"), writer.namespace)
+    function = writer.namespace.pop(writer.name)
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    weakref.finalize(function, linecache.cache.pop, filename, None)
+    return function, source
+
+
+class _Writer:
+    """Python limits nesting and a graph does not, so loops lie side by side and the largest arm is not indented."""
+
+    def __init__(self, graph: Graph, grad_enabled: bool, checked: Checked | None) -> None:
+        self.graph = graph
+        self.grad_enabled = grad_enabled
+        self.names = Names(_RESERVED)
+        self.name = self.names.fresh(graph.name)
+        self.parameters = format_items(graph.inputs, self.names)
+        self.namespace: dict[str, Any] = dict(_HELPERS)
+        self.bound: dict[int, str] = {}
+        self.lines: list[str] = []
+        self.liveness = Liveness(graph)
+        self.aliases = Aliases(graph)
+        self.inputs = set(graph.inputs)
+        self.targets = {n: checked(n) if checked and effects.is_recorded(n) else n.target for n in graph.nodes()}
+        self.outside_writes = {n: list(filter(self.aliases.is_outside, n.writes)) for n in self.targets}
+        self.switches_mode = False
+
+        blocks = list(graph.blocks())
+        self.sections = [block.end.body for block in blocks if isinstance(block.end, Loop)]
+        if self.sections and not isinstance(graph.body.end, Loop):
+            self.sections.insert(0, graph.body)
+        self.weights: dict[Block, int] = {}
+        for block in reversed(blocks):
+            self.weights[block] = 1 + sum(self.weights[child] for child in block.children)
+        self.writes_outside = any(self.outside_writes.values())
+        self.undoable = self.nodes_before_an_exit(blocks) if self.writes_outside else set()
+
+    def nodes_before_an_exit(self, blocks: list[Block]) -> set[Node]:
+        found: set[Node] = set()
+        may_exit: dict[Block, bool] = {}
+        for block in reversed(blocks):
+            later = isinstance(block.end, Jump) or any(may_exit[child] for child in block.children)
+            later |= isinstance(block.end, Switch) and not effects.is_exhaustive(block.end)
+            for node in reversed(block.nodes):
+                if later or any(map(effects.is_numpy, node.writes)):  # NumPy reports an overflow after writing
+                    found.add(node)
+                later = later or self.targets[node] is not node.target or effects.may_fail(node)
+            may_exit[block] = later
+        return found
+
+    def write(self) -> str:
+        indent = 2 * _INDENT
+        if any(effects.is_numpy(value) for node in self.targets for value in (*node.operands, *node.results)):
+            self.emit(indent, 'with errstate(all="raise", under="ignore"):')
+            indent += _INDENT
+        self.body(indent)
+
+        draws = any(map(effects.is_random, self.targets))
+        prologue, handler = [], ["except Exception as error:", f"{_INDENT}return raise_if_interruption(error)"]
+        if draws or self.writes_outside:
+            prologue = ["journal = Journal()", *["journal.save_random_state()"] * draws]
+            handler = ["except BaseException as error:", f"{_INDENT}return journal.undo(error)"]
+        if self.switches_mode:
+            handler += ["finally:", f"{_INDENT}set_grad_enabled({self.grad_enabled})"]
+        head = [f"def {self.name}({self.parameters}):", *(_INDENT + line for line in (*prologue, "try:"))]
+        return "\n".join([*head, *self.lines, *(_INDENT + line for line in handler)]) + "\n"
+
+    def body(self, indent: str) -> None:
+        if self.graph.body in self.sections:
+            self.emit(indent, "section = 0")
+        else:
+            self.path(self.graph.body, indent, set(), self.grad_enabled)
+        if self.sections:
+            self.emit(indent, "while True:")
+        for number, block in enumerate(self.sections):
+            depth = 1
+            if len(self.sections) > 1:
+                self.emit(indent + _INDENT, f"if section == {number}:")
+                depth = 2
+            self.path(block, indent + depth * _INDENT, set(), self.grad_enabled)
+
+    def path(self, block: Block, indent: str, held: set[Value], mode: bool) -> None:
+        """Write a block and the arms below it. `held` is what has a variable on entry, and `mode` the grad mode."""
+        while True:
+            self.release(indent, held - self.liveness.entry[block])
+            mode = self.nodes(block, indent, mode)
+            end = block.end
+            if not isinstance(end, Switch) or not end.arms:
+                break
+            held = self.liveness.at_end(block)
+            *others, (last_key, block) = sorted(end.arms.items(), key=lambda arm: self.weights[arm[1]])
+            for key, arm in others:
+                self.emit(indent, f"if {self.test(end.subject, key, True)}:")
+                self.path(arm, indent + _INDENT, held, mode)
+            if not effects.is_exhaustive(end):
+                self.exit_if(indent, self.test(end.subject, last_key, False))
+
+        if isinstance(end, Return):
+            self.emit(indent, f"return {format_tree((end.index, *end.values), self.spell)}")
+        elif isinstance(end, Loop | Jump):
+            self.set_mode(indent, mode, self.grad_enabled)
+            self.jump(block, end if isinstance(end, Loop) else end.loop, indent)
+        else:
+            self.emit(indent, "raise Exit")
+
+    def jump(self, block: Block, loop: Loop, indent: str) -> None:
+        values = end_operands(block.end)
+        if moves := [(param, value) for param, value in zip(loop.params, values) if param is not value]:
+            targets, sources = zip(*moves)
+            self.emit(indent, f"{format_items(targets, self.names)} = {format_items(sources, self.names)}")
+        self.release(indent, set(values).difference(self.liveness.after[block], loop.params))
+        if len(self.sections) > 1:
+            self.emit(indent, f"section = {self.sections.index(loop.body)}")
+        if isinstance(block.end, Jump):
+            self.exit_if(indent, "is_outdated()")
+        if block is not self.graph.body:
+            self.emit(indent, "continue")
+
+    def nodes(self, block: Block, indent: str, mode: bool) -> bool:
+        needed = self.liveness.at_end(block)
+        last_uses = []
+        for node in reversed(block.nodes):
+            last_uses.append({*node.operands, *node.results} - needed)
+            needed |= last_uses[-1]
+        for node, dead in zip(block.nodes, reversed(last_uses)):
+            if effects.is_call(node) or (node.op == "native" and node.grad_enabled):
+                mode = self.set_mode(indent, mode, node.grad_enabled)
+            self.node(node, indent)
+            self.release(indent, dead)
+        return mode
+
+    def node(self, node: Node, indent: str) -> None:
+        if node.op == "expect":
+            self.exit_if(indent, self.test(node.args[0], node.args[1], False))
+            return
+        if node in self.undoable:
+            for value in self.outside_writes[node]:
+                self.emit(indent, self.backup(node, self.names(value)))
+        call = self.call(node)
+        if node.results or node.op == "native":  # unpacking the None of an exit raises
+            call = f"{format_tree(node.result, lambda value: self.names(value) if value else '_')} = {call}"
+        if node.location:
+            call += f"  # {repr(os.path.basename(node.location.path))[1:-1]}:{node.location.line}"
+        self.emit(indent, call)
+        if self.outside_writes[node] and node not in self.undoable:
+            self.emit(indent, "journal.commit()")
+        self.check_results(node, indent)
+
+    def backup(self, node: Node, written: str) -> str:
+        if (subscript := effects.written_subscript(node)) is not None:
+            return f"journal.save_part({written}, {format_tree(subscript, self.spell)})"
+        return f"journal.save_{'stop_gradient' if node.op == effects.SET_STOP_GRADIENT else 'contents'}({written})"
+
+    def call(self, node: Node) -> str:
+        target = self.targets[node]
+        if target is None:
+            raise ValueError(f"`{node.op}` cannot run from Python")
+        if id(target) in _INFIX and len(node.args) == 2:
+            left, right = (format_tree(arg, self.spell) for arg in node.args)
+            return f"{left} {_INFIX[id(target)]} {right}"
+        return f"{self.bind(target, node.op.rpartition('.')[2])}({format_arguments(node, self.spell)})"
+
+    def check_results(self, node: Node, indent: str) -> None:
+        """Later nodes were recorded for these ranks and kinds. Unpacking has already checked the number of results."""
+        if node.op in _KIND_DEPENDS_ON_VALUES and isinstance(node.result, Value):
+            kind = node.result.type.kind  # type: ignore[union-attr]
+            self.exit_if(indent, f"type({self.names(node.result)}) is not {self.bind(kind, kind.__name__)}")
+        elif effects.is_call(node) and effects.has_run_time_sizes(node) and not _keeps_rank(node):
+            for value in filter(is_tensor, node.results):
+                self.exit_if(indent, f"{self.names(value)}.ndim != {len(value.tensor.shape)}")
+
+    def test(self, subject: Value, key: Any, equal: bool) -> str:
+        name = self.names(subject)
+        if subject.type == ScalarType(bool) and isinstance(key, bool):
+            return name if key == equal else f"not {name}"
+        if isinstance(key, float | np.floating):  # the sign of a zero matters, and NaN is not equal to itself
+            return f"{'not ' * (not equal)}{self.bind(_is_same_float, 'is_same_float')}({name}, {self.spell(key)})"
+        return f"{name} {'==' if equal else '!='} {self.spell(key)}"
+
+    def set_mode(self, indent: str, current: bool, wanted: bool) -> bool:
+        if current != wanted:
+            self.switches_mode = True
+            self.emit(indent, f"set_grad_enabled({wanted})")
+        return wanted
+
+    def release(self, indent: str, values: set[Value]) -> None:
+        if names := sorted(self.names(value) for value in values if is_tensor(value) and value not in self.inputs):
+            self.emit(indent, f"del {', '.join(names)}")
+
+    def exit_if(self, indent: str, condition: str) -> None:
+        self.emit(indent, f"if {condition}:")
+        self.emit(indent + _INDENT, "raise Exit")
+
+    def emit(self, indent: str, line: str) -> None:
+        self.lines.append(indent + line)
+
+    def spell(self, item: Any) -> str:
+        if isinstance(item, Value):
+            return self.names(item)
+        if item is None or type(item) in (bool, int, str) or (type(item) is float and math.isfinite(item)):
+            return repr(item)
+        return "..." if item is Ellipsis else self.bind(item, type(item).__name__.lower())
+
+    def bind(self, item: Any, wish: str) -> str:
+        if id(item) not in self.bound:
+            self.bound[id(item)] = self.names.fresh(wish)
+            self.namespace[self.bound[id(item)]] = item
+        return self.bound[id(item)]
+
+
+def _keeps_rank(node: Node) -> bool:
+    """The ranks of an operator's operands settle that of its result, as do those of an index."""
+    return node.op.startswith("operator.")
+
+
+def _is_same_float(first: float, second: float) -> bool:
+    if math.isnan(second):
+        return math.isnan(first)
+    return bool(first == second) and math.copysign(1, first) == math.copysign(1, second)

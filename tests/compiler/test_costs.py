@@ -1,0 +1,144 @@
+"""A little work on a large operand does not pay for a pass over all of it."""
+
+import tracemalloc
+
+import numpy as np
+import paddle
+import pytest
+from agreement import agree, assert_same, variants
+
+import astjit
+from astjit.targets.replay.undo import Journal
+
+N = 512
+ROW = paddle.linspace(-1, 1, N)
+MATRIX = np.arange(N * N, dtype="float32").reshape(N, N) / N**2
+
+
+def executable_of(compiled):
+    return next(variant.executable for variant in variants(compiled) if variant.executable)
+
+
+def largest_input(executable):
+    """In elements, of any native call."""
+    calls = [node for node in executable.graph.nodes() if node.op == "native"]
+    assert calls
+    tensors = [value for node in calls for value in node.operands if hasattr(value.type, "shape")]
+    return max(np.prod(value.tensor.example_shape) for value in tensors)
+
+
+@pytest.mark.parametrize("pick", [lambda a, i: a[i], lambda a, i: a.T[i], lambda a, i: a[[i, 3]][0]])
+def test_only_the_rows_read_of_an_array_are_converted(pick):
+    def function(array, x, i):
+        return paddle.tanh(x + paddle.to_tensor(pick(array, i) * 2)) * 3 + 1
+
+    compiled = agree(function, *[(MATRIX, ROW, i) for i in (1, 2, 5)])
+    assert largest_input(executable_of(compiled)) <= 2 * N
+
+
+@pytest.mark.parametrize("pick", [lambda t, i: t[i], lambda t, i: t.T[i], lambda t, i: t[i : i + 1].squeeze(0)])
+def test_only_the_rows_read_of_a_strided_tensor_are_copied(pick):
+    def function(tensor, x, i):
+        return paddle.tanh(x + pick(tensor, i) * 2) * 3 + 1
+
+    compiled = agree(function, *[(paddle.to_tensor(MATRIX).T, ROW, i) for i in (1, 2, 5)])
+    assert largest_input(executable_of(compiled)) == N
+
+
+def test_a_row_of_a_contiguous_tensor_is_read_by_the_kernel():
+    compiled = agree(lambda tensor, x: paddle.tanh(x + tensor[3]) * 3, (paddle.to_tensor(MATRIX), ROW))
+    counts = executable_of(compiled).counts
+    assert counts.native_operations == counts.operations == 4
+
+
+def test_arrays_are_converted_only_for_work_that_repays_it():
+    def long_chain(a):
+        return np.sqrt(np.maximum((a * 2 + 1) * a - 3, 0) + 1) / 2
+
+    def every_step_escapes(a):
+        b = a * 2
+        c = b + 1
+        d = c - a
+        return b, c, d, d * d, d + 1
+
+    assert executable_of(agree(long_chain, (MATRIX,))).counts.native_calls == 1
+    assert executable_of(agree(every_step_escapes, (MATRIX,))).counts.native_calls == 0
+
+
+def test_a_few_rows_of_a_large_tensor_are_written_by_paddle():
+    def function(x):
+        out = paddle.zeros([N, N])
+        out[0], out[7] = paddle.tanh(x) * 2 + 1, paddle.exp(x) * 2 - 1
+        return out
+
+    executable = executable_of(agree(function, (ROW,)))
+    assert [node.op for node in executable.graph.nodes()].count("operator.setitem") == 2
+    assert executable.counts.native_calls == 1
+
+
+def test_writes_that_numpy_makes_do_not_copy_the_array():
+    def function(row):
+        out = np.zeros((N, N), "float32")
+        out[0] = row * 2
+        out[1] += row
+        out[2, 3] = 5
+        return out
+
+    row = ROW.numpy()
+    compiled = agree(function, (row,))
+    tracemalloc.start()
+    try:
+        compiled(row)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert MATRIX.nbytes < peak < 1.5 * MATRIX.nbytes
+
+
+def test_a_write_in_place_leaves_what_was_read_before_it():
+    def function(a):
+        out = a * 2
+        before, total = out[0].copy(), out.sum()
+        out[0] = 7
+        out[1:] = out[:-1]
+        out[2] *= 3
+        return out, before, total
+
+    assert executable_of(agree(function, (MATRIX[:4, :3].copy(),))).counts.native_calls == 0
+
+
+def test_a_view_of_constants_is_weighed_like_any_other():
+    compiled = agree(lambda a: np.tanh(a * np.asarray([1.0, 2.0]) + 1) * 2, (MATRIX.reshape(-1, 2),))
+    assert executable_of(compiled).counts.native_calls == 1
+
+
+def test_a_call_that_may_give_its_operand_is_not_written_into_as_if_fresh():
+    def function(a, order, x):
+        b = np.diff(a, n=order)
+        b += 1
+        return paddle.tanh(x * 2 + 1) if x.sum() > 0 else x
+
+    compiled = astjit.compile(function)
+    for order in (1, 2, 3, 1, 2, 3):
+        compiled(np.zeros(20), order, ROW + 1)
+    assert executable_of(compiled)
+    array = np.zeros(20)
+    compiled(array, 0, ROW - 1)
+    assert array.tolist() == [1] * 20
+
+
+def test_a_write_into_a_cache_backs_up_only_its_row(monkeypatch):
+    def step(cache, x, i):
+        cache[i] += paddle.tanh(x) * 2
+        return x * 2 if (cache[i] * x).sum() > 0 else x * 3
+
+    def run(function):
+        cache = paddle.to_tensor(MATRIX)
+        outputs = [function(cache, ROW, i) for i in (1, 2, 3, 4)]
+        cache[5] = -9 * ROW  # so that the next call leaves the graph after its write
+        return cache, outputs, function(cache, ROW, 5)
+
+    monkeypatch.setattr(Journal, "save_contents", lambda *_: pytest.fail("the whole cache was copied"))
+    compiled = astjit.compile(step, full_graph=True)
+    assert_same(run(step), run(compiled))
+    assert any("save_part" in variant.source for variant in variants(compiled))

@@ -1,0 +1,119 @@
+"""The routines on other CPUs, on several threads, and after a fork."""
+
+import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+from paddle.base import core
+from routine_runner import Primitives, run
+
+from astjit.targets.cpu.llvm import jit, target
+from astjit.targets.cpu.routines.code import Code
+
+
+class Wide(target.Target):
+    """AVX-512's shapes of tile in the host's instructions."""
+
+    vector_bytes = 64
+    vector_registers = 32
+
+
+class Narrow(target.Target):
+    """NEON's."""
+
+    vector_bytes = 16
+    vector_registers = 32
+
+
+class Foreign(target.Target):
+    """Equal to no real target, so the stand-ins cached for it reach no other test."""
+
+
+def every_routine(images=2):
+    graph = Primitives()
+    a, b = graph.input(150, 210), graph.input(210, 150)
+    results = [
+        graph("matmul", (150, 150), a, b),
+        graph("matmul", (150, 150), a, graph("transpose", (210, 150), a, perm=(1, 0))),
+    ]
+    x = graph.input(images, 24, 25, 27)
+    for stride, groups in (1, 1), (2, 1), (2, 24):
+        attributes = {"strides": (stride, stride), "padding": (1, 1, 1, 1), "dilations": (1, 1), "groups": groups}
+        weight, dy = graph.input(24, 24 // groups, 3, 3), graph.input(images, 24, 24 // stride + 1, 26 // stride + 1)
+        results += [
+            graph("mul", dy.tensor.shape, graph("conv", dy.tensor.shape, x, weight, **attributes), dy),
+            graph("conv_input_grad", x.tensor.shape, dy, weight, **attributes),
+            graph("conv_weight_grad", weight.tensor.shape, x, dy, **attributes),
+        ]
+    attributes = {"kind": "max", "window": (3, 3), "strides": (2, 2), "padding": (1, 1, 1, 1)}
+    return graph, [*results, graph("pool_grad", x.tensor.shape, x, dy, **attributes)]
+
+
+@pytest.fixture
+def three_threads():
+    core.set_num_threads(3)
+    yield
+    core.set_num_threads(1)
+
+
+HOST = target.host()
+
+
+@pytest.mark.parametrize(
+    "cpu",
+    [target.BASELINE, *(kind(HOST.triple, HOST.cpu, HOST.features) for kind in (Wide, Narrow))],
+    ids=["baseline", "wide", "narrow"],
+)
+def test_other_vector_widths(cpu):
+    if not target.can_run(cpu):
+        pytest.skip("another architecture")
+    graph, results = every_routine()
+    with target.targeting(cpu):
+        graph.check(*results)
+
+
+@pytest.mark.parametrize("cpu", [target.AARCH64, target.AVX512], ids=["aarch64", "avx512"])
+def test_code_is_emitted_for_cpus_that_cannot_run_here(cpu):
+    objects = []
+
+    def emit(code):
+        objects.append(jit.emit_object(code.module, code.cpu))
+        return mock.Mock(address=lambda name: 1)
+
+    graph, results = every_routine()
+    foreign = Foreign(cpu.triple, cpu.cpu, cpu.features)
+    with target.targeting(foreign), mock.patch.object(Code, "compile", emit), mock.patch.object(jit, "define_symbol"):
+        graph.select(*results)
+    assert len(objects) > 10
+
+
+@pytest.mark.parametrize("images", [1, 5])
+def test_paddles_threads_share_the_work(three_threads, images):
+    graph, results = every_routine(images)
+    graph.check(*results)
+
+
+def test_callers_may_overlap():
+    graph, results = every_routine()
+    selected = graph.select(*results)
+    expected = run(selected, *graph.arguments)
+    with ThreadPoolExecutor(3) as pool:
+        for got in pool.map(lambda _: run(selected, *graph.arguments), range(9)):
+            np.testing.assert_equal(got, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_routines_survive_a_fork(three_threads):
+    graph, results = every_routine()
+    selected = graph.select(*results)
+    expected = run(selected, *graph.arguments)
+    fork = multiprocessing.get_context("fork")
+    child = fork.Process(
+        target=lambda: np.testing.assert_allclose(run(selected, *graph.arguments)[2], expected[2], atol=1e-3)
+    )
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

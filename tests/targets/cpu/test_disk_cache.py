@@ -1,0 +1,87 @@
+import ctypes
+import os
+import resource
+import stat
+from unittest import mock
+
+import pytest
+
+from astjit.targets.cpu.llvm import disk_cache, jit, target
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASTJIT_CACHE_DIR", str(tmp_path))
+    return tmp_path / "objects"
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    texts, emit = [], jit.emit_object
+    monkeypatch.setattr(jit, "emit_object", lambda text, *rest: texts.append(text) or emit(text, *rest))
+    return texts
+
+
+def answer(number=42):
+    code = jit.MachineCode(f"define i64 @answer() {{ ret i64 {number} }}")
+    return ctypes.CFUNCTYPE(ctypes.c_int64)(code.address("answer"))()
+
+
+def test_an_entry_is_private_and_saves_the_next_compilation(folder, compilations):
+    assert (answer(), answer(), answer(7), len(compilations)) == (42, 42, 7, 2)
+    assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (folder, *folder.iterdir())} == {0}
+
+
+@pytest.mark.skipif(not target.can_run(target.BASELINE), reason="needs x86-64")
+def test_each_cpu_has_its_own_entry(folder, compilations):
+    answer()
+    with target.targeting(target.BASELINE):
+        assert (answer(), len(compilations)) == (42, 2)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-9], lambda data: data[:99] + b"?" + data[100:]]
+)
+def test_a_corrupt_entry_is_replaced(folder, compilations, damage):
+    answer()
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert (answer(), answer(), len(compilations)) == (42, 42, 2)
+
+
+def test_an_unusable_folder_only_costs_compilations(folder, compilations):
+    folder.write_text("a file is in the way")
+    assert (answer(), answer(), len(compilations)) == (42, 42, 2)
+
+
+def test_a_folder_that_others_can_write_is_not_trusted(folder, compilations):
+    answer()
+    folder.chmod(0o777)
+    assert (answer(), len(compilations)) == (42, 2)
+
+
+def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
+    monkeypatch.setattr(disk_cache, "MAX_BYTES", 25_000)
+    keys = [f"{number:08x}" for number in (1, 2, 3, 0)]  # storing the last one trims
+    for age, key in enumerate(keys[:3]):
+        disk_cache.store(key, bytes(10_000))
+        os.utime(folder / f"{key}.object", (age, age))
+    disk_cache.load(keys[0])
+    disk_cache.store(keys[3], bytes(10_000))
+    assert [disk_cache.load(key) is not None for key in keys] == [True, False, False, True]
+
+
+def test_a_write_that_fails_leaves_no_file(folder):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        disk_cache.store("00000001", bytes(10_000))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert list(folder.iterdir()) == []
+
+
+def test_an_interrupted_write_leaves_no_file(folder):
+    with mock.patch("os.replace", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        disk_cache.store("00000001", bytes(10_000))
+    assert list(folder.iterdir()) == []
