@@ -1,6 +1,10 @@
-"""What pickles of compiled Layers and functions call. Stored files hold these names, so they never change."""
+"""What pickles of compiled Layers and functions call. Stored files hold these names, so they never change.
+
+As in `front`, the run time is loaded only when it is needed.
+"""
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 from astjit.front import compile, is_set
@@ -15,16 +19,12 @@ def compiled_layer(options: dict[str, bool], own_name: str | None, make: Callabl
 
 
 def compiled_forward(layer: Any, options: dict[str, bool], own_name: str | None) -> Any:
-    from astjit.runtime.layers import CompiledForward
-    from astjit.runtime.recording.recorder import Options
-
-    return CompiledForward(layer, Options(**options), own_name)
+    api = import_module("astjit.runtime.api")
+    return api.CompiledForward(layer, api.Options(**options), own_name)
 
 
 def layer_reducer(layer: Any) -> Any:
-    from astjit.runtime.layers import Reducer
-
-    return Reducer(layer)
+    return import_module("astjit.runtime.layers").Reducer(layer)
 
 
 def compiled_callable(target: Any, options: dict[str, bool]) -> Any:

@@ -51,8 +51,8 @@ def load(text, **names):
 
 
 def ran_natively(compiled):
-    return any(variant.executable and variant.executable.counts.native_calls for variant in variants(compiled))
+    return any(variant.executable and variant.executable.plan.native_calls for variant in variants(compiled))
 
 
 def native_calls(compiled):
-    return sum(variant.executable.counts.native_calls for variant in variants(compiled) if variant.executable)
+    return sum(variant.executable.plan.native_calls for variant in variants(compiled) if variant.executable)

@@ -6,6 +6,7 @@ import paddle
 import pytest
 from hypothesis import HealthCheck, settings
 
+from astjit.ir import verify
 from astjit.targets.cpu.llvm import target
 
 settings.register_profile(
@@ -13,6 +14,8 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=2000, derandomize=False)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+verify.checks_passes = True
 
 # Machine code made by tests stays out of the user's own cache.
 _cache = tempfile.TemporaryDirectory(prefix="astjit-tests-")

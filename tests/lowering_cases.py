@@ -14,14 +14,14 @@ import paddle
 import paddle.nn.functional as F
 from primitive_reference import evaluate
 
+from astjit.bridge.callees import name_of
 from astjit.bridge.paddle_api import operation_of
 from astjit.ir.graph import Block, Graph, Node, Return, ScalarType, TensorType, Value, Varying, values_in
-from astjit.ir.primitives import PRIMITIVES
-from astjit.ir.verify import verify
-from astjit.ops import TABLE
+from astjit.ir.primitives import ARITHMETIC, PRIMITIVES
+from astjit.ops import CALLS
 from astjit.ops.effects import is_numpy
 from astjit.passes.lower import lower
-from astjit.passes.purify import pure_form
+from astjit.passes.purify import in_pure_form
 
 RECORDED_SIZES = {"n": 4, "m": 6, "h": 8, "w": 10}
 OTHER_SIZES = {"n": 5, "m": 12, "h": 12, "w": 14}
@@ -181,20 +181,23 @@ class Recording:
         if not values:
             return getattr(operator, name)(*operands)
         namespace = "scalar" if all(isinstance(value.type, ScalarType) for value in values) else "operator"
-        row = "call" if namespace == "scalar" and any(map(is_numpy, values)) else name
+        is_call = namespace == "scalar" and (any(map(is_numpy, values)) or name not in ARITHMETIC)
+        row = "call" if is_call else name
         return self.call(f"{namespace}.{row}", getattr(operator, name), operands, {})
 
     def call(self, op, target, args, kwargs):
-        node = Node(op, *_each(lambda tracked: tracked.value, (args, kwargs)), target=target, grad_enabled=True)
+        node = Node(
+            op, *_each(lambda tracked: tracked.value, (args, kwargs)), callee=name_of(target, op), grad_enabled=True
+        )
         varies = any(not (isinstance(x.type, TensorType) and x.type.is_static) for x in node.operands)
-        written = TABLE[op].writes(args, kwargs) if op in TABLE and TABLE[op].writes else []
+        written = CALLS[op].writes(args, kwargs) if op in CALLS and CALLS[op].writes else []
         real_args, real_kwargs = _each(lambda tracked: tracked.real, (args, kwargs))
         real = target(*real_args, **real_kwargs)
         is_void = written and (real is None or real is written[0].real)
         result = None if is_void else track(real, varies)
         node.result = _each(lambda tracked: tracked.value, result)
         if written:
-            node = pure_form(replace(node, writes=tuple(tracked.value for tracked in written)))
+            node = in_pure_form(replace(node, writes=tuple(tracked.value for tracked in written)))
             result = list(map(Tracked, [*([] if is_void else [real]), *(x.real for x in written)], node.result))
         self.nodes.append(node)
         return result
@@ -236,8 +239,10 @@ def record(expression, dtype="float32", varying=False, trained=()):
 
 
 def lowered(graph, **options):
-    result = lower(graph, lambda node: True, **options)
-    verify(result)
+    result, refusals = lower(graph, **options)
+    for refusal in refusals.values():
+        if refusal.fault:
+            raise refusal.fault
     return result
 
 

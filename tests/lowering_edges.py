@@ -15,12 +15,11 @@ from native_graphs import run
 from primitive_reference import evaluate
 
 from astjit.autograd import differentiate
-from astjit.compiler import segments
-from astjit.compiler.plan import Counts
 from astjit.ir.graph import Block
-from astjit.passes.lower import lower
+from astjit.ops.definitions.differentiation import ABSENT, PLACEHOLDERS, SEED
 from astjit.passes.outputs import separate_outputs
 from astjit.passes.simplify import simplify
+from astjit.targets.cpu.loading import compile_native
 
 KINKS = [0.0, -0.0, 1.0, -1.0, 0.5, 3.0, -3.0, 6.0, 20.0, -20.0, 100.0, -100.0]
 NOT_FINITE = [np.inf, -np.inf, np.nan]
@@ -78,12 +77,12 @@ class Joint:
         )
         self.seed_shapes = [(real.shape, real.numpy().dtype) for real in recorded.reals if not real.stop_gradient]
         graph = differentiate.with_backward(recorded.graph) if self.seed_shapes else recorded.graph
-        graph = lower(graph, lambda node: True)
-        self.is_lowered = set(cases.calls_left(graph)) <= set(differentiate.PLACEHOLDERS)
-        absent = {node.result for node in graph.nodes() if node.op == differentiate.ABSENT}
+        graph = cases.lowered(graph)
+        self.is_lowered = set(cases.calls_left(graph)) <= set(PLACEHOLDERS)
+        absent = {node.result for node in graph.nodes() if node.op == ABSENT}
         self.has_gradient = [value not in absent for value in graph.body.end.values[len(recorded.reals) :]]
-        seeds = [node.result for node in graph.nodes() if node.op == differentiate.SEED]
-        nodes = [node for node in graph.nodes() if node.op not in differentiate.PLACEHOLDERS]
+        seeds = [node.result for node in graph.nodes() if node.op == SEED]
+        nodes = [node for node in graph.nodes() if node.op not in PLACEHOLDERS]
         end = replace(graph.body.end, values=tuple(x for x in graph.body.end.values if x not in absent))
         self.graph = replace(graph, inputs=[*graph.inputs, *seeds], body=Block(nodes, end))
         if self.is_lowered:
@@ -92,7 +91,7 @@ class Joint:
     @cached_property
     def native(self):
         separate_outputs(self.graph)
-        return segments._compile_primitives(self.graph, Counts())
+        return compile_native(self.graph)
 
     def eager(self, arguments, seeds):
         tensors = cases.as_tensors(arguments, self.trained)

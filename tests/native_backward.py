@@ -4,7 +4,7 @@ import contextlib
 from unittest import mock
 
 from astjit.autograd import join, tape
-from astjit.compiler import segments
+from astjit.compiler import linking
 
 
 @contextlib.contextmanager
@@ -16,5 +16,5 @@ def counting_native_backwards():
         made.append(join.Differentiated(*args, **kwargs))
         return made[-1]
 
-    with mock.patch.object(segments, "Differentiated", remember), mock.patch.object(tape, "Differentiated", remember):
+    with mock.patch.object(linking, "Differentiated", remember), mock.patch.object(tape, "Differentiated", remember):
         yield lambda: sum(segment.native_backward_runs for segment in made)

@@ -1,14 +1,19 @@
 """Graphs of primitives written by hand, and their comparison with the reference evaluator."""
 
+import sys
+from types import SimpleNamespace
+
 import numpy as np
 import paddle
 from primitive_reference import evaluate
 
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value
 from astjit.ir.primitives import COMPARISONS
-from astjit.targets.cpu import compile_native, supports
+from astjit.targets.cpu import supports
+from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.kernels.kernel import Launch
 from astjit.targets.cpu.llvm import target
+from astjit.targets.cpu.loading import compile_native
 from astjit.targets.cpu.schedule import schedule
 
 
@@ -121,3 +126,9 @@ def check(graph, *calls, tolerance=1e-5):
             else:
                 np.testing.assert_array_equal(got, wanted, strict=True)
     return actual
+
+
+def as_routine(name, code, monkeypatch):
+    """The function `name` of this machine code, as a routine that programs can call."""
+    monkeypatch.setitem(sys.modules, f"astjit.targets.cpu.routines.{name}", SimpleNamespace(load=lambda cpu: code))
+    return Routine(name, Symbol(name, function=name))

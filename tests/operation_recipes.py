@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 
 from astjit.bridge.paddle_api import callable_named
-from astjit.ops import TABLE
+from astjit.ops import CALLS
 
 _RECIPES = """
 f(3, 4), f(3, 4): operator.add operator.sub operator.mul operator.truediv operator.eq operator.ne operator.lt
@@ -212,7 +212,7 @@ def _parse(text):
     for line in text.strip().splitlines():
         recipe, _, names = line.rpartition(": ")
         for name in names.split():
-            known = [path for path in (name, f"paddle.{name}", f"_legacy_C_ops.{name}") if path in TABLE]
+            known = [path for path in (name, f"paddle.{name}", f"_legacy_C_ops.{name}") if path in CALLS]
             recipes[known[0] if known else name].append(recipe)
     return dict(recipes)
 
@@ -304,7 +304,7 @@ def replaced(args, place, value):
 
 
 PADDLE_ROWS = [
-    name for name in TABLE if not name.startswith(("numpy.", "ndarray.", "changed.", "Tensor.itself", "Tensor.numpy"))
+    name for name in CALLS if not name.startswith(("numpy.", "ndarray.", "changed.", "Tensor.itself", "Tensor.numpy"))
 ]
 if paddle.__version__.startswith("3.2."):  # it lacks some of them
     PADDLE_ROWS = [name for name in PADDLE_ROWS if function_named(name) is not None]

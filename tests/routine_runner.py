@@ -6,10 +6,11 @@ import mmap
 import numpy as np
 import primitive_reference
 
-from astjit.compiler.frozen import Frozen
 from astjit.ir.graph import Graph, Node, Return, ScalarType, TensorType, Value, map_values
 from astjit.ir.primitives import COMPARISONS, CONTRACTIONS
-from astjit.targets.cpu.routines import select_routines
+from astjit.targets.cpu.loading import address_of
+from astjit.targets.cpu.program import pack
+from astjit.targets.cpu.routines.selection import select_routines
 
 _ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 _mprotect = ctypes.CDLL(None).mprotect
@@ -49,12 +50,12 @@ class Primitives:
     def select(self, *results, frozen=()):
         """Weights that prove unfit for a packed form are thawed, as in a run. `self.packed` holds the others."""
         self.graph.body.end = Return(0, results)
-        selected = select_routines(self.graph, asked := Frozen(frozen))
-        arrays = dict(zip(self.graph.inputs, self.arguments))
-        self.packed = [pack(arrays[weight], *arguments) for weight, (pack, *arguments) in asked.forms]
-        if unfit := {weight for (weight, _), form in zip(asked.forms, self.packed) if form is None}:
+        selected, packed = select_routines(self.graph, [self.graph.inputs.index(weight) for weight in frozen])
+        self.packed = [pack(self.arguments[at], layout) for at, layout in packed]
+        if unfit := {self.graph.inputs[at] for (at, _), form in zip(packed, self.packed) if form is None}:
             return self.select(*results, frozen=set(frozen) - unfit)
-        assert [form.shape for form in self.packed] == [value.tensor.shape for value in asked.forms.values()]
+        forms = selected.inputs[len(self.arguments) :]
+        assert [form.shape for form in self.packed] == [value.tensor.shape for value in forms]
         assert not any(node.op in CONTRACTIONS for node in selected.nodes())
         return selected
 
@@ -78,7 +79,7 @@ def assert_close(got, wanted):
 def run(graph, *arguments, at_end=True):
     values = dict(zip(graph.inputs, arguments, strict=True))
     for node in graph.body.nodes:
-        if node.op != "library":
+        if node.op != "routine":
             primitive_reference._run(node, values)
             continue
         shape = map_values(values.__getitem__, node.result.tensor.shape)
@@ -92,7 +93,13 @@ def run(graph, *arguments, at_end=True):
 def call(node, buffers, sizes):
     addresses = np.array([buffer.ctypes.data for buffer in buffers], np.uintp)
     sizes = np.array(sizes, np.int64)
-    assert _ROUTINE(node.target.address)(node.target.context, addresses.ctypes.data, sizes.ctypes.data) == 0
+    routine, kept = node.kwargs["routine"], []
+    assert (
+        _ROUTINE(address_of(routine.entry, kept))(
+            address_of(routine.context, kept), addresses.ctypes.data, sizes.ctypes.data
+        )
+        == 0
+    )
 
 
 def _guarded(array, at_end):

@@ -4,6 +4,7 @@ import operator
 
 import paddle
 
+from astjit.bridge.callees import name_of
 from astjit.bridge.paddle_api import callable_named
 from astjit.ir.graph import (
     Block,
@@ -19,8 +20,7 @@ from astjit.ir.graph import (
     Varying,
     map_values,
 )
-from astjit.ops import TABLE, Op
-from astjit.ops.effects import row_of
+from astjit.ops import OPS
 
 TARGETS = {
     "item": lambda x: x.item(),
@@ -64,14 +64,14 @@ class Sketch:
         return value
 
     def __call__(self, op, *args, **kwargs):
-        node = Node(op, args, kwargs, target=target_of(op), grad_enabled=paddle.is_grad_enabled())
-        node.op = TABLE.get(op, TABLE.get(op.replace("Tensor.", "paddle."), Op(op))).name
-        result = node.target(*map_values(self.examples.get, args), **map_values(self.examples.get, kwargs))
-        if writes := row_of(node).writes:
+        target, name = target_of(op), op if op in OPS else op.replace("Tensor.", "paddle.")
+        node = Node(name, args, kwargs, callee=name_of(target, op), grad_enabled=paddle.is_grad_enabled())
+        result = target(*map_values(self.examples.get, args), **map_values(self.examples.get, kwargs))
+        if writes := OPS[name].writes:
             node.writes = tuple(writes(args, kwargs))
         if not any(result is self.examples[value] for value in node.writes):
             is_static = all(isinstance(v.type, TensorType) and v.type.is_static for v in node.operands)
-            node.result = self.value_of(result, () if is_static and not row_of(node).sized_by_values else range(9))
+            node.result = self.value_of(result, () if is_static and not OPS[name].sized_by_values else range(9))
         self.block.nodes.append(node)
         return node.result
 

@@ -24,7 +24,7 @@ from astjit.analysis.inference.lattice import (
 )
 from astjit.analysis.inference.library_rules import COMPARISONS
 from astjit.diagnostics.diagnostic import Diagnostic, Location
-from astjit.ops import TABLE
+from astjit.ops import CALLS
 
 _OUTPUT_AND_CLOCKS = (
     *("builtins.print", "builtins.open", "builtins.input", "paddle.save", "paddle.load", "logging.getLogger"),
@@ -152,7 +152,7 @@ def _function_code(path: str, arguments: Arguments, result: Type) -> str:
     if path.startswith("scipy."):
         return "AJ201" if has_data or not path.startswith("scipy.special.") else ""
     if path.startswith("numpy.") and path not in _SHAPE_READERS:
-        if path in TABLE:
+        if path in CALLS:
             return "AJ208" if numpy_rules.writes_out(path.removeprefix("numpy."), arguments) and has_data else ""
         if numpy_rules.delegates(path.removeprefix("numpy.")) and not _is_array(arguments.get(0) or NONE):
             return "AJ201" if _is_array(result) else ""
@@ -171,7 +171,7 @@ def _method_code(method: Member) -> str:
     if isinstance(owner, Array) and (owner.sure or name == "tolist") and name != "item":
         if name in _ARRAY_WRITERS:
             return "AJ208"
-        return "" if f"ndarray.{name}" in TABLE or f"numpy.{name}" in TABLE or not owner.sure else "AJ201"
+        return "" if f"ndarray.{name}" in CALLS or f"numpy.{name}" in CALLS or not owner.sure else "AJ201"
     if not isinstance(owner, Made):
         return ""
     if is_draw(method):
@@ -197,7 +197,7 @@ def _rewrite(code: str, callee: Atom) -> str:
     if code in ("AJ201", "AJ204") and not str(callee).startswith(("scipy.", "random.", "Random.")):
         name = {"concatenate": "concat", "permutation": "randperm", "random": "rand"}.get(name, name)
         for twin in (f"paddle.{name}", f"paddle.linalg.{name}"):
-            if twin in TABLE:
+            if twin in CALLS:
                 return f"`{twin}` on tensors keeps one graph"
     return ""
 

@@ -9,10 +9,12 @@ from dataclasses import replace
 
 from astjit.ir.graph import Block, Graph, Node, Return, TensorType, Value
 from astjit.ir.rewrite import end_operands, is_tensor
+from astjit.ir.verify import verified
 
 SMALL = 4096  # elements, which take less time to copy a few times than a tensor of their own costs
 
 
+@verified
 def bundle_saved(forward: Graph, backward: Graph, saved: Sequence[Value]) -> None:
     """`saved` ends the forward's results, and stands in that order among the backward's inputs."""
     small: dict[str, list[Value]] = defaultdict(list)
@@ -30,6 +32,7 @@ def bundle_saved(forward: Graph, backward: Graph, saved: Sequence[Value]) -> Non
     forward.body.end = Return(0, (*outputs, *kept))
 
 
+@verified
 def bundle_results(graph: Graph, bundles: Sequence[Sequence[int]]) -> None:
     """Give one result for each bundle of positions: those results, end to end along their first axis."""
     results = end_operands(graph.body.end)

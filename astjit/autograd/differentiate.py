@@ -5,30 +5,23 @@ The two are lowered and simplified as one graph, and then cut apart at the value
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple
 
 from astjit.ir import primitives
 from astjit.ir.graph import Block, Graph, Node, Return, Value, values_in
 from astjit.ir.rewrite import end_operands, is_scalar_node, is_tensor, requires_grad, size_values
-from astjit.ops.builder import check, decomposes
+from astjit.ir.verify import verified
+from astjit.ops.definitions.differentiation import ABSENT, BACKWARD, PLACEHOLDERS, SEED
 from astjit.ops.effects import GRAD
-from astjit.ops.gradients import gradients
 from astjit.ops.registry import argument
-from astjit.ops.tensors import Tensor, emit, full
 from astjit.passes.simplify import remove_dead_code
-
-BACKWARD = "autograd.backward"
-
-# These stand in the joint graph for an output's gradient, and for a gradient that is None.
-PLACEHOLDERS = SEED, ABSENT = "seed", "absent"
 
 _CHEAP = primitives.VIEWS | primitives.ELEMENTWISE | primitives.SOURCES
 _MOST_READS = 2  # recomputing a value from more large ones than this moves more memory than saving it
 
 
-@dataclass
-class Split:
+class Split(NamedTuple):
     """`forward` returns the segment's outputs and then what it saves.
 
     `backward` takes the outputs' gradients, the inputs `read_inputs`, the saved values and perhaps the output,
@@ -42,50 +35,6 @@ class Split:
     output_is_read: bool
 
 
-@decomposes(BACKWARD)
-def _backward(outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
-    seeds = [emit(SEED, [], output.dtype, output.shape, number=number) for number, output in enumerate(outputs)]
-    for seed in seeds:
-        seed.requires_grad = True
-    found = gradients(outputs, seeds, inputs)
-    results = [emit(ABSENT, [], x.dtype, x.shape) if g is None else g for x, g in zip(inputs, found)]
-    for result in results:
-        result.requires_grad = True  # as declared, although a constant does not
-    return results
-
-
-@decomposes(GRAD)
-def _grad(
-    outputs: Any,
-    inputs: Any,
-    grad_outputs: Any = None,
-    retain_graph: bool | None = None,
-    create_graph: bool = False,
-    only_inputs: bool = True,
-    allow_unused: bool = False,
-    no_grad_vars: Any = None,
-) -> list[Tensor]:
-    """This sees no further back than the segment's inputs, and so holds only while `opaque_inputs` have no history."""
-    check(only_inputs and not no_grad_vars)
-    outputs, inputs = _listed(outputs), _listed(inputs)
-    given = [None] * len(outputs) if grad_outputs is None else _listed(grad_outputs)
-    seeds = [_seed_for(output, seed) for output, seed in zip(outputs, given, strict=True)]
-    return [g for g in gradients(outputs, seeds, inputs) if g is not None]
-
-
-def _listed(tensors: Any) -> list[Any]:
-    return list(tensors) if isinstance(tensors, tuple | list) else [tensors]
-
-
-def _seed_for(output: Tensor, given: Tensor | None) -> Tensor:
-    if given is None:
-        return full(output.shape, 1, output.dtype)
-    check(given.dtype == output.dtype and given.ndim == output.ndim)
-    for axis, size in enumerate(output.shape):
-        given = given.resized(axis, size)
-    return given
-
-
 def opaque_inputs(graph: Graph) -> list[int]:
     """The positions of inputs through whose history a `paddle.grad` might reach another input."""
     calls = (node for node in graph.nodes() if node.op == GRAD)
@@ -95,6 +44,7 @@ def opaque_inputs(graph: Graph) -> list[int]:
     return [at for at, value in inputs if requires_grad(value) and not value.is_weight and targets - {value}]
 
 
+@verified
 def with_backward(graph: Graph) -> Graph:
     """The recorded graph of one block, which also returns a gradient for each input that requires one."""
     assert isinstance(graph.body.end, Return)
@@ -105,6 +55,7 @@ def with_backward(graph: Graph) -> Graph:
     return replace(graph, body=Block(nodes, Return(0, (*graph.body.end.values, *results))))
 
 
+@verified
 def split(joint: Graph, output_position: int | None = None) -> Split:
     """Cut a lowered and simplified graph from `with_backward` in two. The output that is named is not saved."""
     producers = {node.result: node for node in joint.body.nodes if node.result}
@@ -133,16 +84,17 @@ def split(joint: Graph, output_position: int | None = None) -> Split:
     return Split(forward, Graph(inputs, body, f"{joint.name}_backward"), read_inputs, list(found), bool(read_output))
 
 
+@verified
 def without_saving(joint: Graph) -> Split:
-    """A backward that reads every input and computes the rest again. `joint` need not be simplified."""
+    """A backward that reads every input and computes the rest again, from a `joint` that need not be simplified."""
     nodes = [node for node in joint.body.nodes if node.op not in PLACEHOLDERS]
-    outputs, found = _results_of(joint)
-    forward = replace(joint, body=Block(nodes, Return(0, tuple(outputs))))
+    found = _results_of(joint)[1]
     backward = Graph([*_seeds_of(joint), *joint.inputs], Block(nodes, Return(0, tuple(found.values()))), "backward")
     remove_dead_code(backward)
-    return Split(forward, backward, list(range(len(joint.inputs))), list(found), output_is_read=False)
+    return Split(joint, backward, list(range(len(joint.inputs))), list(found), output_is_read=False)
 
 
+@verified
 def restricted(backward: Graph, seed_count: int, given: list[int], wanted: list[int], summed: list[int]) -> Graph:
     """A `Split.backward` that takes only the seeds `given`, and gives only the gradients `wanted`, by position.
 

@@ -10,15 +10,13 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, Protocol
 
 from paddle import Tensor
 
-from astjit import worker
 from astjit.bridge import paddle_internals
 from astjit.bridge.paddle_tensors import node_of, nodes_after
-from astjit.targets.cpu.retrying import retrying
 
 Hook = Callable[[Tensor], Tensor]
 
@@ -52,12 +50,13 @@ _unplaced: dict[int, weakref.ref[Join]] = {}  # by id, those that are newer than
 _BACKWARD = {retains: Pass(frees_graph=not retains) for retains in (False, True)}
 
 
-@worker.once
-def install() -> Callable[[Hook], Hook]:
+@cache
+def install(retrying: Callable[[], Callable[..., Any]]) -> Callable[[Hook], Hook]:
     """Gives what to wrap a hook in, so that its exception reaches the caller of the pass unchanged.
 
     Eager's pass runs no Python, so a signal's handler runs only after it, with all gradients in place. Hence a hook
-    that raises is run once more, and must bear that. If it raises again, the pass ends there.
+    that raises is run once more, and must bear that. If it raises again, the pass ends there. `retrying` makes
+    the native function that does so.
     """
     shield = partial(partial, retrying(), partial(setattr, running, "error"))
     paddle_internals.wrap_engine(_backward, _grad)

@@ -46,6 +46,7 @@ class Differentiated:
     read_inputs: list[int]
     reached_inputs: list[int]
     copied_inputs: list[int]
+    shield: Function  # see `engine.install`
     replay: Function  # takes what the forward saved and then every input, and runs the same path as Paddle calls
     # Each of these compiles its function when it is first asked for.
     native_backward: Callable[[], Function]  # gives the gradient of each tap
@@ -57,7 +58,6 @@ class Differentiated:
     def __post_init__(self) -> None:
         output = self.outputs[self.output_position]
         assert output
-        self.shield = engine.install()
         self.rehearsed: set[tuple[int, ...]] = {(False, *self.reached_inputs)}  # the forms of `paddle.grad` that work
         self.takes_none_for_zeros = eager_autograd.takes_none_for_zeros(self.graph, output)
         # Autograd casts a gradient to the dtype that its tensor had, so the dummies have that of the output.

@@ -77,6 +77,7 @@ class Taped:
     pieces: Pieces
     paddle_pieces: Callable[[], Pieces]
     paddle_forward: Callable[[], Function]
+    shield: Function
     joins: dict[tuple[Any, ...], Differentiated] = field(default_factory=dict)
 
     def __call__(self, *inputs: Any) -> Sequence[Any] | None:
@@ -133,6 +134,7 @@ class Taped:
             read_inputs=list(read),
             reached_inputs=list(reached),
             copied_inputs=self.copied_inputs,
+            shield=self.shield,
             replay=replay,
             native_backward=lambda: backward,
             paddle_backward=lambda: paddle_backward,

@@ -15,7 +15,8 @@ import numpy as np
 import paddle
 from numpy import _core
 
-from astjit.ops import TABLE, Op
+from astjit.ops import CALLS
+from astjit.ops.registry import OpDef
 
 T = TypeVar("T")
 
@@ -76,7 +77,7 @@ def callable_named(name: str) -> Any:
 def row_name(module: str, name: str) -> str:
     """How the table would spell a module's attribute, if that is a row or a kernel. Otherwise it is empty."""
     path = f"{_PREFIXES.get(module)}.{name}"
-    return path if path in TABLE or (module == "paddle._C_ops" and not name.startswith("_")) else ""
+    return path if path in CALLS or (module == "paddle._C_ops" and not name.startswith("_")) else ""
 
 
 def layers_of(function: Any) -> list[Any]:
@@ -138,7 +139,7 @@ def is_original(function: Any, name: str) -> bool:
 
 def original(name: str) -> Any:
     """Paddle's own callable of a name. If that was replaced, the module that defines it still has it."""
-    if is_original(current := callable_named(name), name):
+    if (current := callable_named(name)) is None or is_original(current, name):
         return current
     namespace, _, last = name.rpartition(".")
     homes = [module for path, module in list(sys.modules.items()) if path.startswith(_HOMES.get(namespace, namespace))]
@@ -184,21 +185,21 @@ class Index(Generic[T]):
         return [item for name, item in self._replaced if is_original(function, name)]
 
 
-def operation_of(function: Any) -> Op | None:
+def operation_of(function: Any) -> OpDef | None:
     """The table row of a function or an unbound method, under whichever alias it was reached."""
     rows = _rows().find(function)
     return rows[0] if rows else None
 
 
 @functools.cache
-def _rows() -> Index[Op]:
-    return Index((*TABLE.items(), *_methods_served_by_functions()))
+def _rows() -> Index[OpDef]:
+    return Index((*CALLS.items(), *_methods_served_by_functions()))
 
 
-def _methods_served_by_functions() -> Iterator[tuple[str, Op]]:
+def _methods_served_by_functions() -> Iterator[tuple[str, OpDef]]:
     owners = {"paddle": "Tensor", "numpy": "ndarray"}
-    for name, op in TABLE.items():
-        namespace, _, attribute = name.partition(".")
+    for op in CALLS.values():
+        namespace, _, attribute = op.name.partition(".")
         if namespace in owners and (method := f"{owners[namespace]}.{attribute}") not in _UNLIKE_THEIR_FUNCTIONS:
             yield method, op
         if namespace == "paddle":

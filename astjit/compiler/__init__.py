@@ -1,6 +1,6 @@
-"""Back ends: native kernels for what they cover, and generated Python that calls Paddle for the rest."""
+"""From a recorded graph to a plan (`pipeline`), and from the plan to a function that runs (`linking`)."""
 
-from astjit.compiler.pipeline import compile_graph
-from astjit.compiler.plan import Counts, Executable
+from astjit.compiler.linking import Executable, compile_graph
+from astjit.compiler.plan import Settings
 
-__all__ = ["Counts", "Executable", "compile_graph"]
+__all__ = ["Executable", "Settings", "compile_graph"]

@@ -1,17 +1,13 @@
 """Which work costs more in a native call than it does outside."""
 
-import math
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import filterfalse
 
 from astjit.ir.graph import Graph, Node, Value
-from astjit.ir.rewrite import end_operands, is_scalar_node, is_tensor, requires_grad
-from astjit.ops import effects
-from astjit.ops.definitions.mutation import PURE
-from astjit.ops.definitions.numpy_math import ARRAY
-from astjit.ops.numpy_catalogue import CHANGED
+from astjit.ir.rewrite import count_elements, end_operands, is_scalar_node, requires_grad
+from astjit.ops import OPS, effects
+from astjit.ops.registry import Kind
 from astjit.passes.outline import Segment
 
 # Rough costs in microseconds.
@@ -26,20 +22,12 @@ _BACKWARD_FACTOR = 4.0
 _JOINING_AUTOGRAD = 140.0
 _JOINING_AN_INPUT = 5.0
 
-# Functions with these words in their names run several operations, and much Python between them.
-_LAYERS = ("linear", "conv", "norm", "loss", "entropy", "attention", "interpolate", "pool")
-_CALLS_IN_A_LAYER = 6
-_ALWAYS_DEAR = frozenset({effects.GRAD, "_C_ops.rnn"})  # one call that runs many operations
-
-# NumPy's functions that take several times as long as an addition.
-_SERIES = re.compile(r"numpy\.(exp(2|m1)?|log(2|10|1p)?|(arc)?(sin|cos|tan)[h2]?|power|var|std)")
 _ADDITIONS_IN_A_SERIES = 6
-_SELECTIONS = frozenset({"operator.getitem", "numpy.take", "numpy.take_along_axis"})
 _LARGE = 1 << 17  # elements, over which one pass takes longer than a call of `setitem`
 
 
-def unprofitable(outer: Graph, segments: Iterable[Segment]) -> Iterator[Node]:
-    """What to give back to Python. The rest of its segment is weighed again without it."""
+def unprofitable(outer: Graph, segments: Iterable[Segment]) -> Iterator[tuple[Node, str]]:
+    """What to give back to Python, and why. The rest of its segment is weighed again without it."""
     nodes = list(outer.nodes())
     converted = {node.result for node in nodes if node.op == effects.FROM_NUMPY}
     converted.update(node.args[0] for node in nodes if node.op == effects.TO_NUMPY)
@@ -49,14 +37,14 @@ def unprofitable(outer: Graph, segments: Iterable[Segment]) -> Iterator[Node]:
         reads = [node for whole in copied for node in _sparse_reads(segment.graph, whole)]
         borders = converted.intersection((*segment.graph.inputs, *segment.call.results))
         if sparse := [*reads, *filter(_is_sparse_write, work)]:
-            yield from sparse
+            yield from ((node, "it touches only a small part of a large tensor") for node in sparse)
         elif not _pays(segment, work, borders, is_alone=len(nodes) == 1):
-            yield from _dearest_part(work, has_borders=bool(borders))
+            yield from ((node, "too little work to repay a native call") for node in _dearest_part(work, bool(borders)))
 
 
 def _dearest_part(work: list[Node], has_borders: bool) -> list[Node]:
     """Of a segment that does not pay. Work that needs no conversion, or no gradient, may yet find a place."""
-    on_arrays = [node for node in work if has_borders and node.op.startswith(ARRAY)]
+    on_arrays = [node for node in work if has_borders and OPS[node.op].kind is Kind.ARRAY]
     return on_arrays or [node for node in work if any(map(requires_grad, node.results))] or work
 
 
@@ -71,7 +59,7 @@ def _sparse_reads(graph: Graph, whole: Value) -> set[Node]:
     for node in filterfalse(is_scalar_node, graph.nodes()):
         used.update(node.operands[1:] if node in picking else node.operands)
     parts = picked & used
-    is_sparse = 2 * _elements(parts) < _elements([whole])
+    is_sparse = 2 * count_elements(parts) < count_elements([whole])
     is_cheaper = sum(map(_cost_of_converting, parts)) < _cost_of_converting(whole)
     may_grow = not whole.tensor.is_static
     return picking if is_sparse and (is_cheaper or may_grow) else set()
@@ -79,14 +67,14 @@ def _sparse_reads(graph: Graph, whole: Value) -> set[Node]:
 
 def _picks(node: Node) -> bool:
     call = _as_called(node)
-    return call.op in _SELECTIONS or effects.is_view(call)
+    return _selects(call) or effects.is_view(call)
 
 
 def _is_sparse_write(node: Node) -> bool:
     """A kernel passes over all of a tensor to write a little of it. So does Paddle, but only to find a gradient."""
-    if not node.op.endswith(".setitem") or any(map(requires_grad, node.results)):
+    if node.op not in ("pure.operator.setitem", "array.changed.setitem") or any(map(requires_grad, node.results)):
         return False
-    return _elements(node.results) > max(_LARGE, 8 * _elements(node.operands[1:]))
+    return count_elements(node.results) > max(_LARGE, 8 * count_elements(node.operands[1:]))
 
 
 def _pays(segment: Segment, work: list[Node], borders: set[Value], is_alone: bool) -> bool:
@@ -102,28 +90,27 @@ def _pays(segment: Segment, work: list[Node], borders: set[Value], is_alone: boo
     return _BACKWARD_FACTOR * saving > _JOINING_AUTOGRAD + _JOINING_AN_INPUT * tracked
 
 
-def _elements(values: Iterable[Value]) -> int:
-    return sum(math.prod(value.tensor.example_shape) for value in values if is_tensor(value))
-
-
 def _cost_of_converting(value: Value) -> float:
-    return _CONVERSION + _CONVERTED_ELEMENT * _elements([value])
+    return _CONVERSION + _CONVERTED_ELEMENT * count_elements([value])
 
 
 def _cost_as_a_call(node: Node) -> float:
-    if node.op.startswith(ARRAY):
+    if OPS[node.op].kind is Kind.ARRAY:
         return _cost_in_numpy(node)
     if effects.is_view(node):
         return _PADDLE_CALL
-    if node.op in _ALWAYS_DEAR:
-        return math.inf
-    is_composite = node.op.startswith(("F.", PURE + "F."))
-    calls = _CALLS_IN_A_LAYER if any(word in node.op for word in _LAYERS) else 1
-    return calls * _PADDLE_CALL + (1 + is_composite) * _PADDLE_ELEMENT * _elements((*node.operands, *node.results))
+    op = OPS[node.op]
+    passes = 2 if (op.original or op).namespace in ("F", "F.conv") else 1  # those are made of several kernels
+    return op.calls * _PADDLE_CALL + passes * _PADDLE_ELEMENT * count_elements((*node.operands, *node.results))
 
 
 def _as_called(node: Node) -> Node:
-    return replace(node, op=node.op.removeprefix(ARRAY))
+    op = OPS[node.op]
+    return replace(node, op=op.original.name) if op.kind is Kind.ARRAY and op.original else node
+
+
+def _selects(call: Node) -> bool:
+    return call.op == "operator.getitem" or (OPS[call.op].kind is Kind.NUMPY and OPS[call.op].selects)
 
 
 def _cost_in_numpy(node: Node) -> float:
@@ -132,8 +119,8 @@ def _cost_in_numpy(node: Node) -> float:
         return _cost_of_converting(node.result)
     if effects.is_view(call) or call.op == "numpy.zeros":  # whose pages are not touched
         return _NUMPY_CALL
-    if call.op == CHANGED + "setitem":
-        touched = 2 * _elements(node.operands[1:])
+    if call.op == "changed.setitem":
+        touched = 2 * count_elements(node.operands[1:])
     else:
-        touched = _elements((*(node.results if call.op in _SELECTIONS else node.operands), *node.results))
-    return _NUMPY_CALL + _NUMPY_ELEMENT * touched * (_ADDITIONS_IN_A_SERIES if _SERIES.fullmatch(call.op) else 1)
+        touched = count_elements((*(node.results if _selects(call) else node.operands), *node.results))
+    return _NUMPY_CALL + _NUMPY_ELEMENT * touched * (_ADDITIONS_IN_A_SERIES if OPS[call.op].is_series else 1)

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 from astjit.compiler.costs import unprofitable
-from astjit.compiler.coverage import has_native_type, lower_segment, may_be_native
+from astjit.compiler.coverage import Refusals, has_native_type, lower_segment, obstacle
+from astjit.compiler.plan import Settings
 from astjit.ir.graph import Graph, Jump, Loop, Node, Return
 from astjit.ir.rewrite import end_operands, is_tensor
-from astjit.ops.definitions.mutation import PURE
+from astjit.ops import OPS
+from astjit.ops.builder import Refusal
+from astjit.ops.registry import Kind
 from astjit.passes.numpy_calls import stand_in_tensors
 from astjit.passes.outline import Segment, outline
 from astjit.passes.outputs import keep_carried_inputs, sharing_culprits
@@ -24,18 +27,31 @@ _FEW_VALUES = 3  # for each channel of a BatchNorm
 @dataclass
 class Placement:
     graph: Graph  # what runs in Python, and calls the segments
-    segments: dict[Segment, list[Graph]]  # each with its pieces, in primitives
+    segments: dict[Segment, list[Graph]] = field(default_factory=dict)  # each with its pieces, in primitives
     is_one_call: bool = False  # whether the only segment takes the graph's inputs and gives its results
+    reasons: dict[Node, str] = field(default_factory=dict)  # why the calls in `graph` are not native
+    faults: list[str] = field(default_factory=list)
 
 
-def place(graph: Graph, however_small: bool, lower_arrays: bool = True) -> Placement:
-    refused: set[Hashable] = {*_bit_exact_nodes(graph), *exposed_views(graph)}  # nodes, and the parameters of loops
+Refused = dict[Hashable, Refusal]  # by nodes of the recorded graph, and by the parameters of its loops
+
+
+def place(graph: Graph, settings: Settings) -> Placement:
+    """Cut a graph into native segments, in primitives, and the Python graph that calls them."""
+    refused: Refused = {
+        **dict.fromkeys(
+            _bit_exact_nodes(graph), Refusal("it leads to statistics of so few values that rounding shows")
+        ),
+        **dict.fromkeys(exposed_views(graph), Refusal("the program can tell how this view lies in memory")),
+    }
+    placement = Placement(graph)
     for _ in range(_MOST_ROUNDS):
-        outcome = _try_placing(graph, refused, however_small, lower_arrays)
-        if isinstance(outcome, Placement):
-            return outcome
-        refused |= outcome
-    return Placement(graph, {})
+        if isinstance(outcome := _try_placing(graph, refused, settings), Placement):
+            placement = outcome
+            break
+        refused = outcome | refused
+    placement.faults = list(dict.fromkeys(refusal.reason for refusal in refused.values() if refusal.fault))
+    return placement
 
 
 def _bit_exact_nodes(graph: Graph) -> set[Node]:
@@ -55,40 +71,41 @@ def _bit_exact_nodes(graph: Graph) -> set[Node]:
 
 def _magnifies_noise(node: Node) -> bool:
     """Normalising a few close values divides their rounding errors by their spread."""
-    if node.op != "F.batch_norm" or not node.writes:
+    if not (OPS[node.op].keeps_statistics and OPS[node.op].pure and node.writes):
         return False
     values, channels = (math.prod(value.tensor.example_shape) for value in (node.operands[0], node.writes[0]))
     return values <= _FEW_VALUES * channels
 
 
-def _try_placing(
-    graph: Graph, refused: set[Hashable], however_small: bool, lower_arrays: bool
-) -> Placement | set[Hashable]:
+def _try_placing(graph: Graph, refused: Refused, settings: Settings) -> Placement | Refused:
     """A placement, or else more to refuse. Lowering takes the most time, so it waits until nothing else objects."""
     pure, originals = purify(graph, refused)
-    stand_ins = stand_in_tensors(pure, lambda node: lower_arrays and originals[node] not in refused)
+    stand_ins = stand_in_tensors(pure, lambda node: settings.lowers_arrays and originals[node] not in refused)
     originals.update({node: originals[call] for node, call in stand_ins.items()})
 
-    def named(culprits: Iterable[Node | Loop]) -> set[Hashable]:
-        return {loops[culprit] if isinstance(culprit, Loop) else originals[culprit] for culprit in culprits}
+    def reason(node: Node) -> str:
+        return refused[originals[node]].reason if originals[node] in refused else obstacle(node)
 
-    natives = {node for node in pure.nodes() if originals[node] not in refused and may_be_native(node)}
-    outer, segments = outline(pure, natives.__contains__, lambda loop: loop.params not in refused)
+    reasons = {node: reason(node) for node in pure.nodes()}
+    outer, segments = outline(pure, lambda node: not reasons[node], lambda loop: loop.params not in refused)
     loops = {loop: loop.params for segment in segments for loop in segment.loops}
-    culprits: set[Node | Loop] = {node for node in outer.nodes() if node.op.startswith(PURE)}
-    culprits.update(*map(sharing_culprits, segments))
-    if not culprits and not however_small:
-        culprits.update(unprofitable(outer, segments))
-    if culprits:
-        return named(culprits)
-
+    stranded = (node for node in outer.nodes() if OPS[node.op].kind in (Kind.PURE, Kind.ARRAY))
+    found: Refusals = {node: Refusal(reasons[node] or "its neighbours are not native") for node in stranded}
     for segment in segments:
-        keep_carried_inputs(segment)
-    is_one_call = len(segments) == 1 and _take_over(outer, segments[0])
-    lowered = {segment: lower_segment(segment) for segment in segments}
-    if culprits := set().union(*(found for _, found in lowered.values())):
-        return named(culprits)
-    return Placement(outer, {segment: primitives for segment, (primitives, _) in lowered.items()}, is_one_call)
+        found.update(dict.fromkeys(sharing_culprits(segment), Refusal("its result shares memory with another tensor")))
+    if not found and not settings.however_small:
+        found.update((node, Refusal(why)) for node, why in unprofitable(outer, segments))
+    if not found:
+        for segment in segments:
+            keep_carried_inputs(segment)
+        is_one_call = len(segments) == 1 and _take_over(outer, segments[0])
+        lowered = {}
+        for segment in segments:
+            lowered[segment], refusals = lower_segment(segment)
+            found.update(refusals)
+    if found:
+        return {loops[each] if isinstance(each, Loop) else originals[each]: why for each, why in found.items()}
+    return Placement(outer, lowered, is_one_call, {node: reasons[node] for node in outer.nodes() if node in reasons})
 
 
 def _take_over(outer: Graph, segment: Segment) -> bool:

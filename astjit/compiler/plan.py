@@ -1,27 +1,89 @@
-"""What compiling a graph gives."""
+"""`Plan`: all that compiling has decided about a graph, as plain data. Linking it gives something that runs."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
 
-from astjit.ir.graph import Graph
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from astjit.autograd.differentiate import Split
+from astjit.ir.graph import Block, Graph, Loop, Node, Switch
+from astjit.ops import effects
+from astjit.targets.cpu import Program
+from astjit.targets.steps import Step
 
 
-@dataclass
-class Counts:
-    operations: int = 0  # calls of Paddle and NumPy that were recorded
-    native_operations: int = 0  # those of them that no longer run as calls
-    native_calls: int = 0
-    kernels: int = 0
-    differentiated_calls: int = 0  # native calls that have a native backward
+@dataclass(frozen=True)
+class Settings:
+    """What a plan is made for, besides its graph."""
+
+    native: bool = True
+    frozen: frozenset[int] = frozenset()  # the positions of the inputs that are worth packing ahead
+    grad_enabled: bool = False  # the mode that the graph is entered in
+    however_small: bool = False  # make native calls even where they cost more than they save
+    lowers_arrays: bool = True  # NumPy's calls may run natively
 
 
 @dataclass(eq=False)
-class Executable:
-    """`run(*inputs)` gives `(index, *values)` of the Return that it reached, or None after an exit."""
+class NativeBlock:
+    """What is compiled as one function: a whole segment, or one block of a segment that keeps a tape."""
 
-    run: Callable[..., tuple[Any, ...] | None]
-    source: str
-    graph: Graph
-    counts: Counts
-    lowers_arrays: bool = False  # whether some of NumPy's calls run natively
+    recorded: Graph
+    primitives: Graph  # the forward
+    program: Program
+    halves: Split | None = None  # if it has a backward
+    backwards: list[Program] = field(default_factory=list)  # made when first needed
+
+
+@dataclass(eq=False)
+class NativeCall:
+    """A segment. Its recorded graph serves the runs that native code cannot."""
+
+    recorded: Graph
+    blocks: dict[Block, NativeBlock]
+    is_taped: bool
+
+    @property
+    def programs(self) -> list[Program]:
+        return [program for block in self.blocks.values() for program in (block.program, *block.backwards)]
+
+
+@dataclass(eq=False)
+class Plan:
+    recorded: Graph  # from which the plans for unusual runs are made when first needed
+    settings: Settings
+    graph: Graph  # what runs from Python: calls, branches, loops, and a node for each of the `natives`
+    natives: dict[Node, NativeCall]
+    reasons: dict[Node, str]  # why each call in `graph` is not native
+    faults: list[str]  # the compiler's own failures, each of which left a call to Paddle
+    is_one_call: bool  # whether the only native call takes the graph's inputs and gives its results
+
+    def steps(self) -> Iterator[Step]:
+        """All that a run may do, in order. Backward passes are there once they have been compiled."""
+        for block in self.graph.blocks():
+            for node in block.nodes:
+                if node in self.natives:
+                    steps = (step for program in self.natives[node].programs for step in program.steps)
+                    yield from (step._replace(location=step.location or node.location) for step in steps)
+                elif effects.is_call(node):
+                    yield Step("call", node.op, node.location, self.reasons.get(node, ""))
+            if isinstance(block.end, Switch | Loop) and block.end.location:
+                yield Step("loop" if isinstance(block.end, Loop) else "branch", "in Python", block.end.location)
+
+    @property
+    def operations(self) -> int:
+        """How many calls of Paddle and NumPy were recorded."""
+        return sum(map(effects.is_recorded, self.recorded.nodes()))
+
+    @property
+    def native_operations(self) -> int:
+        """How many of those no longer run as calls."""
+        return self.operations - sum(map(effects.is_recorded, self.graph.nodes())) if self.natives else 0
+
+    @property
+    def native_calls(self) -> int:
+        return len(self.natives)
+
+    @property
+    def kernels(self) -> int:
+        programs = (program for call in self.natives.values() for program in call.programs)
+        return sum(len(program.kernels) + sum(step.kind == "routine" for step in program.steps) for program in programs)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+from astjit.bridge.callees import function_of
 from astjit.ir.graph import Node, TensorType, Value
 from astjit.ops.scalars import single
 from astjit.passes.lower import build
@@ -12,8 +13,8 @@ from astjit.targets.cpu.llvm import target
 
 
 def compile_store(node: Node) -> Callable[..., Any]:
-    """What to call in place of a `STORE` node's target. A kernel this small keeps the GIL, which Paddle gives up."""
-    kind, momentum, in_paddle = node.args[0].tensor, node.args[2], node.target
+    """What to call for a `STORE` node. A kernel this small keeps the GIL, which Paddle gives up."""
+    kind, momentum, in_paddle = node.args[0].tensor, node.args[2], function_of(node)
     if isinstance(momentum, Value) or not kind.is_static:
         return in_paddle
     blend = _blend(TensorType(kind.dtype, kind.shape), momentum, target.current())

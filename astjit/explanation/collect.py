@@ -10,21 +10,23 @@ from typing import Any
 
 from astjit.diagnostics.diagnostic import Location
 from astjit.explanation import report
+from astjit.explanation.boxes import boxes_of
 from astjit.explanation.report import Fate
-from astjit.explanation.steps import steps_of
+from astjit.explanation.summary import Explanation
 from astjit.ops.effects import is_recorded
 from astjit.runtime import events
-from astjit.runtime.api import Compiled, compiled_of
+from astjit.runtime.api import compiled_of
 from astjit.runtime.functions import CallPath
 from astjit.runtime.recording.context import PADDLE_FOLDER
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.regions import Region
 from astjit.runtime.variants import Variant
+from astjit.runtime.wrappers import Compiled
 
 MAX_CALLS = 8
 
 
-def explain(target: Any, /, *args: Any, **kwargs: Any) -> report.Explanation:
+def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Run the target, and report its regions, eager statements, guards and kernels.
 
     It is called, side effects and all, until a call records and compiles nothing: once if it is warm already, and at
@@ -57,7 +59,7 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> report.Explanation:
     eager = {(reason.location.path, reason.location.line, reason.code): reason for reason in reasons if reason}
     misses = [(event.location, event.message) for event in seen if event.topic == "recompiles"]
     misses += [(region.location, region.last_miss) for region in _regions(root) if region.last_miss]
-    return report.Explanation(
+    return Explanation(
         name,
         results[0],
         calls,
@@ -81,7 +83,7 @@ def _recordings(root: CallPath) -> int:
 
 @contextlib.contextmanager
 def _timing_native_calls(root: CallPath) -> Iterator[list[float]]:
-    """Generated code finds its native calls among its globals, where a stopwatch can stand in for a while."""
+    """Meanwhile every native call goes through a stopwatch, whose readings are added to the list."""
     durations: list[float] = []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,25 +95,11 @@ def _timing_native_calls(root: CallPath) -> Iterator[list[float]]:
 
         return call
 
-    variants = (variant for region in _regions(root) for variant in region.variants)
-    places = [place for variant in variants for place in _native_calls(variant)]
-    for namespace, name, function in places:
-        namespace[name] = timed(function)
-    try:
+    with contextlib.ExitStack() as stack:
+        for variant in (variant for region in _regions(root) for variant in region.variants):
+            if variant.executable and variant.executable.natives:
+                stack.enter_context(variant.running(variant.executable.wrapping_natives(timed)))
         yield durations
-    finally:
-        for namespace, name, function in places:
-            namespace[name] = function
-
-
-def _native_calls(variant: Variant) -> list[tuple[dict[str, Any], str, Any]]:
-    executable = variant.executable
-    if executable is None or not executable.counts.native_calls:
-        return []
-    targets = [node.target for node in executable.graph.nodes() if node.op == "native"]
-    namespace = (executable.run if targets else variant.replay).__globals__
-    wanted = {*map(id, targets or [executable.run])}
-    return [(namespace, name, value) for name, value in namespace.items() if id(value) in wanted]
 
 
 def _described(region: Region) -> report.Region:
@@ -122,15 +110,15 @@ def _described_variant(variant: Variant) -> report.Variant:
     """Guards on the user's own names come first, before those on Paddle's modes."""
     tests = variant.guards.tests
     executable = variant.executable
-    counts = executable and executable.counts
+    plan = executable.plan if executable else None
     return report.Variant(
         operations=sum(map(is_recorded, variant.graph.nodes())),
-        native_operations=counts.native_operations if counts else 0,
-        native_calls=counts.native_calls if counts else 0,
-        kernels=counts.kernels if counts else 0,
+        native_operations=plan.native_operations if plan else 0,
+        native_calls=plan.native_calls if plan else 0,
+        kernels=plan.kernels if plan else 0,
         is_compiled=executable is not None,
         guards=tuple(sorted(dict.fromkeys(test.slot.label for test in tests), key=lambda label: " " in label)),
-        steps=steps_of(variant.graph, executable),
+        steps=boxes_of(variant.graph, plan),
         source=variant.source,
     )
 

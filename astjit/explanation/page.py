@@ -1,14 +1,20 @@
 """An explanation as HTML. It has no script and loads nothing, and its styles stay inside its own element."""
 
+from __future__ import annotations
+
 import html
 import os
 import textwrap
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from astjit.diagnostics import render
 from astjit.diagnostics.render import counted
 from astjit.explanation import picture
-from astjit.explanation.report import Explanation, Fate, Listing, Region
+from astjit.explanation.report import Fate, Listing, Region
+
+if TYPE_CHECKING:
+    from astjit.explanation.summary import Explanation
 
 _OPEN_REGIONS = 6
 _STYLE = """

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from html import escape
 
 from astjit.diagnostics.render import printable
-from astjit.explanation.report import Step
+from astjit.explanation.report import Box
 
 MOST_STEPS = 300
 _WIDTH, _HEIGHT, _COLUMN, _ROW, _MARGIN = 176, 38, 196, 58, 12
 _LETTERS = 24
 
 
-def svg(steps: Sequence[Step]) -> str:
+def svg(steps: Sequence[Box]) -> str:
     steps = steps[:MOST_STEPS]
     rows = _rows(steps)
     columns = _columns(steps, rows)
@@ -27,7 +27,7 @@ def svg(steps: Sequence[Step]) -> str:
     return f'<svg role="img" aria-label="The recorded graph" width="{width}" height="{height}">{content}</svg>'
 
 
-def _rows(steps: Sequence[Step]) -> list[int]:
+def _rows(steps: Sequence[Box]) -> list[int]:
     rows: list[int] = []
     users = defaultdict(list)
     for index, step in enumerate(steps):
@@ -39,7 +39,7 @@ def _rows(steps: Sequence[Step]) -> list[int]:
     return rows
 
 
-def _columns(steps: Sequence[Step], rows: list[int]) -> dict[tuple[int, int], int]:
+def _columns(steps: Sequence[Box], rows: list[int]) -> dict[tuple[int, int], int]:
     """By step and row. A result keeps a free column down to its last use, so that no edge runs behind a box."""
     last_use = {source: 0 for step in steps for source in step.after}
     for index, step in enumerate(steps):
@@ -72,7 +72,7 @@ def _edge(source: int, target: int, rows: list[int], columns: dict[tuple[int, in
     return f'<path d="{"".join(path)}"/>'
 
 
-def _box(step: Step, x: int, y: int) -> str:
+def _box(step: Box, x: int, y: int) -> str:
     def short(words: str) -> str:
         return escape(printable(words if len(words) <= _LETTERS else f"{words[: _LETTERS - 1]}…"))
 

@@ -8,18 +8,23 @@ import numpy as np
 import paddle
 
 from astjit.bridge import paddle_static
+from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_api import callable_named
 from astjit.bridge.paddle_static import Static
 from astjit.export.numbers import dtype_of, size_of, static_dtype, typed
+from astjit.ir.dtypes import dtype_named
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ir.primitives import COMPARISONS
+from astjit.ops import OPS
+from astjit.ops.effects import ITSELF
+from astjit.ops.registry import Kind
 
 # At most these change the dtype. Static values cannot be written to, so copies need no making.
 _CAST_METHODS = """
-    itself clone detach contiguous cpu numpy astype to type_as bool byte char short int long half float double int8
+    clone detach contiguous cpu numpy astype to type_as bool byte char short int long half float double int8
     int16 int32 int64 float16 float32 float64
 """
-_CASTS = {"paddle.cast", "paddle.clone", "paddle.positive", "operator.pos"}
+_CASTS = {"paddle.cast", "paddle.clone", "paddle.positive", "operator.pos", ITSELF}
 _CASTS.update(f"Tensor.{name}" for name in _CAST_METHODS.split())
 _CONVERTERS = frozenset({"paddle.to_tensor", "paddle.as_tensor", "paddle.asarray", "paddle.assign"})
 
@@ -54,9 +59,9 @@ def is_cast(node: Node) -> bool:
 
 def loses_precision(node: Node) -> bool:
     """Whether static mode would round one of the call's numbers, or take a run-time number for something else."""
-    if node.op.startswith("operator."):
+    if OPS[node.op].kind is Kind.OPERATOR:
         return False
-    if any(isinstance(value.type, ScalarType) and "float" in dtype_of(value) for value in node.operands):
+    if any(isinstance(value.type, ScalarType) and dtype_of(value).is_float for value in node.operands):
         return True
     is_wide = any(dtype_of(value) in ("float64", "int64") for value in node.results)
     numbers = [given for given in (*node.args, *node.kwargs.values()) if isinstance(given, int | float | np.number)]
@@ -65,7 +70,7 @@ def loses_precision(node: Node) -> bool:
 
 
 def replay(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    namespace, _, name = node.op.partition(".")
+    namespace, name = OPS[node.op].namespace, OPS[node.op].attribute
     if is_cast(node):
         return typed(args[0] if args else kwargs["x"], dtype_of(node.result))
     if node.op == "operator.getitem":
@@ -75,16 +80,16 @@ def replay(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     args, kwargs = _plain((args, kwargs))
     if node.op in ("Tensor.T", "Tensor.mT"):
         return getattr(args[0], name)
-    if namespace in ("paddle", "Tensor") and name in _SUBSTITUTES:
-        return _SUBSTITUTES[name](*args, **kwargs)
+    if node.op in _SUBSTITUTES:
+        return _SUBSTITUTES[node.op](*args, **kwargs)
     if namespace == "Tensor":
         return getattr(args[0], name)(*args[1:], **kwargs)
     if namespace == "_legacy_C_ops" and name in _SUCCESSORS:
         return _legacy(name, args)
     # What static mode builds for `matrix_exp` cannot be loaded, and aborts the process when it is freed.
-    if namespace in ("_legacy_C_ops", "numpy", "ndarray") or name.endswith("matrix_exp"):
+    if namespace == "_legacy_C_ops" or OPS[node.op].kind is Kind.NUMPY or node.op == "paddle.linalg.matrix_exp":
         raise NotImplementedError("it has no static form")
-    return node.target(*args, **kwargs)
+    return function_of(node)(*args, **kwargs)
 
 
 def _narrow(input: Static, dim: int, start: int | Static, length: int | Static) -> Static:
@@ -109,10 +114,10 @@ def _stft(x: Static, *args: Any, **kwargs: Any) -> Static:
 
 # For calls that static mode lacks or gets wrong. The parameters have Paddle's names.
 _SUBSTITUTES: dict[str, Callable[..., Static]] = {
-    "narrow": _narrow,
-    "signal.stft": _stft,
-    "unfold": _unfold,
-    "view_as": lambda x, other, name=None: paddle.reshape(x, paddle.shape(other)),
+    "paddle.narrow": _narrow,
+    "paddle.signal.stft": _stft,
+    "paddle.unfold": _unfold,
+    "paddle.view_as": lambda x, other, name=None: paddle.reshape(x, paddle.shape(other)),
 }
 
 
@@ -150,9 +155,12 @@ def _operator(node: Node, name: str, args: Sequence[Any]) -> Static:
 def _compared_as(node: Node) -> str:
     tensors = [given.tensor for given in node.args if _is_tensor(given)]
     deciding = [each.dtype for each in tensors if each.shape] or [each.dtype for each in tensors]
-    dtypes = [dtype_of(given) if isinstance(given, Value) else np.asarray(given).dtype.name for given in node.args]
-    if any("float" in dtype for dtype in dtypes):
-        return max((dtype for dtype in deciding if "float" in dtype), default="float32")
+    dtypes = [
+        dtype_of(given) if isinstance(given, Value) else dtype_named(np.asarray(given).dtype.name)
+        for given in node.args
+    ]
+    if any(dtype.is_float for dtype in dtypes):
+        return max((dtype for dtype in deciding if dtype.is_float), default="float32")
     return str(np.result_type(*dtypes).name) if len(tensors) == 2 or deciding == ["bool"] else deciding[0]
 
 

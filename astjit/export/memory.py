@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Program, Static
 from astjit.export import calls
 from astjit.export.errors import refusal
@@ -112,7 +113,7 @@ class Memory:
         view = self.views[value]
         given = (view.node.args, view.node.kwargs)
         args, kwargs = map_values(lambda each: base if each is view.base else self._stand_in(each), given)
-        result = view.node.target(*args, **kwargs)
+        result = function_of(view.node)(*args, **kwargs)
         return result[view.node.results.index(value)] if isinstance(result, list | tuple) else result
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from astjit.bridge import paddle_static
-from astjit.bridge.paddle_api import callable_named
+from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Program, Static
 from astjit.diagnostics.errors import ExportError
 from astjit.export import calls, numbers, primitives
@@ -20,7 +20,7 @@ from astjit.export.recording import Capture
 from astjit.ir.graph import Node, Return, ScalarType, Value, map_values
 from astjit.ir.primitives import PRIMITIVES
 from astjit.ir.rewrite import end_operands, is_scalar_node
-from astjit.ops import effects
+from astjit.ops import OPS, effects
 from astjit.signals import raise_if_interruption
 
 _CONSTANTS = ("paddle.to_tensor", "paddle.assign", "paddle.as_tensor", "paddle.linspace", "paddle.logspace")
@@ -84,7 +84,9 @@ class Nodes:
 
     def _is_constant(self, node: Node, memory: Memory) -> bool:
         """NumPy work on constants is done now, as are the constructors that static mode would round."""
-        if node.target is None or any(isinstance(memory.terms[value], Static) for value in node.operands):
+        if not (effects.is_call(node) or is_scalar_node(node)) or any(
+            isinstance(memory.terms[value], Static) for value in node.operands
+        ):
             return False
         if node.writes:
             return all(memory.owns(memory.terms[value]) for value in node.writes)
@@ -93,7 +95,7 @@ class Nodes:
     def _fold(self, node: Node, memory: Memory) -> None:
         with self.program.eagerly():
             args, kwargs = map_values(memory.terms.__getitem__, (node.args, node.kwargs))
-            result = node.target(*args, **kwargs)
+            result = function_of(node)(*args, **kwargs)
         terms = dict(zip(node.results, result if isinstance(node.result, tuple | list) else [result]))
         memory.terms.update(terms)
         fresh = (term for term in terms.values() if isinstance(term, np.ndarray))
@@ -194,14 +196,13 @@ def _out_of_place(node: Node) -> Node:
     assert not isinstance(result.type, ScalarType)
     if node.op == "paddle.increment":
         amount = (*node.args[1:2], node.kwargs.get("value", 1))[0]
-        return replace(node, op="operator.add", args=(node.writes[0], amount), kwargs={}, result=result, writes=())
+        return replace(
+            node, op="operator.add", callee="", args=(node.writes[0], amount), kwargs={}, result=result, writes=()
+        )
     if node.op in ("F.silu", "F.dropout"):
         args = node.args[: 1 if node.op == "F.silu" else 4]
         kwargs = {keyword: value for keyword, value in node.kwargs.items() if keyword != "inplace"}
         return replace(node, args=args, kwargs=kwargs, result=result, writes=())
-    stem = node.op.partition(".")[2].removesuffix("_")
-    names = (f"F.{stem}",) if node.op.startswith("F.") else (f"paddle.{stem}", f"Tensor.{stem}")
-    for name in () if effects.is_random(node) else names:
-        if target := callable_named(name):
-            return replace(node, op=name, target=target, result=result, writes=())
+    if (name := OPS[node.op].out_of_place) in OPS:
+        return replace(node, op=name, callee="", result=result, writes=())
     raise refusal(node.location, f"`{node.op}` has no static form", "build a new tensor instead of changing one")

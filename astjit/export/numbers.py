@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Static
 from astjit.export.errors import refusal
+from astjit.ir.dtypes import DType, dtype_named
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ir.primitives import COMPARISONS
 
@@ -23,12 +25,12 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _CONVERSIONS = frozenset({"int", "float", "bool", "trunc", "float32", "float64", "int32", "int64"})
 
 
-def dtype_of(value: Value) -> str:
-    return np.dtype(value.type.kind).name if isinstance(value.type, ScalarType) else value.type.dtype
+def dtype_of(value: Value) -> DType:
+    return dtype_named(np.dtype(value.type.kind).name) if isinstance(value.type, ScalarType) else value.type.dtype
 
 
-def static_dtype(value: Static) -> str:
-    return str(value.dtype.name).lower()
+def static_dtype(value: Static) -> DType:
+    return dtype_named(value.dtype.name.lower())
 
 
 def typed(operand: Any, dtype: str) -> Static:
@@ -40,7 +42,7 @@ def typed(operand: Any, dtype: str) -> Static:
         return paddle.complex(typed(number.real, "float64"), typed(number.imag, "float64")).astype(dtype)
     if isinstance(number, int) and abs(number) > 2**53 and dtype == "int64":  # `full` goes through a double
         return typed(number >> 32, dtype) * typed(2**32, dtype) + typed(number % 2**32, dtype)
-    return paddle.full([], int(number) if dtype.startswith(("int", "uint")) else number, dtype)
+    return paddle.full([], int(number) if dtype_named(dtype).kind in ("int", "uint") else number, dtype)
 
 
 def size_of(tensor: Static, axis: int) -> int | Static:
@@ -56,9 +58,9 @@ def compute(node: Node, args: list[Any]) -> Any:
     if node.op == "item":
         return typed(paddle.reshape(args[0], []) if args[0].ndim else args[0], dtype)
     if not any(isinstance(argument, Static) for argument in args):
-        return node.target(*args)
+        return function_of(node)(*args)
 
-    name = node.target.__name__ if node.op == "scalar.call" else node.op.removeprefix("scalar.")
+    name = function_of(node).__name__
     if name in _CONVERSIONS:
         return typed(args[0], dtype)
     if name not in _FUNCTIONS or (name in _ON_FLOATS and len(args) > 1) or len(args) > 2:

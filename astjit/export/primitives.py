@@ -11,10 +11,10 @@ from astjit.export.numbers import typed
 from astjit.ir.graph import Block, Graph, Node, Return, ScalarType, Value, Varying, map_values
 from astjit.ir.primitives import CONTRACTIONS, PRIMITIVES
 from astjit.ir.rewrite import is_tensor
-from astjit.ops import effects
-from astjit.ops.definitions.numpy_math import ARRAY
+from astjit.ops import OPS, effects
 from astjit.passes import numpy_calls
 from astjit.passes.lower import lower
+from astjit.passes.numpy_calls import array_form
 from astjit.targets.replay.evaluation import evaluate
 
 Shape = Sequence[int | Static]
@@ -38,11 +38,12 @@ def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[
 
     args, kwargs = map_values(operand, (node.args, node.kwargs))
     result = map_values(lambda value: Value(numpy_calls.tensor_type(value)), node.result)
-    call = replace(
-        node, op=ARRAY + numpy_calls.row_name(node) if is_numpy else node.op, args=args, kwargs=kwargs, result=result
-    )
+    form = array_form(node) if is_numpy else OPS[node.op]
+    if form is None:
+        return None
+    call = replace(node, op=form.name, args=args, kwargs=kwargs, result=result)
     body = Block([call], Return(0, tuple(call.results)))
-    graph = lower(Graph(list(inputs.values()), body), lambda _: True, supported=_is_portable)
+    graph, _ = lower(Graph(list(inputs.values()), body), _is_portable)
     return (graph, list(map(term_of, inputs))) if all(each.op in PRIMITIVES for each in graph.nodes()) else None
 
 

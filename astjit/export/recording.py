@@ -172,7 +172,7 @@ class _Steered(Recorder):
         is_repeatable &= all(value in self._meanings or value in self.outside.inputs for value in node.operands)
         operands = map_values(lambda value: ("value", self._meanings.get(value, id(value))), (node.args, node.kwargs))
         for index, value in enumerate(node.results):
-            key = (id(node.target), repr(operands), index, moment) if is_repeatable else object()
+            key = (node.op, node.callee, repr(operands), index, moment) if is_repeatable else object()
             self._meanings[value] = self._numbers.setdefault(key, len(self._numbers))
 
 

@@ -10,7 +10,8 @@ import numpy as np
 import paddle
 
 from astjit.bridge.paddle_internals import HAS_DEVICES
-from astjit.ops import Op
+from astjit.ops import OPS
+from astjit.ops.registry import Kind, OpDef
 from astjit.runtime import kinds
 from astjit.runtime.models import dispatch, iteration, layers
 from astjit.runtime.recording.context import HostWork
@@ -29,8 +30,8 @@ def stand_in(recorder: Recorder, function: Any) -> Any:
     if function is np.ndarray.tolist or function is paddle.tolist:
         return dispatch.modelled(_to_list, function)
     if _is_pure_numpy(function) and not dispatch.is_known(function):
-        row = Op(f"numpy.{function.__name__}", sized_by_values=True)  # it is exported if its operands are constants
-        return dispatch.modelled(functools.partial(dispatch.operate, row), function)
+        op = OpDef("numpy", function.__name__, Kind.NUMPY, sized_by_values=True)  # exported if it is given constants
+        return dispatch.modelled(functools.partial(dispatch.operate, OPS.setdefault(op.name, op)), function)
     return None
 
 

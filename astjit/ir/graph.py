@@ -1,5 +1,7 @@
 """The graph: typed values, nodes in blocks, and blocks in a tree.
 
+It is plain data: whatever lives outside it, a weight as much as an argument, is one of its numbered inputs.
+
 A graph holds the paths that recordings took. Paths part at a `Switch` and never join again, except that a `Jump` goes
 back to an enclosing `Loop`; so a value is visible in the rest of its block and in every block below it. A run that
 leaves the known paths *exits*: it undoes what it did and gives no result, and the statements run as Python.
@@ -9,9 +11,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Any
 
 from astjit.diagnostics.diagnostic import Location
+from astjit.ir.dtypes import ROW_MAJOR, DType, Layout, dtype_named
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,20 @@ class Varying:
     example: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class TensorType:
-    dtype: str  # as NumPy spells it: "float32", "bool"
+    dtype: DType
     shape: tuple[Size, ...]
-    requires_grad: bool = False
-    device: str = "cpu"  # "numpy" for an ndarray
+    requires_grad: bool
+    device: str  # "numpy" for an ndarray
+    layout: Layout
+
+    def __init__(
+        self, dtype: str, shape: Any, requires_grad: bool = False, device: str = "cpu", layout: Layout = ROW_MAJOR
+    ) -> None:
+        vars(self).update(
+            dtype=dtype_named(dtype), shape=shape, requires_grad=requires_grad, device=device, layout=layout
+        )
 
     @property
     def example_shape(self) -> tuple[int, ...]:
@@ -61,9 +73,13 @@ class Value:
 Size = int | Varying | Value
 
 
+class Blank(Enum):
+    TENSOR = "an argument that a call requires and never reads"
+
+
 @dataclass(eq=False)
 class Node:
-    """One call. `op` is a row of the operation table ("paddle.add") or a primitive ("add").
+    """One call. `op` names an `OpDef`: of a recorded call ("paddle.add"), of a primitive ("add"), or of a pass's own.
 
     Arguments are constants and Values, nested in tuples, lists, dicts and slices. `result` mirrors what the call
     returns: a Value, or tuples and lists of Values and None.
@@ -73,7 +89,7 @@ class Node:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     result: Any = None
-    target: Any = None  # what to call from Python; None for a primitive that only native code can run
+    callee: str = ""  # the name of the function that replays it, if the operation's name does not settle that
     location: Location | None = None
     grad_enabled: bool = False
     writes: tuple[Value, ...] = ()  # operands that the call changes in place

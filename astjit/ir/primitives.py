@@ -5,6 +5,11 @@ A primitive node has one result, whose type says what to compute. Tensor operand
 A size is an int or a scalar Value of kind int. Primitives are pure: views are values, and alias nothing.
 """
 
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
 DTYPES = frozenset({"float32", "float64", "int32", "int64", "bool"})
 
 TRANSCENDENTAL = frozenset({"exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "atan"})
@@ -61,7 +66,7 @@ SCANS = frozenset({"cumsum"})  # (x, axis=)
 # takes (index, state, *captured) to the next state. It becomes a loop before kernels are scheduled.
 LOOPS = frozenset({"scan"})
 
-# These become `library` nodes before kernels are scheduled. Images are NCHW; padding is (top, left, bottom, right).
+# These become `routine` nodes before kernels are scheduled. Images are NCHW; padding is (top, left, bottom, right).
 CONTRACTIONS = frozenset(
     {
         "matmul",  # (a, b): [..., M, K] by [..., K, N], with equal leading axes
@@ -73,17 +78,22 @@ CONTRACTIONS = frozenset(
     }
 )
 
-# Scalar nodes have Python's meaning and a `target`, so either back end runs them. Native code keeps int, float and
-# bool in 64 bits, and exits where Python would raise or an int would overflow.
+# Scalar nodes have Python's meaning, so either target runs them. Native code keeps int, float and bool in 64 bits, and
+# exits where Python would raise or an int would overflow.
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")},
+    **{name: getattr(operator, name) for name in sorted(COMPARISONS)},
+    **{function.__name__: function for function in (abs, min, max, int, float, bool, math.floor, math.ceil, math.sqrt)},
+}
 SCALARS = frozenset(
-    {f"scalar.{name}" for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg", "abs")}
-    | {f"scalar.{name}" for name in (*COMPARISONS, "min", "max", "int", "float", "bool", "floor", "ceil", "sqrt")}
-    | {
+    {
+        *(f"scalar.{name}" for name in ARITHMETIC),
         "scalar.constant",  # (number)
         "size",  # (x, axis)
         "item",  # (x): the one element of x, as the Python number of its dtype
         "expect",  # (scalar, constant): no result; exits unless they are equal
     }
 )
+SCALAR_CALL = "scalar.call"  # (*numbers): the node's callee, which only Python can run
 
 PRIMITIVES = ELEMENTWISE | SOURCES | MOVEMENTS | REDUCTIONS | SCANS | LOOPS | CONTRACTIONS | SCALARS

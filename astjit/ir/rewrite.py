@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from astjit.ir.graph import Block, End, Graph, Jump, Loop, Node, Return, Switch, TensorType, Value
-from astjit.ir.primitives import PRIMITIVES
+from astjit.ir.primitives import SCALAR_CALL, SCALARS
 
 
 def copy_graph(graph: Graph) -> Graph:
@@ -54,12 +55,8 @@ def size_values(value: Value) -> list[Value]:
     return [size for size in value.type.shape if isinstance(size, Value)]
 
 
-def is_primitive(node: Node) -> bool:
-    return node.op in PRIMITIVES or node.op == "library"
-
-
 def is_scalar_node(node: Node) -> bool:
-    return node.op.startswith("scalar.") or node.op in ("size", "item", "expect")
+    return node.op in SCALARS or node.op == SCALAR_CALL
 
 
 def is_tensor(value: Value) -> bool:
@@ -68,3 +65,8 @@ def is_tensor(value: Value) -> bool:
 
 def requires_grad(value: Value) -> bool:
     return isinstance(value.type, TensorType) and value.type.requires_grad
+
+
+def count_elements(values: Iterable[Value]) -> int:
+    """How many elements the tensors among these had when they were recorded."""
+    return sum(math.prod(value.tensor.example_shape) for value in values if is_tensor(value))

@@ -1,7 +1,8 @@
-"""A graph as readable text."""
+"""A graph as text: for people to read, or in a canonical form to hash."""
 
 from __future__ import annotations
 
+import hashlib
 import keyword
 import re
 from collections.abc import Callable, Iterable
@@ -9,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from astjit.ir.dtypes import ROW_MAJOR
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value, Varying, values_in
 
 
 class Names:
     """Distinct identifiers: the user's name for a value if it has one, else t0, t1 for tensors and s0 for scalars."""
 
-    def __init__(self, reserved: Iterable[str] = ()) -> None:
+    def __init__(self, reserved: Iterable[str] = (), keeps_names: bool = True) -> None:
+        self._keeps_names = keeps_names
         self._of: dict[Value, str] = {}
         self._taken = {*reserved, *keyword.kwlist}
         self._counts: dict[str, int] = {}
@@ -23,7 +26,7 @@ class Names:
     def __call__(self, value: Value) -> str:
         if value not in self._of:
             stem = "s" if isinstance(value.type, ScalarType) else "t"
-            self._of[value] = self.fresh(value.name) if value.name else self._numbered(stem)
+            self._of[value] = self.fresh(value.name) if value.name and self._keeps_names else self._numbered(stem)
         return self._of[value]
 
     def fresh(self, wish: str) -> str:
@@ -67,16 +70,26 @@ def format_arguments(node: Node, leaf: Callable[[Any], str]) -> str:
 
 
 def format_graph(graph: Graph) -> str:
-    return _Printer().print(graph)
+    """The graph under the user's names, with long constants cut short."""
+    return _Printer(Names()).print(graph, graph.name)
+
+
+def canonical_text(graph: Graph) -> str:
+    """All that decides what a graph computes, the same in every process: no name, source line or example is in it."""
+    return _CanonicalPrinter(Names(keeps_names=False)).print(graph, "")
+
+
+def graph_hash(graph: Graph) -> str:
+    return hashlib.sha256(canonical_text(graph).encode()).hexdigest()
 
 
 class _Printer:
-    def __init__(self) -> None:
-        self.names = Names()
+    def __init__(self, names: Names) -> None:
+        self.names = names
         self.loops: dict[Loop, str] = {}
 
-    def print(self, graph: Graph) -> str:
-        lines = [f"graph {graph.name}({format_items(graph.inputs, self.declare)}):"]
+    def print(self, graph: Graph, name: str) -> str:
+        lines = [f"graph {name}({format_items(graph.inputs, self.declare)}):"]
         pending: list[tuple[Block, str, str]] = [(graph.body, "    ", "")]
         while pending:
             block, indent, heading = pending.pop()
@@ -92,8 +105,7 @@ class _Printer:
         return "\n".join(lines) + "\n"
 
     def node(self, node: Node) -> str:
-        op = f"library.{node.target.name}" if node.op == "library" else node.op
-        text = f"{op}({format_arguments(node, self.leaf)})"
+        text = f"{node.op}({format_arguments(node, self.leaf)})"
         if node.results:
             text = f"{format_tree(node.result, self.declare)} = {text}"
         return f"{text}  # writes {format_items(node.writes, self.leaf)}" if node.writes else text
@@ -119,7 +131,9 @@ class _Printer:
             return f"{self.names(value)}: {value.type.kind.__name__}"
         device = "" if value.type.device == "cpu" else f"@{value.type.device}"
         grad = " grad" if value.type.requires_grad else ""
-        return f"{self.names(value)}: {value.type.dtype}[{format_items(value.type.shape, self.leaf)}]{device}{grad}"
+        layout = "" if value.type.layout == ROW_MAJOR else f" {value.type.layout.name}{value.type.layout.parameters}"
+        shape = format_items(value.type.shape, self.leaf)
+        return f"{self.names(value)}: {value.type.dtype}[{shape}]{device}{layout}{grad}"
 
     def leaf(self, item: Any) -> str:
         if isinstance(item, Value):
@@ -129,3 +143,16 @@ class _Printer:
         if isinstance(item, np.ndarray):
             return repr(item.tolist()) if item.size <= 8 else f"<{item.dtype}{list(item.shape)}>"
         return "?" if isinstance(item, Varying) else repr(item)
+
+
+class _CanonicalPrinter(_Printer):
+    def node(self, node: Node) -> str:
+        return f"{super().node(node)}  # {node.callee}{' grad' * node.grad_enabled}"
+
+    def declare(self, value: Value | None) -> str:
+        return super().declare(value) + (" weight" * value.is_weight + " strided" * value.is_strided if value else "")
+
+    def leaf(self, item: Any) -> str:
+        if isinstance(item, np.ndarray):
+            return f"<{item.dtype.str}{item.shape} {hashlib.sha256(item.tobytes()).hexdigest()}>"
+        return f"<{graph_hash(item)}>" if isinstance(item, Graph) else super().leaf(item)

@@ -1,17 +1,46 @@
-"""A graph checks itself: every value is defined once and in scope, and primitives are well typed."""
+"""The verifier: every value is defined once and in scope, and primitives are well typed."""
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar, cast
 
 from astjit.ir import primitives
+from astjit.ir.dtypes import ROW_MAJOR, DType
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, ScalarType, Size, Switch, TensorType, Value
 from astjit.ir.rewrite import end_operands, is_scalar_node, size_values
+
+Pass = TypeVar("Pass", bound=Callable[..., Any])
+
+checks_passes = False  # the tests turn it on
 
 
 class InvalidGraph(Exception):
     pass
+
+
+def verified(run_pass: Pass) -> Pass:
+    """Mark a pass. While `checks_passes` is on, the graphs that it gives, or else those it edited, are verified."""
+
+    @functools.wraps(run_pass)
+    def checked_pass(*args: Any, **kwargs: Any) -> Any:
+        result = run_pass(*args, **kwargs)
+        for graph in _graphs_in(result) or _graphs_in(args) if checks_passes else ():
+            try:
+                verify(graph)
+            except InvalidGraph as error:
+                raise InvalidGraph(f"after {run_pass.__name__}: {error}") from None
+        return result
+
+    return cast(Pass, checked_pass)
+
+
+def _graphs_in(thing: Any) -> list[Graph]:
+    if isinstance(thing, tuple | list):
+        return [graph for item in thing for graph in _graphs_in(item)]
+    return [graph for graph in (thing, getattr(thing, "graph", None)) if isinstance(graph, Graph)]
 
 
 def verify(graph: Graph) -> None:
@@ -83,6 +112,10 @@ def _is_well_typed(node: Node) -> bool:
     types = [arg.type for arg in node.args if isinstance(arg, Value) and isinstance(arg.type, TensorType)]
     if result.dtype not in primitives.DTYPES:
         return False
+    if node.op in primitives.CONTRACTIONS and len(types) == 3:  # a target has added the weight in a packed form
+        types, node = types[:2], Node(node.op, node.args[:2], node.kwargs)
+    if any(type.layout != ROW_MAJOR for type in (*types, result)):
+        return False
     if node.op in primitives.SOURCES:
         return not types
     if node.op in primitives.LOOPS:
@@ -93,7 +126,7 @@ def _is_well_typed(node: Node) -> bool:
     return _dtypes_fit(node.op, [type.dtype for type in types], result.dtype) and _shapes_fit(node, types, result)
 
 
-def _dtypes_fit(op: str, dtypes: list[str], result: str) -> bool:
+def _dtypes_fit(op: str, dtypes: list[DType], result: DType) -> bool:
     if op in primitives.COMPARISONS:
         return result == "bool" and len(dtypes) == 2 and dtypes[0] == dtypes[1]
     if op == "select":
@@ -101,7 +134,7 @@ def _dtypes_fit(op: str, dtypes: list[str], result: str) -> bool:
     if op in ("argmax", "argmin"):
         return result == "int64"
     if op in ("gather", "scatter_add"):
-        return dtypes[1].startswith("int") and set(dtypes[::2]) == {result}
+        return dtypes[1].is_int and set(dtypes[::2]) == {result}
     arity = 1 if op in primitives.UNARY else 2 if op in primitives.BINARY else len(dtypes)
     return op == "cast" or dtypes == [result] * arity
 

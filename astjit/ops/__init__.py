@@ -1,6 +1,6 @@
-"""The operation table. It is keyed by name and imports no Paddle."""
+"""What is known about each operation, and the symbolic tensors that decompositions are written in. No Paddle here."""
 
-from astjit.ops import catalogue, numpy_catalogue  # noqa: F401  (they fill the table)
-from astjit.ops.registry import TABLE, Op
+from astjit.ops import definitions  # noqa: F401  (it fills the registry)
+from astjit.ops.registry import CALLS, OPS
 
-__all__ = ["TABLE", "Op"]
+__all__ = ["CALLS", "OPS"]

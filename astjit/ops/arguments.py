@@ -1,13 +1,14 @@
-"""Reading arguments as users write them. What is not understood raises `Unsupported`."""
+"""Reading arguments as users write them. What is not understood is refused."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from inspect import Parameter
 from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import BUILDER, check
+from astjit.ops.builder import BUILDER, Refusal, check
 from astjit.ops.scalars import Scalar, Size, kind_of, pinned, python_number
 from astjit.ops.tensors import Tensor
 
@@ -31,25 +32,39 @@ _ALIASES = {
 }
 
 
+# What a decomposition may take for granted of a parameter with one of these annotations.
+_ANNOTATED = (Tensor, Tensor | None, str, str | None)
+CHECKED = "checked"  # the keyword that has an array form exit at a result that is not finite
+
+
 @functools.cache
-def _parameters(function: Callable[..., Any]) -> tuple[frozenset[str], int | None]:
-    """Their names, and how many may be given by position, if there is a limit."""
-    parameters = inspect.signature(function).parameters
-    kinds = [parameter.kind for parameter in parameters.values()]
-    is_variadic = inspect.Parameter.VAR_POSITIONAL in kinds
-    return frozenset(parameters), None if is_variadic else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(function, eval_str=True)
 
 
 def call(decomposition: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Decompositions know one name for each parameter, and have none for what changes nothing."""
-    names, positions = _parameters(decomposition)
+    """Apply a decomposition to a call's arguments, unless they do not fit its signature.
+
+    It knows one name for each parameter, and has none for what changes nothing.
+    """
+    signature = _signature(decomposition)
+    kinds = [parameter.kind for parameter in signature.parameters.values()]
+    positions = None if Parameter.VAR_POSITIONAL in kinds else kinds.count(Parameter.POSITIONAL_OR_KEYWORD)
     if len(args) - 1 == positions and args[-1] is None:  # layers pass their `name` by position
         args = args[:-1]
     keywords = {
-        name if name in names else _ALIASES.get(name, name): argument
+        name if name in signature.parameters else _ALIASES.get(name, name): argument
         for name, argument in kwargs.items()
         if name != "name" and not (name in ("out", "device") and argument is None)
     }
+    try:
+        bound = signature.bind(*args, **{name: keywords[name] for name in keywords if name != CHECKED})
+    except TypeError as error:
+        raise Refusal(f"an argument is not covered: {error}") from None
+    for name, given in bound.arguments.items():
+        parameter = signature.parameters[name]
+        if parameter.kind is not Parameter.VAR_POSITIONAL and parameter.annotation in _ANNOTATED:
+            check(isinstance(given, parameter.annotation), f"`{name}` is given as a `{type(given).__name__}`")
     return decomposition(*args, **keywords)
 
 
@@ -93,7 +108,7 @@ def result_sizes(arguments: Sequence[Any], keyword: Any = None) -> list[Size]:
         return spread(arguments, keyword)
     sizes = []
     for size, seen in zip(given, builder.shape):
-        is_read = isinstance(size, Tensor) and size.elements is None and size.dtype.startswith("int") and size.size == 1
+        is_read = isinstance(size, Tensor) and size.elements is None and size.dtype.is_int and size.size == 1
         sizes.append(builder.item(size, seen) if is_read else integer(size))
     return sizes
 

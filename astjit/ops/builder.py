@@ -1,26 +1,32 @@
-"""The decompositions by name, and what they build with: `astjit.ops.tensors` and `astjit.ops.scalars` write here."""
+"""What a decomposition builds with, and how it refuses a call. Symbolic tensors and numbers write to `BUILDER`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+from astjit.diagnostics.diagnostic import Location
+from astjit.ir.dtypes import DType
 
 if TYPE_CHECKING:
     from astjit.ops.scalars import Scalar, Shape, Size
     from astjit.ops.tensors import Tensor
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
+class Refusal(Exception):
+    """Why a call is left as it is. Any other exception in the compiler is a fault, which is then its `fault`."""
 
-class Unsupported(Exception):
-    """The decomposition does not cover this call, which therefore stays as it is."""
+    def __init__(self, reason: str, fault: Exception | None = None) -> None:
+        super().__init__(reason)
+        self.reason, self.fault = reason, fault
 
 
 class Builder(Protocol):
     """What `astjit.passes.emitter` provides while a decomposition runs."""
 
-    dtype: str  # of the call's first recorded result
+    location: Location | None  # of the user's line
+    dtype: DType  # of the call's first recorded result
     shape: tuple[int, ...]  # likewise, as it was when recorded
     differentiable: bool  # whether a recorded result requires a gradient
     is_old_paddle: bool  # 3.2, whose kernels round a few things otherwise
@@ -48,27 +54,14 @@ class Builder(Protocol):
 
 BUILDER: ContextVar[Builder] = ContextVar("builder")
 
-# Also holds the pure forms of in-place operations, which are no rows of the table.
-DECOMPOSITIONS: dict[str, Callable[..., Any]] = {}
 
-
-def decomposes(*names: str) -> Callable[[Function], Function]:
-    def register(function: Function) -> Function:
-        for name in names:
-            assert name not in DECOMPOSITIONS, f"{name} is decomposed twice"
-            DECOMPOSITIONS[name] = function
-        return function
-
-    return register
-
-
-def check(condition: Any) -> None:
-    """Cover only the calls, and the runs, in which the condition holds."""
+def check(condition: Any, reason: str = "its arguments are of a form that is not covered") -> None:
+    """Cover only the calls, and the runs, in which the condition holds. The reason says what is so of the others."""
     if not condition:
-        raise Unsupported
+        raise Refusal(reason)
 
 
-def recorded_dtype() -> str:
+def recorded_dtype() -> DType:
     """The dtype that eager gave, which settles promotion, `dtype=` and the default dtype."""
     return BUILDER.get().dtype
 

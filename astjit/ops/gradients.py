@@ -1,126 +1,19 @@
-"""Reverse-mode differentiation of primitives. It is written in primitives, so it can be applied to its own results.
-
-A primitive has one rule for each operand: `rule(g, y, *operands, **attributes)`, where `y` is the primitive's result
-and `g` the gradient of `y`. None stands for an operand with no slope.
-
-Each rule is the formula of Paddle's kernel, in its order of operations, since that decides where zero meets infinity.
-"""
+"""Reverse-mode differentiation of primitives. It is written in primitives, so it can be applied to its own results."""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from astjit.ops.builder import check
+from astjit.ops.builder import BUILDER, check
+from astjit.ops.registry import OPS
 from astjit.ops.scalars import example, replaced, same
-from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, gated, iota, select
-
-Rule = Callable[..., Tensor] | None
+from astjit.ops.tensors import Tensor, concat, emit, full, iota
 
 
-def _zeros_like(x: Tensor) -> Tensor:
+def zeros_like(x: Tensor) -> Tensor:
     return full(x.shape, 0, x.dtype)
-
-
-def _transposed(x: Tensor) -> Tensor:
-    return x.move(x.ndim - 1, x.ndim - 2)
-
-
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    return emit("matmul", [a, b], a.dtype, [*a.shape[:-1], b.shape[-1]])
-
-
-def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
-    return gated(g, wins) + gated(g * 0.5, ties)
-
-
-def _extremum(g: Tensor, y: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
-    is_best = x.eq(y)
-    ties = is_best.cast(x.dtype).sum(axes)  # none where the result is NaN
-    is_alone = (x.size == y.size) * (x.size > 1)  # along axes of size 1 Paddle does not divide
-    return gated(g / elementwise("maximum", ties, is_alone), is_best)
-
-
-def _magnitude(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    plain = x.detach()
-    unit = select(x > 0, full((), 1, x.dtype), -1) + (plain - plain)  # x / abs(x), which is NaN at an infinity
-    return select(x.eq(0), 0, g * unit)
-
-
-def _base(g: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> Tensor:
-    return select(exponent.eq(0), 0, g * (exponent * elementwise("pow", base, exponent - 1)))
-
-
-def _unbroadcast(g: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    return g.sum(axis for axis, size in enumerate(x.shape) if not same(size, y.shape[axis]))
-
-
-def _reverse_cumsum(g: Tensor, y: Tensor, x: Tensor, axis: int) -> Tensor:
-    return emit("cumsum", [g.flip(axis)], g.dtype, g.shape, axis=axis).flip(axis)
-
-
-def _scatter(g: Tensor, y: Tensor, x: Tensor, index: Tensor, axis: int) -> Tensor:
-    if same(index.shape[axis], 1):  # a comparison fuses with its neighbours, which a scatter does not
-        return select(iota([x.shape[axis]], dtype=index.dtype).along(axis, x.ndim).eq(index), g, 0)
-    return emit("scatter_add", [_zeros_like(x), index, g], x.dtype, x.shape, axis=axis)
-
-
-def _like(op: str, like: Tensor, operands: Sequence[Tensor], attributes: dict[str, Any]) -> Tensor:
-    return emit(op, operands, like.dtype, like.shape, **attributes)
-
-
-RULES: dict[str, tuple[Rule, ...]] = {
-    "neg": (lambda g, y, x: -g,),
-    "abs": (_magnitude,),
-    **dict.fromkeys(("floor", "ceil", "round"), (lambda g, y, x: g * 0,)),
-    "trunc": (lambda g, y, x: _zeros_like(x),),
-    "sqrt": (lambda g, y, x: g * 0.5 / y,),
-    "exp": (lambda g, y, x: g * y,),
-    "expm1": (lambda g, y, x: g * y + g,),
-    "log": (lambda g, y, x: g * (1 / x),),
-    "log1p": (lambda g, y, x: g * (1 / (x + 1)),),
-    "tanh": (lambda g, y, x: g * (1 - y * y),),
-    "erf": (lambda g, y, x: g * (2 / math.sqrt(math.pi)) * (-(x * x)).apply("exp"),),
-    "sin": (lambda g, y, x: g * x.apply("cos"),),
-    "cos": (lambda g, y, x: -g * x.apply("sin"),),
-    "atan": (lambda g, y, x: g / (1 + x * x),),
-    "add": (lambda g, y, a, b: g, lambda g, y, a, b: g),
-    "sub": (lambda g, y, a, b: g, lambda g, y, a, b: -g),
-    "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
-    "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -g * y / b),
-    "floordiv": (None, None),
-    "mod": (lambda g, y, a, b: g, lambda g, y, a, b: -g * (a / b).apply("floor")),
-    "pow": (_base, lambda g, y, a, b: g * (a.apply("log") * y)),
-    "maximum": (lambda g, y, a, b: _share(g, a > b, a.eq(b)), lambda g, y, a, b: _share(g, b > a, a.eq(b))),
-    "minimum": (lambda g, y, a, b: _share(g, a < b, a.eq(b)), lambda g, y, a, b: _share(g, b < a, a.eq(b))),
-    "select": (None, lambda g, y, test, a, b: select(test, g, 0), lambda g, y, test, a, b: select(test, 0, g)),
-    "cast": (lambda g, y, x: g.cast(x.dtype),),
-    "broadcast": (_unbroadcast,),
-    "reshape": (lambda g, y, x: g.reshape(x.shape),),
-    "transpose": (lambda g, y, x, perm: g.transpose(map(perm.index, range(x.ndim))),),
-    "gather": (_scatter, None),
-    "scatter_add": (lambda g, y, *_, axis: g, None, lambda g, y, x, index, updates, axis: g.gather(index, axis)),
-    "reduce_sum": (lambda g, y, x, axes: g.broadcast(x.shape),),
-    "reduce_max": (_extremum,),
-    "reduce_min": (_extremum,),
-    "cumsum": (_reverse_cumsum,),
-    "matmul": (lambda g, y, a, b: _product(g, _transposed(b)), lambda g, y, a, b: _product(_transposed(a), g)),
-    "conv": (
-        lambda g, y, x, w, **window: _like("conv_input_grad", x, [g, w], window),
-        lambda g, y, x, w, **window: _like("conv_weight_grad", w, [x, g], window),
-    ),
-    "conv_input_grad": (
-        lambda g, y, dy, w, **window: _like("conv", dy, [g, w], window),
-        lambda g, y, dy, w, **window: _like("conv_weight_grad", w, [g, dy], window),
-    ),
-    "conv_weight_grad": (
-        lambda g, y, x, dy, **window: _like("conv_input_grad", x, [dy, g], window),
-        lambda g, y, x, dy, **window: _like("conv", dy, [x, g], window),
-    ),
-    "pool": (lambda g, y, x, **window: _like("pool_grad", x, [x, g], window),),
-}
 
 
 class _Gradient:
@@ -210,19 +103,22 @@ def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequen
     found: dict[Tensor, _Gradient] = defaultdict(_Gradient)
     for output, seed in zip(outputs, seeds):
         found[output].add(seed)
+    builder = BUILDER.get()
     for y in order:
+        builder.location = y.location  # the work of a gradient is put down to the line that made the tensor
         g = found[y].total(y)
         if g is not None and y.source:
             _propagate(g, y, {x: found[x] for x in _operands(y) if x in leads_to_input})
 
     totals = [found[x].whole for x in inputs]
-    return [_zeros_like(x) if g is None and x in leads_to_input else g for x, g in zip(inputs, totals)]
+    return [zeros_like(x) if g is None and x in leads_to_input else g for x, g in zip(inputs, totals)]
 
 
 def _propagate(g: Tensor, y: Tensor, wanted: dict[Tensor, _Gradient]) -> None:
     assert y.source
     op, operands, attributes = y.source
-    check(op in RULES or op in ("slice", "concat", "custom") or not wanted)
+    rules = OPS[op].gradient if op in OPS else None
+    check(rules or op in ("slice", "concat", "custom") or not wanted, f"`{op}` has no gradient")
     start: Any = 0
     for position, x in enumerate(operands if wanted else ()):
         if op == "concat":
@@ -235,5 +131,5 @@ def _propagate(g: Tensor, y: Tensor, wanted: dict[Tensor, _Gradient]) -> None:
         elif op == "custom":  # see `with_gradient`
             if x in wanted:
                 wanted[x].add(attributes["rules"][position](g))
-        elif x in wanted and (rule := RULES[op][position]):
+        elif rules and x in wanted and (rule := rules[position]):
             wanted[x].add(rule(g, y, *operands, **attributes))

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from astjit.ir.dtypes import dtype_named
 from astjit.ir.primitives import COMPARISONS
-from astjit.ops.builder import BUILDER, Unsupported, check
+from astjit.ops.builder import BUILDER, Refusal, check
 from astjit.ops.scalars import (
     Scalar,
     Shape,
@@ -45,12 +46,13 @@ class Source(NamedTuple):
 class Tensor:
     """`value` is the builder's handle. Axes given to these methods are not negative."""
 
-    __slots__ = ("_is_static", "_shape", "dtype", "elements", "requires_grad", "source", "value")
+    __slots__ = ("_is_static", "_shape", "dtype", "elements", "location", "requires_grad", "source", "value")
     __array_ufunc__ = None  # a NumPy number on the left defers to the reflected method
 
     def __init__(self, value: Any, dtype: str, shape: Shape, requires_grad: bool) -> None:
         self.value = value
-        self.dtype = dtype
+        self.dtype = dtype_named(dtype)
+        self.location = BUILDER.get().location
         self._shape = tuple(shape)
         self._is_static = Scalar not in map(type, shape)
         self.requires_grad = requires_grad
@@ -71,7 +73,7 @@ class Tensor:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype.startswith("float")
+        return self.dtype.is_float
 
     @property
     def needs_grad(self) -> bool:
@@ -98,7 +100,7 @@ class Tensor:
         return self.apply("not")
 
     def __bool__(self) -> bool:
-        raise Unsupported
+        raise Refusal("a tensor stands for a setting")
 
     def apply(self, op: str) -> Tensor:
         return emit(op, [self], self.dtype, self.shape)
@@ -202,7 +204,7 @@ def full(shape: Shape, number: Any, dtype: str) -> Tensor:
     number = python_number(number)
     if dtype == "bool":
         number = compute("bool", number)
-    elif dtype.startswith("int"):
+    elif dtype_named(dtype).is_int:
         number = compute("int", number)
         limit = 2**31 if dtype == "int32" else 2**63
         check((dtype == "int64" and isinstance(number, Scalar)) or -limit <= number < limit)

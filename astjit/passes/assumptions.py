@@ -7,13 +7,12 @@ quotient. It becomes nodes only when something needs its Value. Any other number
 from __future__ import annotations
 
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from astjit.ir.graph import Node, ScalarType, Value
-from astjit.ir.primitives import COMPARISONS
+from astjit.ir.primitives import ARITHMETIC, COMPARISONS
 from astjit.ops.scalars import Scalar, example
 
 Monomial = tuple[int, ...]  # the numbers of the atoms that are multiplied, in descending order
@@ -22,24 +21,6 @@ Polynomial = tuple[tuple[Monomial, int], ...]  # in descending order, so the new
 # Larger polynomials become atoms, or a program that squares a sum in a loop would take exponential time.
 MAX_TERMS = 12
 MAX_DEGREE = 6
-
-TARGETS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "neg")},
-    **{name: getattr(operator, name) for name in COMPARISONS},
-    **{function.__name__: function for function in (abs, min, max, int, float, bool, math.floor, math.ceil, math.sqrt)},
-}
-
-
-def read_size(tensor: Any, axis: int) -> int:
-    return tensor.shape[axis]
-
-
-def read_item(tensor: Any) -> Any:
-    return tensor.item()
-
-
-def identity(number: Any) -> Any:
-    return number
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Polynomial:
@@ -153,15 +134,15 @@ class Numbers:
         if isinstance(argument, Value):
             return argument
         value = Value(ScalarType(type(argument)), argument)
-        self._add(Node("scalar.constant", (argument,), result=value, target=identity))
+        self._add(Node("scalar.constant", (argument,), result=value))
         return value
 
     def compute(self, name: str, *operands: Any, recorded: Value | None = None) -> Any:
         """`recorded` is the result that the program itself got, if it is the program's own arithmetic."""
         operands = tuple(map(self.resolve, operands))
         if not any(isinstance(operand, Scalar) for operand in operands):
-            return TARGETS[name](*operands)
-        if name in ("int", "float", "bool") and operands[0].kind is TARGETS[name]:
+            return ARITHMETIC[name](*operands)
+        if name in ("int", "float", "bool") and operands[0].kind is ARITHMETIC[name]:
             return operands[0]
         if all(_kind(operand) is int for operand in operands):
             simpler = self._simplify(name, *operands)
@@ -235,7 +216,7 @@ class Numbers:
                     return a if (name == "max") == (sign == 1) else b
                 # The difference may be anything from its constant term upwards.
                 least = difference[-1][1] if difference and not difference[-1][0] else 0
-                outcomes = {TARGETS[name](sign * gap, 0) for gap in ((least, least + 1) if difference else (0,))}
+                outcomes = {ARITHMETIC[name](sign * gap, 0) for gap in ((least, least + 1) if difference else (0,))}
                 return outcomes.pop() if len(outcomes) == 1 else None
         return None
 
@@ -254,9 +235,9 @@ class Numbers:
     def _call(self, name: str, operands: tuple[Any, ...], recorded: Value | None = None) -> Any:
         key = (name, *map(_key, operands))
         if key not in self._made:
-            outcome = TARGETS[name](*map(example, operands)) if recorded is None else recorded.example
+            outcome = ARITHMETIC[name](*map(example, operands)) if recorded is None else recorded.example
             value = Value(ScalarType(type(outcome)) if recorded is None else recorded.type, outcome)
-            self._add(Node(f"scalar.{name}", tuple(map(self.argument, operands)), result=value, target=TARGETS[name]))
+            self._add(Node(f"scalar.{name}", tuple(map(self.argument, operands)), result=value))
             on_integers = all(_kind(operand) is int for operand in operands)
             natural = [on_integers and self._is_natural(_form(operand)) for operand in operands]
             is_natural = any(natural) if name == "max" else all(natural) and name in ("floordiv", "mod", "min")
@@ -279,6 +260,6 @@ class Numbers:
             else:
                 name, parts = "mul", (((monomial[:1], 1),), ((monomial[1:], 1),))
             value = Value(ScalarType(int), example(self._integer(form)))
-            self._add(Node(f"scalar.{name}", tuple(map(self._evaluate, parts)), result=value, target=TARGETS[name]))
+            self._add(Node(f"scalar.{name}", tuple(map(self._evaluate, parts)), result=value))
             self._made[form] = value
         return self._made[form]

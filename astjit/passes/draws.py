@@ -1,21 +1,11 @@
 """Part dropout into a draw, which Paddle makes from its own stream, and arithmetic that can run natively."""
 
-import operator
 from dataclasses import replace
 from typing import Any
 
-import paddle
-
-from astjit.bridge.paddle_api import own_functional, own_paddle
 from astjit.ir.graph import Node, ScalarType, Value
-from astjit.ops.builder import decomposes
-from astjit.ops.definitions.mutation import PURE
 from astjit.ops.effects import DROPOUT_MASK
 from astjit.ops.registry import argument
-from astjit.ops.tensors import Tensor, select
-from astjit.passes.assumptions import read_size
-
-_APPLY_MASK = f"{PURE}F.dropout"
 
 
 def without_draw(node: Node) -> list[Node]:
@@ -29,15 +19,15 @@ def without_draw(node: Node) -> list[Node]:
         return []
     drawn = [size if axes is None or axis in axes else 1 for axis, size in enumerate(x.tensor.shape)]
     sizes = {
-        axis: Node("size", (x, axis), result=Value(ScalarType(int), size.example), target=read_size)
+        axis: Node("size", (x, axis), result=Value(ScalarType(int), size.example))
         for axis, size in enumerate(drawn)
         if not isinstance(size, int)
     }
     shape = [sizes[axis].result if axis in sizes else size for axis, size in enumerate(drawn)]
     mask = Value(replace(x.tensor, shape=tuple(drawn), requires_grad=False))
-    draw = replace(node, op=DROPOUT_MASK, args=(shape, x.tensor.dtype, p, axes), kwargs={}, result=mask, target=_mask)
-    op, target = (_APPLY_MASK, _masked) if axes is None else ("operator.mul", operator.mul)
-    return [*sizes.values(), draw, replace(node, op=op, args=(x, mask), kwargs={}, target=target)]
+    draw = replace(node, op=DROPOUT_MASK, args=(shape, x.tensor.dtype, p, axes), kwargs={}, result=mask, callee="")
+    op = "pure.F.dropout" if axes is None else "operator.mul"
+    return [*sizes.values(), draw, replace(node, op=op, args=(x, mask), kwargs={}, callee="")]
 
 
 def _options(node: Node) -> tuple[list[Any] | None, Any]:
@@ -49,16 +39,3 @@ def _options(node: Node) -> tuple[list[Any] | None, Any]:
     is_channel_last = argument(node.args, node.kwargs, 3, "data_format", "").endswith("C")
     channel = len(node.result.tensor.shape) - 1 if is_channel_last else 1
     return [0, channel], argument(node.args, node.kwargs, 2, "training", True)
-
-
-def _mask(shape: list[int], dtype: Any, p: float, axes: list[int] | None) -> paddle.Tensor:
-    return own_functional.dropout(own_paddle.ones(shape, dtype), p, axes)
-
-
-def _masked(x: paddle.Tensor, mask: paddle.Tensor) -> paddle.Tensor:
-    return own_paddle.where(mask == 0, mask, x * mask)
-
-
-@decomposes(_APPLY_MASK)
-def _apply_mask(x: Tensor, mask: Tensor) -> Tensor:
-    return select(mask.eq(0), 0, x * mask)

@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from astjit.bridge.paddle_internals import IS_OLD
+from astjit.diagnostics.diagnostic import Location
+from astjit.ir.dtypes import dtype_named
 from astjit.ir.graph import Block, Graph, Node, Return, ScalarType, TensorType, Value
 from astjit.ir.primitives import DTYPES, SCALARS
 from astjit.ir.rewrite import size_values
 from astjit.ops.builder import BUILDER, check
 from astjit.ops.scalars import Scalar, Shape, Size, example, same_shape
 from astjit.ops.tensors import Source, Tensor
-from astjit.passes.assumptions import Numbers, read_item
+from astjit.passes.assumptions import Numbers
 
 Predicate = Callable[[Node], bool]
 
@@ -25,7 +27,7 @@ class Emitter:
 
     def __init__(self, supported: Predicate) -> None:
         self.supported = supported
-        self.dtype = ""
+        self.dtype = dtype_named("float32")
         self.shape: tuple[int, ...] = ()
         self.differentiable = False
         self.numbers = Numbers(self.add)
@@ -33,7 +35,8 @@ class Emitter:
         self.resolve = self.numbers.resolve
         self.expect = self.numbers.expect
         self.nodes: list[Node] = []  # of the block being built
-        self.origin = Node("start")  # the call that they stand for
+        self.location: Location | None = None  # of the call that they stand for
+        self.grad_enabled = False
         self.renamed_late = False  # whether a computed tensor had to be given new names for its sizes
 
     @contextmanager
@@ -45,7 +48,8 @@ class Emitter:
             BUILDER.reset(token)
 
     def check_supported(self, nodes: Sequence[Node]) -> None:
-        check(all(node.op in SCALARS or self.supported(node) for node in nodes))
+        for node in nodes:
+            check(node.op in SCALARS or self.supported(node), f"native code lacks this form of `{node.op}`")
 
     def emit(
         self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, detach: bool = False
@@ -53,13 +57,14 @@ class Emitter:
         tensors = [arg for arg in args if type(arg) is Tensor]
         # Paddle treats empty tensors operation by operation, and there is no time to be saved on them.
         shapes = (shape, *(x.shape for x in tensors if x.source is None))
-        check(dtype in DTYPES and all(all(map(example, sizes)) for sizes in shapes))
-        flows = self.differentiable and not detach and dtype.startswith("float")
+        check(dtype in DTYPES, "native code lacks its dtype")
+        check(all(all(map(example, sizes)) for sizes in shapes), "a tensor is empty")
+        flows = self.differentiable and not detach and dtype_named(dtype).is_float
         return self.primitive(op, args, attributes, dtype, shape, flows and any(x.requires_grad for x in tensors))
 
     def item(self, x: Tensor, example: Any) -> Scalar:
         element = Value(ScalarType(type(example)), example)
-        self.add(Node("item", (x.value,), result=element, target=read_item))
+        self.add(Node("item", (x.value,), result=element))
         return self.numbers.atom(element)
 
     def scan(self, step: Callable[[Scalar, Tensor], Tensor], initial: Tensor, count: Size) -> Tensor:
@@ -118,6 +123,5 @@ class Emitter:
         return value
 
     def add(self, node: Node) -> None:
-        node.location = self.origin.location
-        node.grad_enabled = self.origin.grad_enabled
+        node.location, node.grad_enabled = self.location, self.grad_enabled
         self.nodes.append(node)

@@ -10,13 +10,8 @@ from dataclasses import replace
 
 from astjit.ir.graph import Node, Value, map_values, values_in
 from astjit.ir.rewrite import requires_grad
-from astjit.ops import effects
+from astjit.ops import OPS, effects
 from astjit.ops.registry import argument
-
-_SAVE_NOTHING = frozenset(
-    {"operator.add", "operator.sub", "operator.neg", "paddle.add", "paddle.sum", "paddle.mean", "paddle.concat"}
-)
-_SAVE_OPERANDS = frozenset({"operator.mul", "operator.matmul", "paddle.matmul", "F.linear"})
 
 
 def with_own_history(call: Node, earlier: list[Node], leaving: set[Value]) -> list[Node]:
@@ -47,6 +42,6 @@ def with_own_history(call: Node, earlier: list[Node], leaving: set[Value]) -> li
 def _saved_by(node: Node) -> list[Value]:
     if node.op == effects.GRAD:
         return list(values_in(argument(node.args, node.kwargs, 2, "grad_outputs")))
-    if node.op in _SAVE_NOTHING or effects.is_view(node):
+    if OPS[node.op].saves == "nothing" or effects.is_view(node):
         return []
-    return node.operands if node.op in _SAVE_OPERANDS else [*node.operands, *node.results]
+    return [*node.operands, *node.results] if OPS[node.op].saves_result else node.operands

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from astjit.ir.graph import Node, ScalarType, Value
-from astjit.ir.primitives import REDUCTIONS, VIEWS
+from astjit.ir.primitives import ARITHMETIC, REDUCTIONS, SCALAR_CALL, VIEWS
 from astjit.ir.rewrite import is_scalar_node
+from astjit.ops import OPS
 
 # What NumPy computes just as a kernel would. Transcendental functions may differ in the last bit.
 _EXACT: dict[str, Callable[..., Any]] = {
@@ -76,19 +77,19 @@ def _fold_scalar(node: Node, facts: Facts) -> Node | Value | None:
         if isinstance(size, Value) and size is not node.result and size in facts.producers:
             return size
         return _scalar_constant(node, size) if isinstance(size, int) else node
-    if node.operands or node.op == "scalar.constant":
+    if node.operands or node.op in ("scalar.constant", SCALAR_CALL):
         return node
     if node.op == "expect":
         return None if repr(node.args[0]) == repr(node.args[1]) else node
     try:
-        number = node.target(*node.args, **node.kwargs)
+        number = ARITHMETIC[OPS[node.op].attribute](*node.args, **node.kwargs)
     except (ArithmeticError, ValueError):
         return node
     return _scalar_constant(node, number) if node.result.type == ScalarType(type(number)) else node
 
 
 def _scalar_constant(node: Node, number: Any) -> Node:
-    return replace(node, op="scalar.constant", args=(number,), kwargs={}, target=lambda number: number)
+    return replace(node, op="scalar.constant", args=(number,), kwargs={})
 
 
 def _full(node: Node, fill: Any) -> Node:

@@ -1,10 +1,10 @@
-"""Replace table operations by primitives, and every `Varying` size by an int or a scalar Value."""
+"""Replace calls by their decompositions, and every `Varying` size by an int or a scalar Value."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from astjit.ir.graph import (
     Block,
@@ -21,35 +21,41 @@ from astjit.ir.graph import (
     map_values,
     values_in,
 )
-from astjit.ir.primitives import DTYPES, PRIMITIVES, SCALARS
-from astjit.ops import TABLE, definitions
-from astjit.ops.builder import DECOMPOSITIONS, Unsupported, check
+from astjit.ir.primitives import ARITHMETIC, DTYPES, PRIMITIVES, SCALARS
+from astjit.ir.rewrite import is_tensor, requires_grad
+from astjit.ir.verify import verified
+from astjit.ops import CALLS, OPS, arguments, effects
+from astjit.ops.builder import Refusal, check
 from astjit.ops.scalars import Scalar, example, kind_of
 from astjit.ops.tensors import Tensor
-from astjit.passes.assumptions import TARGETS, Polynomial, read_size
+from astjit.passes.assumptions import Polynomial
 from astjit.passes.emitter import Emitter, Predicate
 
-# What a decomposition raises when it is given an argument of a kind that it was not written for.
-_UNUSUAL_ARGUMENT = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+class Lowered(NamedTuple):
+    graph: Graph
+    refusals: dict[Node, Refusal]  # the calls of the old graph that stay, and why
 
 
-def lower(graph: Graph, wanted: Predicate, *, supported: Predicate = lambda node: True) -> Graph:
-    """A new graph, in which each wanted node that has a decomposition into `supported` primitives is replaced by it.
+@verified
+def lower(graph: Graph, supported: Predicate = lambda node: True) -> Lowered:
+    """A new graph, in which each call that has a decomposition into `supported` primitives is replaced by it.
 
     Inputs keep their order. An input, or the result of a node that stays, is the same Value if its sizes are static.
     """
-    first = _Lowering(wanted, supported)
+    first = _Lowering(supported)
     lowered = first.run(graph)
     if not (first.renamed_late and first.input_facts):
         return lowered
     # Kernels do not fuse well across a change of a size's name. So what has turned out to hold of the inputs is assumed
     # from the start, which leaves such changes to the inputs alone.
-    return _Lowering(wanted, supported).run(graph, first.input_facts)
+    return _Lowering(supported).run(graph, first.input_facts)
 
 
+@verified
 def build(inputs: list[Value], function: Callable[..., Any], name: str) -> Graph:
     """The primitives that a function of symbolic terms writes, as a decomposition does, for inputs of static sizes."""
-    lowering = _Lowering(lambda node: True, lambda node: True)
+    lowering = _Lowering(lambda node: True)
     with lowering.building():
         results = tuple(result.value for result in function(*map(lowering.term, lowering.define(inputs))))
     return Graph(inputs, Block(lowering.nodes, Return(0, results)), name)
@@ -57,28 +63,28 @@ def build(inputs: list[Value], function: Callable[..., Any], name: str) -> Graph
 
 def _has_static_results(node: Node) -> bool:
     """Whether nothing that decides a call's sizes is left to run time, whatever the recorder had to assume."""
-    row, operands = TABLE.get(node.op), node.operands
-    if row is None or not all(isinstance(x.type, TensorType) and x.type.is_static for x in operands):
+    op, operands = CALLS.get(node.op), node.operands
+    if op is None or not all(isinstance(x.type, TensorType) and x.type.is_static for x in operands):
         return False
     if node.op == "operator.getitem":  # by a mask, or by a slice whose bounds are tensors
         return len(operands) == 1
-    return not row.is_sized(node.args, node.kwargs, lambda argument: any(values_in(argument)))
+    return not op.is_sized(node.args, node.kwargs, lambda argument: any(values_in(argument)))
 
 
 class _Lowering(Emitter):
     """Walks the graph once."""
 
-    def __init__(self, wanted: Predicate, supported: Predicate) -> None:
+    def __init__(self, supported: Predicate) -> None:
         super().__init__(supported)
-        self.wanted = wanted
+        self.refusals: dict[Node, Refusal] = {}
         self.terms: dict[Value, Any] = {}  # the Tensor, Scalar or constant that each old Value has become
         self.loops: dict[Loop, Loop] = {}
         self.branched = False  # whether the examples in sight may come from different runs
         self.input_facts: list[Polynomial] = []  # expressions in the inputs' sizes and numbers that must be 0
 
-    def run(self, graph: Graph, facts: Sequence[Polynomial] = ()) -> Graph:
+    def run(self, graph: Graph, facts: Sequence[Polynomial] = ()) -> Lowered:
         with self.building():
-            return self.lower_graph(graph, facts)
+            return Lowered(self.lower_graph(graph, facts), self.refusals)
 
     def lower_graph(self, graph: Graph, facts: Sequence[Polynomial]) -> Graph:
         body = Block(self.nodes)
@@ -144,18 +150,21 @@ class _Lowering(Emitter):
         return tuple(map(self.value, values))
 
     def lower_node(self, node: Node) -> None:
-        self.origin = node
+        self.location, self.grad_enabled = node.location, node.grad_enabled
         if node.op in SCALARS and self.fold(node):
             return
         if node.op in PRIMITIVES and node.op not in SCALARS:
             self.copy_primitive(node)
-        elif not (node.op in DECOMPOSITIONS and not node.writes and self.wanted(node) and self.decompose(node)):
+        elif not effects.is_call(node):
+            self.keep(node)
+        elif refusal := self.try_decomposing(node):
+            self.refusals[node] = refusal
             self.keep(node)
 
     def fold(self, node: Node) -> bool:
         """Take a scalar node into the canonical arithmetic, if it is plain Python arithmetic."""
         args = map_values(self.term, node.args)
-        name = node.op.removeprefix("scalar.")
+        name = OPS[node.op].attribute
         if name == "expect":
             self.expect(*args)
         elif name == "size" and isinstance(args[1], int):
@@ -164,11 +173,11 @@ class _Lowering(Emitter):
             self.terms[node.result] = args[0].elements[0]
         elif name == "constant":
             self.terms[node.result] = args[0]
-        elif name in TARGETS and not node.kwargs:
+        elif name in ARITHMETIC and not node.kwargs:
             try:
                 check(all(kind_of(arg) in (int, float, bool) for arg in args))
                 self.terms[node.result] = self.numbers.compute(name, *args, recorded=node.result)
-            except (Unsupported, ArithmeticError, ValueError):
+            except (Refusal, ArithmeticError, ValueError):
                 return False
         else:
             return False
@@ -211,7 +220,7 @@ class _Lowering(Emitter):
                     shape[axis] = self.terms[size]
                 elif not isinstance(size, int):
                     read = Value(ScalarType(int), size.example)
-                    reads.append(Node("size", (defined[value], axis), result=read, target=read_size))
+                    reads.append(Node("size", (defined[value], axis), result=read))
                     shape[axis] = self.numbers.atom(read, natural=True)
                     if isinstance(size, Value):
                         self.terms.setdefault(size, shape[axis])
@@ -224,43 +233,49 @@ class _Lowering(Emitter):
             self.add(node)
         return list(defined.values())
 
-    def decompose(self, node: Node) -> bool:
-        results = node.results
-        types = [value.type for value in node.operands + results if isinstance(value.type, TensorType)]
-        if not results or any(type_.dtype not in DTYPES or type_.device != "cpu" for type_ in types):
-            return False
-        self.dtype = getattr(results[0].type, "dtype", "")
-        self.shape = getattr(results[0].type, "example_shape", ())
-        self.differentiable = any(getattr(value.type, "requires_grad", False) for value in results)
+    def try_decomposing(self, node: Node) -> Refusal | None:
+        """Add the call's primitives, or else nothing. A fault costs only this call, and is passed on in the refusal."""
         start, mark = len(self.nodes), self.numbers.mark()
         try:
-            function = DECOMPOSITIONS[node.op]
-            args, kwargs = map_values(self.term, (node.args, node.kwargs))
-            outcome = definitions.call(function, args, kwargs)
-            terms = list(outcome) if isinstance(outcome, tuple | list) else [outcome]
-            check(len(terms) == len(results))
-            made = {made.result for made in self.nodes[start:]}
-            terms = [self.as_recorded(term, value, made) for term, value in zip(terms, results)]
-            self.check_supported(self.nodes[start:])
-        except (Unsupported, *_UNUSUAL_ARGUMENT):
+            self.decompose(node)
+            return None
+        except Exception as error:
             del self.nodes[start:]
             self.numbers.forget_since(mark)
-            return False
+            self.location = node.location
+            if isinstance(error, Refusal):
+                return Refusal(error.reason)  # without a traceback, which would keep this lowering alive
+            return Refusal(f"internal fault while lowering `{node.op}`: {error!r}", error)
+
+    def decompose(self, node: Node) -> None:
+        function, results = OPS[node.op].decomposition, node.results
+        if function is None or node.writes or not results:
+            raise Refusal("it has no native form")
+        types = [value.type for value in node.operands + results if isinstance(value.type, TensorType)]
+        check(all(each.dtype in DTYPES and each.device == "cpu" for each in types), "native code lacks its dtype")
+        check(all(map(is_tensor, results)), "it gives a number")
+        self.dtype, self.shape = results[0].tensor.dtype, results[0].tensor.example_shape
+        self.differentiable = any(map(requires_grad, results))
+        start = len(self.nodes)
+        outcome = arguments.call(function, *map_values(self.term, (node.args, node.kwargs)))
+        terms = list(outcome) if isinstance(outcome, tuple | list) else [outcome]
+        check(len(terms) == len(results), "it gives further results")
+        made = {made.result for made in self.nodes[start:]}
+        terms = [self.as_recorded(term, value, made) for term, value in zip(terms, results)]
+        self.check_supported(self.nodes[start:])
         self.terms.update(zip(results, terms))
-        return True
 
     def as_recorded(self, term: Tensor, recorded: Value, made: set[Value]) -> Tensor:
         """A result of its own, if it has the type that eager gave."""
-        declared = recorded.type
-        check(isinstance(term, Tensor) and isinstance(declared, TensorType))
-        check(term.dtype == recorded.tensor.dtype and term.ndim == len(recorded.tensor.shape))
+        check(isinstance(term, Tensor) and term.dtype == recorded.tensor.dtype, "eager gives another dtype")
+        check(term.ndim == len(recorded.tensor.shape), "eager gives another shape")
         for size, seen in zip(term.shape, recorded.tensor.example_shape):
-            check(example(size) == seen or (self.branched and isinstance(size, Scalar)))
-        requires_grad = recorded.tensor.requires_grad
-        check(term.requires_grad or not requires_grad)
-        if term.value not in made or term.requires_grad != requires_grad:
+            check(example(size) == seen or (self.branched and isinstance(size, Scalar)), "eager gives another shape")
+        is_tracked = recorded.tensor.requires_grad
+        check(term.requires_grad or not is_tracked, "eager gives it a gradient")
+        if term.value not in made or term.requires_grad != is_tracked:
             elements = term.elements
-            term = self.emit("reshape", [term], {}, term.dtype, term.shape, detach=not requires_grad)
+            term = self.emit("reshape", [term], {}, term.dtype, term.shape, detach=not is_tracked)
             term.elements = elements
         made.discard(term.value)
         return term

@@ -6,25 +6,27 @@ something else made, and after it, of a result that something else reads.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import paddle
 
-from astjit.bridge.paddle_api import own_methods
-from astjit.bridge.paddle_tensors import array_from_tensor, tensor_from_numpy
+from astjit.bridge.callees import function_of
 from astjit.ir.graph import Block, Graph, Node, ScalarType, TensorType, Value, map_values
-from astjit.ir.primitives import DTYPES
+from astjit.ir.primitives import DTYPES, SCALAR_CALL
 from astjit.ir.rewrite import end_operands, is_tensor
-from astjit.ops import effects
-from astjit.ops.builder import DECOMPOSITIONS
-from astjit.ops.definitions.numpy_math import ARRAY, MAY_WARN
+from astjit.ir.verify import verified
+from astjit.ops import OPS, effects
+from astjit.ops.arguments import CHECKED
+from astjit.ops.registry import Kind, OpDef
 
+_ON_NUMBERS = {getattr(operator, op.attribute): op.on_arrays for op in OPS.values() if op.kind is Kind.OPERATOR}
 _READERS = ("size", "item")  # these serve a tensor as well as an array
 
 
+@verified
 def stand_in_tensors(graph: Graph, wanted: Callable[[Node], bool]) -> dict[Node, Node]:
     """Rewrite the wanted NumPy calls in place. Gives, for each new node, the call that it is there for."""
     chosen = _choose(graph, wanted)
@@ -52,10 +54,11 @@ def stand_in_tensors(graph: Graph, wanted: Callable[[Node], bool]) -> dict[Node,
     return originals
 
 
-def row_name(node: Node) -> str:
-    """Arithmetic on NumPy's numbers is recorded by its target alone."""
-    is_operator = node.op == "scalar.call" and getattr(node.target, "__module__", "") == "_operator"
-    return f"operator.{node.target.__name__}" if is_operator else node.op
+def array_form(node: Node) -> OpDef | None:
+    """How a NumPy call runs on tensors, if it can."""
+    if node.op == SCALAR_CALL:  # as arithmetic on NumPy's numbers is recorded
+        return _ON_NUMBERS.get(function_of(node))
+    return OPS[node.op].on_arrays
 
 
 def _arrays(node: Node) -> list[Value]:
@@ -72,7 +75,7 @@ def _choose(graph: Graph, wanted: Callable[[Node], bool]) -> set[Node]:
     chosen: set[Node] = set()
     made: set[Value] = set()
     for node in graph.nodes():
-        if ARRAY + row_name(node) not in DECOMPOSITIONS or node.writes:
+        if not array_form(node) or node.writes:
             continue
         values = [*node.operands, *node.results]
         arrays = [value for value in values if effects.is_numpy(value)]
@@ -86,7 +89,7 @@ def _choose(graph: Graph, wanted: Callable[[Node], bool]) -> set[Node]:
         elif any(map(is_tensor, arrays)):
             fits = node.op == "Tensor.numpy" or len(types) == len(arrays)
         else:  # integers warn when they overflow, unless they are in an array
-            fits = not made.isdisjoint(arrays) and all(type_.dtype.startswith("float") for type_ in types)
+            fits = not made.isdisjoint(arrays) and all(type_.dtype.is_float for type_ in types)
         if fits and wanted(node):
             chosen.add(node)
             made.update(node.results)
@@ -131,8 +134,8 @@ def _vouched_for(block: Block, chosen: set[Node]) -> set[Value]:
     """The values that are finite if a later one is, so that only the last of a chain of arithmetic is checked."""
     vouched: set[Value] = set()
     for node in filter(chosen.__contains__, block.nodes):
-        if tensor_type(node.results[0]).dtype.startswith("float"):
-            spoiling = (node.args[at] for at in MAY_WARN.get(row_name(node), ()) if at < len(node.args))
+        if (form := array_form(node)) and tensor_type(node.results[0]).dtype.is_float:
+            spoiling = (node.args[at] for at in form.warns or () if at < len(node.args))
             vouched.update(value for value in spoiling if isinstance(value, Value))
     return vouched
 
@@ -142,28 +145,19 @@ def _rewrite(node: Node, tensors: dict[Value, Value], checked: bool) -> list[Nod
     for value in node.operands:
         if effects.is_numpy(value) and value not in tensors:
             tensors[value] = Value(tensor_type(value))
-            nodes.append(
-                Node(
-                    effects.FROM_NUMPY,
-                    (value,),
-                    {},
-                    tensors[value],
-                    tensor_from_numpy,
-                    node.location,
-                    node.grad_enabled,
-                )
-            )
+            nodes.append(_added(node, effects.FROM_NUMPY, (value,), tensors[value]))
     tensors.update({value: Value(tensor_type(value)) for value in _arrays(node)})
     args, kwargs, result = map_values(lambda value: tensors.get(value, value), (node.args, node.kwargs, node.result))
-    if checked and row_name(node) in MAY_WARN and result.tensor.dtype.startswith("float"):
-        kwargs["checked"] = True
-    return [*nodes, replace(node, op=ARRAY + row_name(node), args=args, kwargs=kwargs, result=result, target=None)]
+    form = array_form(node)
+    assert form
+    if checked and form.warns is not None and result.tensor.dtype.is_float:
+        kwargs[CHECKED] = True
+    return [*nodes, replace(node, op=form.name, args=args, kwargs=kwargs, result=result)]
 
 
 def _to_numpy(node: Node, tensor: Value, value: Value) -> Node:
-    target = array_from_tensor if is_tensor(value) else _as_number
-    return Node(effects.TO_NUMPY, (tensor,), {}, value, target, node.location, node.grad_enabled)
+    return _added(node, effects.TO_NUMPY, (tensor, not is_tensor(value)), value)
 
 
-def _as_number(tensor: paddle.Tensor) -> Any:
-    return own_methods.numpy(tensor)[()]
+def _added(call: Node, op: str, args: tuple[Any, ...], result: Value) -> Node:
+    return Node(op, args, result=result, location=call.location, grad_enabled=call.grad_enabled)

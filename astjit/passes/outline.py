@@ -9,7 +9,8 @@ from functools import cached_property
 from astjit.ir.graph import Block, End, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.ir.liveness import Liveness
 from astjit.ir.rewrite import end_operands, is_scalar_node, requires_grad
-from astjit.ops.effects import GRAD
+from astjit.ir.verify import verified
+from astjit.ops.effects import GRAD, NATIVE
 from astjit.passes.aliases import Aliases
 from astjit.passes.ordering import IsNative, Run, schedule
 
@@ -58,6 +59,7 @@ class Segment:
         return pieces
 
 
+@verified
 def outline(graph: Graph, is_native: IsNative, may_loop: Callable[[Loop], bool]) -> tuple[Graph, list[Segment]]:
     """`graph` is left as it is, and shares its nodes with the results."""
     blocks, liveness, aliases = list(graph.blocks()), Liveness(graph), Aliases(graph)
@@ -215,7 +217,7 @@ class _Outliner:
         graph = _closed(body, f"{self.graph.name}_{len(self.segments)}")
         index = Value(ScalarType(int), 0, "path") if onward else None
         location = next((node.location for node in graph.nodes()), None)
-        call = Node("native", tuple(graph.inputs), result=(index, *slots), location=location)
+        call = Node(NATIVE, tuple(graph.inputs), result=(index, *slots), location=location)
         call.grad_enabled = any(map(requires_grad, slots))
         caller.nodes.append(call)
         self.segments.append(Segment(graph, call, caller, onward))

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Value
 from astjit.ir.rewrite import end_operands, is_tensor
+from astjit.ir.verify import verified
 from astjit.ops.effects import CHOOSE, base_of
-from astjit.passes.assumptions import identity
 from astjit.passes.outline import Segment
 
 _NEW = -1
@@ -70,6 +69,7 @@ def sharing_culprits(segment: Segment) -> set[Node | Loop]:
     return culprits
 
 
+@verified
 def keep_carried_inputs(segment: Segment) -> None:
     """A loop that never replaces a tensor gives back the very one that it was given.
 
@@ -85,7 +85,7 @@ def keep_carried_inputs(segment: Segment) -> None:
         if value in origins:
             return origins[value]
         number = inputs.index(value) if value in inputs else _NEW
-        block.nodes.append(Node("scalar.constant", (number,), result=Value(ScalarType(int), number), target=identity))
+        block.nodes.append(Node("scalar.constant", (number,), result=Value(ScalarType(int), number)))
         return block.nodes[-1].result
 
     for block in segment.graph.blocks():
@@ -106,14 +106,11 @@ def keep_carried_inputs(segment: Segment) -> None:
     for end in segment.returns:
         for slot in filter(end.values.__contains__, carried):
             candidates = {at: value for at, value in enumerate(inputs) if value in sharing.ancestry([slot])}
-            choice = Node(CHOOSE, (copies[slot], origins[slot], candidates), result=slot, target=_choose)
+            choice = Node(CHOOSE, (copies[slot], origins[slot], candidates), result=slot)
             segment.onward[end.index].nodes.insert(0, choice)
 
 
-def _choose(new: Any, origin: int, inputs: dict[int, Any]) -> Any:
-    return inputs.get(origin, new)
-
-
+@verified
 def separate_outputs(graph: Graph) -> None:
     """Simplifying may have made an output equal to an input, or to another output. Each gets a tensor of its own."""
     for block in graph.blocks():

@@ -6,22 +6,18 @@ from collections import defaultdict
 from collections.abc import Container, Hashable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import paddle
-
-from astjit.bridge.paddle_tensors import twin_of
 from astjit.ir.graph import Block, Graph, Node, Value, map_values
 from astjit.ir.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
-from astjit.ops import effects
-from astjit.ops.builder import DECOMPOSITIONS
-from astjit.ops.definitions.mutation import PURE
+from astjit.ir.verify import verified
+from astjit.ops import OPS, effects
 from astjit.ops.registry import argument
 from astjit.passes.aliases import Aliases
 from astjit.passes.draws import without_draw
 from astjit.passes.histories import with_own_history
 
 
+@verified
 def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[Node, Node]]:
     """A copy with pure forms in place of calls that write or draw, except the `unchanged`; and each node's original."""
     same = _first_names(graph)
@@ -56,23 +52,14 @@ def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[No
     return copy, originals
 
 
-def pure_form(node: Node) -> Node:
+def in_pure_form(node: Node) -> Node:
     """A node that gives the results of an in-place call and then the new values of what it writes."""
-    given: dict[Any, Any] = {**dict(enumerate(node.args)), **node.kwargs}
-    places = [next(place for place in given if given[place] is written) for written in node.writes]
-
-    def on_copies(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        arguments: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
-        copies = [arguments[place].clone() for place in places]
-        arguments.update(zip(places, copies))
-        positional = [arguments.pop(place) for place in range(len(args))]
-        result = node.target(*positional, **arguments)
-        return (result, *copies) if node.results else tuple(copies)
-
+    pure = OPS[node.op].pure
+    assert pure
     # What a call with results of its own writes is only a by-product, such as running statistics.
     flows = node.grad_enabled and not node.results and any(map(requires_grad, node.operands))
-    written = [Value(replace(x.tensor, requires_grad=flows and "float" in x.tensor.dtype)) for x in node.writes]
-    return replace(node, op=PURE + node.op, result=(*node.results, *written), target=on_copies, writes=())
+    written = [Value(replace(x.tensor, requires_grad=flows and x.tensor.dtype.is_float)) for x in node.writes]
+    return replace(node, op=pure.name, result=(*node.results, *written), writes=())
 
 
 def _first_names(graph: Graph) -> dict[Value, Value]:
@@ -125,7 +112,7 @@ def _private_writes(graph: Graph, same: dict[Value, Value], unchanged: Container
 def _has_pure_form(node: Node) -> bool:
     if node.op == effects.SET_STOP_GRADIENT:
         return node.args[1] is True
-    if PURE + node.op not in DECOMPOSITIONS or len(node.writes) != 1 or node.results or effects.is_random(node):
+    if not OPS[node.op].pure or len(node.writes) != 1 or node.results or effects.is_random(node):
         return False
     return node.grad_enabled or not requires_grad(node.writes[0])  # an unrecorded write keeps the tensor's history
 
@@ -133,28 +120,21 @@ def _has_pure_form(node: Node) -> bool:
 def _as_value(node: Node) -> Node:
     if node.op == effects.SET_STOP_GRADIENT:
         result = Value(replace(node.writes[0].tensor, requires_grad=False))
-        return replace(
-            node, op="Tensor.detach", args=node.writes, result=result, target=paddle.Tensor.detach, writes=()
-        )
-    return pure_form(node)
+        return replace(node, op="Tensor.detach", args=node.writes, result=result, callee="", writes=())
+    return in_pure_form(node)
 
 
 def _without_statistics(node: Node) -> list[Node]:
     """From statistics of zero, the call gives this batch's share. The old ones are read only as that is added."""
-    if node.op != "F.batch_norm" or len(set(node.writes)) != 2 or any(map(requires_grad, node.writes)):
+    op = OPS[node.op]
+    if not (op.keeps_statistics and op.pure) or len(set(node.writes)) != 2 or any(map(requires_grad, node.writes)):
         return []
-    made = partial(replace, node, kwargs={}, result=None, writes=())
-    zeros = [
-        made(op="paddle.full_like", args=(x, 0), result=Value(x.type), target=paddle.full_like) for x in node.writes
-    ]
+    made = partial(replace, node, kwargs={}, callee="", result=None, writes=())
+    zeros = [made(op="paddle.full_like", args=(x, 0), result=Value(x.type)) for x in node.writes]
     blank = {old: new.result for old, new in zip(node.writes, zeros)}
     args, kwargs, writes = map_values(lambda x: blank.get(x, x), (node.args, node.kwargs, node.writes))
-    pure = pure_form(replace(node, args=args, kwargs=kwargs, writes=writes))
+    pure = in_pure_form(replace(node, args=args, kwargs=kwargs, writes=writes))
     momentum = argument(node.args, node.kwargs, 6, "momentum", 0.9)
     pairs = zip(node.writes, pure.results[1:])
-    stores = [made(op=effects.STORE, args=(x, share, momentum), writes=(x,), target=_store) for x, share in pairs]
+    stores = [made(op=effects.STORE, args=(x, share, momentum), writes=(x,)) for x, share in pairs]
     return [*zeros, pure, *stores]
-
-
-def _store(statistic: paddle.Tensor, share: paddle.Tensor, momentum: float) -> None:
-    twin_of(statistic)[...] = statistic * momentum + share

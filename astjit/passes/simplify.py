@@ -10,12 +10,14 @@ import numpy as np
 
 from astjit.ir.graph import Block, Graph, Loop, Node, TensorType, Value, map_values
 from astjit.ir.rewrite import end_operands, is_scalar_node, map_end_operands, size_values
+from astjit.ir.verify import verified
 from astjit.ops import effects
 from astjit.passes.identities import Facts, rewrite
 
 _OWN_KEYS = frozenset({Value, Graph, int, str})
 
 
+@verified
 def simplify(graph: Graph) -> None:
     """Fold constants, apply identities and merge equal nodes among primitives, whose tensors are mere values."""
     simplifier = _Simplifier()
@@ -30,6 +32,7 @@ def simplify(graph: Graph) -> None:
     hoist_expectations(graph)
 
 
+@verified
 def remove_dead_code(graph: Graph) -> None:
     used = {size for value in graph.inputs for size in size_values(value)}
     for block in reversed(list(graph.blocks())):
@@ -45,6 +48,7 @@ def remove_dead_code(graph: Graph) -> None:
         block.nodes = kept[::-1]
 
 
+@verified
 def hoist_expectations(graph: Graph) -> None:
     """Start with the scalar work that needs only inputs, so that a run that will exit does so before it has begun."""
     early, late = [], []
@@ -112,8 +116,7 @@ class _Simplifier:
 def _key_of(node: Node) -> Hashable:
     kind = node.result and node.result.type
     result = (kind.dtype, kind.shape) if isinstance(kind, TensorType) else kind  # whether it needs a gradient is past
-    callee = id(node.target) if node.op == "scalar.call" else 0
-    return node.op, callee, _hashable(node.args), _hashable(node.kwargs.items()), result
+    return node.op, node.callee, _hashable(node.args), _hashable(node.kwargs.items()), result
 
 
 def _hashable(items: Iterable[Any]) -> Hashable:

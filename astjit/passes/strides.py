@@ -1,13 +1,17 @@
 """A kernel's results are contiguous. Where eager's would not be and a later call could tell, Paddle takes the view."""
 
 from dataclasses import replace
+from typing import Any
 
-from astjit.ir.graph import Graph, Loop, Node, Return, Value, map_values
+from astjit.bridge.paddle_internals import IS_OLD
+from astjit.ir.graph import Graph, Loop, Node, Return, Value, map_values, subscript_items
 from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
-from astjit.ops import effects
+from astjit.ir.verify import verified
+from astjit.ops import OPS, effects
 from astjit.passes.aliases import Aliases
 
 
+@verified
 def retake_returned_views(graph: Graph) -> None:
     """Take each strided view that is returned once more, at the end, so that Paddle's call splits no segment."""
     makers = {
@@ -40,13 +44,13 @@ def exposed_views(graph: Graph) -> set[Node]:
 
     With them come the subscripts that Paddle gets wrong on such a tensor, so that every call gives the same elements.
     """
-    misread = {node for node in graph.nodes() if effects.misreads_strides(node) and node.args[0].is_strided}
+    misread = {node for node in graph.nodes() if _misreads_strides(node) and node.args[0].is_strided}
     views = {value: node for node in graph.nodes() if effects.is_view(node) for value in node.results}
     if not any(map(_is_strided_view, views.values())):
         return misread
     carried: dict[Value, list[Value]] = {}
     pending = [value for node in graph.nodes() for value in node.writes]
-    pending += [node.operands[0] for node in (*views.values(), *misread) if effects.reads_strides(node)]
+    pending += [node.operands[0] for node in (*views.values(), *misread) if reads_strides(node)]
     for block in graph.blocks():
         if isinstance(block.end, Return):
             pending += end_operands(block.end)
@@ -58,7 +62,7 @@ def exposed_views(graph: Graph) -> set[Node]:
         if (value := pending.pop()) not in exposed:
             exposed.add(value)
             pending += carried.get(value, ())
-            if value in views and (value.is_strided or views[value].op in effects.READ_STRIDES):
+            if value in views and (value.is_strided or OPS[views[value].op].reads_strides):
                 pending += filter(None, [effects.base_of(views[value])])
     return misread | {views[value] for value in exposed if value in views and _is_strided_view(views[value])}
 
@@ -66,3 +70,23 @@ def exposed_views(graph: Graph) -> set[Node]:
 def _is_strided_view(node: Node) -> bool:
     strided = (value for value in node.results if value.is_strided and is_tensor(value))
     return any(not effects.is_numpy(value) for value in strided) and effects.is_view(node)
+
+
+def reads_strides(node: Node) -> bool:
+    """Whether a call's result depends on how its first operand lies in memory."""
+    return OPS[node.op].reads_strides or _misreads_strides(node)
+
+
+def _misreads_strides(node: Node) -> bool:
+    """Whether it is a subscript with an index array, for which Paddle picks other elements of a strided tensor.
+
+    Paddle 3.3 gets an array on the first axis right.
+    """
+    if node.op != "operator.getitem" or effects.is_numpy(node.args[0]):
+        return False
+    items = subscript_items(node.args[1])
+    return any(map(_is_array, items)) and (IS_OLD or not _is_array(items[0]))
+
+
+def _is_array(item: Any) -> bool:
+    return bool(is_tensor(item) and item.tensor.shape) if isinstance(item, Value) else isinstance(item, list | tuple)

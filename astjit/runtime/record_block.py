@@ -183,6 +183,7 @@ class RecordBlock:
             options=region.options,
             location=region.location,
             on_fault=region.fault,
+            on_slip=region.slip,
         )
         return variant, index, results
 

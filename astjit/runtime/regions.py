@@ -9,6 +9,8 @@ from typing import Any, Protocol
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
+from astjit.ops import OPS
+from astjit.ops.registry import Kind
 from astjit.runtime import events
 from astjit.runtime.record_block import Outcome, RecordBlock
 from astjit.runtime.recording.context import FunctionKey, Stack, location_of
@@ -59,6 +61,7 @@ class Region:
         self.last_miss = ""
         self._failures = 0
         self._spared_lines = frozenset(owner.python_lines).intersection(plan.lines)
+        self._slips: set[str] = set()
 
     def record(self, *inputs: Any) -> RecordBlock:
         return RecordBlock(self, sys._getframe(1), inputs)
@@ -94,7 +97,7 @@ class Region:
             return True
         if self.has_threshold and variant.operations == len(self.plan.lines) == 1:
             return all(
-                node.op.startswith("operator.") and node.op != "operator.matmul" for node in variant.graph.nodes()
+                OPS[node.op].kind is Kind.OPERATOR and node.op != "operator.matmul" for node in variant.graph.nodes()
             )
         return not variant.operations
 
@@ -154,6 +157,15 @@ class Region:
 
     def fault(self, error: Exception) -> None:
         self._fall_back(Diagnostic("AJ901", f"internal fault while compiling: {error!r}", self.location), error)
+
+    def slip(self, fault: str) -> None:
+        """Report, once, a fault that has only left a call to Paddle."""
+        diagnostic = Diagnostic("AJ901", fault, self.location)
+        if self.options.full_graph:
+            self._fall_back(diagnostic)
+        elif fault not in self._slips:
+            self._slips.add(fault)
+            events.warn(diagnostic)
 
     def _divide(self, stack: Stack, reason: Diagnostic | None = None) -> None:
         self.is_closed = True

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from astjit import worker
 from astjit.bridge import paddle_internals
 from astjit.compiler import Executable, compile_graph
+from astjit.compiler.plan import Settings
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import AstjitError, FallbackWarning
 from astjit.ir.graph import Graph, TensorType, Value
@@ -68,6 +70,7 @@ class Variant:
         options: Options,
         location: Location,
         on_fault: Callable[[Exception], None],
+        on_slip: Callable[[str], None],
     ) -> None:
         self.guards = guards
         self.graph = graph
@@ -79,6 +82,7 @@ class Variant:
         self.operations = sum(map(is_call, graph.nodes()))
         self.executable: Executable | None = None
         self._on_fault = on_fault
+        self._on_slip = on_slip
         self._namespace: dict[str, Any] = {
             "constants": guards.constants,
             "check": self._compile_and_check,
@@ -107,10 +111,18 @@ class Variant:
 
     def add_safety_net(self) -> None:
         """From now on, what the optimised graph gives up is tried once more as plain Paddle calls."""
-        optimised = self._namespace["run"]
-        options: Any = {"native": False, "grad_enabled": self.grad_enabled, "checked": checked_node}
-        plain = worker.once(partial(compile_graph, self.graph, **options))
+        optimised, settings = self._namespace["run"], Settings(native=False, grad_enabled=self.grad_enabled)
+        plain = worker.once(partial(compile_graph, self.graph, settings, checked_node))
         self._namespace["run"] = lambda *inputs: optimised(*inputs) or plain().run(*inputs)
+
+    @contextmanager
+    def running(self, executable: Executable) -> Iterator[None]:
+        """Meanwhile, calls run this in place of the variant's own executable."""
+        own, self._namespace["run"] = self._namespace["run"], executable.run
+        try:
+            yield
+        finally:
+            self._namespace["run"] = own
 
     def _is_outrun(self, arguments: tuple[Any, ...], loaded: tuple[Any, ...]) -> bool:
         has_changed = self.guards.have_changed(arguments, loaded)
@@ -140,24 +152,19 @@ class Variant:
     def _compile_graph(self, is_native: bool) -> None:
         if self.executable is not None:  # by another thread, or for a call that was interrupted
             return
-        self.executable = compile_graph(
-            self.graph,
-            native=is_native,
-            frozen=self._frozen_weights(),
-            grad_enabled=self.grad_enabled,
-            checked=checked_node,
-            however_small=self.options.verify,
-        )
+        settings = Settings(is_native, self._frozen_weights(), self.grad_enabled, however_small=self.options.verify)
+        self.executable = compile_graph(self.graph, settings, checked_node)
         self._namespace["run"] = self.executable.run
         events.emit(events.Event("graphs", self.location, "compiled", variant=self))
 
-    def _frozen_weights(self) -> set[Value]:
-        """One that the graph itself writes, or that needs a gradient, would have to be packed for every call."""
+    def _frozen_weights(self) -> frozenset[int]:
+        """The positions of the weights to pack. One that is written or trained would be packed again for every call."""
         weights = {value for value in self.graph.inputs if value.is_weight and self.options.freeze}
         written: set[Value | None] = set()
         for node in reversed(list(self.graph.nodes())):
             written.update(node.writes, [base_of(node)] * (not written.isdisjoint(node.results)))
-        return {value for value in weights - written if not (self.grad_enabled and value.tensor.requires_grad)}
+        frozen = {value for value in weights - written if not (self.grad_enabled and value.tensor.requires_grad)}
+        return frozenset(at for at, value in enumerate(self.graph.inputs) if value in frozen)
 
     def _compile_checker(self) -> Checker:
         self._namespace["check"] = check = compile_checker(self.guards.rows, self.guards.constants)
@@ -167,7 +174,10 @@ class Variant:
         return self._made("check", partial(worker.run, self._compile_checker))(*arguments)
 
     def _compile_and_run(self, *inputs: Any) -> Any:
-        return self._made("run", lambda: self.compiled().run)(*inputs)
+        run = self._made("run", lambda: self.compiled().run)
+        for fault in self.executable.plan.faults if self.executable else ():
+            self._on_slip(fault)
+        return run(*inputs)
 
     def _made(self, name: str, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
         """One of the two functions that `replay` calls. If it cannot be made, the variant does not fit."""

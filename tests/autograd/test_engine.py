@@ -14,7 +14,7 @@ from paddle import nn
 
 import astjit
 from astjit.autograd import engine, join
-from astjit.compiler import segments
+from astjit.compiler import linking
 from astjit.runtime.optimizers import fused_steps, step
 
 
@@ -113,9 +113,9 @@ def test_an_interruption_while_the_backward_is_compiled(times, error, monkeypatc
     with counting_native_backwards() as runs:
         compiled = astjit.compile(net)
         losses = [compiled(x).sum() for _ in range(4)]
-    for name in ("_compile_backward", "compile_for_paddle")[:times]:
-        usual = getattr(segments, name)
-        monkeypatch.setattr(segments, name, lambda *args, f=usual: signal.raise_signal(signal.SIGUSR1) or f(*args))
+    for name in ("_link_backward", "compile_for_paddle")[:times]:
+        usual = getattr(linking, name)
+        monkeypatch.setattr(linking, name, lambda *args, f=usual: signal.raise_signal(signal.SIGUSR1) or f(*args))
     net.clear_gradients()
     with pytest.raises(type(error)) as caught:
         losses.pop().backward()

@@ -13,7 +13,8 @@ from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 
 import astjit
-from astjit.compiler import costs, segments
+from astjit.compiler import costs, linking
+from astjit.targets.cpu import program
 
 CALLS = 3  # the first is recorded, and so runs in Paddle
 SCENARIOS = []
@@ -575,7 +576,7 @@ def test_a_fault_in_compiling_the_backward_costs_no_gradient(native_backwards, m
     astjit.reset()
     run, x = astjit.compile(saturate), leaf()
     outputs = [run(x) for _ in range(CALLS)]
-    monkeypatch.setattr(segments.native, "compile_native", None)
+    monkeypatch.setattr(linking.cpu, "compile_program", None)
     with pytest.warns(astjit.FallbackWarning, match="backward"):
         outputs[-1].backward()
     assert_same(x.grad, saturate(x) * 0.5)
@@ -625,8 +626,8 @@ def test_only_what_leads_to_a_batch_norm_of_few_values_stays_in_paddle(native_ba
 
 
 def test_small_tensors_cross_between_native_calls_in_bundles(native_backwards, monkeypatch):
-    graphs, compile_native = [], segments.native.compile_native
-    monkeypatch.setattr(segments.native, "compile_native", lambda graph: graphs.append(graph) or compile_native(graph))
+    graphs, write_entry = [], program.write_entry
+    monkeypatch.setattr(program, "write_entry", lambda steps: graphs.append(steps.graph) or write_entry(steps))
 
     def gradients(jit):
         paddle.seed(0)

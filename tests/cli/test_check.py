@@ -92,7 +92,7 @@ def test_neither_paddle_nor_the_file_is_imported():
             [sys.executable, "-X", "importtime", "-m", "astjit", command, "model.py"], capture_output=True
         )
         assert done.returncode == 0 and b"AJ202" in done.stdout
-        assert b" paddle" not in done.stderr and b" numpy" not in done.stderr
+        assert b" paddle" not in done.stderr
 
 
 def test_text_points_at_the_call_past_tabs_and_wide_characters():

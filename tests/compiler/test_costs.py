@@ -21,7 +21,7 @@ def executable_of(compiled):
 
 def largest_input(executable):
     """In elements, of any native call."""
-    calls = [node for node in executable.graph.nodes() if node.op == "native"]
+    calls = [node for node in executable.plan.graph.nodes() if node.op == "native"]
     assert calls
     tensors = [value for node in calls for value in node.operands if hasattr(value.type, "shape")]
     return max(np.prod(value.tensor.example_shape) for value in tensors)
@@ -47,7 +47,7 @@ def test_only_the_rows_read_of_a_strided_tensor_are_copied(pick):
 
 def test_a_row_of_a_contiguous_tensor_is_read_by_the_kernel():
     compiled = agree(lambda tensor, x: paddle.tanh(x + tensor[3]) * 3, (paddle.to_tensor(MATRIX), ROW))
-    counts = executable_of(compiled).counts
+    counts = executable_of(compiled).plan
     assert counts.native_operations == counts.operations == 4
 
 
@@ -61,8 +61,8 @@ def test_arrays_are_converted_only_for_work_that_repays_it():
         d = c - a
         return b, c, d, d * d, d + 1
 
-    assert executable_of(agree(long_chain, (MATRIX,))).counts.native_calls == 1
-    assert executable_of(agree(every_step_escapes, (MATRIX,))).counts.native_calls == 0
+    assert executable_of(agree(long_chain, (MATRIX,))).plan.native_calls == 1
+    assert executable_of(agree(every_step_escapes, (MATRIX,))).plan.native_calls == 0
 
 
 def test_a_few_rows_of_a_large_tensor_are_written_by_paddle():
@@ -72,8 +72,8 @@ def test_a_few_rows_of_a_large_tensor_are_written_by_paddle():
         return out
 
     executable = executable_of(agree(function, (ROW,)))
-    assert [node.op for node in executable.graph.nodes()].count("operator.setitem") == 2
-    assert executable.counts.native_calls == 1
+    assert [node.op for node in executable.plan.graph.nodes()].count("operator.setitem") == 2
+    assert executable.plan.native_calls == 1
 
 
 def test_writes_that_numpy_makes_do_not_copy_the_array():
@@ -104,12 +104,12 @@ def test_a_write_in_place_leaves_what_was_read_before_it():
         out[2] *= 3
         return out, before, total
 
-    assert executable_of(agree(function, (MATRIX[:4, :3].copy(),))).counts.native_calls == 0
+    assert executable_of(agree(function, (MATRIX[:4, :3].copy(),))).plan.native_calls == 0
 
 
 def test_a_view_of_constants_is_weighed_like_any_other():
     compiled = agree(lambda a: np.tanh(a * np.asarray([1.0, 2.0]) + 1) * 2, (MATRIX.reshape(-1, 2),))
-    assert executable_of(compiled).counts.native_calls == 1
+    assert executable_of(compiled).plan.native_calls == 1
 
 
 def test_a_call_that_may_give_its_operand_is_not_written_into_as_if_fresh():

@@ -8,7 +8,9 @@ import paddle
 import pytest
 from sketches import Sketch
 
+from astjit.bridge.callees import function_of
 from astjit.compiler import compile_graph
+from astjit.compiler.plan import Settings
 from astjit.ir.text import format_graph
 from astjit.ir.verify import verify
 
@@ -22,8 +24,8 @@ def no_grad():
 
 def build(graph, **options):
     before = format_graph(graph)
-    executable = compile_graph(graph, **{"however_small": True, **options})
-    verify(executable.graph)
+    executable = compile_graph(graph, Settings(**{"however_small": True, **options}))
+    verify(executable.plan.graph)
     assert format_graph(graph) == before
     return executable
 
@@ -39,7 +41,7 @@ def observe(run, arguments):
 
 
 def check(g, *calls, **options):
-    executable, replay = build(g.graph, **options), compile_graph(g.graph, native=False)
+    executable, replay = build(g.graph, **options), compile_graph(g.graph, Settings(native=False))
     for arguments in calls or [[paddle.randn(value.tensor.example_shape) for value in g.inputs] for _ in range(2)]:
         facts, arrays = observe(executable.run, arguments)
         expected_facts, expected_arrays = observe(replay.run, arguments)
@@ -50,7 +52,7 @@ def check(g, *calls, **options):
 
 
 def calls_left(executable):
-    return [node.op for node in executable.graph.nodes() if "." in node.op and not node.op.startswith("scalar.")]
+    return [node.op for node in executable.plan.graph.nodes() if "." in node.op and not node.op.startswith("scalar.")]
 
 
 def test_a_graph_that_is_all_native_is_the_builtin_itself():
@@ -58,7 +60,7 @@ def test_a_graph_that_is_all_native_is_the_builtin_itself():
     g.finish(g("F.softmax", g("operator.matmul", g("paddle.tanh", g.inputs[0]), g("Tensor.T", g.inputs[1]))))
     executable = check(g)
     assert isinstance(executable.run, types.BuiltinFunctionType)
-    counts = executable.counts
+    counts = executable.plan
     assert (counts.operations, counts.native_operations, counts.native_calls) == (4, 4, 1) and counts.kernels >= 2
 
 
@@ -66,14 +68,14 @@ def test_independent_chains_share_their_native_calls():
     g = Sketch(*[paddle.ones([6])] * 3)
     g.finish(*(g("paddle.exp", g("paddle.sort", g("paddle.sin", x))) for x in g.inputs))
     executable = check(g)
-    assert executable.counts.native_calls == 2 and calls_left(executable) == ["paddle.sort"] * 3
+    assert executable.plan.native_calls == 2 and calls_left(executable) == ["paddle.sort"] * 3
 
 
 def test_a_native_call_that_would_not_pay_is_not_made():
     for size, expected in ((4, 0), (100_000, 1)):
         g = Sketch(paddle.ones([size]))
         g.finish(g("paddle.sort", g("paddle.sin", g.inputs[0])))
-        assert check(g, however_small=False).counts.native_calls == expected
+        assert check(g, however_small=False).plan.native_calls == expected
 
 
 def test_outputs_that_were_distinct_stay_distinct():
@@ -134,7 +136,7 @@ def test_training_batch_norm_and_dropout_fuse_into_one_call():
         x = g("F.dropout", g("F.batch_norm", x, mean, variance, None, None, training=True), 0.25)
     g.finish(x)
     executable = check(g)
-    assert executable.counts.native_calls == 1 and "save_contents" not in executable.source
+    assert executable.plan.native_calls == 1 and "save_contents" not in executable.source
 
 
 def countdown(g, step):
@@ -154,7 +156,7 @@ def test_a_tensor_loop_is_one_native_call_and_may_return_its_input():
     g = Sketch(*COUNTS[1])
     g.finish(countdown(g, lambda x: g("paddle.tanh", x)))
     executable = check(g, *COUNTS)
-    assert executable.counts.native_calls == 1 and "while" not in executable.source
+    assert executable.plan.native_calls == 1 and "while" not in executable.source
 
 
 def test_python_goes_on_after_a_native_loop():
@@ -170,7 +172,7 @@ def test_a_loop_with_a_paddle_call_or_a_growing_tensor_stays_python(op):
     g = Sketch(*COUNTS[1], varying=[[0], []])
     g.finish(countdown(g, lambda x: g(op, [x, x]) if op == "paddle.concat" else g(op, g("paddle.cos", x))))
     executable = check(g, *COUNTS)
-    assert "while True" in executable.source and executable.counts.native_calls >= 1
+    assert "while True" in executable.source and executable.plan.native_calls >= 1
 
 
 def test_a_native_branch_gives_back_only_the_arm_that_needs_paddle():
@@ -179,7 +181,7 @@ def test_a_native_branch_gives_back_only_the_arm_that_needs_paddle():
     for positive in g.branch(g.truth(g("operator.gt", g("paddle.sum", y), 0))):
         g.finish(g("paddle.exp" if positive else "paddle.sort", y), y)
     executable = check(g, [paddle.rand([3])], [-paddle.rand([3])])
-    assert executable.counts.native_calls == 1 and calls_left(executable) == ["paddle.sort"]
+    assert executable.plan.native_calls == 1 and calls_left(executable) == ["paddle.sort"]
 
 
 def test_work_after_a_size_that_depends_on_values_is_native():
@@ -215,15 +217,16 @@ def test_only_exact_identities_are_applied():
 def test_equal_nodes_are_computed_once():
     g = Sketch(paddle.ones([4]))
     g.finish(g("operator.add", g("paddle.exp", g.inputs[0]), g("paddle.exp", g("Tensor.clone", g.inputs[0]))))
-    assert [node.op for node in check(g).graph.nodes()] == ["exp", "add"]
+    ((block,),) = (call.blocks.values() for call in check(g).plan.natives.values())
+    assert [node.op for node in block.primitives.nodes()] == ["exp", "add"]
 
 
 @pytest.mark.parametrize(("shape", "is_direct"), [([12], True), ((-1, 4), True), ([], True), ([4, 3], False)])
 def test_a_reshape_left_to_paddle_skips_the_wrapper_unless_it_may_give_its_operand(shape, is_direct):
     g = Sketch(paddle.ones([3, 4] if shape else [1]))
     g.finish(g("paddle.reshape", g.inputs[0], shape))
-    executable = compile_graph(g.graph)
-    (node,) = executable.graph.nodes()
-    assert (node.target is not paddle.reshape) == is_direct
+    executable = compile_graph(g.graph, Settings())
+    (node,) = executable.plan.graph.nodes()
+    assert (function_of(node) is not paddle.reshape) == is_direct
     x = paddle.rand(g.inputs[0].tensor.shape)
     np.testing.assert_array_equal(executable.run(x)[1].numpy(), x.numpy().reshape(shape), strict=True)

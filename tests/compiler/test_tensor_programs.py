@@ -12,7 +12,8 @@ from rounding import difference, shaken
 from tensor_programs import Program
 
 import astjit
-from astjit.compiler import placement, segments
+from astjit.compiler import placement
+from astjit.targets import cpu as cpu_target
 from astjit.targets.cpu.llvm import target
 
 # Seeds take these in turn. Poison shows a lane that leaks, but zeros are what LLVM folds, so both are needed.
@@ -24,10 +25,10 @@ SEEDS = range(*map(int, os.environ.get("SEEDS", "0:32").split(":")))
 @pytest.fixture
 def native_runs(monkeypatch):
     """Makes work native however small it is, and lists the native calls that have run to their end."""
-    runs, compile_primitives = [], segments._compile_primitives
+    runs, load_program = [], cpu_target.load
 
     def compile_counted(*arguments):
-        function = compile_primitives(*arguments)
+        function = load_program(*arguments)
 
         def counted(*inputs):
             if results := function(*inputs):
@@ -37,7 +38,7 @@ def native_runs(monkeypatch):
         return counted
 
     monkeypatch.setattr(placement, "unprofitable", lambda *_: ())
-    monkeypatch.setattr(segments, "_compile_primitives", compile_counted)
+    monkeypatch.setattr(cpu_target, "load", compile_counted)
     return runs
 
 

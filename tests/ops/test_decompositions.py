@@ -5,12 +5,6 @@ import numpy as np
 import pytest
 from lowering_expressions import EXPRESSIONS, SINGLE_ONLY, calls
 
-from astjit.autograd import differentiate
-from astjit.ops import TABLE
-from astjit.ops.builder import DECOMPOSITIONS
-from astjit.ops.definitions import PURE
-from astjit.ops.definitions.numpy_math import ARRAY
-
 CALLS = dict(calls(EXPRESSIONS))
 ALL_CALLS = CALLS | dict(calls(SINGLE_ONLY))
 
@@ -27,13 +21,6 @@ F.hardswish(special), F.sigmoid(special), F.silu(special), F.gelu(special), F.ge
 F.mish(special), F.softsign(special), F.softmax(masked), F.log_softmax(masked), masked.logsumexp(1)
 F.cross_entropy(masked, paddle.to_tensor([1, 0, 0, 1]), reduction="none")
 """
-
-
-def test_every_decomposition_belongs_to_a_row():
-    assert {name.removeprefix(ARRAY).removeprefix(PURE) for name in DECOMPOSITIONS} - set(TABLE) <= {
-        differentiate.BACKWARD,
-        "paddle.grad",
-    }
 
 
 @pytest.mark.parametrize("call", ALL_CALLS)

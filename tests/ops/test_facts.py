@@ -6,7 +6,7 @@ import pytest
 from operation_recipes import CASES, PADDLE_ROWS, arguments, function_named, parameters_of, replaced, tensors_in
 
 from astjit.bridge.paddle_api import callable_named, operation_of
-from astjit.ops import TABLE
+from astjit.ops import CALLS
 from astjit.runtime.operands import checked
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -28,7 +28,7 @@ def is_sized(op, args, kwargs):
 
 @pytest.mark.parametrize(("name", "recipe"), CASES)
 def test_effects_are_declared(name, recipe):
-    op, args = TABLE[name], arguments(recipe)
+    op, args = CALLS[name], arguments(recipe)
     operands = tensors_in(args)
     before = [(tensor.numpy(), tensor.dtype) for tensor in operands]
     written = list(op.writes(args, {})) if op.writes else []
@@ -53,7 +53,7 @@ def test_effects_are_declared(name, recipe):
 @pytest.mark.parametrize(("name", "recipe"), CASES)
 def test_shapes_follow_values_only_if_declared(name, recipe):
     function = function_named(name)
-    if not is_sized(TABLE[name], arguments(recipe), {}):
+    if not is_sized(CALLS[name], arguments(recipe), {}):
         first, *others = (shapes(function(*arguments(recipe, seed))) for seed in range(4))
         assert all(other == first for other in others)
 
@@ -83,15 +83,15 @@ def test_tensors_given_for_sizes_are_declared(name, recipe):
         if parameter == "out":
             continue
         for forms in zip(*(as_tensors(value, shift) for shift in (0, 1, -1))):
-            if not is_sized(TABLE[name], *replaced(arguments(recipe), place, forms[0])):
+            if not is_sized(CALLS[name], *replaced(arguments(recipe), place, forms[0])):
                 outcomes = [attempt(name, *replaced(arguments(recipe), place, form)) for form in forms]
                 assert len({str(outcome) for outcome in outcomes if outcome is not None}) <= 1, parameter
 
 
-@pytest.mark.parametrize(("name", "recipe"), [case for case in CASES if not TABLE[case[0]].fallible])
+@pytest.mark.parametrize(("name", "recipe"), [case for case in CASES if not CALLS[case[0]].fallible])
 def test_other_rows_accept_any_values(name, recipe):
     for position, operand in enumerate(arguments(recipe)):
-        if isinstance(operand, paddle.Tensor) and not TABLE[name].is_sized([0] * position + [1], {}, bool):
+        if isinstance(operand, paddle.Tensor) and not CALLS[name].is_sized([0] * position + [1], {}, bool):
             for value in (0, -7, 99, *([float("nan")] if operand.is_floating_point() else [])):
                 args, _ = replaced(arguments(recipe), position, paddle.full(operand.shape, value).astype(operand.dtype))
                 assert attempt(name, args, {}) is not None, (position, value)

@@ -10,6 +10,7 @@ from sketches import Sketch
 from astjit.autograd import join
 from astjit.autograd.join import Differentiated
 from astjit.compiler import compile_graph
+from astjit.compiler.plan import Settings
 
 N, ALL = "n", slice(None)
 ROWS, IMAGE = (N, 5), (N, 4, 7, 6)
@@ -98,11 +99,11 @@ def compiled(name, varying):
         *draw(shapes, 3, 0), varying=[[at for at, size in enumerate(s) if size is N and varying] for s in shapes]
     )
     graph = g.finish(build(g, *g.inputs))
-    executable = compile_graph(graph, grad_enabled=True, however_small=True)
-    targets = [getattr(node.target, "args", [node.target])[0] for node in executable.graph.nodes()]
+    executable = compile_graph(graph, Settings(grad_enabled=True, however_small=True))
+    targets = [target for native in executable.natives.values() for target in getattr(native, "args", [native])[:1]]
     targets = [target for target in targets if isinstance(target, Differentiated)]
-    assert len(targets) == 1 and executable.counts.native_operations == executable.counts.operations, executable.source
-    return executable.run, compile_graph(graph, native=False, grad_enabled=True).run, targets[0]
+    assert len(targets) == 1 and executable.plan.native_operations == executable.plan.operations, executable.source
+    return executable.run, compile_graph(graph, Settings(native=False, grad_enabled=True)).run, targets[0]
 
 
 def weighted_sum(tensors):

@@ -1,6 +1,7 @@
 """Paddle's own layers, which pass their arguments in their own ways, are lowered whole."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -26,9 +27,13 @@ LayerNorm(6) GroupNorm(2,4) InstanceNorm2D(4) Dropout() Dropout2D() Dropout(axis
 def test_layers_leave_no_call_to_paddle(monkeypatch, training):
     left = []
 
-    def place(graph, however_small, *options):
-        left.extend(node.op for node in original(graph, True, *options).graph.nodes() if effects.is_recorded(node))
-        return pipeline.Placement(graph, {})
+    def place(graph, settings):
+        left.extend(
+            node.op
+            for node in original(graph, replace(settings, however_small=True)).graph.nodes()
+            if effects.is_recorded(node)
+        )
+        return pipeline.Placement(graph)
 
     original = pipeline.place
     monkeypatch.setattr(pipeline, "place", place)

@@ -11,9 +11,7 @@ from lowering_expressions import calls
 from primitive_reference import evaluate
 
 from astjit.ir.graph import Block, Graph, Node, Return, TensorType, Value
-from astjit.ops import effects
-from astjit.ops.builder import DECOMPOSITIONS
-from astjit.ops.definitions.numpy_math import ARRAY
+from astjit.ops import OPS, effects
 from astjit.passes.numpy_calls import stand_in_tensors
 
 # `a` and `b` are matrices and `v` a row, each of any dtype; `i` and `j` are integers, `at` indices, `k` a number.
@@ -156,6 +154,6 @@ def test_every_lowering_is_among_the_calls():
     used = set().union(*(primitives_of(call, arguments(0, DTYPES, 3, 4, 0))[1] for call in CALLS))
     others = {"absolute", "invert", "remainder", "true_divide"}  # second names of one function
     borders = {"Tensor.numpy", "paddle.to_tensor"}
-    unused = {name.removeprefix(ARRAY) for name in DECOMPOSITIONS if name.startswith(ARRAY) and name not in used}
+    unused = {name for name, op in OPS.items() if op.on_arrays and op.on_arrays.name not in used}
     writes = {name for name in unused if name.startswith("changed.")}  # statements, which have tests of their own
     assert unused - writes == borders | {f"numpy.{name}" for name in others}

@@ -4,20 +4,17 @@ import re
 from pathlib import Path
 
 from astjit.bridge.paddle_api import callable_named
-from astjit.ops import TABLE
-from astjit.ops.builder import DECOMPOSITIONS
-from astjit.ops.definitions.numpy_math import ARRAY
-from astjit.ops.numpy_catalogue import CHANGED
+from astjit.ops import CALLS
 
 PAGE = Path(__file__).parents[2] / "docs" / "numpy.md"
-LOWERED = sorted(name.removeprefix(ARRAY) for name in DECOMPOSITIONS if name.startswith(ARRAY))
-ROWS = sorted(name for name in TABLE if name.startswith(("numpy.", "ndarray.")))
+LOWERED = sorted(name for name, op in CALLS.items() if op.on_arrays)
+ROWS = sorted(name for name in CALLS if name.startswith(("numpy.", "ndarray.")))
 
 
 def current_page():
     groups = {
         "Lowered operators": [name.removeprefix("operator.") for name in LOWERED if name.startswith("operator.")],
-        "Lowered writes": [name.removeprefix(CHANGED) for name in LOWERED if name.startswith(CHANGED)],
+        "Lowered writes": [name.removeprefix("changed.") for name in LOWERED if name.startswith("changed.")],
         "Lowered conversions": [name for name in LOWERED if name.startswith(("paddle.", "Tensor."))],
         "Lowered functions and methods": [name for name in ROWS if name in LOWERED],
         "Through NumPy": [name for name in ROWS if name not in LOWERED],

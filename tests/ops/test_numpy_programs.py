@@ -1,6 +1,7 @@
 """Programs that mix NumPy and Paddle, compiled whole."""
 
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -16,8 +17,8 @@ def placements(monkeypatch):
     """For each graph that is compiled, the calls that are left to Python."""
     left = []
 
-    def place(graph, however_small, *options):
-        placement = original(graph, True, *options)
+    def place(graph, settings):
+        placement = original(graph, replace(settings, however_small=True))
         left.append([node.op for node in placement.graph.nodes() if node.op.startswith(("numpy", "nd", "operator"))])
         return placement
 

@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import astjit
-from astjit.ops.builder import DECOMPOSITIONS
-from astjit.ops.definitions.numpy_math import ARRAY
+from astjit.ops import CALLS
 
 IN_THE_GRAPH = [
     "a /= a.sum(1, keepdims=True)",
@@ -62,7 +61,7 @@ def test_a_write_runs_natively(statements):
     checked = astjit.compile(program(statements), verify=True)
     checked(*inputs(3)[0])
     (variant,) = variants(checked)
-    assert not any(node.op.startswith("changed.") for node in variant.executable.graph.nodes())
+    assert not any(node.op.startswith("changed.") for node in variant.executable.plan.graph.nodes())
 
 
 def test_every_lowered_write_is_among_those():
@@ -70,8 +69,8 @@ def test_every_lowered_write_is_among_those():
     for statements in IN_THE_GRAPH:
         compiled = astjit.compile(program(statements), full_graph=True)
         compiled(*inputs(3)[0])
-        used.update(ARRAY + node.op for variant in variants(compiled) for node in variant.graph.nodes())
-    assert {name for name in DECOMPOSITIONS if name.startswith(f"{ARRAY}changed.")} <= used
+        used.update(node.op for variant in variants(compiled) for node in variant.graph.nodes())
+    assert {name for name, op in CALLS.items() if op.namespace == "changed" and op.on_arrays} <= used
 
 
 @pytest.mark.parametrize("statements", THROUGH_NUMPY)

@@ -10,7 +10,7 @@ from native_backward import counting_native_backwards
 from paddle import nn
 
 import astjit
-from astjit.compiler import segments
+from astjit.compiler import linking
 
 LAYERS = {
     "lstm": lambda: nn.LSTM(3, 5),
@@ -59,7 +59,7 @@ def compiled_twin(model, shapes, *options):
 def calls_left(compiled):
     executables = [variant.executable for variant in variants(compiled) if variant.executable]
     assert executables
-    return sum(executable.counts.operations - executable.counts.native_operations for executable in executables)
+    return sum(executable.plan.operations - executable.plan.native_operations for executable in executables)
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
@@ -106,7 +106,7 @@ def test_no_gradient_of_the_input_alone_as_in_eager(create_graph):
 def test_the_backward_as_paddle_calls(monkeypatch):
     model = Summary(nn.GRU(3, 4))
     compiled = astjit.compile(copy.deepcopy(model), full_graph=True)
-    monkeypatch.setattr(segments, "_compile_backward", lambda *args: lambda *operands: None)
+    monkeypatch.setattr(linking, "_link_backward", lambda *args: lambda *operands: None)
     for _ in range(3):
         for got, wanted in zip(observe(compiled, 2, 5, False), observe(model, 2, 5, False), strict=True):
             np.testing.assert_allclose(got, wanted, atol=1e-5)

@@ -1,7 +1,5 @@
 """What lowering does to a graph as a whole: sizes, assumptions, control flow, and the nodes that stay."""
 
-import operator
-
 import lowering_cases as cases
 import numpy as np
 import paddle
@@ -10,11 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from primitive_reference import evaluate
 
+from astjit.bridge.callees import function_of
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value, Varying
+from astjit.ir.primitives import ARITHMETIC
 from astjit.ops.scalars import Scalar
-from astjit.passes.assumptions import TARGETS, Numbers
+from astjit.passes.assumptions import Numbers
 from astjit.passes.lower import lower
-from astjit.passes.purify import pure_form
+from astjit.passes.purify import in_pure_form
 
 
 def ops(graph):
@@ -96,10 +96,11 @@ def test_what_is_not_covered_stays_and_leaves_nothing_behind(call):
     assert ops(cases.lowered(graph)) == ops(graph)
 
 
-def test_a_node_stays_unless_it_is_wanted_and_all_its_primitives_are_supported():
+def test_a_node_stays_unless_all_its_primitives_are_supported():
     graph = cases.record("F.softmax(x) + 1")
     assert cases.calls_left(cases.lowered(graph, supported=lambda node: node.op != "exp")) == ["F.softmax"]
-    assert cases.calls_left(lower(graph, lambda node: node.op == "F.softmax")) == ["operator.add"]
+    (refusal,) = lower(graph, supported=lambda node: node.op != "exp").refusals.values()
+    assert (refusal.reason, refusal.fault) == ("native code lacks this form of `exp`", None)
 
 
 def test_a_node_stays_if_the_recorded_type_is_another():
@@ -107,7 +108,7 @@ def test_a_node_stays_if_the_recorded_type_is_another():
     for declared in (TensorType("float32", (5,)), TensorType("float64", (4,)), TensorType("float32", (4,), True)):
         y = Value(declared)
         graph = Graph([x], Block([Node("operator.add", (x, x), result=y)], Return(0, (y,))))
-        assert ops(lower(graph, lambda node: True)) == ["operator.add"]
+        assert ops(cases.lowered(graph)) == ["operator.add"]
 
 
 def test_sizes_are_read_after_a_call_that_stays():
@@ -130,14 +131,14 @@ def test_primitives_carry_the_calls_facts_and_the_gradient_flag():
 
 def test_a_lowered_graph_can_be_lowered_again():
     expression = "paddle.concat([F.softmax(x + y), x[1:]]).reshape([-1]) * rate"
-    partly = lower(cases.record(expression, varying=True), lambda node: node.op != "F.softmax")
+    partly = cases.lowered(cases.record(expression, varying=True), supported=lambda node: node.op != "exp")
     inputs = cases.draw(expression, cases.OTHER_SIZES, "float32", 1)
     outcome = evaluate(cases.lowered(cases.lowered(partly)), *inputs.values())
     cases.assert_same(outcome[1], cases.eager(expression, cases.as_tensors(inputs))[0], 1e-6)
 
 
 def scalar(op, *args, example):
-    return Node(f"scalar.{op}", args, result=Value(ScalarType(type(example)), example), target=TARGETS[op])
+    return Node(f"scalar.{op}", args, result=Value(ScalarType(type(example)), example))
 
 
 def test_a_switch_on_static_sizes_is_decided():
@@ -174,9 +175,9 @@ def test_a_loop_parameter_may_grow():
 
 def test_a_pure_form_replays_without_writing():
     x = vector(2)
-    pure = pure_form(Node("operator.setitem", (x, 0, 5.0), target=operator.setitem, writes=(x,)))
+    pure = in_pure_form(Node("operator.setitem", (x, 0, 5.0), writes=(x,)))
     real = paddle.zeros([2])
-    assert [tensor.tolist() for tensor in pure.target(real, 0, 5.0)] == [[5, 0]]
+    assert [tensor.tolist() for tensor in function_of(pure)(real, 0, 5.0)] == [[5, 0]]
     assert real.tolist() == [0, 0]
 
 
@@ -203,7 +204,7 @@ def test_canonical_arithmetic_is_pythons(term, data):
         return
     actual = [data.draw(st.integers(low, 20)) for low in (0, 0, -20)]
     try:
-        wanted = (0, compute(term, lambda name, *args: TARGETS[name](*args), dict(zip("abc", actual))))
+        wanted = (0, compute(term, lambda name, *args: ARITHMETIC[name](*args), dict(zip("abc", actual))))
     except ZeroDivisionError:
         wanted = None
     assert evaluate(Graph(inputs, Block(nodes, Return(0, (result,)))), *actual) == wanted

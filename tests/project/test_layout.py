@@ -1,34 +1,14 @@
-import ast
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
-LAYERS = "diagnostics ir ops analysis transformers bridge passes autograd targets compiler runtime export explanation cli".split()
-WITHOUT_PADDLE = LAYERS[:4]
 
 
-def imports_of(package):
-    for path in (ROOT / "astjit" / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
-
-
-@pytest.mark.parametrize("package", LAYERS)
-def test_imports_run_one_way(package):
-    forbidden = [f"astjit.{above}." for above in LAYERS[LAYERS.index(package) + 1 :]] + ["torch.", "paddle.jit."]
-    forbidden += ["paddle."] * (package in WITHOUT_PADDLE)
-    assert [found for found in imports_of(package) if f"{found[1]}.".startswith(tuple(forbidden))] == []
-
-
-def test_every_package_has_its_place():
-    assert {path.parent.name for path in ROOT.glob("astjit/*/__init__.py")} == set(LAYERS)
+def test_imports_run_one_way():
+    done = subprocess.run([Path(sys.executable).with_name("lint-imports"), "--no-cache"], cwd=ROOT, capture_output=True)
+    assert done.returncode == 0, done.stdout.decode()
 
 
 def test_importing_astjit_loads_no_paddle():

@@ -191,8 +191,8 @@ def test_verify_checks_every_call_and_makes_effects_once():
 def test_verify_finds_a_wrong_graph(monkeypatch):
     real = variants_module.compile_graph
 
-    def miscompile(graph, **options):
-        executable = real(graph, **options)
+    def miscompile(*arguments):
+        executable = real(*arguments)
         run = executable.run
         executable.run = lambda *inputs: (0, run(*inputs)[1] + 0.01)
         return executable

@@ -23,7 +23,7 @@ def ends(compiled, kind):
 
 def is_one_native_call(compiled):
     (variant,) = variants(compiled)
-    counts = variant.executable.counts
+    counts = variant.executable.plan
     return counts.native_calls == 1 and counts.native_operations == counts.operations
 
 

@@ -41,7 +41,7 @@ def test_a_returned_view_that_kernels_also_read_splits_nothing():
     compiled = agree(attend, (x := paddle.randn([8, 8]),))
     _, keys, again = compiled(x)
     assert keys is again and keys.strides == attend(x)[1].strides
-    assert [variant.executable.counts.native_calls for variant in variants(compiled)] == [1]
+    assert [variant.executable.plan.native_calls for variant in variants(compiled)] == [1]
 
 
 def test_a_view_that_a_loop_carries_has_eagers_strides():

@@ -170,7 +170,7 @@ def test_running_statistics_take_every_threads_batch():
     astjit.compile(net, full_graph=True)
     for _ in range(3):
         net(X)
-    assert variants(net)[0].executable.counts.native_operations == 2
+    assert variants(net)[0].executable.plan.native_operations == 2
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: net(X), range(12)))
     for _ in range(15):

@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 import traceback
+import weakref
 
 import paddle
 import pytest
@@ -42,7 +43,8 @@ def handling(handler, seconds=0):
 
 def drops_exceptions(frame):
     """In any program, Python loses what is raised in a finalizer, a collector's callback or a generator that closes."""
-    names = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
+    codes = [caller.f_code for caller, _ in traceback.walk_stack(frame)]
+    names = {"__del__" if code.co_filename == weakref.__file__ else code.co_name for code in codes}
     return frame.f_code.co_flags & inspect.CO_GENERATOR or not names.isdisjoint({"__del__", "gc_callback"})
 
 

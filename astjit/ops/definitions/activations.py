@@ -4,11 +4,16 @@ import math
 from typing import Any
 
 from astjit.ops.arguments import floating, shaped_like
-from astjit.ops.builder import check, decomposes, is_old_paddle
+from astjit.ops.builder import check, is_old_paddle
 from astjit.ops.definitions.shapes import split
 from astjit.ops.definitions.unary import clamp, exp, log, tanh
+from astjit.ops.registry import Writes, after, argument, declare, first, operation, pure_form
 from astjit.ops.scalars import pinned, single
 from astjit.ops.tensors import Tensor, full, gated, select, with_gradient, with_slope
+
+
+def _if_in_place(position: int) -> Writes:
+    return lambda args, kwargs: first(args, kwargs) if argument(args, kwargs, position, "inplace") else []
 
 
 def _flat_where(condition: Tensor, x: Tensor) -> Tensor:
@@ -23,32 +28,32 @@ def _flat_far_left(x: Tensor) -> Tensor:
     return _flat_where(floating(x) < (-80 if x.dtype == "float32" else -700), x)
 
 
-@decomposes("F.relu", "_legacy_C_ops.relu")
+@operation("F.relu", "_legacy_C_ops.relu")
 def relu(x: Tensor) -> Tensor:
     y = select(floating(x) > 0, x, 0)
     return with_gradient(y, (x, lambda g: gated(g, y > 0)))
 
 
-@decomposes("F.relu6", "_legacy_C_ops.relu6")
+@operation("F.relu6", "_legacy_C_ops.relu6")
 def relu6(x: Tensor) -> Tensor:
     y = clamp(floating(x), 0, 6)
     return with_gradient(y, (x, lambda g: gated(g, (y > 0) & (y < 6))))
 
 
-@decomposes("F.hardtanh")
+@operation("F.hardtanh")
 def hardtanh(x: Tensor, min: Any = -1.0, max: Any = 1.0) -> Tensor:
     check(min <= max)
     low, high = single(min), single(max)
     return with_gradient(clamp(floating(x), low, high), (x, lambda g: gated(g, (x > low) & (x < high))))
 
 
-@decomposes("F.hardsigmoid")
+@operation("F.hardsigmoid")
 def hardsigmoid(x: Tensor, slope: Any = 0.1666667, offset: Any = 0.5) -> Tensor:
     y = clamp(floating(x) * single(slope) + single(offset), 0, 1)
     return with_gradient(y, (x, lambda g: gated(g, (y > 0) & (y < 1)) * single(slope)))
 
 
-@decomposes("F.hardswish")
+@operation("F.hardswish")
 def hardswish(x: Tensor) -> Tensor:
     raised = floating(x) + 3
 
@@ -64,7 +69,7 @@ def _setting(number: Any, x: Tensor) -> Tensor:
     return full((), number, "float32" if is_old_paddle() else floating(x).dtype).cast(floating(x).dtype)
 
 
-@decomposes("F.leaky_relu")
+@operation("F.leaky_relu", saves="operands")
 def leaky_relu(x: Tensor, negative_slope: Any = 0.01) -> Tensor:
     rate = _setting(negative_slope, x)
     leaked = x * rate
@@ -72,7 +77,7 @@ def leaky_relu(x: Tensor, negative_slope: Any = 0.01) -> Tensor:
     return with_slope(y, x, lambda: gated(rate, x < 0) + select(x >= 0, full((), 1, x.dtype), 0))
 
 
-@decomposes("F.prelu")
+@operation("F.prelu", saves="operands")
 def prelu(x: Tensor, weight: Tensor, data_format: str = "NCHW") -> Tensor:
     channels = 1 if data_format[1] == "C" else x.ndim - 1
     check(weight.size > 0 and weight.ndim <= 1)
@@ -85,13 +90,13 @@ def prelu(x: Tensor, weight: Tensor, data_format: str = "NCHW") -> Tensor:
     )
 
 
-@decomposes("F.sigmoid", "_legacy_C_ops.sigmoid")
+@operation("F.sigmoid", "_legacy_C_ops.sigmoid")
 def sigmoid(x: Tensor) -> Tensor:
     y = 1 / (1 + exp(-_flat_far_left(x)))
     return with_gradient(y, (x, lambda g: g * y * (1 - y)))
 
 
-@decomposes("F.silu")
+@operation("F.silu", writes=_if_in_place(1), saves="operands")
 def silu(x: Tensor, inplace: bool = False) -> Tensor:
     check(not inplace)
     near = _flat_far_left(x)
@@ -99,27 +104,27 @@ def silu(x: Tensor, inplace: bool = False) -> Tensor:
     return with_slope(x * gate, x, lambda: gate * (1 + near * exp(-near) * gate))
 
 
-@decomposes("F.swish")
+@operation("F.swish", saves="operands")
 def swish(x: Tensor, inplace: bool = False) -> Tensor:
     check(not inplace)
     gate = sigmoid(x)
     return with_slope(x * gate, x, lambda: x * gate + gate * (1 - x * gate))
 
 
-@decomposes("F.glu")
+@operation("F.glu", sized_by=after(1), takes_none=True)
 def glu(x: Tensor, axis: Any = -1) -> Tensor:
     value, gate = split(x, 2, axis)
     return value * sigmoid(gate)
 
 
-@decomposes("F.swiglu")
+@operation("F.swiglu")
 def swiglu(x: Tensor, y: Tensor | None = None) -> Tensor:
     x, y = split(x, 2, -1) if y is None else (x, shaped_like(y, x))
     gate = sigmoid(x)
     return with_gradient(y * x * gate, (x, lambda g: g * y * gate * (1 + x - x * gate)), (y, lambda g: g * (x * gate)))
 
 
-@decomposes("F.gelu")
+@operation("F.gelu", saves="operands")
 def gelu(x: Tensor, approximate: Any = False) -> Tensor:
     approximate = {"tanh": True, "none": False}[approximate] if isinstance(approximate, str) else approximate
     rate, cubic = math.sqrt(2 / math.pi), 0.044715
@@ -135,7 +140,7 @@ def gelu(x: Tensor, approximate: Any = False) -> Tensor:
     return with_slope(0.5 * x * (1 + step), x, slope)
 
 
-@decomposes("F.softplus")
+@operation("F.softplus", saves="operands")
 def softplus(x: Tensor, beta: Any = 1, threshold: Any = 20) -> Tensor:
     is_scaled = pinned(beta) != 1
     scaled = x * _setting(beta, x) if is_scaled else floating(x)
@@ -145,7 +150,7 @@ def softplus(x: Tensor, beta: Any = 1, threshold: Any = 20) -> Tensor:
     return with_gradient(y, (x, lambda g: select(is_linear, g, g * sigmoid(scaled))))
 
 
-@decomposes("F.mish")
+@operation("F.mish")
 def mish(x: Tensor) -> Tensor:
     soft = softplus(x)
     gate = tanh(soft)
@@ -159,13 +164,13 @@ def log_sigmoid_and_slope(x: Tensor) -> tuple[Tensor, Tensor]:
     return -shift - log(total), rest / total
 
 
-@decomposes("F.log_sigmoid")
+@operation("F.log_sigmoid")
 def log_sigmoid(x: Tensor) -> Tensor:
     y, slope = log_sigmoid_and_slope(x)
     return with_slope(y, x, lambda: slope)
 
 
-@decomposes("F.elu")
+@operation("F.elu")
 def elu(x: Tensor, alpha: Any = 1.0) -> Tensor:
     alpha = single(alpha)
     grown = exp(_flat_where(floating(x) > 0, x))
@@ -175,7 +180,7 @@ def elu(x: Tensor, alpha: Any = 1.0) -> Tensor:
     return with_slope(y, x, lambda: select(x > 0, 1, alpha * grown))
 
 
-@decomposes("F.celu")
+@operation("F.celu")
 def celu(x: Tensor, alpha: Any = 1.0) -> Tensor:
     check(alpha > 0)
     grown = exp(floating(x) / single(alpha))
@@ -183,7 +188,7 @@ def celu(x: Tensor, alpha: Any = 1.0) -> Tensor:
     return with_gradient(y, (x, lambda g: gated(g, x > 0) + gated(g * grown, x <= 0)))
 
 
-@decomposes("F.selu")
+@operation("F.selu")
 def selu(x: Tensor, scale: Any = 1.0507009873554805, alpha: Any = 1.6732632423543772) -> Tensor:
     check(scale > 1 and alpha >= 0)
     scale, alpha = single(scale), single(alpha)
@@ -191,22 +196,22 @@ def selu(x: Tensor, scale: Any = 1.0507009873554805, alpha: Any = 1.673263242354
     return with_slope(y, x, lambda: select(y <= 0, y + single(alpha * scale), scale))
 
 
-@decomposes("F.softsign")
+@operation("F.softsign")
 def softsign(x: Tensor) -> Tensor:
     damping = 1 + abs(floating(x))
     return with_slope(x / damping, x, lambda: 1 / (damping * damping))
 
 
-decomposes("_legacy_C_ops.tanh")(tanh)
+operation("_legacy_C_ops.tanh", takes_none=True)(tanh)
 
 
-@decomposes("F.tanhshrink")
+@operation("F.tanhshrink")
 def tanhshrink(x: Tensor) -> Tensor:
     bent = tanh(floating(x))
     return with_slope(x - bent, x, lambda: bent * bent)
 
 
-@decomposes("F.dropout")
+@operation("F.dropout", random=True, writes=_if_in_place(4), saves="factors")
 def dropout(
     x: Tensor,
     p: Any = 0.5,
@@ -219,6 +224,17 @@ def dropout(
     return floating(x) if mode == "upscale_in_train" else floating(x) * single(1 - single(p))
 
 
-@decomposes("F.dropout2d", "F.dropout3d")
+@operation("F.dropout2d", "F.dropout3d", random=True)
 def dropout_channels(x: Tensor, p: Any = 0.5, training: bool = True, data_format: str = "NCHW") -> Tensor:
     return dropout(x, p, training=training)
+
+
+declare("F", "hardshrink softshrink thresholded_relu")
+declare("F", "maxout", sized_by=after(1))
+declare("paddle.incubate.nn.functional", "swiglu")
+
+
+@pure_form("F.dropout")
+def masked(x: Tensor, mask: Tensor) -> Tensor:
+    """Dropout, given the mask that `astjit.passes.draws` has had drawn."""
+    return select(mask.eq(0), 0, x * mask)

@@ -2,13 +2,15 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from astjit.ir.dtypes import DType
 from astjit.ops.arguments import fixed, floating, is_constant, shaped_like
-from astjit.ops.builder import check, decomposes, is_old_paddle, recorded_dtype
+from astjit.ops.builder import check, is_old_paddle, recorded_dtype
+from astjit.ops.registry import declare, operation
 from astjit.ops.scalars import Scalar, kind_of, python_number, single
 from astjit.ops.tensors import Tensor, elementwise, full, gated, select, with_gradient
 
@@ -45,10 +47,10 @@ def promoted(x: Any, y: Any) -> tuple[Any, Any]:
     return x, through_double(y, x.dtype)
 
 
-def through_double(number: Any, dtype: str) -> Any:
+def through_double(number: Any, dtype: DType) -> Any:
     """Paddle passes most numbers as doubles, which is exact only up to 2**53."""
     number = python_number(number)
-    if dtype.startswith("int"):
+    if dtype.is_int:
         check(abs(number) <= 2**53)
     return number
 
@@ -59,7 +61,7 @@ def combine(op: str, x: Any, y: Any) -> Tensor:
         op = {"add": "or", "mul": "and"}.get(op, "")
         check(op)
     result = elementwise(op, x, y)
-    if op in _ON_SIZES and result.dtype.startswith("int"):
+    if op in _ON_SIZES and result.dtype.is_int:
         _combine_sizes(op, result, x, y)
     return result
 
@@ -74,10 +76,10 @@ def _combine_sizes(op: str, result: Tensor, x: Any, y: Any) -> None:
             result.elements = elements
 
 
-def _register(op: str, *names: str) -> None:
+def _register(op: str, *names: str, **facts: Any) -> None:
     """An operator, which takes numbers too, and the functions that do the same to two tensors."""
-    decomposes(f"operator.{op}")(lambda x, y: combine(op, x, y))
-    decomposes(*(f"paddle.{name}" for name in names))(lambda x, y: combine(op, x, _tensor(y)))
+    operation(f"operator.{op}", **facts)(lambda x, y: combine(op, x, y))
+    operation(*(f"paddle.{name}" for name in names), **facts)(lambda x, y: combine(op, x, _tensor(y)))
 
 
 def _tensor(x: Any) -> Tensor:
@@ -85,15 +87,15 @@ def _tensor(x: Any) -> Tensor:
     return x
 
 
-@decomposes("operator.floordiv")
+@operation("operator.floordiv", fallible=True)
 def floor_divide_operator(x: Any, y: Any) -> Tensor:
     """Paddle gives a number one axis here, so that a tensor with none gains one."""
     quotient = combine("floordiv", x, y)
     return quotient.reshape([1]) if quotient.ndim == 0 and not isinstance(y, Tensor) else quotient
 
 
-decomposes("paddle.floor_divide")(lambda x, y: combine("floordiv", x, _tensor(y)))
-_register("mod", "mod")
+operation("paddle.floor_divide", fallible=True)(lambda x, y: combine("floordiv", x, _tensor(y)))
+_register("mod", "mod", fallible=True)
 for _op, _names in {
     "lt": "less_than",
     "le": "less_equal",
@@ -110,10 +112,10 @@ def equal(x: Any, y: Any) -> Tensor:
     return is_same | (abs(x - y) < 1e-15) if (x if isinstance(x, Tensor) else y).is_float else is_same
 
 
-decomposes("operator.eq")(equal)
-decomposes("operator.ne")(lambda x, y: ~equal(x, y))
-decomposes("paddle.equal")(lambda x, y: equal(x, _tensor(y)))
-decomposes("paddle.not_equal")(lambda x, y: ~equal(x, _tensor(y)))
+operation("operator.eq")(equal)
+operation("operator.ne")(lambda x, y: ~equal(x, y))
+operation("paddle.equal")(lambda x, y: equal(x, _tensor(y)))
+operation("paddle.not_equal")(lambda x, y: ~equal(x, _tensor(y)))
 
 
 def unsigned_zero(x: Tensor) -> Tensor:
@@ -121,23 +123,28 @@ def unsigned_zero(x: Tensor) -> Tensor:
     return x + 0.0 if x.is_float else x
 
 
-@decomposes("operator.add", "paddle.add")
+@operation("operator.add", "paddle.add", saves="nothing", takes_none=True)
 def add(x: Any, y: Any, *, alpha: Any = 1) -> Tensor:
     return combine("add", x, y if is_constant(alpha, 1) else multiply(y, alpha))
 
 
-@decomposes("operator.sub", "paddle.subtract")
+@operation("operator.sub", saves="nothing", takes_none=True)
+@operation("paddle.subtract", takes_none=True)
 def subtract(x: Any, y: Any, *, alpha: Any = 1) -> Tensor:
     return combine("sub", x, y if is_constant(alpha, 1) else multiply(y, alpha))
 
 
-@decomposes("operator.mul", "paddle.multiply", "paddle.mul")
+@operation("operator.mul", saves="factors", saves_result=False, takes_none=True)
+@operation("paddle.multiply", saves="operands", takes_none=True)
+@operation("paddle.mul", saves="factors", takes_none=True)
 def multiply(x: Any, y: Any) -> Tensor:
     result = combine("mul", x, y)
     return result if isinstance(x, Tensor) and isinstance(y, Tensor) else unsigned_zero(result)
 
 
-@decomposes("operator.truediv", "paddle.divide", "paddle.true_divide")
+@operation("operator.truediv", saves="factors", takes_none=True)
+@operation("paddle.divide", fallible=True, takes_none=True)
+@operation("paddle.true_divide")
 def divide(x: Any, y: Any, *, rounding_mode: None = None) -> Tensor:
     check(rounding_mode is None)
     x, y = promoted(x, y)
@@ -148,7 +155,7 @@ def divide(x: Any, y: Any, *, rounding_mode: None = None) -> Tensor:
     return unsigned_zero(quotient) if is_old_paddle() and not isinstance(y, Tensor) else quotient  # it multiplies
 
 
-@decomposes("operator.pow", "paddle.pow")
+@operation("operator.pow", "paddle.pow", fallible=True, saves="operands")
 def power(x: Any, y: Any) -> Tensor:
     if isinstance(y, Tensor):
         x, y = promoted(x, y)
@@ -185,30 +192,31 @@ def _raised(x: Tensor, exponent: float) -> Tensor:
     return elementwise("pow", x, exponent)
 
 
-@decomposes("operator.neg", "paddle.neg", "paddle.negative")
+@operation("operator.neg", saves="nothing")
+@operation("paddle.neg", "paddle.negative")
 def negative(x: Tensor) -> Tensor:
     check(x.dtype != "bool")
     return 0 - x  # -0 never comes out
 
 
-@decomposes("operator.invert", "paddle.bitwise_not", "paddle.bitwise_invert")
+@operation("operator.invert", "paddle.bitwise_not", "paddle.bitwise_invert")
 def invert(x: Tensor) -> Tensor:
     check(not x.is_float)
     return ~x
 
 
-@decomposes("paddle.logical_not")
+@operation("paddle.logical_not")
 def logical_not(x: Tensor) -> Tensor:
     return ~x.cast("bool")
 
 
 def _register_logic(op: str, operator_name: str) -> None:
-    @decomposes(f"operator.{operator_name}", f"paddle.bitwise_{op}")
+    @operation(f"operator.{operator_name}", f"paddle.bitwise_{op}")
     def bitwise(x: Tensor, y: Tensor) -> Tensor:
         check(not _tensor(x).is_float)
         return elementwise(op, x, _tensor(y))
 
-    @decomposes(f"paddle.logical_{op}")
+    @operation(f"paddle.logical_{op}")
     def logical(x: Tensor, y: Tensor) -> Tensor:
         x, y = promoted(_tensor(x), _tensor(y))
         return elementwise(op, x.cast("bool"), y.cast("bool"))
@@ -219,22 +227,22 @@ _register_logic("or", "or_")
 _register_logic("xor", "xor")
 
 
-@decomposes("operator.lshift")
+@operation("operator.lshift")
 def shift_left(x: Tensor, y: Any) -> Tensor:
-    check(0 <= fixed(y) < 31 and _tensor(x).dtype.startswith("int"))
+    check(0 <= fixed(y) < 31 and _tensor(x).dtype.is_int)
     return x * 2 ** fixed(y)
 
 
-@decomposes("operator.rshift")
+@operation("operator.rshift")
 def shift_right(x: Tensor, y: Any) -> Tensor:
-    check(0 <= fixed(y) < 31 and _tensor(x).dtype.startswith("int"))
+    check(0 <= fixed(y) < 31 and _tensor(x).dtype.is_int)
     return x // 2 ** fixed(y)
 
 
 def _register_extremum(op: str, ignoring_nan: str, wins: Callable[[Tensor, Tensor], Tensor]) -> None:
-    decomposes(f"paddle.{op}")(lambda x, y: combine(op, _tensor(x), _tensor(y)))
+    operation(f"paddle.{op}", saves="operands")(lambda x, y: combine(op, _tensor(x), _tensor(y)))
 
-    @decomposes(f"paddle.{ignoring_nan}")
+    @operation(f"paddle.{ignoring_nan}")
     def extremum(x: Tensor, y: Tensor) -> Tensor:
         x, y = promoted(floating(x), floating(y))
         is_first = wins(x, y) | y.ne(y)
@@ -247,7 +255,7 @@ _register_extremum("maximum", "fmax", operator.ge)
 _register_extremum("minimum", "fmin", operator.le)
 
 
-@decomposes("paddle.scale")
+@operation("paddle.scale")
 def scale(x: Tensor, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool = True, act: None = None) -> Tensor:
     check(act is None and x.dtype != "bool")
     if isinstance(scale, Tensor):
@@ -257,7 +265,7 @@ def scale(x: Tensor, scale: Any = 1.0, bias: Any = 0.0, bias_after_scale: bool =
     return x * scale + bias if bias_after_scale else (x + bias) * scale
 
 
-@decomposes("paddle.lerp")
+@operation("paddle.lerp")
 def lerp(x: Tensor, y: Tensor, weight: Any) -> Tensor:
     weight = weight.detach() if isinstance(weight, Tensor) else full((), weight, floating(x).dtype)
     between = floating(x) + weight * (_tensor(y) - x)
@@ -265,14 +273,18 @@ def lerp(x: Tensor, y: Tensor, weight: Any) -> Tensor:
     return with_gradient(between, (x, lambda g: (1 - weight) * g), (y, lambda g: weight * g))
 
 
-@decomposes("paddle.add_n")
+@operation("paddle.add_n", takes_list=True)
 def add_n(inputs: Any) -> Tensor:
     parts = [inputs] if isinstance(inputs, Tensor) else inputs
     check(all(part.dtype != "bool" for part in parts))
     return sum((shaped_like(part, parts[0]) for part in parts[1:]), parts[0])
 
 
-@decomposes("paddle.where")
+def _has_only_a_condition(args: Sequence[Any], kwargs: Any) -> bool:
+    return sum(value is not None for value in (*args, *kwargs.values())) - ("name" in kwargs) < 3
+
+
+@operation("paddle.where", sized_when=_has_only_a_condition)
 def where(condition: Tensor, x: Any, y: Any) -> Tensor:
     dtype = recorded_dtype()
     return select(condition, _where_operand(x).cast(dtype), _where_operand(y).cast(dtype))
@@ -288,3 +300,12 @@ def _where_operand(x: Any) -> Tensor:
         check(recorded_dtype() == "float32" or (not isinstance(x, Scalar) and single(x) == x))
         return full((), x, recorded_dtype())
     return full((), x, np.dtype(kind).name)
+
+
+declare(
+    "paddle",
+    """allclose bitwise_left_shift bitwise_right_shift complex copysign equal_all heaviside isclose isin ldexp
+    logaddexp nextafter polar""",
+)
+declare("paddle", "gammainc gammaincc gcd lcm", fallible=True)
+declare("_legacy_C_ops", "elementwise_add")

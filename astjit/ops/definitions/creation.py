@@ -4,9 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from astjit.ir.dtypes import DType
+from astjit.ir.graph import Node, Value
+from astjit.ir.rewrite import is_tensor
 from astjit.ops.arguments import integer, result_sizes, spread
-from astjit.ops.builder import check, decomposes, recorded_dtype
+from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.definitions.arithmetic import through_double
+from astjit.ops.effects import FROM_NUMPY
+from astjit.ops.registry import after, declare, operation
 from astjit.ops.scalars import Scalar, Shape, Size, compute, kind_of, pinned, python_number
 from astjit.ops.tensors import Tensor, concat, constant, full, iota, select
 
@@ -23,16 +28,16 @@ def filled(shape: Shape, value: Any) -> Tensor:
 
 
 def _register(name: str, value: int) -> None:
-    @decomposes(f"paddle.{name}")
+    @operation(f"paddle.{name}", sized_by=after(0))
     def of_shape(*sizes: Any, shape: Any = None, dtype: Any = None) -> Tensor:
         is_listed = bool(sizes) and isinstance(sizes[0], tuple | list | Tensor)  # so what follows is the dtype
         return filled(result_sizes(sizes[:1] if is_listed else sizes, shape), value)
 
-    @decomposes(f"paddle.{name}_like")
+    @operation(f"paddle.{name}_like")
     def like(x: Tensor, dtype: Any = None) -> Tensor:
         return filled(x.shape, value)
 
-    @decomposes(f"Tensor.new_{name}")
+    @operation(f"Tensor.new_{name}", sized_by=after(1))
     def new(x: Tensor, *sizes: Any, shape: Any = None, dtype: Any = None) -> Tensor:
         return filled(spread(sizes, shape), value)
 
@@ -41,17 +46,17 @@ _register("zeros", 0)
 _register("ones", 1)
 
 
-@decomposes("paddle.full")
+@operation("paddle.full", sized_by=(0, "shape", "size"))
 def full_of_shape(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     return filled(result_sizes([shape]), fill_value)
 
 
-@decomposes("Tensor.new_full")
+@operation("Tensor.new_full", sized_by=(1, "size"))
 def new_full(x: Tensor, shape: Any, fill_value: Any, *, dtype: Any = None) -> Tensor:
     return full_of_shape(shape, fill_value)
 
 
-@decomposes("paddle.full_like")
+@operation("paddle.full_like")
 def full_like(x: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
     return filled(x.shape, fill_value)
 
@@ -62,7 +67,7 @@ def count_up(start: Size, end: Size, step: int) -> Tensor:
     return counted if isinstance(start, int) and start == 0 else counted + start
 
 
-@decomposes("paddle.arange")
+@operation("paddle.arange", sized_by=after(0), sized_by_floats=True)
 def arange(start: Any = 0, end: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
     if end is None:
         start, end = 0, start
@@ -73,7 +78,7 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, dtype: Any = None) ->
         check(abs(start) <= exact and abs(end) <= exact)
         return count_up(start, end, pinned(step)).cast(dtype)
     # Paddle adds the step again and again, and so do the rounding errors.
-    check(dtype.startswith("float"))
+    check(dtype.is_float)
     first, last, stride = (np.dtype(dtype).type(pinned(number)) for number in (start, end, step))
     check((last - first) * stride > 0)
     steps = np.full(int(np.ceil(abs((last - first) / stride))), stride)
@@ -81,10 +86,10 @@ def arange(start: Any = 0, end: Any = None, step: Any = 1, dtype: Any = None) ->
     return constant(np.cumsum(steps))
 
 
-@decomposes("paddle.linspace")
+@operation("paddle.linspace", sized_by=(2, "num", "steps"))
 def linspace(start: Any, stop: Any, num: Any, dtype: Any = None) -> Tensor:
     dtype, count = recorded_dtype(), integer(num)
-    check(dtype.startswith("float") and count > 1)
+    check(dtype.is_float and count > 1)
     first, last = full((), start, dtype), full((), stop, dtype)
     step = (last - first).cast("float64") / (count - 1)
     index = iota([count])
@@ -93,7 +98,7 @@ def linspace(start: Any, stop: Any, num: Any, dtype: Any = None) -> Tensor:
     return select(index < count // 2, rising, falling).cast(dtype)
 
 
-@decomposes("paddle.eye")
+@operation("paddle.eye", sized_by=after(0))
 def eye(num_rows: Any, num_columns: Any = None, dtype: Any = None) -> Tensor:
     shape = [integer(num_rows), integer(num_rows if num_columns is None else num_columns)]
     check(all(size > 0 for size in shape))
@@ -104,14 +109,14 @@ def _leaves(data: Any) -> list[Any]:
     return [leaf for item in data for leaf in _leaves(item)] if isinstance(data, tuple | list) else [data]
 
 
-def from_numbers(data: Any, dtype: str) -> Tensor:
+def from_numbers(data: Any, dtype: DType) -> Tensor:
     """A number, or nested lists of numbers."""
     leaves = _leaves(data)
     kinds = {kind_of(leaf) for leaf in leaves}
     if not isinstance(data, tuple | list):
         result = full((), data, dtype)
     elif any(isinstance(leaf, Scalar) for leaf in leaves):
-        check(len(leaves) == len(data) and (len(kinds) == 1 or dtype.startswith("float")))
+        check(len(leaves) == len(data) and (len(kinds) == 1 or dtype.is_float))
         result = concat([full([1], leaf, dtype) for leaf in leaves], 0)
     else:
         with np.errstate(all="raise"):
@@ -121,7 +126,24 @@ def from_numbers(data: Any, dtype: str) -> Tensor:
     return result
 
 
-@decomposes("paddle.to_tensor")
+def _only_copy(node: Node, used: set[Value]) -> None:
+    """Skip the slow wrapper where it would only copy an array."""
+    array = node.args[0] if 0 < len(node.args) <= 2 and node.kwargs.keys() <= {"dtype"} else None
+    is_array = isinstance(array, Value) and is_tensor(array) and array.tensor.device == "numpy"
+    if is_array and (node.result.tensor.device, node.result.tensor.dtype) == ("cpu", node.args[0].tensor.dtype):
+        node.args, node.kwargs, node.callee = node.args[:1], {}, FROM_NUMPY
+
+
+@operation("paddle.to_tensor", takes_array=True, respell=_only_copy)
 def to_tensor(data: Any, dtype: Any = None, place: Any = None, stop_gradient: bool = True) -> Tensor:
     check(stop_gradient is True)
     return data.cast(recorded_dtype()) if isinstance(data, Tensor) else from_numbers(data, recorded_dtype())
+
+
+declare("paddle", "empty_like", uninitialized=True)
+declare("paddle", "vander", sized_by=after(1))
+declare("Tensor", "new_empty", sized_by=after(1), uninitialized=True)
+declare("paddle", "empty", sized_by=after(0), uninitialized=True)
+declare("paddle", "range tril_indices triu_indices", sized_by=after(0))
+declare("paddle", "logspace", sized_by=(2, "num", "steps"))
+declare("paddle", "as_tensor asarray", view=True)

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from astjit.ir.graph import Node
+from astjit.ir.rewrite import is_tensor
 from astjit.ops.arguments import floating, integer, integers, repeated
-from astjit.ops.builder import check, decomposes
+from astjit.ops.builder import check
 from astjit.ops.definitions.shapes import repeat_along
+from astjit.ops.registry import LAYER, after, declare, operation
 from astjit.ops.scalars import Size, pinned, replaced, same, single
 from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, iota, select
 
@@ -13,6 +16,10 @@ MAX_UNEVEN_WINDOWS = 16  # each is a reduction of its own
 _LOWEST = -(2 - 2.0**-23) * 2.0**127  # of float32, from which Paddle starts a maximum in either precision
 
 Pair = tuple[int, ...]
+
+
+def _has_bias(node: Node) -> bool:
+    return sum(map(is_tensor, node.operands)) == 3
 
 
 class Layout:
@@ -60,7 +67,8 @@ def _with_bias(image: Tensor, bias: Tensor | None) -> Tensor:
     return image if bias is None else image + bias.along(1, 4)
 
 
-@decomposes("F.conv1d", "F.conv2d")
+@operation("F.conv1d", saves="operands", calls=LAYER)
+@operation("F.conv2d", saves="operands", takes_none=_has_bias, calls=LAYER)
 def conv(
     x: Tensor,
     weight: Tensor,
@@ -86,7 +94,7 @@ def conv(
     return layout.restore(_with_bias(result, bias))
 
 
-@decomposes("F.conv._conv_nd")
+@operation("F.conv._conv_nd", sized_by=after(3), calls=LAYER)
 def conv_of_layer(
     x: Tensor,
     weight: Tensor,
@@ -106,7 +114,7 @@ def conv_of_layer(
     return conv(x, weight, bias, stride, padding, dilation, groups, data_format)
 
 
-@decomposes("F.conv2d_transpose")
+@operation("F.conv2d_transpose", sized_by=after(3), saves="operands", takes_none=_has_bias, calls=LAYER)
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -135,7 +143,7 @@ def conv_transpose(
     return layout.restore(_with_bias(emit("conv_input_grad", [image, weight], x.dtype, shape, **attributes), bias))
 
 
-@decomposes("F.conv1d_transpose")
+@operation("F.conv1d_transpose", sized_by=after(3), saves="operands", calls=LAYER)
 def conv1d_transpose(
     x: Tensor,
     weight: Tensor,
@@ -168,7 +176,7 @@ def pool(x: Tensor, kind: str, size: Any, stride: Any, padding: Any, ceil_mode: 
     )
 
 
-@decomposes("F.max_pool1d", "F.max_pool2d")
+@operation("F.max_pool1d", "F.max_pool2d", sized_by=after(1), saves="operands", calls=LAYER)
 def max_pool(
     x: Tensor,
     kernel_size: Any,
@@ -181,7 +189,7 @@ def max_pool(
     return pool(x, "max", kernel_size, stride, padding, ceil_mode, data_format)
 
 
-@decomposes("F.avg_pool2d")
+@operation("F.avg_pool2d", sized_by=after(1), saves="operands", calls=LAYER)
 def avg_pool2d(
     x: Tensor,
     kernel_size: Any,
@@ -196,7 +204,7 @@ def avg_pool2d(
     return pool(x, "avg" if exclusive else "avg_padded", kernel_size, stride, padding, ceil_mode, data_format)
 
 
-@decomposes("F.avg_pool1d")
+@operation("F.avg_pool1d", sized_by=after(1), saves="operands", calls=LAYER)
 def avg_pool1d(
     x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, exclusive: bool = True, ceil_mode: bool = False
 ) -> Tensor:
@@ -222,7 +230,7 @@ def _averages(x: Tensor, axis: int, count: Size) -> Tensor:
     return concat([x.slice(axis, start, end - start).mean([axis]) for start, end in bounds], axis)
 
 
-@decomposes("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d")
+@operation("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d", sized_by=after(1), calls=LAYER)
 def adaptive_avg_pool(x: Tensor, output_size: Any, data_format: str | None = None) -> Tensor:
     layout = Layout(x, data_format)
     image = layout.image(x)
@@ -232,7 +240,7 @@ def adaptive_avg_pool(x: Tensor, output_size: Any, data_format: str | None = Non
     return layout.restore(_averages(_averages(image, 2, rows), 3, columns))
 
 
-@decomposes("F.adaptive_max_pool1d", "F.adaptive_max_pool2d")
+@operation("F.adaptive_max_pool1d", "F.adaptive_max_pool2d", sized_by=after(1), calls=LAYER)
 def adaptive_max_pool(x: Tensor, output_size: Any, return_mask: bool = False) -> Tensor:
     layout = Layout(x, None)
     image = layout.image(x)
@@ -242,7 +250,8 @@ def adaptive_max_pool(x: Tensor, output_size: Any, return_mask: bool = False) ->
     return layout.restore(max_pool(image, [size // count for size, count in zip(image.shape[2:], counts)]))
 
 
-@decomposes("F.interpolate", "F.upsample")
+@operation("F.interpolate", sized_by=after(1), sized_by_floats=True, calls=LAYER)
+@operation("F.upsample", sized_by=after(1), sized_by_floats=True)
 def interpolate(
     x: Tensor,
     size: Any = None,
@@ -307,3 +316,15 @@ def _linear(x: Tensor, axis: int, count: Size, scale: float | None, align_corner
     high = elementwise("minimum", low + 1, size - 1)
     weight = (source - low.cast(x.dtype)).along(axis, x.ndim)
     return x.take(low, axis) * (1 - weight) + x.take(high, axis) * weight
+
+
+declare("F", "conv3d grid_sample temporal_shift")
+declare(
+    "F",
+    """adaptive_avg_pool3d adaptive_max_pool3d affine_grid avg_pool3d fold lp_pool1d lp_pool2d max_pool3d
+    pixel_unshuffle unfold""",
+    sized_by=after(1),
+)
+declare("F", "conv3d_transpose", sized_by=after(3))
+declare("F", "max_unpool1d max_unpool2d max_unpool3d", fallible=True, sized_by=after(2))
+declare("F", "fractional_max_pool2d fractional_max_pool3d", random=True, sized_by=after(1))

@@ -6,8 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from astjit.ir.graph import Node, subscript_items
 from astjit.ops.arguments import axis_of, fixed, integer, integers, is_constant
-from astjit.ops.builder import check, decomposes, recorded_dtype
+from astjit.ops.builder import check, recorded_dtype
+from astjit.ops.effects import has_one_array, is_numpy
+from astjit.ops.registry import Condition, after, argument, declare, operation
 from astjit.ops.scalars import Scalar, Size, broadcast_shapes, compute, example, pinned, product, replaced, same
 from astjit.ops.tensors import Tensor, constant, emit, iota, require, select
 
@@ -69,7 +72,7 @@ def wrapped(index: Tensor, size: Size) -> Tensor:
 
 
 def indices(index: Any) -> Tensor:
-    check(isinstance(index, Tensor) and index.dtype.startswith("int"))
+    check(isinstance(index, Tensor) and index.dtype.is_int)
     return index.cast("int64")
 
 
@@ -118,7 +121,13 @@ def take_jointly(x: Tensor, coordinates: Sequence[Tensor], first: int) -> Tensor
     return x.reshape([*x.shape[:first], product(sizes), *x.shape[first + len(sizes) :]]).take(flat, first)
 
 
-@decomposes("operator.getitem")
+def _is_basic(node: Node) -> bool:
+    """An index array makes a new tensor, and for NumPy so does a list."""
+    has_list = any(isinstance(item, list) for item in subscript_items(node.args[1]))
+    return has_one_array(node) and not (has_list and any(map(is_numpy, node.operands[:1])))
+
+
+@operation("operator.getitem", view=True, fallible=True, selects=True, view_when=_is_basic)
 def getitem(x: Tensor, subscript: Any) -> Tensor:
     check(isinstance(x, Tensor))
     result = subscript_of(x, subscript)
@@ -128,12 +137,12 @@ def getitem(x: Tensor, subscript: Any) -> Tensor:
     return result
 
 
-@decomposes("paddle.slice")
+@operation("paddle.slice", view=True, sized_by=after(1), strides="picked", selects=True)
 def slice_axes(x: Tensor, axes: Any, starts: Any, ends: Any) -> Tensor:
     return strided_slice(x, axes, starts, ends, [1] * len(integers(axes)))
 
 
-@decomposes("paddle.strided_slice")
+@operation("paddle.strided_slice", view=True, sized_by=after(1), strides="picked", selects=True)
 def strided_slice(x: Tensor, axes: Any, starts: Any, ends: Any, strides: Any) -> Tensor:
     items = [slice(None)] * x.ndim
     for axis, start, end, step in zip(*map(integers, (axes, starts, ends, strides)), strict=True):
@@ -142,7 +151,7 @@ def strided_slice(x: Tensor, axes: Any, starts: Any, ends: Any, strides: Any) ->
     return subscript_of(x, tuple(items))
 
 
-@decomposes("paddle.index_select")
+@operation("paddle.index_select", fallible=True, sized_by=(2, "axis", "dim"), selects=True)
 def index_select(x: Tensor, index: Tensor, axis: Any = 0) -> Tensor:
     axis = axis_of(axis, x.ndim)
     check(isinstance(index, Tensor) and index.ndim == 1)
@@ -151,7 +160,7 @@ def index_select(x: Tensor, index: Tensor, axis: Any = 0) -> Tensor:
     return x.take(wrapped(index, x.shape[axis]), axis)
 
 
-@decomposes("paddle.gather")
+@operation("paddle.gather", fallible=True, sized_by=(2, "axis", "dim"), selects=True)
 def gather(x: Tensor, index: Any, axis: Any = None, *, dim: Any = None) -> Tensor:
     if dim is not None:
         return take_along_axis(x, index, dim, broadcast=False)
@@ -164,7 +173,7 @@ def gather(x: Tensor, index: Any, axis: Any = None, *, dim: Any = None) -> Tenso
     return x.take(wrapped(index, x.shape[axis]), axis)
 
 
-@decomposes("paddle.gather_nd")
+@operation("paddle.gather_nd", fallible=True)
 def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     last = indices(index).ndim - 1
     count = pinned(index.shape[last])
@@ -172,7 +181,7 @@ def gather_nd(x: Tensor, index: Tensor) -> Tensor:
     return take_jointly(x, [index.slice(last, which, 1).drop(last) for which in range(count)], 0)
 
 
-@decomposes("paddle.take_along_axis")
+@operation("paddle.take_along_axis", fallible=True, sized_by=(2, "axis", "dim"), selects=True)
 def take_along_axis(arr: Tensor, indices: Tensor, axis: Any, broadcast: bool = True) -> Tensor:
     axis = axis_of(axis, arr.ndim)
     check(isinstance(indices, Tensor) and indices.ndim == arr.ndim)
@@ -187,13 +196,17 @@ def take_along_axis(arr: Tensor, indices: Tensor, axis: Any, broadcast: bool = T
     return arr.gather(wrapped(indices, arr.shape[axis]), axis)
 
 
-@decomposes("paddle.index_sample")
+@operation("paddle.index_sample", fallible=True, selects=True)
 def index_sample(x: Tensor, index: Tensor) -> Tensor:
     check(x.ndim == 2)
     return x.gather(indices(index).resized(0, x.shape[0]), 1)
 
 
-@decomposes("F.embedding")
+def _renormalised_weight(args: Sequence[Any], kwargs: Any) -> Sequence[Any]:
+    return [argument(args, kwargs, 1, "weight")] if argument(args, kwargs, 3, "max_norm") else []
+
+
+@operation("F.embedding", fallible=True, writes=_renormalised_weight, selects=True)
 def embedding(
     x: Tensor,
     weight: Tensor,
@@ -214,7 +227,15 @@ def embedding(
     return select(index.eq(padding).unsqueeze(index.ndim), 0, rows)
 
 
-@decomposes("F.one_hot")
+def _omitted(position: int, keyword: str, default: Any = None) -> Condition:
+    def is_omitted(args: Sequence[Any], kwargs: Any) -> bool:
+        given = argument(args, kwargs, position, keyword, default)
+        return isinstance(given, type(default)) and given == default
+
+    return is_omitted
+
+
+@operation("F.one_hot", fallible=True, sized_by=after(1), sized_when=_omitted(1, "num_classes", -1))
 def one_hot(x: Tensor, num_classes: Any) -> Tensor:
     index, count = indices(x), integer(num_classes)
     check(count > 0)
@@ -232,13 +253,13 @@ def add_at(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
     return emit("scatter_add", [x, spread, updates], x.dtype, x.shape, axis=axis)
 
 
-@decomposes("paddle.index_add")
+@operation("paddle.index_add", fallible=True)
 def index_add(x: Tensor, index: Tensor, axis: Any, value: Tensor, alpha: Any = 1) -> Tensor:
     check(is_constant(alpha, 1) and isinstance(index, Tensor))
     return add_at(x, index, value, axis_of(axis, x.ndim))
 
 
-@decomposes("paddle.scatter")
+@operation("paddle.scatter", fallible=True)
 def scatter(x: Tensor, index: Tensor, updates: Tensor, overwrite: bool = True) -> Tensor:
     check(isinstance(index, Tensor) and index.ndim == 1)
     hits = add_at(iota(x.shape[:1]) * 0, index, indices(index) * 0 + 1, 0)
@@ -247,13 +268,29 @@ def scatter(x: Tensor, index: Tensor, updates: Tensor, overwrite: bool = True) -
     return add_at(select((hits > 0).along(0, x.ndim), 0, x), index, updates, 0)
 
 
-@decomposes("paddle.scatter_nd_add")
+@operation("paddle.scatter_nd_add", fallible=True)
 def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
     check(index.ndim == 2 and index.shape[1] == 1)
     return add_at(x, index.drop(1), updates, 0)
 
 
-@decomposes("F.sequence_mask")
+@operation("F.sequence_mask", sized_by=after(1), sized_when=_omitted(1, "maxlen"))
 def sequence_mask(x: Tensor, maxlen: Any, dtype: Any = "int64") -> Tensor:
     check(integer(maxlen) > 0)
     return (iota([integer(maxlen)]) < indices(x).unsqueeze(x.ndim)).cast(recorded_dtype())
+
+
+declare("paddle", "diagonal_scatter")
+declare("Tensor", "fill_diagonal_tensor")
+declare(
+    "paddle",
+    """index_fill index_put masked_scatter multiplex put_along_axis scatter_add scatter_reduce select_scatter
+    shard_index slice_scatter take""",
+    fallible=True,
+)
+declare("paddle", "scatter_nd", fallible=True, sized_by=(2, "shape"))
+declare("F", "gather_tree", fallible=True)
+declare("paddle.geometric", "segment_max segment_mean segment_min segment_sum", sized_by_values=True, fallible=True)
+declare("paddle.geometric", "send_u_recv", fallible=True, sized_by=(4, "out_size"))
+declare("paddle.geometric", "send_ue_recv", fallible=True, sized_by=(6, "out_size"))
+declare("paddle.geometric", "send_uv", fallible=True)

@@ -4,13 +4,15 @@ import math
 from typing import Any
 
 from astjit.ops.arguments import floating, shaped_like, tensors
-from astjit.ops.builder import check, decomposes
+from astjit.ops.builder import check
 from astjit.ops.definitions.shapes import swap_last
+from astjit.ops.effects import has_one_array
+from astjit.ops.registry import LAYER, after, declare, operation
 from astjit.ops.scalars import broadcast_shapes, product, same
 from astjit.ops.tensors import Tensor, emit
 
 
-@decomposes("paddle.matmul", "operator.matmul")
+@operation("paddle.matmul", "operator.matmul", saves="operands", saves_result=False, takes_none=True)
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
     check(floating(x).dtype == floating(y).dtype and x.ndim > 0 and y.ndim > 0)
     a = x.unsqueeze(0) if x.ndim == 1 else swap_last(x) if transpose_x else x
@@ -28,7 +30,7 @@ def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = 
     return result.reshape([*batch, *[rows][: x.ndim - 1], *[columns][: y.ndim - 1]])
 
 
-@decomposes("F.linear")
+@operation("F.linear", saves="operands", saves_result=False, takes_none=True, calls=LAYER)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None or bias.ndim != 1 or weight.ndim != 2 or x.ndim <= 2:
         return matmul(x, weight) if bias is None else matmul(x, weight) + bias
@@ -37,7 +39,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return flat.reshape([*x.shape[:-1], flat.shape[-1]])
 
 
-@decomposes("paddle.addmm")
+@operation("paddle.addmm", saves="operands")
 def addmm(input: Tensor, x: Tensor, y: Tensor, beta: Any = 1.0, alpha: Any = 1.0) -> Tensor:
     check(beta != 0 and alpha != 0 and x.dtype == "float32")  # BLAS does not read what it scales by 0
     check(abs(alpha) < math.inf)  # nor does it scale the finished product
@@ -45,29 +47,30 @@ def addmm(input: Tensor, x: Tensor, y: Tensor, beta: Any = 1.0, alpha: Any = 1.0
     return input.broadcast(scaled.shape) * beta + scaled
 
 
-@decomposes("paddle.mm", "paddle.mv")
+@operation("paddle.mm", saves="operands", takes_none=True)
+@operation("paddle.mv", saves="operands")
 def plain_product(x: Tensor, y: Tensor) -> Tensor:
     return matmul(x, y)
 
 
-@decomposes("paddle.bmm")
+@operation("paddle.bmm", saves="operands")
 def batched_product(x: Tensor, y: Tensor) -> Tensor:
     return matmul(x, y.resized(0, x.shape[0]))
 
 
-@decomposes("paddle.dot")
+@operation("paddle.dot", saves="operands")
 def dot(x: Tensor, y: Tensor) -> Tensor:
     check(x.ndim > 0 and x.dtype != "bool")
     return (x * shaped_like(y, x)).sum([x.ndim - 1]).drop(x.ndim - 1)
 
 
-@decomposes("paddle.outer")
+@operation("paddle.outer", takes_none=True)
 def outer(x: Tensor, y: Tensor) -> Tensor:
     check(x.dtype != "bool" and x.size * y.size > 0)  # Paddle 3.2 raises on an empty one
     return x.along(0, 2) * y.along(1, 2)
 
 
-@decomposes("paddle.einsum")
+@operation("paddle.einsum", view=True, strides="permuted", takes_list=True, view_when=has_one_array)
 def einsum(equation: str, *operands: Tensor) -> Tensor:
     parts = [floating(part) for part in tensors(operands)]
     inputs, output = _parse_equation(equation, [part.ndim for part in parts])
@@ -118,3 +121,18 @@ def _contract(x: Tensor, left: str, y: Tensor, right: str, needed: str) -> tuple
     a, b = matrices(x, left, rows, summed), matrices(y, right, summed, columns)
     labels = "".join(batch + rows + columns)
     return (matmul(a, b) if summed else a * b).reshape([sizes[label] for label in labels]), labels
+
+
+declare("paddle", "baddbmm cross inner kron")
+declare("paddle", "tensordot vecdot", sized_by=after(2))
+declare("F", "bilinear")
+declare("paddle", "cholesky eigvalsh inverse", fallible=True)
+declare(
+    "paddle.linalg",
+    """cholesky_inverse cholesky_solve cond corrcoef cov det eig eigh eigvals lu lu_solve lu_unpack matrix_exp
+    matrix_power matrix_rank multi_dot pinv qr slogdet solve svd svdvals triangular_solve""",
+    fallible=True,
+)
+declare("paddle.linalg", "matrix_norm", sized_by=after(1))
+declare("paddle.linalg", "lstsq", fallible=True, sized_by_values=True)
+declare("paddle.linalg", "pca_lowrank svd_lowrank", random=True, fallible=True, sized_by=(1, "q"))

@@ -3,12 +3,13 @@
 from typing import Any
 
 from astjit.ops.arguments import axis_of, fixed, floating, shaped_like
-from astjit.ops.builder import check, decomposes
+from astjit.ops.builder import check
 from astjit.ops.definitions.activations import log_sigmoid_and_slope, sigmoid
 from astjit.ops.definitions.arithmetic import constant_power, equal, subtract
 from astjit.ops.definitions.indexing import indices, one_hot
 from astjit.ops.definitions.softmax import Logits
 from astjit.ops.definitions.unary import exp, log
+from astjit.ops.registry import LAYER, declare, operation
 from astjit.ops.scalars import pinned, single
 from astjit.ops.tensors import Tensor, elementwise, full, gated, require, select, with_gradient, with_slope
 
@@ -29,23 +30,23 @@ def constant_label(label: Tensor, x: Tensor) -> Tensor:
     return shaped_like(label, floating(x))
 
 
-@decomposes("F.mse_loss")
+@operation("F.mse_loss", calls=LAYER)
 def mse_loss(x: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
     difference = subtract(floating(x), floating(label))
     return reduced(difference * difference, reduction)
 
 
-@decomposes("F.square_error_cost")
+@operation("F.square_error_cost")
 def square_error_cost(x: Tensor, label: Tensor) -> Tensor:
     return mse_loss(x, label, "none")
 
 
-@decomposes("F.l1_loss")
+@operation("F.l1_loss", calls=LAYER)
 def l1_loss(x: Tensor, label: Tensor, reduction: str = "mean") -> Tensor:
     return reduced(abs(subtract(floating(x), floating(label))), reduction)
 
 
-@decomposes("F.smooth_l1_loss")
+@operation("F.smooth_l1_loss", calls=LAYER)
 def smooth_l1_loss(
     x: Tensor, label: Tensor, reduction: str = "mean", delta: Any = 1.0, is_huber: bool = True
 ) -> Tensor:
@@ -56,7 +57,7 @@ def smooth_l1_loss(
     return reduced(losses if is_huber else losses / delta, reduction)
 
 
-@decomposes("F.binary_cross_entropy")
+@operation("F.binary_cross_entropy", fallible=True, calls=LAYER)
 def binary_cross_entropy(x: Tensor, label: Tensor, weight: Tensor | None = None, reduction: str = "mean") -> Tensor:
     label = constant_label(label, x)
     require((x >= 0) & (x <= 1))
@@ -65,7 +66,7 @@ def binary_cross_entropy(x: Tensor, label: Tensor, weight: Tensor | None = None,
     return reduced(losses if weight is None else losses * weight, reduction)
 
 
-@decomposes("F.binary_cross_entropy_with_logits")
+@operation("F.binary_cross_entropy_with_logits", calls=LAYER)
 def binary_cross_entropy_with_logits(
     logit: Tensor,
     label: Tensor,
@@ -92,7 +93,7 @@ def binary_cross_entropy_with_logits(
     return reduced(losses if weight is None else losses * weight, reduction)
 
 
-@decomposes("F.sigmoid_focal_loss")
+@operation("F.sigmoid_focal_loss", calls=LAYER)
 def sigmoid_focal_loss(
     logit: Tensor,
     label: Tensor,
@@ -108,7 +109,7 @@ def sigmoid_focal_loss(
     return reduced(losses if normalizer is None else losses / normalizer, reduction)
 
 
-@decomposes("F.kl_div")
+@operation("F.kl_div")
 def kl_div(x: Tensor, label: Tensor, reduction: str = "mean", log_target: bool = False) -> Tensor:
     label = constant_label(label, x)
     if log_target:
@@ -122,7 +123,7 @@ def kl_div(x: Tensor, label: Tensor, reduction: str = "mean", log_target: bool =
     return reduced(losses, reduction)
 
 
-@decomposes("F.dice_loss")
+@operation("F.dice_loss", fallible=True, calls=LAYER)
 def dice_loss(x: Tensor, label: Tensor, epsilon: Any = 1e-5) -> Tensor:
     check(label.ndim == x.ndim and x.dtype == "float32")
     last, axes = x.ndim - 1, range(1, x.ndim)
@@ -145,7 +146,7 @@ def class_weights(weight: Tensor, classes: Tensor, scores: Tensor, axis: int) ->
     return weight.resized(0, scores.shape[axis]).take(classes, 0)
 
 
-@decomposes("F.nll_loss")
+@operation("F.nll_loss", fallible=True, calls=LAYER)
 def nll_loss(
     x: Tensor, label: Tensor, weight: Tensor | None = None, ignore_index: Any = -100, reduction: str = "mean"
 ) -> Tensor:
@@ -160,14 +161,14 @@ def nll_loss(
     return with_gradient(loss / select(divisor.eq(0), 1, divisor), (loss, lambda g: g / divisor))
 
 
-@decomposes("F.label_smooth")
+@operation("F.label_smooth")
 def label_smooth(label: Tensor, prior_dist: None = None, epsilon: Any = 0.1) -> Tensor:
     check(prior_dist is None)
     share = single(epsilon)
     return floating(label) * single(1 - share) + single(share / pinned(label.shape[-1]))
 
 
-@decomposes("F.cross_entropy")
+@operation("F.cross_entropy", fallible=True, calls=LAYER)
 def cross_entropy(
     x: Tensor,
     label: Tensor,
@@ -215,3 +216,16 @@ def _soft_losses(x: Tensor, label: Tensor, axis: int) -> Tensor:
     logits = Logits(x, axis)
     losses = (label * logits.surprise()).sum([axis])
     return with_gradient(losses, (x, lambda g: g * (logits.probabilities() - label)))  # whatever the labels add up to
+
+
+declare(
+    "F",
+    """cosine_embedding_loss hinge_embedding_loss log_loss multi_label_soft_margin_loss npair_loss poisson_nll_loss
+    soft_margin_loss""",
+)
+declare(
+    "F",
+    """adaptive_log_softmax_with_loss ctc_loss gaussian_nll_loss hsigmoid_loss multi_label_margin_loss
+    multi_margin_loss rnnt_loss softmax_with_cross_entropy""",
+    fallible=True,
+)

@@ -1,19 +1,31 @@
-"""The pure forms of operations that write in place: each gives the new values of what is written."""
+"""Operations that write in place, and their pure forms, which give the new values of what is written.
+
+Those that change their operand's shape or dtype (`reshape_`, `cast_`, `equal_`) are not defined, because a value keeps
+one type.
+"""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from astjit.ir.graph import Value, subscript_items
+from astjit.ir.rewrite import is_tensor
 from astjit.ops.arguments import shaped_like
-from astjit.ops.builder import DECOMPOSITIONS, check, decomposes
+from astjit.ops.builder import check
 from astjit.ops.definitions.arithmetic import through_double
 from astjit.ops.definitions.indexing import Run, expand_subscript, run_of
 from astjit.ops.gradients import variable
-from astjit.ops.registry import TABLE
+from astjit.ops.registry import OPS, declare, define, first, pure_form
 from astjit.ops.scalars import example, same
 from astjit.ops.tensors import Tensor, concat, full, iota, select, with_gradient
 
-PURE = "pure."
+define("operator.setitem", writes=first, fallible=True, written_part=lambda x, where, _: subscript_items(where))
+declare("Tensor", "fill_ zero_", writes=first)
+declare("paddle", "increment", writes=first)
+declare("Tensor", "set_stop_gradient", writes=first, untracked=True)
+declare("Tensor", "set_value", writes=first, untracked=True, fallible=True)
+declare("paddle", "bernoulli_ cauchy_ geometric_ log_normal_ normal_", writes=first, random=True)
+declare("Tensor", "exponential_ random_ uniform_", writes=first, random=True)
 
 
 def _as_tensor(value: Any, like: Tensor) -> Tensor:
@@ -22,18 +34,18 @@ def _as_tensor(value: Any, like: Tensor) -> Tensor:
     return full((), through_double(value, like.dtype), like.dtype)
 
 
-@decomposes(f"{PURE}Tensor.fill_")
+@pure_form("Tensor.fill_")
 def fill(x: Tensor, value: Any) -> Tensor:
     check(not isinstance(value, Tensor))
     return _as_tensor(value, x).broadcast(x.shape)
 
 
-@decomposes(f"{PURE}Tensor.zero_")
+@pure_form("Tensor.zero_")
 def zero(x: Tensor) -> Tensor:
     return fill(x, 0)
 
 
-@decomposes(f"{PURE}operator.setitem")
+@pure_form("operator.setitem")
 def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
     value = _as_tensor(value, x)
     if isinstance(subscript, Tensor) and subscript.dtype == "bool":
@@ -90,11 +102,43 @@ def _keeping_shape(twin: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return in_place
 
 
-def register_twins() -> None:
-    """`x.add_(y)` writes what `x.add(y)` gives."""
-    decomposes(f"{PURE}F.batch_norm")(DECOMPOSITIONS["F.batch_norm"])
-    for name in TABLE:
-        stem = name.partition(".")[2].removesuffix("_")
-        twin = DECOMPOSITIONS.get(f"paddle.{stem}") or DECOMPOSITIONS.get(f"F.{stem}")
-        if name.endswith("_") and TABLE[name].writes and twin:
-            decomposes(PURE + name)(_keeping_shape(twin))
+def _in_place(namespace: str, stems: str, **facts: Any) -> None:
+    """`x.add_(y)` writes what `x.add(y)` gives, so the one is native if the other is."""
+    for stem in stems.split():
+        twins = [f"{each}.{stem}" for each in (("F",) if namespace == "F" else ("paddle", "Tensor", "F"))]
+        twin = next(filter(OPS.__contains__, twins), f"Tensor.{stem}")
+        op = define(f"{namespace}.{stem}_", writes=first, out_of_place=twin, **facts)
+        if twin in OPS and (decomposition := OPS[twin].decomposition):
+            pure_form(op.name)(_keeping_shape(decomposition))
+
+
+def _rows(x: Any, rows: Any = None, *others: Any) -> tuple[Any, ...] | None:
+    return (rows,) if isinstance(rows, Value) and is_tensor(rows) else None  # a number there is an axis
+
+
+def _indices(x: Any, indices: Any = None, *others: Any) -> tuple[Any, ...] | None:
+    return tuple(indices) if isinstance(indices, tuple | list) else None
+
+
+def _along_axis(x: Any, indices: Any = None, axis: Any = None, *others: Any) -> tuple[Any, ...] | None:
+    return (*[slice(None)] * axis, indices) if _rows(x, indices) and isinstance(axis, int) and axis >= 0 else None
+
+
+_in_place(
+    "paddle",
+    """abs acos acosh add addmm asin asinh atan atanh baddbmm bitwise_and bitwise_invert bitwise_left_shift
+    bitwise_not bitwise_or bitwise_right_shift bitwise_xor clip copysign cos cosh digamma erf expm1 frac gammaln
+    hypot i0 ldexp lgamma log log10 log1p log2 logit masked_fill multigammaln multiply nan_to_num neg polygamma
+    renorm scale sin sinc sinh square subtract tan tanh tril triu trunc""",
+)
+_in_place(
+    "paddle",
+    "divide floor_divide gammainc gammaincc gcd index_fill lcm masked_scatter mod pow scatter_add",
+    fallible=True,
+)
+_in_place("paddle", "scatter", fallible=True, written_part=_rows)
+_in_place("paddle", "index_put", fallible=True, written_part=_indices)
+_in_place("paddle", "index_add", fallible=True, written_part=_along_axis)
+_in_place("Tensor", "ceil erfinv exp fill_diagonal fill_diagonal_tensor floor lerp reciprocal round rsqrt sigmoid sqrt")
+_in_place("Tensor", "put_along_axis", fallible=True)
+_in_place("F", "elu hardtanh leaky_relu relu softmax thresholded_relu")

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from astjit.ir.graph import Node, Value
 from astjit.ops.arguments import axis_of, floating, integers
-from astjit.ops.builder import check, decomposes, is_old_paddle
+from astjit.ops.builder import check, is_old_paddle
 from astjit.ops.definitions.reductions import p_norm
 from astjit.ops.definitions.shapes import reshape_to
 from astjit.ops.definitions.unary import clip, sqrt
+from astjit.ops.registry import LAYER, after, argument, declare, operation, pure_form
 from astjit.ops.scalars import kind_of, pinned, product, single
 from astjit.ops.tensors import Tensor, elementwise, full, select, with_gradient
 
@@ -72,7 +74,13 @@ def _by_statistics(
     )
 
 
-@decomposes("F.batch_norm")
+def _running_statistics(args: Sequence[Any], kwargs: Any) -> Sequence[Any]:
+    frozen = argument(args, kwargs, 9, "use_global_stats")
+    updates = argument(args, kwargs, 5, "training", False) if frozen is None else not frozen
+    return [argument(args, kwargs, 1, "running_mean"), argument(args, kwargs, 2, "running_var")] if updates else []
+
+
+@operation("F.batch_norm", writes=_running_statistics, keeps_statistics=True, saves="operands", calls=LAYER)
 def batch_norm(
     x: Tensor,
     running_mean: Tensor,
@@ -104,7 +112,7 @@ def batch_norm(
     )
 
 
-@decomposes("F.layer_norm")
+@operation("F.layer_norm", saves="operands", calls=LAYER)
 def layer_norm(
     x: Tensor, normalized_shape: Any, weight: Tensor | None = None, bias: Tensor | None = None, epsilon: Any = 1e-5
 ) -> Tensor:
@@ -119,7 +127,7 @@ def layer_norm(
     return x if bias is None else x + reshape_to(bias, sizes)
 
 
-@decomposes("F.instance_norm")
+@operation("F.instance_norm", saves="operands", calls=LAYER)
 def instance_norm(
     x: Tensor,
     running_mean: Any = None,
@@ -138,7 +146,7 @@ def instance_norm(
     return affine(standardized(x, range(2, x.ndim), epsilon, gain), None, bias, 1)
 
 
-@decomposes("F.group_norm")
+@operation("F.group_norm", saves="operands", calls=LAYER)
 def group_norm(
     x: Tensor,
     num_groups: Any,
@@ -173,14 +181,35 @@ def group_norm(
     ).reshape(x.shape)
 
 
-@decomposes("F.normalize")
+@operation("F.normalize", takes_none=True, calls=LAYER)
 def normalize(x: Tensor, p: Any = 2, axis: Any = 1, epsilon: Any = 1e-12) -> Tensor:
     return x / elementwise("maximum", p_norm(x, p, [axis_of(axis, x.ndim)], epsilon), epsilon)
 
 
-@decomposes("F.cosine_similarity")
+@operation("F.cosine_similarity", sized_by=after(2), takes_none=True)
 def cosine_similarity(x1: Tensor, x2: Tensor, axis: Any = 1, epsilon: Any = 1e-8) -> Tensor:
     axis = axis_of(axis, floating(x1).ndim)
     check(x1.ndim == x2.ndim and x1.shape[axis] == x2.shape[axis] and x1.shape[axis] > 0)
     squares = (x1 * x1).sum([axis]) * (x2 * x2).sum([axis])
     return ((x1 * x2).sum([axis]) / sqrt(clip(squares, min=epsilon * epsilon))).drop(axis)
+
+
+def _kernel_statistics(args: Sequence[Any], kwargs: Any) -> Sequence[Any]:
+    is_test, use_global_stats, trainable_statistics = args[5], args[9], args[10]
+    return [] if use_global_stats or (is_test and not trainable_statistics) else args[1:3]
+
+
+def _as_functional(node: Node, used: set[Value]) -> None:
+    """`nn.BatchNorm` calls its kernel itself, and drops all that it gives but the first result."""
+    *tensors, is_test, momentum, epsilon, layout, use_global_stats, trainable_statistics = node.args
+    is_plain = all(type(flag) is bool for flag in (is_test, use_global_stats)) and trainable_statistics is False
+    if is_plain and layout in ("NCHW", "NHWC") and used.isdisjoint(node.results[1:]):
+        node.op, node.callee, node.result = "F.batch_norm", "", node.results[0]
+        node.args = (*tensors, not (is_test or use_global_stats), momentum, epsilon, layout)
+
+
+pure_form("F.batch_norm")(batch_norm)
+declare("paddle", "renorm")
+declare("F", "local_response_norm")
+declare("_C_ops", "clip_by_norm spectral_norm")
+declare("_C_ops", "batch_norm", writes=_kernel_statistics, keeps_statistics=True, respell=_as_functional)

@@ -1,7 +1,7 @@
 """NumPy's arithmetic, reductions and products, on tensors that stand for arrays.
 
 NumPy warns of an overflow, a division by zero or an invalid operation only where a result is not finite. So the
-lowerings in `MAY_WARN` take `checked=True`, and then the run exits at a result that is not.
+array forms that may warn take `checked=True`, and then the run exits at a result that is not.
 """
 
 import functools
@@ -11,23 +11,34 @@ from typing import Any
 
 import numpy as np
 
+from astjit.ir.dtypes import dtype_named
 from astjit.ops.arguments import axes_of, floating, is_constant
-from astjit.ops.builder import Function, check, decomposes, recorded_dtype
+from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.definitions import distances, linear, reductions, trigonometry, unary
-from astjit.ops.definitions.mutation import PURE
+from astjit.ops.registry import OPS, Function, Kind, after, argument, define, given_at
 from astjit.ops.scalars import kind_of, product
 from astjit.ops.tensors import Tensor, elementwise, full, require, select
 
-ARRAY = f"{PURE}array."
+_SIZE_KEYWORDS = """
+    axes axis axis1 axis2 bins destination indices_or_sections k M N n num offset pad_width repeats reps shape source
+"""
 
-# For each row that may warn, the operands that cannot be infinite or NaN unless the result is too. Checking the result
-# checks them as well.
-MAY_WARN: dict[str, tuple[int, ...]] = {}
+
+def declare_numpy(names: str, data: int | None = None, out: int | None = None, **facts: Any) -> None:
+    """Add NumPy's operations. Any of them may raise or warn for some values. A name with no dot is a function's.
+
+    The first `data` parameters hold data and the others may be sizes. `out` is that parameter's position.
+    """
+    if data is not None:
+        facts["sized_by"] = after(data, _SIZE_KEYWORDS)
+    if out is not None:
+        facts["writes"] = given_at(out, "out")
+    for name in names.split():
+        define(name if "." in name else f"numpy.{name}", fallible=True, **facts)
 
 
 def lowers(names: str, warns: tuple[int, ...] | None = None) -> Callable[[Function], Function]:
-    """A name with no dot is one of NumPy's functions."""
-    rows = [name if "." in name else f"numpy.{name}" for name in names.split()]
+    """Give operations an array form, with the decorated function as its decomposition."""
 
     def register(function: Function) -> Function:
         @functools.wraps(function)
@@ -37,11 +48,46 @@ def lowers(names: str, warns: tuple[int, ...] | None = None) -> Callable[[Functi
                 require(unary.isfinite(result))
             return result
 
-        decomposes(*(ARRAY + row for row in rows))(lowering)
-        MAY_WARN.update({} if warns is None else dict.fromkeys(rows, warns))
+        for name in names.split():
+            op = OPS[name if "." in name else f"numpy.{name}"]
+            facts: Any = {"decomposition": lowering, "original": op, "warns": warns, "fallible": True}
+            op.on_arrays = define(f"array.{op.name}", Kind.ARRAY, **facts)
         return function
 
     return register
+
+
+declare_numpy(
+    """abs absolute bitwise_not cbrt ceil deg2rad degrees fabs floor invert isfinite isinf isnan isneginf isposinf
+    logical_not negative positive rad2deg radians reciprocal rint sign signbit sqrt square trunc""",
+    out=1,
+)
+declare_numpy(
+    """add bitwise_and bitwise_or bitwise_xor copysign divide dot equal float_power floor_divide fmax fmin
+    fmod greater greater_equal heaviside hypot left_shift less less_equal logaddexp logical_and logical_or
+    logical_xor matmul maximum minimum mod multiply not_equal outer remainder right_shift subtract
+    true_divide""",
+    out=2,
+)
+declare_numpy("clip", out=3)
+declare_numpy("cross digitize inner interp isclose isin kron searchsorted sinc")
+declare_numpy("where", sized_when=lambda args, kwargs: len(args) == 1)
+declare_numpy("nan_to_num", writes=lambda args, kwargs: [] if argument(args, kwargs, 1, "copy", True) else args[:1])
+
+declare_numpy("exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh", out=1, is_series=True)
+declare_numpy("arcsin arccos arctan arcsinh arccosh arctanh", out=1, is_series=True)
+declare_numpy("arctan2 power", out=2, is_series=True)
+declare_numpy("around round", out=2, may_do_nothing=True)
+declare_numpy("all amax amin any argmax argmin max min nanmax nanmin ptp", data=1, out=2)
+declare_numpy("cumprod cumsum mean nansum prod sum", data=1, out=3)
+declare_numpy("std var", data=1, out=3, is_series=True)
+declare_numpy("trace", data=1, out=5)
+declare_numpy("tensordot", data=2)
+declare_numpy("argsort count_nonzero sort numpy.linalg.norm", data=1)
+declare_numpy("diff", data=1, may_do_nothing=True)
+declare_numpy("numpy.linalg.det numpy.linalg.inv numpy.linalg.solve")
+declare_numpy("argwhere bincount flatnonzero nonzero unique", sized_by_values=True)
+declare_numpy("einsum", view=True, strides="permuted")
 
 
 def converted(x: Any, dtype: str) -> Tensor:
@@ -202,7 +248,7 @@ def clip(x: Tensor, min: Any = None, max: Any = None, *, a_min: Any = None, a_ma
 
 def cast(x: Tensor, dtype: str) -> Tensor:
     """As `astype` does, which warns of a value that does not fit."""
-    if x.is_float and dtype.startswith("int"):
+    if x.is_float and dtype_named(dtype).is_int:
         require(abs(x) < (2.0**31 if dtype == "int32" else 2.0**63))
     elif (x.dtype, dtype) == ("float64", "float32"):
         require(unary.isfinite(x.cast(dtype)).eq(unary.isfinite(x)))

@@ -6,12 +6,36 @@ from typing import Any
 import numpy as np
 from numpy import _core  # which keeps the functions that a library replaces in `numpy`
 
+from astjit.ir.graph import Node
 from astjit.ops.arguments import axis_of, integers, spread, tensors
 from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.definitions import creation, indexing, shapes
-from astjit.ops.definitions.numpy_math import cast, converted, lowers, operands
+from astjit.ops.definitions.numpy_math import cast, converted, declare_numpy, lowers, operands
+from astjit.ops.registry import define
 from astjit.ops.scalars import kind_of, pinned
 from astjit.ops.tensors import Tensor, constant
+
+
+def _may_not_copy(node: Node) -> bool:
+    return node.kwargs.get("copy", True) is not True or len(node.args) > 2
+
+
+define("Tensor.numpy")
+declare_numpy("concatenate stack", data=1, out=2)
+declare_numpy("take", data=2, out=3, selects=True)
+declare_numpy("take_along_axis", data=2, selects=True)
+declare_numpy("append", data=2)
+declare_numpy("column_stack copy dstack full_like hstack ones_like pad repeat roll tile vstack zeros_like", data=1)
+declare_numpy("ndarray.flatten tril triu")
+declare_numpy("eye full identity indices linspace logspace ones tri tril_indices triu_indices zeros", data=0)
+declare_numpy("arange", data=0, sized_by_floats=True)
+declare_numpy("asarray ascontiguousarray atleast_1d atleast_2d meshgrid", view=True)
+declare_numpy("array", view=True, view_when=_may_not_copy)
+declare_numpy("ndarray.astype", view=True, view_when=_may_not_copy, converts=True)
+declare_numpy("broadcast_to expand_dims flip fliplr flipud ravel reshape squeeze", data=1, view=True)
+declare_numpy("diag diagonal moveaxis rot90 swapaxes transpose", data=1, view=True, strides="permuted")
+declare_numpy("ndarray.T ndarray.mT", view=True, strides="permuted")
+declare_numpy("array_split split", data=1, view=True, strides="picked")
 
 lowers("Tensor.numpy")(lambda x: x)
 lowers("copy")(lambda x: converted(x, recorded_dtype()))

@@ -1,18 +1,31 @@
-"""What an array becomes when it is written into."""
+"""Writes into arrays. The recorder makes them `changed.` calls, which give a changed copy of their first operand."""
 
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import DECOMPOSITIONS, check
+from astjit.ops.builder import check
 from astjit.ops.definitions import mutation
-from astjit.ops.definitions.numpy_math import ARRAY, cast, common, converted, lowers
-from astjit.ops.numpy_catalogue import CHANGED
+from astjit.ops.definitions.numpy_math import cast, common, converted, declare_numpy, lowers
+from astjit.ops.registry import OPS
 from astjit.ops.scalars import kind_of
 from astjit.ops.tensors import Tensor, elementwise
 
 
-@lowers(f"{CHANGED}setitem")
+def _changed(write: Callable[..., Any], array: np.ndarray, *args: Any, in_place: bool = False) -> np.ndarray:
+    array = array if in_place else array.copy(order="K")
+    write(array, *args)
+    return array
+
+
+for _name in "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor ilshift irshift".split():
+    declare_numpy(f"changed.{_name}", python=functools.partial(_changed, getattr(operator, _name)))
+
+
+@lowers("changed.setitem")
 def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return mutation.setitem(x, subscript, cast(value, x.dtype))
@@ -26,11 +39,12 @@ def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
 
 def _register_in_place(name: str, primitive: str = "") -> None:
     """Only an operator that is one primitive may also compute in a wider dtype than the array's."""
+    out_of_place: Any = OPS[f"array.operator.{name}"].decomposition
 
-    @lowers(f"{CHANGED}i{name.rstrip('_')}", warns=())
+    @lowers(f"changed.i{name.rstrip('_')}", warns=())
     def in_place(x: Tensor, y: Any) -> Tensor:
         if np.result_type(x.dtype, y.dtype if isinstance(y, Tensor) else kind_of(y)(0)) == x.dtype:
-            result: Tensor = DECOMPOSITIONS[f"{ARRAY}operator.{name}"](x, y)
+            result: Tensor = out_of_place(x, y)
         else:
             check(primitive and x.is_float)
             result = elementwise(primitive, *common(x, y)).cast(x.dtype)

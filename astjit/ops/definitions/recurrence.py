@@ -4,19 +4,22 @@ Only the product with the hidden state has to wait for the step before. The prod
 of a weight, are each one tall product outside the loop.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from astjit.ir.graph import Blank, Node, Value
 from astjit.ops.arguments import fixed, floating, tensors
-from astjit.ops.builder import BUILDER, check, decomposes
+from astjit.ops.builder import BUILDER, check
 from astjit.ops.definitions.activations import relu, sigmoid
 from astjit.ops.definitions.indexing import indices
 from astjit.ops.definitions.linear import linear, matmul
 from astjit.ops.definitions.shapes import split, swap_last
 from astjit.ops.definitions.unary import tanh
 from astjit.ops.gradients import gradients, variable
+from astjit.ops.registry import operation
 from astjit.ops.scalars import Scalar, pinned
 from astjit.ops.tensors import Tensor, concat, full, iota, require, scan, select, with_gradient
 
@@ -136,13 +139,29 @@ def _live_steps(lengths: Tensor, x: Tensor) -> Tensor:
     return iota([x.shape[0], 1, 1]) < lengths.along(1, 3)
 
 
-@decomposes("_C_ops.rnn")
+def _drop_dropout_state(node: Node, used: set[Value]) -> None:
+    """The state of its dropout is a tensor of bytes, which no kernel could take, and which on a CPU it never reads."""
+    output, dropout_state, states = node.result
+    if output.tensor.device == "cpu" and dropout_state not in used:
+        node.args = (*node.args[:4], Blank.TENSOR, *node.args[5:])
+        node.result = output, None, states
+
+
+@operation(
+    "_C_ops.rnn",
+    random=True,
+    fallible=True,
+    saves="operands",
+    takes_none=True,
+    calls=math.inf,
+    respell=_drop_dropout_state,
+)
 def rnn(
     x: Tensor,
     initial_states: Any,
     parameters: Any,
     lengths: Tensor | None,
-    dropout_state: None,
+    dropout_state: Any,
     dropout: Any,
     is_bidirectional: bool,
     input_size: Any,

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from astjit.ops.arguments import axes_of, axis_of, floating
-from astjit.ops.builder import check, decomposes, recorded_dtype
+from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.definitions.unary import exp, log, sign, sqrt
+from astjit.ops.registry import LAYER, after, declare, operation
 from astjit.ops.scalars import pinned, product, single
 from astjit.ops.tensors import Tensor, emit, gated, require, with_slope
 
@@ -20,7 +21,7 @@ def reduce(op: str, x: Tensor, axis: Any, keepdim: Any) -> Tensor:
     return finish(x.reduce(op, axes), axes, keepdim)
 
 
-@decomposes("paddle.sum")
+@operation("paddle.sum", sized_by=after(1), saves="nothing")
 def sum_(x: Tensor, axis: Any = None, dtype: Any = None, keepdim: bool = False) -> Tensor:
     if isinstance(dtype, bool):  # sum(x, axis, keepdim)
         keepdim = dtype
@@ -29,33 +30,33 @@ def sum_(x: Tensor, axis: Any = None, dtype: Any = None, keepdim: bool = False) 
     return reduce("reduce_sum", x.cast(recorded_dtype()), axis, keepdim)
 
 
-@decomposes("paddle.count_nonzero")
+@operation("paddle.count_nonzero", sized_by=after(1))
 def count_nonzero(x: Tensor, axis: Any = None, keepdim: bool = False) -> Tensor:
     return sum_(x.cast("bool"), axis, keepdim=keepdim)
 
 
-@decomposes("paddle.prod")
+@operation("paddle.prod", sized_by=after(1))
 def prod(x: Tensor, axis: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     check(recorded_dtype() != "bool" and not x.needs_grad)  # eager's gradient is NaN at a zero
     return reduce("reduce_prod", x.cast(recorded_dtype()), axis, keepdim)
 
 
-@decomposes("paddle.mean")
+@operation("paddle.mean", sized_by=after(1), saves="nothing")
 def mean(x: Tensor, axis: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     axes = axes_of(axis, x.ndim)
     return finish(floating(x.cast(recorded_dtype())).mean(axes), axes, keepdim)
 
 
-def _register(op: str, names: str, on_bool: bool) -> None:
-    @decomposes(*(f"paddle.{name}" for name in names.split()))
+def _register(op: str, names: str, on_bool: bool = False, **facts: Any) -> None:
+    @operation(*(f"paddle.{name}" for name in names.split()), sized_by=after(1), **facts)
     def extremum(x: Tensor, axis: Any = None, keepdim: bool = False) -> Tensor:
         if x.ndim == 0:  # the gradient of NaN is NaN here too
             return extremum(x.reshape([1]), axis)
         return reduce(op, x.cast("bool") if on_bool else x, axis, keepdim)
 
 
-_register("reduce_max", "max amax", on_bool=False)
-_register("reduce_min", "min amin", on_bool=False)
+_register("reduce_max", "max amax", saves="operands")
+_register("reduce_min", "min amin", saves="operands")
 _register("reduce_max", "any", on_bool=True)
 _register("reduce_min", "all", on_bool=True)
 
@@ -67,12 +68,12 @@ def position(op: str, x: Tensor, axis: Any, keepdim: Any) -> Tensor:
     return reduce(op, x, axis_of(axis, x.ndim), keepdim)
 
 
-@decomposes("paddle.argmax")
+@operation("paddle.argmax", sized_by=after(1))
 def argmax(x: Tensor, axis: Any = None, keepdim: bool = False, dtype: Any = "int64") -> Tensor:
     return position("argmax", x, axis, keepdim).cast(recorded_dtype())
 
 
-@decomposes("paddle.argmin")
+@operation("paddle.argmin", sized_by=after(1))
 def argmin(x: Tensor, axis: Any = None, keepdim: bool = False, dtype: Any = "int64") -> Tensor:
     return position("argmin", x, axis, keepdim).cast(recorded_dtype())
 
@@ -85,17 +86,17 @@ def variance(x: Tensor, axis: Any, correction: Any, keepdim: Any) -> Tensor:
     return finish((centred * centred).sum(axes) / freedom, axes, keepdim)
 
 
-@decomposes("paddle.var")
+@operation("paddle.var", sized_by=after(1), takes_none=True)
 def var(x: Tensor, axis: Any = None, unbiased: Any = None, keepdim: bool = False, *, correction: Any = 1) -> Tensor:
     return variance(x, axis, correction if unbiased is None else int(bool(unbiased)), keepdim)
 
 
-@decomposes("paddle.std")
+@operation("paddle.std", sized_by=after(1))
 def std(x: Tensor, axis: Any = None, unbiased: Any = True, keepdim: bool = False) -> Tensor:
     return sqrt(var(x, axis, unbiased, keepdim))
 
 
-@decomposes("paddle.logsumexp")
+@operation("paddle.logsumexp", sized_by=after(1))
 def logsumexp(x: Tensor, axis: Any = None, keepdim: bool = False) -> Tensor:
     axes = axes_of(axis, floating(x).ndim)
     peak = x.detach().reduce("reduce_max", axes)
@@ -118,14 +119,14 @@ def p_norm(x: Tensor, p: Any, axes: Sequence[int], epsilon: Any = 1e-12) -> Tens
     return with_slope(length, x, lambda: x * (1 / (length + epsilon)))
 
 
-@decomposes("paddle.linalg.vector_norm")
+@operation("paddle.linalg.vector_norm", sized_by=after(1), calls=LAYER)
 def vector_norm(x: Tensor, p: Any = 2.0, axis: Any = None, keepdim: bool = False) -> Tensor:
     axes = axes_of(axis, x.ndim)
     check(axis is None or len(axes) == 1)
     return finish(p_norm(x, p, axes), axes, keepdim)
 
 
-@decomposes("paddle.norm")
+@operation("paddle.norm", sized_by=after(1), calls=LAYER)
 def norm(x: Tensor, p: Any = None, axis: Any = None, keepdim: bool = False) -> Tensor:
     return vector_norm(x, 2 if p is None or (isinstance(p, str) and p == "fro") else p, axis, keepdim)
 
@@ -137,6 +138,13 @@ def running_sum(x: Tensor, axis: Any) -> Tensor:
     return emit("cumsum", [x], x.dtype, x.shape, axis=axis_of(axis, x.ndim))
 
 
-@decomposes("paddle.cumsum")
+@operation("paddle.cumsum", sized_by=after(1))
 def cumsum(x: Tensor, axis: Any = None, dtype: Any = None) -> Tensor:
     return running_sum(x.cast(recorded_dtype()), axis)
+
+
+declare("paddle", "reduce_as")
+declare("paddle", "cummax cummin cumprod logcumsumexp nanmean nansum trace", sized_by=after(1))
+declare("paddle", "cumulative_trapezoid trapezoid", sized_by=(3, "axis"))
+declare("_C_ops", "squared_l2_norm")
+declare("_C_ops", "norm", sized_by=after(1))

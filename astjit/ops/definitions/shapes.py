@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from astjit.ir.graph import Node, Value
 from astjit.ops.arguments import (
     axes_of,
     axis_of,
@@ -13,7 +14,8 @@ from astjit.ops.arguments import (
     spread,
     tensors,
 )
-from astjit.ops.builder import check, decomposes, recorded_dtype
+from astjit.ops.builder import check, recorded_dtype
+from astjit.ops.registry import after, declare, operation
 from astjit.ops.scalars import Shape, Size, pinned, product, replaced, same, single, unify
 from astjit.ops.tensors import Tensor, concat, full, iota, select
 
@@ -31,7 +33,16 @@ def reshape_to(x: Tensor, shape: Shape) -> Tensor:
     return result
 
 
-@decomposes("paddle.reshape", "_C_ops.reshape")
+def _skip_wrapper(node: Node, used: set[Value]) -> None:
+    """Call the kernel if the operand cannot have the shape already, which is all that the slow wrapper looks for."""
+    match node.args:
+        case (Value() as x, [*sizes]) if all(type(size) is int for size in sizes):
+            if not node.kwargs and (-1 in sizes or len(sizes) != len(x.tensor.shape)):
+                node.callee = "_C_ops.reshape"
+
+
+@operation("paddle.reshape", view=True, sized_by=after(1), respell=_skip_wrapper)
+@operation("_C_ops.reshape", view=True, sized_by=after(1))
 def reshape(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     own = x.shape
     wanted = result_sizes(sizes, shape)
@@ -43,14 +54,15 @@ def reshape(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     return reshape_to(x, wanted)
 
 
-@decomposes("paddle.view")
+@operation("paddle.view", view=True, sized_by=after(1), reads_strides=True)
 def view(x: Tensor, *sizes: Any) -> Tensor:
     wanted = spread(sizes)
     check(all(size != 0 for size in wanted))
     return reshape_to(x, wanted)
 
 
-@decomposes("paddle.flatten", "paddle.ravel")
+@operation("paddle.flatten", view=True, sized_by=after(1))
+@operation("paddle.ravel", view=True)
 def flatten(x: Tensor, start_axis: Any = 0, stop_axis: Any = -1) -> Tensor:
     if x.ndim == 0:
         return x.reshape([1])
@@ -58,17 +70,17 @@ def flatten(x: Tensor, start_axis: Any = 0, stop_axis: Any = -1) -> Tensor:
     return x.reshape([*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]])
 
 
-@decomposes("paddle.unflatten")
+@operation("paddle.unflatten", view=True, sized_by=after(1))
 def unflatten(x: Tensor, axis: Any, shape: Any) -> Tensor:
     return reshape(x, replaced(x.shape, axis_of(axis, x.ndim), *integers(shape)))
 
 
-@decomposes("paddle.squeeze")
+@operation("paddle.squeeze", view=True, sized_by=after(1))
 def squeeze(x: Tensor, axis: Any = None) -> Tensor:
     return x.drop(*[axis for axis in axes_of(axis, x.ndim) if x.shape[axis] == 1])
 
 
-@decomposes("paddle.unsqueeze")
+@operation("paddle.unsqueeze", view=True, sized_by=after(1))
 def unsqueeze(x: Tensor, axis: Any) -> Tensor:
     sizes = list(x.shape)
     for position in integers(axis):
@@ -83,27 +95,27 @@ def swap(x: Tensor, first: Any, second: Any) -> Tensor:
     return x.transpose(perm)
 
 
-@decomposes("paddle.transpose")
+@operation("paddle.transpose", view=True, sized_by=after(1), strides="permuted")
 def transpose(x: Tensor, *axes: Any, perm: Any = None) -> Tensor:
     return swap(x, *axes) if len(axes) == 2 else permute(x, *axes, axis=perm)
 
 
-@decomposes("paddle.permute")
+@operation("paddle.permute", view=True, sized_by=after(1), strides="permuted")
 def permute(x: Tensor, *axes: Any, axis: Any = None) -> Tensor:
     return x.transpose([axis_of(position, x.ndim) for position in spread(axes, axis)])
 
 
-@decomposes("Tensor.T", "paddle.t")
+@operation("Tensor.T", "paddle.t", view=True, strides="permuted")
 def reverse_axes(x: Tensor) -> Tensor:
     return x.transpose(reversed(range(x.ndim)))
 
 
-@decomposes("Tensor.mT", "paddle.matrix_transpose")
+@operation("Tensor.mT", "paddle.matrix_transpose", view=True, strides="permuted")
 def swap_last(x: Tensor) -> Tensor:
     return swap(x, -1, -2)
 
 
-@decomposes("paddle.moveaxis")
+@operation("paddle.moveaxis", view=True, sized_by=after(1), strides="permuted")
 def moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
     sources, destinations = ([axis_of(axis, x.ndim) for axis in integers(side)] for side in (source, destination))
     perm = [axis for axis in range(x.ndim) if axis not in sources]
@@ -112,7 +124,7 @@ def moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
     return x.transpose(perm)
 
 
-@decomposes("paddle.expand", "paddle.broadcast_to")
+@operation("paddle.expand", "paddle.broadcast_to", view=True, sized_by=after(1), takes_none=True)
 def expand(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     wanted = result_sizes(sizes, shape)
     added = len(wanted) - x.ndim
@@ -123,7 +135,7 @@ def expand(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     return x.broadcast(wanted)
 
 
-@decomposes("paddle.expand_as")
+@operation("paddle.expand_as", view=True)
 def expand_as(x: Tensor, y: Tensor) -> Tensor:
     return x.broadcast(y.shape)
 
@@ -138,7 +150,7 @@ def repeat_along(x: Tensor, axis: int, count: Size, each: bool) -> Tensor:
     return spaced.broadcast(replaced(spaced.shape, new, count)).reshape(replaced(x.shape, axis, x.shape[axis] * count))
 
 
-@decomposes("paddle.tile", "Tensor.repeat")
+@operation("paddle.tile", "Tensor.repeat", sized_by=after(1))
 def tile(x: Tensor, *counts: Any, repeat_times: Any = None) -> Tensor:
     repeats = spread(counts, repeat_times)
     x = x.reshape([1] * (len(repeats) - x.ndim) + list(x.shape))
@@ -147,14 +159,14 @@ def tile(x: Tensor, *counts: Any, repeat_times: Any = None) -> Tensor:
     return x
 
 
-@decomposes("paddle.repeat_interleave")
+@operation("paddle.repeat_interleave", sized_by=after(1))
 def repeat_interleave(x: Tensor, repeats: Any, axis: Any = None) -> Tensor:
     if axis is None:
         x, axis = x.reshape([x.size]), 0
     return repeat_along(x, axis_of(axis, x.ndim), integer(repeats), each=True)
 
 
-@decomposes("paddle.meshgrid")
+@operation("paddle.meshgrid", view=True, takes_list=True)
 def meshgrid(*vectors: Any, indexing: str = "ij") -> list[Tensor]:
     parts = tensors(vectors[0] if len(vectors) == 1 else vectors)
     check(indexing == "ij" and all(part.ndim == 1 for part in parts))
@@ -162,7 +174,8 @@ def meshgrid(*vectors: Any, indexing: str = "ij") -> list[Tensor]:
     return [part.along(axis, len(parts)).broadcast(shape) for axis, part in enumerate(parts)]
 
 
-@decomposes("paddle.split", "Tensor.split_with_sizes")
+@operation("paddle.split", view=True, sized_by=after(1), strides="picked", takes_none=True)
+@operation("Tensor.split_with_sizes", view=True, sized_by=after(1))
 def split(x: Tensor, num_or_sections: Any, axis: Any = 0) -> list[Tensor]:
     axis = axis_of(axis, x.ndim)
     total = x.shape[axis]
@@ -182,12 +195,13 @@ def split(x: Tensor, num_or_sections: Any, axis: Any = 0) -> list[Tensor]:
     return parts
 
 
-@decomposes("paddle.chunk")
+@operation("paddle.chunk", view=True, sized_by=after(1), takes_none=True)
 def chunk(x: Tensor, chunks: Any, axis: Any = 0) -> list[Tensor]:
     return split(x, fixed(chunks), axis)
 
 
-@decomposes("paddle.unbind", "paddle.unstack")
+@operation("paddle.unbind", view=True, sized_by=after(1), strides="picked", takes_none=True)
+@operation("paddle.unstack", sized_by=after(1))
 def unbind(x: Tensor, axis: Any = 0) -> list[Tensor]:
     axis = axis_of(axis, x.ndim)
     return [x.slice(axis, index, 1).drop(axis) for index in range(pinned(x.shape[axis]))]
@@ -199,21 +213,21 @@ def _with_sizes(result: Tensor, parts: Sequence[Tensor]) -> Tensor:
     return result
 
 
-@decomposes("paddle.concat")
+@operation("paddle.concat", sized_by=after(1), saves="nothing", takes_list=True)
 def concatenate(x: Any, axis: Any = 0) -> Tensor:
     parts = tensors(x)
     check(all(part.ndim == parts[0].ndim for part in parts))
     return _with_sizes(concat(parts, axis_of(axis, parts[0].ndim)), parts)
 
 
-@decomposes("paddle.stack")
+@operation("paddle.stack", sized_by=after(1), takes_list=True)
 def stack(x: Any, axis: Any = 0) -> Tensor:
     parts = tensors(x)
     axis = axis_of(axis, parts[0].ndim + 1)
     return _with_sizes(concat([part.unsqueeze(axis) for part in parts], axis), parts)
 
 
-@decomposes("paddle.flip")
+@operation("paddle.flip")
 def flip(x: Tensor, axis: Any) -> Tensor:
     check(integers(axis))
     for position in axes_of(axis, x.ndim):
@@ -221,7 +235,7 @@ def flip(x: Tensor, axis: Any) -> Tensor:
     return x
 
 
-@decomposes("paddle.roll")
+@operation("paddle.roll")
 def roll(x: Tensor, shifts: Any, axis: Any = None) -> Tensor:
     if axis is None:
         return roll(x.reshape([x.size]), shifts, 0).reshape(x.shape)
@@ -240,12 +254,12 @@ def offsets(x: Tensor) -> Tensor:
     return iota(x.shape[-2:], 1) - iota(x.shape[-2:], 0)
 
 
-@decomposes("paddle.tril")
+@operation("paddle.tril")
 def tril(x: Tensor, diagonal: Any = 0) -> Tensor:
     return select(offsets(x) <= integer(diagonal), x, 0)
 
 
-@decomposes("paddle.triu")
+@operation("paddle.triu")
 def triu(x: Tensor, diagonal: Any = 0) -> Tensor:
     return select(offsets(x) >= integer(diagonal), x, 0)
 
@@ -272,7 +286,7 @@ def pad_axis(x: Tensor, axis: int, before: Size, after: Size, mode: str = "const
     return concat([*margin(before, at_end=False), x, *margin(after, at_end=True)], axis)
 
 
-@decomposes("F.pad")
+@operation("F.pad", sized_by=(1, "pad"))
 def pad(
     x: Tensor,
     pad: Any,
@@ -293,7 +307,7 @@ def pad(
     return x
 
 
-@decomposes("F.pixel_shuffle")
+@operation("F.pixel_shuffle", sized_by=after(1))
 def pixel_shuffle(x: Tensor, upscale_factor: Any, data_format: str = "NCHW") -> Tensor:
     check(data_format == "NCHW")
     factor = fixed(upscale_factor)
@@ -308,17 +322,31 @@ def of_sizes(sizes: Sequence[Size], dtype: str) -> Tensor:
     return result
 
 
-@decomposes("paddle.shape")
+@operation("paddle.shape")
 def shape_of(x: Tensor) -> Tensor:
     return of_sizes(x.shape, recorded_dtype())
 
 
-@decomposes("paddle.numel")
+@operation("paddle.numel")
 def numel(x: Tensor) -> Tensor:
     return reshape_to(of_sizes([x.size], recorded_dtype()), [])
 
 
-@decomposes("F.channel_shuffle")
+@operation("F.channel_shuffle")
 def channel_shuffle(x: Tensor, groups: Any, data_format: str = "NCHW") -> Tensor:
     check(data_format == "NCHW")
     return swap(reshape_to(x, replaced(x.shape, 1, fixed(groups), -1)), 1, 2).reshape(x.shape)
+
+
+declare("paddle", "block_diag broadcast_tensors column_stack dstack hstack is_empty rank row_stack vstack")
+declare("paddle", "combinations crop diag diag_embed diagflat rot90", sized_by=after(1))
+declare("paddle", "as_complex view_as view_as_complex", view=True, reads_strides=True)
+declare("paddle", "as_real atleast_1d atleast_2d atleast_3d cartesian_prod view_as_real", view=True)
+declare("paddle", "as_strided", view=True, sized_by=after(1), strides="picked", reads_strides=True)
+declare("paddle", "diagonal", view=True, sized_by=after(1), strides="permuted")
+declare("paddle", "dsplit hsplit tensor_split vsplit", view=True, sized_by=after(1))
+declare("paddle", "narrow unfold", view=True, sized_by=after(1), strides="picked")
+declare("F", "diag_embed zeropad2d", sized_by=after(1))
+declare("_C_ops", "numel")
+declare("_C_ops", "concat", sized_by=after(1))
+declare("_C_ops", "split", view=True, sized_by=after(1), strides="picked")

@@ -4,10 +4,11 @@ import math
 from typing import Any
 
 from astjit.ops.arguments import axis_of, floating
-from astjit.ops.builder import check, decomposes, recorded_dtype
+from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.definitions.linear import matmul
 from astjit.ops.definitions.shapes import offsets, repeat_along
 from astjit.ops.definitions.unary import exp, log
+from astjit.ops.registry import LAYER, operation
 from astjit.ops.scalars import pinned, same
 from astjit.ops.tensors import Tensor, full, iota, select, with_gradient
 
@@ -56,7 +57,7 @@ class Logits:
         return log(self.total) - shifted
 
 
-@decomposes("F.softmax", "paddle.softmax")
+@operation("F.softmax", "paddle.softmax")
 def softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
     axis = axis_of(axis, x.ndim)
     x = x if dtype is None else x.cast(recorded_dtype())
@@ -64,7 +65,7 @@ def softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
     return with_gradient(y, (x, lambda g: y * (g - (g * y).sum([axis]))))
 
 
-@decomposes("F.log_softmax")
+@operation("F.log_softmax")
 def log_softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
     axis = axis_of(axis, x.ndim)
     x = x if dtype is None else x.cast(recorded_dtype())
@@ -73,7 +74,7 @@ def log_softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
     return with_gradient(y, (x, lambda g: g - exp(y) * g.sum([axis])))  # eager's takes no notice of the floor
 
 
-@decomposes("F.scaled_dot_product_attention")
+@operation("F.scaled_dot_product_attention", random=True, calls=LAYER)
 def attention(
     query: Tensor,
     key: Tensor,

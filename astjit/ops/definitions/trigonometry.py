@@ -7,8 +7,9 @@ would do both, so each has its own.
 import math
 
 from astjit.ops.arguments import floating
-from astjit.ops.builder import decomposes, recorded_dtype
+from astjit.ops.builder import recorded_dtype
 from astjit.ops.definitions.unary import exp, sqrt
+from astjit.ops.registry import operation
 from astjit.ops.tensors import Tensor, elementwise, select, with_gradient, with_slope
 
 _HUGE = 1e18  # beside which 1 is nothing, though its square is still a float32
@@ -22,30 +23,30 @@ def _has_sign_bit(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0)
 
 
-@decomposes("paddle.tan")
+@operation("paddle.tan")
 def tan(x: Tensor) -> Tensor:
     x = floating(x.cast(recorded_dtype()))
     cosine = x.apply("cos")
     return with_gradient(x.apply("sin") / cosine, (x, lambda g: g / (cosine * cosine)))
 
 
-@decomposes("paddle.atan")
+@operation("paddle.atan")
 def atan(x: Tensor) -> Tensor:
     return floating(x).apply("atan")
 
 
-@decomposes("paddle.asin")
+@operation("paddle.asin")
 def asin(x: Tensor) -> Tensor:
     cosine = sqrt((1 - floating(x)) * (1 + x))
     return with_slope(atan(x / cosine), x, lambda: 1 / cosine)
 
 
-@decomposes("paddle.acos")
+@operation("paddle.acos")
 def acos(x: Tensor) -> Tensor:
     return with_slope(2 * atan(sqrt((1 - floating(x)) / (1 + x))), x, lambda: -1 / sqrt((1 - x) * (1 + x)))
 
 
-@decomposes("paddle.atan2")
+@operation("paddle.atan2")
 def atan2(x: Tensor, y: Tensor) -> Tensor:
     """The angle of the point whose height is `x`, as Paddle names them."""
     is_diagonal = elementwise("eq", abs(floating(x)), abs(floating(y)))  # also where the ratio would be NaN
@@ -59,13 +60,13 @@ def atan2(x: Tensor, y: Tensor) -> Tensor:
     )
 
 
-@decomposes("paddle.sinh")
+@operation("paddle.sinh")
 def sinh(x: Tensor) -> Tensor:
     half = (abs(floating(x)) * 0.5).apply("expm1")
     return with_slope(_odd(x, 0.5 * half * (half + 2) * (1 + 1 / ((half + 1) * (half + 1)))), x, lambda: cosh(x))
 
 
-@decomposes("paddle.cosh")
+@operation("paddle.cosh")
 def cosh(x: Tensor) -> Tensor:
     half = exp(abs(floating(x)) * 0.5)
     return with_slope(0.5 * half * half + 0.5 / (half * half), x, lambda: sinh(x))
@@ -77,19 +78,19 @@ def _area(x: Tensor, excess: Tensor) -> Tensor:
     return select(x > _HUGE, logarithm + math.log(2), logarithm)
 
 
-@decomposes("paddle.asinh")
+@operation("paddle.asinh")
 def asinh(x: Tensor) -> Tensor:
     size, root = abs(floating(x)), sqrt(1 + x * x)
     return with_slope(_odd(x, _area(size, size + x * x / (1 + root))), x, lambda: 1 / root)
 
 
-@decomposes("paddle.acosh")
+@operation("paddle.acosh")
 def acosh(x: Tensor) -> Tensor:
     root = sqrt(floating(x) - 1) * sqrt(x + 1)
     return with_slope(_area(x, x - 1 + root), x, lambda: 1 / sqrt(x * x - 1))
 
 
-@decomposes("paddle.atanh")
+@operation("paddle.atanh")
 def atanh(x: Tensor) -> Tensor:
     size = abs(floating(x))
     return with_slope(_odd(x, 0.5 * (2 * size / (1 - size)).apply("log1p")), x, lambda: 1 / (1 - x * x))

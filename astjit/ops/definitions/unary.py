@@ -8,8 +8,9 @@ import numpy as np
 
 from astjit.ir.primitives import DTYPES
 from astjit.ops.arguments import floating, is_constant
-from astjit.ops.builder import check, decomposes, recorded_dtype
+from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.definitions.arithmetic import through_double
+from astjit.ops.registry import declare, given_at, operation
 from astjit.ops.scalars import broadcast_shapes
 from astjit.ops.tensors import Tensor, full, select, with_gradient, with_slope
 
@@ -40,20 +41,23 @@ def reciprocal(x: Tensor) -> Tensor:
     return with_gradient(y, (x, lambda g: -g * y * y))
 
 
-def _register_real(name: str, function: Callable[[Tensor], Tensor]) -> None:
+def _register_real(name: str, function: Callable[[Tensor], Tensor], **facts: Any) -> None:
     """Integers are converted first."""
-    decomposes(f"paddle.{name}")(lambda x: function(floating(x.cast(recorded_dtype()))))
+    operation(f"paddle.{name}", **facts)(lambda x: function(floating(x.cast(recorded_dtype()))))
 
 
 def _primitive(op: str) -> Callable[[Tensor], Tensor]:
     return lambda x: x.apply(op)
 
 
-for _name in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf", "sin", "cos"):
+for _name in ("exp", "expm1", "sqrt"):
     _register_real(_name, _primitive(_name))
+for _name in ("log", "log1p", "erf", "sin", "cos"):
+    _register_real(_name, _primitive(_name), saves="operands")
+_register_real("tanh", _primitive("tanh"), takes_none=True)
 _register_real("rsqrt", rsqrt)
 _register_real("reciprocal", reciprocal)
-_register_real("frac", lambda x: x - x.apply("trunc"))
+_register_real("frac", lambda x: x - x.apply("trunc"), takes_none=True)
 
 
 def logarithm(x: Tensor, base: int) -> Tensor:
@@ -62,12 +66,12 @@ def logarithm(x: Tensor, base: int) -> Tensor:
     return with_gradient(y, (x, lambda g: g / (x * math.log(base))))
 
 
-decomposes("paddle.log2")(lambda x: logarithm(x, 2))
-decomposes("paddle.log10")(lambda x: logarithm(x, 10))
+operation("paddle.log2")(lambda x: logarithm(x, 2))
+operation("paddle.log10")(lambda x: logarithm(x, 10))
 
 
 def _register_rounding(op: str) -> None:
-    @decomposes(f"paddle.{op}")
+    @operation(f"paddle.{op}")
     def rounding(x: Tensor, decimals: int = 0) -> Tensor:
         check(is_constant(decimals, 0))
         return x.apply(op) if x.is_float else x
@@ -77,41 +81,41 @@ for _name in ("floor", "ceil", "round", "trunc"):
     _register_rounding(_name)
 
 
-@decomposes("paddle.abs", "operator.abs")
+@operation("paddle.abs", "operator.abs", saves="operands")
 def absolute(x: Tensor) -> Tensor:
     check(x.dtype != "bool")
     return abs(x)
 
 
-@decomposes("paddle.square", "_C_ops.square")
+@operation("paddle.square", "_C_ops.square", saves="operands")
 def square(x: Tensor) -> Tensor:
     check(x.dtype != "bool")
     return x * x
 
 
-@decomposes("paddle.sign")
+@operation("paddle.sign")
 def sign(x: Tensor) -> Tensor:
     check(x.dtype != "bool")
     unit = (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
     return with_slope(select(x.ne(x), x, unit), x, lambda: 0) if x.is_float else unit
 
 
-@decomposes("paddle.isnan")
+@operation("paddle.isnan")
 def isnan(x: Tensor) -> Tensor:
     return floating(x).ne(x)
 
 
-@decomposes("paddle.isinf")
+@operation("paddle.isinf")
 def isinf(x: Tensor) -> Tensor:
     return abs(floating(x)).eq(math.inf)
 
 
-@decomposes("paddle.isfinite")
+@operation("paddle.isfinite")
 def isfinite(x: Tensor) -> Tensor:
     return abs(floating(x)) < math.inf
 
 
-@decomposes("paddle.nan_to_num")
+@operation("paddle.nan_to_num")
 def nan_to_num(x: Tensor, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
     largest = float(np.finfo(floating(x).dtype).max)
     x = select(x.ne(x), nan, x)
@@ -134,7 +138,7 @@ _DEFAULT_BOUNDS = {
 }
 
 
-@decomposes("paddle.clip")
+@operation("paddle.clip", saves="operands")
 def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     check(x.dtype != "bool")
     lowest, highest = _DEFAULT_BOUNDS[x.dtype]
@@ -145,44 +149,59 @@ def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return with_gradient(clamp(x, low, high), (x, lambda g: select((x >= low) & (x <= high), g, 0)))
 
 
-@decomposes("paddle.cast", "Tensor.astype")
+@operation("paddle.cast", "Tensor.astype", view=True, converts=True)
 def cast(x: Tensor, dtype: Any) -> Tensor:
     result = x.cast(recorded_dtype())
-    if result is not x and x.elements and result.dtype.startswith("int") and all(abs(n) < 2**31 for n in x.elements):
+    if result is not x and x.elements and result.dtype.is_int and all(abs(n) < 2**31 for n in x.elements):
         result.elements = x.elements
     return result
 
 
-@decomposes("Tensor.to")
+@operation("Tensor.to", view=True, converts=True)
 def to(x: Tensor, dtype: Any) -> Tensor:
     return cast(x, dtype)
 
 
-@decomposes(*(f"Tensor.{name}" for name in ("float", "double", "int", "long", "bool", *DTYPES - {"bool"})))
+@operation(
+    *(f"Tensor.{name}" for name in ("float", "double", "int", "long", "bool", *sorted(DTYPES - {"bool"}))),
+    view=True,
+    converts=True,
+)
 def cast_by_name(x: Tensor) -> Tensor:
     return cast(x, None)
 
 
-@decomposes("Tensor.type_as")
+@operation("Tensor.type_as", view=True, converts=True)
 def type_as(x: Tensor, y: Tensor) -> Tensor:
     return cast(x, None)
 
 
-@decomposes("Tensor.clone", "paddle.clone", "Tensor.contiguous", "Tensor.cpu", "Tensor.detach", "operator.pos")
+@operation("Tensor.clone", "paddle.clone", "operator.pos")
+@operation("Tensor.contiguous", "Tensor.detach", view=True)
+@operation("Tensor.cpu", view=True, converts=True)
 def copy(x: Tensor) -> Tensor:
     """Lowering gives every result a node of its own, which requires a gradient only if the recorded one did."""
     return x
 
 
-@decomposes("paddle.assign")
+@operation("paddle.assign", writes=given_at(1, "output"), takes_array=True)
 def assign(x: Tensor, output: None = None) -> Tensor:
     check(isinstance(x, Tensor) and output is None)
     return x
 
 
-@decomposes("paddle.masked_fill")
+@operation("paddle.masked_fill")
 def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         value = full((), value, x.dtype)
     check(not value.needs_grad)  # Paddle's gradient of it is not a sum of the result's
     return select(mask.cast("bool"), value.broadcast(broadcast_shapes(x.shape, mask.shape)), x)
+
+
+declare(
+    "paddle",
+    """angle deg2rad digamma erfinv frexp gammaln i0 i0e i1 i1e isneginf isposinf isreal lgamma logit multigammaln
+    polygamma rad2deg sgn signbit sinc stanh""",
+)
+declare("paddle", "conj imag positive real", view=True)
+declare("Tensor", "bfloat16 byte cdouble cfloat char complex128 complex64 float16 half int16 int8 short", view=True)

@@ -1,12 +1,10 @@
 """`array += x` and `array[index] = x`. The graph gets a call that does the same to a copy."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
 from astjit.ir.graph import Node, Value
-from astjit.ops.numpy_catalogue import CHANGED
 from astjit.runtime import kinds
 from astjit.runtime.models.dispatch import Step, then
 from astjit.runtime.recording import layouts, scalars
@@ -19,14 +17,14 @@ def change(recorder: Recorder, function: Callable[..., Any], array: Any, /, *arg
     arrays = recorder.arrays
     scalars.require_quiet_underflow(recorder)
     memory = arrays.memory_to_write(array)
-    node = Operation(recorder, row(CHANGED + function.__name__), _on_a_copy(function), (array, *args), {}).node
-    if node.op == f"{CHANGED}setitem" and isinstance(node.args[2], Value):
+    node = Operation(recorder, row(f"changed.{function.__name__}"), function, (array, *args), {}).node
+    if node.op == "changed.setitem" and isinstance(node.args[2], Value):
         source = arrays.subscripts.get(node.args[2])
         if source and source[0] is memory and memory.owner() is array and kinds.same(source[1], node.args[1]):
             return lambda: function(array, *args)  # the end of `array[index] += x`, which stores what is there
 
-    def add(op: str, target: Any, operands: tuple[Any, ...], like: Value) -> Value:
-        value: Value = recorder.add(Node(op, operands, {}, Value(like.type), target)).result
+    def add(op: str, operands: tuple[Any, ...], like: Value) -> Value:
+        value: Value = recorder.add(Node(op, operands, {}, Value(like.type))).result
         value.is_strided = like.is_strided or not layouts.is_contiguous(memory.owner())
         recorder.origins[value] = recorder.origins.get(like, frozenset())
         return value
@@ -34,26 +32,16 @@ def change(recorder: Recorder, function: Callable[..., Any], array: Any, /, *arg
     def finish(result: Any) -> Any:
         recorder.mutated.append(None)
         before, owner = node.args[0], memory.owner()
-        after = add(node.op, node.target, node.args, before)
+        after = add(node.op, node.args, before)
         if owner is array:
             arrays.rebind(memory, after)
             return result
         whole, index = recorder.value_of(owner), arrays.subscripts[before][1]
-        whole = add(f"{CHANGED}setitem", _on_a_copy(operator.setitem), (whole, index, after), whole)
+        whole = add("changed.setitem", (whole, index, after), whole)
         arrays.rebind(memory, whole)
-        view = add("operator.getitem", operator.getitem, (whole, index), before)
+        view = add("operator.getitem", (whole, index), before)
         recorder.values.bind(array, view)
         arrays.note_view(array, view, {memory}, index)
         return result
 
     return then(recorder, functools.partial(function, array, *args), finish)
-
-
-@functools.cache
-def _on_a_copy(function: Callable[..., Any]) -> Callable[..., Any]:
-    def changed(array: Any, *args: Any) -> Any:
-        copy = array.copy(order="K")
-        function(copy, *args)
-        return copy
-
-    return changed

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from astjit import worker
 from astjit.bridge.paddle_api import is_replacement, operation_of
-from astjit.ops import Op
+from astjit.ops.registry import OpDef
 from astjit.runtime import kinds, sources
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.operands import checked
@@ -127,7 +127,7 @@ def watched(recorder: Recorder, function: Any, action: Callable[[], Any], finish
     return then(recorder, watch, record)
 
 
-def operate(op: Op, recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+def operate(op: OpDef, recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
     """The model of every row of the operation table."""
     operation = Operation(recorder, op, function, args, kwargs)
     return watched(recorder, function, functools.partial(checked(function), *args, **kwargs), operation.finish)

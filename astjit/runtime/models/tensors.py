@@ -7,10 +7,11 @@ import numpy as np
 import paddle
 
 from astjit.bridge import paddle_setup
+from astjit.bridge.callees import read_item
 from astjit.bridge.paddle_api import own_methods
 from astjit.ir.graph import Node, Value
+from astjit.ops import OPS
 from astjit.ops.effects import GRAD
-from astjit.ops.registry import Op
 from astjit.runtime import checkpoints, kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models.dispatch import (
@@ -127,16 +128,14 @@ def convert(recorder: Recorder, function: Any, tensor: Any) -> Step:
 
     def finish(result: Any) -> Any:
         value = scalars.item(recorder, tensor)
-        element = scalars.read_item(tensor)
+        element = read_item(tensor)
         if type(result) is type(element):
             return scalars.deliver(recorder, value, result)
         if type(result) is bool:  # to Paddle a negative number is false, and so is NaN
-            op, target = ("scalar.gt", operator.gt) if kinds.is_tensor(tensor) else ("scalar.ne", operator.ne)
-            return scalars.deliver(recorder, scalars.node(recorder, op, target, (value, 0), result), result)
+            op = "scalar.gt" if kinds.is_tensor(tensor) else "scalar.ne"
+            return scalars.deliver(recorder, scalars.node(recorder, op, (value, 0), result), result)
         kind = type(result)
-        return scalars.deliver(
-            recorder, scalars.node(recorder, f"scalar.{kind.__name__}", kind, (value,), result), result
-        )
+        return scalars.deliver(recorder, scalars.node(recorder, f"scalar.{kind.__name__}", (value,), result), result)
 
     require_own(recorder, tensor, *[f"__{function.__name__}__"] * (function in (bool, int, float, operator.index)))
     recorder.value_of(tensor)
@@ -177,7 +176,7 @@ def _copied_in_place(recorder: Recorder, function: Any, tensor: Any) -> Step:
     old = recorder.value_of(tensor)
 
     def finish(result: Any) -> Any:
-        new = recorder.add(Node("Tensor.contiguous", (old,), {}, Value(old.type), function)).result
+        new = recorder.add(Node("Tensor.contiguous", (old,), {}, Value(old.type))).result
         recorder.values.bind(tensor, new)
         if old in recorder.shares_input:
             recorder.shares_input.add(new)
@@ -219,7 +218,7 @@ def barrier(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
 
 @model(paddle.grad)
 def gradient(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
-    step = operate(Op(GRAD, fallible=True), recorder, function, *args, **kwargs)
+    step = operate(OPS[GRAD], recorder, function, *args, **kwargs)
     # The history of a tensor from outside is no part of the graph, and may lead to another input.
     inputs = [tensor for tensor in recorder.outside.inputs.values() if kinds.is_tensor(tensor)]
     tracked = [tensor for tensor in inputs if not tensor.stop_gradient]

@@ -8,8 +8,11 @@ from typing import Any
 
 from paddle import Tensor
 
+from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_api import operation_of, own_functional, own_methods
 from astjit.ir.graph import Node, ScalarType, Value
+from astjit.ops import OPS
+from astjit.ops.registry import Kind
 from astjit.runtime.operands import (
     fatal_calls,  # noqa: F401  (adds the rules)
     subscripts,
@@ -58,30 +61,31 @@ def checked(function: Any) -> Any:
 
 def checked_node(node: Node) -> Function:
     """What replays a node. Its recording passed the checks, so only those are left that another run could fail."""
-    wrapper = checked(node.target)
-    if wrapper is node.target:
+    function = function_of(node)
+    wrapper = checked(function)
+    if wrapper is function:
         return wrapper
     types = [operand.type for operand in node.operands]
-    if node.op.startswith("operator."):
-        return wrapper if _operator_may_fail(node) else node.target
+    if OPS[node.op].kind is Kind.OPERATOR:
+        return wrapper if _operator_may_fail(node) else function
     has_array = holds_array((node.args, *node.kwargs.values()))
     has_array |= any(not isinstance(each, ScalarType) and each.device == "numpy" for each in types)
     if any(isinstance(each, ScalarType) for each in types):
         changing = Reads.NUMBERS
     else:
         changing = Reads.VALUES if all(operand.tensor.is_static for operand in node.operands) else Reads.SHAPES
-    may_fail = has_array or node.target in _SUBSTITUTES
-    may_fail |= any(rule.reads >= changing for rule in rules_of(node.target))
-    return wrapper if may_fail else node.target
+    may_fail = has_array or function in _SUBSTITUTES
+    may_fail |= any(rule.reads >= changing for rule in rules_of(function))
+    return wrapper if may_fail else function
 
 
 def _operator_may_fail(node: Node) -> bool:
     tensors = [operand.type for operand in node.operands if not isinstance(operand.type, ScalarType)]
     if node.op in ("operator.getitem", "operator.setitem"):
-        has_index_array = any(each.dtype.startswith("int") for each in tensors[1:])
+        has_index_array = any(each.dtype.is_int for each in tensors[1:])
         has_index_array |= type(node.args[1]) is not Value and subscripts.is_advanced(node.args[1])
         return has_index_array or not all(each.is_static for each in tensors) or len(tensors) < len(node.operands)
-    return all(each.dtype.startswith("int") for each in tensors)
+    return all(each.dtype.is_int for each in tensors)
 
 
 def _wrap(function: Function) -> Function:

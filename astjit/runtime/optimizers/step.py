@@ -19,7 +19,7 @@ from astjit.bridge import paddle_setup, paddle_watch
 from astjit.bridge.paddle_internals import HAS_DEVICES
 from astjit.bridge.paddle_tensors import bump_inplace_version
 from astjit.diagnostics.diagnostic import Diagnostic, Location
-from astjit.ops.builder import Unsupported, check
+from astjit.ops.builder import Refusal, check
 from astjit.runtime import events
 from astjit.runtime.optimizers import update
 from astjit.runtime.recording.context import PADDLE_FOLDER
@@ -66,7 +66,7 @@ def _step_natively(optimizer: Any) -> bool:
         # A parameter that is listed twice is updated twice, and memory that is shared likewise.
         check(tensors and len({tensor.data_ptr() for tensor in tensors}) == len(tensors))
         rate = _read_rate(optimizer)
-    except (Unsupported, LookupError, AttributeError) as error:  # as for an accumulator that Paddle has yet to create
+    except (Refusal, LookupError, AttributeError) as error:  # as for an accumulator that Paddle has yet to create
         raise_if_interruption(error)
         return False
     history = _histories.get(optimizer) or _histories.setdefault(optimizer, _History())

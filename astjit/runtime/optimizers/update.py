@@ -17,7 +17,7 @@ from astjit.ops.builder import BUILDER, check
 from astjit.ops.scalars import Scalar, compute, single
 from astjit.ops.tensors import Tensor, elementwise
 from astjit.passes.lower import build
-from astjit.targets.cpu import compile_native
+from astjit.targets.cpu.loading import compile_native
 
 _LARGEST_FLOAT32 = 3.4e38
 

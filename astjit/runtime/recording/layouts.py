@@ -3,21 +3,17 @@
 from typing import Any
 
 from astjit.ir.graph import Node, Value, subscript_items
-from astjit.ops import Op
+from astjit.ops.registry import OpDef
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot
 from astjit.runtime.recording.recorder import Recorder
-
-# The views that are contiguous only at some sizes: those that permute axes, and those that pick a part of one.
-_PERMUTING = frozenset("T mT t transpose permute moveaxis swapaxes matrix_transpose einsum rot90 diag diagonal".split())
-_PICKING = frozenset("slice strided_slice narrow unbind unfold as_strided split array_split".split())
 
 
 def is_contiguous(thing: Any) -> bool:
     return bool(thing.flags.c_contiguous if kinds.is_array(thing) else thing.is_contiguous())
 
 
-def may_be_strided(recorder: Recorder, op: Op, node: Node, operands: list[Any], result: Any, varies: bool) -> bool:
+def may_be_strided(recorder: Recorder, op: OpDef, node: Node, operands: list[Any], result: Any, varies: bool) -> bool:
     """Whether eager's result is not contiguous, at these sizes or at others that the graph serves."""
     if not op.view and (kinds.is_tensor(result) or result.ndim < 2):
         return False
@@ -25,12 +21,11 @@ def may_be_strided(recorder: Recorder, op: Op, node: Node, operands: list[Any], 
         return True
     if any(recorder.value_of(operand).is_strided and is_contiguous(operand) for operand in operands):
         return True
-    name = op.name.rpartition(".")[2]
     if not varies or not op.view:
         return False
-    if name == "getitem":
+    if op.name == "operator.getitem":
         return any(_is_partial(item) for item in subscript_items(node.args[1])[1:])
-    return name in _PICKING or (name in _PERMUTING and min(operands[0].shape, default=2) < 2)
+    return op.strides == "picked" or (op.strides == "permuted" and min(operands[0].shape, default=2) < 2)
 
 
 def _is_partial(item: Any) -> bool:

@@ -1,36 +1,32 @@
 """Recording one call of the operation table."""
 
-import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from astjit.bridge import paddle_internals, paddle_setup
+from astjit.bridge.callees import name_of
 from astjit.ir.graph import Node, TensorType, Value, subscript_items, values_in
-from astjit.ops import TABLE, Op, effects
-from astjit.ops.numpy_catalogue import CHANGED
+from astjit.ops import CALLS, effects
+from astjit.ops.registry import Kind, OpDef
+from astjit.passes.strides import reads_strides
 from astjit.runtime import kinds
 from astjit.runtime.recording import layouts, scalars
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.values import type_of
 
-_TAKE_ARRAYS = frozenset({"paddle.to_tensor", "paddle.assign"})
-# These give their operand itself at some values of an integer argument, which therefore must not change unseen.
-_MAY_DO_NOTHING = frozenset({"numpy.diff", "numpy.round", "numpy.around", "ndarray.round"})
-# What these write is never taken for a value of the graph.
-_SEE_NO_VIEWS = (".batch_norm", ".set_stop_gradient")
-
 
 class Operation:
     """Made before the call, while the arguments are as it will find them; `finish` adds the node."""
 
-    def __init__(self, recorder: Recorder, op: Op, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def __init__(self, recorder: Recorder, op: OpDef, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.recorder = recorder
         self.op = op
         self.tensors: list[Any] = []
-        self.node = Node(op.name, self._translate(args), self._translate(kwargs), target=function)
+        callee = "" if op.python else name_of(function, op.name)
+        self.node = Node(op.name, self._translate(args), self._translate(kwargs), callee=callee)
         self.written = [thing for thing in op.writes(args, kwargs) if thing is not None] if op.writes else []
         self.node.writes = tuple(recorder.value_of(thing) for thing in _flatten(self.written))
         self._check(kwargs)
@@ -42,7 +38,7 @@ class Operation:
         self.is_sized |= op.name == "operator.getitem" and _selects_by_value(self.node.args[1])
         self.varies = self.is_sized or any(isinstance(v.type, TensorType) and not v.type.is_static for v in operands)
         # A number that is only an operand of arithmetic decides no size.
-        is_arithmetic = op.name.startswith("operator.") and op.name != "operator.getitem"
+        is_arithmetic = op.kind is Kind.OPERATOR and op.name != "operator.getitem"
         self.varies |= not is_arithmetic and any(_may_be_size(op, value) for value in operands)
 
     def _translate(self, thing: Any) -> Any:
@@ -51,7 +47,7 @@ class Operation:
             self.tensors.append(thing)
             return recorder.value_of(thing)
         if kinds.is_number(thing):
-            if self.op.name in _MAY_DO_NOTHING and self.tensors:
+            if self.op.may_do_nothing and self.tensors:
                 scalars.pin(recorder, thing)
             return scalars.operand(recorder, thing)
         if id(thing) in recorder.ranges:
@@ -71,19 +67,20 @@ class Operation:
     def _check(self, kwargs: Any) -> None:
         name = self.op.name
         has_array, has_tensor = any(map(kinds.is_array, self.tensors)), any(map(kinds.is_tensor, self.tensors))
-        if name.startswith(("numpy.", "ndarray.", CHANGED)):
+        if self.op.kind is Kind.NUMPY:
             if has_tensor:
                 raise HostWork("AJ201", f"`{name}` is given a tensor, so it runs on the host")
-        elif has_array and (has_tensor or not name.startswith("operator.")) and not self._converts_array():
+        elif has_array and (has_tensor or self.op.kind is not Kind.OPERATOR) and not self._converts_array():
             raise HostWork("AJ202", "a NumPy array is an operand of a Paddle operation, so the statement runs eagerly")
         is_folded = self.recorder.folds_arrays and self.recorder.shares_input.isdisjoint(self.node.writes)
         if kwargs.get("out") is not None or (any(map(kinds.is_array, self.written)) and not is_folded):
             raise HostWork("AJ208", f"`{name}` writes into an array or an `out` argument")
-        if has_tensor and self.written and not name.endswith(_SEE_NO_VIEWS) and not paddle_setup.current().has_strides:
+        is_value = not self.op.keeps_statistics and name != effects.SET_STOP_GRADIENT  # what it writes, to the graph
+        if has_tensor and self.written and is_value and not paddle_setup.current().has_strides:
             raise HostWork("AJ208", "without stride kernels, Paddle decides which tensors a write in place reaches")
         outside = [value for value in self.node.writes if value in self.recorder.shares_input]
         # Running statistics are written behind autograd's back; only the first operand gains a history.
-        gains_history = outside and self.written[0] is self.tensors[0] and not name.startswith("Tensor.set_")
+        gains_history = outside and self.written[0] is self.tensors[0] and not self.op.untracked
         if gains_history and paddle_internals.has_grad() and not all(tensor.stop_gradient for tensor in self.tensors):
             raise HostWork("AJ208", "a tensor from outside is changed in place while autograd records it")
         if outside and self.recorder.options.verify:
@@ -96,21 +93,21 @@ class Operation:
         recorder = self.recorder
         for array in filter(kinds.is_array, self.tensors):
             layouts.guard(recorder, array)
-        if effects.reads_strides(self.node) and self.node.operands[0] in recorder.shares_input:
+        if reads_strides(self.node) and self.node.operands[0] in recorder.shares_input:
             base = self.tensors[0]
             for tensor in [base] if recorder.outside.entry(base) else list(recorder.outside.inputs.values()):
                 if kinds.is_tensor(tensor):
                     layouts.guard(recorder, tensor)
 
     def _converts_array(self) -> bool:
-        if self.recorder.folds_arrays and self.op.name.startswith("operator."):
+        if self.recorder.folds_arrays and self.op.kind is Kind.OPERATOR:
             return True
-        return self.op.name in _TAKE_ARRAYS and len(self.tensors) == 1
+        return self.op.takes_array and len(self.tensors) == 1
 
     def finish(self, result: Any) -> Any:
         """Give what the user's code goes on with: the result, or an equal copy if that is a number."""
         recorder, node = self.recorder, self.node
-        if self.op.name.startswith(("numpy.", "ndarray.")) or any(map(effects.is_numpy, node.operands)):
+        if self.op.kind is Kind.NUMPY or any(map(effects.is_numpy, node.operands)):
             scalars.require_quiet_underflow(recorder)
         if kinds.is_constant(result) and result is not None:
             return self._finish_scalar(result)
@@ -127,7 +124,7 @@ class Operation:
             if value is None:
                 continue
             value.is_strided |= layouts.may_be_strided(recorder, self.op, node, self.tensors, leaf, self.varies)
-            if not self.op.random and "empty" not in self.op.name and recorder.constants.issuperset(node.operands):
+            if not self.op.random and not self.op.uninitialized and recorder.constants.issuperset(node.operands):
                 recorder.constants.add(value)
             elif self.op.view and not recorder.constants.isdisjoint(node.operands[:1]):
                 recorder.constants.clear()  # a write through this view would go unnoticed
@@ -151,7 +148,7 @@ class Operation:
         is_number = kinds.is_number(result) or type(result) is np.bool_
         if not self.node.operands and (not is_number or np.isfinite(result)):
             return result  # NumPy arithmetic on constants, which gave no warning
-        if type(result) is bool and self.op.name.startswith("operator."):
+        if type(result) is bool and self.op.kind is Kind.OPERATOR:
             return result  # a comparison with something that is no number
         if not is_number:
             raise HostWork("AJ205", f"`{self.op.name}` gives a Python value")
@@ -177,7 +174,7 @@ class Operation:
             raise HostWork("AJ207", f"`{self.op.name}` does nothing for this value of a changing number")
         if self._is_contiguous_by_chance():
             raise HostWork("AJ207", f"`{self.op.name}` makes a copy only at other sizes")
-        return self.varies and self.op.view and not self.op.name.endswith(("astype", "cast", "cpu"))
+        return self.varies and self.op.view and not self.op.converts
 
     def _is_contiguous_by_chance(self) -> bool:
         """Whether the call asks for a layout, which the array may have only at some values of a changing size."""
@@ -193,8 +190,8 @@ class Operation:
         recorder = self.recorder
         for axis in range(len(tensor.shape)) if self.varies else ():
             old = scalars.operand(recorder, length := scalars.size(recorder, tensor, axis))
-            new = scalars.node(recorder, "size", scalars.read_size, (result, axis), length)
-            recorder.expect(scalars.node(recorder, "scalar.eq", operator.eq, (old, new), True), True)
+            new = scalars.node(recorder, "size", (result, axis), length)
+            recorder.expect(scalars.node(recorder, "scalar.eq", (old, new), True), True)
 
     def _retype(self, tensor: Any) -> None:
         """A write may change a tensor's type, and a Value has only one."""
@@ -210,26 +207,22 @@ class Operation:
         if reshaped or new.requires_grad != old.tensor.requires_grad:
             recorder.outside.will_write(tensor, "stop_gradient")
             recorder.outside.guard_distinct(recorder.outside.inputs.values() if old in recorder.shares_input else ())
-            value = recorder.add(
-                Node("Tensor.itself", (old,), {}, Value(new, is_strided=old.is_strided), _itself)
-            ).result
+            value = recorder.add(Node(effects.ITSELF, (old,), {}, Value(new, is_strided=old.is_strided))).result
             recorder.values.bind(tensor, value)
             if old in recorder.shares_input:
                 recorder.shares_input.add(value)
 
 
-def row(name: str) -> Op:
-    if name not in TABLE:
+def row(name: str) -> OpDef:
+    if name not in CALLS:
         raise HostWork("AJ203", f"`{name}` is not in the operation table")
-    return TABLE[name]
+    return CALLS[name]
 
 
-def _may_be_size(op: Op, value: Value) -> bool:
+def _may_be_size(op: OpDef, value: Value) -> bool:
     if isinstance(value.type, TensorType):
         return False
-    return not issubclass(value.type.kind, float | np.floating) or op.name.endswith(
-        ("arange", "interpolate", "upsample")
-    )
+    return not issubclass(value.type.kind, float | np.floating) or op.sized_by_floats
 
 
 def _selects_by_value(index: Any) -> bool:
@@ -247,7 +240,3 @@ def _flatten(things: Any) -> Iterator[Any]:
             yield from _flatten(thing)
         else:
             yield thing
-
-
-def _itself(tensor: Any) -> Any:
-    return tensor

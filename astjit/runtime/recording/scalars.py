@@ -4,7 +4,6 @@ A symbolic number is a real `int` or `float`, known by its identity, so the user
 Arithmetic on it becomes a node; any use that is not modelled *pins* it, and the graph exits if it is ever different.
 """
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,17 +11,15 @@ from typing import Any
 import numpy as np
 from numpy import _core
 
-from astjit.bridge.paddle_api import own_methods
+from astjit.bridge.callees import name_of, read_item
 from astjit.ir.graph import Node, ScalarType, Value
+from astjit.ir.primitives import ARITHMETIC, SCALAR_CALL
 from astjit.runtime import kinds
 from astjit.runtime.recording.context import GiveUp, HostWork
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.values import type_of
 
-_NAMED: dict[Any, str] = {
-    **{getattr(operator, name): name for name in "add sub mul truediv floordiv mod pow neg eq ne lt le gt ge".split()},
-    **{function: function.__name__ for function in (abs, min, max, int, float, bool, math.floor, math.ceil, math.sqrt)},
-}
+_NAMED = {function: name for name, function in ARITHMETIC.items()}
 
 _quiet_settings: Any = None
 
@@ -48,13 +45,15 @@ def pin(recorder: Recorder, number: Any) -> None:
         raise GiveUp  # a loop that was being recorded as a cycle needs one of its counters as a constant
     recorder.first_pin = recorder.first_pin or recorder.stack()
     if not isinstance(number, int | np.integer) and (number == 0 or number != number):  # `==` misjudges -0.0 and NaN
-        recorder.expect(node(recorder, "scalar.call", kinds.same, (value, number), True), True)
+        recorder.expect(node(recorder, SCALAR_CALL, (value, number), True, kinds.same), True)
     else:
         recorder.expect(value, type_of(number).kind(number))  # type: ignore[union-attr]
 
 
-def node(recorder: Recorder, op: str, target: Any, operands: Sequence[Any], result: Any) -> Value:
-    made = recorder.add(Node(op, tuple(operands), {}, Value(type_of(result), result), target))
+def node(recorder: Recorder, op: str, operands: Sequence[Any], result: Any, function: Any = None) -> Value:
+    """Add a node that gave this number. Only a `SCALAR_CALL` needs its function."""
+    callee = name_of(function, op) if op == SCALAR_CALL else ""
+    made = recorder.add(Node(op, tuple(operands), {}, Value(type_of(result), result), callee))
     origins = [recorder.origins.get(value, frozenset()) for value in made.operands]
     if op == "item":
         origins = [frozenset({"data"})]
@@ -89,8 +88,8 @@ def applied(recorder: Recorder, function: Callable[..., Any], args: Sequence[Any
     if not is_python:
         require_quiet_underflow(recorder)
     is_named = is_python and function in _NAMED and len(args) <= 2
-    op = f"scalar.{_NAMED[function]}" if is_named else "scalar.call"
-    return deliver(recorder, node(recorder, op, function, operands, result), result)
+    op = f"scalar.{_NAMED[function]}" if is_named else SCALAR_CALL
+    return deliver(recorder, node(recorder, op, operands, result, function), result)
 
 
 def require_quiet_underflow(recorder: Recorder) -> None:
@@ -126,19 +125,19 @@ def is_free_index(recorder: Recorder, index: Any) -> bool:
 
 def looked_up(recorder: Recorder, table: tuple[Any, ...], index: int, item: Any) -> Any:
     return deliver(
-        recorder, node(recorder, "scalar.call", operator.getitem, (table, operand(recorder, index)), item), item
+        recorder, node(recorder, SCALAR_CALL, (table, operand(recorder, index)), item, operator.getitem), item
     )
 
 
 def constant(recorder: Recorder, number: Any) -> Value:
-    return node(recorder, "scalar.constant", type(number), (number,), number)
+    return node(recorder, "scalar.constant", (number,), number)
 
 
 def size(recorder: Recorder, tensor: Any, axis: int) -> int:
     value, length = recorder.value_of(tensor), tensor.shape[axis]
     if isinstance(value.tensor.shape[axis], int):
         return length
-    return deliver(recorder, node(recorder, "size", read_size, (value, axis), length), length)
+    return deliver(recorder, node(recorder, "size", (value, axis), length), length)
 
 
 def shape(recorder: Recorder, tensor: Any) -> Any:
@@ -167,14 +166,6 @@ def item(recorder: Recorder, tensor: Any) -> Value:
     value = recorder.value_of(tensor)
     if isinstance(element := read_item(tensor), complex):
         raise HostWork("AJ205", "Python reads a complex number from a tensor")
-    made = node(recorder, "item", read_item, (value,), element)
+    made = node(recorder, "item", (value,), element)
     assert isinstance(made.type, ScalarType)
     return made
-
-
-def read_size(tensor: Any, axis: int) -> int:
-    return tensor.shape[axis]
-
-
-def read_item(tensor: Any) -> Any:
-    return own_methods.item(tensor) if kinds.is_tensor(tensor) else tensor.item()

@@ -110,8 +110,7 @@ def _types(tree: Any) -> Any:
 
 def _same_call(old: Node, new: Node) -> bool:
     return (
-        (old.op, old.grad_enabled) == (new.op, new.grad_enabled)
-        and old.target is new.target
+        (old.op, old.callee, old.grad_enabled) == (new.op, new.callee, new.grad_enabled)
         and same((old.args, old.kwargs), (new.args, new.kwargs))
         and _types(old.result) == _types(new.result)
     )

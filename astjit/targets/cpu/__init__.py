@@ -1,5 +1,6 @@
-"""A fusing compiler from graphs of primitives to machine code."""
+"""A fusing compiler from graphs of primitives to machine code: `compile_program` plans it, and `load` makes it run."""
 
-from astjit.targets.cpu.program import compile_native, supports
+from astjit.targets.cpu.loading import compile_native, load
+from astjit.targets.cpu.program import Program, compile_program, pack, supports
 
-__all__ = ["compile_native", "supports"]
+__all__ = ["Program", "compile_native", "compile_program", "load", "pack", "supports"]

@@ -1,12 +1,22 @@
-"""How generated code calls a routine that was built apart from it, such as a matrix product or a convolution."""
+"""How generated code calls a routine that is built apart from it, such as a matrix product or a convolution."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 
-@dataclass(frozen=True, eq=False)
+class Symbol(NamedTuple):
+    """A function in the machine code that `load(cpu, *arguments)` of a module in `routines` gives."""
+
+    module: str
+    arguments: tuple[Any, ...] = ()
+    function: str = "routine"
+
+
+@dataclass(frozen=True, repr=False, eq=False)
 class Routine:
-    """The `target` of a "library" node, called as `int32 routine(void *context, void **buffers, int64 *sizes)`.
+    """What a "routine" node calls, as `int32 routine(void **context, void **buffers, int64 *sizes)`.
 
     `buffers` holds the node's `args` and then its results, each dense and row-major; a result that nothing reads is
     scratch memory. `sizes` holds `node.kwargs["sizes"]`, which are ints and scalar Values. A routine may be called from
@@ -14,6 +24,8 @@ class Routine:
     """
 
     name: str
-    address: int
-    context: int = 0
-    owner: Any = None  # keeps alive whatever `address` and `context` point to
+    entry: Symbol
+    context: tuple[Symbol | np.ndarray | None, ...] = ()  # it is given their addresses
+
+    def __repr__(self) -> str:
+        return self.name

@@ -7,10 +7,9 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
-import paddle
 
-from astjit.bridge import paddle_tensors
 from astjit.ir.graph import Block, Jump, Loop, Node, Return, Switch, TensorType, Value
+from astjit.ops import OPS
 from astjit.targets.cpu.arena import plan_memory
 from astjit.targets.cpu.kernels.extents import Extent, Polynomial, product, terms_of
 from astjit.targets.cpu.kernels.kernel import LARGE_WORK, Argument, Launch, Pointer
@@ -26,18 +25,16 @@ _MOST_COPIED_BYTES = 1024  # up to this, Paddle copies a tensor faster than it m
 _MOST_WORK = 1 << 50  # no memory holds such tensors, so eager would raise
 _MOST_HOT_LINES = 1500
 _ITERATION_WORK = 256
-_LIBRARY_WORK = 32  # for each element of a routine's buffers
+_ROUTINE_WORK = 32  # for each element of a routine's buffers
 
 
 class Entry(NamedTuple):
-    """`text` defines `entry`, and a table `links` to be filled with the addresses of these.
-
-    A link is an address, a Kernel, an array (for its data) or any other object (for itself).
-    """
+    """These fields of a `Program`."""
 
     text: str
     links: list[Any]
-    is_hot: bool  # whether it loops, and is short enough for its own instructions to matter beside what it calls
+    is_hot: bool
+    arena_bytes: int
 
 
 class _Path(NamedTuple):
@@ -92,7 +89,7 @@ class _Writer:
         function = code.text("ptr @entry(ptr %self, ptr %args, i64 %count)")
         table = f"@links = global [{len(self._links) + 1} x ptr] zeroinitializer"
         is_hot = bool(self._heads) and len(code.lines) < _MOST_HOT_LINES
-        return Entry(module_text([table, function], [code]), self._links, is_hot)
+        return Entry(module_text([table, function], [code]), self._links, is_hot, self._plan.static_bytes)
 
     def _enter(self) -> None:
         code, plan = self._code, self._plan
@@ -132,7 +129,7 @@ class _Writer:
         returned = dict.fromkeys(passed_on(block) if isinstance(block.end, Return) else ())
         waiting, may_allocate = [value for value in returned if value not in self._inputs], True
         for step in self._schedule.steps[block]:
-            if isinstance(step, Node) and step.op != "library":
+            if isinstance(step, Node) and step.op != "routine":
                 self._scalar_step(step)
                 may_allocate = True
                 continue
@@ -141,7 +138,7 @@ class _Writer:
             if isinstance(step, Launch):
                 self._launch(step)
             else:
-                self._library(step)
+                self._routine(step)
         match block.end:
             case Return() as end:
                 for value in waiting:
@@ -165,7 +162,7 @@ class _Writer:
             buffer = self._buffers[node.args[0]]
             self._scalars[node.result] = cast(code.load(self._address(buffer), buffer.dtype), dtype_of(node.result))
         elif node.op != "size":
-            name = node.op.removeprefix("scalar.")
+            name = OPS[node.op].attribute
             self._scalars[node.result] = compute_scalar(name, dtype_of(node.result), *map(self._scalar, node.args))
         elif node.result not in self._scalars:
             self._scalars[node.result] = code.constant(self._extent(self._schedule.extents.of(node.result)))
@@ -194,11 +191,11 @@ class _Writer:
         scalar, dtype = argument
         return cast(self._scalars[scalar], dtype)
 
-    def _library(self, node: Node) -> None:
-        code, routine = self._code, node.target
+    def _routine(self, node: Node) -> None:
+        code, routine = self._code, node.kwargs["routine"]
         buffers = [self._buffers[value] for value in (*tensors(node.args), *node.results)]
         sizes = [self._extent(self._schedule.extents.of(size)) for size in node.kwargs.get("sizes", ())]
-        call(code, "spend", self._run, self._extent(sum(buffer.count for buffer in buffers) * _LIBRARY_WORK))
+        call(code, "spend", self._run, self._extent(sum(buffer.count for buffer in buffers) * _ROUTINE_WORK))
         addresses = list(map(self._address, buffers))
         if all(isinstance(size, int) for size in sizes):  # a table costs nothing to compile
             self._fill_frame(addresses)
@@ -207,7 +204,7 @@ class _Writer:
             self._fill_frame([*addresses, *sizes])
             table = word(self._frame, len(buffers))
         arguments = self._link(routine.context), self._frame, table
-        code.exit_if(code.call("int32", self._link(routine.address), *arguments).compare("ne", 0))
+        code.exit_if(code.call("int32", self._link(routine.entry), *arguments).compare("ne", 0))
 
     def _switch(self, switch: Switch) -> None:
         code = self._code
@@ -267,10 +264,9 @@ class _Writer:
         if any(scalar not in self._scalars for size in shape for monomial, _ in terms_of(size) for scalar in monomial):
             return False
         owner = word(self._owned, len(self._inputs) + len(self._outputs))
-        dtype, size = getattr(paddle, value.tensor.dtype), self._size(self._buffers[value].bytes)
+        dtype, size = value.tensor.dtype, self._size(self._buffers[value].bytes)
         if isinstance(size, int) and 0 < size <= _MOST_COPIED_BYTES:
-            model = paddle_tensors.empty(list(shape), dtype, paddle.CPUPlace())
-            data = call(code, "allocate_like", self._run, self._link(model), owner)
+            data = call(code, "allocate_like", self._run, self._link(TensorType(dtype, shape)), owner)
         else:
             self._fill_frame([self._size(extent) for extent in shape])
             data = call(code, "allocate", self._run, self._frame, len(shape), self._link(dtype), owner)

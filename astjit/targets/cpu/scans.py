@@ -4,36 +4,18 @@ from __future__ import annotations
 
 import operator
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
-import numpy as np
-
-from astjit.ir.graph import Block, Graph, Jump, Loop, Node, ScalarType, Switch, Value, map_values
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, ScalarType, Switch, Value, map_values, values_in
 from astjit.ir.rewrite import copy_graph, end_operands, is_tensor, map_end_operands
-from astjit.passes.assumptions import identity
+from astjit.ir.verify import verified
 from astjit.passes.simplify import simplify
-from astjit.targets.cpu.abi import Routine
-from astjit.targets.cpu.llvm import jit
+from astjit.targets.cpu.abi import Routine, Symbol
 
-# buffers: a row, and the rows;  sizes: the row's number, and its length in bytes.
-_STORE_ROW = """
-declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
-define i32 @routine(ptr %context, ptr %buffers, ptr %sizes) {
-  %row = load ptr, ptr %buffers
-  %second_buffer = getelementptr ptr, ptr %buffers, i64 1
-  %rows = load ptr, ptr %second_buffer
-  %number = load i64, ptr %sizes
-  %second_size = getelementptr i64, ptr %sizes, i64 1
-  %bytes = load i64, ptr %second_size
-  %offset = mul i64 %number, %bytes
-  %place = getelementptr i8, ptr %rows, i64 %offset
-  call void @llvm.memcpy.p0.p0.i64(ptr %place, ptr %row, i64 %bytes, i1 false)
-  ret i32 0
-}
-"""
+_STORE_ROW = Routine("store_row", Symbol("rows"))
 
 
+@verified
 def expand_scans(graph: Graph) -> Graph:
     """The loop fills the scan's result in place, which is no primitive's way, so the graph is not simplified again."""
     if not any(node.op == "scan" for node in graph.nodes()):
@@ -54,16 +36,18 @@ def _end_with_loop(block: Block, scan: Node, rest: Block) -> None:
     index, state = step.inputs[:2]
     (new_state,) = end_operands(step.body.end)
 
-    row_bytes: Any = np.dtype(initial.tensor.dtype).itemsize
+    row_bytes: Any = initial.tensor.dtype.bytes
     for size in initial.tensor.shape:
         row_bytes = _compute(block, "mul", row_bytes, size)
-    block.nodes.append(Node("library", (initial,), {"sizes": (0, row_bytes)}, scan.result, _store_row()))
+    block.nodes.append(Node("routine", (initial,), {"routine": _STORE_ROW, "sizes": (0, row_bytes)}, scan.result))
     zero = Value(ScalarType(int), 0)
-    block.nodes.append(Node("scalar.constant", (0,), result=zero, target=identity))
-    block.end = loop = Loop((index, state), (zero, initial), step.body)
+    block.nodes.append(Node("scalar.constant", (0,), result=zero))
+    block.end = loop = Loop((index, state), (zero, initial), step.body, scan.location)
 
     done = _compute(loop.body, "add", index, 1)
-    loop.body.nodes.append(Node("library", (new_state, scan.result), {"sizes": (done, row_bytes)}, None, _store_row()))
+    loop.body.nodes.append(
+        Node("routine", (new_state, scan.result), {"routine": _STORE_ROW, "sizes": (done, row_bytes)})
+    )
     goes_on = _compute(loop.body, "lt", done, count)
     loop.body.end = Switch(goes_on, {True: Block([], Jump(loop, (done, new_state))), False: rest})
 
@@ -80,7 +64,7 @@ def _instantiated(step: Graph, captured: list[Any]) -> Graph:
         return copies[value]
 
     copy = copy_graph(step)
-    copy.inputs = list(map(copy_of, step.inputs[:2]))
+    copy.inputs = list(dict.fromkeys(values_in(list(map(copy_of, step.inputs)))))
     for node in copy.nodes():
         node.args, node.kwargs, node.result = map_values(copy_of, (node.args, node.kwargs, node.result))
     map_end_operands(copy_of, copy.body.end)
@@ -93,11 +77,5 @@ def _compute(block: Block, name: str, *operands: Any) -> Any:
     if not any(isinstance(operand, Value) for operand in operands):
         return function(*operands)
     result = Value(ScalarType(bool if name == "lt" else int))
-    block.nodes.append(Node(f"scalar.{name}", operands, result=result, target=function))
+    block.nodes.append(Node(f"scalar.{name}", operands, result=result))
     return result
-
-
-@cache
-def _store_row() -> Routine:
-    code = jit.MachineCode(_STORE_ROW)
-    return Routine("store_row", code.address("routine"), owner=code)

@@ -1,9 +1,9 @@
-"""From a graph to the steps that run it: kernel launches, library calls and scalar nodes, block by block."""
+"""From a graph to the steps that run it: kernel launches, calls of routines and scalar nodes, block by block."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from astjit.ir.graph import Block, Graph, Loop, Node, Return, Switch, TensorType, Value
@@ -15,6 +15,7 @@ from astjit.targets.cpu.kernels.fusion import Fuser, Group
 from astjit.targets.cpu.kernels.inlining import Inliner
 from astjit.targets.cpu.kernels.kernel import Launch, launch_of
 from astjit.targets.cpu.kernels.stages import Buffer, Instruction, Stage
+from astjit.targets.steps import Step
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,17 @@ class Schedule:
     extents: Extents
     buffers: dict[Value, Buffer]
     steps: dict[Block, list[Launch | Node]]  # each block before those below it
+
+    def listed(self) -> Iterator[Step]:
+        """The steps, for a plan's readers."""
+        for block, steps in self.steps.items():
+            for step in steps:
+                if isinstance(step, Launch):
+                    yield Step("kernel", step.label, step.location)
+                elif step.op == "routine":
+                    yield Step("routine", step.kwargs["routine"].name, step.location)
+            if isinstance(block.end, Switch | Loop):
+                yield Step("loop" if isinstance(block.end, Loop) else "branch", "native", block.end.location)
 
 
 def tensors(values: Iterable[object]) -> list[Value]:
@@ -39,7 +51,7 @@ def passed_on(block: Block) -> list[Value]:
 
 def in_memory(node: Node) -> list[Value]:
     """The operands of a node that is no part of any kernel."""
-    return tensors(node.args) if node.op in ("library", "item") else []
+    return tensors(node.args) if node.op in ("routine", "item") else []
 
 
 def schedule(graph: Graph) -> Schedule:
@@ -49,10 +61,10 @@ def schedule(graph: Graph) -> Schedule:
     exported = {value for block in nodes for value in passed_on(block)}
     exported.update(value for node in in_order for value in in_memory(node))
     inliner = Inliner(in_order, stored_values(nodes, exported, extents), extents)
-    for value in (*exported, *(value for node in in_order if node.op == "library" for value in node.results)):
+    for value in (*exported, *(value for node in in_order if node.op == "routine" for value in node.results)):
         inliner.buffer(value)
     computed = (
-        node for node in reversed(in_order) if node.op not in SCALARS and node.op not in ("library", "constant")
+        node for node in reversed(in_order) if node.op not in SCALARS and node.op not in ("routine", "constant")
     )
     stages = {node: inliner.stages(node) for node in computed}
     groups = {block: _fuse(nodes[block], stages, inliner.buffers) for block in nodes}
@@ -62,10 +74,14 @@ def schedule(graph: Graph) -> Schedule:
     mentions = Counter(buffer for group in every_group for buffer in _mentioned(group))
     needed = {buffer for buffer, count in mentions.items() if count > 1}
     needed.update(inliner.buffers[value].root for value in exported)
-    steps = {
-        block: [launch_of(step, needed) if isinstance(step, Group) else step for step in groups[block]]
-        for block in groups
-    }
+    origins = {stage: node for node in stages for stage in stages[node]}
+
+    def launch(group: Group) -> Launch:
+        made = [origins[stage] for stage in group.members]
+        location = next((node.location for node in reversed(made) if node.location), None)
+        return launch_of(group, needed, "+".join(dict.fromkeys(node.op for node in made)), location)
+
+    steps = {block: [launch(step) if isinstance(step, Group) else step for step in groups[block]] for block in groups}
     return Schedule(graph, extents, inliner.buffers, steps)
 
 
@@ -87,7 +103,7 @@ def _fuse(nodes: list[Node], stages: dict[Node, list[Stage]], buffers: dict[Valu
     early = _early_nodes(nodes)
     for node in nodes:
         reads = [buffers[value].root for value in in_memory(node)]
-        if node.op == "library":
+        if node.op == "routine":
             fuser.add_call(node, reads, [buffers[value] for value in node.results])
         elif node.op in SCALARS and node not in early:
             fuser.add_barrier(node, reads)

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from astjit.bridge.paddle_api import own_functional as F
 from astjit.bridge.paddle_api import own_paddle as paddle
-from astjit.ir.graph import Graph, TensorType
+from astjit.ir.graph import Graph, Node, TensorType
 from astjit.ir.rewrite import copy_graph, is_scalar_node
 from astjit.targets.replay.writer import compile_python
 
@@ -21,13 +21,14 @@ Shape = Sequence[int]
 def compile_for_paddle(graph: Graph) -> Callable[..., Any]:
     """A lowered graph as a Python function."""
     graph = copy_graph(graph)
+    functions: dict[Node, Callable[..., Any]] = {}
     for node in graph.nodes():
         if node.op == "scan":
-            node.target, node.kwargs = partial(_scan, compile_for_paddle(node.kwargs["step"])), {}
+            functions[node], node.kwargs = partial(_scan, compile_for_paddle(node.kwargs["step"])), {}
         elif not is_scalar_node(node):
-            node.target = partial(_run, node.op, node.result.tensor)
+            functions[node] = partial(_run, node.op, node.result.tensor)
             node.args = (list(node.result.tensor.shape), *node.args)
-    return compile_python(graph, True, None)[0]
+    return compile_python(graph, True, given=functions)[0]
 
 
 def _scan(step: Callable[..., Any], initial: Tensor, count: int, *captured: Any) -> Tensor:

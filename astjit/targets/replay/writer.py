@@ -1,4 +1,4 @@
-"""A graph as one flat Python function, which calls each node's target."""
+"""A graph as one flat Python function, which makes each node's call."""
 
 from __future__ import annotations
 
@@ -8,23 +8,27 @@ import math
 import operator
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import paddle
 
 from astjit.bridge import paddle_internals
-from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.bridge.callees import function_of
+from astjit.ir.graph import Blank, Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.ir.liveness import Liveness
 from astjit.ir.rewrite import end_operands, is_tensor
 from astjit.ir.text import Names, format_arguments, format_items, format_tree
-from astjit.ops import effects
+from astjit.ops import OPS, effects
+from astjit.ops.registry import Kind
 from astjit.passes.aliases import Aliases
 from astjit.signals import raise_if_interruption
 from astjit.targets.replay.undo import Exit, Journal
 from astjit.watch import is_outdated
 
 Checked = Callable[[Node], Callable[..., Any]]
+Given = Mapping[Node, Callable[..., Any]]
 
 _HELPERS = {
     "Exit": Exit,
@@ -47,9 +51,11 @@ _INDENT = "    "
 _serial_numbers = itertools.count()
 
 
-def compile_python(graph: Graph, grad_enabled: bool, checked: Checked | None) -> tuple[Callable[..., Any], str]:
-    """The function and its source, which tracebacks and debuggers can find for as long as the function lives."""
-    writer = _Writer(graph, grad_enabled, checked)
+def compile_python(
+    graph: Graph, grad_enabled: bool, checked: Checked | None = None, given: Given | None = None
+) -> tuple[Callable[..., Any], str]:
+    """The graph as a function, and its source, which tracebacks can find. `given` says what to call for some nodes."""
+    writer = _Writer(graph, grad_enabled, checked or function_of, given or {})
     source = writer.write()
     filename = f"<astjit {writer.name} {next(_serial_numbers)}>"
     exec(compile(source, filename, "exec"), writer.namespace)
@@ -62,7 +68,7 @@ def compile_python(graph: Graph, grad_enabled: bool, checked: Checked | None) ->
 class _Writer:
     """Python limits nesting and a graph does not, so loops lie side by side and the largest arm is not indented."""
 
-    def __init__(self, graph: Graph, grad_enabled: bool, checked: Checked | None) -> None:
+    def __init__(self, graph: Graph, grad_enabled: bool, checked: Checked, given: Given) -> None:
         self.graph = graph
         self.grad_enabled = grad_enabled
         self.names = Names(_RESERVED)
@@ -74,8 +80,10 @@ class _Writer:
         self.liveness = Liveness(graph)
         self.aliases = Aliases(graph)
         self.inputs = set(graph.inputs)
-        self.targets = {n: checked(n) if checked and effects.is_recorded(n) else n.target for n in graph.nodes()}
-        self.outside_writes = {n: list(filter(self.aliases.is_outside, n.writes)) for n in self.targets}
+        self.functions = {node: checked(node) for node in graph.nodes() if effects.is_recorded(node)}
+        self.checked = {node for node, function in self.functions.items() if function is not function_of(node)}
+        self.functions.update(given)
+        self.outside_writes = {node: list(filter(self.aliases.is_outside, node.writes)) for node in graph.nodes()}
         self.switches_mode = False
 
         blocks = list(graph.blocks())
@@ -97,18 +105,18 @@ class _Writer:
             for node in reversed(block.nodes):
                 if later or any(map(effects.is_numpy, node.writes)):  # NumPy reports an overflow after writing
                     found.add(node)
-                later = later or self.targets[node] is not node.target or effects.may_fail(node)
+                later = later or node in self.checked or effects.may_fail(node)
             may_exit[block] = later
         return found
 
     def write(self) -> str:
         indent = 2 * _INDENT
-        if any(effects.is_numpy(value) for node in self.targets for value in (*node.operands, *node.results)):
+        if any(effects.is_numpy(value) for node in self.graph.nodes() for value in (*node.operands, *node.results)):
             self.emit(indent, 'with errstate(all="raise", under="ignore"):')
             indent += _INDENT
         self.body(indent)
 
-        draws = any(map(effects.is_random, self.targets))
+        draws = any(map(effects.is_random, self.graph.nodes()))
         prologue, handler = [], ["except Exception as error:", f"{_INDENT}return raise_if_interruption(error)"]
         if draws or self.writes_outside:
             prologue = ["journal = Journal()", *["journal.save_random_state()"] * draws]
@@ -176,7 +184,7 @@ class _Writer:
             last_uses.append({*node.operands, *node.results} - needed)
             needed |= last_uses[-1]
         for node, dead in zip(block.nodes, reversed(last_uses)):
-            if effects.is_call(node) or (node.op == "native" and node.grad_enabled):
+            if effects.is_call(node) or (node.op == effects.NATIVE and node.grad_enabled):
                 mode = self.set_mode(indent, mode, node.grad_enabled)
             self.node(node, indent)
             self.release(indent, dead)
@@ -190,7 +198,7 @@ class _Writer:
             for value in self.outside_writes[node]:
                 self.emit(indent, self.backup(node, self.names(value)))
         call = self.call(node)
-        if node.results or node.op == "native":  # unpacking the None of an exit raises
+        if node.results or node.op == effects.NATIVE:  # unpacking the None of an exit raises
             call = f"{format_tree(node.result, lambda value: self.names(value) if value else '_')} = {call}"
         if node.location:
             call += f"  # {repr(os.path.basename(node.location.path))[1:-1]}:{node.location.line}"
@@ -200,18 +208,17 @@ class _Writer:
         self.check_results(node, indent)
 
     def backup(self, node: Node, written: str) -> str:
-        if (subscript := effects.written_subscript(node)) is not None:
+        part = OPS[node.op].written_part
+        if part and node.args and (subscript := part(*node.args)) is not None:
             return f"journal.save_part({written}, {format_tree(subscript, self.spell)})"
         return f"journal.save_{'stop_gradient' if node.op == effects.SET_STOP_GRADIENT else 'contents'}({written})"
 
     def call(self, node: Node) -> str:
-        target = self.targets[node]
-        if target is None:
-            raise ValueError(f"`{node.op}` cannot run from Python")
+        target = self.functions.get(node) or function_of(node)
         if id(target) in _INFIX and len(node.args) == 2:
             left, right = (format_tree(arg, self.spell) for arg in node.args)
             return f"{left} {_INFIX[id(target)]} {right}"
-        return f"{self.bind(target, node.op.rpartition('.')[2])}({format_arguments(node, self.spell)})"
+        return f"{self.bind(target, OPS[node.op].attribute)}({format_arguments(node, self.spell)})"
 
     def check_results(self, node: Node, indent: str) -> None:
         """Later nodes were recorded for these ranks and kinds. Unpacking has already checked the number of results."""
@@ -252,6 +259,8 @@ class _Writer:
             return self.names(item)
         if item is None or type(item) in (bool, int, str) or (type(item) is float and math.isfinite(item)):
             return repr(item)
+        if item is Blank.TENSOR:
+            return self.bind(paddle.Tensor(), "blank")
         return "..." if item is Ellipsis else self.bind(item, type(item).__name__.lower())
 
     def bind(self, item: Any, wish: str) -> str:
@@ -263,7 +272,7 @@ class _Writer:
 
 def _keeps_rank(node: Node) -> bool:
     """The ranks of an operator's operands settle that of its result, as do those of an index."""
-    return node.op.startswith("operator.")
+    return OPS[node.op].kind is Kind.OPERATOR
 
 
 def _is_same_float(first: float, second: float) -> bool:

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import astjit
+from astjit.bridge.callees import name_of
 from astjit.ir.graph import Node, ScalarType, TensorType, Value
 from astjit.runtime.operands import checked, checked_node
 
@@ -157,7 +158,7 @@ def test_a_replay_keeps_only_the_checks_that_may_change_their_verdict():
     floats, ints = Value(TensorType("float32", (2,))), Value(TensorType("int64", (2,)))
 
     def is_checked(op, target, *args):
-        return checked_node(Node(op, args, target=target)) is not target
+        return checked_node(Node(op, args, callee=name_of(target, op))) is not target
 
     assert is_checked("operator.getitem", operator.getitem, floats, ints)
     assert is_checked("operator.floordiv", operator.floordiv, ints, ints)
@@ -170,7 +171,7 @@ def test_a_replay_keeps_only_the_checks_that_may_change_their_verdict():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the sweep forks and reads /proc")
 def test_a_sample_of_the_crash_sweep():
-    sweep = Path(__file__).parents[2] / "benchmarks" / "crash_sweep.py"
+    sweep = Path(__file__).parents[3] / "benchmarks" / "crash_sweep.py"
     sample = ["--check-only", "operator.getitem", "paddle.scale", "paddle.split", "paddle.index_fill", "F.elu"]
     finished = subprocess.run([sys.executable, sweep, *sample], capture_output=True, text=True, check=True)
     totals = {key: int(count) for count, key in (line.split(maxsplit=1) for line in finished.stdout.splitlines()[-5:])}

@@ -17,13 +17,13 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from native_graphs import Sketch, check, run
+from native_graphs import Sketch, as_routine, check, run
 
 from astjit.ir.graph import Node, ScalarType, TensorType, Value, Varying
 from astjit.ir.primitives import DTYPES
-from astjit.targets.cpu import compile_native, program, supports
-from astjit.targets.cpu.abi import Routine
+from astjit.targets.cpu import loading, supports
 from astjit.targets.cpu.llvm import jit
+from astjit.targets.cpu.loading import compile_native
 
 
 def ramp(*shape, dtype="float32"):
@@ -83,7 +83,8 @@ def test_the_memory_of_results_is_given_back():
 
 FAULTS = """
 import resource, paddle
-from native_graphs import Sketch, compile_native
+from native_graphs import Sketch
+from astjit.targets.cpu import compile_native
 sketch = Sketch()
 function = compile_native(sketch.returns(sketch.node("full", "float32", [1 << 20], 1)))
 counts = [(function(), resource.getrusage(resource.RUSAGE_SELF).ru_minflt)[1] for _ in range(40)]
@@ -248,15 +249,16 @@ define i32 @split(ptr %context, ptr %buffers, ptr %sizes) {
 """
 
 
-def test_a_library_routine_gets_dense_buffers_and_may_exit():
+def test_a_routine_gets_dense_buffers_and_may_exit(monkeypatch):
     code = jit.MachineCode(SPLIT)
     sketch = Sketch()
     x, status = sketch.tensor(2, 2), sketch.scalar()
     unread, half = Value(TensorType("float32", (2,))), Value(TensorType("float32", (2,)))
-    routine = Routine("split", code.address("split"), owner=code)
+    routine = as_routine("split", code, monkeypatch)
     operands = (sketch.transpose(x, 1, 0),)
-    sketch.block.nodes.append(Node("library", operands, {"sizes": (status,)}, (unread, half), routine))
+    sketch.block.nodes.append(Node("routine", operands, {"routine": routine, "sizes": (status,)}, (unread, half)))
     function = compile_native(sketch.returns(half, sketch.neg(half)))
+    monkeypatch.undo()
     del code, routine, sketch
     gc.collect()
     assert [tensor.tolist() for tensor in run(function, ramp(2, 2), 0)[1:]] == [[1, 3], [-1, -3]]
@@ -286,14 +288,14 @@ def test_code_is_shared_between_graphs_and_freed_with_the_last():
         sketch = Sketch()
         return compile_native(sketch.returns(sketch.add(sketch.tensor(5), 0.8125)))
 
-    before = set(program._loaded)
+    before = set(loading._loaded)
     first = compiled()
-    (key,) = set(program._loaded) - before
-    code = weakref.ref(program._loaded[key].code)
+    (key,) = set(loading._loaded) - before
+    code = weakref.ref(loading._loaded[key].code)
     second = compiled()
     del first
     gc.collect()
-    assert code() is program._loaded[key].code and second(paddle.zeros([5]))[1].tolist() == [0.8125] * 5
+    assert code() is loading._loaded[key].code and second(paddle.zeros([5]))[1].tolist() == [0.8125] * 5
     del second
     gc.collect()
     assert code() is None
@@ -321,7 +323,7 @@ def test_supports_refuses_what_has_no_kernel():
         return Node(op, (Value(kind),), {}, Value(kind))
 
     assert supports(node("exp", "float64"))
-    refused = [node("exp", "int32"), node("neg", "float16"), node("matmul", "float32"), node("paddle.exp", "float32")]
+    refused = [node("exp", "int32"), node("neg", "float16"), node("matmul", "int32"), node("paddle.exp", "float32")]
     refused += [node("neg", "float32", (Varying(2),)), node("neg", "float32", device="numpy")]
     refused.append(Node("scalar.neg", (Value(ScalarType(np.float32)),), {}, Value(ScalarType(np.float32))))
     refused.append(Node("scalar.constant", (2**64,), {}, Value(ScalarType(int))))

@@ -19,9 +19,10 @@ from primitive_reference import evaluate
 
 from astjit.ir.graph import Value
 from astjit.ir.primitives import COMPARISONS, DTYPES
-from astjit.targets.cpu import compile_native, program, support
+from astjit.targets.cpu import program, support
 from astjit.targets.cpu.entry import write_entry
 from astjit.targets.cpu.llvm import jit, target
+from astjit.targets.cpu.loading import compile_native
 from astjit.targets.cpu.schedule import schedule
 
 SIZES = [1, 2, 3, 4, 5, 6, 8, 9, 12, 16, 17, 24, 33, 40, 67]

@@ -1,6 +1,5 @@
 """How long arenas and machine code live, and what fresh memory holds in tests."""
 
-import ctypes
 import gc
 import resource
 import sys
@@ -10,12 +9,11 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
-from native_graphs import Sketch, run
+from native_graphs import Sketch, as_routine, run
 
 from astjit.ir.graph import Node, TensorType, Value
-from astjit.targets.cpu import compile_native
-from astjit.targets.cpu.abi import Routine
 from astjit.targets.cpu.llvm import jit, target
+from astjit.targets.cpu.loading import compile_native
 
 LARGE = 25_000_000  # elements: 100 MB
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -82,13 +80,12 @@ def test_code_and_method_outlive_a_builtin_that_is_garbage_in_a_cycle(monkeypatc
 
 
 @pytest.mark.parametrize("is_static", [True, False])
-def test_memory_that_nothing_wrote_is_nan_in_tests(is_static):
+def test_memory_that_nothing_wrote_is_nan_in_tests(is_static, monkeypatch):
     sketch = Sketch()
     size = sketch.scalar()
-    writes_nothing = ctypes.CFUNCTYPE(ctypes.c_int32)(lambda: 0)
-    routine = Routine("idle", ctypes.cast(writes_nothing, ctypes.c_void_p).value)
+    routine = as_routine("idle", jit.MachineCode("define i32 @idle() {\nret i32 0\n}"), monkeypatch)
     returned, inner = (Value(TensorType("float32", (5 if is_static else size,))) for _ in range(2))
-    sketch.block.nodes += [Node("library", (), {}, value, routine) for value in (returned, inner)]
+    sketch.block.nodes += [Node("routine", (), {"routine": routine}, value) for value in (returned, inner)]
     graph = sketch.returns(returned, sketch.neg(inner))
     assert all(paddle.isnan(result).all() for result in compile_native(graph)(5)[1:])
 

@@ -7,8 +7,8 @@ from native_graphs import Sketch, check, run
 from primitive_reference import PLAIN
 
 from astjit.ir.primitives import TRANSCENDENTAL
-from astjit.targets.cpu import compile_native
 from astjit.targets.cpu.llvm import target
+from astjit.targets.cpu.loading import compile_native
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -3.0, 2.0, 1e-40, -1e-40, 88.7, -103.0, 709.7, -745.0, 3e38]
 SPECIAL += [np.inf, -np.inf, np.nan]

@@ -11,8 +11,8 @@ import pytest
 from native_graphs import Sketch, check, launches, run
 
 from astjit import worker
-from astjit.targets.cpu import compile_native
 from astjit.targets.cpu.llvm import jit, threads
+from astjit.targets.cpu.loading import compile_native
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 

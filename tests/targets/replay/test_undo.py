@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from sketches import Sketch
 
 from astjit.compiler import compile_graph
+from astjit.compiler.plan import Settings
 from astjit.runtime.operands import checked
 from astjit.targets.replay.undo import Exit, Journal
 
@@ -60,7 +61,7 @@ def test_indexed_writes_are_undone(op, arguments, in_part):
     g(op, tensor, *paddle.utils.map_structure(lambda a: a if isinstance(a, int) else next(inputs), arguments))
     for _ in g.branch(flag, keys=(1,)):
         g.finish()
-    executable = compile_graph(g.graph, native=False)
+    executable = compile_graph(g.graph, Settings(native=False))
     assert ("save_part" in executable.source) == in_part
 
     tensor = paddle.to_tensor(values)

@@ -9,7 +9,9 @@ import paddle
 import pytest
 from sketches import Sketch
 
+from astjit.bridge.callees import function_of
 from astjit.compiler import compile_graph
+from astjit.compiler.plan import Settings
 from astjit.ir.graph import Node, TensorType, Value
 from astjit.ir.text import format_graph
 from astjit.ir.verify import InvalidGraph, verify
@@ -17,7 +19,7 @@ from astjit.ir.verify import InvalidGraph, verify
 
 def replay(graph, **options):
     verify(graph)
-    return compile_graph(graph, native=False, grad_enabled=True, **options)
+    return compile_graph(graph, Settings(native=False, grad_enabled=True), **options)
 
 
 def tensor(*values):
@@ -127,7 +129,7 @@ def test_an_interrupt_is_raised_after_undoing():
     g = Sketch(tensor(1.0))
     g("Tensor.scale_", g.inputs[0], 2.0)
     graph = g.finish(g("paddle.exp", g.inputs[0]))
-    run = replay(graph, checked=lambda node: interrupt if node.op == "paddle.exp" else node.target).run
+    run = replay(graph, checked=lambda node: interrupt if node.op == "paddle.exp" else function_of(node)).run
     x = tensor(1.0)
     with pytest.raises(KeyboardInterrupt):
         run(x)
@@ -146,7 +148,7 @@ def test_a_numpy_warning_exits():
     x, y = (Value(TensorType("float64", (1,), device="numpy")) for _ in range(2))
     g = Sketch()
     g.inputs.append(x)
-    g.block.nodes.append(Node("numpy.exp", (x,), result=y, target=np.exp))
+    g.block.nodes.append(Node("numpy.exp", (x,), result=y))
     run = replay(g.finish(y)).run
     assert run(np.array([1e9])) is None
     assert run(np.array([-1e9]))[1] == 0

@@ -38,7 +38,7 @@ def stored_values(nodes: dict[Block, list[Node]], exported: set[Value], extents:
     stored = set()
     for block in reversed(nodes):
         for node in reversed(nodes[block]):
-            if node.op == "library" or node.result is None or not isinstance(node.result.type, TensorType):
+            if node.op == "routine" or node.result is None or not isinstance(node.result.type, TensorType):
                 continue
             value = node.result
             paths, blocks = requests.pop(value, {}), readers.pop(value, set())

@@ -2,12 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from astjit.ir.graph import Node, Size, TensorType, Value
 
 COMBINERS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "maximum", "reduce_min": "minimum"}
+_BEST = {"argmax": "reduce_max", "argmin": "reduce_min"}
 
 # A reduction of so few elements is cheaper written out: it then fuses like any elementwise operation.
 _MOST_UNROLLED = 4
@@ -23,17 +24,23 @@ _LEAST_BANDED_WIDTH = 256
 
 
 def expand(nodes: list[Node]) -> Iterator[Node]:
+    """The nodes, with some reductions replaced by others and by elementwise work."""
     for node in nodes:
-        if node.op in ("argmax", "argmin"):
-            yield from expand(_first_best(node))
-        elif node.op in COMBINERS and (sizes := _few_reduced(node)) is not None:
-            yield from _unrolled(node, sizes)
-        elif node.op in COMBINERS and (parts := _parts(node)) > 1:
-            yield from _in_parts(node, parts)
-        elif node.op in COMBINERS and _suits_bands(node):
-            yield from _in_bands(node)
-        else:
-            yield node
+        for part in _expansion(node):
+            part.location = node.location
+            yield part
+
+
+def _expansion(node: Node) -> Iterable[Node]:
+    if node.op in _BEST:
+        return expand(_first_best(node))
+    if node.op not in COMBINERS:
+        return [node]
+    if (sizes := _few_reduced(node)) is not None:
+        return _unrolled(node, sizes)
+    if (parts := _parts(node)) > 1:
+        return _in_parts(node, parts)
+    return _in_bands(node) if _suits_bands(node) else [node]
 
 
 class _Nodes(list[Node]):
@@ -48,7 +55,7 @@ def _first_best(node: Node) -> list[Node]:
     (x,), (axis,) = node.args, node.kwargs["axes"]
     dtype, shape, kept = x.tensor.dtype, x.tensor.shape, node.result.tensor.shape
     nodes = _Nodes()
-    best = nodes.add(node.op.replace("arg", "reduce_"), dtype, kept, x, axes=(axis,))
+    best = nodes.add(_BEST[node.op], dtype, kept, x, axes=(axis,))
     is_best = nodes.add("eq", "bool", shape, x, nodes.add("broadcast", dtype, shape, best))
     # Counting in 32 bits keeps the indices in as few registers as the values.
     counter = "int32" if isinstance(shape[axis], int) and shape[axis] < 2**31 else "int64"

@@ -37,7 +37,7 @@ class Inliner:
     """Call `stages` for readers before what they read: a value is computed only if it has a buffer by then."""
 
     def __init__(self, nodes: list[Node], stored: set[Value], extents: Extents) -> None:
-        self.producers = {node.result: node for node in nodes if node.op != "library"}
+        self.producers = {node.result: node for node in nodes if node.op != "routine"}
         self.stored = stored
         self.extents = extents
         self.buffers: dict[Value, Buffer] = {}

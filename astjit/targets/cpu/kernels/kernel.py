@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from astjit.diagnostics.diagnostic import Location
 from astjit.ir.graph import ScalarType, Value
 from astjit.targets.cpu.kernels.extents import Affine, Extent, Polynomial, Shape, dense_strides, estimate, product
 from astjit.targets.cpu.kernels.fusion import Group
@@ -64,6 +65,8 @@ class Launch:
     kernel: Kernel
     arguments: tuple[Argument, ...]
     loops: Shape
+    label: str
+    location: Location | None
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -76,7 +79,7 @@ def size_argument(number: int) -> Polynomial:
     return Polynomial(frozenset({((Value(ScalarType(int)),), 1)}))
 
 
-def launch_of(group: Group, needed: set[Buffer]) -> Launch:
+def launch_of(group: Group, needed: set[Buffer], label: str, location: Location | None) -> Launch:
     body, phases, spilled = link(group, needed)
     lanes = lane_count(body)
     vector = vector_loop(group, body, lanes)
@@ -105,7 +108,7 @@ def launch_of(group: Group, needed: set[Buffer]) -> Launch:
         scratch=tuple(buffer.dtype for buffer in scratch),
         splits=rows > 0 and body[-1].op != "scatter" and not (isinstance(work, int) and work < LARGE_WORK),
     )
-    return Launch(kernel, tuple(naming.arguments), loops)
+    return Launch(kernel, tuple(naming.arguments), loops, label, location)
 
 
 def _dtype_of(argument: Argument) -> str:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from astjit.ir.graph import Node, Value
 from astjit.ir.primitives import COMPARISONS
 from astjit.targets.cpu.routines.editor import Editor
-from astjit.targets.cpu.routines.epilogue import OPERATIONS, Epilogue, Level, Step
+from astjit.targets.cpu.routines.epilogue import OPERATIONS, Epilogue, Level, Term
 from astjit.targets.cpu.routines.views import Shape, View
 
 _MOST_STEPS = 32
@@ -41,14 +41,14 @@ def fuse(editor: Editor, contraction: Node, axes: Shape | None, later: Iterable[
         nodes.append(node)
         unseen.subtract(inside)
         if unseen.total() == 0 and chain.is_result(node.result):
-            best = Fusion(Epilogue(tuple(chain.steps)), list(chain.operands), list(nodes))
+            best = Fusion(Epilogue(tuple(chain.terms)), list(chain.operands), list(nodes))
         unseen[node.result] = uses[node.result]
     return best
 
 
 class _Chain:
     def __init__(self, editor: Editor, product: Value, axes: Shape) -> None:
-        self.steps = list(Epilogue().steps)
+        self.terms = list(Epilogue().terms)
         self.operands: list[View] = []
         self._editor = editor
         self._dtype = product.tensor.dtype
@@ -56,7 +56,7 @@ class _Chain:
         self._indices = {product: 0}
 
     def is_result(self, value: Value) -> bool:
-        return value.tensor.dtype == self._dtype and self._indices[value] == len(self.steps) - 1
+        return value.tensor.dtype == self._dtype and self._indices[value] == len(self.terms) - 1
 
     def extend(self, node: Node) -> bool:
         if node.op == "reshape":
@@ -65,7 +65,7 @@ class _Chain:
             index = self._operation(node.op, [self._argument(value) for value in node.args])
         else:
             index = None
-        if index is None or len(self.steps) > _MOST_STEPS or len(self.operands) > _MOST_OPERANDS:
+        if index is None or len(self.terms) > _MOST_STEPS or len(self.operands) > _MOST_OPERANDS:
             return False
         self._indices[node.result] = index
         return True
@@ -106,7 +106,7 @@ class _Chain:
         return None if None in arguments else self._step(op, *arguments)
 
     def _step(self, op: str, *arguments: object) -> int:
-        step = Step(op, arguments)
-        if step not in self.steps:
-            self.steps.append(step)
-        return self.steps.index(step)
+        term = Term(op, arguments)
+        if term not in self.terms:
+            self.terms.append(term)
+        return self.terms.index(term)

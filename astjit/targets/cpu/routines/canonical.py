@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
-from astjit.compiler.frozen import Frozen
+from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.targets.cpu.routines import unfolding, winograd
 from astjit.targets.cpu.routines.editor import Editor
+from astjit.targets.cpu.routines.packing import Frozen
 from astjit.targets.cpu.routines.views import product
 
 
@@ -59,26 +58,13 @@ def _winograd_factors(node: Node, frozen: Frozen) -> Value | None:
     is_plain = {*node.kwargs["strides"], *node.kwargs["dilations"]} == {1}
     if not (is_plain and winograd.is_faster(images, inputs, outputs // groups, height, width)):
         return None
-    return frozen.packed(weight, (16, outputs * inputs), _transformed, groups, backward)
-
-
-def _transformed(weight: np.ndarray, groups: int, backward: bool) -> np.ndarray | None:
-    """None if Winograd's way is not safe for these weights."""
-    windows = weight.reshape(groups, -1, weight.shape[1], 9)
-    with np.errstate(all="ignore"):
-        if not winograd.suits(windows.swapaxes(1, 2) if backward else windows):
-            return None
-        return winograd.weight_transform(weight.dtype.name, backward) @ windows.reshape(-1, 9).T
-
-
-def _if_finite(weight: np.ndarray) -> np.ndarray | None:
-    return np.zeros(1, weight.dtype) if np.isfinite(weight).all() else None
+    return frozen.packed(weight, (16, outputs * inputs), Layout("winograd", (groups, backward)))
 
 
 def _require_finite(editor: Editor, weight: Value, frozen: Frozen) -> None:
     """Exits otherwise. The routine pads the result's gradient with zeros, by which eager never multiplies a weight."""
     if weight in frozen:
-        frozen.packed(weight, (1,), _if_finite)
+        frozen.packed(weight, (1,), Layout("finite"))
         return
     zeros = editor.add("sub", weight, weight.tensor.shape, weight, weight)
     total = Value(ScalarType(float))

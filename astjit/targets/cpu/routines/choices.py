@@ -1,22 +1,19 @@
 """For each contraction: which routine computes it, on which buffers and sizes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from astjit.ir.graph import Node, Value
-from astjit.targets.cpu.llvm import jit, target
+from astjit.targets.cpu.abi import Symbol
 from astjit.targets.cpu.routines import (
     matmul,
     rolling,
     sliding,
     stencils,
     tiles,
-    transposing,
-    weight_gradient,
-    winograd,
 )
 from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.editor import Editor
@@ -28,13 +25,11 @@ from astjit.targets.cpu.routines.windows import Window
 @dataclass
 class Call:
     name: str
-    code: jit.MachineCode
+    code: Symbol
     buffers: list[Value]
     sizes: Sequence[Any]  # ints, Monomials, and tuples of Monomials to be added up
     axes: Shape | None  # of the result as an epilogue sees it; None if the routine takes no epilogue
-    data: list[np.ndarray] = field(default_factory=list)
-    callees: Sequence[int] = ()  # addresses, which follow those of the epilogue and the data in the context
-    owner: object = None  # keeps a callee alive
+    context: Sequence[Symbol | np.ndarray | None] = ()  # after the epilogue
 
 
 def plan(editor: Editor, node: Node) -> Call:
@@ -52,15 +47,13 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
     a, b = next(pair for b in b_views for a in a_views for pair in _on_two_batch_axes(a, b))
     sizes = matmul.Product._make([*a.shape, b.shape[-1], a.offset, *a.strides, b.offset, *b.strides])
     copiers = matmul.Copiers(
-        transposing.address(transposing.gather_strips, dtype) if a.strides[-2] == 1 else 0,
-        0 if panels or b.is_contiguous_along(-1) else transposing.address(transposing.pack_columns, dtype),
+        Symbol("transposing", (dtype, "gather_strips"), "subroutine") if a.strides[-2] == 1 else None,
+        None if panels or b.is_contiguous_along(-1) else Symbol("transposing", (dtype, "pack_columns"), "subroutine"),
     )
     if panels:
         sizes = sizes._replace(b_offset=0, b_step=tiles.panel_width(Code(dtype)), b_column=sizes.depth)
     axes = (*a.shape[:3], ONE, b.shape[-1])
-    return Call(
-        "matmul", matmul.load(target.current(), dtype), [a.base, panels or b.base], sizes, axes, callees=copiers
-    )
+    return Call("matmul", Symbol("matmul", (dtype,)), [a.base, panels or b.base], sizes, axes, copiers)
 
 
 def _convolution(editor: Editor, node: Node) -> Call:
@@ -81,15 +74,28 @@ def _convolution(editor: Editor, node: Node) -> Call:
     weight_strides = weight_strides[::-1] if backward else weight_strides
     sizes = images, groups, channels, *plane, rows, *result_plane, *weight_strides, *window.geometry()
     if node.op == "conv_weight_grad":
-        code = weight_gradient.load(target.current(), weight.tensor.dtype, is_depthwise)
+        code = Symbol(
+            "weight_gradient",
+            (
+                weight.tensor.dtype,
+                is_depthwise,
+            ),
+        )
         return Call(node.op, code, list(node.args), sizes, None, window.tables())
-    code = sliding.load(target.current(), weight.tensor.dtype, sliding.DENSE, None)
+    code = Symbol(
+        "sliding",
+        (
+            weight.tensor.dtype,
+            sliding.DENSE,
+            None,
+        ),
+    )
     axes = images, Monomial(groups), Monomial(rows), *result_plane
     x, _, *factors = node.args
     if not factors:
         return Call(node.op, code, [x, weight], sizes, axes, window.tables())
-    faster, direct = winograd.load(target.current(), weight.tensor.dtype), code.address("routine")
-    return Call(f"winograd_{node.op}", faster, [*factors, x, weight], sizes, axes, window.tables(), [direct], code)
+    faster = Symbol("winograd", (weight.tensor.dtype,))
+    return Call(f"winograd_{node.op}", faster, [*factors, x, weight], sizes, axes, [*window.tables(), code])
 
 
 def _pool(editor: Editor, node: Node) -> Call:
@@ -105,10 +111,30 @@ def _stencil(editor: Editor, node: Node, kind: str, window: Window) -> Call:
         footprint = rolling.Footprint(*window.size, *window.strides, window.backward)
         planes = rolling.Planes._make([images, channels, *plane, *result_plane, *(axis.first for axis in window.axes)])
         axes = images, ONE, channels, ONE, product(result_plane)
-        return Call(node.op, rolling.load(target.current(), dtype, kind, footprint), list(node.args), planes, axes)
+        return Call(
+            node.op,
+            Symbol(
+                "rolling",
+                (
+                    dtype,
+                    kind,
+                    footprint,
+                ),
+            ),
+            list(node.args),
+            planes,
+            axes,
+        )
     has_one_phase = not window.backward or window.strides == (1, 1)
     unrolled = window.tap_count if has_one_phase and window.tap_count <= stencils.MOST_UNROLLED else None
-    code = sliding.load(target.current(), dtype, kind, unrolled)
+    code = Symbol(
+        "sliding",
+        (
+            dtype,
+            kind,
+            unrolled,
+        ),
+    )
     sizes = images, 1, channels, *plane, channels, *result_plane, 0, 0, *window.geometry()
     return Call(node.op, code, list(node.args), sizes, (images, ONE, channels, *result_plane), window.tables())
 

@@ -147,7 +147,7 @@ class Editor:
         if not any(isinstance(arg, Value) for arg in args):
             return int(example)
         result = Value(ScalarType(int), example)
-        self.append(Node(f"scalar.{name}", args, {}, result, function))
+        self.append(Node(f"scalar.{name}", args, {}, result))
         if name == "mul":
             self._products[result] = args
         return result

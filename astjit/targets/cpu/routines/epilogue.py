@@ -29,8 +29,8 @@ class Level(IntEnum):
     COLUMN = 2
 
 
-class Step(NamedTuple):
-    """`op` is a primitive on earlier steps, "product", "operand" (its position, its level) or "number" (its hex)."""
+class Term(NamedTuple):
+    """`op` is a primitive on earlier terms, "product", "operand" (its position, its level) or "number" (its hex)."""
 
     op: str
     arguments: tuple[Any, ...] = ()
@@ -38,15 +38,15 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Epilogue:
-    steps: tuple[Step, ...] = (Step("product"),)
+    terms: tuple[Term, ...] = (Term("product"),)
 
     @property
     def operand_count(self) -> int:
-        return sum(step.op == "operand" for step in self.steps)
+        return sum(term.op == "operand" for term in self.terms)
 
     def levels(self) -> list[Level]:
         levels: list[Level] = []
-        for op, arguments in self.steps:
+        for op, arguments in self.terms:
             if op in OPERATIONS:
                 levels.append(max(levels[index] for index in arguments))
             else:
@@ -134,7 +134,7 @@ class _View(NamedTuple):
 class _Loops:
     def __init__(self, code: Code, epilogue: Epilogue, patch: Patch, views: list[_View]) -> None:
         self.code = code
-        self.steps = epilogue.steps
+        self.terms = epilogue.terms
         self.levels = epilogue.levels()
         self.patch = patch
         self.views = views
@@ -155,7 +155,7 @@ class _Loops:
         """Masked stores are slow, so a line that holds a vector is covered by whole ones. The last overlaps."""
         code, scalars, left = self.code, self.values, self.patch.columns
         # Two vectors at a time hide the latency of a long polynomial.
-        for lanes in [2 * code.lanes] * any(step.op in _COSTLY for step in self.steps) + [code.lanes]:
+        for lanes in [2 * code.lanes] * any(term.op in _COSTLY for term in self.terms) + [code.lanes]:
             self.values = {index: value.spread(lanes) for index, value in scalars.items()}
             fits = left >= lanes
             for column in code.range(0, fits.select(left, 0), lanes):
@@ -172,11 +172,11 @@ class _Loops:
 
         self.values[0] = read(products)
         self._evaluate(Level.COLUMN, starts, read)
-        (starts[-1] + column).store(self.values[len(self.steps) - 1], mask)
+        (starts[-1] + column).store(self.values[len(self.terms) - 1], mask)
 
     def _evaluate(self, level: Level, starts: list[Pointer], read: Callable[[Pointer], Register]) -> None:
         code, values = self.code, self.values
-        for index, (op, arguments) in enumerate(self.steps):
+        for index, (op, arguments) in enumerate(self.terms):
             if self.levels[index] != level or op == "product":
                 continue
             if op == "number":
@@ -184,4 +184,4 @@ class _Loops:
             elif op == "operand":
                 values[index] = read(starts[arguments[0]])
             else:
-                values[index] = arithmetic.compute(op, code.dtype, *(values[step] for step in arguments))
+                values[index] = arithmetic.compute(op, code.dtype, *(values[term] for term in arguments))

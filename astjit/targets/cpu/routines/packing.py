@@ -1,20 +1,37 @@
-"""Lays out as panels, once, the weights that several products read: until they change if frozen, else in each run."""
+"""The pass that chooses layouts for weights, and how to pack a weight into each.
+
+A weight that several products read is laid out as panels once: until it changes if it is frozen, else in each run.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from astjit.compiler.frozen import Frozen
-from astjit.ir.graph import Block, Graph, Jump, Node, Value
-from astjit.targets.cpu.routines import tiles
+from astjit.ir.dtypes import Layout
+from astjit.ir.graph import Block, Graph, Jump, Node, TensorType, Value
+from astjit.targets.cpu.routines import tiles, winograd
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.views import View
 
 _LEAST_USES = 4
 _MOST_LIVE_ELEMENTS = 1 << 20  # a larger weight waits on memory however it is laid out
+
+
+class Frozen:
+    """The inputs of a graph that are frozen, and a further input for each packed form of one that is asked for."""
+
+    def __init__(self, weights: Collection[Value] = ()) -> None:
+        self.weights = weights
+        self.forms: dict[tuple[Value, Layout], Value] = {}
+
+    def __contains__(self, value: Value) -> bool:
+        return value in self.weights and value.tensor.is_static
+
+    def packed(self, weight: Value, shape: tuple[int, ...], layout: Layout) -> Value:
+        return self.forms.setdefault((weight, layout), Value(TensorType(weight.tensor.dtype, shape, layout=layout)))
 
 
 class _Matrix(NamedTuple):
@@ -46,7 +63,7 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
     readers: defaultdict[_Matrix, list[Node]] = defaultdict(list)
     for nodes in editor.stretches():
         for node in nodes:
-            if node.op == "matmul" and node.result.tensor.dtype.startswith("float"):
+            if node.op == "matmul" and node.result.tensor.dtype.is_float:
                 matrix = _Matrix.of(editor.view(node.args[1]))
                 if matrix and matrix.base in inputs:
                     readers[matrix].append(node)
@@ -82,7 +99,7 @@ def _repeated_blocks(graph: Graph) -> set[Block]:
 def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:
     panel = tiles.panel_width(Code(matrix.base.tensor.dtype))
     shape = ceil_div(matrix.columns, panel), matrix.depth, panel
-    return frozen.packed(matrix.base, shape, _as_panels, panel, *matrix[1:])
+    return frozen.packed(matrix.base, shape, Layout("panels", (panel, *matrix[1:])))
 
 
 def _as_panels(base: np.ndarray, panel: int, offset: int, depth: int, columns: int, steps: Iterable[int]) -> np.ndarray:
@@ -104,3 +121,20 @@ def _live_panels(editor: Editor, matrix: _Matrix) -> Value:
         values = editor.add("concat", values, (depth, count * panel), values, zeros, axis=1)
     values = editor.reshaped(values, (depth, count, panel))
     return editor.add("transpose", values, (count, depth, panel), values, perm=(1, 0, 2))
+
+
+def _transformed(weight: np.ndarray, groups: int, backward: bool) -> np.ndarray | None:
+    """None if Winograd's way is not safe for these weights."""
+    windows = weight.reshape(groups, -1, weight.shape[1], 9)
+    with np.errstate(all="ignore"):
+        if not winograd.suits(windows.swapaxes(1, 2) if backward else windows):
+            return None
+        return winograd.weight_transform(weight.dtype.name, backward) @ windows.reshape(-1, 9).T
+
+
+def _if_finite(weight: np.ndarray) -> np.ndarray | None:
+    return np.zeros(1, weight.dtype) if np.isfinite(weight).all() else None
+
+
+# Each takes a weight and its layout's parameters, and gives the packed array, or None if the weight is unfit.
+PACKERS: dict[str, Callable[..., Any]] = {"panels": _as_panels, "winograd": _transformed, "finite": _if_finite}

@@ -1,21 +1,20 @@
 """The pass that replaces contractions by calls of routines."""
 
 from collections import Counter
+from collections.abc import Collection
 from itertools import chain
 
-import numpy as np
-
-from astjit.compiler.frozen import Frozen
+from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Graph, Node, Value, values_in
 from astjit.ir.primitives import CONTRACTIONS, VIEWS
 from astjit.ir.rewrite import copy_graph, end_operands
-from astjit.targets.cpu.abi import Routine
-from astjit.targets.cpu.llvm import target
+from astjit.ir.verify import verified
+from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.routines import canonical, epilogue
 from astjit.targets.cpu.routines.absorption import Fusion, fuse
 from astjit.targets.cpu.routines.choices import Call, plan
 from astjit.targets.cpu.routines.editor import Editor
-from astjit.targets.cpu.routines.packing import pack_weights
+from astjit.targets.cpu.routines.packing import Frozen, pack_weights
 from astjit.targets.cpu.routines.unfolding import operands
 from astjit.targets.cpu.routines.views import Monomial, View
 
@@ -27,20 +26,23 @@ def supports(node: Node) -> bool:
     """Any float32 or float64 contraction whose window, padding and weight's shape are known when it is compiled."""
     if node.op not in CONTRACTIONS or any(values_in(node.kwargs)):
         return False
-    is_known = not node.op.startswith("conv") or operands(node)[1].tensor.is_static
+    is_known = node.op in ("matmul", "pool", "pool_grad") or operands(node)[1].tensor.is_static
     return is_known and node.result.tensor.dtype in ("float32", "float64")
 
 
-def select_routines(graph: Graph, frozen: Frozen) -> Graph:
-    """A copy of `graph` with "library" nodes for what `supports` accepts. Packed weights are new inputs."""
-    graph = copy_graph(graph)
-    if any(map(supports, graph.nodes())):
-        _restate(graph, frozen)
-        pack_weights(graph, frozen)
-        graph.inputs = [*graph.inputs, *frozen.forms.values()]
-        _replace_by_calls(graph)
-        _remove_absorbed(graph)
-    return graph
+@verified
+def select_routines(graph: Graph, weights: Collection[int] = ()) -> tuple[Graph, list[tuple[int, Layout]]]:
+    """A copy of the graph with "routine" nodes for its contractions, and the `Program.packed` that it takes as well.
+
+    `weights` are the positions of the frozen inputs.
+    """
+    graph, frozen = copy_graph(graph), Frozen({graph.inputs[at] for at in weights})
+    _restate(graph, frozen)
+    pack_weights(graph, frozen)
+    graph.inputs = [*graph.inputs, *frozen.forms.values()]
+    _replace_by_calls(graph)
+    _remove_absorbed(graph)
+    return graph, [(graph.inputs.index(weight), layout) for weight, layout in frozen.forms]
 
 
 def _restate(graph: Graph, frozen: Frozen) -> None:
@@ -67,16 +69,15 @@ def _replace_by_calls(graph: Graph) -> None:
             uses.update(view.base for view in fusion.operands)
             replacements |= {fused: [] for fused in fusion.nodes}
             replacements[fusion.nodes[-1]] = editor.take(fusion.nodes[-1])
+            replacements[fusion.nodes[-1]][-1].location = node.location  # the contraction is most of the work
         nodes[:] = [new for node in nodes for new in replacements.get(node, [node])]
 
 
 def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
     result = fusion.nodes[-1].result
-    finish = epilogue.load(target.current(), result.tensor.dtype, fusion.epilogue)
-    addresses = [finish.address("finish"), *(array.ctypes.data for array in call.data), *call.callees]
-    context = np.array(addresses, np.uintp)
+    finish = Symbol("epilogue", (result.tensor.dtype, fusion.epilogue), "finish")
     name = "+".join([call.name, *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
-    routine = Routine(name, call.code.address("routine"), context.ctypes.data, (call, finish, context))
+    routine = Routine(name, call.code, (finish, *call.context))
 
     sizes = list(call.sizes)
     if call.axes:
@@ -86,7 +87,7 @@ def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
         sizes += [size for view in views for size in (view.offset, *view.strides[:-1])]
     numbers = tuple(_number(editor, size) for size in sizes)
     buffers = (*call.buffers, *(view.base for view in fusion.operands))
-    editor.append(Node("library", buffers, {"sizes": numbers}, result, routine))
+    editor.append(Node("routine", buffers, {"routine": routine, "sizes": numbers}, result))
 
 
 def _number(editor: Editor, size: int | Monomial | tuple[Monomial, ...]) -> int | Value:

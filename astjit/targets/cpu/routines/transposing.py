@@ -1,8 +1,6 @@
 """Copies of the transposed operands of a product, in the layouts that `tiles` reads fastest."""
 
-from collections.abc import Callable
-
-from astjit.targets.cpu.llvm import target
+from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.llvm.assembly import Register
 from astjit.targets.cpu.routines import subroutines
 from astjit.targets.cpu.routines.code import Code, Pointer, round_up
@@ -13,9 +11,10 @@ GATHERED_ROWS = STRIP_ROWS + 2  # with room for the last strip, which need not b
 _SQUARE = 8
 
 
-def address(copy: Callable[..., None], dtype: str) -> int:
-    """Of `gather_strips` or `pack_columns`. Many programs need neither, so a product is given them only if it does."""
-    return subroutines.load(target.current(), dtype, copy, (dtype, dtype, int, int, int)).address
+def load(cpu: target.Target, dtype: str, name: str) -> jit.MachineCode:
+    """`gather_strips` or `pack_columns`. Many programs need neither, so a product is given them only if it does."""
+    copy = {"gather_strips": gather_strips, "pack_columns": pack_columns}[name]
+    return subroutines.load(cpu, dtype, copy, (dtype, dtype, int, int, int)).code
 
 
 def panel_distance(code: Code, depth: Register) -> Register:

@@ -1,20 +1,20 @@
 import paddle
 import pytest
 
-from astjit.targets.cpu import routines as package
+from astjit.targets.cpu.routines import selection
 
 
 @pytest.fixture
 def routines(monkeypatch):
     """The names of the routines chosen so far."""
     names = []
-    select_routines = package.select_routines
+    select_routines = selection.select_routines
 
     def spy(graph, frozen):
         selected = select_routines(graph, frozen)
-        names.extend(node.target.name for node in selected.nodes() if node.op == "library")
+        names.extend(node.kwargs["routine"].name for node in selected[0].nodes() if node.op == "routine")
         return selected
 
-    monkeypatch.setattr(package, "select_routines", spy)
+    monkeypatch.setattr(selection, "select_routines", spy)
     paddle.seed(0)
     return names

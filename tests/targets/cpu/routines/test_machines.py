@@ -10,6 +10,7 @@ from paddle.base import core
 from routine_runner import Primitives, run
 
 from astjit.targets.cpu.llvm import jit, target
+from astjit.targets.cpu.loading import address_of
 from astjit.targets.cpu.routines.code import Code
 
 
@@ -85,7 +86,9 @@ def test_code_is_emitted_for_cpus_that_cannot_run_here(cpu):
     graph, results = every_routine()
     foreign = Foreign(cpu.triple, cpu.cpu, cpu.features)
     with target.targeting(foreign), mock.patch.object(Code, "compile", emit), mock.patch.object(jit, "define_symbol"):
-        graph.select(*results)
+        for node in graph.select(*results).nodes():
+            if routine := node.kwargs.get("routine"):
+                address_of((routine.entry, routine.context), [])
     assert len(objects) > 10
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from routine_runner import Primitives, assert_close, run
 
 from astjit.ir.graph import Node
-from astjit.targets.cpu.routines import supports
+from astjit.targets.cpu import supports
 
 SIZES = [(1, 1, 1), (1, 70, 600), (2, 9, 70), (5, 5, 13), (7, 33, 17), (13, 300, 45), (40, 700, 531), (1100, 20, 9)]
 
@@ -30,7 +30,7 @@ def test_ragged_and_transposed(dtype, transposed, sizes):
     graph = Primitives(dtype)
     a, b = matrix(graph, rows, depth, transposed[0]), matrix(graph, depth, columns, transposed[1])
     left = graph.check(graph("matmul", (rows, columns), a, b))
-    assert left == ["library"] or min(sizes) <= 1
+    assert left == ["routine"] or min(sizes) <= 1
 
 
 @pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False), (True, True)])
@@ -40,7 +40,7 @@ def test_a_thin_product_is_a_fused_kernel(transposed, sizes):
     graph = Primitives()
     a, b = matrix(graph, rows, depth, transposed[0]), matrix(graph, depth, columns, transposed[1])
     left = graph.check(graph("matmul", (rows, columns), a, b))
-    assert "reduce_sum" in left and "library" not in left
+    assert "reduce_sum" in left and "routine" not in left
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -50,7 +50,7 @@ def test_a_few_columns_beyond_the_vectors(sizes, transposed):
     graph = Primitives()
     width = graph.size(columns)
     y = graph("matmul", (rows, width), graph.input(rows, depth), matrix(graph, depth, width, transposed))
-    assert graph.check(graph("abs", (rows, width), y)) == ["library"]
+    assert graph.check(graph("abs", (rows, width), y)) == ["routine"]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -64,7 +64,7 @@ def test_every_height_of_strip_adds_to_its_sums_once(rows, transposed):
 def test_a_narrow_product_with_a_large_transposed_operand_is_turned_round():
     graph = Primitives()
     y = graph("matmul", (530, 10), matrix(graph, 530, 130, transposed=True), graph.input(130, 10))
-    assert graph.check(y) == ["library", "transpose"]
+    assert graph.check(y) == ["routine", "transpose"]
 
 
 @given(st.tuples(*[st.integers(0, 70)] * 4), st.booleans())
@@ -74,7 +74,7 @@ def test_one_selection_serves_every_size(sizes, transposed):
     weight = graph("reshape", (1, depth, columns), matrix(graph, depth, columns, transposed))
     shape = batch, rows, columns
     y = graph("matmul", shape, graph.input(batch, rows, depth), graph("broadcast", (batch, depth, columns), weight))
-    assert graph.check(graph("add", shape, y, graph.spread(graph.input(columns), shape, 2))) == ["library"]
+    assert graph.check(graph("add", shape, y, graph.spread(graph.input(columns), shape, 2))) == ["routine"]
 
 
 @pytest.mark.parametrize("varying", [False, True])
@@ -90,14 +90,14 @@ def test_attention_heads_are_strides(varying):
 
     scores = graph("matmul", (batch, 4, length, length), heads(0, (0, 2, 1, 3)), heads(1, (0, 2, 3, 1)))
     mixed = graph("matmul", (batch, 4, length, 5), scores, heads(2, (0, 2, 1, 3)))
-    assert graph.check(mixed) == ["library"] * 2
+    assert graph.check(mixed) == ["routine"] * 2
 
 
 def test_operands_that_no_strides_describe_are_copied():
     graph = Primitives()
     a = graph("transpose", (4, 3, 2, 5, 6), graph.input(2, 3, 4, 5, 6), perm=(2, 1, 0, 3, 4))
     b = graph("slice", (4, 3, 2, 6, 11), graph.input(4, 3, 2, 12, 22), starts=(0, 0, 0, 11, 1), steps=(1, 1, 1, -2, 2))
-    assert graph.check(graph("matmul", (4, 3, 2, 5, 11), a, b)) == ["transpose", "slice", "library"]
+    assert graph.check(graph("matmul", (4, 3, 2, 5, 11), a, b)) == ["transpose", "slice", "routine"]
 
 
 @pytest.mark.parametrize("sizes", SIZES[1:])
@@ -109,8 +109,8 @@ def test_bias_residual_and_relu_are_fused(sizes):
     y = graph("add", shape, y, graph.spread(graph.input(columns), shape, 1))
     y = graph("sub", shape, graph.input(*shape), y)
     graph.arguments[-1][0, :3] = np.nan, np.inf, -np.inf
-    assert graph.check(relu(graph, y), relu(graph, graph.input(1)))[0] == "library"
-    assert graph.check(graph("maximum", shape, y, graph("full", shape, 0.0))).count("library") == 1
+    assert graph.check(relu(graph, y), relu(graph, graph.input(1)))[0] == "routine"
+    assert graph.check(graph("maximum", shape, y, graph("full", shape, 0.0))).count("routine") == 1
 
 
 def test_a_value_that_others_need_ends_the_epilogue():
@@ -118,7 +118,7 @@ def test_a_value_that_others_need_ends_the_epilogue():
     x, weight = graph.input(9, 9), graph.input(9, 9)
     first, second = graph("matmul", (9, 9), x, weight), graph("matmul", (9, 9), weight, x)
     total = graph("add", (81,), graph("reshape", (81,), first), graph("reshape", (81,), second))
-    assert graph.check(graph("neg", (81,), total), total) == ["library", "library", "neg"]
+    assert graph.check(graph("neg", (81,), total), total) == ["routine", "routine", "neg"]
 
 
 def test_nothing_moves_past_a_write():
@@ -128,7 +128,7 @@ def test_nothing_moves_past_a_write():
     y = graph("matmul", (9, 9), x, x)
     graph.graph.body.nodes.append(Node("Tensor.zero_", (x,), writes=(x,)))
     selected = graph.select(graph("neg", (9, 9), y), graph("matmul", (9, 9), swapped, x))
-    assert [node.op for node in selected.nodes()] == ["transpose", "library", "Tensor.zero_", "neg", "library"]
+    assert [node.op for node in selected.nodes()] == ["transpose", "routine", "Tensor.zero_", "neg", "routine"]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -153,12 +153,12 @@ def test_integers_are_left_to_paddle():
 def test_elementary_functions_are_fused(op, columns):
     graph = Primitives()
     y = graph("matmul", (7, columns), graph.input(7, 22), graph.input(22, columns))
-    assert graph.check(graph("mul", (7, columns), y, graph(op, (7, columns), y))) == ["library"]
+    assert graph.check(graph("mul", (7, columns), y, graph(op, (7, columns), y))) == ["routine"]
 
 
 def test_tiny_products_are_left_to_fused_kernels():
     graph = Primitives()
-    assert "library" not in graph.check(graph("matmul", (50, 3, 2), graph.input(50, 3, 4), graph.input(50, 4, 2)))
+    assert "routine" not in graph.check(graph("matmul", (50, 3, 2), graph.input(50, 3, 4), graph.input(50, 4, 2)))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -169,4 +169,4 @@ def test_a_weight_that_many_products_read_is_packed_once(transposed, width):
     for _ in range(4):
         state = graph("matmul", (3, width), state, weight)
     left = graph.check(state)
-    assert left[-5:] == ["transpose", *["library"] * 4]
+    assert left[-5:] == ["transpose", *["routine"] * 4]

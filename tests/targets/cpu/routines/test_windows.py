@@ -94,7 +94,7 @@ def test_batch_norm_residual_and_clamp_are_fused(window, groups, side):
     )
     y = graph("maximum", shape, graph("add", shape, y, x), graph("full", shape, 0.0))
     graph.arguments[0][0, 0, 1, 1] = np.nan
-    assert graph.check(graph("minimum", shape, y, graph("full", shape, 6.0))) == ["library"]
+    assert graph.check(graph("minimum", shape, y, graph("full", shape, 6.0))) == ["routine"]
 
 
 @pytest.mark.parametrize("kind", ["max", "avg", "avg_padded"])
@@ -153,7 +153,7 @@ def frozen_weight(graph):
 )
 def test_winograd_with_frozen_weights(sizes):
     graph, *results = winograd_graph(*sizes)
-    assert graph.check(*results, frozen=frozen_weight(graph)) == ["library"] * 2
+    assert graph.check(*results, frozen=frozen_weight(graph)) == ["routine"] * 2
     assert [form.shape[0] for form in graph.packed] == [16, 16]
 
 

@@ -1,28 +1,33 @@
-"""A recorded graph as a list of steps, each with what became of it."""
+"""A recorded graph as the boxes of a picture, each with what the plan has made of it."""
 
 from collections import Counter
 from collections.abc import Iterable
 
-from astjit.compiler import Executable
+from astjit.compiler.plan import Plan
 from astjit.diagnostics.diagnostic import Location
-from astjit.explanation.report import Fate, Step
+from astjit.explanation.report import Box, Fate
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.ops import OPS
 from astjit.ops.effects import is_call
+from astjit.ops.registry import Kind
 
 
-def steps_of(graph: Graph, executable: Executable | None) -> tuple[Step, ...]:
+def boxes_of(graph: Graph, plan: Plan | None) -> tuple[Box, ...]:
     """Weights are left out: there is one or two for every other step, and they say nothing of the flow."""
-    steps: list[Step] = []
+    boxes: list[Box] = []
     makers: dict[Value, int] = {}
     heads: dict[Block, int] = {}  # the step that control passes on its way into a block
-    is_native = executable is not None and executable.counts.native_calls > 0
-    left = Counter((node.op, node.location) for node in (executable.graph if executable else graph).nodes())
+    calls = [step for step in plan.steps() if step.kind == "call"] if plan else []
+    left = Counter((step.label, step.location) for step in calls)
+    reasons = {(step.label, step.location): step.reason for step in calls}
 
     def fate_of(node: Node) -> Fate | None:
         if not is_call(node):
             return None
         left[node.op, node.location] -= 1
-        return Fate.PADDLE if left[node.op, node.location] >= 0 else Fate.NATIVE if is_native else Fate.SETTLED
+        if plan is None or left[node.op, node.location] >= 0:
+            return Fate.PADDLE
+        return Fate.NATIVE if plan.natives else Fate.SETTLED
 
     def add(
         label: str,
@@ -31,14 +36,15 @@ def steps_of(graph: Graph, executable: Executable | None) -> tuple[Step, ...]:
         head: int | None,
         location: Location | None = None,
         fate: Fate | None = None,
+        reason: str = "",
     ) -> int:
         after = {makers[value] for value in uses if value in makers}
         if head is not None and max(after, default=-1) < head:
             after.add(head)
         made = list(makes)
-        makers.update(dict.fromkeys(made, len(steps)))
-        steps.append(Step(label, ", ".join(map(_type, made)), tuple(sorted(after)), fate, location))
-        return len(steps) - 1
+        makers.update(dict.fromkeys(made, len(boxes)))
+        boxes.append(Box(label, ", ".join(map(_type, made)), tuple(sorted(after)), fate, location, reason))
+        return len(boxes) - 1
 
     for value in graph.inputs:
         if not value.is_weight:
@@ -46,8 +52,10 @@ def steps_of(graph: Graph, executable: Executable | None) -> tuple[Step, ...]:
     for block in graph.blocks():
         head, end = heads.get(block), block.end
         for node in block.nodes:
-            label = node.op.removeprefix("operator.").removeprefix("scalar.")
-            add(label, node.operands, [*node.results, *node.writes], head, node.location, fate_of(node))
+            op, fate = OPS[node.op], fate_of(node)
+            label = op.attribute if op.kind in (Kind.OPERATOR, Kind.PRIMITIVE) else op.name
+            reason = reasons.get((node.op, node.location), "") if fate is Fate.PADDLE else ""
+            add(label, node.operands, [*node.results, *node.writes], head, node.location, fate, reason)
         if isinstance(end, Switch):
             branch = add("branch", [end.subject], (), head, end.location)
             heads.update({arm: add(f"if {key!r}", (), (), branch) for key, arm in end.arms.items()})
@@ -55,7 +63,7 @@ def steps_of(graph: Graph, executable: Executable | None) -> tuple[Step, ...]:
             heads[end.body] = add("loop", end.initial, end.params, head, end.location)
         elif isinstance(end, Jump | Return):
             add("repeat" if isinstance(end, Jump) else "return", end.values, (), head)
-    return tuple(steps)
+    return tuple(boxes)
 
 
 def _type(value: Value) -> str:

@@ -1,0 +1,75 @@
+"""From a node to the Python function that replays it. A graph holds only names, and the functions are kept here."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import paddle
+
+from astjit.bridge import paddle_tensors
+from astjit.bridge.paddle_api import original, own_functional, own_methods, own_paddle
+from astjit.ir.graph import Node
+from astjit.ops import OPS, effects
+from astjit.ops.registry import Kind
+
+Function = Callable[..., Any]
+
+
+def name_of(function: Function, otherwise: str) -> str:
+    """The `callee` of a node that recorded a call of this function: its own name, which no other function has."""
+    own_name = getattr(function, "__qualname__", None) or getattr(function, "__name__", None)
+    name = f"{getattr(function, '__module__', None) or ''}:{own_name}" if own_name else f":{otherwise}"
+    while _functions.setdefault(name, function) is not function:
+        name += "'"
+    return name
+
+
+def function_of(node: Node) -> Function:
+    """What Python calls with the node's arguments."""
+    return _function_named(node.op, node.callee)
+
+
+@functools.cache
+def _function_named(name: str, callee: str) -> Function:
+    op = OPS[name]
+    if op.kind is Kind.PURE and op.original and name not in _functions:
+        return functools.partial(_on_copies, op.original.name, _function_named(op.original.name, callee))
+    found = _functions.get(callee or name) or op.python
+    found = found or (getattr(operator, op.attribute) if op.kind is Kind.OPERATOR else original(callee or name))
+    if found is None or op.kind is Kind.ARRAY:
+        raise ValueError(f"`{name}` cannot run from Python")
+    return found
+
+
+def _on_copies(name: str, function: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """The pure form of a call in place."""
+    copies = {id(x): x.clone() for x in OPS[name].writes(args, kwargs)}  # type: ignore[misc]
+    args, kwargs = tuple(copies.get(id(x), x) for x in args), {key: copies.get(id(x), x) for key, x in kwargs.items()}
+    result = function(*args, **kwargs)
+    return (result, *copies.values()) if OPS[name].keeps_statistics else tuple(copies.values())
+
+
+def read_item(x: Any) -> Any:
+    """The one element of a tensor or an array."""
+    return own_methods.item(x) if isinstance(x, paddle.Tensor) else x.item()
+
+
+def _store(statistic: paddle.Tensor, share: paddle.Tensor, momentum: float) -> None:
+    paddle_tensors.twin_of(statistic)[...] = statistic * momentum + share
+
+
+def _to_numpy(x: paddle.Tensor, is_number: bool) -> Any:
+    return own_methods.numpy(x)[()] if is_number else paddle_tensors.array_from_tensor(x)
+
+
+_functions: dict[str, Any] = {
+    "item": read_item,
+    "pure.F.dropout": lambda x, mask: own_paddle.where(mask == 0, mask, x * mask),
+    effects.DROPOUT_MASK: lambda shape, dtype, p, axes: own_functional.dropout(own_paddle.ones(shape, dtype), p, axes),
+    effects.ITSELF: lambda x: x,
+    effects.STORE: _store,
+    effects.CHOOSE: lambda x, key, others: others.get(key, x),
+    effects.FROM_NUMPY: paddle_tensors.tensor_from_numpy,
+    effects.TO_NUMPY: _to_numpy,
+}

@@ -1,0 +1,169 @@
+"""From a `Plan` to a Python function: load its machine code, join that to autograd, and write the Python around it.
+
+What only an unusual run needs, such as a backward pass or a fallback, is planned and linked when it is first called.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+import paddle
+
+from astjit import worker
+from astjit.autograd import differentiate, engine
+from astjit.autograd.bundles import bundle_results
+from astjit.autograd.eager_autograd import free_to_change
+from astjit.autograd.join import Differentiated
+from astjit.autograd.tape import Piece, Taped
+from astjit.bridge import paddle_watch
+from astjit.bridge.paddle_internals import SavedTensorsHooks
+from astjit.compiler import statistics
+from astjit.compiler.coverage import has_backward, lower_natively
+from astjit.compiler.frozen import FrozenFunction
+from astjit.compiler.pipeline import plan_graph
+from astjit.compiler.plan import NativeBlock, NativeCall, Plan, Settings
+from astjit.diagnostics.errors import FallbackWarning
+from astjit.ir.graph import Graph, Node
+from astjit.ir.rewrite import copy_graph, requires_grad
+from astjit.ops import OPS, effects
+from astjit.ops.registry import Kind
+from astjit.passes.outputs import separate_outputs
+from astjit.passes.simplify import simplify
+from astjit.targets import cpu
+from astjit.targets.cpu.retrying import retrying
+from astjit.targets.replay.evaluation import compile_for_paddle
+from astjit.targets.replay.writer import Checked, compile_python
+
+Function = Callable[..., Any]
+
+
+@dataclass(eq=False)
+class Executable:
+    """`run(*inputs)` gives `(index, *values)` of the Return that it reached, or None after an exit."""
+
+    plan: Plan
+    checked: Checked | None
+    natives: Mapping[Node, Function]
+
+    def __post_init__(self) -> None:
+        plan, settings = self.plan, self.plan.settings
+        if plan.is_one_call:
+            (self.run,), self.source = self.natives.values(), f"# {plan.graph.name} is one native call\n"
+        else:
+            stores = (node for node in plan.graph.nodes() if node.op == effects.STORE)
+            given = {**self.natives, **{node: statistics.compile_store(node) for node in stores}}
+            self.run, self.source = compile_python(plan.graph, settings.grad_enabled, self.checked, given)
+        if any(OPS[node.op].kind is Kind.ARRAY for call in plan.natives.values() for node in call.recorded.nodes()):
+            through_numpy = partial(compile_graph, plan.recorded, replace(settings, lowers_arrays=False), self.checked)
+            self.run = _or_else(self.run, worker.once(through_numpy))
+        if any(requires_grad(value) for node in plan.recorded.nodes() for value in node.results):
+            verbatim = partial(compile_python, plan.recorded, settings.grad_enabled, self.checked)
+            self.run = _unless_hooked(self.run, worker.once(verbatim))
+
+    def wrapping_natives(self, wrap: Callable[[Function], Function]) -> Executable:
+        """The same plan and code, with each native call made through a wrapper such as a stopwatch."""
+        return replace(self, natives={node: wrap(function) for node, function in self.natives.items()})
+
+
+def compile_graph(graph: Graph, settings: Settings, checked: Checked | None = None) -> Executable:
+    """Plan a copy of the graph, and link the plan."""
+    return link(plan_graph(copy_graph(graph), settings), checked)
+
+
+def link(plan: Plan, checked: Checked | None = None) -> Executable:
+    """Make a plan runnable in this process. `checked` gives what to call for a node, with the checks that it needs."""
+    if any(map(effects.is_random, plan.recorded.nodes())):
+        paddle_watch.watch_draws()
+    return Executable(plan, checked, {node: _link_call(node, call, checked) for node, call in plan.natives.items()})
+
+
+def _unless_hooked(compiled: Function, verbatim: Callable[[], tuple[Function, str]]) -> Function:
+    """`saved_tensors_hooks` must see what eager saves, in its order: recomputation pairs two runs by position."""
+    return lambda *inputs: (verbatim()[0] if SavedTensorsHooks.are_active else compiled)(*inputs)
+
+
+def _or_else(lowered: Function, through_numpy: Callable[[], Executable]) -> Function:
+    """Lowered NumPy arithmetic exits at any infinity or NaN, also at one that NumPy passes on without a word."""
+    return lambda *inputs: lowered(*inputs) or through_numpy().run(*inputs)
+
+
+def _link_call(node: Node, call: NativeCall, checked: Checked | None) -> Function:
+    in_paddle = cache(lambda: compile_python(call.recorded, paddle.is_grad_enabled(), checked)[0])
+    if call.is_taped:
+        return _link_taped(call, in_paddle)
+    (block,) = call.blocks.values()
+    if block.halves:
+        function: Function = _link_differentiated(node, block, block.halves, in_paddle)
+    else:
+        function = (
+            FrozenFunction(block.primitives, block.program).run if block.program.packed else cpu.load(block.program)
+        )
+    opaque = differentiate.opaque_inputs(call.recorded)
+    return partial(_run_on_leaves, function, in_paddle, opaque) if opaque else function
+
+
+def _run_on_leaves(function: Function, in_paddle: Callable[[], Function], positions: list[int], *inputs: Any) -> Any:
+    return (function if all(inputs[at].is_leaf for at in positions) else in_paddle())(*inputs)
+
+
+def _link_differentiated(
+    node: Node, block: NativeBlock, halves: differentiate.Split, in_paddle: Callable[[], Function]
+) -> Differentiated:
+    def native_backward() -> Function:
+        backward = copy_graph(halves.backward)
+        bundle_results(backward, [list(map(halves.reached_inputs.index, bundle)) for bundle in joined.bundles])
+        return _link_backward(block, backward)
+
+    joined = Differentiated(
+        cpu.load(block.program),
+        block.recorded,
+        node.results,
+        list(map(requires_grad, node.results)).index(True),
+        halves.output_is_read,
+        halves.read_inputs,
+        halves.reached_inputs,
+        free_to_change(block.recorded, halves.read_inputs),
+        shield=engine.install(retrying),
+        replay=lambda saved, *inputs: in_paddle()(*inputs),
+        native_backward=worker.once(native_backward),
+        paddle_backward=worker.once(lambda: compile_for_paddle(_halves_for_paddle(block.recorded).backward)),
+        paddle_forward=in_paddle,
+    )
+    return joined
+
+
+def _link_taped(call: NativeCall, in_paddle: Callable[[], Function]) -> Taped:
+    def native_piece(block: NativeBlock) -> Piece:
+        def compile_backward(graph: Graph) -> Function:
+            simplify(graph)
+            return _link_backward(block, graph)
+
+        return Piece(block.recorded, cpu.load(block.program), block.halves, compile_backward)
+
+    def paddle_piece(block: NativeBlock) -> Piece:
+        halves = _halves_for_paddle(block.recorded) if has_backward(block.recorded) else None
+        return Piece(block.recorded, compile_python(block.recorded, True)[0], halves, compile_for_paddle)
+
+    pieces = dict(zip(call.blocks, map(native_piece, call.blocks.values())))
+    paddle_pieces = worker.once(lambda: dict(zip(call.blocks, map(paddle_piece, call.blocks.values()))))
+    return Taped(call.recorded, pieces, paddle_pieces, in_paddle, engine.install(retrying))
+
+
+def _link_backward(block: NativeBlock, graph: Graph) -> Function:
+    """This happens inside the user's `backward`, long after a region could have fallen back."""
+    try:
+        separate_outputs(graph)
+        block.backwards.append(cpu.compile_program(graph))
+        return cpu.load(block.backwards[-1])
+    except Exception as error:
+        warnings.warn(f"internal fault while compiling {graph.name}: {error!r}", FallbackWarning, stacklevel=1)
+        return lambda *operands: None
+
+
+def _halves_for_paddle(graph: Graph) -> differentiate.Split:
+    """Not simplified, since that takes no notice of where gradients stop."""
+    return differentiate.without_saving(lower_natively(differentiate.with_backward(graph)).graph)

@@ -1,0 +1,81 @@
+"""From a `Program` to a builtin function: have its code compiled, and fill in the addresses that it needs."""
+
+import ctypes
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import paddle
+
+from astjit.bridge import paddle_tensors
+from astjit.ir.dtypes import DType
+from astjit.ir.graph import Graph, TensorType, Value
+from astjit.targets.cpu import support
+from astjit.targets.cpu.abi import Symbol
+from astjit.targets.cpu.kernels.kernel import Kernel
+from astjit.targets.cpu.llvm import jit, target
+from astjit.targets.cpu.program import Program, compile_program, kernels_text
+
+_METH_FASTCALL = 0x80
+
+
+def load(program: Program) -> Callable[..., tuple[Any, ...] | None]:
+    """The function takes the graph's inputs and packed weights, and gives `(return.index, *values)` or None."""
+    support.install()
+    kernels = _load_kernels(program.kernels)
+    code = jit.MachineCode(program.text, effort=2 if program.is_hot else 0)
+    kept: list[Any] = [code, kernels]
+    table = (ctypes.c_void_p * len(program.links)).from_address(code.address("links"))
+    table[:] = [kernels[link].address if isinstance(link, Kernel) else address_of(link, kept) for link in program.links]
+    method = jit.Method(program.name.encode(), code.address("entry"), _METH_FASTCALL, None)
+    # The builtin's `__self__` is all that keeps its code and data alive.
+    return jit.builtin(method, (jit.untraced(method, kept),))
+
+
+def compile_native(graph: Graph, overwritten: Sequence[Value] = ()) -> Callable[..., tuple[Any, ...] | None]:
+    """`compile_program` and `load` at once."""
+    return load(compile_program(graph, overwritten=overwritten))
+
+
+def address_of(link: Any, kept: list[Any]) -> int:
+    """Where a link lies in this process. What must live for as long as the address is used goes into `kept`."""
+    match link:
+        case None:
+            return 0
+        case Symbol(module, arguments, function):
+            kept.append(import_module(f"astjit.targets.cpu.routines.{module}").load(target.current(), *arguments))
+            return int(kept[-1].address(function))
+        case np.ndarray():
+            kept.append(link)
+            return int(link.ctypes.data)
+        case DType():
+            kept.append(getattr(paddle, link))
+        case TensorType():
+            kept.append(paddle_tensors.empty(list(link.shape), getattr(paddle, link.dtype), paddle.CPUPlace()))
+        case _:
+            return address_of(np.array([address_of(item, kept) for item in link], np.uintp), kept)
+    return id(kept[-1])
+
+
+@dataclass(frozen=True)
+class _LoadedKernel:
+    code: jit.MachineCode
+    address: int
+
+
+_loaded: WeakValueDictionary[tuple[Kernel, target.Target], _LoadedKernel] = WeakValueDictionary()
+
+
+def _load_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, _LoadedKernel]:
+    """Those that no living graph has loaded yet are compiled together, because each module costs milliseconds."""
+    cpu = target.current()
+    known = {kernel: _loaded.get((kernel, cpu)) for kernel in kernels}
+    found = {kernel: loaded for kernel, loaded in known.items() if loaded}
+    if missing := [kernel for kernel in known if kernel not in found]:
+        code = jit.MachineCode(kernels_text(missing))
+        for number, kernel in enumerate(missing):
+            found[kernel] = _loaded[kernel, cpu] = _LoadedKernel(code, code.address(f"kernel{number}"))
+    return found
