@@ -122,8 +122,9 @@ def restricted(backward: Graph, seed_count: int, given: list[int], wanted: list[
             zeros.add(node.result)
 
     results = end_operands(backward.body.end)
-    for zero in zeros.intersection(results[at] for at in wanted) - defined:
-        define(zero)
+    for at in wanted:
+        if results[at] in zeros and results[at] not in defined:
+            define(results[at])
     terms = [replace(results[at]) for at in summed]
     for at, term in zip(summed, terms):
         nodes.append(Node("add", (results[at], term), result=replace(term)))

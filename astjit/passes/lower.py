@@ -23,12 +23,12 @@ from astjit.ir.graph import (
 )
 from astjit.ir.primitives import ARITHMETIC, DTYPES, PRIMITIVES, SCALARS
 from astjit.ir.rewrite import is_tensor, requires_grad
+from astjit.ir.sizes import Extent
 from astjit.ir.verify import verified
 from astjit.ops import CALLS, OPS, arguments, effects
 from astjit.ops.builder import Refusal, check
 from astjit.ops.scalars import Scalar, example, kind_of
 from astjit.ops.tensors import Tensor
-from astjit.passes.assumptions import Polynomial
 from astjit.passes.emitter import Emitter, Predicate
 
 
@@ -80,13 +80,13 @@ class _Lowering(Emitter):
         self.terms: dict[Value, Any] = {}  # the Tensor, Scalar or constant that each old Value has become
         self.loops: dict[Loop, Loop] = {}
         self.branched = False  # whether the examples in sight may come from different runs
-        self.input_facts: list[Polynomial] = []  # expressions in the inputs' sizes and numbers that must be 0
+        self.input_facts: list[Extent] = []  # expressions in the inputs' sizes and numbers that must be 0
 
-    def run(self, graph: Graph, facts: Sequence[Polynomial] = ()) -> Lowered:
+    def run(self, graph: Graph, facts: Sequence[Extent] = ()) -> Lowered:
         with self.building():
             return Lowered(self.lower_graph(graph, facts), self.refusals)
 
-    def lower_graph(self, graph: Graph, facts: Sequence[Polynomial]) -> Graph:
+    def lower_graph(self, graph: Graph, facts: Sequence[Extent]) -> Graph:
         body = Block(self.nodes)
         inputs = self.define(graph.inputs)
         input_atoms = self.numbers.atom_count

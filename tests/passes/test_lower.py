@@ -215,7 +215,7 @@ def test_repeated_squaring_stays_small():
     number = numbers.atom(Value(ScalarType(int), 0))
     for _ in range(200):
         number = numbers.compute("add", numbers.compute("mul", number, number), number)
-    assert isinstance(number, Scalar) and len(number.form) < 20
+    assert isinstance(number, Scalar) and len(number.form.terms) < 20
 
 
 _BOUNDS = st.none() | st.integers(-8, 8)

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from astjit.ir.graph import Block, Jump, Loop, Node, Return, Value
-from astjit.targets.cpu.kernels.extents import terms_of
 from astjit.targets.cpu.kernels.kernel import Launch
 from astjit.targets.cpu.kernels.stages import Buffer
 from astjit.targets.cpu.schedule import Schedule, in_memory, passed_on, tensors
@@ -115,8 +114,7 @@ class _Planner:
     def _place_outputs(self, block: Block) -> None:
         for value in passed_on(block):
             if (root := self._movable(value)) and self._born[root].block is block:
-                sizes = self._schedule.extents.shape(value)
-                scalars = (scalar for size in sizes for monomial, _ in terms_of(size) for scalar in monomial)
+                scalars = self._schedule.extents.scalars(value)
                 if all(self._defined.get(scalar, -1) < self._born[root].first for scalar in scalars):
                     self._plan.outputs[root] = value
 

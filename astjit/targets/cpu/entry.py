@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from astjit.ir.graph import Block, Jump, Loop, Node, Return, Switch, TensorType, Value
+from astjit.ir.sizes import Extent, Polynomial, evaluate, product
 from astjit.ops import OPS
 from astjit.targets.cpu.arena import plan_memory
-from astjit.targets.cpu.kernels.extents import Extent, Polynomial, product, terms_of
 from astjit.targets.cpu.kernels.kernel import LARGE_WORK, Argument, Launch, Pointer
 from astjit.targets.cpu.kernels.stages import Buffer
 from astjit.targets.cpu.llvm.arithmetic import cast
@@ -261,7 +261,7 @@ class _Writer:
     def _allocate(self, value: Value) -> bool:
         """False if a size is not known yet."""
         code, shape = self._code, self._schedule.extents.shape(value)
-        if any(scalar not in self._scalars for size in shape for monomial, _ in terms_of(size) for scalar in monomial):
+        if any(scalar not in self._scalars for scalar in self._schedule.extents.scalars(value)):
             return False
         owner = word(self._owned, len(self._inputs) + len(self._outputs))
         dtype, size = value.tensor.dtype, self._size(self._buffers[value].bytes)
@@ -331,13 +331,8 @@ class _Writer:
         if isinstance(extent, int):
             return extent
         if extent not in self._extents:
-            terms = []
-            for monomial, factor in extent.terms:
-                factors = [cast(self._scalars[scalar], "int64") for scalar in monomial]
-                if factor != 1 or not factors:
-                    factors.append(self._code.constant(factor))
-                terms.append(reduce(partial(checked, "mul"), factors))
-            self._extents[extent] = reduce(partial(checked, "add"), terms)
+            atoms, add, mul = self._schedule.extents.atoms, partial(checked, "add"), partial(checked, "mul")
+            self._extents[extent] = evaluate(extent, lambda at: cast(self._scalars[atoms[at]], "int64"), add, mul)
         return self._extents[extent]
 
     def _size(self, extent: Extent) -> Index:

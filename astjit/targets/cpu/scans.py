@@ -1,13 +1,11 @@
 """Write each `scan` primitive out as a loop, just before a graph becomes machine code."""
 
-from __future__ import annotations
-
-import operator
 from dataclasses import replace
 from typing import Any
 
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, ScalarType, Switch, Value, map_values, values_in
 from astjit.ir.rewrite import copy_graph, end_operands, is_tensor, map_end_operands
+from astjit.ir.sizes import Extents, add_scalar
 from astjit.ir.verify import verified
 from astjit.passes.simplify import simplify
 from astjit.targets.cpu.abi import Routine, Symbol
@@ -20,35 +18,33 @@ def expand_scans(graph: Graph) -> Graph:
     """The loop fills the scan's result in place, which is no primitive's way, so the graph is not simplified again."""
     if not any(node.op == "scan" for node in graph.nodes()):
         return graph
-    graph = copy_graph(graph)
+    graph, extents = copy_graph(graph), Extents(graph)
     for block in list(graph.blocks()):
         for at in reversed([at for at, node in enumerate(block.nodes) if node.op == "scan"]):
             rest = Block(block.nodes[at + 1 :], block.end)
             scan = block.nodes[at]
             del block.nodes[at:]
-            _end_with_loop(block, scan, rest)
+            _end_with_loop(block, scan, rest, extents)
     return graph
 
 
-def _end_with_loop(block: Block, scan: Node, rest: Block) -> None:
+def _end_with_loop(block: Block, scan: Node, rest: Block, extents: Extents) -> None:
     initial, count, *captured = scan.args
     step = _instantiated(scan.kwargs["step"], captured)
     index, state = step.inputs[:2]
     (new_state,) = end_operands(step.body.end)
 
-    row_bytes: Any = initial.tensor.dtype.bytes
-    for size in initial.tensor.shape:
-        row_bytes = _compute(block, "mul", row_bytes, size)
+    row_bytes = extents.as_size(extents.count(initial) * initial.tensor.dtype.bytes, block.nodes)
     block.nodes.append(Node("routine", (initial,), {"routine": _STORE_ROW, "sizes": (0, row_bytes)}, scan.result))
     zero = Value(ScalarType(int), 0)
     block.nodes.append(Node("scalar.constant", (0,), result=zero))
     block.end = loop = Loop((index, state), (zero, initial), step.body, scan.location)
 
-    done = _compute(loop.body, "add", index, 1)
+    done = add_scalar(loop.body.nodes, "add", index, 1)
     loop.body.nodes.append(
         Node("routine", (new_state, scan.result), {"routine": _STORE_ROW, "sizes": (done, row_bytes)})
     )
-    goes_on = _compute(loop.body, "lt", done, count)
+    goes_on = add_scalar(loop.body.nodes, "lt", done, count)
     loop.body.end = Switch(goes_on, {True: Block([], Jump(loop, (done, new_state))), False: rest})
 
 
@@ -70,12 +66,3 @@ def _instantiated(step: Graph, captured: list[Any]) -> Graph:
     map_end_operands(copy_of, copy.body.end)
     simplify(copy)
     return copy
-
-
-def _compute(block: Block, name: str, *operands: Any) -> Any:
-    function = getattr(operator, name)
-    if not any(isinstance(operand, Value) for operand in operands):
-        return function(*operands)
-    result = Value(ScalarType(bool if name == "lt" else int))
-    block.nodes.append(Node(f"scalar.{name}", operands, result=result))
-    return result

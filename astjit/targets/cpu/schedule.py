@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from astjit.ir.graph import Block, Graph, Loop, Node, Return, Switch, TensorType, Value
 from astjit.ir.primitives import SCALARS
+from astjit.ir.sizes import Extents, product
 from astjit.targets.cpu.kernels.demand import stored_values
 from astjit.targets.cpu.kernels.expansions import expand
-from astjit.targets.cpu.kernels.extents import Affine, Extents, product
 from astjit.targets.cpu.kernels.fusion import Fuser, Group
 from astjit.targets.cpu.kernels.inlining import Inliner
 from astjit.targets.cpu.kernels.kernel import Launch, launch_of
-from astjit.targets.cpu.kernels.stages import Buffer, Instruction, Stage
+from astjit.targets.cpu.kernels.stages import Affine, Buffer, Instruction, Stage
 from astjit.targets.steps import Step
 
 
@@ -58,9 +58,9 @@ def schedule(graph: Graph) -> Schedule:
     extents = Extents(graph)
     nodes = {block: list(expand(block.nodes)) for block in graph.blocks()}
     in_order = [node for block in nodes for node in nodes[block]]
-    exported = {value for block in nodes for value in passed_on(block)}
-    exported.update(value for node in in_order for value in in_memory(node))
-    inliner = Inliner(in_order, stored_values(nodes, exported, extents), extents)
+    exported = [value for block in nodes for value in passed_on(block)]
+    exported += [value for node in in_order for value in in_memory(node)]
+    inliner = Inliner(in_order, stored_values(nodes, set(exported), extents), extents)
     for value in (*exported, *(value for node in in_order if node.op == "routine" for value in node.results)):
         inliner.buffer(value)
     computed = (

@@ -1,7 +1,7 @@
 """Copying what a stage reads many times with gaps, such as a broadcast column, to where vectors read it whole."""
 
-from astjit.targets.cpu.kernels.extents import Affine, dense_strides, estimate, product
-from astjit.targets.cpu.kernels.stages import Buffer, Instruction, Stage
+from astjit.ir.sizes import dense_strides, estimate, product
+from astjit.targets.cpu.kernels.stages import Affine, Buffer, Instruction, Stage
 
 _WORTH_PACKING = 8  # both for how often an element is read, and for how many lie side by side afterwards
 

@@ -11,8 +11,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from astjit.ir.graph import Node
-from astjit.targets.cpu.kernels.extents import Affine, Shape, estimate, product, refine
-from astjit.targets.cpu.kernels.stages import Buffer, Stage
+from astjit.ir.sizes import Shape, estimate, product, refine
+from astjit.targets.cpu.kernels.stages import Affine, Buffer, Stage
 
 _MOST_INSTRUCTIONS = 400  # LLVM's time grows faster than a kernel's length
 _MOST_STAGES = 48

@@ -6,15 +6,15 @@ A kernel names no buffer and no scalar of its graph, so equal work gives equal k
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 from astjit.diagnostics.diagnostic import Location
-from astjit.ir.graph import ScalarType, Value
-from astjit.targets.cpu.kernels.extents import Affine, Extent, Polynomial, Shape, dense_strides, estimate, product
+from astjit.ir.graph import Value
+from astjit.ir.sizes import Extent, Polynomial, Shape, atom, dense_strides, estimate, product
 from astjit.targets.cpu.kernels.fusion import Group
 from astjit.targets.cpu.kernels.joining import Phase, link
-from astjit.targets.cpu.kernels.stages import Buffer, Instruction, reindexed, weight_of
+from astjit.targets.cpu.kernels.stages import Affine, Buffer, Instruction, reindexed, weight_of
 from astjit.targets.cpu.kernels.vectorization import lane_count, tile_loop, vector_loop
 
 LARGE_WORK = 1 << 19  # elements times instructions: some tens of microseconds, which pays for waking threads
@@ -26,6 +26,7 @@ class Kernel:
     """Called as `void kernel(frame, i64 begin, i64 end)`. The frame's first word is set if the run must exit.
 
     Further words hold the arguments. `detail` of a load or store is an argument's number, or -1 - k for scratch row k.
+    A size that is not constant is the atom with its argument's number.
     """
 
     loops: Shape
@@ -71,12 +72,6 @@ class Launch:
     @property
     def buffers(self) -> list[Buffer]:
         return [argument.buffer for argument in self.arguments if isinstance(argument, Pointer)]
-
-
-@cache
-def size_argument(number: int) -> Polynomial:
-    """How a kernel refers to the run-time size in its argument `number`."""
-    return Polynomial(frozenset({((Value(ScalarType(int)),), 1)}))
 
 
 def launch_of(group: Group, needed: set[Buffer], label: str, location: Location | None) -> Launch:
@@ -127,7 +122,7 @@ class _Naming:
     _origins: dict[Buffer, Extent] = field(default_factory=dict)
 
     def size(self, extent: Extent) -> Extent:
-        return extent if isinstance(extent, int) else size_argument(self._number(extent))
+        return extent if isinstance(extent, int) else atom(self._number(extent))
 
     def instruction(self, instruction: Instruction) -> Instruction:
         op, dtype, args, detail, at = instruction

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from astjit.ir.sizes import Extent, evaluate
 from astjit.targets.cpu.kernels.accumulator import Accumulator
 from astjit.targets.cpu.kernels.expansions import COMBINERS
-from astjit.targets.cpu.kernels.extents import Affine, Extent
-from astjit.targets.cpu.kernels.kernel import MOST_COPIES, Kernel, size_argument
-from astjit.targets.cpu.kernels.stages import Instruction
+from astjit.targets.cpu.kernels.kernel import MOST_COPIES, Kernel
+from astjit.targets.cpu.kernels.stages import Affine, Instruction
 from astjit.targets.cpu.kernels.vectorization import loops_of
 from astjit.targets.cpu.llvm.arithmetic import compute, exit_where
 from astjit.targets.cpu.llvm.assembly import ITEM_BYTES, Function, Index, Register, Variable
@@ -44,7 +44,6 @@ class _Writer:
             code.load(code.advance(self._frame, "int64", 1 + number), dtype)
             for number, dtype in enumerate(kernel.arguments)
         ]
-        self._sizes = {size_argument(number): register for number, register in enumerate(self._arguments)}
         self._masks = loops_of(kernel.body, (1 << kernel.rows) - 1, (1 << len(kernel.loops)) - 1)
         self._sweeps_lanes = kernel.vector is not None and kernel.vector >= kernel.rows
         self._scratch: list[Register] = []
@@ -284,7 +283,7 @@ class _Writer:
         return 0 if self._kernel.vector is None else self._size(at.strides[self._kernel.vector])
 
     def _size(self, extent: Extent) -> Index:
-        return extent if isinstance(extent, int) else self._sizes[extent]
+        return evaluate(extent, self._arguments.__getitem__)
 
 
 def _is_scratch(instruction: Instruction) -> bool:

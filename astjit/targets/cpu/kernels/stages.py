@@ -6,9 +6,33 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from astjit.targets.cpu.kernels.extents import Affine, Extent, Shape, product
+from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.llvm.arithmetic import COSTS
 from astjit.targets.cpu.llvm.assembly import ITEM_BYTES
+
+
+class Affine(NamedTuple):
+    """`offset + sum(stride * i)`, where each `i` counts one loop of a nest."""
+
+    offset: Extent
+    strides: Shape
+
+    def plus(self, other: Affine, times: Extent = 1) -> Affine:
+        strides = tuple(a + b * times for a, b in zip(self.strides, other.strides))
+        return Affine(self.offset + other.offset * times, strides)
+
+    def spread(self, loops: Shape, finer: Shape) -> Affine:
+        """The same positions in the same order, when `loops` are cut into the factors `finer`."""
+        if loops == finer:
+            return self
+        pending = list(finer)
+        strides: list[Extent] = []
+        for extent, stride in zip(reversed(loops), reversed(self.strides)):
+            covered: Extent = 1
+            while covered != extent:
+                strides.append(stride * covered)
+                covered *= pending.pop()
+        return Affine(self.offset, tuple(reversed(strides)))
 
 
 @dataclass(eq=False)

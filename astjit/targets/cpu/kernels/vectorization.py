@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from astjit.ir.sizes import Extent, estimate, product
 from astjit.targets.cpu.kernels.expansions import COMBINERS
-from astjit.targets.cpu.kernels.extents import Extent, estimate, product
 from astjit.targets.cpu.kernels.fusion import Group
 from astjit.targets.cpu.kernels.stages import Buffer, Instruction, weight_of
 from astjit.targets.cpu.llvm import target

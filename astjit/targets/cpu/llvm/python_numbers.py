@@ -8,7 +8,7 @@ import numpy as np
 from astjit.ir.graph import ScalarType, Value
 from astjit.ir.primitives import COMPARISONS
 from astjit.targets.cpu.llvm.arithmetic import cast, compute, divide, least
-from astjit.targets.cpu.llvm.assembly import Register, Variable
+from astjit.targets.cpu.llvm.assembly import Index, Register, Variable
 
 _EXACT_IN_FLOAT = 2**53
 
@@ -60,7 +60,7 @@ def _compute(name: str, dtype: str, a: Register, *others: Register) -> Register:
     return checked(name, *operands)
 
 
-def checked(name: str, a: Register, b: Register) -> Register:
+def checked(name: str, a: Register, b: Index) -> Register:
     """Integer arithmetic that exits if it overflows. `name` is "add", "sub" or "mul"."""
     pair = a.code.call("{i64, i1}", f"llvm.s{name}.with.overflow.i64", a, b)
     a.code.exit_if(a.code.emit("bool", 1, f"extractvalue {pair}, 1"))

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from astjit.ir.graph import Node, Value
 from astjit.ir.primitives import COMPARISONS
+from astjit.ir.sizes import Shape
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.epilogue import OPERATIONS, Epilogue, Level, Term
-from astjit.targets.cpu.routines.views import Shape, View
+from astjit.targets.cpu.routines.views import View
 
 _MOST_STEPS = 32
 _MOST_OPERANDS = 8

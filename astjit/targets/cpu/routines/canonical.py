@@ -4,10 +4,10 @@ from typing import Any
 
 from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Node, ScalarType, Value
+from astjit.ir.sizes import product
 from astjit.targets.cpu.routines import unfolding, winograd
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.packing import Frozen
-from astjit.targets.cpu.routines.views import product
 
 
 def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:

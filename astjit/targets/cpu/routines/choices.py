@@ -7,18 +7,13 @@ from typing import Any
 import numpy as np
 
 from astjit.ir.graph import Node, Value
+from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.abi import Symbol
-from astjit.targets.cpu.routines import (
-    matmul,
-    rolling,
-    sliding,
-    stencils,
-    tiles,
-)
+from astjit.targets.cpu.routines import matmul, rolling, sliding, stencils, tiles
 from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.unfolding import operands
-from astjit.targets.cpu.routines.views import ONE, Monomial, Shape, View, product
+from astjit.targets.cpu.routines.views import View
 from astjit.targets.cpu.routines.windows import Window
 
 
@@ -27,7 +22,7 @@ class Call:
     name: str
     code: Symbol
     buffers: list[Value]
-    sizes: Sequence[Any]  # ints, Monomials, and tuples of Monomials to be added up
+    sizes: Sequence[Extent]
     axes: Shape | None  # of the result as an epilogue sees it; None if the routine takes no epilogue
     context: Sequence[Symbol | np.ndarray | None] = ()  # after the epilogue
 
@@ -52,7 +47,7 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
     )
     if panels:
         sizes = sizes._replace(b_offset=0, b_step=tiles.panel_width(Code(dtype)), b_column=sizes.depth)
-    axes = (*a.shape[:3], ONE, b.shape[-1])
+    axes = (*a.shape[:3], 1, b.shape[-1])
     return Call("matmul", Symbol("matmul", (dtype,)), [a.base, panels or b.base], sizes, axes, copiers)
 
 
@@ -61,7 +56,7 @@ def _convolution(editor: Editor, node: Node) -> Call:
     backward = node.op == "conv_input_grad"
     window = _window(weight.tensor.shape[2:], attributes, backward)
     groups = attributes["groups"]
-    outputs, inputs = (size.factor for size in editor.shape(weight)[:2])
+    outputs, inputs = weight.tensor.example_shape[:2]
     outputs //= groups
     is_depthwise = outputs == inputs == 1
     if is_depthwise and node.op != "conv_weight_grad":
@@ -74,23 +69,10 @@ def _convolution(editor: Editor, node: Node) -> Call:
     weight_strides = weight_strides[::-1] if backward else weight_strides
     sizes = images, groups, channels, *plane, rows, *result_plane, *weight_strides, *window.geometry()
     if node.op == "conv_weight_grad":
-        code = Symbol(
-            "weight_gradient",
-            (
-                weight.tensor.dtype,
-                is_depthwise,
-            ),
-        )
+        code = Symbol("weight_gradient", (weight.tensor.dtype, is_depthwise))
         return Call(node.op, code, list(node.args), sizes, None, window.tables())
-    code = Symbol(
-        "sliding",
-        (
-            weight.tensor.dtype,
-            sliding.DENSE,
-            None,
-        ),
-    )
-    axes = images, Monomial(groups), Monomial(rows), *result_plane
+    code = Symbol("sliding", (weight.tensor.dtype, sliding.DENSE, None))
+    axes = images, groups, rows, *result_plane
     x, _, *factors = node.args
     if not factors:
         return Call(node.op, code, [x, weight], sizes, axes, window.tables())
@@ -110,33 +92,13 @@ def _stencil(editor: Editor, node: Node, kind: str, window: Window) -> Call:
     if rolling.suits(kind, window):
         footprint = rolling.Footprint(*window.size, *window.strides, window.backward)
         planes = rolling.Planes._make([images, channels, *plane, *result_plane, *(axis.first for axis in window.axes)])
-        axes = images, ONE, channels, ONE, product(result_plane)
-        return Call(
-            node.op,
-            Symbol(
-                "rolling",
-                (
-                    dtype,
-                    kind,
-                    footprint,
-                ),
-            ),
-            list(node.args),
-            planes,
-            axes,
-        )
+        axes = images, 1, channels, 1, product(result_plane)
+        return Call(node.op, Symbol("rolling", (dtype, kind, footprint)), list(node.args), planes, axes)
     has_one_phase = not window.backward or window.strides == (1, 1)
     unrolled = window.tap_count if has_one_phase and window.tap_count <= stencils.MOST_UNROLLED else None
-    code = Symbol(
-        "sliding",
-        (
-            dtype,
-            kind,
-            unrolled,
-        ),
-    )
+    code = Symbol("sliding", (dtype, kind, unrolled))
     sizes = images, 1, channels, *plane, channels, *result_plane, 0, 0, *window.geometry()
-    return Call(node.op, code, list(node.args), sizes, (images, ONE, channels, *result_plane), window.tables())
+    return Call(node.op, code, list(node.args), sizes, (images, 1, channels, *result_plane), window.tables())
 
 
 def _window(size: Any, attributes: Mapping[str, Any], backward: bool) -> Window:
@@ -150,10 +112,10 @@ def _on_two_batch_axes(a: View, b: View) -> Iterator[tuple[View, View]]:
     while shared and b.strides[shared - 1] == 0:
         shared -= 1
     for kept in (shared, len(batch)):
-        one_b = View(b.base, [*batch[:kept], *b.shape[-2:]], [*b.strides[:kept], *b.strides[-2:]], b.offset)
+        one_b = View(b.base, (*batch[:kept], *b.shape[-2:]), (*b.strides[:kept], *b.strides[-2:]), b.offset)
         for split in range(kept + 1):
             grid = product(batch[:split]), product(batch[split:kept])
-            new_a = a.reshaped([*grid, product([*batch[kept:], rows]), depth])
-            new_b = one_b.reshaped([*grid, *b.shape[-2:]])
+            new_a = a.reshaped((*grid, product([*batch[kept:], rows]), depth))
+            new_b = one_b.reshaped((*grid, *b.shape[-2:]))
             if new_a and new_b:
                 yield new_a, new_b

@@ -1,14 +1,15 @@
 """What the library's passes know about a graph's values, and how they add nodes to it."""
 
-import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from astjit.ir.graph import Graph, Node, ScalarType, Size, TensorType, Value
+from astjit.ir.graph import Graph, Node, Size, TensorType, Value
 from astjit.ir.primitives import VIEWS
-from astjit.targets.cpu.routines.views import Monomial, Shape, View
+from astjit.ir.sizes import Extent, Extents
+from astjit.targets.cpu.routines.views import View
 
 _SHALLOW = 4
 _FEW_COLUMNS = 8
@@ -29,9 +30,9 @@ class Editor:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._definitions: dict[Value, Node] = {}
-        self._products = {node.result: node.args for node in graph.nodes() if node.op == "scalar.mul"}
         self._added: list[Node] = []
-        self._dense: dict[Value, View] = {}
+        self.extents = Extents(graph)
+        self.shape = self.extents.shape
 
     def stretches(self) -> Iterator[list[Node]]:
         """Runs of nodes within which no tensor changes, so that a read may move. The caller edits each in place."""
@@ -53,9 +54,8 @@ class Editor:
     def definition(self, value: Value) -> Node | None:
         return self._definitions.get(value)
 
-    def add(self, op: str, like: Value, shape: Sequence[Size | Monomial], *args: Any, **kwargs: Any) -> Value:
-        sizes = tuple(self.size(size) if isinstance(size, Monomial) else size for size in shape)
-        result = Value(TensorType(like.tensor.dtype, sizes))
+    def add(self, op: str, like: Value, shape: Sequence[Size | Extent], *args: Any, **kwargs: Any) -> Value:
+        result = Value(TensorType(like.tensor.dtype, tuple(map(self.size, shape))))
         self.append(Node(op, args, kwargs, result))
         return result
 
@@ -115,49 +115,12 @@ class Editor:
             node.location = replaced.location
         return added
 
-    # Sizes
-
-    def monomial(self, size: Any) -> Monomial:
-        if not isinstance(size, Value):
-            return Monomial(size)
-        factors = self._products.get(size, ())
-        if factors and all(type(f) is int or (isinstance(f, Value) and f.type == ScalarType(int)) for f in factors):
-            return self.monomial(factors[0]) * self.monomial(factors[1])
-        return Monomial(1, (size,))
-
-    def shape(self, value: Value) -> Shape:
-        return [self.monomial(size) for size in value.tensor.shape]
-
-    def size(self, monomial: Monomial) -> int | Value:
-        result: int | Value = monomial.factor
-        for symbol in monomial.symbols:
-            result = symbol if result == 1 else self._scalar("mul", result, symbol)
-        return result
-
-    def total(self, terms: Iterable[Monomial]) -> int | Value:
-        result: int | Value = 0
-        for size in map(self.size, terms):
-            if size != 0:
-                result = size if result == 0 else self._scalar("add", result, size)
-        return result
-
-    def _scalar(self, name: str, *args: int | Value) -> int | Value:
-        function = getattr(operator, name)
-        example = function(*(arg.example or 0 if isinstance(arg, Value) else arg for arg in args))
-        if not any(isinstance(arg, Value) for arg in args):
-            return int(example)
-        result = Value(ScalarType(int), example)
-        self.append(Node(f"scalar.{name}", args, {}, result))
-        if name == "mul":
-            self._products[result] = args
-        return result
-
-    # Views
+    def size(self, extent: Size | Extent) -> int | Value:
+        """An extent as a type or an attribute holds it. This adds the nodes that compute it."""
+        return self.extents.as_size(extent, self._added)
 
     def dense(self, value: Value) -> View:
-        if value not in self._dense:
-            self._dense[value] = View.dense(value, self.shape(value))
-        return self._dense[value]
+        return View.dense(value, self.shape(value))
 
     def view(self, value: Value) -> View:
         """`value` as a view of the earliest tensor that it can be one of."""
@@ -166,10 +129,10 @@ class Editor:
             return self.dense(value)
         source, shape = self.view(node.args[0]), self.shape(value)
         if node.op == "broadcast":
-            return source.broadcast(shape)
+            return replace(source, shape=shape)
         if node.op == "transpose":
             return source.transposed(node.kwargs["perm"])
         if node.op == "slice":
-            starts, steps = ([self.monomial(size) for size in node.kwargs[name]] for name in ("starts", "steps"))
+            starts, steps = (map(self.extents.of, node.kwargs[name]) for name in ("starts", "steps"))
             return source.sliced(starts, steps, shape)
         return source.reshaped(shape) or self.dense(value)

@@ -11,6 +11,7 @@ import numpy as np
 
 from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Block, Graph, Jump, Node, TensorType, Value
+from astjit.ir.sizes import atoms_of
 from astjit.targets.cpu.routines import tiles, winograd
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor
@@ -44,11 +45,11 @@ class _Matrix(NamedTuple):
     @classmethod
     def of(cls, view: View) -> "_Matrix | None":
         """If the view is one matrix for the whole batch, of known sizes."""
-        numbers = [*view.shape[-2:], *view.strides[-2:], *view.offset]
-        if any(number.symbols for number in numbers) or any(stride != 0 for stride in view.strides[:-2]):
+        numbers: list[Any] = [*view.shape[-2:], *view.strides[-2:], view.offset]
+        if atoms_of(*numbers) or any(view.strides[:-2]):
             return None
-        depth, columns, step, column, *offset = (number.factor for number in numbers)
-        return cls(view.base, sum(offset), depth, columns, (step, column)) if depth * columns else None
+        depth, columns, step, column, offset = numbers
+        return cls(view.base, offset, depth, columns, (step, column)) if depth * columns else None
 
     @property
     def is_whole(self) -> bool:

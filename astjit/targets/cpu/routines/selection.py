@@ -16,7 +16,7 @@ from astjit.targets.cpu.routines.choices import Call, plan
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.packing import Frozen, pack_weights
 from astjit.targets.cpu.routines.unfolding import operands
-from astjit.targets.cpu.routines.views import Monomial, View
+from astjit.targets.cpu.routines.views import View
 
 _ABSORBED = VIEWS | epilogue.OPERATIONS | {"full"}
 _FUSION_REACH = 256  # nodes, which keeps the pass linear
@@ -85,15 +85,9 @@ def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
         twin = next(index for index, view in enumerate(views) if view.strides == views[-1].strides and not view.offset)
         sizes += epilogue.Header(len(views) - 1, twin, int(fusion.epilogue == epilogue.Epilogue()))
         sizes += [size for view in views for size in (view.offset, *view.strides[:-1])]
-    numbers = tuple(_number(editor, size) for size in sizes)
+    numbers = tuple(map(editor.size, sizes))
     buffers = (*call.buffers, *(view.base for view in fusion.operands))
     editor.append(Node("routine", buffers, {"routine": routine, "sizes": numbers}, result))
-
-
-def _number(editor: Editor, size: int | Monomial | tuple[Monomial, ...]) -> int | Value:
-    if isinstance(size, tuple):
-        return editor.total(size)
-    return editor.size(size) if isinstance(size, Monomial) else size
 
 
 def _count_uses(graph: Graph) -> Counter[Value]:

@@ -8,8 +8,8 @@ import math
 import numpy as np
 
 from astjit.ir.graph import Node, Value
+from astjit.ir.sizes import Extent
 from astjit.targets.cpu.routines.editor import Editor
-from astjit.targets.cpu.routines.views import Monomial
 
 _MOST_POSITIONS = 16
 _FILTERS_PER_POSITION = 8  # with fewer, unfolding costs more than the idle lanes do
@@ -35,7 +35,7 @@ def rewrite(editor: Editor, node: Node) -> None:
     x, weight, y = operands(node)
     filters, *window = weight.tensor.example_shape
     images, positions = editor.shape(x)[0], math.prod(y.tensor.example_shape[2:])
-    rows, depth = images * Monomial(positions), math.prod(window)
+    rows, depth = images * positions, math.prod(window)
     folding = _Folding(editor, node, images)
 
     def regrouped(value: Value, before: tuple[int, int], after: tuple[object, ...]) -> Value:
@@ -60,7 +60,7 @@ def rewrite(editor: Editor, node: Node) -> None:
 class _Folding:
     """Between images and their windows. Padding is an extra element after the last of an image."""
 
-    def __init__(self, editor: Editor, node: Node, images: Monomial) -> None:
+    def __init__(self, editor: Editor, node: Node, images: Extent) -> None:
         x, weight, y = (value.tensor.example_shape for value in operands(node))
         self._editor = editor
         self._images = images
