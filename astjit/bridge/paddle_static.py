@@ -9,6 +9,8 @@ import paddle
 from paddle.base import framework, libpaddle
 from paddle.base.libpaddle import pir
 
+from astjit.bridge.paddle_api import callable_named
+
 if TYPE_CHECKING:
 
     class Static(Any):
@@ -20,10 +22,22 @@ else:
 _one_program_at_a_time = threading.RLock()  # the insertion point belongs to the process
 _spent_runners: list[Any] = []
 
+# Static mode declares the results of these kernels as float32, whatever they give.
+_MISDECLARED = {f"pd_op.{name}" for name in ("equal_all", "generate_proposals", "lstsq", "matrix_rank", "unique")}
+
+# The old kernels that have a successor in `_C_ops`: how many tensors both take, and the attributes in its order.
+_NMS = {"score_threshold": 0.0, "nms_top_k": -1, "keep_top_k": -1}
+_DECAY = {"post_threshold": 0.0, "use_gaussian": False, "gaussian_sigma": 2.0}
+_SUCCESSORS: dict[str, tuple[int, dict[str, Any]]] = {
+    "multiclass_nms3": (3, {**_NMS, "nms_threshold": 0.3, "normalized": True, "nms_eta": 1.0, "background_label": 0}),
+    "matrix_nms": (2, {**_NMS, **_DECAY, "background_label": 0, "normalized": True}),
+    "box_coder": (3, {"code_type": "encode_center_size", "box_normalized": True, "axis": 0, "variance": []}),
+}
+
 
 @contextlib.contextmanager
 def exclusive_use() -> Iterator[None]:
-    """Static mode may be entered inside this. Paddle would also make it the mode in which other threads start."""
+    """Reserve static mode for this thread. Left to itself, Paddle makes it the mode in which other threads start."""
     state, thread = framework.GlobalThreadLocal, threading.get_ident()
 
     def set_state(self: Any, name: str, value: Any) -> None:
@@ -48,14 +62,14 @@ class Trial:
         self.run = paddle.jit.load(prefix)
 
     def close(self) -> None:
-        """Paddle caches what it has run under an object's id, so no model that is loaded later may get that id."""
+        """Free the model but for its runner: Paddle caches by that object's id, which no later model may get."""
         if (runner := self.run._get_partial_program_layer("forward")) is not None:
             vars(runner).clear()
             _spent_runners.append(runner)
 
 
 class Program:
-    """Inside `building`, Paddle calls add operations to it. No eager tensor and no array may reach such a call."""
+    """A static program, to which Paddle calls add operations inside `building`. They must get no tensor or array."""
 
     def __init__(self) -> None:
         self._program = paddle.static.Program()
@@ -84,6 +98,7 @@ class Program:
         return value
 
     def finish(self, outputs: Sequence[Static]) -> None:
+        """Name the outputs, and remove the operations that they do not need."""
         for index, output in enumerate(outputs):
             if any((other.dtype, other.shape) == (output.dtype, output.shape) for other in outputs[:index]):
                 # Paddle Inference merges outputs that are computed alike, and then misses one. This sets them apart.
@@ -108,7 +123,7 @@ class Program:
 
 
 def checkpoint() -> Callable[[], None]:
-    """Gives a function that takes back the operations added to the current block since now, except parameters."""
+    """A function that removes the operations added to the current block from here on, except parameters."""
     block = pir.get_current_insertion_point().block()
     last = block.back().id() if len(block) else None
 
@@ -122,6 +137,7 @@ def checkpoint() -> Callable[[], None]:
 def branch(
     condition: Static, if_true: Callable[[], list[Static]], if_false: Callable[[], list[Static]]
 ) -> list[Static]:
+    """Add an `if` operation, whose arms the two functions build."""
     operation = pir.build_if_op(condition)
     for block, build in ((operation.true_block(), if_true), (operation.false_block(), if_false)):
         with block:
@@ -133,9 +149,9 @@ def branch(
 def loop(
     initial: Sequence[Static], shapes: Sequence[list[int]], body: Callable[[list[Static]], tuple[Static, list[Static]]]
 ) -> list[Static]:
-    """Run `body`, which gives whether to go on and the next values, at least once. In `shapes`, -1 is any size."""
+    """Add a `while` operation that runs at least once. `body` gives whether to go on, and the next values."""
     copies = _copies(initial)
-    for copy, shape in zip(copies, shapes):
+    for copy, shape in zip(copies, shapes):  # -1 is any size
         copy.set_type(pir.create_shaped_type(copy.type(), shape))
     operation = pir.build_while_op(paddle.full([1], True, "bool"), copies)
     with operation.body() as block:
@@ -145,18 +161,39 @@ def loop(
 
 
 def _copies(values: Sequence[Static]) -> list[Static]:
-    """Only copies may cross a block's border: the executor overwrites what does, and leaves it in oneDNN's layout."""
+    """Copies to cross a block's border: the executor overwrites what crosses, and leaves it in oneDNN's layout."""
     return [paddle.assign(value) for value in values]
 
 
-def maker_of(value: Static) -> str:
-    operation = value.get_defining_op()
-    return str(operation.name()).removeprefix("pd_op.") if operation else ""
+def call_legacy(name: str, args: Sequence[Any]) -> Any:
+    """Call the successor of a kernel in `_legacy_C_ops`, which takes its attributes as names followed by values."""
+    if name not in _SUCCESSORS:
+        raise NotImplementedError("it has no static form")
+    tensors, defaults = _SUCCESSORS[name]
+    given = defaults | dict(zip(args[tensors::2], args[tensors + 1 :: 2]))
+    return callable_named(f"_C_ops.{name}")(*args[:tensors], *(given[attribute] for attribute in defaults))
 
 
-def declare_dtype(value: Static, dtype: str) -> None:
-    value.set_type(pir.create_shaped_type(paddle.full([], 0, dtype).type(), value.shape))
+def is_present(result: Any) -> bool:
+    """Whether a call's result is a value, and not the empty one that stands for an output which was not asked for."""
+    return isinstance(result, Static) and result.initialized()
+
+
+def mend_dtype(value: Static, dtype: str) -> None:
+    """Declare the true dtype of a value, if it comes from a kernel that misdeclares its results."""
+    if (operation := value.get_defining_op()) and operation.name() in _MISDECLARED:
+        value.set_type(pir.create_shaped_type(paddle.full([], 0, dtype).type(), value.shape))
 
 
 def fail() -> None:
+    """Add an operation that raises whenever it runs."""
     paddle.static.nn.control_flow.Assert(paddle.full([], False, "bool"))
+
+
+def share_memory(first: paddle.Tensor, second: paddle.Tensor) -> bool:
+    return bool(first._is_shared_buffer_with(second))
+
+
+def attribute_tables(layer: paddle.nn.Layer) -> list[dict[str, Any]]:
+    """The dicts in which a Layer keeps its attributes, parameters aside."""
+    return [vars(layer), layer._buffers, layer._sub_layers]

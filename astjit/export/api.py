@@ -1,4 +1,4 @@
-"""`astjit.export`."""
+"""`astjit.export`: record the examples, build a static program, save it, and compare what was saved with eager."""
 
 import contextlib
 import os
@@ -17,10 +17,11 @@ from astjit.export import files, paths
 from astjit.export.control import Control
 from astjit.export.errors import StateError, refusal
 from astjit.export.memory import Memory
-from astjit.export.nodes import Nodes
+from astjit.export.nodes import Faults, Nodes
 from astjit.export.recording import Capture, Run, StartOver
 from astjit.export.signature import Dynamic, Example, fresh, inputs_of, parameter_names, tensors_of
 from astjit.ops import effects
+from astjit.runtime import events
 from astjit.runtime.recording.recorder import Lessons
 from astjit.signals import raise_if_interruption
 
@@ -52,9 +53,9 @@ def export(
 
     with paddle.no_grad(), _attributes_restored(target):
         capture = _capture(target, examples, dynamic or {})
-        with files.staged(Path(path)) as prefix, paddle_static.exclusive_use():
+        with files.staged(Path(path)) as prefix, _faults_reported() as faults, paddle_static.exclusive_use():
             for prefer_primitives in (False, True):
-                _build(capture, prefer_primitives).save(*(prefix + suffix for suffix in files.SUFFIXES))
+                _build(capture, prefer_primitives, faults).save(*(prefix + suffix for suffix in files.SUFFIXES))
                 with _read_back(prefix) as model:
                     difference = _difference(capture, model)
                 if difference is None:
@@ -64,6 +65,7 @@ def export(
 
 
 def _capture(target: Any, examples: Sequence[Example], dynamic: Dynamic) -> Capture:
+    """Record every path of the target into one graph, starting over for as long as recordings learn something."""
     names = parameter_names(target, max(map(len, examples)))
     inputs = inputs_of(names, examples, dynamic)
     lessons, is_warm = Lessons(), False
@@ -74,24 +76,23 @@ def _capture(target: Any, examples: Sequence[Example], dynamic: Dynamic) -> Capt
                 capture.record(Run(example))
             capture.refuse_hidden_arguments()
             paths.complete(capture)
+            return capture
         except StartOver:
             continue
         except StateError:
             if is_warm:
                 raise
             is_warm = True  # a first call often fills a cache, which later ones only read
-            continue
-        return capture
 
 
-def _build(capture: Capture, prefer_primitives: bool) -> Program:
+def _build(capture: Capture, prefer_primitives: bool, faults: Faults) -> Program:
     program = Program()
     with program.building(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the recordings have already given the model's warnings
         fed = [paddle.static.data(each.name, each.shape, each.dtype) for each in capture.inputs]
         terms = capture.constants | {value: fed[position] for value, position in capture.arguments.items()}
-        nodes = Nodes(program, capture, prefer_primitives)
-        program.finish(Control(nodes).block(capture.graph.body, Memory(program, terms)))
+        control = Control(capture.graph, Nodes(program, capture, prefer_primitives, faults))
+        program.finish(control.block(capture.graph.body, Memory(program, terms)))
     return program
 
 
@@ -133,8 +134,19 @@ def _compare(got: np.ndarray, wanted: np.ndarray) -> str | None:
 
 
 @contextlib.contextmanager
+def _faults_reported() -> Iterator[Faults]:
+    """Collect the compiler's faults, and warn once of each, even if the export then fails."""
+    faults: Faults = {}
+    try:
+        yield faults
+    finally:
+        for fault in faults.values():
+            events.warn(fault)
+
+
+@contextlib.contextmanager
 def _random_state_restored(is_needed: bool) -> Iterator[None]:
-    """The stream belongs to every thread, so it is left alone unless the model draws from it."""
+    """Rewind the random stream afterwards. It belongs to every thread, so only if the model draws from it."""
     state = paddle_internals.random_state()
     try:
         yield
@@ -147,7 +159,7 @@ def _random_state_restored(is_needed: bool) -> Iterator[None]:
 def _attributes_restored(target: Any) -> Iterator[None]:
     owner = getattr(target, "__self__", target)
     layers = owner.sublayers(include_self=True) if isinstance(owner, paddle.nn.Layer) else []
-    tables = [table for layer in layers for table in (vars(layer), layer._buffers, layer._sub_layers)]
+    tables = [table for layer in layers for table in paddle_static.attribute_tables(layer)]
     snapshots = [dict(table) for table in tables]
     try:
         yield

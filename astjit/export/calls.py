@@ -9,52 +9,25 @@ import paddle
 
 from astjit.bridge import paddle_static
 from astjit.bridge.callees import function_of
-from astjit.bridge.paddle_api import callable_named
 from astjit.bridge.paddle_static import Static
 from astjit.export.numbers import dtype_of, size_of, static_dtype, typed
-from astjit.ir.dtypes import dtype_named
-from astjit.ir.graph import Node, ScalarType, Value
+from astjit.ir.graph import Node, ScalarType, Value, subscript_items
 from astjit.ir.primitives import COMPARISONS
 from astjit.ops import OPS
 from astjit.ops.effects import ITSELF
 from astjit.ops.registry import Kind
 
-# At most these change the dtype. Static values cannot be written to, so copies need no making.
-_CAST_METHODS = """
-    clone detach contiguous cpu numpy astype to type_as bool byte char short int long half float double int8
-    int16 int32 int64 float16 float32 float64
-"""
-_CASTS = {"paddle.cast", "paddle.clone", "paddle.positive", "operator.pos", ITSELF}
-_CASTS.update(f"Tensor.{name}" for name in _CAST_METHODS.split())
+# Like the calls whose `OpDef` has `converts`, these change at most the dtype: a static value needs no copy.
+_METHODS = "clone detach contiguous numpy byte char short half int8 int16 float16"
+_COPIES = {"paddle.clone", "paddle.positive", "operator.pos", ITSELF, *(f"Tensor.{n}" for n in _METHODS.split())}
 _CONVERTERS = frozenset({"paddle.to_tensor", "paddle.as_tensor", "paddle.asarray", "paddle.assign"})
-
-# Static mode declares their results as float32, whatever their kernels give.
-_MISDECLARED = frozenset({"equal_all", "generate_proposals", "lstsq", "matrix_rank", "unique"})
-
-# For each old kernel: its successor, how many tensors both take, and the attributes in the successor's order.
-_SUCCESSORS: dict[str, tuple[str, int, dict[str, Any]]] = {
-    "multiclass_nms3": (
-        "multiclass_nms3",
-        3,
-        {"score_threshold": 0.0, "nms_top_k": -1, "keep_top_k": -1, "nms_threshold": 0.3}
-        | {"normalized": True, "nms_eta": 1.0, "background_label": 0},
-    ),
-    "matrix_nms": (
-        "matrix_nms",
-        2,
-        {"score_threshold": 0.0, "nms_top_k": -1, "keep_top_k": -1, "post_threshold": 0.0, "use_gaussian": False}
-        | {"gaussian_sigma": 2.0, "background_label": 0, "normalized": True},
-    ),
-    "box_coder": (
-        "box_coder",
-        3,
-        {"code_type": "encode_center_size", "box_normalized": True, "axis": 0, "variance": []},
-    ),
-}
 
 
 def is_cast(node: Node) -> bool:
-    return node.op in _CASTS or (node.op in _CONVERTERS and bool(node.args) and _is_tensor(node.args[0]))
+    """Whether the call gives its tensor's values as they are, at most in another dtype."""
+    if node.op in _CONVERTERS:
+        return bool(node.args) and _is_tensor(node.args[0])
+    return node.op in _COPIES or (OPS[node.op].converts and OPS[node.op].kind is Kind.PADDLE)
 
 
 def loses_precision(node: Node) -> bool:
@@ -70,6 +43,7 @@ def loses_precision(node: Node) -> bool:
 
 
 def replay(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Make the node's call on static values. Raises whatever static mode does if it rejects the call."""
     namespace, name = OPS[node.op].namespace, OPS[node.op].attribute
     if is_cast(node):
         return typed(args[0] if args else kwargs["x"], dtype_of(node.result))
@@ -84,10 +58,10 @@ def replay(node: Node, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return _SUBSTITUTES[node.op](*args, **kwargs)
     if namespace == "Tensor":
         return getattr(args[0], name)(*args[1:], **kwargs)
-    if namespace == "_legacy_C_ops" and name in _SUCCESSORS:
-        return _legacy(name, args)
+    if namespace == "_legacy_C_ops":
+        return paddle_static.call_legacy(name, args)
     # What static mode builds for `matrix_exp` cannot be loaded, and aborts the process when it is freed.
-    if namespace == "_legacy_C_ops" or OPS[node.op].kind is Kind.NUMPY or node.op == "paddle.linalg.matrix_exp":
+    if OPS[node.op].kind is Kind.NUMPY or node.op == "paddle.linalg.matrix_exp":
         raise NotImplementedError("it has no static form")
     return function_of(node)(*args, **kwargs)
 
@@ -107,7 +81,7 @@ def _unfold(x: Static, axis: int, size: int, step: int, name: str | None = None)
 
 
 def _stft(x: Static, *args: Any, **kwargs: Any) -> Static:
-    """Paddle drops the batch axis of a single signal in place, which static mode ignores."""
+    """Drop the batch axis of a single signal. Paddle does that in place, which static mode ignores."""
     spectrum = paddle.signal.stft(x, *args, **kwargs)
     return spectrum.squeeze(0) if x.ndim == 1 else spectrum
 
@@ -122,7 +96,8 @@ _SUBSTITUTES: dict[str, Callable[..., Static]] = {
 
 
 def subscript(x: Static, index: Any) -> Static:
-    items = list(index) if isinstance(index, tuple) else [index]
+    """`x[index]`, also for a negative index that is known only at run time."""
+    items = list(subscript_items(index))
     axis = 0
     for at, item in enumerate(items):
         if item is Ellipsis:
@@ -143,7 +118,7 @@ def _axes_taken(item: Any) -> int:
 
 
 def _operator(node: Node, name: str, args: Sequence[Any]) -> Static:
-    """Operands take the dtype that eager computed in, since the two modes promote differently."""
+    """Apply an operator in the dtype that eager computed in, since the two modes promote differently."""
     function: Callable[..., Static] = getattr(operator, name)
     dtype = _compared_as(node) if name in COMPARISONS else dtype_of(node.result)
     if name == "pow" and type(args[1]) in (int, float) and dtype == "float32":
@@ -155,20 +130,11 @@ def _operator(node: Node, name: str, args: Sequence[Any]) -> Static:
 def _compared_as(node: Node) -> str:
     tensors = [given.tensor for given in node.args if _is_tensor(given)]
     deciding = [each.dtype for each in tensors if each.shape] or [each.dtype for each in tensors]
-    dtypes = [
-        dtype_of(given) if isinstance(given, Value) else dtype_named(np.asarray(given).dtype.name)
-        for given in node.args
-    ]
+    dtypes = list(map(dtype_of, node.args))
     if any(dtype.is_float for dtype in dtypes):
-        return max((dtype for dtype in deciding if dtype.is_float), default="float32")
+        floats = (dtype for dtype in deciding if dtype.is_float)
+        return max(floats, key=lambda dtype: dtype.bytes, default="float32")
     return str(np.result_type(*dtypes).name) if len(tensors) == 2 or deciding == ["bool"] else deciding[0]
-
-
-def _legacy(name: str, args: Sequence[Any]) -> Any:
-    """Calls the successor of an old kernel, which took its attributes as names followed by values."""
-    successor, tensors, defaults = _SUCCESSORS[name]
-    given = defaults | dict(zip(args[tensors::2], args[tensors + 1 :: 2]))
-    return callable_named(f"_C_ops.{successor}")(*args[:tensors], *(given[attribute] for attribute in defaults))
 
 
 def _is_tensor(given: Any) -> bool:
@@ -195,9 +161,9 @@ def matched(recorded: Any, result: Any, used: Container[Value]) -> dict[Value, S
     if recorded is None:
         return {}
     dtype, rank = dtype_of(recorded), len(recorded.tensor.shape) if _is_tensor(recorded) else 0
-    if isinstance(result, Static) and result.initialized():
-        if static_dtype(result) != dtype and paddle_static.maker_of(result) in _MISDECLARED:
-            paddle_static.declare_dtype(result, dtype)
+    if paddle_static.is_present(result):
+        if static_dtype(result) != dtype:
+            paddle_static.mend_dtype(result, dtype)
         if (static_dtype(result), result.ndim) == (dtype, rank):
             return {recorded: result}
     if recorded in used:

@@ -4,8 +4,6 @@ Every block gives a list of values to whatever encloses it: the model's outputs 
 loop's state, which is headed by the number of the exit taken, or by 0 to go on.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +17,8 @@ from astjit.export.loops import Structure
 from astjit.export.memory import Memory
 from astjit.export.nodes import Nodes
 from astjit.export.numbers import dtype_of, static_dtype, typed
-from astjit.ir.graph import Block, Jump, Loop, Return, ScalarType, Switch, Value
+from astjit.ir.graph import Block, Graph, Jump, Loop, Return, ScalarType, Switch, Value
+from astjit.ir.liveness import Liveness
 
 
 @dataclass
@@ -34,13 +33,15 @@ class _Round:
 
 
 class Control:
-    def __init__(self, nodes: Nodes) -> None:
+    def __init__(self, graph: Graph, nodes: Nodes) -> None:
         self.nodes = nodes
+        self.live = Liveness(graph).entry
 
     def block(self, block: Block, memory: Memory, within: _Round | None = None) -> list[Static]:
+        """Add a block and all below it to the program, and give the values that it ends with."""
         if within and block in (exits := within.structure.exits):
-            needed = [(value, value) for value in exits[block] if value in within.carried]
-            return self._state(list(exits).index(block) + 1, needed, memory, within)
+            needed = [(value, value) for value in within.carried if value in self.live[block]]
+            return self._state(exits.index(block) + 1, needed, memory, within)
         for node in block.nodes:
             self.nodes.emit(node, memory)
         match block.end:
@@ -75,13 +76,13 @@ class Control:
 
     def _loop(self, loop: Loop, memory: Memory, within: _Round | None) -> list[Static]:
         structure = Structure.of(loop)
-        if not structure.jumps:
+        if not structure.repeats:
             memory.terms.update({param: memory.terms[value] for param, value in zip(loop.params, loop.initial)})
             return self.block(loop.body, memory, within)
         owners = {memory.owner(value) for value in structure.written if value in memory.terms}
         written = [value for value in memory.terms if value in owners]
-        needed = [value for values in structure.exits.values() for value in values if value not in memory.terms]
-        initial = {value: _placeholder(value) for value in needed}
+        needed = {value for block in structure.exits for value in self.live[block]}
+        initial = {value: _placeholder(value) for value in structure.defined if value in needed}
         initial |= {param: self._tensor(value, memory) for param, value in zip(loop.params, loop.initial)}
         initial |= {value: self._tensor(value, memory) for value in written}
         first = _Round(loop, structure, initial, written, {*memory.terms, *initial})
@@ -95,11 +96,8 @@ class Control:
             return scope
 
         def body(state: list[Static]) -> list[Static]:
-            return self.block(
-                loop.body,
-                bound(state[1:], {*loop.params, *written}),
-                replace(first, carried=dict(zip(initial, state[1:]))),
-            )
+            this_round = replace(first, carried=dict(zip(initial, state[1:])))
+            return self.block(loop.body, bound(state[1:], {*loop.params, *written}), this_round)
 
         exit, *final = _while([memory.enforced(typed(0, "int64")), *initial.values()], body)
         return self._dispatch(exit, list(enumerate(structure.exits, 1)), bound(final, initial), within, loop)
@@ -107,16 +105,13 @@ class Control:
     def _dispatch(
         self, taken: Static, exits: list[tuple[int, Block]], memory: Memory, within: _Round | None, loop: Loop
     ) -> list[Static]:
+        """Go on after a `while`, at the exit whose number is `taken`."""
         (number, block), *others = exits
         if not others:
             return self.block(block, memory, within)
         this = partial(self.block, block, memory.copy(), within)
-        return _branch(
-            paddle.equal(taken, typed(number, "int64")),
-            this,
-            partial(self._dispatch, taken, others, memory, within, loop),
-            loop,
-        )
+        rest = partial(self._dispatch, taken, others, memory, within, loop)
+        return _branch(paddle.equal(taken, typed(number, "int64")), this, rest, loop)
 
 
 def _branch(
@@ -136,7 +131,7 @@ def _branch(
 
 
 def _while(initial: list[Static], body: Callable[[list[Static]], list[Static]]) -> list[Static]:
-    """Sizes are taken to be constant until a trial round changes them, since many operations need to know theirs."""
+    """Add a `while`. Many operations need to know their sizes, so each is constant until a trial round changes it."""
     shapes = [list(value.shape) for value in initial]
     while True:
         widened: list[list[int]] = []
@@ -161,7 +156,7 @@ def _placeholder(value: Value) -> Static:
 
 
 def _check_views(passed: Iterable[tuple[Value, Value]], memory: Memory, within: _Round) -> None:
-    """A loop's state holds values, so a view that passes through it would no longer follow its base."""
+    """Refuse a view of a written tensor in a loop's state, which holds values and so cuts it off from its base."""
     changed = within.structure.written
     for name, value in passed if changed else ():
         owner = memory.owner(value)

@@ -1,4 +1,4 @@
-"""How an export is refused."""
+"""The errors that refuse an export, each with the user's line and a way out."""
 
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError
@@ -16,5 +16,6 @@ def refusal(
 
 
 def pinned(location: Location | None) -> ExportError:
+    """The error for a line that needs a number to be the same in every run."""
     problem = "this needs a dynamic size, or a number read from a tensor, to be a constant"
     return refusal(location, problem, "compute with tensors here, or keep that size the same in every example")

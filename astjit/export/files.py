@@ -12,7 +12,7 @@ SUFFIXES = (".json", ".pdiparams")
 
 @contextlib.contextmanager
 def staged(path: Path) -> Iterator[str]:
-    """Gives a prefix to write to. Its files replace those of `path` only if the block ends normally."""
+    """Give a prefix to write to, whose files replace those of `path` only if the block ends normally."""
     path.parent.mkdir(parents=True, exist_ok=True)
     folder = tempfile.mkdtemp(prefix=".astjit-export-", dir=path.parent)  # on the same disk, so that moves are atomic
     try:

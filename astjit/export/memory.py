@@ -4,8 +4,6 @@ A write gives the tensor that owns the memory a new value, and each view of it i
 views back to the owner, the same views are taken of the owner's element numbers, which tells where the elements lie.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -15,7 +13,7 @@ import numpy as np
 import paddle
 
 from astjit.bridge.callees import function_of
-from astjit.bridge.paddle_static import Program, Static
+from astjit.bridge.paddle_static import Program, Static, share_memory
 from astjit.export import calls
 from astjit.export.errors import refusal
 from astjit.export.numbers import dtype_of, size_of, static_dtype, typed
@@ -41,7 +39,7 @@ class Memory:
     arrays: list[np.ndarray] = field(default_factory=list)  # constants made since the last branch, and so writable
     conditions: list[Static] = field(default_factory=list)  # expected since the last branch, and not yet enforced
 
-    def copy(self) -> Memory:
+    def copy(self) -> "Memory":
         return replace(self, terms=dict(self.terms), views=dict(self.views), arrays=[], conditions=[])
 
     def enforced(self, value: Static) -> Static:
@@ -58,6 +56,7 @@ class Memory:
         return paddle.logical_and(value, one) if static_dtype(value) == "bool" else value * one
 
     def owns(self, term: Any) -> bool:
+        """Whether the term is an array that may be written while the program is built."""
         return isinstance(term, np.ndarray) and any(np.may_share_memory(term, array) for array in self.arrays)
 
     def owner(self, value: Value) -> Value:
@@ -66,6 +65,7 @@ class Memory:
         return value
 
     def rebind(self, owner: Value, term: Static) -> None:
+        """Give a tensor a new value, and take each of its views again."""
         self.terms[owner] = term
         for value, view in self.views.items():
             if view.base is owner and self._is_view(value):
@@ -91,14 +91,14 @@ class Memory:
         self.rebind(target, update)
 
     def _is_view(self, value: Value) -> bool:
-        """Whether Paddle shares or copies depends on strides, so it is asked, with tensors of the recorded sizes."""
+        """Whether the value shares its base's memory. Strides decide that, so Paddle is tried on stand-ins."""
         if value not in self.views:
             return False
         view = self.views[value]
         with self.program.eagerly():
             try:
                 base = self._stand_in(view.base)
-                return bool(self._view_of(base, value)._is_shared_buffer_with(base))
+                return share_memory(self._view_of(base, value), base)
             except (IndexError, RuntimeError, ValueError):  # sizes from different examples met
                 return True
 

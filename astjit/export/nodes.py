@@ -10,6 +10,7 @@ import paddle
 from astjit.bridge import paddle_static
 from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Program, Static
+from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import ExportError
 from astjit.export import calls, numbers, primitives
 from astjit.export.errors import pinned, refusal
@@ -17,18 +18,23 @@ from astjit.export.memory import Memory, View
 from astjit.export.numbers import dtype_of, typed
 from astjit.export.paths import sources_of
 from astjit.export.recording import Capture
-from astjit.ir.graph import Node, Return, ScalarType, Value, map_values
+from astjit.ir.graph import Node, Return, Value, map_values
 from astjit.ir.primitives import PRIMITIVES
 from astjit.ir.rewrite import end_operands, is_scalar_node
 from astjit.ops import OPS, effects
+from astjit.ops.builder import Refusal
+from astjit.ops.registry import argument
 from astjit.signals import raise_if_interruption
+
+Faults = dict[str, Diagnostic]  # the compiler's own failures, by their message
 
 _CONSTANTS = ("paddle.to_tensor", "paddle.assign", "paddle.as_tensor", "paddle.linspace", "paddle.logspace")
 
 
 class Nodes:
-    def __init__(self, program: Program, capture: Capture, prefer_primitives: bool) -> None:
+    def __init__(self, program: Program, capture: Capture, prefer_primitives: bool, faults: Faults) -> None:
         self.program = program
+        self.faults = faults
         self.weights = set(capture.constants)
         graph = capture.graph
         read = {value for block in graph.blocks() for value in end_operands(block.end)}
@@ -45,6 +51,7 @@ class Nodes:
         return self._lifted(memory.terms[value])
 
     def _lifted(self, term: Any) -> Any:
+        """The term, with a tensor or an array made a parameter of the program."""
         if not isinstance(term, paddle.Tensor | np.ndarray):
             return term
         key = (term.dtype, term.shape, term.tobytes()) if isinstance(term, np.ndarray) else id(term)
@@ -66,9 +73,8 @@ class Nodes:
         else:
             memory.terms.update(self._call(node, memory))
             if base := effects.base_of(node):
-                memory.views.update(
-                    {value: self._view(node, base, value, memory) for value in node.results if value in memory.terms}
-                )
+                for value in filter(memory.terms.__contains__, node.results):
+                    memory.views[value] = self._view(node, base, value, memory)
 
     def _arguments(self, node: Node, memory: Memory) -> Any:
         return map_values(lambda value: self.term(value, memory), (node.args, node.kwargs))
@@ -83,10 +89,9 @@ class Nodes:
             paddle_static.fail()
 
     def _is_constant(self, node: Node, memory: Memory) -> bool:
-        """NumPy work on constants is done now, as are the constructors that static mode would round."""
-        if not (effects.is_call(node) or is_scalar_node(node)) or any(
-            isinstance(memory.terms[value], Static) for value in node.operands
-        ):
+        """Whether to compute the node at once: NumPy work on constants, or a constructor that static mode rounds."""
+        has_static_operand = any(isinstance(memory.terms[value], Static) for value in node.operands)
+        if has_static_operand or not (effects.is_call(node) or is_scalar_node(node)):
             return False
         if node.writes:
             return all(memory.owns(memory.terms[value]) for value in node.writes)
@@ -98,8 +103,8 @@ class Nodes:
             result = function_of(node)(*args, **kwargs)
         terms = dict(zip(node.results, result if isinstance(node.result, tuple | list) else [result]))
         memory.terms.update(terms)
-        fresh = (term for term in terms.values() if isinstance(term, np.ndarray))
-        memory.arrays += [term for term in fresh if not any(np.may_share_memory(term, a) for a in _arrays_in(args))]
+        given, made = _arrays_in(args), _arrays_in(terms.values())
+        memory.arrays += [array for array in made if not any(np.may_share_memory(array, other) for other in given)]
 
     def _primitive(self, node: Node, memory: Memory) -> Any:
         if node.op == "constant":
@@ -108,7 +113,7 @@ class Nodes:
         return primitives.emit(node.op, dtype_of(node.result), shape, *self._arguments(node, memory))
 
     def _call(self, node: Node, memory: Memory) -> dict[Value, Any]:
-        """The first of the two ways that works."""
+        """Add a call by replaying it or by decomposing it, whichever works, and give the terms of its results."""
         ways = [self._replayed, self._decomposed]
         is_numpy = any(map(effects.is_numpy, node.results))
         if not calls.is_cast(node) and (is_numpy or self.prefer_primitives or calls.loses_precision(node)):
@@ -129,15 +134,18 @@ class Nodes:
         raise refusal(node.location, problem, "use other operations here, or do this step outside the model") from cause
 
     def _replayed(self, node: Node, memory: Memory) -> dict[Value, Any]:
-        return calls.matched(
-            node.result, calls.replay(node, *self._arguments(node, memory)), set(node.results) - self.unused
-        )
+        result = calls.replay(node, *self._arguments(node, memory))
+        return calls.matched(node.result, result, set(node.results) - self.unused)
 
     def _decomposed(self, node: Node, memory: Memory) -> dict[Value, Any]:
-        decomposition = primitives.decompose(node, lambda value: self.term(value, memory))
-        if decomposition is None:
-            raise NotImplementedError("it has no decomposition")
-        graph, inputs = decomposition
+        try:
+            graph, inputs = primitives.decompose(node, lambda value: self.term(value, memory))
+        except Refusal as refused:
+            if refused.fault:
+                raise_if_interruption(refused.fault)
+                place = node.location or Location(__file__, 1)
+                self.faults.setdefault(refused.reason, Diagnostic("AJ901", refused.reason, place))
+            raise
         inner = Memory(self.program, dict(zip(graph.inputs, inputs)))
         for primitive in graph.body.nodes:
             self.emit(replace(primitive, location=None), inner)  # with no location, what it expects is no pin
@@ -149,7 +157,7 @@ class Nodes:
         others = {operand: memory.terms[operand] for operand in node.operands}
 
         def take(source: Static) -> Static:
-            """The source may be element numbers, whose dtype is not the recorded one."""
+            """The same view of `source`, which may be element numbers and so have another dtype."""
             dtype = numbers.static_dtype(source)
             twins = {old: Value(replace(old.tensor, dtype=dtype)) for old in (base, *node.results)}
             if dtype == dtype_of(base):
@@ -191,18 +199,14 @@ def _arrays_in(args: Any) -> list[np.ndarray]:
 
 
 def _out_of_place(node: Node) -> Node:
-    """`x.add_(y)` writes what `x.add(y)` gives."""
-    result = Value(node.writes[0].type)
-    assert not isinstance(result.type, ScalarType)
+    """The call that gives what this one writes: `x.add(y)` for `x.add_(y)`."""
+    pure = replace(node, result=Value(node.writes[0].tensor), writes=())
     if node.op == "paddle.increment":
-        amount = (*node.args[1:2], node.kwargs.get("value", 1))[0]
-        return replace(
-            node, op="operator.add", callee="", args=(node.writes[0], amount), kwargs={}, result=result, writes=()
-        )
+        amount = argument(node.args, node.kwargs, 1, "value", 1)
+        return replace(pure, op="operator.add", callee="", args=(node.writes[0], amount), kwargs={})
     if node.op in ("F.silu", "F.dropout"):
-        args = node.args[: 1 if node.op == "F.silu" else 4]
         kwargs = {keyword: value for keyword, value in node.kwargs.items() if keyword != "inplace"}
-        return replace(node, args=args, kwargs=kwargs, result=result, writes=())
+        return replace(pure, args=node.args[: 1 if node.op == "F.silu" else 4], kwargs=kwargs)
     if (name := OPS[node.op].out_of_place) in OPS:
-        return replace(node, op=name, callee="", result=result, writes=())
+        return replace(pure, op=name, callee="")
     raise refusal(node.location, f"`{node.op}` has no static form", "build a new tensor instead of changing one")

@@ -25,8 +25,11 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _CONVERSIONS = frozenset({"int", "float", "bool", "trunc", "float32", "float64", "int32", "int64"})
 
 
-def dtype_of(value: Value) -> DType:
-    return dtype_named(np.dtype(value.type.kind).name) if isinstance(value.type, ScalarType) else value.type.dtype
+def dtype_of(operand: Any) -> DType:
+    """The dtype of a Value, or the one that NumPy gives a constant."""
+    if not isinstance(operand, Value):
+        return dtype_named(np.asarray(operand).dtype.name)
+    return dtype_named(np.dtype(operand.type.kind).name) if isinstance(operand.type, ScalarType) else operand.type.dtype
 
 
 def static_dtype(value: Static) -> DType:
@@ -65,8 +68,7 @@ def compute(node: Node, args: list[Any]) -> Any:
         return typed(args[0], dtype)
     if name not in _FUNCTIONS or (name in _ON_FLOATS and len(args) > 1) or len(args) > 2:
         raise refusal(node.location, f"`{name}` is applied to a number known only at run time", "compute it on tensors")
-    dtypes = [dtype_of(arg) if isinstance(arg, Value) else np.asarray(arg).dtype.name for arg in node.args]
-    working = np.result_type(*dtypes, dtype, np.int32).name
+    working = np.result_type(*map(dtype_of, node.args), dtype, np.int32).name
     if name in _ON_FLOATS or name == "truediv":
         working = "float64"
     return typed(_FUNCTIONS[name](*(typed(argument, working) for argument in args)), dtype)

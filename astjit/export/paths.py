@@ -34,7 +34,10 @@ class _Gap:
 
 
 def complete(capture: Capture) -> None:
-    """What is left as an `expect` afterwards is a condition on sizes, or one whose other arm raises or cannot be."""
+    """Record the missing arms of branches on tensors.
+
+    An `expect` that remains is a condition on sizes, or one whose other arm raises or cannot be reached.
+    """
     reached = set(_arms(capture.graph))
     asserted: set[Value] = set()
     for _ in range(MAX_PATHS):
@@ -63,6 +66,7 @@ def complete(capture: Capture) -> None:
 
 
 def _tests(graph: Graph) -> dict[Value, str]:
+    """The operation that computes each value."""
     return {value: node.op for node in graph.nodes() for value in node.results}
 
 
@@ -77,7 +81,7 @@ def _arms(graph: Graph) -> Iterator[Arm]:
 
 
 def _gaps(graph: Graph) -> Iterator[_Gap]:
-    """Deepest first, so that a loop which unrolls without end is found out soon."""
+    """The conditions that lack an arm: deepest first, so that a loop which unrolls without end is found out soon."""
     sources, tests = sources_of(graph), _tests(graph)
     gaps = []
     pending = [(graph.body, 0)]
@@ -111,6 +115,7 @@ def sources_of(graph: Graph) -> dict[Value, frozenset[str]]:
 
 
 def _drop_arm(graph: Graph, gap: _Gap) -> None:
+    """Turn the gap's Switch back into an `expect`, as its new arm has raised."""
     for block in graph.blocks():
         if isinstance(block.end, Switch) and block.end.subject is gap.subject:
             kept = block.end.arms[gap.outcome]

@@ -1,4 +1,4 @@
-"""Nodes that static mode cannot replay exactly, by way of their decomposition."""
+"""Exports a call as the primitives that it decomposes into, where static mode cannot replay it exactly."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,19 +9,19 @@ import paddle
 from astjit.bridge.paddle_static import Static
 from astjit.export.numbers import typed
 from astjit.ir.graph import Block, Graph, Node, Return, ScalarType, Value, Varying, map_values
-from astjit.ir.primitives import CONTRACTIONS, PRIMITIVES
+from astjit.ir.primitives import CONTRACTIONS
 from astjit.ir.rewrite import is_tensor
 from astjit.ops import OPS, effects
-from astjit.passes import numpy_calls
+from astjit.ops.builder import Refusal
 from astjit.passes.lower import lower
-from astjit.passes.numpy_calls import array_form
+from astjit.passes.numpy_calls import array_form, tensor_type
 from astjit.targets.replay.evaluation import evaluate
 
 Shape = Sequence[int | Static]
 
 
-def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[Any]] | None:
-    """A straight graph of primitives that returns the node's results, and the terms for its inputs."""
+def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[Any]]:
+    """A straight graph of primitives that returns the node's results, and the terms for its inputs. Raises Refusal."""
     inputs: dict[Value, Value] = {}
     is_numpy = any(map(effects.is_numpy, node.results))
 
@@ -29,7 +29,7 @@ def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[
         term = term_of(value)
         if not isinstance(term, Static):
             return term
-        kind = numpy_calls.tensor_type(value) if is_numpy or is_tensor(value) else value.type
+        kind = tensor_type(value) if is_numpy or is_tensor(value) else value.type
         if isinstance(kind, ScalarType):
             return inputs.setdefault(value, value)
         sizes = zip(term.shape, kind.example_shape)
@@ -37,14 +37,19 @@ def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[
         return inputs.setdefault(value, Value(replace(kind, shape=shape)))
 
     args, kwargs = map_values(operand, (node.args, node.kwargs))
-    result = map_values(lambda value: Value(numpy_calls.tensor_type(value)), node.result)
+    result = map_values(lambda value: Value(tensor_type(value)), node.result)
     form = array_form(node) if is_numpy else OPS[node.op]
     if form is None:
-        return None
+        raise Refusal("it has no decomposition")
     call = replace(node, op=form.name, args=args, kwargs=kwargs, result=result)
     body = Block([call], Return(0, tuple(call.results)))
-    graph, _ = lower(Graph(list(inputs.values()), body), _is_portable)
-    return (graph, list(map(term_of, inputs))) if all(each.op in PRIMITIVES for each in graph.nodes()) else None
+    try:
+        graph, refusals = lower(Graph(list(inputs.values()), body), _is_portable)
+    except Exception as error:
+        raise Refusal(f"internal fault while lowering `{node.op}`: {error!r}", error) from None
+    if refusals:
+        raise refusals[call]
+    return graph, list(map(term_of, inputs))
 
 
 def _is_portable(node: Node) -> bool:
@@ -52,12 +57,11 @@ def _is_portable(node: Node) -> bool:
 
 
 def emit(op: str, dtype: str, shape: Shape, args: Sequence[Any], attributes: dict[str, Any]) -> Static:
+    """Add one primitive to the program. Unlike `evaluate`, it takes sizes that are known only at run time."""
     if op == "full":
         return _expanded(typed(args[0], dtype), shape)
     if op == "iota":
-        axis = attributes["axis"]
-        along = [size if other == axis else 1 for other, size in enumerate(shape)]
-        return _expanded(typed(paddle.arange(shape[axis], dtype="int64"), dtype).reshape(along), shape)
+        return typed(evaluate(op, "int64", list(shape), **attributes), dtype)
     if op == "broadcast":
         return _expanded(args[0], shape)
     if op == "slice":

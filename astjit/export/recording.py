@@ -4,8 +4,6 @@ Unlike a region's, these recordings share their slots, so that an input is the s
 guards are never checked: whatever is not an argument becomes a constant of the model.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -42,11 +40,13 @@ class StartOver(Exception):
 
 
 class _Rejoined(BaseException):
-    """A steered run is back on a known path. Its data never led there, so it might not end by itself."""
+    """Ends a steered run that is back on a known path. Its data never led there, so it might not end by itself."""
 
 
 @dataclass
 class Capture:
+    """A target with its examples, and the graph that their recordings have built so far."""
+
     target: Any
     names: Sequence[str]
     examples: Sequence[Example]
@@ -63,6 +63,7 @@ class Capture:
         self.guards = Guards.over(["self", *self.names])
 
     def record(self, run: Run) -> None:
+        """Add one run to the graph, and undo its writes and draws. Raises ExportError and StartOver."""
         args = fresh(self.examples[run.example])
         positions = {id(tensor): position for position, tensor in enumerate(tensors_of(args))}
         recorder = _Steered(self, run, {key: self.inputs[position] for key, position in positions.items()})
@@ -86,7 +87,7 @@ class Capture:
         if len(self.lessons.unrolled) > unrolled:
             raise StartOver
 
-    def _follow(self, recorder: _Steered, args: Example) -> None:
+    def _follow(self, recorder: "_Steered", args: Example) -> None:
         current.recorder = recorder
         pairs = zip((self.target, *args), self.guards.parameters)
         for thing, slot in pairs:
@@ -124,6 +125,8 @@ class Capture:
 
 
 class _Steered(Recorder):
+    """A recorder that reverses the decisions which its `Run` names."""
+
     folds_arrays = True
     may_divide = False
 
@@ -177,7 +180,7 @@ class _Steered(Recorder):
 
 
 def _explained(recorder: Recorder, error: Exception) -> Exception:
-    """The user's own exceptions stay as they are."""
+    """A graph break as an ExportError. The user's own exceptions stay as they are."""
     if isinstance(error, HostWork):
         return refusal(None, str(error), "return only tensors that the model computes")
     cause = recorder.stop.error if recorder.stop and recorder.stop.error else error

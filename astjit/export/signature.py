@@ -49,6 +49,7 @@ def fresh(example: Example) -> Example:
 
 
 def parameter_names(target: Any, count: int) -> list[str]:
+    """The names of the target's first `count` positional arguments."""
     function = target.forward if isinstance(target, paddle.nn.Layer) else target
     try:
         parameters = list(inspect.signature(function).parameters.values())
@@ -60,6 +61,7 @@ def parameter_names(target: Any, count: int) -> list[str]:
 
 
 def inputs_of(names: Sequence[str], examples: Sequence[Example], dynamic: Dynamic) -> list[Input]:
+    """One input for each tensor of an example. Raises ExportError if the examples do not fit together."""
     first, *others = (
         [pair for name, argument in zip(names, each) for pair in _leaves(name, argument)] for each in examples
     )
@@ -82,7 +84,7 @@ def inputs_of(names: Sequence[str], examples: Sequence[Example], dynamic: Dynami
 
 
 def _leaves(name: str, nest: Any) -> list[tuple[str, Any]]:
-    """In the order of `paddle.utils.flatten`, which sorts the keys of a dict."""
+    """The leaves with their names, in the order of `paddle.utils.flatten`, which sorts the keys of a dict."""
     if isinstance(nest, dict):
         items = [(key, nest[key]) for key in sorted(nest)]
     elif isinstance(nest, list | tuple):

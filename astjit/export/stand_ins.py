@@ -1,4 +1,4 @@
-"""Calls that would split a region, but that a model which is recorded once and for all can do without.
+"""Stand-ins for calls that would split a region, but that a model which is recorded once and for all can hold.
 
 A region has to answer for later calls, in which the machine or an array may differ. A model's constants never do.
 """
@@ -18,7 +18,11 @@ from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
 # NumPy's functions that write to an argument, call back, or touch files or settings.
-_IMPURE = ("put", "place", "copyto", "fill_", "apply_", "from", "piecewise", "load", "save", "genfrom", "set", "empty")
+_IMPURE = """
+    apply_along_axis apply_over_axes copyto empty empty_like fill_diagonal from_dlpack frombuffer fromfile fromfunction
+    fromiter frompyfunc fromregex fromstring genfromtxt load loadtxt piecewise place put put_along_axis putmask save
+    savetxt savez savez_compressed set_printoptions setbufsize seterr seterrcall
+""".split()
 
 
 def stand_in(recorder: Recorder, function: Any) -> Any:
@@ -38,7 +42,7 @@ def stand_in(recorder: Recorder, function: Any) -> Any:
 def _is_pure_numpy(function: Any) -> bool:
     name = getattr(function, "__name__", "") if kinds.is_singleton(function) or dispatch.is_python(function) else ""
     is_public = name in np.__all__ and getattr(np, name) is function and not isinstance(function, type)
-    return is_public and not name.startswith(_IMPURE)
+    return is_public and name not in _IMPURE
 
 
 def _to_list(recorder: Recorder, function: Any, tensor: Any) -> dispatch.Step:

@@ -1,4 +1,4 @@
-"""Python state under export. Writing it is harmless, unless some call reads what some call writes."""
+"""Refuses a model that keeps Python state. A write is harmless, unless some call reads what some call writes."""
 
 from typing import Any
 
@@ -22,6 +22,7 @@ class State:
         self._objects: list[Any] = []  # held, so that no id is used twice
 
     def check(self, recorder: Recorder, otherwise: Location | None) -> None:
+        """Add a recording's reads and writes, and raise StateError if any read meets a write."""
         for cell, _, before, stack in recorder.cells.values():
             if kinds.cell_contents(cell) is not before:
                 raise _kept_state(location_of(stack) if stack else otherwise)
@@ -41,12 +42,12 @@ class State:
 
 
 def _is_unchanged(entry: Entry, key: Any) -> bool:
-    """A `global` statement counts as a write, and a Layer's new attribute as one to each of its registers."""
+    """Whether a write left the key as it was, as a `global` statement does, or a Layer's look at its registers."""
     return isinstance(entry.before, dict) and entry.before.get(key, MISSING) is dict.get(entry.thing, key, MISSING)
 
 
 def _is_replaced_unused(recorder: Recorder, entry: Entry, key: Any) -> bool:
-    """`layer.last = y` looks at the tensor that was there, but only to see that it is one."""
+    """Whether a tensor was read only to be replaced: `layer.last = y` looks at the old one to see that it is one."""
     if not isinstance(entry.before, dict):
         return False
     old, new = entry.before.get(key), dict.get(entry.thing, key)

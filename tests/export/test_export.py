@@ -1,6 +1,7 @@
 """Exported models against eager, on inputs that no example had."""
 
 import functools
+import signal
 import subprocess
 import sys
 
@@ -11,6 +12,8 @@ import pytest
 from paddle import nn
 
 import astjit
+from astjit.export import calls, primitives
+from astjit.ops import OPS
 
 T = paddle.to_tensor
 
@@ -207,8 +210,9 @@ def test_generators_and_numpy(round_trip):
     def run(x):
         table = np.zeros([2, 3], "float32")
         table[:, ::2] = np.hanning(4)[1]
+        odd = T(np.setdiff1d(np.arange(6), [0, 2, 4]))
         host = np.where(x.numpy() > 0, np.exp(x.numpy()), 0.5).sum(axis=0) / weights.sum()
-        return sum(scaled(x)) + T(table).sum(0), T(host), T(np.cumsum([1, 2]).tolist())
+        return sum(scaled(x)) + T(table).sum(0), T(host), T(np.cumsum([1, 2]).tolist()), odd
 
     round_trip(run, random([2, 3], [4, 3]), random([5, 3], [1, 3]))
 
@@ -324,3 +328,42 @@ def test_a_tensor_that_is_stored_before_it_is_read_is_no_state(build, round_trip
     net = build()
     net.eval()
     round_trip(net, random([2, 3], [3, 3]), random([5, 3]), rtol=1e-4)
+
+
+def clips_twice(x):
+    return x.clip(0.1, 0.7).clip(0.2, 0.3)  # in float64 these are decomposed, as static mode would round the bounds
+
+
+def slip(*args, **kwargs):
+    raise TypeError("a slip")
+
+
+@pytest.mark.parametrize("place", [(OPS["paddle.clip"], "decomposition"), (primitives, "lower")], ids=["call", "pass"])
+def test_a_fault_in_lowering_warns_once_and_the_call_is_replayed(place, round_trip, monkeypatch):
+    monkeypatch.setattr(*place, slip)
+    monkeypatch.setattr(calls, "loses_precision", lambda node: True)
+    with pytest.warns(astjit.FallbackWarning) as caught:
+        round_trip(clips_twice, random([3]), random([3]))
+    (warning,) = (each for each in caught if each.category is astjit.FallbackWarning)
+    assert "AJ901 internal fault while lowering `paddle.clip`: TypeError('a slip')" in str(warning.message)
+    assert warning.filename == __file__
+
+
+def test_a_fault_that_is_made_an_error_writes_no_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(OPS["paddle.clip"], "decomposition", slip)
+    with pytest.raises(astjit.FallbackWarning, match="a slip"):
+        astjit.export(clips_twice, tmp_path / "model", [(paddle.rand([3], "float64"),)])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_signal_during_a_decomposition_is_no_fault(tmp_path, monkeypatch):
+    def time_out(number, frame):
+        raise TimeoutError
+
+    monkeypatch.setattr(OPS["paddle.clip"], "decomposition", lambda *args: signal.raise_signal(signal.SIGINT))
+    usual = signal.signal(signal.SIGINT, time_out)
+    try:
+        with pytest.raises(TimeoutError):
+            astjit.export(clips_twice, tmp_path / "model", [(paddle.rand([3], "float64"),)])
+    finally:
+        signal.signal(signal.SIGINT, usual)
