@@ -13,7 +13,7 @@ from astjit.diagnostics.errors import AstjitError, ExportError, FallbackWarning,
 from astjit.front import compile, eager, reset
 
 if TYPE_CHECKING:
-    from astjit.explanation import explain
+    from astjit.explanation.collect import explain
     from astjit.export.api import export
     from astjit.runtime.api import source
 
@@ -32,11 +32,7 @@ __all__ = [
     "source",
 ]
 
-_HOMES = {
-    "explain": "astjit.explanation",
-    "export": "astjit.export.api",
-    "source": "astjit.runtime.api",
-}
+_HOMES = {"explain": "astjit.explanation.collect", "export": "astjit.export.api", "source": "astjit.runtime.api"}
 
 
 def __getattr__(name: str) -> Any:
@@ -51,7 +47,7 @@ def __getattr__(name: str) -> Any:
 
 class _Package(ModuleType):
     def __setattr__(self, name: str, value: Any) -> None:
-        """Importing the package `astjit.export` would bind it here, in place of the function of that name."""
+        """Keep the function `export` from being replaced by the package of that name when that is imported."""
         if not (name in _HOMES and isinstance(value, ModuleType)):
             super().__setattr__(name, value)
 

@@ -1,3 +1,5 @@
+"""`python -m astjit`, which is the `astjit` command."""
+
 from astjit.cli import main
 
 main()

@@ -1,4 +1,7 @@
-"""Holding off the cyclic garbage collector while astjit works."""
+"""Holds off the cyclic garbage collector while astjit works.
+
+Compiling makes many objects and little garbage, and each full collection walks all of Paddle for 0.1 s.
+"""
 
 import contextlib
 import gc
@@ -7,7 +10,6 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """Compiling makes many objects and little garbage, and each full collection walks all of Paddle for 0.1 s."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

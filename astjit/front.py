@@ -19,11 +19,12 @@ _was_off = False  # then `reset` cannot tell what `compile` returned
 
 
 def is_set(variable: str) -> bool:
+    """Whether a switch in the environment is on."""
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
 def _run_time() -> Any:
-    """None if astjit is off."""
+    """The module `runtime.api`, or None if astjit is off."""
     global _was_off
     with collector.paused():
         if not is_set("ASTJIT_DISABLE") and import_module("astjit.unsupported").IS_KNOWN:

@@ -11,7 +11,7 @@ from astjit.front import compile, is_set
 
 
 def compiled_layer(options: dict[str, bool], own_name: str | None, make: Callable[..., Any], *args: Any) -> Any:
-    """An empty Layer with a compiled `forward`. Its state comes afterwards."""
+    """Make an empty Layer with a compiled `forward`. Pickle then gives it its state."""
     layer = make(*args)
     if own_name or not is_set("ASTJIT_DISABLE"):
         compiled_forward(layer, options, own_name).install()

@@ -32,6 +32,6 @@ def _code_of(handler: object) -> CodeType | None:
 
 
 def _has_handlers_arguments(callee: FrameType, caller: FrameType) -> bool:
-    """A handler that has uninstalled itself is known by what it was given: a number and the interrupted frame."""
+    """Whether a call was given a number and the calling frame. That tells a handler that has uninstalled itself."""
     values = [item for value in callee.f_locals.values() for item in (value if type(value) is tuple else (value,))]
     return any(type(number) is int and frame is caller for number, frame in pairwise(values))

@@ -14,7 +14,7 @@ WATCH: ContextVar[list[Any] | None] = ContextVar("watch", default=None)
 
 
 def is_outdated() -> bool:
-    """Whether the loop that asks must exit."""
+    """Whether the state that the running graph has read has changed, so that its loop must exit."""
     watch = WATCH.get()
     if watch is None or (watch[0] and monotonic() < watch[0]):
         return False

@@ -28,7 +28,7 @@ _thread_state = threading.local()
 
 
 def run(job: Callable[..., T], /, *args: Any) -> T:
-    """`job(*args)`. It must run none of the user's code, and read no state of the calling thread, such as grad mode."""
+    """Run `job(*args)` on the worker. It must run no code of the user's, nor read thread state such as grad mode."""
     if getattr(_thread_state, "is_worker", False):
         return job(*args)
     results: list[T] = []
@@ -73,7 +73,7 @@ def once(make: Callable[[], T]) -> Callable[[], T]:
 
 
 def _start(work: Callable[[], None]) -> bool:
-    """False if the process may have no more threads, or is ending."""
+    """Start a thread for the work. Gives False if the process may have no more threads, or is ending."""
     if sys.is_finalizing():  # a thread would start, and never run
         return False
     usual_size = _thread.stack_size(_STACK_BYTES)
@@ -91,7 +91,7 @@ def _start(work: Callable[[], None]) -> bool:
 
 @atexit.register
 def _wait_for_job() -> None:
-    """LLVM must not be at work while the process destroys its static objects."""
+    """Let the job finish at exit, since LLVM must not be at work while the process destroys its static objects."""
     with _one_at_a_time:
         pass
 

@@ -7,16 +7,16 @@ import gast
 import numpy as np
 
 from astjit.analysis.forecast import numpy_calls
-from astjit.transformers import unparse
+from astjit.transformers import rewrite, unparse
 from astjit.transformers.partition import Partition
-from astjit.transformers.pipeline import analyse
 
 
 def transformed(transformer, text, eager_lines=()):
     """The function in `text` after that one pass, as it would be inside a region."""
     function = gast.parse(text).body[0]
     inline = transformer is not Partition
-    transformer(analyse(function, eager_lines, numpy_calls(function, {"np": np}), (), "", inline)).run(function)
+    calls = numpy_calls(function, {"np": np})
+    rewrite(function, eager_lines=eager_lines, numpy_calls=calls, inline=inline, passes=[transformer])
     return ast.parse(unparse(function)).body[0]
 
 

@@ -1,24 +1,19 @@
 """The functions of a file, and which of them are converted: by a decorator, by a call, or as a Layer's `forward`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from astjit.analysis.inference.definitions import Class, Converter, Function, Instance, called_function
+from astjit.analysis.inference.definitions import Class, Converter, Instance, called_function
 from astjit.analysis.inference.expressions import converted, converter
-from astjit.analysis.inference.facts import Facts
 from astjit.analysis.inference.lattice import TENSOR, UNKNOWN, Arguments, Array, Made, Type, only, single
 from astjit.analysis.inference.names import scan
 from astjit.analysis.inference.presumptions import presume_tensors
-from astjit.analysis.inference.program import matched
+from astjit.analysis.inference.program import Facts, Function, matched
 from astjit.analysis.scopes import parameters
 
 DEFAULT = Converter(to_static=False, full_graph=False)
 
-
-@dataclass(frozen=True)
-class Entry:
-    function: Function
-    converter: Converter
+Entry = tuple[Function, Converter]
 
 
 def infer_converted(function: Function, how: Converter = DEFAULT) -> Facts | None:
@@ -42,21 +37,19 @@ def functions(scope: Facts, owner: Class | None = None) -> Iterator[Function]:
 
 
 def entries(scope: Facts, owner: Class | None = None, *, search: bool = True) -> Iterator[Entry]:
-    """`search` says whether the file may convert anything by name; without that, only its classes matter."""
+    """The converted functions in and below a scope. Without `search`, functions are searched only for classes."""
+    program = scope.program
     for callee, arguments in list(scope.applications.values()):
-        how = converter(atom, arguments) if (atom := single(callee)) else None
-        for function in targets(converted(arguments) or UNKNOWN) if how else ():
-            is_own_method = function.node in scope.definitions
-            yield Entry(_as_member(function, owner) if is_own_method else function, how or DEFAULT)
+        if how := converter(single(callee), arguments):
+            for function in targets(converted(arguments) or UNKNOWN):
+                yield _as_member(function, owner if function.node in scope.definitions else None), how
     for definition in map(single, list(scope.definitions.values())):
         if isinstance(definition, Class):
             yield from entries(definition.body, definition, search=search)
             yield from _forward(definition)
-        elif isinstance(definition, Function):
-            program = scope.program
-            if search or scan(definition.node, program.names).defines_classes:
-                inner = program.infer_alone(_as_member(definition, owner))
-                yield from entries(inner, search=search) if inner else ()
+        elif isinstance(definition, Function) and (search or scan(definition.node, program.names).defines_classes):
+            inner = program.infer_alone(_as_member(definition, owner))
+            yield from entries(inner, search=search) if inner else ()
 
 
 def targets(callee: Type) -> Iterator[Function]:
@@ -73,11 +66,10 @@ def _forward(class_: Class) -> Iterator[Entry]:
         return
     found = single(class_.member("forward", only(Instance(class_))))
     if not isinstance(found, Function):  # it is behind a decorator that inference cannot see through
-        found = next(
-            (f for f in functions(class_.body, class_) if f.node.name == "forward" and f.owner is class_), None
-        )
+        methods = (method for method in functions(class_.body, class_) if method.owner is class_)
+        found = next((method for method in methods if method.node.name == "forward"), None)
     if found and not found.eager:
-        yield Entry(found, DEFAULT)
+        yield found, DEFAULT
 
 
 def _as_member(function: Function, owner: Class | None) -> Function:

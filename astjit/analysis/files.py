@@ -9,6 +9,7 @@ from importlib.util import decode_source
 
 import gast
 
+from astjit.analysis.scopes import levels
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 
 MAX_FILE_DEPTH = 1000
@@ -24,20 +25,22 @@ class SourceFile:
 
 
 class Unreadable(Exception):
+    """A file cannot be read, decoded or parsed."""
+
     def __init__(self, code: str, message: str, location: Location, help: str = "") -> None:
         super().__init__(f"{location}: {message}")
         self.diagnostic = Diagnostic(code, message, location, help, "error")
 
 
 def read(path: str) -> SourceFile:
-    """Raises Unreadable for anything but valid Python within the limits."""
+    """Read and parse a file. Raises Unreadable for anything but valid Python within the limits."""
     text = _decoded(path)
     too_deep = Unreadable("AJ302", f"the file is nested too deeply (the limit is {MAX_FILE_DEPTH})", Location(path, 1))
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(text, path)
-            if _is_too_deep(tree):
+            if any(depth > MAX_FILE_DEPTH for depth, _ in enumerate(levels(tree), 1)):
                 raise too_deep
             compile(tree, path, "exec", dont_inherit=True)  # the parser alone accepts a stray `break` or `nonlocal`
         return SourceFile(text, text.split("\n"), gast.ast_to_gast(tree))
@@ -59,9 +62,8 @@ def _decoded(path: str) -> str:
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise unreadable(
-            f"the file cannot be read: {error.strerror}", help="check the path and its permissions"
-        ) from None
+        message = f"the file cannot be read: {error.strerror}"
+        raise unreadable(message, help="check the path and its permissions") from None
     if len(data) > MAX_FILE_BYTES:
         raise Unreadable("AJ302", f"the file is larger than {MAX_FILE_BYTES >> 20} MiB", Location(path, 1))
     if data.startswith((b"\xff\xfe", b"\xfe\xff")):
@@ -75,12 +77,3 @@ def _decoded(path: str) -> str:
         raise unreadable(f"the file is not valid {error.encoding}", line) from None
     except (SyntaxError, LookupError, UnicodeError) as error:
         raise unreadable(f"the file cannot be decoded: {error}") from None
-
-
-def _is_too_deep(tree: ast.AST) -> bool:
-    level = [tree]
-    for _ in range(MAX_FILE_DEPTH):
-        level = [child for node in level for child in ast.iter_child_nodes(node)]
-        if not level:
-            return False
-    return True

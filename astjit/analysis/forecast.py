@@ -59,6 +59,7 @@ def package_of(thing: object) -> str:
 
 
 def _may_leave_the_graph(function: gast.FunctionDef, live: Mapping[str, object]) -> bool:
+    """Whether the function names anything that makes inference worth loading."""
     nodes = list(gast.walk(function))
     attributes = {node.attr for node in nodes if isinstance(node, gast.Attribute)}
     if attributes & _TELLING_ATTRIBUTES or any(isinstance(node, _TELLING_NODES) for node in nodes):
@@ -68,7 +69,7 @@ def _may_leave_the_graph(function: gast.FunctionDef, live: Mapping[str, object])
 
 
 def _is_quiet(thing: object, attributes: Collection[str]) -> bool:
-    """An object of a class that derives from Paddle's, as a Layer does, is judged by the attributes that are read."""
+    """Whether naming the thing means no host work. A Layer or a tensor is judged by the attributes that are read."""
     if any(thing is builtin for builtin in _TELLING_BUILTINS):
         return False
     if "paddle" not in map(package_of, type(thing).__mro__):

@@ -7,7 +7,6 @@ import gast
 
 from astjit.analysis.inference import numpy_rules
 from astjit.analysis.inference.definitions import called_function
-from astjit.analysis.inference.facts import Facts
 from astjit.analysis.inference.lattice import (
     A_TENSOR,
     NONE,
@@ -23,14 +22,14 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.library_rules import COMPARISONS
+from astjit.analysis.inference.program import Facts
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.ops import CALLS
 
-_OUTPUT_AND_CLOCKS = (
-    *("builtins.print", "builtins.open", "builtins.input", "paddle.save", "paddle.load", "logging.getLogger"),
-    *("time.", "logging.", "sys.stdout.", "sys.stderr.", "subprocess.", "shutil.", "cv2.", "pickle.", "os.makedirs"),
-)
-_NUMPY_FILES = ("numpy.load", "numpy.save", "numpy.fromfile", "numpy.genfromtxt")
+_HOST_MODULES = ("time.", "logging.", "sys.stdout.", "sys.stderr.", "subprocess.", "shutil.", "cv2.", "pickle.")
+_INPUT_AND_OUTPUT = ("builtins.print", "builtins.open", "builtins.input", "paddle.save", "paddle.load", "os.makedirs")
+_NUMPY_FILES = ("load", "loadtxt", "save", "savetxt", "savez", "savez_compressed", "fromfile", "genfromtxt")
+_STREAM_CONTROLS = ("seed", "get_state", "set_state", "getstate", "setstate", "default_rng", "spawn")
 _AUTOGRAD = ("paddle.autograd.backward",)
 _FRAME_READERS = ("builtins.eval", "builtins.exec", "builtins.locals")
 _FORMATTERS = ("builtins.str", "builtins.repr", "builtins.format")
@@ -40,6 +39,8 @@ _SHAPE_READERS = ("numpy.shape", "numpy.ndim", "numpy.size", "numpy.isscalar")
 
 @dataclass(frozen=True)
 class HostWork:
+    """A node of the user's tree that must run as Python, and why."""
+
     node: gast.AST
     code: str
     message: str
@@ -47,7 +48,12 @@ class HostWork:
     certain: bool = True  # whenever the node runs; otherwise unless an array has no axes, or on some paths only
 
     def diagnostic(self, path: str, function: str, lines: Sequence[str]) -> Diagnostic:
-        return Diagnostic(self.code, self.message, locate(self.node, path, function, lines), self.help)
+        """The finding at its place. The tree counts columns in bytes of UTF-8, and a Location in characters."""
+        node = self.node
+        line = lines[node.lineno - 1].encode(errors="replace") if node.lineno <= len(lines) else b""
+        end = node.end_col_offset if node.end_lineno == node.lineno else len(line.rstrip())
+        column, end_column = (len(line[:offset].decode(errors="replace")) + 1 for offset in (node.col_offset, end))
+        return Diagnostic(self.code, self.message, Location(path, node.lineno, column, end_column, function), self.help)
 
 
 def calls_into_numpy(facts: Facts) -> set[gast.Call]:
@@ -57,16 +63,9 @@ def calls_into_numpy(facts: Facts) -> set[gast.Call]:
 
 
 def host_work(facts: Facts) -> list[HostWork]:
+    """The host work in a function's own body, in the order of the source."""
     found = (work for node in facts.types for work in _examine(node, facts))
     return sorted(found, key=lambda work: (work.node.lineno, work.node.col_offset))
-
-
-def locate(node: gast.AST, path: str, function: str, lines: Sequence[str]) -> Location:
-    """The tree counts columns in bytes of UTF-8, and people in characters."""
-    line = lines[node.lineno - 1].encode(errors="replace") if node.lineno <= len(lines) else b""
-    end = node.end_col_offset if node.end_lineno == node.lineno else len(line.rstrip())
-    column, end_column = (len(line[:offset].decode(errors="replace")) + 1 for offset in (node.col_offset, end))
-    return Location(path, node.lineno, column, end_column, function)
 
 
 def _examine(node: gast.AST, facts: Facts) -> Iterator[HostWork]:
@@ -103,6 +102,7 @@ def _is_local(node: gast.AST, facts: Facts) -> bool:
 
 
 def _mixture(node: gast.AST, operands: list[Type]) -> Iterator[HostWork]:
+    """The finding, if any, for an operation whose operands mix tensors and arrays."""
     operands = [operand - NONE for operand in operands]
     if TENSOR not in operands:
         return
@@ -112,9 +112,8 @@ def _mixture(node: gast.AST, operands: list[Type]) -> Iterator[HostWork]:
         message = "a NumPy array meets a tensor, so this statement runs eagerly"
         yield HostWork(node, "AJ202", message, certain=any(array.sure for array in always))
     elif arrays:
-        yield HostWork(
-            node, "AJ210", "an operand is a NumPy array on some paths, and then leaves the graph", certain=False
-        )
+        message = "an operand is a NumPy array on some paths, and then leaves the graph"
+        yield HostWork(node, "AJ210", message, certain=False)
 
 
 def _call(node: gast.Call, callee: Atom, arguments: Arguments, result: Type) -> HostWork | None:
@@ -123,7 +122,7 @@ def _call(node: gast.Call, callee: Atom, arguments: Arguments, result: Type) -> 
     if function and function.eager:
         return HostWork(node, "AJ209", f"`{name}` is marked `astjit.eager`, so the graph is split here")
     path = callee.path if isinstance(callee, Named) else ""
-    if path.startswith("paddle.") and path not in (*_AUTOGRAD, *_OUTPUT_AND_CLOCKS, "paddle.to_tensor"):
+    if path.startswith("paddle.") and path not in (*_AUTOGRAD, *_INPUT_AND_OUTPUT, "paddle.to_tensor"):
         return next(_mixture(node, _spread(arguments.all())), None)
     code = _method_code(callee) if isinstance(callee, Member) else _function_code(path, arguments, result)
     if not code:
@@ -142,21 +141,22 @@ def _call(node: gast.Call, callee: Atom, arguments: Arguments, result: Type) -> 
 
 
 def _function_code(path: str, arguments: Arguments, result: Type) -> str:
-    operands = _spread(arguments.all())
-    takes_tensors = path.removeprefix("numpy.") not in numpy_rules.ELEMENTWISE
+    """The code of the rule that a call of this library function draws. Empty if there is none."""
+    operands, name = _spread(arguments.all()), path.removeprefix("numpy.")
+    takes_tensors = name not in numpy_rules.ELEMENTWISE
     has_data = (takes_tensors and TENSOR in operands) or any(map(_is_array, operands))
     if path.startswith(("numpy.random.", "random.")):
-        return "AJ204" if is_draw(Named(path)) else "AJ203"
-    if path.startswith((*_OUTPUT_AND_CLOCKS, *_NUMPY_FILES)):
+        return "AJ204" if _is_draw(Named(path)) else "AJ203"
+    if path.startswith(_HOST_MODULES) or path in _INPUT_AND_OUTPUT or name in _NUMPY_FILES:
         return "AJ203"
     if path.startswith("scipy."):
         return "AJ201" if has_data or not path.startswith("scipy.special.") else ""
     if path.startswith("numpy.") and path not in _SHAPE_READERS:
         if path in CALLS:
-            return "AJ208" if numpy_rules.writes_out(path.removeprefix("numpy."), arguments) and has_data else ""
-        if numpy_rules.delegates(path.removeprefix("numpy.")) and not _is_array(arguments.get(0) or NONE):
+            return "AJ208" if numpy_rules.writes_out(name, arguments) and has_data else ""
+        if name in numpy_rules.DELEGATING and not _is_array(arguments.get(0) or NONE):
             return "AJ201" if _is_array(result) else ""
-        return "AJ201" if has_data or _is_array(result) or numpy_rules.makes_arrays(path.removeprefix("numpy.")) else ""
+        return "AJ201" if has_data or _is_array(result) or numpy_rules.makes_arrays(name) else ""
     if path in _FRAME_READERS:
         return "AJ102"
     if path in _FORMATTERS and arguments.get(0) == TENSOR:
@@ -174,7 +174,7 @@ def _method_code(method: Member) -> str:
         return "" if f"ndarray.{name}" in CALLS or f"numpy.{name}" in CALLS or not owner.sure else "AJ201"
     if not isinstance(owner, Made):
         return ""
-    if is_draw(method):
+    if _is_draw(method):
         return "AJ204"
     if owner.path in ("logging.Logger", "io.IOBase"):
         return "AJ203"
@@ -182,17 +182,18 @@ def _method_code(method: Member) -> str:
     return "AJ206" if steps or (name == "apply" and owner.path.endswith(".PyLayer")) else ""
 
 
-def is_draw(callee: Atom) -> bool:
+def _is_draw(callee: Atom) -> bool:
     if isinstance(callee, Member) and callee.owner in (numpy_rules.STREAM, Made("random.Random")):
         name = callee.name
     elif isinstance(callee, Named) and callee.path.startswith(("numpy.random.", "random.")):
         name = callee.path.rpartition(".")[2]
     else:
         return False
-    return name.islower() and not name.endswith(("seed", "state", "default_rng", "spawn"))
+    return name.islower() and name not in _STREAM_CONTROLS
 
 
 def _rewrite(code: str, callee: Atom) -> str:
+    """Help that names Paddle's function of the same meaning, if there is one."""
     name = str(callee).rpartition(".")[2]
     if code in ("AJ201", "AJ204") and not str(callee).startswith(("scipy.", "random.", "Random.")):
         name = {"concatenate": "concat", "permutation": "randperm", "random": "rand"}.get(name, name)

@@ -40,7 +40,8 @@ class Scope:
 
 
 def names_in(nodes: Iterable[gast.AST]) -> Names:
-    """
+    """What the nodes read, bind and capture.
+
     >>> found = names_in(gast.parse("y = [i * k for i in xs]; f = lambda a: a + z").body)
     >>> sorted(found.read), sorted(found.bound), sorted(found.captured)
     (['k', 'xs', 'z'], ['f', 'y'], ['z'])
@@ -51,7 +52,7 @@ def names_in(nodes: Iterable[gast.AST]) -> Names:
 
 
 def scope_of(function: gast.FunctionDef, free: Iterable[str] = ()) -> Scope:
-    """`free` names the variables of enclosing functions, which the tree alone cannot tell from globals."""
+    """Sort a function's names. `free` lists those of enclosing functions, which look like globals in the tree."""
     names = names_in(function.body)
     given = _parameter_names(function)
     local = (given | names.written) - names.declared_global - names.declared_nonlocal
@@ -71,19 +72,26 @@ def walk_scope(nodes: Iterable[gast.AST]) -> Iterator[gast.AST]:
     while pending:
         node = pending.pop()
         yield node
-        pending += (
-            evaluated_parts(node) if isinstance(node, (*FUNCTIONS, gast.ClassDef)) else gast.iter_child_nodes(node)
-        )
+        pending += evaluated_parts(node)
 
 
-def evaluated_parts(definition: gast.AST) -> list[gast.AST]:
-    """The expressions of a function or class definition that its enclosing scope evaluates."""
-    if isinstance(definition, gast.ClassDef):
-        return [*definition.decorator_list, *definition.bases, *definition.keywords]
-    arguments = definition.args
-    annotations = [parameter.annotation for parameter in parameters(definition)]
-    parts = [*getattr(definition, "decorator_list", ()), *arguments.defaults, *arguments.kw_defaults, *annotations]
-    return [part for part in [*parts, getattr(definition, "returns", None)] if part is not None]
+def levels(tree: gast.AST) -> Iterator[list[gast.AST]]:
+    """The nodes at each depth, from the root down. It does not recurse, so no tree is too deep for it."""
+    level = [tree]
+    while level:
+        yield level
+        level = [child for node in level for child in gast.iter_child_nodes(node)]
+
+
+def evaluated_parts(node: gast.AST) -> Iterable[gast.AST]:
+    """The children of a node that run in the scope where it stands: of a definition, all but the body."""
+    if isinstance(node, gast.ClassDef):
+        return [*node.decorator_list, *node.bases, *node.keywords]
+    if not isinstance(node, FUNCTIONS):
+        return gast.iter_child_nodes(node)
+    annotations = [parameter.annotation for parameter in parameters(node)]
+    parts = [*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults, *annotations]
+    return filter(None, [*parts, getattr(node, "returns", None)])
 
 
 def parameters(function: gast.AST) -> list[gast.Name]:

@@ -26,6 +26,8 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
 
 @dataclass(frozen=True)
 class FunctionSource:
+    """A function's definition, with all that it takes to compile it again by itself."""
+
     definition: ast.FunctionDef  # bare: no decorators, defaults or annotations
     enclosing: tuple[Definition, ...]
     imported: tuple[str, ...]  # CPython compiles `name.method()` differently when the module imports `name`
@@ -59,14 +61,14 @@ class FunctionSource:
                 statement = _replace(scope, bases=[], keywords=[], body=[statement], decorator_list=[])
             else:
                 parameters = [ast.copy_location(ast.arg(name), scope) for name in free]
-                statement = _replace(
-                    _bare(scope), args=ast.arguments([], parameters, None, [], [], None, []), body=[statement]
-                )
+                arguments = ast.arguments([], parameters, None, [], [], None, [])
+                statement = _replace(_bare(scope), args=arguments, body=[statement])
                 free = []
         return statement
 
 
 def find_source(code: CodeType, module_globals: dict[str, Any] | None = None) -> FunctionSource | None:
+    """The source that compiles to this very code, or None."""
     for _ in range(2):
         lines = linecache.getlines(code.co_filename, module_globals)
         texts = _excerpt(lines, code.co_firstlineno), "".join(lines)
@@ -138,20 +140,9 @@ def _functions_at(
 
 def _bare(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> ast.FunctionDef:
     """The function without what its enclosing scope evaluates. A lambda becomes a `def`."""
-
-    def parameter(original: ast.arg | None) -> Any:
-        return original and _replace(original, annotation=None)
-
-    old = node.args
-    arguments = ast.arguments(
-        [parameter(arg) for arg in old.posonlyargs],
-        [parameter(arg) for arg in old.args],
-        parameter(old.vararg),
-        [parameter(arg) for arg in old.kwonlyargs],
-        [None] * len(old.kwonlyargs),
-        parameter(old.kwarg),
-        [],
-    )
+    arguments = copy.deepcopy(_replace(node.args, defaults=[], kw_defaults=[None] * len(node.args.kwonlyargs)))
+    for parameter in ast.iter_child_nodes(arguments):
+        vars(parameter)["annotation"] = None
     body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
     blank: Any = ast.parse("def blank(): pass").body[0]
     fields = {"name": _name_of(node), "args": arguments, "body": body, "type_params": getattr(node, "type_params", [])}
@@ -197,7 +188,7 @@ def _fingerprint(value: Any) -> Any:
 
 @contextlib.contextmanager
 def _no_syntax_warnings() -> Iterator[None]:
-    """The user saw these on import. `catch_warnings` would also make every once-only warning show again."""
+    """Hide the warnings that the user saw on import. `catch_warnings` would make once-only warnings show again."""
     filters: Any = warnings.filters
     entries = [("ignore", None, category, None, 0) for category in (SyntaxWarning, DeprecationWarning)]
     filters[:0] = entries

@@ -1,6 +1,7 @@
 """Findings that a project has accepted. They are known by their text, so they survive when lines move."""
 
 import json
+import operator
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -21,6 +22,7 @@ class Baseline:
         self._line_at = line_at
 
     def new_among(self, findings: list[Diagnostic]) -> list[Diagnostic]:
+        """The findings that the baseline does not accept."""
         accepted, new = self.read(), []
         for finding in findings:
             key = self._key(finding)
@@ -32,13 +34,10 @@ class Baseline:
     def read(self) -> Counter[Key]:
         try:
             document = json.loads(self._file.read_text("utf-8-sig"))
-            if document["version"] != VERSION:
-                raise UsageError(
-                    f"{self._file}: baseline version {document['version']!r} is not {VERSION}; upgrade astjit"
-                )
-            return Counter(
-                {tuple(entry[name] for name in _FIELDS): int(entry["count"]) for entry in document["findings"]}
-            )
+            if (version := document["version"]) != VERSION:
+                raise UsageError(f"{self._file}: baseline version {version!r} is not {VERSION}; upgrade astjit")
+            key_of = operator.itemgetter(*_FIELDS)
+            return Counter({key_of(entry): int(entry["count"]) for entry in document["findings"]})
         except OSError as error:
             raise UsageError(f"{self._file}: {error.strerror}; --write-baseline makes a baseline") from None
         except (ValueError, LookupError, TypeError):

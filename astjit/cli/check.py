@@ -1,6 +1,7 @@
 """`astjit check`: from paths to findings, output and an exit status."""
 
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -21,6 +22,7 @@ _SKIPPED_FOLDERS = ("__pycache__", "node_modules", "site-packages")
 
 
 def check(paths: list[Path], settings: Settings, output_format: str, write_baseline: bool) -> int:
+    """Check the files at and below the paths, print the findings, and give the exit status."""
     if write_baseline and not settings.baseline:
         raise UsageError("--write-baseline needs --baseline FILE, or `baseline` in [tool.astjit]")
     checker = Checker()
@@ -68,10 +70,8 @@ def _files(path: str, settings: Settings) -> Iterator[str]:
     unlisted: list[OSError] = []
     for folder, folders, names in os.walk(path, onerror=unlisted.append):
         folders[:] = sorted(name for name in folders if not _is_skipped(os.path.join(folder, name), settings))
-        files = (os.path.join(folder, name) for name in sorted(names) if name.lower().endswith(".py"))
-        yield from (
-            file for file in files if not os.path.basename(file).startswith(".") and not settings.excludes(file)
-        )
+        sources = sorted(name for name in names if name.lower().endswith(".py") and not name.startswith("."))
+        yield from itertools.filterfalse(settings.excludes, (os.path.join(folder, name) for name in sources))
     yield from (error.filename for error in unlisted)
 
 
@@ -85,15 +85,14 @@ def _attempt(checker: Checker, file: str) -> Diagnostic | None:
     """Check one file, and give what stopped that, if anything did."""
     try:
         checker.check(file)
+        return None
     except Unreadable as error:
         return error.diagnostic
     except RecursionError:
-        return Diagnostic(
-            "AJ302", "the file and its imports are nested too deeply", Location(file, 1), severity="error"
-        )
+        code, message = "AJ302", "the file and its imports are nested too deeply"
     except Exception as error:
-        return Diagnostic("AJ901", f"astjit failed on this file: {error!r}", Location(file, 1), severity="error")
-    return None
+        code, message = "AJ901", f"astjit failed on this file: {error!r}"
+    return Diagnostic(code, message, Location(file, 1), severity="error")
 
 
 def _place(diagnostic: Diagnostic) -> tuple[str, int, int, str]:

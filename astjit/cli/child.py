@@ -5,14 +5,14 @@ import contextlib
 import json
 import os
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from astjit.cli.crash import CrashReporter
-from astjit.runtime.events import Event, listen
+from astjit.runtime.events import listen
 
 EVENTS, STACK = "events.jsonl", "stack.txt"
 
@@ -20,29 +20,19 @@ _until_exit = contextlib.ExitStack()  # the script's threads and exit handlers o
 
 
 def main(folder: str, script: str, *arguments: str) -> None:
+    """Run the script, and leave its events and the stack of any crash in the folder."""
     log = os.open(Path(folder, EVENTS), os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
     def write(record: dict[str, Any]) -> None:
         os.write(log, f"{json.dumps(record)}\n".encode())
 
-    def note(event: Event) -> None:
-        diagnostic = event.diagnostic and asdict(event.diagnostic)
-        write(
-            {
-                "topic": event.topic,
-                "location": asdict(event.location),
-                "message": event.message,
-                "diagnostic": diagnostic,
-            }
-        )
-
-    _until_exit.enter_context(listen(note))
+    _until_exit.enter_context(listen(lambda event: write(asdict(replace(event, variant=None)))))
     CrashReporter(Path(folder, STACK), write).install()
     _execute(script, arguments)
 
 
 def _execute(script: str, arguments: tuple[str, ...]) -> None:
-    """As `python SCRIPT` would."""
+    """Run a script as `python SCRIPT` would."""
     path = os.path.abspath(script)
     loader = SourceFileLoader("__main__", path)
     module = ModuleType("__main__")

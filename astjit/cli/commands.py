@@ -1,8 +1,9 @@
 """The commands and their options. Each imports its own machinery, so that the others start fast."""
 
+import contextlib
 import io
 import sys
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import replace
 from enum import Enum
 from pathlib import Path
@@ -25,13 +26,14 @@ class Format(str, Enum):
     sarif = "sarif"
 
 
-def _finish(work: Callable[[], int | None]) -> None:
+@contextlib.contextmanager
+def _usage_errors() -> Iterator[None]:
+    """End the command with one line and status 2 at a UsageError."""
     try:
-        status = work()
+        yield
     except UsageError as error:
         print(f"astjit: {printable(str(error))}", file=sys.stderr)
-        status = 2
-    raise typer.Exit(status or 0)
+        raise typer.Exit(2) from None
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,9 +50,8 @@ def start(
 ) -> None:
     """See and check how astjit converts PaddlePaddle code."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # files and pipes get UTF-8, which is what Python reads source as
-        sys.stdout.reconfigure(
-            encoding=sys.stdout.encoding if sys.stdout.isatty() else "utf-8", errors="backslashreplace"
-        )
+        encoding = sys.stdout.encoding if sys.stdout.isatty() else "utf-8"
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 @app.command()
@@ -69,17 +70,12 @@ def check(
     """
     from astjit.cli import check, settings
 
-    def work() -> int:
+    with _usage_errors():
         found = settings.find(paths, config)
-        codes = settings.known_codes(
-            [code for option in ignore or () for code in option.split(",") if code], "--ignore"
-        )
-        found = replace(
-            found, strict=strict or found.strict, ignore=found.ignore + codes, baseline=baseline or found.baseline
-        )
-        return with_deep_stack(lambda: check.check(paths, found, output_format.value, write_baseline))
-
-    _finish(work)
+        codes = [code for option in ignore or () for code in option.split(",") if code]
+        ignored = found.ignore + settings.known_codes(codes, "--ignore")
+        found = replace(found, strict=strict or found.strict, ignore=ignored, baseline=baseline or found.baseline)
+        raise typer.Exit(with_deep_stack(lambda: check.check(paths, found, output_format.value, write_baseline)))
 
 
 @app.command()
@@ -94,7 +90,7 @@ def dump(
     from astjit.analysis.files import Unreadable
     from astjit.cli import dump
 
-    def work() -> None:
+    with _usage_errors():
         if list_passes:
             print(dump.list_passes())
             return
@@ -107,8 +103,6 @@ def dump(
         except RecursionError:
             raise UsageError(f"{target}: the file and its imports are nested too deeply") from None
 
-    _finish(work)
-
 
 @app.command()
 def rule(
@@ -119,13 +113,11 @@ def rule(
     from astjit.cli import manual, settings
     from astjit.diagnostics.rules import RULES
 
-    def work() -> None:
+    with _usage_errors():
         if code:
             print_source(manual.page(RULES[settings.known_codes([code], "rule")[0]]), "markdown")
         else:
             print(manual.all_pages() if everything else manual.index())
-
-    _finish(work)
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -143,4 +135,5 @@ def run(
     """
     from astjit.cli import run
 
-    _finish(lambda: run.run(script, arguments or [], verify, max_breaks))
+    with _usage_errors():
+        raise typer.Exit(run.run(script, arguments or [], verify, max_breaks))

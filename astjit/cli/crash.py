@@ -45,7 +45,10 @@ class CrashReporter:
             os.register_at_fork(after_in_child=faulthandler.disable)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        """Paddle takes the signals when it is imported, which must wait until the script has set its environment."""
+        """Have the fatal signals taken back after Paddle's import, which takes them.
+
+        Paddle cannot be imported first, because the script may set its environment.
+        """
         spec = PathFinder.find_spec(name, path) if name == "paddle" else None
         if spec and spec.loader:
             execute = spec.loader.exec_module

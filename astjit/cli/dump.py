@@ -13,20 +13,23 @@ import gast
 from astjit.analysis.entries import functions, infer_converted
 from astjit.analysis.files import SourceFile
 from astjit.analysis.hostwork import HostWork, calls_into_numpy, host_work
-from astjit.analysis.inference.facts import Facts
 from astjit.analysis.inference.lattice import describe
+from astjit.analysis.inference.program import Facts
 from astjit.analysis.inference.project import Project
 from astjit.analysis.scopes import scope_of
 from astjit.cli.comments import logical_lines
 from astjit.cli.terminal import UsageError
 from astjit.diagnostics.render import printable
 from astjit.transformers import PASSES, Unconvertible, rewrite, unparse
+from astjit.transformers.pipeline import Passes
 
 _DEFINITIONS = (gast.FunctionDef, gast.AsyncFunctionDef)
 
 
 @dataclass(frozen=True)
 class Definition:
+    """A function in a file's tree, with the scopes around it and the block that holds it."""
+
     node: gast.FunctionDef
     enclosing: tuple[gast.AST, ...]  # classes and functions
     block: list[gast.AST]
@@ -47,12 +50,13 @@ def list_passes() -> str:
 
 
 def dump(target: str, after: str | None, diff: bool, types: bool) -> str:
-    """Raises Unreadable and UsageError."""
+    """The text that `astjit dump` prints for FILE[:FUNCTION]. Raises Unreadable and UsageError."""
     names = [transformer.name for transformer in PASSES]
     if after is not None and after not in names:
         raise UsageError(f"there is no pass {after!r}; the passes are {', '.join(names)}")
     if types and (diff or after):
         raise UsageError("--types shows the source before any pass, so it takes neither --diff nor --after")
+    passes = PASSES[: names.index(after) + 1] if after else PASSES
     path, wanted = _split(target)
     project = Project(presumes=True)
     module = project.load(path)
@@ -66,7 +70,7 @@ def dump(target: str, after: str | None, diff: bool, types: bool) -> str:
     tree = gast.Module([_standing_alone(one) for one in chosen], []) if wanted else source.tree
     before = unparse(tree) if diff else ""
     work = {one.node: host_work(facts[one.node]) if one.node in facts else [] for one in chosen}
-    notes = {one.node: _rewrite(one, facts.get(one.node), work[one.node], after) for one in chosen}
+    notes = {one.node: _rewrite(one, facts.get(one.node), work[one.node], passes) for one in chosen}
     rewritten = _with_notes(tree, notes)
     if not diff:
         return rewritten
@@ -111,14 +115,14 @@ def _named(definitions: list[Definition], wanted: str, path: str) -> list[Defini
 
 
 def _free(definition: Definition) -> set[str]:
-    outer = {name for function in definition.outer_functions for name in scope_of(function, ()).local}
+    outer = {name for function in definition.outer_functions for name in scope_of(function).local}
     mentioned = {node.id for node in gast.walk(definition.node) if isinstance(node, gast.Name)}
     declared = (node.names for node in gast.walk(definition.node) if isinstance(node, gast.Nonlocal))
-    return outer & mentioned.union(*declared) - scope_of(definition.node, ()).local if outer else set()
+    return outer & mentioned.union(*declared) - scope_of(definition.node).local if outer else set()
 
 
 def _standing_alone(definition: Definition) -> gast.AST:
-    """`nonlocal` compiles only inside a function that has the name."""
+    """The function, inside an empty outer one if it uses `nonlocal`, which would not compile otherwise."""
     if not definition.outer_functions or not any(isinstance(n, gast.Nonlocal) for n in gast.walk(definition.node)):
         return definition.node
     name, free = definition.outer_functions[-1].name, ", ".join(sorted(_free(definition)))
@@ -127,23 +131,21 @@ def _standing_alone(definition: Definition) -> gast.AST:
     return outer
 
 
-def _rewrite(definition: Definition, facts: Facts | None, found: list[HostWork], after: str | None) -> list[str]:
+def _rewrite(definition: Definition, facts: Facts | None, found: list[HostWork], passes: Passes) -> list[str]:
     """Rewrite a function in place, and give the comments that go above it."""
     node = definition.node
     eager = {work.node.lineno: work for work in reversed(found) if work.certain}
-    classes = [scope.name for scope in definition.enclosing if isinstance(scope, gast.ClassDef)]
+    class_name = next((scope.name for scope in definition.enclosing[::-1] if isinstance(scope, gast.ClassDef)), "")
     free, numpy_calls = _free(definition), calls_into_numpy(facts) if facts else ()
     try:
-        rewrite(
-            node, eager_lines=eager, numpy_calls=numpy_calls, free=free, class_name="".join(classes[-1:]), until=after
-        )
+        rewrite(node, eager_lines=eager, numpy_calls=numpy_calls, free=free, class_name=class_name, passes=passes)
     except Unconvertible as obstacle:
         return [f"line {obstacle.line}: {obstacle.code} {obstacle}, so the function is not converted"]
     return [f"line {line}: {work.code} {work.message}" for line, work in sorted(eager.items())]
 
 
 def _with_notes(tree: gast.Module, notes: dict[gast.AST, list[str]]) -> str:
-    """A tree has no comments, so each goes in as a name, which is then replaced in the text."""
+    """The tree as text with comments. A tree holds none, so each goes in as a name that is then replaced."""
     comments: list[str] = []
     for definition in list(_definitions(tree, ())):
         for note in notes.get(definition.node, ()):
@@ -159,7 +161,8 @@ def _with_types(source: SourceFile, scopes: list[Facts], chosen: list[Definition
     conclusions = defaultdict(list)
     for facts in scopes:
         for node, label in _conclusions(facts):
-            conclusions[node.lineno].append((node.col_offset, label))
+            if hasattr(node, "lineno"):  # the name of `except ... as` has no line
+                conclusions[node.lineno].append((node.col_offset, label))
     lines = ["".join(c if c == "\t" else printable(c) for c in line.replace("\f", "")) for line in source.lines]
     for span, _ in logical_lines(source.text):
         if labels := [label for line in span for _, label in sorted(conclusions[line])]:

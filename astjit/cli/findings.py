@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import gast
 
-from astjit.analysis.entries import Entry, entries, infer_converted, targets
-from astjit.analysis.hostwork import HostWork, host_work, locate
-from astjit.analysis.inference.definitions import Converter, Function
-from astjit.analysis.inference.facts import Facts
+from astjit.analysis.entries import entries, infer_converted, targets
+from astjit.analysis.hostwork import HostWork, host_work
+from astjit.analysis.inference.definitions import Converter
 from astjit.analysis.inference.lattice import NONE, TENSOR, Array, Made, single
-from astjit.analysis.inference.program import matched
+from astjit.analysis.inference.program import Facts, Function, matched
 from astjit.analysis.inference.project import Project
 from astjit.cli.terminal import shown
 from astjit.diagnostics.diagnostic import Diagnostic, Location
@@ -21,6 +20,8 @@ _BITWISE = (gast.BitAnd, gast.BitOr, gast.BitXor, gast.LShift, gast.RShift)
 
 
 class Checker:
+    """Collects the findings of one file after another."""
+
     def __init__(self) -> None:
         self.project = Project(presumes=True)
         self._visited: set[tuple[Facts, Converter]] = set()
@@ -28,24 +29,21 @@ class Checker:
         self._found: dict[tuple[str, int, str], Diagnostic] = {}
 
     def check(self, path: str) -> None:
-        """Raises Unreadable."""
+        """Add the findings of a file's converted functions, and of all that they call. Raises Unreadable."""
         module = self.project.load(path)
         text = self.project.sources[module.path].text
-        for entry in entries(module, search="astjit" in text or "to_static" in text):
-            self._follow(entry)
+        for function, how in entries(module, search="astjit" in text or "to_static" in text):
+            self._follow(function, how)
 
     def findings(self) -> list[Diagnostic]:
-        """One for each line and code. A hazard under `to_static` stands for the warning about the same work."""
-        hazards = {"AJ202": "AJ401", "AJ204": "AJ402"}
-        return [
-            one for (path, line, code), one in self._found.items() if (path, line, hazards.get(code)) not in self._found
-        ]
+        """One finding for each line and code. A hazard under `to_static` replaces the warning about the same work."""
+        found, hazards = self._found, {"AJ202": "AJ401", "AJ204": "AJ402"}
+        return [one for (path, line, code), one in found.items() if (path, line, hazards.get(code)) not in found]
 
-    def _follow(self, entry: Entry) -> None:
-        how = entry.converter
-        if not how.to_static and (entry.function.eager or self._is_obstructed(entry.function, "error", inline=False)):
+    def _follow(self, function: Function, how: Converter) -> None:
+        if not how.to_static and (function.eager or self._is_obstructed(function, "error", inline=False)):
             return
-        pending = [infer_converted(entry.function, how)]
+        pending = [infer_converted(function, how)]
         while pending:
             facts = pending.pop()
             if facts is None or (facts, how) in self._visited:
@@ -71,9 +69,8 @@ class Checker:
             line = self.project.sources[function.outer.path].lines[found.line - 1]
             column = len(line) - len(line.lstrip()) + 1
             location = Location(shown(function.outer.path), found.line, column, 0, function.qualified_name)
-            self._report(
-                Diagnostic(found.code, f"{found}, so the function is not converted", location, severity=severity)
-            )
+            message = f"{found}, so the function is not converted"
+            self._report(Diagnostic(found.code, message, location, severity=severity))
         return found is not None
 
     def _report(self, diagnostic: Diagnostic) -> None:
@@ -92,8 +89,8 @@ def _obstacle(function: gast.AST, inline: bool) -> Unconvertible | None:
 
 
 def _judged(work: HostWork, facts: Facts, how: Converter, lines: list[str]) -> Diagnostic:
-    location = locate(work.node, shown(facts.path), facts.qualified_name, lines)
-    warning = Diagnostic(work.code, work.message, location, work.help)
+    """The diagnostic for some host work, as serious as the function's converter makes it."""
+    warning = work.diagnostic(shown(facts.path), facts.qualified_name, lines)
     if not how.full_graph or work.code == "AJ210":
         return warning
     if not how.to_static:
@@ -102,15 +99,15 @@ def _judged(work: HostWork, facts: Facts, how: Converter, lines: list[str]) -> D
         return warning
     if work.code == "AJ204":
         message = "`to_static(full_graph=True)` makes this draw once, and every later call reuses it"
-        return Diagnostic("AJ402", message, location, severity="error")
+        return Diagnostic("AJ402", message, warning.location, severity="error")
     if work.code == "AJ202" and _crashes_static_mode(work.node, facts):
         message = "this array operand kills the process under `to_static(full_graph=True)`"
-        return Diagnostic("AJ401", message, location, severity="error")
+        return Diagnostic("AJ401", message, warning.location, severity="error")
     return warning
 
 
 def _crashes_static_mode(node: gast.AST, facts: Facts) -> bool:
-    """It takes a tensor on the left and an array with axes on the right. The bitwise operators raise instead."""
+    """Whether a tensor is on the left and an array with axes on the right. The bitwise operators raise instead."""
     if isinstance(node, gast.Compare):
         left, right = node.left, node.comparators[0]
     elif isinstance(node, gast.BinOp | gast.AugAssign) and not isinstance(node.op, _BITWISE):

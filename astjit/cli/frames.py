@@ -25,7 +25,7 @@ class _Lost:
 
 
 def describe_frame(frame: FrameType, recompute: bool) -> dict[str, Any]:
-    """With `recompute`, operands such as `boxes.numpy()` are evaluated again."""
+    """A frame's place, operation and operands. With `recompute`, those like `boxes.numpy()` are evaluated again."""
     code = frame.f_code
     place = {"path": code.co_filename, "line": frame.f_lineno, "function": getattr(code, "co_qualname", code.co_name)}
     node = _running(frame)
@@ -38,7 +38,7 @@ def describe_frame(frame: FrameType, recompute: bool) -> dict[str, Any]:
 
 
 def _running(frame: FrameType) -> Any:
-    """Python 3.10 knows only the line, so there it is the line's outermost operation."""
+    """The operation that the frame is running. Python 3.10 knows only the line, so there it is the outermost."""
     try:
         tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))
     except SyntaxError:
@@ -60,6 +60,8 @@ def _operands(node: ast.AST) -> list[tuple[str, ast.expr]]:
 
 
 class _Reader:
+    """Evaluates operands, as far as that runs none of the user's code."""
+
     def __init__(self, names: Mapping[str, Any], recompute: bool) -> None:
         self._names = names
         self._recompute = recompute

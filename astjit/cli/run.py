@@ -30,6 +30,7 @@ Record = dict[str, Any]
 
 
 def run(script: str, arguments: list[str], verify: bool, max_breaks: int | None) -> int:
+    """Run the script, print the report, and give the exit status."""
     if not os.path.isfile(script) or not os.access(script, os.R_OK):
         raise UsageError(f"{script}: there is no such readable file")
     with tempfile.TemporaryDirectory(prefix="astjit-run-") as folder:
@@ -37,12 +38,10 @@ def run(script: str, arguments: list[str], verify: bool, max_breaks: int | None)
         events_file.touch()
         stack_file.touch()
         command = [sys.executable, "-m", child.__name__, folder, script, *arguments]
-        status = _wait(
-            subprocess.Popen(command, env=os.environ | ({"ASTJIT_VERIFY": "1"} if verify else {})), stack_file
-        )
-        records = [
-            json.loads(line) for line in events_file.read_text().splitlines(keepends=True) if line.endswith("\n")
-        ]
+        environment = os.environ | ({"ASTJIT_VERIFY": "1"} if verify else {})
+        status = _wait(subprocess.Popen(command, env=environment), stack_file)
+        *lines, _unfinished = events_file.read_text().split("\n")
+        records = list(map(json.loads, lines))
         stack = stack_file.read_text(errors="replace")
 
     eager = _diagnostics(records)
@@ -52,16 +51,15 @@ def run(script: str, arguments: list[str], verify: bool, max_breaks: int | None)
     if status < 0:
         paragraphs.append("\n".join(_death(-status, records, stack)))
     elif max_breaks is not None and statements > max_breaks:
-        paragraphs.append(
-            f"astjit: {counted(statements, 'statement')} left the graph; --max-breaks allows {max_breaks}"
-        )
+        breaks = counted(statements, "statement")
+        paragraphs.append(f"astjit: {breaks} left the graph; --max-breaks allows {max_breaks}")
         status = status or 1
     print("\n" + "\n\n".join(paragraphs), file=sys.stderr)
     return 128 - status if status < 0 else status
 
 
 def _wait(process: subprocess.Popen[bytes], stack_file: Path) -> int:
-    """The terminal sends Ctrl-C to the script itself. A script that hangs while it dies is killed."""
+    """Wait for the script, and kill it if it hangs while it dies. The terminal sends it Ctrl-C directly."""
     handlers = {signal.SIGINT: lambda *_: None, signal.SIGTERM: lambda *_: process.terminate()}
     previous = {number: signal.signal(number, handler) for number, handler in handlers.items()}
     deadline = None
@@ -114,6 +112,7 @@ def _summary(records: list[Record], statements: int, verified: bool) -> Iterator
 
 
 def _death(number: int, records: list[Record], stack: str) -> Iterator[str]:
+    """The lines that say which signal killed the script, and where."""
     places = next((record["places"] for record in records[::-1] if record["topic"] == "crash"), None)
     frames = [match.groupdict() for match in _FRAME.finditer(stack)]
     if not places and frames:

@@ -1,4 +1,4 @@
-"""`[tool.astjit]` in pyproject.toml."""
+"""The settings of `astjit check`, from `[tool.astjit]` in pyproject.toml."""
 
 import os
 import sys
@@ -33,7 +33,7 @@ class Settings:
         return code in self.ignore or any(self._matches(path, pattern) for pattern in patterns)
 
     def _matches(self, path: str, pattern: str) -> bool:
-        """A pattern matches a file or a folder above it: by its path from the root, or by its name alone."""
+        """Whether a pattern matches the file or a folder above it, by its path from the root or by its name alone."""
         relative = Path(os.path.relpath(path, self.root))
         pattern = pattern.removeprefix("./").rstrip("/")
         parts = (part for part in (relative, *relative.parents) if part.name not in ("", ".."))
@@ -41,7 +41,7 @@ class Settings:
 
 
 def find(paths: list[Path], config: Path | None) -> Settings:
-    """Those in `config`, or else in the nearest pyproject.toml above the paths that has any."""
+    """The settings in `config`, or else in the nearest pyproject.toml above the paths that has any."""
     if config:
         return _parsed(config, _table(config) or {})
     common = Path(os.path.commonpath([os.path.abspath(path) for path in paths]))
@@ -53,6 +53,7 @@ def find(paths: list[Path], config: Path | None) -> Settings:
 
 
 def known_codes(codes: list[str], source: str) -> tuple[str, ...]:
+    """The codes in upper case. One that names no rule raises a UsageError, which blames `source`."""
     cleaned = tuple(code.strip().upper() for code in codes)
     for code in cleaned:
         if code not in RULES:
@@ -96,7 +97,6 @@ def _parsed(file: Path, table: Any) -> Settings:
         baseline=root / baseline if baseline else None,
     )
     for key in remaining:
-        raise UsageError(
-            f"{source} has no setting {key!r}; it takes baseline, exclude, ignore, per-file-ignores and strict"
-        )
+        known = "baseline, exclude, ignore, per-file-ignores and strict"
+        raise UsageError(f"{source} has no setting {key!r}; it takes {known}")
     return settings

@@ -49,7 +49,7 @@ def shown(path: str) -> str:
 
 
 def with_deep_stack(work: Callable[[], T]) -> T:
-    """Run on a stack that holds the deepest file allowed. Trees are all that is made, so collection only costs time."""
+    """Run on a stack that holds the deepest file allowed, with no collector, as the work leaves little garbage."""
     result: Future[T] = Future()
 
     def run() -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Location:
-    """Lines and columns count from 1, columns in characters. A column of 0 means the whole line."""
+    """A place in a file. Lines and columns count from 1, columns in characters. Column 0 is the whole line."""
 
     path: str
     line: int

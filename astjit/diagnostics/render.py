@@ -53,11 +53,11 @@ def printable(words: str) -> str:
 
 
 def _excerpt(line: str, location: Location) -> tuple[str, str, str]:
+    """The line before, under and after the carets, each cut to a readable length."""
     start = location.column - 1 if location.column else len(line) - len(line.lstrip())
     end = location.end_column - 1 if location.column and location.end_column > location.column else len(line)
-    before, marked, after = (
-        printable(part.replace("\t", "    ")) for part in (line[:start], line[start:end], line[end:])
-    )
+    parts = line[:start], line[start:end], line[end:]
+    before, marked, after = (printable(part.replace("\t", "    ")) for part in parts)
     if len(before) > _WIDEST_EXCERPT:
         before = "..." + before[-_WIDEST_EXCERPT // 4 :]
     if len(marked) > _WIDEST_EXCERPT:
@@ -66,5 +66,5 @@ def _excerpt(line: str, location: Location) -> tuple[str, str, str]:
 
 
 def _width(words: str) -> int:
-    """Terminal cells: Chinese characters take two, combining marks none."""
+    """How many cells of a terminal the text takes: two for a Chinese character, none for a combining mark."""
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in words)

@@ -1,5 +1,1 @@
 """`astjit.explain`: what became of a target's code, as data, as text and as a page."""
-
-from astjit.explanation.collect import explain
-
-__all__ = ["explain"]

@@ -13,10 +13,10 @@ from astjit.ops.registry import Kind
 
 
 def boxes_of(graph: Graph, plan: Plan | None) -> tuple[Box, ...]:
-    """Weights are left out: there is one or two for every other step, and they say nothing of the flow."""
+    """A box for each input, node and terminator. Weights are left out: they are many, and say nothing of the flow."""
     boxes: list[Box] = []
     makers: dict[Value, int] = {}
-    heads: dict[Block, int] = {}  # the step that control passes on its way into a block
+    heads: dict[Block, int] = {}  # the box that control passes on its way into a block
     calls = [step for step in plan.steps() if step.kind == "call"] if plan else []
     left = Counter((step.label, step.location) for step in calls)
     reasons = {(step.label, step.location): step.reason for step in calls}

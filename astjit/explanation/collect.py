@@ -83,7 +83,7 @@ def _recordings(root: CallPath) -> int:
 
 @contextlib.contextmanager
 def _timing_native_calls(root: CallPath) -> Iterator[list[float]]:
-    """Meanwhile every native call goes through a stopwatch, whose readings are added to the list."""
+    """Time every native call within the block, and add each duration to the list."""
     durations: list[float] = []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,7 +107,7 @@ def _described(region: Region) -> report.Region:
 
 
 def _described_variant(variant: Variant) -> report.Variant:
-    """Guards on the user's own names come first, before those on Paddle's modes."""
+    """A variant for the report. Guards on the user's own names come before those on Paddle's modes."""
     tests = variant.guards.tests
     executable = variant.executable
     plan = executable.plan if executable else None
@@ -124,10 +124,11 @@ def _described_variant(variant: Variant) -> report.Variant:
 
 
 def _listings(root: CallPath, regions: list[report.Region]) -> Iterator[report.Listing]:
+    """The source of each function that took part, with the fate of its lines. Paddle's own come last."""
     marks = [(region.location.path, line, Fate.SETTLED) for region in regions for line in region.lines]
     telling = ([one for one in region.variants if one.is_compiled] or region.variants for region in regions)
-    steps = (step for variants in telling for variant in variants for step in variant.steps)
-    marks += [(step.location.path, step.location.line, step.fate) for step in steps if step.location and step.fate]
+    boxes = (box for variants in telling for variant in variants for box in variant.steps)
+    marks += [(box.location.path, box.location.line, box.fate) for box in boxes if box.location and box.fate]
     for path in root.walk():
         marks += [
             (path.key[0], line, Fate.EAGER if why else Fate.PYTHON)

@@ -1,20 +1,14 @@
 """An explanation as HTML. It has no script and loads nothing, and its styles stay inside its own element."""
 
-from __future__ import annotations
-
 import html
 import os
 import textwrap
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from astjit.diagnostics import render
 from astjit.diagnostics.render import counted
 from astjit.explanation import picture
-from astjit.explanation.report import Fate, Listing, Region
-
-if TYPE_CHECKING:
-    from astjit.explanation.summary import Explanation
+from astjit.explanation.report import Fate, Listing, Region, Report
 
 _OPEN_REGIONS = 6
 _STYLE = """
@@ -50,7 +44,7 @@ _STYLE = """
 """
 
 
-def document(explanation: Explanation) -> str:
+def document(explanation: Report) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -58,7 +52,7 @@ def document(explanation: Explanation) -> str:
     )
 
 
-def fragment(explanation: Explanation) -> str:
+def fragment(explanation: Report) -> str:
     return "\n".join([f'<div class="astjit"><style>{_STYLE}</style>', *_sections(explanation), "</div>"])
 
 
@@ -66,7 +60,7 @@ def _text(words: object) -> str:
     return html.escape("\n".join(render.printable(line.expandtabs(4)) for line in str(words).split("\n")))
 
 
-def _sections(explanation: Explanation) -> Iterator[str]:
+def _sections(explanation: Report) -> Iterator[str]:
     figures = {
         "regions": len(explanation.regions),
         "eager statements": len(explanation.eager_statements),
@@ -94,7 +88,7 @@ def _sections(explanation: Explanation) -> Iterator[str]:
         yield from _region(region, number < _OPEN_REGIONS)
 
 
-def _listing(listing: Listing, explanation: Explanation) -> Iterator[str]:
+def _listing(listing: Listing, explanation: Report) -> Iterator[str]:
     location = listing.location
     codes = {one.location.line: one.code for one in explanation.eager_statements if one.location.path == location.path}
     file = f'<span class="quiet" title="{_text(location.path)}">{_text(os.path.basename(location.path))}</span>'
@@ -115,8 +109,8 @@ def _region(region: Region, is_open: bool) -> Iterator[str]:
         opened = " open" * (is_open and number == len(region.variants))
         yield f"<details{opened}><summary>Variant {number}: {variant}</summary>"
         yield f'<div class="picture">{picture.svg(variant.steps)}</div>'
-        if len(variant.steps) > picture.MOST_STEPS:
-            yield f'<p class="quiet">These are the first {picture.MOST_STEPS} of {len(variant.steps)} steps.</p>'
+        if len(variant.steps) > picture.MOST_BOXES:
+            yield f'<p class="quiet">These are the first {picture.MOST_BOXES} of {len(variant.steps)} steps.</p>'
         folded = {
             f"Guards on {len(variant.guards)} values": "\n".join(variant.guards),
             "The code that runs": variant.source,

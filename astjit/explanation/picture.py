@@ -1,4 +1,4 @@
-"""A graph's steps as SVG: rows from top to bottom, each step below all that it depends on."""
+"""A graph's boxes as SVG: rows from top to bottom, each box below all that it depends on."""
 
 import itertools
 import os
@@ -9,49 +9,48 @@ from html import escape
 from astjit.diagnostics.render import printable
 from astjit.explanation.report import Box
 
-MOST_STEPS = 300
+MOST_BOXES = 300
 _WIDTH, _HEIGHT, _COLUMN, _ROW, _MARGIN = 176, 38, 196, 58, 12
 _LETTERS = 24
 
 
-def svg(steps: Sequence[Box]) -> str:
-    steps = steps[:MOST_STEPS]
-    rows = _rows(steps)
-    columns = _columns(steps, rows)
+def svg(boxes: Sequence[Box]) -> str:
+    boxes = boxes[:MOST_BOXES]
+    rows = _rows(boxes)
+    columns = _columns(boxes, rows)
     places = [(_MARGIN + columns[index, row] * _COLUMN, _MARGIN + row * _ROW) for index, row in enumerate(rows)]
-    edges = [_edge(source, index, rows, columns) for index, step in enumerate(steps) for source in step.after]
-    boxes = [_box(step, *place) for step, place in zip(steps, places)]
+    edges = [_edge(source, index, rows, columns) for index, box in enumerate(boxes) for source in box.after]
+    shapes = [_box(box, *place) for box, place in zip(boxes, places)]
     width = max(columns.values(), default=0) * _COLUMN + _WIDTH + 2 * _MARGIN
     height = max(rows, default=0) * _ROW + _HEIGHT + 2 * _MARGIN
-    content = "".join(edges + boxes)
+    content = "".join(edges + shapes)
     return f'<svg role="img" aria-label="The recorded graph" width="{width}" height="{height}">{content}</svg>'
 
 
-def _rows(steps: Sequence[Box]) -> list[int]:
+def _rows(boxes: Sequence[Box]) -> list[int]:
     rows: list[int] = []
     users = defaultdict(list)
-    for index, step in enumerate(steps):
-        rows.append(max((rows[source] + 1 for source in step.after), default=0))
-        for source in step.after:
+    for index, box in enumerate(boxes):
+        rows.append(max((rows[source] + 1 for source in box.after), default=0))
+        for source in box.after:
             users[source].append(index)
-    for index in reversed(range(len(steps))):  # inputs and what is made from them move down to their first use
+    for index in reversed(range(len(boxes))):  # inputs and what is made from them move down to their first use
         rows[index] = min((rows[user] - 1 for user in users[index]), default=rows[index])
     return rows
 
 
-def _columns(steps: Sequence[Box], rows: list[int]) -> dict[tuple[int, int], int]:
-    """By step and row. A result keeps a free column down to its last use, so that no edge runs behind a box."""
-    last_use = {source: 0 for step in steps for source in step.after}
-    for index, step in enumerate(steps):
-        last_use.update({source: max(last_use[source], rows[index]) for source in step.after})
+def _columns(boxes: Sequence[Box], rows: list[int]) -> dict[tuple[int, int], int]:
+    """The column of each box in each row. A result keeps one free down to its last use, so no edge is hidden."""
+    last_use = {source: 0 for box in boxes for source in box.after}
+    for index, box in enumerate(boxes):
+        last_use.update({source: max(last_use[source], rows[index]) for source in box.after})
     columns: dict[tuple[int, int], int] = {}
     for row in range(max(rows, default=0) + 1):
-        boxes = [index for index in range(len(steps)) if rows[index] == row]
+        placed = [index for index in range(len(boxes)) if rows[index] == row]
         passing = [index for index, last in last_use.items() if rows[index] < row < last]
         wishes = {index: columns[index, row - 1] for index in passing}
-        wishes |= {
-            index: min((columns[source, row - 1] for source in steps[index].after), default=0) for index in boxes
-        }
+        for index in placed:
+            wishes[index] = min((columns[source, row - 1] for source in boxes[index].after), default=0)
         taken: set[int] = set()
         for index in sorted(wishes, key=lambda index: (wishes[index], index in passing)):
             columns[index, row] = next(column for column in itertools.count(wishes[index]) if column not in taken)
@@ -72,15 +71,15 @@ def _edge(source: int, target: int, rows: list[int], columns: dict[tuple[int, in
     return f'<path d="{"".join(path)}"/>'
 
 
-def _box(step: Box, x: int, y: int) -> str:
+def _box(box: Box, x: int, y: int) -> str:
     def short(words: str) -> str:
         return escape(printable(words if len(words) <= _LETTERS else f"{words[: _LETTERS - 1]}…"))
 
-    place = step.location and f"{os.path.basename(step.location.path)}:{step.location.line}"
-    title = "\n".join(printable(part) for part in (step.label, step.type, step.fate and step.fate.value, place) if part)
+    place = box.location and f"{os.path.basename(box.location.path)}:{box.location.line}"
+    title = "\n".join(printable(part) for part in (box.label, box.type, box.fate and box.fate.value, place) if part)
     return (
-        f'<g class="{step.fate.name.lower() if step.fate else "plain"}" transform="translate({x} {y})">'
+        f'<g class="{box.fate.name.lower() if box.fate else "plain"}" transform="translate({x} {y})">'
         f'<title>{escape(title)}</title><rect width="{_WIDTH}" height="{_HEIGHT}" rx="6"/>'
-        f'<text x="{_WIDTH // 2}" y="{16 if step.type else 23}">{short(step.label)}</text>'
-        f'<text class="type" x="{_WIDTH // 2}" y="30">{short(step.type)}</text></g>'
+        f'<text x="{_WIDTH // 2}" y="{16 if box.type else 23}">{short(box.label)}</text>'
+        f'<text class="type" x="{_WIDTH // 2}" y="30">{short(box.type)}</text></g>'
     )

@@ -3,8 +3,9 @@
 import os
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import Any
 
-from astjit.diagnostics.diagnostic import Location
+from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.render import counted
 
 
@@ -24,7 +25,7 @@ class Box:
 
     label: str
     type: str
-    after: tuple[int, ...]  # the positions of the steps that it depends on
+    after: tuple[int, ...]  # the positions of the boxes that it depends on
     fate: Fate | None = None  # of operations only
     location: Location | None = None
     reason: str = ""  # why an operation was left to Paddle or NumPy
@@ -32,6 +33,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Variant:
+    """One recording of a region, and what compiling has made of it."""
+
     operations: int
     native_operations: int
     native_calls: int
@@ -74,3 +77,45 @@ class Listing:
     location: Location
     lines: tuple[str, ...]
     fates: dict[int, Fate]  # by line number
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """All that was found about one target."""
+
+    name: str
+    result: Any  # of the first call
+    calls: int
+    is_warm: bool  # whether the last call recorded and compiled nothing
+    seconds: float  # of the last call
+    native_seconds: float
+    regions: tuple[Region, ...]
+    eager_statements: tuple[Diagnostic, ...]
+    recompilations: tuple[Recompilation, ...]
+    listings: tuple[Listing, ...]
+
+    def _total(self, count: str) -> int:
+        return sum(getattr(variant, count) for region in self.regions for variant in region.variants)
+
+    @property
+    def operations(self) -> int:
+        return self._total("operations")
+
+    @property
+    def kernels(self) -> int:
+        return self._total("kernels")
+
+    @property
+    def native_operation_share(self) -> float:
+        """The part of all variants' operations that runs natively. Those of eager statements are not counted."""
+        return self._total("native_operations") / (self.operations or 1)
+
+    @property
+    def native_time_share(self) -> float:
+        """The part of the last call's time that went to native code."""
+        return self.native_seconds / self.seconds if self.seconds else 0.0
+
+    @property
+    def timing(self) -> str:
+        which = f"call {self.calls}" + ("" if self.is_warm else ", which was still recording")
+        return f"{self.seconds * 1e3:,.3f} ms ({which})"

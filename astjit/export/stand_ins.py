@@ -45,7 +45,7 @@ def _is_pure_numpy(function: Any) -> bool:
     return is_public and name not in _IMPURE
 
 
-def _to_list(recorder: Recorder, function: Any, tensor: Any) -> dispatch.Step:
+def _to_list(recorder: Recorder, function: Any, tensor: Any) -> Any:
     if kinds.is_tensor(tensor) and not recorder.value_of(tensor).tensor.is_static:
         raise HostWork("AJ205", "`tolist` makes a list whose length is known only at run time")
     return dispatch.later(_listed, tensor)

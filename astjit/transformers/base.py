@@ -41,7 +41,7 @@ class RegionPlan:
 
 @dataclass
 class Facts:
-    """Found once, on the user's tree. Passes keep the statements and calls that these are keyed by."""
+    """What the passes know of the function. It is found once, so they keep the nodes that it is keyed by."""
 
     constructs: set[type]  # the kinds of node that it holds
     scope: Scope
@@ -101,7 +101,7 @@ class Transformer(gast.NodeTransformer):
 
 
 def is_asynchronous(node: gast.AST) -> bool:
-    """An asynchronous generator expression, the one piece of async code that a plain function can hold."""
+    """Whether it is an asynchronous generator expression, the only async code that a plain function can hold."""
     return isinstance(node, gast.GeneratorExp) and any(
         isinstance(part, gast.Await) or getattr(part, "is_async", False) for part in gast.walk(node)
     )

@@ -3,7 +3,7 @@
 import gast
 
 from astjit.transformers.base import Transformer
-from astjit.transformers.syntax import hook, is_hook, place, template
+from astjit.transformers.syntax import hook, is_hook, name, place, template
 
 
 def condition(test: gast.AST) -> gast.AST:
@@ -24,9 +24,9 @@ def _is_plain_bool(node: gast.AST) -> bool:
 
 
 class Branches(Transformer):
-    """A branch stays a Python branch. The recorder sees its condition, and a tensor there becomes a node of the graph.
+    """Shows the recorder each condition of a branch, so that a tensor there becomes a node of the graph.
 
-    Only the arm that is taken is recorded; the other is an exit until a later call takes it.
+    The branch stays Python's. Only the arm that is taken is recorded; the other is an exit until a call takes it.
 
     >>> show(Branches, "if mask is not None and mask.any():\\n    x = x if keep else -x")
     if mask is not None and rt.truth(mask.any()):
@@ -48,7 +48,7 @@ class Branches(Transformer):
         return node
 
     def visit_Match(self, node: gast.Match) -> gast.AST:
-        """Patterns run as Python's own, once all that they may look at is guarded."""
+        """Have all that the patterns may look at guarded. They then run as Python's own."""
         self.generic_visit(node)
         for case in node.cases:
             case.guard = case.guard and condition(case.guard)
@@ -56,13 +56,9 @@ class Branches(Transformer):
         attributes = {label for part in patterns for label in getattr(part, "kwd_attrs", ())}
         compares = any(isinstance(part, gast.MatchValue) for part in patterns)
         node.subject = hook("subject", node.subject, tuple(sorted(attributes)), compares, at=node.subject)
-        if named := [_copy(part) for part in patterns if isinstance(part, gast.Attribute)]:
+        if named := [part for part in patterns if isinstance(part, gast.Attribute)]:
             node.subject.args.append(place(gast.List(list(map(_lazily, named)), gast.Load()), node))
         return node
-
-
-def _copy(node: gast.AST) -> gast.AST:
-    return gast.ast_to_gast(gast.gast_to_ast(node))
 
 
 def _lazily(dotted: gast.Attribute) -> gast.AST:
@@ -71,11 +67,11 @@ def _lazily(dotted: gast.Attribute) -> gast.AST:
     while isinstance(dotted, gast.Attribute):
         path.insert(0, dotted.attr)
         dotted = dotted.value
-    return template(f"(lambda: root), {'.'.join(path)!r}", dotted, root=dotted)[0].value
+    return template(f"(lambda: root), {'.'.join(path)!r}", dotted, root=name(dotted.id, dotted))[0].value
 
 
 class BooleanOperators(Transformer):
-    """`and` and `or` give one of their operands and may skip the rest, so Python still runs them, on tested values.
+    """Shows the recorder each operand of `and`, `or` and `not`. Python still runs them, and so short-circuits.
 
     >>> show(BooleanOperators, "y = a and b or not c")
     y = rt.chosen(rt.tested(a) and rt.tested(b) or not rt.truth(c))

@@ -7,9 +7,9 @@ from astjit.transformers.syntax import hook, is_hook
 
 
 class NumPyCalls(Transformer):
-    """A call that inference traces to NumPy goes straight to the NumPy rows of the operation table.
+    """Sends each call that inference traces to NumPy straight to the definitions of NumPy's operations.
 
-    With a row it is a node of the graph; without one it is host work, reported in NumPy's terms.
+    With a definition it is a node of the graph; without one it is host work, reported in NumPy's terms.
 
     >>> show(NumPyCalls, "y = np.sqrt(n)")
     y = rt.numpy(np.sqrt)(n)
@@ -25,9 +25,9 @@ class NumPyCalls(Transformer):
 
 
 class Calls(Transformer):
-    """The run time chooses what to call, and the user's own frame calls it, so `super()` and tracebacks stay right.
+    """Lets the run time choose each callee. The user's frame makes the call, so `super()` and tracebacks stay right.
 
-    In a region that is a node, a model, or the callee's rewritten body. In an eager statement it is the callee
+    In a region the callee is a node, a model, or the callee's rewritten body. In an eager statement it is the callee
     compiled in its turn, or a Paddle function behind the operand check.
 
     >>> show(Calls, "y = head(x, scale=2)")

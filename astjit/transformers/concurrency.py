@@ -52,7 +52,7 @@ class Concurrency(Transformer):
     visit_TryStar = visit_Try
 
     def visit_Assign(self, node: gast.AST) -> Any:
-        """An update may take two statements, the first of which only fetches the value."""
+        """Mark an update of a shared name. It may take two statements, the first of which only fetches the value."""
         used = names_in([node])
         shared = used.written & (self.rebound if isinstance(node.value, gast.Constant) else self.updated)
         if isinstance(node.value, gast.Name):
@@ -63,6 +63,7 @@ class Concurrency(Transformer):
     visit_AugAssign = visit_Assign
 
     def visit_While(self, node: gast.AST) -> gast.AST:
+        """Mark the tests by which a flag can end the loop."""
         poller = _Poller(names_in([node]).written, self.facts.scope.local)
         inside = list(_statements(node.body))
         branches = [each for each in inside if isinstance(each, gast.If)]
@@ -91,7 +92,7 @@ class _Poller:
         self.locals: set[str] = set()  # the loop's own variables that serve as flags
 
     def mark(self, test: gast.AST, ends_if: bool | None) -> gast.AST:
-        """`ends_if` is the outcome that ends the loop, or None if this test alone does not decide that."""
+        """Mark the flags in a test. `ends_if` is the outcome that ends the loop, or None if others have a say."""
         if isinstance(test, gast.UnaryOp) and isinstance(test.op, gast.Not):
             test.operand = self.mark(test.operand, None if ends_if is None else not ends_if)
         elif isinstance(test, gast.BoolOp):

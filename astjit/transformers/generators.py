@@ -7,10 +7,10 @@ from astjit.transformers.syntax import hook
 
 
 class Generators(Transformer):
-    """A generator stays a real generator, so it keeps its laziness, `send`, `throw` and `close`.
+    """Shows the recorder what `yield from` iterates. A generator stays a real one, lazy and with all its methods.
 
     One that is made and consumed in a region runs its rewritten body under the recorder, and so fuses with its
-    consumer. Only delegation needs a hook, since it iterates. In any other, each `yield` is an eager statement.
+    consumer. In any other, each `yield` is an eager statement.
 
     >>> show(Generators, "count = yield from rows")
     count = yield from rt.iterable(rows)

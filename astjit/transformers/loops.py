@@ -10,7 +10,7 @@ from astjit.transformers.syntax import hook, is_generated, is_hook, name, place,
 
 
 class Loops(Transformer):
-    """A loop reports the names that it carries at the head of each round, so that it can be recorded as a cycle.
+    """Reports the names that a loop carries at the head of each round, so that it can be recorded as a cycle.
 
     `break`, `continue`, `return` and `else` need no rewriting: each is one more path from the head, which either
     comes back to it or goes on to what follows.
@@ -45,15 +45,15 @@ class Loops(Transformer):
         return node
 
     def head(self, loop: gast.AST, cycle: list[gast.AST]) -> gast.Call | None:
-        """None for a loop whose state is not all in local names."""
+        """The call that starts each round. None for a loop whose state is not all in local names."""
         written = {local for local in names_in(cycle).written if not local.startswith("$")}
         suspends = any(isinstance(part, gast.Yield | gast.YieldFrom) for part in walk_scope(cycle))
         if suspends or not written <= self.facts.scope.local:
             return None
-        liveness, step, number = self.facts.liveness, self.facts.flow.heads[loop], self.numbers[loop]
+        liveness, point, number = self.facts.liveness, self.facts.flow.heads[loop], self.numbers[loop]
         carried = []
-        for local in sorted(local for local in written if liveness.is_live(local, step)):
-            if liveness.may_be_unbound(local, step):
+        for local in sorted(local for local in written if liveness.is_live(local, point)):
+            if liveness.may_be_unbound(local, point):
                 carried.append(hook("local", mangle(local, self.facts.class_name), at=loop))
             else:
                 value = hook("carried", number, name(local, loop), at=loop)
@@ -62,7 +62,7 @@ class Loops(Transformer):
 
 
 class Iteration(Transformer):
-    """Whatever is iterated or unpacked goes through the recorder, which guards a list and records a tensor's rows.
+    """Shows the recorder whatever is iterated or unpacked, so that it guards a list and records a tensor's rows.
 
     >>> show(Iteration, "a, b = pair\\nfor key, (low, high) in table:\\n    f(*rows, **options)")
     a, b = rt.iterable(pair)

@@ -41,7 +41,7 @@ _DANGEROUS = (gast.FloorDiv, gast.Mod, gast.Pow)
 
 
 class Subscripts(Transformer):
-    """Items are read, written and deleted through a view of their container, which also checks a tensor's indices.
+    """Reads, writes and deletes items through a view of their container, which also checks a tensor's indices.
 
     >>> show(Subscripts, "y[0, 1:] = x[picks]")
     rt.items(y)[0, 1:] = rt.items(x)[picks]
@@ -57,9 +57,9 @@ class Subscripts(Transformer):
 
 
 class Operators(Transformer):
-    """Each operator becomes a call, so that the recorder sees both operands before Paddle does.
+    """Turns each operator into a call, so that the recorder sees both operands before Paddle does.
 
-    So does any other use that looks inside a value: formatting it, or hashing it as a key.
+    It does the same for the other uses that look inside a value: formatting it, and hashing it as a key.
 
     >>> show(Operators, "y = -x * 2 + 1\\ny += b\\nok = 0 < n <= 9")
     y = rt.add(rt.mul(rt.neg(x), 2), 1)

@@ -23,7 +23,7 @@ _EXITS = {gast.Return: "return", gast.Break: "break", gast.Continue: "continue"}
 
 
 class Partition(Transformer):
-    """Each run of statements between eager ones becomes a region, which stays in the user's frame.
+    """Makes each run of statements between eager ones a region, which stays in the user's frame.
 
     If a compiled variant fits, the names that are still needed come from it; if none does, the statements run and
     are recorded. A compound statement that holds an eager one stays Python control around regions.
@@ -81,6 +81,7 @@ class Partition(Transformer):
         return result
 
     def region(self, run: list[gast.AST]) -> list[gast.AST]:
+        """The statements that replay a run of the user's, or else run and record it."""
         scope, flow, liveness = self.facts.scope, self.facts.flow, self.facts.liveness
         at, used = run[0], names_in(run)
         entry, exits = flow.spans[at].entry, flow.exits(run)
@@ -88,14 +89,11 @@ class Partition(Transformer):
         # Closures made by other statements share the frame's cells, so there the cells are state, not locals.
         cells = mentioned & (scope.free if self.is_whole else scope.free | scope.captured) - {"__class__"}
         own = sorted(mentioned & scope.local - cells)
+        inputs = [local for local in own if liveness.is_live(local, entry)]
         if self.is_whole:
-            inputs, outputs = (
-                [local for local in own if local in scope.parameters and liveness.is_live(local, entry)],
-                [],
-            )
+            inputs, outputs = [local for local in inputs if local in scope.parameters], []
         else:
-            inputs = [local for local in own if liveness.is_live(local, entry)]
-            needed = (local for local in own if any(liveness.is_live(local, step) for step in exits))
+            needed = (local for local in own if any(liveness.is_live(local, point) for point in exits))
             outputs = sorted(used.written.intersection(needed) | used.deleted.intersection(inputs))
 
         unsure = [local for local in inputs if liveness.may_be_unbound(local, entry)]
@@ -110,7 +108,7 @@ class Partition(Transformer):
 
         marker = _MarkExits()
         body = [*_unbind(unsure, at), *marker.mark(run)]
-        unsure_after = [n for n in outputs if any(liveness.may_be_unbound(n, step) for step in exits)]
+        unsure_after = [n for n in outputs if any(liveness.may_be_unbound(n, point) for point in exits)]
         resume = template("outputs = outcome[2]", at, outputs=names(outputs, at, gast.Store)) if outputs else []
         resume += _unbind(unsure_after, at) + _resume(marker.kinds, at)
         made = template(
@@ -128,7 +126,8 @@ class Partition(Transformer):
     def plan(self, run: list[gast.AST], inputs: list[str], outputs: list[str], cells: Set[str]) -> RegionPlan:
         lines: dict[str, list[int]] = {output: [] for output in outputs}
         for node in walk_scope(run) if outputs else ():
-            if isinstance(node, gast.Name) and isinstance(node.ctx, gast.Store) and node.id in lines:
+            is_binding = isinstance(node, gast.Name) and isinstance(node.ctx, gast.Store)
+            if is_binding and node.id in lines and hasattr(node, "lineno"):  # the name of `except ... as` has no line
                 lines[node.id].append(node.lineno)
         first = min(part.lineno for part in [run[0], *getattr(run[0], "decorator_list", ())])
         return RegionPlan(

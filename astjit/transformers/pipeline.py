@@ -1,13 +1,14 @@
 """The passes in their order, and the limits on what they take."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import gast
 
 from astjit.analysis.cfg import control_flow
 from astjit.analysis.liveness import Liveness
-from astjit.analysis.scopes import scope_of, walk_scope
+from astjit.analysis.scopes import levels, scope_of, walk_scope
 from astjit.transformers.base import Facts, RegionPlan, Transformer
 from astjit.transformers.branches import BooleanOperators, Branches
 from astjit.transformers.calls import Calls, NumPyCalls
@@ -18,7 +19,8 @@ from astjit.transformers.operators import Operators, Subscripts
 from astjit.transformers.partition import Partition
 from astjit.transformers.state import Attributes, NonLocalState
 
-PASSES: tuple[type[Transformer], ...] = (
+Passes = Sequence[type[Transformer]]
+PASSES: Passes = (
     Partition,
     NonLocalState,
     Concurrency,
@@ -63,33 +65,20 @@ def rewrite(
     free: Collection[str] = (),
     class_name: str = "",
     inline: bool = False,
-    until: str | None = None,
+    passes: Passes = PASSES,
 ) -> Rewritten:
     """Rewrite the tree in place: into regions and eager statements, or, if `inline`, for its caller's recording."""
-    facts = analyse(function, eager_lines, numpy_calls, free, class_name, inline)
-    for transformer in PASSES:
-        transformer(facts).run(function)
-        if transformer.name == until:
-            break
-    return Rewritten(function, facts.regions)
-
-
-def analyse(
-    function: gast.FunctionDef,
-    eager_lines: Collection[int],
-    numpy_calls: Collection[gast.Call],
-    free: Collection[str],
-    class_name: str,
-    inline: bool,
-) -> Facts:
     has_no_region = all(line in eager_lines for line in range(function.lineno, function.end_lineno + 1))
     constructs = check_convertible(function, inline or has_no_region)
     scope, flow = scope_of(function, free), control_flow(function)
-    return Facts(constructs, scope, flow, Liveness(flow, scope), class_name, eager_lines, numpy_calls, inline)
+    facts = Facts(constructs, scope, flow, Liveness(flow, scope), class_name, eager_lines, numpy_calls, inline)
+    for transformer in passes:
+        transformer(facts).run(function)
+    return Rewritten(function, facts.regions)
 
 
 def check_convertible(function: gast.FunctionDef, keeps_locals: bool = False) -> set[type]:
-    """Gives the kinds of node in the function. Code with no region of its own `keeps_locals` just as they were."""
+    """Raise Unconvertible, or give the kinds of node in the function. Code with no region `keeps_locals` intact."""
     if isinstance(function, gast.AsyncFunctionDef):
         raise Unconvertible("AJ102", "a coroutine runs as it was written", function.lineno)
     nodes = _nodes_within_limits(function)
@@ -99,19 +88,18 @@ def check_convertible(function: gast.FunctionDef, keeps_locals: bool = False) ->
 
 
 def _nodes_within_limits(function: gast.FunctionDef) -> list[gast.AST]:
-    level, nodes = [function], []
-    for _ in range(MAX_DEPTH):
-        level = [child for node in level for child in gast.iter_child_nodes(node)]
+    nodes = []
+    for depth, level in enumerate(islice(levels(function), 1, None), 1):  # without the function itself
         nodes += level
         if len(nodes) > MAX_NODES:
             raise Unconvertible("AJ302", f"the function has over {MAX_NODES:,} syntax nodes", function.lineno)
-    if level:
-        raise Unconvertible("AJ302", f"the function is nested over {MAX_DEPTH} levels deep", function.lineno)
+        if depth == MAX_DEPTH:
+            raise Unconvertible("AJ302", f"the function is nested over {MAX_DEPTH} levels deep", function.lineno)
     return nodes
 
 
 def _check_frame_is_private(function: gast.FunctionDef) -> None:
-    """A replayed region binds only the names that the source goes on to read."""
+    """Refuse a call that reads the frame, since a replayed region binds only the names that the source reads."""
     for node in walk_scope(function.body):
         if isinstance(node, gast.Call) and getattr(node.func, "id", None) in _FRAME_READERS:
             given_namespace = len(node.args) > (node.func.id in ("eval", "exec"))

@@ -6,11 +6,11 @@ import gast
 
 from astjit.analysis.scopes import mangle, names_in, parameters
 from astjit.transformers.base import Transformer
-from astjit.transformers.syntax import hook, name, statement, template
+from astjit.transformers.syntax import hook, name, place, statement
 
 
 class NonLocalState(Transformer):
-    """Recorded code first says which globals it reads and writes, so that they are guarded before they are used.
+    """Declares the globals that recorded code reads and writes, so that they are guarded before they are used.
 
     What is written is compared at the region's end, so every form of binding is covered. Closure variables are
     found the same way, from the function that is called.
@@ -38,23 +38,21 @@ class NonLocalState(Transformer):
         return self.facts.scope.is_global(identifier) and not identifier.startswith("$") and identifier != "__class__"
 
     def visit_Import(self, node: gast.Import) -> list[gast.AST]:
-        """An import reads `sys.modules`, where a module may be replaced later."""
+        """Guard the entries of `sys.modules` that the import reads, since a module may be replaced later."""
         modules = {module for alias in node.names for module in (alias.name, alias.name.partition(".")[0])}
         return [statement(hook("imports", *sorted(modules), at=node)), node]
 
     def visit_ImportFrom(self, node: gast.ImportFrom) -> list[gast.AST]:
-        """This kind also reads attributes of the module, which may be patched."""
+        """Also guard the attributes of the module that are imported, since they may be patched."""
         module = "." * node.level + (node.module or "")
         result = [statement(hook("imports", module, at=node)), node]
         for alias in node.names:
-            value = hook("imported", module, alias.name, at=node)
-            result += template(
-                "target = value", node, target=name(alias.asname or alias.name, node, gast.Store), value=value
-            )
+            target = name(alias.asname or alias.name, node, gast.Store)
+            result.append(place(gast.Assign([target], hook("imported", module, alias.name, at=node), None), node))
         return result
 
     def visit_FunctionDef(self, node: gast.FunctionDef) -> list[gast.AST]:
-        """Annotations stay as they were written, so what they read is made constant first."""
+        """Make constant what the annotations read, since they are not rewritten."""
         annotations = filter(None, [node.returns, *(parameter.annotation for parameter in parameters(node))])
         paths = [
             ".".join(mangle(part, self.facts.class_name) for part in path)
@@ -80,7 +78,7 @@ def _dotted_names(node: gast.AST, attributes: tuple[str, ...] = ()) -> Iterator[
 
 
 class Attributes(Transformer):
-    """Attributes are read, written and deleted through a view of their owner, which guards reads and logs writes.
+    """Reads, writes and deletes attributes through a view of their owner, which guards reads and logs writes.
 
     Python's own syntax stays, and with it the order of evaluation and the mangling of private names.
 
@@ -95,7 +93,7 @@ class Attributes(Transformer):
         return node
 
     def visit_With(self, node: gast.With) -> gast.With:
-        """`with` looks up two attributes and calls them."""
+        """Show the recorder each manager, since `with` looks up two of its attributes and calls them."""
         self.generic_visit(node)
         for item in node.items:
             item.context_expr = hook("context", item.context_expr, at=item.context_expr)

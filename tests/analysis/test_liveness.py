@@ -12,9 +12,9 @@ def at_marker(body):
     scope, flow = scope_of(function), control_flow(function)
     liveness = Liveness(flow, scope)
     here = next(node for node in flow.spans if getattr(getattr(node, "value", None), "id", "") == "HERE")
-    step = flow.spans[here].entry
-    live = {name for name in scope.local if liveness.is_live(name, step)}
-    return live, {name for name in live if liveness.may_be_unbound(name, step)}
+    point = flow.spans[here].entry
+    live = {name for name in scope.local if liveness.is_live(name, point)}
+    return live, {name for name in live if liveness.may_be_unbound(name, point)}
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,21 @@ def test_types():
     assert "np.random.rand(3)  # noise: ndarray[1d]" in text and "noise)  # returns Tensor" in text
 
 
+@pytest.mark.parametrize("options", [[], ["--types"]])
+def test_a_handler_that_rebinds_a_live_name(options):
+    source = """
+    def f(x, error):
+        try:
+            x = x + 1
+        except ValueError as error:
+            x = x * 2
+        print(x)
+        return error
+    """
+    done = astjit("dump", write("model.py", source), *options)
+    assert done.exit_code == 0 and ("# x: Tensor" if options else "region_0.replay(") in done.stdout
+
+
 def test_list_passes():
     assert [line.split()[0] for line in astjit("dump", "--list-passes").stdout.splitlines()] == [p.name for p in PASSES]
 

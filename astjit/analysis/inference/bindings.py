@@ -46,6 +46,7 @@ class Bindings:
         return {name: type_ for layer in self._layers[depth:] for name, type_ in layer.items()}
 
     def joined(self, alternatives: list[Changes]) -> Changes:
+        """The names that any of the alternatives changes, each with its type after whichever of them ran."""
         values: dict[str, list[Type]] = {}
         for changes in alternatives:
             for name, type_ in changes.items():

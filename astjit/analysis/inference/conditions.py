@@ -57,7 +57,7 @@ def narrowed(type_: Type, classes: Type, passed: bool) -> Type:
         if _is_instance(atom, classes) is (not passed):
             return NEVER
         if passed and atom == AN_UNKNOWN:
-            return join(*(_declared(class_) for class_ in _listed(classes)))
+            return join(*map(library_rules.instance_of, _listed(classes)))
         if isinstance(atom, Array) and not atom.sure and classes == only(Named("numpy.ndarray")):
             return only(replace(atom, sure=True) if passed else A_NUMBER)
         return only(atom)
@@ -70,13 +70,8 @@ def _listed(classes: Type) -> list[Atom | None]:
     return [single(item) for item in atom.items] if isinstance(atom, Container) and atom.items else [atom]
 
 
-def _declared(class_: Atom | None) -> Type:
-    """`int` admits a bool, and `float` a `np.float64`; both behave as their base does."""
-    return NONE if class_ in NONE_TYPE else library_rules.instance_of(class_)
-
-
 def _is_instance(atom: Atom, classes: Type) -> bool | None:
-    verdicts = {_is_one(atom, single(_declared(class_))) for class_ in _listed(classes)}
+    verdicts = {_is_one(atom, single(library_rules.instance_of(class_))) for class_ in _listed(classes)}
     return True if True in verdicts else None if None in verdicts else False
 
 

@@ -1,11 +1,8 @@
-"""Atoms for the user's own functions, classes and objects, and for the decorators that convert them."""
+"""Atoms for the user's own classes and objects, and for the decorators that convert functions."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
-import gast
-
-from astjit.analysis.inference.facts import Facts, Scope
 from astjit.analysis.inference.lattice import (
     NEVER,
     UNKNOWN,
@@ -22,26 +19,12 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.names import scan
+from astjit.analysis.inference.program import Facts, Function
 
 LAYER_METHODS = frozenset(
     {"add_parameter", "add_sublayer", "create_parameter", "register_forward_post_hook", "register_forward_pre_hook"}
 )
 _EMPTY_BASES = ("builtins.object", "abc.ABC")
-
-
-@dataclass(frozen=True)
-class Function(Atom):
-    node: gast.AST
-    outer: Scope
-    qualified_name: str
-    defaults: tuple[tuple[str, Type], ...] = ()
-    binding: str = "method"  # or the name of the builtin that decorates it: staticmethod, classmethod, property
-    receiver: Type | None = None
-    owner: "Class | None" = None  # where `super()` starts from
-    eager: bool = False
-
-    def __str__(self) -> str:
-        return f"function {self.qualified_name}"
 
 
 @dataclass(frozen=True)
@@ -62,16 +45,16 @@ class Deferred(Atom):
     module: Atom
     name: str
 
-    def __str__(self) -> str:
-        return self.name
-
 
 def resolved(type_: Type) -> Type:
+    """The type with each `Deferred` import looked up."""
     return each(type_, lambda atom: atom.module.attribute(atom.name) if isinstance(atom, Deferred) else only(atom))
 
 
 @dataclass(frozen=True)
 class Class(Atom):
+    """One of the user's classes."""
+
     body: Facts
     bases: tuple[Type, ...]
 
@@ -94,14 +77,15 @@ class Class(Atom):
 
     def member(self, name: str, instance: Type | None, after: "Class | None" = None) -> Type | None:
         """An attribute of the class, bound to the instance. None if no class of the user's has it."""
-        for class_ in self.lineage[self.lineage.index(after) + 1 if after in self.lineage and after else 0 :]:
+        start = self.lineage.index(after) + 1 if after and after in self.lineage else 0
+        for class_ in self.lineage[start:]:
             if not isinstance(class_, Class):
                 break
             if name in class_.body.names.sites:
-                return each(class_.body.lookup(name), lambda atom, owner=class_: self._bound(atom, owner, instance))  # type: ignore[misc]
+                return each(class_.body.lookup(name), partial(self._bound, class_, instance))
         return None
 
-    def _bound(self, atom: Atom, owner: "Class", instance: Type | None) -> Type:
+    def _bound(self, owner: "Class", instance: Type | None, atom: Atom) -> Type:
         if isinstance(atom, Instance):  # it may be a descriptor
             return UNKNOWN
         if not isinstance(atom, Function):
@@ -123,6 +107,8 @@ class Class(Atom):
 
 @dataclass(frozen=True)
 class Instance(Atom):
+    """An object of one of the user's classes. An attribute has every type that the methods store in it."""
+
     class_: Class
 
     def attribute(self, name: str) -> Type:

@@ -7,8 +7,7 @@ import gast
 
 from astjit.analysis.inference import conditions, library_rules
 from astjit.analysis.inference.bindings import Bindings
-from astjit.analysis.inference.definitions import Class, Converter, Function, Instance, Super, called_function, resolved
-from astjit.analysis.inference.facts import Facts, Scope
+from astjit.analysis.inference.definitions import Class, Converter, Instance, Super, called_function, resolved
 from astjit.analysis.inference.lattice import (
     BOOL,
     NEVER,
@@ -34,6 +33,7 @@ from astjit.analysis.inference.lattice import (
 )
 from astjit.analysis.inference.names import registered_name
 from astjit.analysis.inference.presumptions import presumed
+from astjit.analysis.inference.program import Facts, Function, Scope
 from astjit.analysis.scopes import parameters
 
 _CONVERTERS = {"astjit.compile": False, "paddle.jit.to_static": True, "paddle.jit.api.to_static": True}
@@ -42,7 +42,7 @@ _TRANSPARENT = ("paddle.no_grad", "paddle.enable_grad", "paddle.jit.not_to_stati
 _IDENTITY = Named("identity")
 
 
-def converter(callee: Atom, arguments: Arguments) -> Converter | None:
+def converter(callee: Atom | None, arguments: Arguments) -> Converter | None:
     """The conversion that this call sets up or applies."""
     if isinstance(callee, Named) and callee.path in _CONVERTERS:
         return Converter(_CONVERTERS[callee.path], constant(arguments.get(None, "full_graph")) is True)
@@ -50,14 +50,14 @@ def converter(callee: Atom, arguments: Arguments) -> Converter | None:
 
 
 def converted(arguments: Arguments) -> Type | None:
-    return (
-        arguments.positional[0]
-        if arguments.positional
-        else arguments.keywords.get("function", arguments.keywords.get("target"))
-    )
+    """The target among the arguments of a conversion."""
+    keywords = arguments.keywords
+    return arguments.positional[0] if arguments.positional else keywords.get("function", keywords.get("target"))
 
 
 class Expressions:
+    """Evaluates expressions to types, and notes each in the facts. The method for a node is named after its class."""
+
     def __init__(self, facts: Facts, function: Function | None = None) -> None:
         self.facts = facts
         self.function = function
@@ -181,7 +181,7 @@ class Expressions:
     _ListComp = _SetComp = _DictComp = _comprehension
 
     def _GeneratorExp(self, node: gast.GeneratorExp) -> Type:
-        """Its body runs later, so it is known only if none of the names that it reads is bound twice."""
+        """Its body runs later, so its element is known only if no name that it reads is bound twice."""
         names = {part.id for part in gast.walk(node) if isinstance(part, gast.Name)}
         if self.repeats or any(len(self.facts.names.sites.get(name, ())) > 1 for name in names):
             self.evaluate(node.generators[0].iter)
@@ -336,9 +336,8 @@ class Expressions:
             return arguments.positional[0] if decorates else only(_IDENTITY)
         if path == "builtins.super" and self.function and self.function.owner and parameters(self.function.node):
             instance, after = single(self.function.receiver), target or self.function.owner
-            return (
-                only(Super(instance, after)) if isinstance(instance, Instance) and isinstance(after, Class) else UNKNOWN
-            )
+            if isinstance(instance, Instance) and isinstance(after, Class):
+                return only(Super(instance, after))
         return library_rules.call(callee, arguments)
 
 
@@ -360,6 +359,7 @@ def _compared(operator: gast.AST, left: Type, right: Type) -> Type:
 
 
 def _tested_classes(callee: Type, arguments: Arguments) -> Type | None:
+    """The classes that a call of `isinstance` or `paddle.is_tensor` asks about. None for any other call."""
     path = getattr(single(callee), "path", "")
     if path == "paddle.is_tensor" and arguments.positional:
         return only(Named("paddle.Tensor"))

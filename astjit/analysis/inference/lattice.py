@@ -11,6 +11,8 @@ _DEEPEST_CONTAINER = 4
 
 
 class Atom:
+    """One thing that a value may be."""
+
     def attribute(self, name: str) -> "Type":
         """Atoms that stand for the user's modules, classes and objects know their own attributes."""
         return UNKNOWN
@@ -21,6 +23,8 @@ Type = frozenset[Atom]
 
 @dataclass(frozen=True)
 class Kind(Atom):
+    """An atom of which only the name is known."""
+
     name: str
 
     def __str__(self) -> str:
@@ -115,6 +119,8 @@ BOOL, INT, FLOAT, STR, SLICE, NONE = (only(Plain(kind)) for kind in (bool, int, 
 
 @dataclass(frozen=True)
 class Arguments:
+    """The types of a call's arguments."""
+
     positional: tuple[Type, ...] = ()
     keywords: dict[str, Type] = field(default_factory=dict)
     open: bool = False  # `*` or `**` may add any others
@@ -137,6 +143,7 @@ def literal(value: object) -> Type:
 
 
 def single(type_: Type | None) -> Atom | None:
+    """The type's one atom, or None unless it has exactly one."""
     return next(iter(type_)) if type_ and len(type_) == 1 else None
 
 
@@ -159,9 +166,8 @@ def record(kind: str, items: Iterable[Type], keys: tuple[Any, ...] | None = None
 def _container(kind: str, element: Type, items: tuple[Type, ...] | None, keys: tuple[Any, ...] | None) -> Type:
     parts = items or (element,)
     depth = 1 + max((atom.depth for part in parts for atom in part if isinstance(atom, Container)), default=0)
-    return only(
-        Container(kind, UNKNOWN) if depth > _DEEPEST_CONTAINER else Container(kind, element, items, keys, depth)
-    )
+    is_too_deep = depth > _DEEPEST_CONTAINER
+    return only(Container(kind, UNKNOWN) if is_too_deep else Container(kind, element, items, keys, depth))
 
 
 def join(*types: Type) -> Type:
@@ -207,7 +213,7 @@ def shared(type_: Type) -> Type:
 
 
 def held(atom: Container) -> Type:
-    """The container itself is safe from other code, but what it holds is not."""
+    """What is still known of a container that is safe from other code, when what it holds is not."""
     if atom.items is None:
         return container(atom.kind, shared(atom.element))
     return record(atom.kind, map(shared, atom.items), atom.keys)

@@ -39,16 +39,11 @@ from astjit.analysis.inference.lattice import (
     without_values,
 )
 
-
-def _words(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # The packages that inference knows by their names, and never reads.
 LIBRARIES = frozenset({"astjit", "cv2", "numpy", "paddle", "scipy", *sys.stdlib_module_names}) - {"__main__"}
 
 # Functions of `paddle`, of `paddle.nn.functional` and methods of Tensor that give one tensor, whatever they are given.
-GIVES_A_TENSOR = _words(
+GIVES_A_TENSOR = frozenset(
     """abs acos adaptive_avg_pool1d adaptive_avg_pool2d add add_n addmm affine_grid all allclose amax amin any arange
     argmax argmin argsort asin assign astype atan atan2 avg_pool1d avg_pool2d batch_norm bernoulli binary_cross_entropy
     binary_cross_entropy_with_logits bincount bitwise_and bitwise_not bitwise_or bitwise_xor bmm broadcast_to cast ceil
@@ -64,33 +59,33 @@ GIVES_A_TENSOR = _words(
     repeat_interleave reshape roll round rsqrt scale scatter scatter_nd scatter_nd_add searchsorted selu shape sigmoid
     sign silu sin sinh slice smooth_l1_loss softmax softplus sort sqrt square squeeze stack std subtract sum swish t
     take_along_axis tan tanh tile to_tensor transpose tril triu trunc unfold uniform unsqueeze upsample var zeros
-    zeros_like"""
+    zeros_like""".split()
 )
-_GIVES_TENSORS = _words("chunk meshgrid split unbind unstack")
-_TENSOR_LAYERS = _words(
+_GIVES_TENSORS = "chunk meshgrid split unbind unstack".split()
+_TENSOR_LAYERS = frozenset(
     """AdaptiveAvgPool1D AdaptiveAvgPool2D AvgPool1D AvgPool2D BCELoss BCEWithLogitsLoss BatchNorm BatchNorm1D
     BatchNorm2D BatchNorm3D Conv1D Conv2D Conv2DTranspose Conv3D CrossEntropyLoss Dropout Dropout2D ELU Embedding
     Flatten GELU GroupNorm Hardsigmoid Hardswish InstanceNorm2D L1Loss LayerNorm LeakyReLU Linear LogSoftmax MSELoss
     Mish PReLU Pad2D PixelShuffle ReLU ReLU6 Sigmoid Silu SmoothL1Loss Softmax Softplus Swish SyncBatchNorm Tanh
-    Upsample"""
+    Upsample""".split()
 )
 _CONSTANTS = {
     "numpy.newaxis": NONE,
     **{f"{module}.{name}": FLOAT for module in ("numpy", "math") for name in ("pi", "e", "inf", "nan")},
 }
 _RESULTS = {
-    **dict.fromkeys(_words("builtins.int builtins.len builtins.ord math.ceil math.floor random.randint"), INT),
-    **dict.fromkeys(_words("builtins.float math.cos math.exp math.log math.pow math.sin math.sqrt"), FLOAT),
-    **dict.fromkeys(_words("random.random time.perf_counter time.time"), FLOAT),
-    **dict.fromkeys(_words("builtins.bool builtins.callable builtins.hasattr builtins.isinstance"), BOOL),
-    **dict.fromkeys(_words("builtins.format builtins.repr builtins.str"), STR),
+    **dict.fromkeys("builtins.int builtins.len builtins.ord math.ceil math.floor random.randint".split(), INT),
+    **dict.fromkeys("builtins.float math.cos math.exp math.log math.pow math.sin math.sqrt".split(), FLOAT),
+    **dict.fromkeys("random.random time.perf_counter time.time".split(), FLOAT),
+    **dict.fromkeys("builtins.bool builtins.callable builtins.hasattr builtins.isinstance".split(), BOOL),
+    **dict.fromkeys("builtins.format builtins.repr builtins.str".split(), STR),
     "builtins.dict": container("dict"),
     "builtins.open": only(Made("io.IOBase")),
     "builtins.print": NONE,
     "builtins.range": container("iterable", INT),
     "builtins.slice": SLICE,
     "logging.getLogger": only(Made("logging.Logger")),
-    **dict.fromkeys(_words("paddle.in_dynamic_mode paddle.framework.in_dynamic_mode"), literal(True)),
+    **dict.fromkeys("paddle.in_dynamic_mode paddle.framework.in_dynamic_mode".split(), literal(True)),
     "paddle.topk": record("tuple", (TENSOR, TENSOR)),
     "scipy.optimize.linear_sum_assignment": record("tuple", [only(Array(1, exact=True))] * 2),
     "scipy.spatial.distance.cdist": only(Array(2, exact=True)),
@@ -105,14 +100,15 @@ _CLASSES = {
     "builtins.int": INT,
     "builtins.float": FLOAT,
     "builtins.str": STR,
+    "types.NoneType": NONE,
     **{f"builtins.{kind}": container(kind) for kind in ("dict", "list", "set", "tuple")},
-    **{f"numpy.{kind}": NUMBER for kind in _words("float32 float64 floating generic int32 int64 integer number")},
+    **{f"numpy.{kind}": NUMBER for kind in "float32 float64 floating generic int32 int64 integer number".split()},
 }
 COMPARISONS = (gast.Eq, gast.NotEq, gast.Lt, gast.LtE, gast.Gt, gast.GtE)
 
 
 def instance_of(class_: Atom | None) -> Type:
-    """The type of the instances of a library class."""
+    """The type of a library class's instances. `int` admits a bool and `float` a `np.float64`, which act alike."""
     return _CLASSES.get(class_.path, UNKNOWN) if isinstance(class_, Named) else UNKNOWN
 
 
@@ -216,13 +212,12 @@ def _method(owner: Atom, name: str, arguments: Arguments) -> Type:
         if name == "get":
             return join(owner.element, arguments.get(1) or NONE)
         if name in ("values", "items"):
-            return container(
-                "iterable", record("tuple", (UNKNOWN, owner.element)) if name == "items" else owner.element
-            )
+            item = record("tuple", (UNKNOWN, owner.element)) if name == "items" else owner.element
+            return container("iterable", item)
     return STR if isinstance(owner, Plain) and owner.kind is str and name in ("format", "join") else UNKNOWN
 
 
-def is_scalar(atom: Atom) -> bool:
+def _is_scalar(atom: Atom) -> bool:
     return isinstance(atom, Plain) and atom.kind in (bool, int, float, complex)
 
 
@@ -263,13 +258,13 @@ def _binary(operator: gast.AST, a: Atom, b: Atom) -> Type:
     if isinstance(a, Container) and listed[0]:
         if isinstance(operator, gast.Add) and isinstance(b, Container):
             return container(a.kind, join(a.element, b.element))
-        if isinstance(operator, gast.Mult) and is_scalar(b):
+        if isinstance(operator, gast.Mult) and _is_scalar(b):
             return container(a.kind, a.element)
     return UNKNOWN
 
 
 def _is_numeric(atom: Atom) -> bool:
-    return atom in (A_TENSOR, A_NUMBER) or isinstance(atom, Array) or is_scalar(atom)
+    return atom in (A_TENSOR, A_NUMBER) or isinstance(atom, Array) or _is_scalar(atom)
 
 
 def _arithmetic(operator: gast.AST, a: type, b: type) -> Type:

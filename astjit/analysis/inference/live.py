@@ -5,25 +5,15 @@ import contextlib
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Mapping
 from dataclasses import replace
-from types import (
-    BuiltinFunctionType,
-    CodeType,
-    EllipsisType,
-    FunctionType,
-    GeneratorType,
-    MethodType,
-    ModuleType,
-    NoneType,
-)
 from typing import Any
 
 import gast
 
 from astjit.analysis.inference import library_rules, numpy_rules
-from astjit.analysis.inference.definitions import LAYER_METHODS, Function
-from astjit.analysis.inference.facts import Facts, Scope
+from astjit.analysis.inference.definitions import LAYER_METHODS
 from astjit.analysis.inference.lattice import (
     MOST_ITEMS,
     NUMBER,
@@ -41,7 +31,8 @@ from astjit.analysis.inference.lattice import (
     only,
     record,
 )
-from astjit.analysis.inference.program import Program
+from astjit.analysis.inference.program import Facts, Function, Program, Scope
+from astjit.analysis.inference.statements import interpret
 from astjit.analysis.scopes import parameters
 from astjit.analysis.source import find_source
 
@@ -49,7 +40,7 @@ _PUBLIC_MODULES = (
     *("paddle.nn.functional", "paddle", "scipy.optimize", "scipy.special", "scipy.spatial.distance", "cv2", "time"),
     *("random", "numpy.fft", "numpy.linalg", "numpy.random", "numpy", "math", "builtins"),
 )
-_PLAIN = (bool, int, float, complex, str, bytes, slice, NoneType, EllipsisType)
+_PLAIN = (bool, int, float, complex, str, bytes, slice, types.NoneType, types.EllipsisType)
 _LIBRARY_CLASSES = {
     ("numpy.random._generator", "Generator"): numpy_rules.STREAM,
     ("numpy.random.mtrand", "RandomState"): numpy_rules.STREAM,
@@ -62,13 +53,11 @@ _CALL_DEPTH = 3  # every helper that is followed is parsed while the user waits 
 
 
 def infer(function: gast.FunctionDef, path: str, live: Mapping[str, object], *, arguments: bool = True) -> Facts:
-    """An entry of `live` that is named like a parameter is taken as its argument, if `arguments` are wanted."""
-    program = Program(_CALL_DEPTH)
+    """The facts of a live function. With `arguments`, an entry of `live` named like a parameter is its argument."""
+    program = Program(interpret, _CALL_DEPTH)
     given = [parameter.id for parameter in parameters(function) if arguments and parameter.id in live]
-    facts = program.infer(
-        Function(function, _LiveScope(program, path, live), function.name),
-        {name: classify(live[name], program) for name in given},
-    )
+    called = Function(function, _LiveScope(program, path, live), function.name)
+    facts = program.infer(called, {name: classify(live[name], program) for name in given})
     assert facts is not None
     return facts
 
@@ -107,7 +96,7 @@ class _Object(Atom):
         lineage = _lineage(value if is_class else type(value))
         if name == "apply" and is_class and ("paddle.autograd.py_layer", "PyLayer") in lineage:
             return only(Member(Made("paddle.autograd.PyLayer"), name))
-        if isinstance(inspect.getattr_static(type(value), "__getattribute__"), FunctionType):
+        if isinstance(inspect.getattr_static(type(value), "__getattribute__"), types.FunctionType):
             return UNKNOWN
         own = {} if is_class else _own_attributes(value)
         found = inspect.getattr_static(value, name, own)
@@ -118,8 +107,8 @@ class _Object(Atom):
             found = next((store[name] for store in stores if name in store), own) if found is own else found
         if found is own:
             return UNKNOWN
-        if own.get(name) is not found and not is_class and type(found) is FunctionType:
-            found = MethodType(found, value)
+        if own.get(name) is not found and not is_class and type(found) is types.FunctionType:
+            found = types.MethodType(found, value)
         elif own.get(name) is not found and ("builtins", "type") not in _lineage(type(found)) and _is_descriptor(found):
             return UNKNOWN
         return lasting(classify(found, self._program))
@@ -129,6 +118,7 @@ class _Object(Atom):
 
 
 def classify(value: Any, program: Program, depth: int = 2) -> Type:
+    """The type of a real object, looking `depth` levels into containers."""
     kind = type(value)
     if any(kind is plain for plain in _PLAIN):
         return only(Plain(kind))
@@ -138,9 +128,9 @@ def classify(value: Any, program: Program, depth: int = 2) -> Type:
             return container(kind.__name__)
         items = value.values() if kind is dict else value
         return record(kind.__name__, [classify(item, program, depth - 1) for item in items], keys)
-    if kind is GeneratorType:
+    if kind is types.GeneratorType:
         return container("generator")
-    if kind is ModuleType and value.__name__.partition(".")[0] in library_rules.LIBRARIES:
+    if kind is types.ModuleType and value.__name__.partition(".")[0] in library_rules.LIBRARIES:
         return only(Named(value.__name__))
     lineage = _lineage(kind)
     if lineage[0] == ("numpy", "ndarray"):
@@ -151,18 +141,18 @@ def classify(value: Any, program: Program, depth: int = 2) -> Type:
         return TENSOR
     if path := _public_name(value):
         return only(Named(path))
-    if kind is FunctionType or kind is MethodType:
+    if kind is types.FunctionType or kind is types.MethodType:
         return _function(value, program)
     if made := next((_LIBRARY_CLASSES[class_] for class_ in lineage if class_ in _LIBRARY_CLASSES), None):
         return only(made)
     if lineage[0][0].startswith("paddle.nn.") and library_rules.is_known(f"paddle.nn.{lineage[0][1]}"):
         return only(Made(f"paddle.nn.{lineage[0][1]}"))
-    return UNKNOWN if kind is BuiltinFunctionType else only(_Object(value, program))
+    return UNKNOWN if kind is types.BuiltinFunctionType else only(_Object(value, program))
 
 
 def _function(value: Any, program: Program) -> Type:
-    function = value.__func__ if type(value) is MethodType else value
-    if type(function) is not FunctionType:
+    function = value.__func__ if type(value) is types.MethodType else value
+    if type(function) is not types.FunctionType:
         return UNKNOWN
     module = str(function.__globals__.get("__name__"))
     if module.partition(".")[0] in library_rules.LIBRARIES:
@@ -181,12 +171,14 @@ def _function(value: Any, program: Program) -> Type:
 
 
 @functools.lru_cache(maxsize=256)
-def _tree(code: CodeType) -> gast.FunctionDef | None:
+def _tree(code: types.CodeType) -> gast.FunctionDef | None:
     source = find_source(code)
     return source and source.tree()
 
 
 def _lineage(class_: Any) -> list[tuple[str, str]]:
+    """The module and the name of each base class, read past any metaclass."""
+
     def read(base: type, name: str) -> Any:
         with contextlib.suppress(AttributeError):  # some extension types have no module
             return vars(type)[name].__get__(base)
@@ -214,7 +206,7 @@ def _public_name(value: object) -> str:
 
 @functools.lru_cache(maxsize=1)
 def _public_names(modules: tuple[str, ...]) -> dict[int, tuple[str, object]]:
-    """Holding each object keeps its id from being reused."""
+    """The modules' public callables by their ids. Holding each one keeps its id from being reused."""
     return {
         id(value): (f"{module}.{name}", value)
         for module in modules

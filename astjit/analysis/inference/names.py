@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import gast
 
-from astjit.analysis.scopes import FUNCTIONS, parameters
+from astjit.analysis.scopes import FUNCTIONS, evaluated_parts, parameters
 
 _SCOPES = (*FUNCTIONS, gast.ClassDef)
 _COMPREHENSIONS = (gast.ListComp, gast.SetComp, gast.DictComp, gast.GeneratorExp)
@@ -47,26 +47,11 @@ def scan(scope: gast.AST, known: dict[gast.AST, Names]) -> Names:
             _note_scope(names, node, scan(node, known))
         else:
             _note_other(names, node)
-        pending.extend((child, node) for child in _children(node))
-    names.volatile |= names.declared | {name for name in own_declarations if name in names.sites}
-    names.declared |= {name for name in own_declarations if name in names.sites}
+        is_clause = isinstance(node, gast.comprehension)  # its target is not a local of the scope
+        pending += [(child, node) for child in ([node.iter, *node.ifs] if is_clause else evaluated_parts(node))]
+    names.declared |= own_declarations & names.sites.keys()
+    names.volatile |= names.declared
     return names
-
-
-def _children(node: gast.AST) -> list[gast.AST]:
-    """The parts of a node that run in the scope where the node stands."""
-    if isinstance(node, FUNCTIONS):
-        parts = [*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults]
-    elif isinstance(node, gast.ClassDef):
-        parts = [*node.decorator_list, *node.bases, *node.keywords]
-    elif isinstance(node, gast.comprehension):  # its target is not a local of the scope
-        parts = [node.iter, *node.ifs]
-    else:
-        parts = []
-        for name in node._fields:
-            value = getattr(node, name, None) if name != "ctx" else None
-            parts += value if isinstance(value, list) else [value]
-    return [part for part in parts if isinstance(part, gast.AST)]
 
 
 def _note_name(names: Names, node: gast.Name, parent: gast.AST) -> None:
@@ -78,6 +63,7 @@ def _note_name(names: Names, node: gast.Name, parent: gast.AST) -> None:
 
 
 def _only_reads(node: gast.Name, parent: gast.AST) -> bool:
+    """Whether this use of a name leaves its value unchanged, and out of other code's reach."""
     if isinstance(parent, gast.Subscript):
         return parent.slice is node or isinstance(parent.ctx, gast.Load)
     if isinstance(parent, gast.Attribute):

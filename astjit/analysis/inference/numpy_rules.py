@@ -33,43 +33,29 @@ STREAM = Made("numpy.random.Generator")
 _NO_AXES = Array(0, exact=True)
 _VECTOR = only(Array(1, exact=True))
 
+_UNARY = """abs absolute arccos arccosh arcsin arcsinh arctan arctanh bool_ cbrt ceil cos cosh deg2rad degrees exp exp2
+    expm1 fabs float16 float32 float64 floor int16 int32 int64 int8 invert isfinite isinf isnan log log10 log1p log2
+    logical_not negative rad2deg radians reciprocal rint sign sin sinh sqrt square tan tanh trunc uint16 uint32 uint64
+    uint8"""
+_BINARY = """add arctan2 around bitwise_and bitwise_or bitwise_xor copysign divide equal floor_divide fmax fmin fmod gcd
+    greater greater_equal hypot lcm less less_equal logaddexp logical_and logical_or logical_xor maximum minimum mod
+    multiply not_equal power remainder round subtract true_divide"""
+
 # How many operands each takes. One more argument is `out`.
-ELEMENTWISE = {
-    name: count
-    for count, names in enumerate(
-        (
-            """abs absolute arccos arccosh arcsin arcsinh arctan arctanh bool_ cbrt ceil cos cosh deg2rad degrees exp
-            exp2 expm1 fabs float16 float32 float64 floor int16 int32 int64 int8 invert isfinite isinf isnan log log10
-            log1p log2 logical_not negative rad2deg radians reciprocal rint sign sin sinh sqrt square tan tanh trunc
-            uint16 uint32 uint64 uint8""",
-            """add arctan2 around bitwise_and bitwise_or bitwise_xor copysign divide equal floor_divide fmax fmin fmod
-            gcd greater greater_equal hypot lcm less less_equal logaddexp logical_and logical_or logical_xor maximum
-            minimum mod multiply not_equal power remainder round subtract true_divide""",
-            "clip",
-        ),
-        start=1,
-    )
-    for name in names.split()
-}
+ELEMENTWISE = dict.fromkeys(_UNARY.split(), 1) | dict.fromkeys(_BINARY.split(), 2) | {"clip": 3}
 _REDUCTIONS = "all amax amin any argmax argmin max mean median min nanmax nanmean nanmin nansum prod ptp std sum var"
 
 # Given anything but their own kind, these call its method of the same name: `np.sum(tensor)` is a tensor.
-_DELEGATING = (
+DELEGATING = (
     f"{_REDUCTIONS} argpartition argsort around clip cumprod cumsum moveaxis nonzero repeat reshape round squeeze "
     "swapaxes take transpose"
 ).split()
 
 # The position of `size` in each draw.
 _DRAWS = {
-    name: position
-    for position, names in enumerate(
-        (
-            "random random_sample ranf sample standard_cauchy standard_exponential standard_normal",
-            "chisquare choice exponential geometric poisson rayleigh standard_gamma standard_t",
-            "beta binomial gamma gumbel integers laplace logistic lognormal normal randint uniform",
-        )
-    )
-    for name in names.split()
+    **dict.fromkeys("random random_sample ranf sample standard_cauchy standard_exponential standard_normal".split(), 0),
+    **dict.fromkeys("chisquare choice exponential geometric poisson rayleigh standard_gamma standard_t".split(), 1),
+    **dict.fromkeys("beta binomial gamma gumbel integers laplace logistic lognormal normal randint uniform".split(), 2),
 }
 
 Rule = Callable[[Arguments], Type]
@@ -80,7 +66,7 @@ def result(name: str, arguments: Arguments) -> Type:
     """The type of `numpy.<name>(...)`."""
     if name.startswith("random."):
         return draw(name.removeprefix("random."), arguments)
-    if delegates(name) and not _is_host_data(arguments.get(0, "a")):
+    if name in DELEGATING and not _is_host_data(arguments.get(0, "a")):
         return UNKNOWN
     if name not in _RULES or writes_out(name, arguments):
         return UNKNOWN
@@ -92,11 +78,8 @@ def is_known(name: str) -> bool:
 
 
 def writes_out(name: str, arguments: Arguments) -> bool:
+    """Whether the call is given an array to write into."""
     return "out" in arguments.keywords or (name in ELEMENTWISE and len(arguments.positional) > ELEMENTWISE[name])
-
-
-def delegates(name: str) -> bool:
-    return name in _DELEGATING
 
 
 def makes_arrays(name: str) -> bool:
@@ -113,7 +96,7 @@ def method_result(array: Array, name: str, arguments: Arguments) -> Type:
         return container("list")
     if name == "reshape" and len(arguments.positional) > 1:
         return only(Array(len(arguments.positional), exact=not arguments.open))
-    if name in ("dot", "ravel") or name in _DELEGATING:
+    if name in ("dot", "ravel") or name in DELEGATING:
         return result(name, arguments.after(only(array)))
     return UNKNOWN
 
@@ -296,17 +279,16 @@ def _reshaped(arguments: Arguments) -> Type:
     array = _of_shape(arguments.get(1, "shape"))
     if len(arguments.positional) > 1 and arguments.open:
         array = replace(array, exact=False)
-    return only(array if array.rank else _or_number(array))
+    return _or_number(array)
 
 
-def _or_number(array: Array) -> Array:
-    """A NumPy number has most of an array's methods, and those that keep it without axes keep it a number."""
-    return Array(sure=False, presumed=array.presumed)
+def _or_number(array: Array) -> Type:
+    """The array, or perhaps a NumPy number if it may lack axes: a number has such methods too, and stays a number."""
+    return only(array if array.rank else Array(sure=False, presumed=array.presumed))
 
 
-def _rearranged(arguments: Arguments) -> Type:
-    array = as_array(arguments.get(0, "a"))
-    return only(array if array.rank else _or_number(array))
+def _pieces(arguments: Arguments) -> Type:
+    return container("list", only(Array(1)) if _is_host_data(arguments.get(0, "ary")) else UNKNOWN)
 
 
 def _declare(names: str, rule: Rule | Type) -> None:
@@ -320,7 +302,7 @@ _declare("linalg.norm", lambda arguments: _reduction(arguments, 2))
 _declare("empty full ones zeros", lambda arguments: only(_of_shape(arguments.get(0, "shape"))))
 _declare("broadcast_to", lambda arguments: only(_of_shape(arguments.get(1, "shape"))))
 _declare("array asarray copy empty_like full_like ones_like zeros_like", _converted)
-_declare("flip moveaxis roll swapaxes transpose", _rearranged)
+_declare("flip moveaxis roll swapaxes transpose", lambda arguments: _or_number(as_array(arguments.get(0, "a"))))
 _declare("arange bartlett bincount blackman convolve flatnonzero fromiter hamming hanning ravel", _VECTOR)
 _declare("argwhere eye identity outer tri", only(Array(2, exact=True)))
 _declare("column_stack dstack linalg.inv linalg.pinv tril triu vstack", only(Array(2)))
@@ -332,19 +314,13 @@ _declare(
 _declare("isin pad tile", only(Array(presumed=True)))
 _declare("linspace", lambda arguments: only(Array(1)) if arguments.get(4, "retstep") is None else UNKNOWN)
 _declare("einsum interp linalg.det percentile quantile searchsorted squeeze take trace", ARRAY_OR_NUMBER)
-_declare("matmul", lambda arguments: product(arguments.get(0) or UNKNOWN, arguments.get(1) or UNKNOWN))
-_declare("dot", lambda arguments: _RULES["matmul"](arguments))
+_declare("dot matmul", lambda arguments: product(arguments.get(0) or UNKNOWN, arguments.get(1) or UNKNOWN))
 _declare("nonzero", container("tuple", _VECTOR))
 _declare("meshgrid", container("tuple", only(Array(1))))
-_declare("array_split hsplit split vsplit", lambda arguments: container("list", _piece(arguments)))
+_declare("array_split hsplit split vsplit", _pieces)
 _declare("concatenate", _joined(0))
 _declare("stack", _joined(1))
 _declare("expand_dims", _deeper)
 _declare("reshape", _reshaped)
 _declare("unique", _unique)
 _declare("where", _where)
-
-
-def _piece(arguments: Arguments) -> Type:
-    whole = arguments.get(0, "ary")
-    return only(Array(1)) if _is_host_data(whole) else UNKNOWN

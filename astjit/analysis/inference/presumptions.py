@@ -4,18 +4,9 @@ from collections.abc import Mapping
 
 import gast
 
-from astjit.analysis.inference.definitions import Function
-from astjit.analysis.inference.lattice import (
-    NONE,
-    TENSOR,
-    UNKNOWN,
-    Array,
-    Made,
-    Type,
-    only,
-    single,
-)
+from astjit.analysis.inference.lattice import NONE, TENSOR, UNKNOWN, Array, Made, Type, only, single
 from astjit.analysis.inference.names import Names
+from astjit.analysis.inference.program import Function
 
 
 def presumed(node: gast.AST, types: Mapping[gast.AST, Type]) -> Type:
@@ -31,7 +22,7 @@ def presumed(node: gast.AST, types: Mapping[gast.AST, Type]) -> Type:
 
 
 def presume_tensors(function: Function, names: Names, types: dict[str, Type]) -> dict[str, Type]:
-    """Unannotated parameters are tensors, unless a default value or the way they are used says otherwise."""
+    """Take unannotated parameters for tensors, unless a default value or the way they are used says otherwise."""
     signature, defaults = function.node.args, dict(function.defaults)
     result = dict(types)
     for parameter in (*signature.posonlyargs, *signature.args, *signature.kwonlyargs):

@@ -1,22 +1,116 @@
-"""Inference across calls: each function is run once for each set of argument types, within fixed budgets."""
+"""Scopes, the facts that inference finds in them, and the `Program` that keeps those facts across calls."""
 
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import gast
 
-from astjit.analysis.inference.definitions import Function
-from astjit.analysis.inference.facts import Facts, Scope
-from astjit.analysis.inference.lattice import UNKNOWN, Arguments, Type, container, record, without_values
+from astjit.analysis.inference.lattice import (
+    NEVER,
+    UNKNOWN,
+    Arguments,
+    Atom,
+    Plain,
+    Type,
+    container,
+    join,
+    lasting,
+    record,
+    single,
+    without_values,
+)
 from astjit.analysis.inference.names import Names, scan
-from astjit.analysis.inference.statements import Interpreter
 
 # After this many runs of one function, the values of its arguments are dropped, and then their types too.
 _RUNS_WITH_VALUES = 8
 _RUNS_WITH_TYPES = 32
 
 
+class Scope:
+    """Where a function finds the names that are not its own."""
+
+    def __init__(self, program: "Program", path: str) -> None:
+        self.program = program
+        self.path = path
+
+    def lookup(self, name: str) -> Type:
+        raise NotImplementedError
+
+    def imported(self, module: str, level: int) -> Type:
+        """The module that an import statement in this scope names."""
+        raise NotImplementedError
+
+
+class Facts(Scope):
+    """The result of running a module, a class body, or a function on arguments of given types."""
+
+    def __init__(self, node: gast.AST, outer: Scope, names: Names, qualified_name: str = "") -> None:
+        super().__init__(outer.program, outer.path)
+        self.node = node
+        self.outer = outer
+        self.names = names
+        self.qualified_name = qualified_name
+        self.types: dict[gast.AST, Type] = {}  # of each expression and binding that can be reached
+        self.applications: dict[gast.AST, tuple[Type, Arguments]] = {}  # calls and decorators: callee, arguments
+        self.definitions: dict[gast.AST, Type] = {}  # functions and classes, before their decorators
+        self.settled: set[gast.AST] = set()  # bindings whose types are final although the run is not over
+        self.final: dict[str, Type] = {}  # the names at the end, and the attributes of `self` as "self.name"
+        self.stars: list[Type] = []  # the modules of `from module import *`
+        self.returns = NEVER
+        self.done = False
+
+    def stored(self, sites: list[gast.AST]) -> Type:
+        """All that these bindings can ever store."""
+        if not self.done and not self.settled.issuperset(sites):
+            return UNKNOWN
+        return join(*(self.types.get(site, NEVER) for site in sites))
+
+    def lookup(self, name: str) -> Type:
+        if name not in self.names.sites:
+            return self.outer.lookup(name)
+        if name in self.names.volatile:
+            return UNKNOWN
+        if not self.done or not isinstance(self.node, gast.Module | gast.ClassDef):
+            return lasting(self.stored(self.names.sites[name]))
+        type_ = self.final.get(name) or self.stored(self.names.sites[name]) or UNKNOWN
+        is_constant = name.isupper() and isinstance(self.node, gast.Module) and isinstance(single(type_), Plain)
+        return type_ if is_constant else lasting(type_)
+
+    def imported(self, module: str, level: int) -> Type:
+        return self.outer.imported(module, level)
+
+    @property
+    def foreign_attributes(self) -> set[str]:
+        """The attributes that the file stores on objects other than `self`."""
+        return self.outer.foreign_attributes if isinstance(self.outer, Facts) else self.names.foreign_attributes
+
+
+@dataclass(frozen=True)
+class Function(Atom):
+    """One of the user's functions, with the scope that it was defined in."""
+
+    node: gast.AST
+    outer: Scope
+    qualified_name: str
+    defaults: tuple[tuple[str, Type], ...] = ()
+    binding: str = "method"  # or the name of the builtin that decorates it: staticmethod, classmethod, property
+    receiver: Type | None = None
+    owner: Atom | None = None  # the class, where `super()` starts from
+    eager: bool = False
+
+    def __str__(self) -> str:
+        return f"function {self.qualified_name}"
+
+
+Interpret = Callable[[Facts, Function | None, dict[str, Type]], Facts]
+
+
 class Program:
-    def __init__(self, call_depth: int = 12, *, presumes: bool = False) -> None:
+    """Runs each function once for each set of argument types, within fixed budgets."""
+
+    def __init__(self, interpret: Interpret, call_depth: int = 12, *, presumes: bool = False) -> None:
+        self.interpret = interpret  # fills in a scope's facts, and comes back here for each call that it meets
         self.presumes = presumes
         self.names: dict[gast.AST, Names] = {}
         self.scopes: dict[object, Scope] = {}  # one for each live function, so that its runs are shared
@@ -34,7 +128,7 @@ class Program:
         return self.infer(function, matched(function, Arguments(open=True)))
 
     def infer(self, function: Function, arguments: dict[str, Type]) -> Facts | None:
-        """None past the depth limit and in recursion, unless the same run is under way: then its facts so far."""
+        """The facts of one call, so far if it is under way. None past the depth limit, and in other recursion."""
         identity = function.node, function.receiver
         if self._runs[identity] >= _RUNS_WITH_TYPES:
             arguments = matched(function, Arguments(open=True))
@@ -50,7 +144,7 @@ class Program:
         self._facts[key] = facts
         self._running.append(function.node)
         try:
-            return Interpreter(facts, function).run(arguments)
+            return self.interpret(facts, function, arguments)
         finally:
             self._running.pop()
 

@@ -8,16 +8,17 @@ from pathlib import Path
 from astjit.analysis.files import SourceFile, Unreadable, read
 from astjit.analysis.inference import library_rules
 from astjit.analysis.inference.definitions import resolved
-from astjit.analysis.inference.facts import Facts, Scope
 from astjit.analysis.inference.lattice import STR, UNKNOWN, Atom, Named, Type, only, single
 from astjit.analysis.inference.names import scan
-from astjit.analysis.inference.program import Program
-from astjit.analysis.inference.statements import Interpreter
+from astjit.analysis.inference.program import Facts, Program, Scope
+from astjit.analysis.inference.statements import interpret
 
 
 class Project(Program):
+    """A program whose modules are read from files. With `presumes`, it guesses as `presumptions` describes."""
+
     def __init__(self, *, presumes: bool = False) -> None:
-        super().__init__(presumes=presumes)
+        super().__init__(interpret, presumes=presumes)
         self.sources: dict[str, SourceFile] = {}
         self._modules: dict[str, Facts] = {}
         self.asking: set[tuple[Atom, str]] = set()  # imports can go round in a circle
@@ -28,7 +29,7 @@ class Project(Program):
         if key not in self._modules:
             source = self.sources[key] = read(path)
             facts = self._modules[key] = Facts(source.tree, _File(self, key), scan(source.tree, self.names))
-            Interpreter(facts).run({})
+            interpret(facts, None, {})
         return self._modules[key]
 
 
@@ -64,6 +65,7 @@ class Module(Atom):
     stem: Path  # a package's folder, or a file without ".py"
 
     def defined(self, name: str) -> Type | None:
+        """The type of a name that the module binds or imports with `*`. None if it has no such name."""
         if (self, name) in self.project.asking:
             return None
         self.project.asking.add((self, name))

@@ -8,9 +8,8 @@ import gast
 
 from astjit.analysis.inference import conditions, library_rules
 from astjit.analysis.inference.bindings import Changes
-from astjit.analysis.inference.definitions import Class, Deferred, Function
+from astjit.analysis.inference.definitions import Class, Deferred
 from astjit.analysis.inference.expressions import Expressions
-from astjit.analysis.inference.facts import Facts
 from astjit.analysis.inference.lattice import (
     A_TENSOR,
     AN_UNKNOWN,
@@ -31,6 +30,7 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.names import scan
+from astjit.analysis.inference.program import Facts, Function
 from astjit.analysis.scopes import parameters
 
 # A chain such as `a = b; b = c; c = d` needs a round for each link. Giving up on it keeps inference linear.
@@ -44,8 +44,13 @@ class _Loop:
     continues: list[Changes] = field(default_factory=list)
 
 
-class Interpreter(Expressions):
-    def __init__(self, facts: Facts, function: Function | None = None) -> None:
+def interpret(facts: Facts, function: Function | None, arguments: dict[str, Type]) -> Facts:
+    """Run a function on arguments of these types, or else a module or a class body, and fill in its facts."""
+    return _Interpreter(facts, function).run(arguments)
+
+
+class _Interpreter(Expressions):
+    def __init__(self, facts: Facts, function: Function | None) -> None:
         super().__init__(facts, function)
         self._loops: list[_Loop] = []
         self._heads: dict[gast.AST, Changes] = {}  # kept, so that an inner loop does not start over in each outer round
@@ -100,9 +105,8 @@ class Interpreter(Expressions):
 
         def updated(atom: Atom) -> Type:
             result = library_rules.binary(node.op, only(atom), operand)
-            return (
-                only(atom) if isinstance(atom, Array) and atom.sure and not result & {A_TENSOR, AN_UNKNOWN} else result
-            )
+            is_in_place = isinstance(atom, Array) and atom.sure and not result & {A_TENSOR, AN_UNKNOWN}
+            return only(atom) if is_in_place else result
 
         self.assign(node.target, each(before, updated))
         self.facts.types[node] = before
@@ -131,16 +135,16 @@ class Interpreter(Expressions):
     def _ClassDef(self, node: gast.ClassDef) -> None:
         bases = tuple(self.evaluate(base) for base in node.bases)
         body = Facts(node, self.closure(), scan(node, self.facts.program.names), self.qualified(node.name))
-        self._decorate(node, only(Class(Interpreter(body).run({}), bases)))
+        self._decorate(node, only(Class(interpret(body, None, {}), bases)))
 
     def _decorate(self, node: gast.AST, definition: Type) -> None:
         type_ = self.facts.definitions[node] = definition
         for decorator in reversed(node.decorator_list):
-            callee = self.evaluate(decorator)
+            callee, site = self.evaluate(decorator), (node, decorator)  # the call has no node of its own
             if not isinstance(node, gast.ClassDef):
-                type_ = self.apply(_Decoration(decorator), callee, Arguments((type_,)))
+                type_ = self.apply(site, callee, Arguments((type_,)))
             else:  # class decorators register or complete their class
-                self.facts.applications[_Decoration(decorator)] = callee, Arguments((type_,))
+                self.facts.applications[site] = callee, Arguments((type_,))
         self.bind(node.name, type_, node)
 
     # Control flow
@@ -211,6 +215,8 @@ class Interpreter(Expressions):
     _AsyncFor = _For
 
     def _loop(self, node: gast.AST, enter: Callable[[], None], leave: Callable[[], None]) -> None:
+        """Run a loop's body until the types at its head stop growing."""
+
         def iteration() -> None:
             enter()
             self.block(node.body)
@@ -300,13 +306,6 @@ class Interpreter(Expressions):
                 self.bindings.set(name, UNKNOWN)
 
     _AsyncWith = _With
-
-
-@dataclass(frozen=True)
-class _Decoration:
-    """The call that applies a decorator, which has no node of its own."""
-
-    decorator: gast.AST
 
 
 def _imported(name: str, module: Atom) -> Type:
