@@ -43,7 +43,7 @@ def _function_named(name: str, callee: str) -> Function:
 
 
 def _on_copies(name: str, function: Function, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """The pure form of a call in place."""
+    """Make a call in place on copies of what it writes, and give those: its pure form."""
     copies = {id(x): x.clone() for x in OPS[name].writes(args, kwargs)}  # type: ignore[misc]
     args, kwargs = tuple(copies.get(id(x), x) for x in args), {key: copies.get(id(x), x) for key, x in kwargs.items()}
     result = function(*args, **kwargs)

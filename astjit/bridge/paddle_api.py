@@ -1,7 +1,7 @@
-"""The callables that the table's rows name, Paddle's private kernels among them.
+"""Finding the callable that an operation's name stands for, and the operation that a callable is.
 
-A library may have put a function of its own under any such name, even before astjit was imported. So a row belongs
-only to a callable that is Paddle's or NumPy's and has the row's name, and it does so wherever that callable is kept.
+A library may have put a function of its own under any such name, even before astjit was imported. So an operation is
+only a callable that is Paddle's or NumPy's and has the operation's name, wherever that callable is kept.
 """
 
 import functools
@@ -36,7 +36,8 @@ _PREFIXES = {"paddle": "paddle", "paddle.nn.functional": "F", "paddle._C_ops": "
 # These methods share a name with a NumPy function, but work in place or take their arguments in another order.
 _UNLIKE_THEIR_FUNCTIONS = frozenset({"ndarray.sort", "ndarray.partition", "ndarray.resize", "ndarray.compress"})
 
-_FOLDERS = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (paddle, np))
+PADDLE_FOLDER = os.path.dirname(paddle.__file__) + os.sep
+_FOLDERS = (PADDLE_FOLDER, os.path.dirname(np.__file__) + os.sep)
 _IN_C = (
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(types.ClassMethodDescriptorType, np.ufunc, type(_core.dot)),
@@ -66,7 +67,7 @@ _DEFINED_AS = {
 
 
 def callable_named(name: str) -> Any:
-    """What a row's name stands for at present, or None if that is no callable in the installed versions."""
+    """What an operation's name stands for at present, or None if that is no callable in the installed versions."""
     namespace, *path = name.split(".")
     found = _NAMESPACES.get(namespace)
     for attribute in path:
@@ -74,8 +75,8 @@ def callable_named(name: str) -> Any:
     return found if callable(found) else None
 
 
-def row_name(module: str, name: str) -> str:
-    """How the table would spell a module's attribute, if that is a row or a kernel. Otherwise it is empty."""
+def operation_name(module: str, name: str) -> str:
+    """The name of the operation or the kernel that a module's attribute is. For anything else it is empty."""
     path = f"{_PREFIXES.get(module)}.{name}"
     return path if path in CALLS or (module == "paddle._C_ops" and not name.startswith("_")) else ""
 
@@ -186,13 +187,13 @@ class Index(Generic[T]):
 
 
 def operation_of(function: Any) -> OpDef | None:
-    """The table row of a function or an unbound method, under whichever alias it was reached."""
-    rows = _rows().find(function)
-    return rows[0] if rows else None
+    """The operation that a function or an unbound method is, under whichever alias it was reached."""
+    found = _operations().find(function)
+    return found[0] if found else None
 
 
 @functools.cache
-def _rows() -> Index[OpDef]:
+def _operations() -> Index[OpDef]:
     return Index((*CALLS.items(), *_methods_served_by_functions()))
 
 

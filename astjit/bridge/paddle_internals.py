@@ -1,6 +1,7 @@
-"""Paddle's private classes and its global state: modes, defaults, the random stream and saved-tensor hooks."""
+"""Paddle's private classes, the insides of a Layer, and global state: modes, defaults and the random stream."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,25 @@ MODE_QUERIES = (
 )
 in_to_static_mode = dygraph.in_to_static_mode
 in_profiler_mode = layers.in_profiler_mode
+
+CORE_LIBRARY = paddle.base.libpaddle.__file__
+
+# The attributes of a Layer that hold its members and its hooks, and the method that may set it up at its first call.
+LAYER_REGISTERS = ("_parameters", "_sub_layers", "_buffers")
+LAYER_HOOKS = ("_forward_pre_hooks", "_forward_post_hooks")
+LAYER_BUILD = "_build_once"
+
+_HOOK_CLOSURES = [each for each in layers.Layer._dygraph_call_func.__code__.co_consts if type(each) is types.CodeType]
+
+
+def runs_hooks(function: types.FunctionType) -> bool:
+    """Whether it is one of the functions that lead from the call of a Layer to its hooks and its `forward`."""
+    return function in (layers.Layer.__call__, layers.Layer._dygraph_call_func) or function.__code__ in _HOOK_CLOSURES
+
+
+def runs_forward_only(layer: Any) -> bool:
+    has_hooks = layer._forward_pre_hooks or layer._forward_post_hooks
+    return not has_hooks and type(layer)._build_once is layers.Layer._build_once
 
 
 def device_state() -> tuple[object, ...]:

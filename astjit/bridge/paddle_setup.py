@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle.base import framework
 
-from astjit.bridge.paddle_api import is_original, is_replacement, layers_of, row_name
+from astjit.bridge.paddle_api import is_original, is_replacement, layers_of, operation_name
 from astjit.bridge.paddle_internals import Parameter
 
 # When one of these is on, each operation checks, counts or logs itself, or has another meaning.
@@ -52,7 +52,7 @@ _DICT_VERSION = object.__basicsize__ + _WORD  # `ma_version_tag` follows the num
 
 
 class Setup(NamedTuple):
-    """Equal setups are one object."""
+    """The flags and replacements that decide what may be compiled. Equal setups are one object."""
 
     needs_eager: bool
     has_strides: bool  # without them, most of Paddle's views are copies
@@ -114,7 +114,7 @@ def is_current(setup: Setup) -> bool:
 
 
 def _survey(owner: str, version: bytes) -> _Survey:
-    """Only what has changed is looked at again, since a program may patch a function around each call."""
+    """Find a namespace's replacements. Only changes are looked at, since a program may patch around each call."""
     old = _surveys[owner]
     if old.version == version:
         return old
@@ -128,8 +128,8 @@ def _survey(owner: str, version: bytes) -> _Survey:
 
 
 def _is_out_of_place(owner: str, name: str, thing: Any) -> bool:
-    """Where we know what belongs under a name, another of Paddle's own functions is a replacement too."""
-    path = f"Tensor.{name}" if name in _OPERATORS else row_name(owner, name)
+    """Whether it is a replacement. Where we know what belongs under a name, another of Paddle's own is one too."""
+    path = f"Tensor.{name}" if name in _OPERATORS else operation_name(owner, name)
     return not is_original(thing, path) if path and callable(thing) else is_replacement(thing)
 
 

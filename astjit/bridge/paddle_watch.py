@@ -34,6 +34,7 @@ def _wrap(owner: Any, names: list[str], around: Callable[..., Any]) -> None:
 
 @functools.cache
 def watch_draws() -> None:
+    """Start counting each thread's uses of the random stream."""
     _wrap(paddle._C_ops, _DRAWS, _draw)
     _wrap(core.Generator, ["manual_seed", "set_state"], _draw)
 
@@ -60,7 +61,7 @@ def others_have_drawn(since: dict[int, int]) -> bool:
 
 @functools.cache
 def watch_writes(listener: Callable[[int, int], None]) -> None:
-    """After each such write, the listener is given the first address that was written and the one past the last."""
+    """Have the listener told of each such write: the first address written, and the one past the last."""
     if not _write_listeners:
         _wrap(paddle._C_ops, _WRITES, _write)
         _wrap(paddle.Tensor, ["copy_", "set_tensor"], _write)

@@ -1,1 +1,1 @@
-"""What rewritten code calls: regions, the recorder, guards, the journal and the operand check."""
+"""What rewritten code calls: regions, the recorder and its models, guards, and the operand check."""

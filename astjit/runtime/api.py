@@ -1,7 +1,5 @@
 """The run time's side of `compile`, `eager` and `reset`; and `source`."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
@@ -26,6 +24,7 @@ __all__ = ["Compiled", "CompiledForward", "Options", "compile", "compiled_of", "
 
 
 def compiled_of(target: Any) -> Compiled | None:
+    """The `Compiled` behind whatever `compile` returned, or None for anything else."""
     if kinds.is_a(target, Layer):
         return compiled_of(vars(target).get("forward") or type(target).forward)
     if type(target) is types.MethodType:
@@ -39,7 +38,7 @@ def compiled_of(target: Any) -> Compiled | None:
 
 @dispatch.resolver
 def _see_through(recorder: Recorder, function: Any) -> Any:
-    """In a recording, a compiled callee is inlined like any other."""
+    """Inline a compiled callee like any other, and refuse one that is marked as eager."""
     if function is FunctionFacade.__get__:  # it only makes a bound method
         return function
     if has_code(function, EAGER_WRAPPER):
@@ -97,7 +96,7 @@ def eager(function: Any) -> Any:
 
 
 def reset(target: Any) -> bool:
-    """Tells whether there was anything to reset."""
+    """Forget what was compiled for a target, or for all if it is None. Tell whether there was any."""
     chosen = list(wrappers.everything) if target is None else list(filter(None, [compiled_of(target)]))
     forget_packed_weights()
     for compiled in chosen:

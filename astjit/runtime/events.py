@@ -16,7 +16,7 @@ from astjit.diagnostics.errors import FallbackWarning
 
 @dataclass(frozen=True)
 class Event:
-    """`topic` is one of:
+    """One thing that the run time reports. `topic` is one of:
 
     - "variants": a region was recorded, and `variant` is the result;
     - "graphs": that variant was reused and has been compiled; the log shows its source;

@@ -21,6 +21,7 @@ from paddle.optimizer import Optimizer
 from astjit import worker
 from astjit.analysis import forecast
 from astjit.bridge.paddle_api import is_replacement, operation_of
+from astjit.bridge.paddle_internals import runs_forward_only, runs_hooks
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
@@ -76,12 +77,13 @@ class CallPath:
                 yield from child.walk()
 
     def dismantle(self) -> None:
-        """Rewritten code holds its regions as constants, and the collector cannot see a cycle through a code object."""
+        """Drop the rewritten code. It holds its regions as constants, a cycle that the collector cannot see."""
         for path in list(self.walk()):
             path.partitions.clear()
             path._callees.clear()
 
     def enter(self) -> None:
+        """Make this the path of the calls that a recording leaves behind when it ends early."""
         current.path, current.is_waiting = self._reference, False
 
     def keep_in_python(self, stack: Stack, reason: Diagnostic | None = None) -> None:
@@ -109,7 +111,7 @@ class CallPath:
             partition = known[1] if known else self._meet(function)
             return partition.instantiate(function) if partition and not current.is_waiting else checked(function)
         if kind is types.MethodType and not kinds.is_tensor(function.__self__):
-            if function.__func__ is _CALL_OF_A_LAYER and _runs_forward_only(function.__self__):
+            if function.__func__ is _CALL_OF_A_LAYER and runs_forward_only(function.__self__):
                 return self.callee(function.__self__.forward)
             may_fuse = kinds.is_a(function.__self__, Optimizer) and not self.options.verify
             if may_fuse and (fused := _optimizers().in_place_of(function)):
@@ -126,8 +128,7 @@ class CallPath:
         if operation_of(function):
             return None
         code = function.__code__
-        follows_hooks = function is Layer.__call__ or function is Layer._dygraph_call_func or code in _HOOK_RUNNERS
-        is_wanted = self.parent is None or follows_hooks or sources.is_worth_compiling(function)
+        is_wanted = self.parent is None or runs_hooks(function) or sources.is_worth_compiling(function)
         if not is_wanted or code.co_filename.startswith(sources.OWN_FOLDER):
             partition = None
         else:
@@ -139,14 +140,6 @@ class CallPath:
     def partition(self, function: types.FunctionType) -> Partition:
         key = id(function.__code__)
         return self.partitions.get(key) or self.partitions.setdefault(key, Partition(self, function))
-
-
-_HOOK_RUNNERS = [inner for inner in Layer._dygraph_call_func.__code__.co_consts if isinstance(inner, types.CodeType)]
-
-
-def _runs_forward_only(layer: Any) -> bool:
-    has_hooks = layer._forward_pre_hooks or layer._forward_post_hooks
-    return not has_hooks and type(layer)._build_once is Layer._build_once
 
 
 class Partition:
@@ -164,11 +157,13 @@ class Partition:
         vars(self._runtime).update(vars(hooks), callee=path.callee, numpy=path.callee)
 
     def instantiate(self, function: types.FunctionType, arguments: dict[str, Any] | None = None) -> Any:
+        """The function with the rewritten code, which is brought up to date first."""
         if self.is_stale:
             self._refresh(function, arguments or {})
         return function if self.code is self.original else sources.instantiate(self.code, function)
 
     def rewritten(self, function: types.FunctionType, arguments: dict[str, Any]) -> Rewritten:
+        """The tree for what is known so far. The first time, inference adds the host work that it can foresee."""
         original, live = sources.original_of(function), sources.live_names(function)
         if not self._is_inferred and not self.path.options.full_graph:
             self._is_inferred = True

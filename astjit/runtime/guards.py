@@ -27,6 +27,8 @@ _READERS = (operator.getitem, dict.get, getattr, kinds.read_stored, checks.lacks
 
 
 class Slot(NamedTuple):
+    """Where the guards find a value: an argument, a constant or the result of a load."""
+
     place: Place
     label: str  # how the user would write it
 
@@ -66,7 +68,7 @@ class Miss:
 
 @dataclass
 class Guards:
-    """An operand of a load or a test is a `Slot`, or else an object that the table holds as a constant."""
+    """The table. An operand of a load or a test is a `Slot`, or else an object that it holds as a constant."""
 
     parameters: list[Slot]
     table: dict[Row, Slot | Test] = field(default_factory=dict)
@@ -107,6 +109,7 @@ class Guards:
         return place
 
     def load(self, label: str, function: Callable[..., Any], *operands: Any) -> Slot:
+        """The slot that holds `function(*operands)`."""
         row = Row(tuple(map(self._place, (function, *operands))), False)
         if row not in self.table:
             self.table[row] = Slot((LOADED, self._loads), label)
@@ -123,13 +126,13 @@ class Guards:
         return self.item(self.attribute(function, "__closure__"), index, label)
 
     def test(self, slot: Slot, predicate: Callable[..., Any], *operands: Any, aspect: str = "", **options: Any) -> None:
-        """`predicate(slot, *operands)` must be true."""
+        """Require `predicate(slot, *operands)` to be true."""
         row = Row(tuple(map(self._place, (predicate, slot, *operands))), True)
         if row not in self.table:
             self.table[row] = Test(slot, aspect, **options)
 
     def test_same(self, slot: Slot, expected: Any, aspect: str = "", **options: Any) -> None:
-        """The slot holds an equal value, if `expected` has value semantics, and otherwise that very object."""
+        """Require an equal value if `expected` has value semantics, and otherwise that very object."""
         kind = type(expected)
         predicate: Callable[[Any, Any], bool] = kinds.same
         if kind is bool or not kinds.has_value_semantics(expected):
@@ -151,7 +154,7 @@ class Guards:
         return [row for row, entry in self.table.items() if not (isinstance(entry, Test) and entry.is_hint)]
 
     def examine(self, arguments: Sequence[Any]) -> Miss:
-        """A slower check, which says what failed."""
+        """Run the table in Python, which is slower than the native checker but says what failed."""
         miss = Miss()
         banks: tuple[Sequence[Any], ...] = arguments, [], self.constants
 

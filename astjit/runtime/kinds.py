@@ -154,6 +154,10 @@ def read_stored(descriptor: Any, owner: Any) -> Any:
         return MISSING
 
 
+def is_python(value: Any) -> bool:
+    return type(value) is types.FunctionType
+
+
 def is_cython(value: Any) -> bool:
     return type(value).__name__ == "cython_function_or_method"
 

@@ -1,7 +1,5 @@
 """What `compile` puts into a Layer, which still copies, pickles, exports and is freed as before."""
 
-from __future__ import annotations
-
 import functools
 import types
 import weakref
@@ -17,7 +15,7 @@ from astjit.runtime.wrappers import Compiled, is_own_python, never_compiled, wra
 
 
 def compile_layer(layer: Layer, options: Options) -> None:
-    """A `forward` that the Layer itself holds moves to another attribute, so that it is copied with the others."""
+    """Compile a Layer in place. A `forward` of its own moves to another attribute, to be copied with the rest."""
     namespace = vars(layer)
     own, name = namespace.get("forward"), None
     if type(own) is CompiledForward:
@@ -50,7 +48,7 @@ class CompiledForward(Compiled):
         _follow_copies(self._class)
 
     def __setstate__(self, state: tuple[Any, Options]) -> None:
-        """For the pickles of release 0.1."""
+        """Load a pickle of release 0.1."""
         (layer, own), options = state
         if own is not None:
             vars(layer)["_astjit_forward"] = own
@@ -82,7 +80,7 @@ class CompiledForward(Compiled):
 
     @property
     def __func__(self) -> Any:
-        """Not the class's own function, or `to_static` would take this attribute for one that it may delete."""
+        """A wrapper of the class's function. Given that itself, `to_static` would delete this attribute."""
         return never_compiled(self.callable().__func__)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +96,7 @@ class CompiledForward(Compiled):
 
 
 def _reference(layer: Layer, on_death: Callable[..., Any]) -> Callable[[], Any]:
-    """Weak, unless there is more to the Layer than its `__dict__`."""
+    """A reference to the Layer, which is weak unless there is more to it than its `__dict__`."""
     cls = type(layer)
     if hasattr(cls, "__del__") or cls.__basicsize__ != Layer.__basicsize__:
         return lambda: layer
@@ -106,7 +104,7 @@ def _reference(layer: Layer, on_death: Callable[..., Any]) -> Callable[[], Any]:
 
 
 def _follow_copies(cls: type) -> None:
-    """A class's own `__copy__` may hand the original's `forward` on, and no attribute of a Layer can step in there."""
+    """Wrap a class's own `__copy__`, which may hand the original's `forward` on, so that it compiles the copy."""
     copy_layer = getattr(cls, "__copy__", None)
     if copy_layer is None or hasattr(copy_layer, "follows_copies"):
         return

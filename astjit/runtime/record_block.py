@@ -18,9 +18,10 @@ from astjit.runtime import events
 from astjit.runtime.guards import Guards, Miss
 from astjit.runtime.kinds import MISSING, UNBOUND
 from astjit.runtime.models.dispatch import attempt
-from astjit.runtime.recording.context import Stack, current, locals_of
+from astjit.runtime.recording.context import Position, current, locals_of
+from astjit.runtime.recording.ending import write_ending
 from astjit.runtime.recording.recorder import Recorder
-from astjit.runtime.variants import Ending, Variant
+from astjit.runtime.variants import Variant
 from astjit.runtime.verification import verify
 from astjit.signals import is_interruption, raise_if_interruption
 
@@ -36,10 +37,7 @@ class Outcome:
     replaces: Variant | None
     miss: Miss  # why the nearest variant did not fit
     siblings: int  # variants whose guards held, and whose graphs all exited
-    branch: Stack | None  # where it parted from them
-    iterated: Stack | None  # where it looped over the sequence that the miss blames
-    measured: Stack | None  # where it first depended on that sequence's length
-    pin: Stack | None  # where it first needed a changing number as a constant
+    position: Position  # with the statements to blame for a new variant
 
 
 class RecordBlock:
@@ -55,7 +53,7 @@ class RecordBlock:
         self.thread = os.getpid(), threading.get_ident()
 
     def __enter__(self) -> tuple[Any, ...]:
-        """Give the region's named inputs back, with copies for the numbers that are symbolic."""
+        """Start recording, and give the region's named inputs back, with copies for the numbers that are symbolic."""
         region, inputs, self.inputs = self.region, self.inputs, ()
         named = inputs[: len(region.plan.inputs)]
         if current.recorder:  # reached from C code that a recording called
@@ -84,7 +82,7 @@ class RecordBlock:
         return named if adopted is MISSING else adopted
 
     def _take_turn(self) -> bool:
-        """One thread records a region at a time. The others would only repeat its work, or disturb it."""
+        """Whether this thread may record. Beside another it would only repeat that one's work, or disturb it."""
         other = self.region.recording()
         if other and other.thread[0] == self.thread[0] and other.thread != self.thread:
             return self.region.options.verify
@@ -113,11 +111,10 @@ class RecordBlock:
         else:
             labels = [*region.plan.inputs, *["the closure"] * region.plan.shares_cells]
             guards, graph = Guards.over(labels), Graph(name=region.function[2].strip("<>"))
-        recorder = Recorder(self.frame, guards, graph, region.lessons, region.options)
-        recorder.is_part = region.owner.is_divided
-        recorder.rebound.update(region.plan.rebinds)
+        recorder = Recorder(self.frame, guards, graph, region.lessons, region.options, is_part=region.owner.is_divided)
+        recorder.changes.may_bind_cells(region.plan.rebinds)
         if self.base:
-            recorder.outside.sharing.hazards.include(self.base.hazards)
+            recorder.sharing.inherit(self.base.hazards)
         return recorder
 
     def _adopt(self, recorder: Recorder, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -128,7 +125,7 @@ class RecordBlock:
         if paddle_internals.HAS_DEVICES:
             recorder.guard_query("the device or the precision", paddle_internals.device_state)
         if self.region.plan.shares_cells:
-            recorder.adopt_cells(inputs[count], guards.parameters[count])
+            recorder.changes.adopt_cells(inputs[count], guards.parameters[count])
         pairs = zip(inputs[:count], guards.parameters)
         return tuple(recorder.outside.adopt(thing, slot, replaceable=True) for thing, slot in pairs)
 
@@ -153,7 +150,8 @@ class RecordBlock:
                 raise recorder.stop.error  # the user's handler swallowed it
         finally:
             recorder.release()
-            del self.frame, recorder.frame, recorder.outside.stack, recorder.outside.sharing.stack
+            recorder.position.release()
+            del self.frame
             self.thread = 0, 0  # a traceback may keep this block
 
     def _finish(self, recorder: Recorder) -> tuple[Variant, int, list[Any]]:
@@ -161,43 +159,31 @@ class RecordBlock:
         region, plan, guards = self.region, self.region.plan, recorder.guards
         variables = locals_of(self.frame) if plan.outputs else {}
         blame = [((region.function, max(lines, default=plan.lines.start)),) for lines in plan.bound_at]
-        epilogue = recorder.epilogue([(variables.get(name, UNBOUND), at) for name, at in zip(plan.outputs, blame)])
+        recorder.finish()
+        ending = write_ending(recorder, [(variables.get(name, UNBOUND), at) for name, at in zip(plan.outputs, blame)])
         endings = list(self.base.endings) if self.base else []
-        index = recorder.trace.finish(len(endings), tuple(epilogue.outputs)).index
-        results = list(epilogue.outputs.values())
+        index = recorder.trace.finish(len(endings), tuple(ending.outputs)).index
+        results = list(ending.outputs.values())
         if self.base and not recorder.trace.added:
             return self.base, index, results
         if index == len(endings):
-            endings.append(Ending(len(results), tuple(epilogue.lines)))
+            endings.append(ending.lines)
         graph = recorder.trace.graph
         graph.inputs = list(guards.inputs.values())
         if not any(isinstance(value.type, TensorType) and value.type.device != "numpy" for value in graph.inputs):
             # Eager tensors exist only in dynamic mode, so with one among the inputs this goes without saying.
             recorder.guard_query("dynamic mode", paddle.in_dynamic_mode)
-        variant = Variant(
-            guards,
-            graph,
-            endings,
-            recorder.outside.sharing.hazards,
-            grad_enabled=recorder.grad_enabled,
-            options=region.options,
-            location=region.location,
-            on_fault=region.fault,
-            on_slip=region.slip,
-        )
+        hazards, grad_enabled = recorder.sharing.hazards, recorder.grad_enabled
+        variant = Variant(guards, graph, endings, hazards, grad_enabled, region)
         return variant, index, results
 
     def _hand_over(self, recorder: Recorder, variant: Variant, index: int, results: list[Any]) -> None:
         region = self.region
         if region.options.verify:
             inputs = self.base_inputs | recorder.outside.inputs
-            verify(variant, inputs, recorder.originals, self.random_state, index, results)
+            verify(variant, inputs, recorder.outside.originals, self.random_state, index, results)
         if variant is not self.base:
             replaces = None if recorder.trace.diverged else self.base
-            branch = recorder.fork or recorder.first_branch
-            places = [table.get(self.miss.culprit) for table in (recorder.iterated, recorder.outside.measured)]
-            region.admit(
-                Outcome(variant, replaces, self.miss, self.siblings, branch, places[0], places[1], recorder.first_pin)
-            )
+            region.admit(Outcome(variant, replaces, self.miss, self.siblings, recorder.position))
         elif not region.options.verify:
             region.retread(variant, self.siblings)

@@ -1,6 +1,4 @@
-"""A region: a run of statements, its variants, and the policy that bounds them."""
-
-from __future__ import annotations
+"""Regions: runs of statements, their variants, and the policy that bounds those."""
 
 import sys
 from collections.abc import Callable, Collection, Iterable
@@ -44,6 +42,8 @@ class Owner(Protocol):
 
 
 class Region:
+    """Rewritten code calls `replay` with its inputs, and if that gives None, runs the statements under `record`."""
+
     def __init__(self, owner: Owner, function: FunctionKey, plan: RegionPlan) -> None:
         self.owner = owner
         self.options = owner.options
@@ -70,42 +70,41 @@ class Region:
         """Keep what a finished recording made, unless it shows that the region should be divided or given up."""
         self._failures = 0
         variant, rivals = outcome.variant, [other for other in self.variants if other is not outcome.replaces]
+        measured = outcome.position.first("length", outcome.miss.culprit)
         if not rivals and self._is_trivial(variant):
             if self.recordings >= PATIENCE and not self.options.full_graph:
                 self._leave_to_python()
         elif branch := self._branch_to_divide(outcome):
             self._divide(branch)
-        elif outcome.measured and len(rivals) >= MAX_PATHS and not self.options.full_graph:
-            reason = Diagnostic(
-                "AJ207", f"the length of `{outcome.miss.culprit}` keeps changing", location_of(outcome.measured)
-            )
-            self._divide(outcome.measured, reason)
+        elif measured and len(rivals) >= MAX_PATHS and not self.options.full_graph:
+            message = f"the length of `{outcome.miss.culprit}` keeps changing"
+            self._divide(measured, Diagnostic("AJ207", message, location_of(measured)))
         elif self._is_small_and_restless([variant, *rivals]):
             self._leave_to_python()
         elif len(rivals) >= MAX_VARIANTS:
             cause = outcome.miss.reasons[0] if outcome.miss.reasons else "a number that it needs as a constant changed"
             message = f"this region has {MAX_VARIANTS} variants, and runs as Python when none fits: {cause}"
             self._fall_back(Diagnostic("AJ301", message, self.location))
-            if outcome.siblings and outcome.pin:  # the other statements need not suffer for it
-                self._divide(outcome.pin)
+            if outcome.siblings and (pin := outcome.position.first("pin")):  # the other statements need not suffer
+                self._divide(pin)
         else:
             self._install(variant, outcome.replaces)
 
     def _is_trivial(self, variant: Variant) -> bool:
-        """A line with one operator has nothing to fuse, and Paddle runs it in less time than its guards take."""
+        """Whether the guards would cost more than the graph saves, as on a line with one operator."""
         if self.has_threshold and variant.operations <= SMALL_ON_ARRAYS and not variant.uses_paddle:
             return True
         if self.has_threshold and variant.operations == len(self.plan.lines) == 1:
-            return all(
-                OPS[node.op].kind is Kind.OPERATOR and node.op != "operator.matmul" for node in variant.graph.nodes()
-            )
+            names = {node.op for node in variant.graph.nodes()}
+            return "operator.matmul" not in names and all(OPS[name].kind is Kind.OPERATOR for name in names)
         return not variant.operations
 
     def _branch_to_divide(self, outcome: Outcome) -> Stack | None:
-        if outcome.branch and max(outcome.variant.paths, outcome.siblings + 1) > MAX_PATHS:
-            return outcome.branch
+        branch = outcome.position.first("fork") or outcome.position.first("branch")
+        if branch and max(outcome.variant.paths, outcome.siblings + 1) > MAX_PATHS:
+            return branch
         # A loop over a list that keeps changing its length is such a branch too.
-        return outcome.iterated if len(self.variants) >= MAX_PATHS else None
+        return outcome.position.first("iteration", outcome.miss.culprit) if len(self.variants) >= MAX_PATHS else None
 
     def _is_small_and_restless(self, variants: list[Variant]) -> bool:
         return self.has_threshold and len(variants) > MAX_VARIANTS // 8 and all(v.operations <= SMALL for v in variants)
@@ -121,7 +120,7 @@ class Region:
             self.replay = _first_that_fits([variant.replay for variant in variants])
 
     def retread(self, variant: Variant, siblings: int) -> None:
-        """A recording found nothing new, so the compiled graph had left the path on an assumption of its own."""
+        """React to a recording that found nothing new: the compiled graph had exited on an assumption of its own."""
         if siblings < PATIENCE:
             self.starts_afresh = True  # other examples may lead to other assumptions
         else:
@@ -131,7 +130,7 @@ class Region:
         """Take note of why a recording ended early."""
         reason = stop.diagnostic
         if stop.control:
-            self.leave_control(stop.control)
+            self._leave_control(stop.control)
         elif reason is None:
             self._failures += 1
             self.is_closed |= self._failures > MAX_FAILURES and not self.options.full_graph
@@ -142,7 +141,7 @@ class Region:
                 events.warn(reason)
             self._divide(stop.stack, reason)
 
-    def leave_control(self, statements: Iterable[Stack]) -> None:
+    def _leave_control(self, statements: Iterable[Stack]) -> None:
         for stack in statements:
             self._divide(stack)
 
@@ -153,7 +152,7 @@ class Region:
             statements = hazards.loops if hazards.was_outrun else hazards.conflicts()
             if statements and (hazards.was_outrun or variant.guards.examine(inputs).culprit == THREADS):
                 self._serve([other for other in self.variants if other is not variant])
-                self.leave_control(statements)
+                self._leave_control(statements)
 
     def fault(self, error: Exception) -> None:
         self._fall_back(Diagnostic("AJ901", f"internal fault while compiling: {error!r}", self.location), error)
@@ -179,7 +178,7 @@ class Region:
             self.owner.keep_in_python(((self.function, line),))
 
     def _fall_back(self, diagnostic: Diagnostic, cause: Exception | None = None) -> None:
-        """A limit or a fault ends this region's recordings. Its variants go on serving."""
+        """End this region's recordings for a limit or a fault. Its variants go on serving."""
         if self.options.full_graph:
             raise GraphBreakError(render.text(diagnostic)) from cause
         if not self.is_closed:

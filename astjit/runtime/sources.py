@@ -41,18 +41,24 @@ _COMPILED_PADDLE = ("paddle.nn.layer", "paddle.vision.models", "paddle.distribut
 class Original:
     """What is known of one code object. It must not refer to the code, or neither would ever be freed."""
 
-    source: FunctionSource | None
+    found: FunctionSource | None
     line: int
     inlined: types.CodeType | None = None
     # These two are known once it is inlined.
     rebinds: frozenset[str] = frozenset()  # closure variables
     cleans_up: bool = False  # whether, as a generator, it may still act when it is dropped half way
 
+    @property
+    def source(self) -> FunctionSource:
+        if self.found is None:
+            problem = "the function has no source, or its file has changed since it was loaded"
+            raise Unconvertible("AJ101", problem, self.line)
+        return self.found
+
     def inline(self, function: types.FunctionType) -> types.CodeType:
         """The code that runs under its caller's recorder."""
         if self.inlined is None:
             body = self.tree().body
-            assert self.source is not None
             self.rebinds = frozenset(mangle(name, self.source.class_name) for name in names_in(body).declared_nonlocal)
             self.cleans_up = any(isinstance(node, gast.Try | gast.TryStar | gast.With) for node in walk_scope(body))
             hooks = importlib.import_module("astjit.runtime.hooks")  # they are built on this module
@@ -63,7 +69,6 @@ class Original:
         self, live: Mapping[str, Any], *, eager_lines: Collection[int] = (), inline: bool = False
     ) -> Rewritten:
         tree = self.tree()
-        assert self.source is not None
         return rewrite(
             tree,
             eager_lines=eager_lines,
@@ -74,16 +79,10 @@ class Original:
         )
 
     def tree(self) -> gast.FunctionDef:
-        if self.source is None:
-            raise Unconvertible(
-                "AJ101", "the function has no source, or its file has changed since it was loaded", self.line
-            )
         return _within_limits(self.source.tree, self.line)
 
     def compile(self, rewritten: Rewritten, objects: Mapping[str, Any]) -> types.CodeType:
-        source = self.source
-        assert source is not None
-        return link(_within_limits(lambda: compile_tree(source, rewritten.tree), self.line), objects)
+        return link(_within_limits(lambda: compile_tree(self.source, rewritten.tree), self.line), objects)
 
 
 _originals: dict[int, Original] = {}

@@ -1,12 +1,10 @@
 """A variant: the guards, graph and effects of a region under one set of conditions, as one flat Python function."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from astjit import worker
 from astjit.bridge import paddle_internals
@@ -48,50 +46,41 @@ _RUN_WATCHED = """\
         WATCH.reset(outer)"""
 
 
-@dataclass(frozen=True)
-class Ending:
-    """What follows one of the graph's Returns."""
+class Home(Protocol):
+    """The region that a variant belongs to."""
 
-    outputs: int
-    lines: tuple[str, ...]
+    options: Options
+    location: Location
+
+    def fault(self, error: Exception) -> None: ...
+
+    def slip(self, fault: str) -> None: ...
 
 
+@dataclass(eq=False, repr=False)
 class Variant:
     """`replay(*inputs)` gives how the region was left, its return value and its outputs, or else None."""
 
-    def __init__(
-        self,
-        guards: Guards,
-        graph: Graph,
-        endings: list[Ending],
-        hazards: Hazards,
-        *,
-        grad_enabled: bool,
-        options: Options,
-        location: Location,
-        on_fault: Callable[[Exception], None],
-        on_slip: Callable[[str], None],
-    ) -> None:
-        self.guards = guards
-        self.graph = graph
-        self.endings = endings
-        self.hazards = hazards
-        self.grad_enabled = grad_enabled
-        self.options = options
-        self.location = location
-        self.operations = sum(map(is_call, graph.nodes()))
+    guards: Guards
+    graph: Graph
+    endings: list[list[str]]  # the lines that follow each of the graph's Returns
+    hazards: Hazards
+    grad_enabled: bool
+    home: Home
+
+    def __post_init__(self) -> None:
+        self.location = self.home.location
+        self.operations = sum(map(is_call, self.graph.nodes()))
         self.executable: Executable | None = None
-        self._on_fault = on_fault
-        self._on_slip = on_slip
         self._namespace: dict[str, Any] = {
-            "constants": guards.constants,
+            "constants": self.guards.constants,
             "check": self._compile_and_check,
             "is_no_miss": _is_no_miss,
             "is_outrun": self._is_outrun,
             "WATCH": WATCH,
             "run": self._compile_and_run,
         }
-        exec(compile("\n".join(self._lines()), f"<astjit variant of {location}>", "exec"), self._namespace)
+        exec(compile("\n".join(self._lines()), f"<astjit variant of {self.location}>", "exec"), self._namespace)
         self.replay: Callable[..., Any] = self._namespace["replay"]
 
     @property
@@ -110,7 +99,7 @@ class Variant:
         return sum(not block.children for block in self.graph.blocks())
 
     def add_safety_net(self) -> None:
-        """From now on, what the optimised graph gives up is tried once more as plain Paddle calls."""
+        """Have each run that the optimised graph gives up tried once more as plain Paddle calls."""
         optimised, settings = self._namespace["run"], Settings(native=False, grad_enabled=self.grad_enabled)
         plain = worker.once(partial(compile_graph, self.graph, settings, checked_node))
         self._namespace["run"] = lambda *inputs: optimised(*inputs) or plain().run(*inputs)
@@ -133,16 +122,12 @@ class Variant:
         inputs = ", ".join(slot.name for slot in self.guards.inputs)
         run = _RUN_WATCHED if self.hazards.loops else _RUN
         lines = _REPLAY.format(run=run.format(inputs=inputs)).splitlines()
-        for index, ending in enumerate(self.endings):
-            body = [f"_, {' '.join(f'o{n},' for n in range(ending.outputs))} = results"] * bool(ending.outputs)
-            if index == len(self.endings) - 1:
-                lines += [f"    {line}" for line in (*body, *ending.lines)]
-            else:
-                lines += [f"    if results[0] == {index}:", *(f"        {line}" for line in (*body, *ending.lines))]
-        return lines
+        for index, ending in enumerate(self.endings[:-1]):
+            lines += [f"    if results[0] == {index}:", *(f"        {line}" for line in ending)]
+        return [*lines, *(f"    {line}" for line in self.endings[-1])]
 
     def compiled(self) -> Executable:
-        """Machine code waits for the first reuse, as much of what is recorded is never seen again."""
+        """The executable, compiled when first asked for, as much of what is recorded is never seen again."""
         if self.executable is None:
             is_native = not paddle_internals.HAS_DEVICES or paddle_internals.device_state()[:2] == ("cpu", 0)
             worker.run(self._compile_graph, is_native)
@@ -152,14 +137,16 @@ class Variant:
     def _compile_graph(self, is_native: bool) -> None:
         if self.executable is not None:  # by another thread, or for a call that was interrupted
             return
-        settings = Settings(is_native, self._frozen_weights(), self.grad_enabled, however_small=self.options.verify)
+        settings = Settings(
+            is_native, self._frozen_weights(), self.grad_enabled, however_small=self.home.options.verify
+        )
         self.executable = compile_graph(self.graph, settings, checked_node)
         self._namespace["run"] = self.executable.run
         events.emit(events.Event("graphs", self.location, "compiled", variant=self))
 
     def _frozen_weights(self) -> frozenset[int]:
         """The positions of the weights to pack. One that is written or trained would be packed again for every call."""
-        weights = {value for value in self.graph.inputs if value.is_weight and self.options.freeze}
+        weights = {value for value in self.graph.inputs if value.is_weight and self.home.options.freeze}
         written: set[Value | None] = set()
         for node in reversed(list(self.graph.nodes())):
             written.update(node.writes, [base_of(node)] * (not written.isdisjoint(node.results)))
@@ -176,7 +163,7 @@ class Variant:
     def _compile_and_run(self, *inputs: Any) -> Any:
         run = self._made("run", lambda: self.compiled().run)
         for fault in self.executable.plan.faults if self.executable else ():
-            self._on_slip(fault)
+            self.home.slip(fault)
         return run(*inputs)
 
     def _made(self, name: str, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
@@ -188,7 +175,7 @@ class Variant:
         except Exception as error:
             raise_if_interruption(error)
             self._namespace[name] = _never_fits
-            self._on_fault(error)
+            self.home.fault(error)
         return _never_fits
 
 
@@ -197,5 +184,5 @@ def _never_fits(*arguments: Any) -> None:
 
 
 def _is_no_miss(error: Exception) -> bool:
-    """A guard that raises has found a value to be gone, unless the exception is a handler's or reports a fault."""
+    """Whether a guard's exception is a signal handler's or reports a fault. Any other means that a value is gone."""
     return isinstance(error, AstjitError | FallbackWarning) or is_interruption(error)

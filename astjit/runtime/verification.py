@@ -22,7 +22,10 @@ def verify(
     index: int,
     expected: list[Any],
 ) -> None:
-    """`originals` are the contents that inputs had before the statements wrote to outside memory, oldest first."""
+    """Raise MismatchError unless the graph takes path `index` and gives the expected results.
+
+    `originals` are the contents that inputs had before the statements wrote to outside memory, oldest first.
+    """
     executable = variant.compiled()
     twins = {value: _twin(thing, value) for value, thing in inputs.items()}
     written = {value: twins[value].detach().clone() for value in originals}

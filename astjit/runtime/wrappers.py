@@ -41,7 +41,7 @@ class Compiled:
         return pickles.compiled_callable, (self.target, vars(self.options))
 
     def __setstate__(self, state: tuple[Any, Options]) -> None:
-        """For the pickles of release 0.1."""
+        """Load a pickle of release 0.1."""
         Compiled.__init__(self, *state)
 
     def reset(self) -> None:
@@ -78,7 +78,7 @@ class Compiled:
 
 
 def wrap(function: types.FunctionType, compiled: Compiled) -> Any:
-    """A real function, so that it binds as a method and pickles by name. Every call pays for what is done here."""
+    """The compiled function: a real one, so that it binds and pickles by name. Every call pays for what it does."""
     root: Any = None
     partition: Any = None
     twin: Any = None
@@ -93,11 +93,8 @@ def wrap(function: types.FunctionType, compiled: Compiled) -> Any:
             root = compiled.root
         chosen = twin
         is_current = chosen is not None and not partition.is_stale and chosen.__code__ is partition.code
-        if (
-            not is_current
-            or function.__defaults__ is not defaults
-            or function.__kwdefaults__ is not chosen.__kwdefaults__
-        ):
+        is_current = is_current and function.__defaults__ is defaults
+        if not is_current or function.__kwdefaults__ is not chosen.__kwdefaults__:
             chosen = twin = partition.instantiate(function, _arguments(function, args, kwargs))
             defaults = chosen.__defaults__
         return chosen(*args, **kwargs)
@@ -161,7 +158,7 @@ def _partition_of(root: CallPath, function: types.FunctionType) -> Partition:
 
 
 def _arguments(function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Real arguments sharpen inference, but the next call may bring others: only what rarely changes is passed on."""
+    """The arguments for inference: only Layers and that a tensor is one, since the next call may bring others."""
     code = function.__code__
     given = dict(zip(code.co_varnames[: code.co_argcount], args)) | kwargs
     layers = {name: value for name, value in given.items() if kinds.is_a(value, Layer)}

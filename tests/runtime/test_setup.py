@@ -178,7 +178,7 @@ def test_paddle_as_installed_has_nothing_replaced_and_its_flags_are_watched():
     setup = paddle_setup.current()
     assert setup.replaced <= {"Tensor.requires_grad_"} and setup.has_strides and not setup.needs_eager
     assert paddle_setup.WATCH[0] == id(setup)
-    assert paddle_api._rows()._replaced == []
+    assert paddle_api._operations()._replaced == []
 
 
 def test_patching_around_every_call_needs_no_new_recording():

@@ -127,7 +127,7 @@ def test_stores_into_a_cache_that_is_reset_are_dropped_only_if_nobody_else_holds
     memo, x = Memo(), paddle.ones([2])
     memo.cache = {}
     compiled = agree(run, (memo, x))
-    assert [ending.outputs for ending in variants(compiled)[0].endings] == [1]
+    assert [len(block.end.values) for block in variants(compiled)[0].graph.blocks()] == [1]
     for _ in range(3):
         kept = memo.cache
         compiled(memo, x)

@@ -9,7 +9,7 @@ import gast
 
 from astjit.analysis.scopes import names_in, walk_scope
 from astjit.runtime import kinds, sources
-from astjit.runtime.models.dispatch import Step, attempt, inline, later, model
+from astjit.runtime.models.dispatch import Action, attempt, inline, later, model
 from astjit.runtime.recording.context import PADDLE_FOLDER, GiveUp, current, is_library, key_of, locals_of
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.sharing import Mark, is_accumulated
@@ -19,16 +19,15 @@ _GENERATORS_EXIT = contextlib._GeneratorContextManager.__exit__
 
 
 def protects(last_line: int, has_handler: bool) -> None:
-    """The statement that follows would react to an interruption up to that line, where a graph could not."""
+    """Note a `try` that would react to an interruption up to that line, where a graph could not."""
     frame = sys._getframe(1)
     if (recorder := _divisible(frame)) is not None:
-        recorder.protected.add((key_of(frame.f_code), frame.f_lineno, last_line))
-        recorder.handlers += has_handler
+        recorder.handlers.enter_try(key_of(frame.f_code), frame.f_lineno, last_line, has_handler)
 
 
 def reacts_to_exceptions(leave: Any) -> bool:
     """Whether an `__exit__` looks at its arguments, or may swallow an exception."""
-    code, source = leave.__code__, sources.original_of(leave).source
+    code, source = leave.__code__, sources.original_of(leave).found
     if leave is _GENERATORS_EXIT or code.co_filename.startswith(PADDLE_FOLDER) or source is None:
         return False
     body = source.tree().body
@@ -39,26 +38,26 @@ def reacts_to_exceptions(leave: Any) -> bool:
 
 
 @model(contextlib.ExitStack.enter_context, contextlib.ExitStack.push, contextlib.ExitStack.callback)
-def _register_exit(recorder: Recorder, function: Any, stack: Any, /, *args: Any, **kwargs: Any) -> Step:
-    """What is put on a stack that is open around the region must be there before any later work is interrupted."""
+def _register_exit(recorder: Recorder, function: Any, stack: Any, /, *args: Any, **kwargs: Any) -> Action:
+    """Keep in Python a push onto an outside `ExitStack`, which must be done before later work is interrupted."""
     if recorder.outside.entry(stack) and recorder.may_divide:
-        raise GiveUp([recorder.stack()])
+        raise GiveUp([recorder.position.stack()])
     return later(inline(recorder, function), stack, *args, **kwargs)
 
 
 def caught(error: BaseException | None = None) -> None:
-    """A path that an interruption chose says nothing of the next call."""
+    """End the recording if a handler has caught an interruption, since that path says nothing of the next call."""
     if (recorder := current.recorder) and (error := error or sys.exc_info()[1]) and is_interruption(error):
         recorder.abandon()
 
 
 def updates(*names: str) -> None:
-    """The statement that follows has a part in an update of these globals or closure variables."""
+    """Note that the next statement has a part in an update of these globals or closure variables."""
     frame = sys._getframe(1)
     if (recorder := _divisible(frame)) is None:
         return
-    own, sharing = locals_of(frame), recorder.outside.sharing
-    shared = [contents for cell, *_ in recorder.cells.values() for contents in [kinds.cell_contents(cell)]]
+    own, sharing = locals_of(frame), recorder.sharing
+    shared = [kinds.cell_contents(cell) for cell, *_ in recorder.changes.cells.values()]
     for name in names:
         value = own[name] if name in own else frame.f_globals.get(name)
         if not kinds.is_tensor_or_array(value) and (name not in own or any(value is each for each in shared)):
@@ -66,14 +65,14 @@ def updates(*names: str) -> None:
 
 
 def polling() -> Mark | None:
-    return current.recorder.outside.sharing.mark() if current.recorder else None
+    return current.recorder.sharing.mark() if current.recorder else None
 
 
 def polled(mark: Mark | None, flag: Any, is_decisive: bool = True) -> Any:
-    """`flag` is the same in every round unless someone else changes it, and has a say in whether the loop ends."""
+    """Note a flag that has a say in whether its loop ends, and that only someone else would change."""
     if (recorder := _divisible(sys._getframe(1))) is not None:
         is_shared = mark is None or bool(recorder.outside.entry(flag) and kinds.is_a(flag, kinds.CONTAINERS))
-        attempt(recorder, recorder.outside.sharing.poll, mark, flag, is_shared, is_decisive, len(recorder.mutated))
+        attempt(recorder, recorder.sharing.poll, mark, flag, is_shared, is_decisive, len(recorder.changes.changed))
     return flag
 
 

@@ -12,7 +12,7 @@ from astjit.transformers.operators import HOOKS
 
 
 def _dangerous(function: Any, modeller: Any) -> Any:
-    """Eager statements have these operators too, so they take the shortest way."""
+    """The hook for an operator that can be fatal. Eager statements call it too, so it takes the shortest way."""
     safe = checked(function)
     return lambda left, right: perform(modeller, function, left, right) if current.recorder else safe(left, right)
 
@@ -37,6 +37,7 @@ OPERATORS = {
 
 
 def chosen(thing: Any) -> Any:
+    """The value of an `and`, an `or` or a chain of comparisons, without its `Tested`."""
     return thing.value if type(thing) is operators.Tested else thing
 
 

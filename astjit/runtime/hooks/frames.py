@@ -18,13 +18,13 @@ from astjit.runtime.recording.context import HostWork, current, locals_of
 from astjit.runtime.recording.recorder import Recorder
 
 
-def observing(action: Callable[..., Any]) -> Callable[..., Any]:
+def observing(bookkeeping: Callable[..., Any]) -> Callable[..., Any]:
     """A hook that gives back its first argument, and lets the recorder, if there is one, look at all of them."""
 
-    @functools.wraps(action)
+    @functools.wraps(bookkeeping)
     def hook(thing: Any, *more: Any) -> Any:
         if recorder := current.recorder:
-            attempt(recorder, action, recorder, thing, *more)
+            attempt(recorder, bookkeeping, recorder, thing, *more)
         return thing
 
     return hook
@@ -35,8 +35,9 @@ def local(name: str) -> Any:
 
 
 def leave(kind: str, value: Any = None) -> Any:
+    """Note how the region is left, such as by `return`, and with what value."""
     if recorder := current.recorder:
-        recorder.exit = kind, value, recorder.stack()
+        recorder.changes.leave(kind, value)
     return value
 
 
@@ -46,20 +47,32 @@ def unconverted(construct: str, thing: Any = None) -> Any:
     return thing
 
 
-def reads(*names: str) -> None:
-    if recorder := current.recorder:
-        attempt(recorder, _read_globals, recorder, sys._getframe(1), names)
+def _on_names(bookkeeping: Callable[[Recorder, types.FrameType, str], None]) -> Callable[..., None]:
+    """A hook that takes names, and lets the recorder, if there is one, look at each in the caller's frame."""
+
+    @functools.wraps(bookkeeping)
+    def hook(*names: str) -> None:
+        for name in names:
+            if recorder := current.recorder:
+                attempt(recorder, bookkeeping, recorder, sys._getframe(1), name)
+
+    return hook
 
 
-def _read_globals(recorder: Recorder, frame: Any, names: tuple[str, ...]) -> None:
-    for name in names:
-        for namespace in (frame.f_globals, frame.f_builtins):
-            if recorder.outside.read_global(namespace, name) is not MISSING:
-                break
+@_on_names
+def reads(recorder: Recorder, frame: types.FrameType, name: str) -> None:
+    """Guard a global or a builtin that Python is about to read."""
+    if recorder.outside.read_global(frame.f_globals, name) is MISSING:
+        recorder.outside.read_global(frame.f_builtins, name)
+
+
+@_on_names
+def writes(recorder: Recorder, frame: types.FrameType, name: str) -> None:
+    recorder.changes.will_bind_global(frame.f_globals, name)
 
 
 def annotates(*paths: str) -> None:
-    """The annotations of an inner function are about to read these dotted names, unless they are postponed."""
+    """Guard the dotted names that an inner function's annotations are about to read, unless they are postponed."""
     frame = sys._getframe(1)
     if not (recorder := current.recorder) or frame.f_code.co_flags & __future__.annotations.compiler_flag:
         return
@@ -72,26 +85,12 @@ def annotates(*paths: str) -> None:
             attempt(recorder, plain, recorder, [thing])
 
 
-def writes(*names: str) -> None:
-    if recorder := current.recorder:
-        namespace = sys._getframe(1).f_globals
-        recorder.mutated.append(None)
-        for name in names:
-            recorder.outside.will_write(namespace, name)
-            written = namespace, namespace.get(name, MISSING), recorder.stack()
-            recorder.globals_written.setdefault((id(namespace), name), written)
-
-
-def imports(*modules: str) -> None:
-    if recorder := current.recorder:
-        attempt(recorder, _read_modules, recorder, sys._getframe(1), modules)
-
-
-def _read_modules(recorder: Recorder, frame: Any, modules: tuple[str, ...]) -> None:
+@_on_names
+def imports(recorder: Recorder, frame: types.FrameType, module: str) -> None:
+    """Guard what `sys.modules` holds for a module that is about to be imported."""
     recorder.outside.root(sys.modules, "sys.modules")
-    for module in modules:
-        with contextlib.suppress(ImportError):  # the statement itself is about to raise it
-            recorder.outside.read_key(sys.modules, _absolute(module, frame))
+    with contextlib.suppress(ImportError):  # the statement itself is about to raise it
+        recorder.outside.read_key(sys.modules, _absolute(module, frame))
 
 
 def _absolute(module: str, frame: Any) -> str:

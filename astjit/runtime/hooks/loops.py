@@ -15,21 +15,21 @@ from astjit.runtime.recording.cycles import LONG, Cycle
 def loop(number: int) -> None:
     if recorder := current.recorder:
         frame = sys._getframe(1)
-        recorder.loops[id(frame), number] = Cycle(recorder, frame, number)
+        recorder.start_loop(frame, number, Cycle(recorder, frame, number))
 
 
 def counted(number: int, things: Any) -> Any:
-    """What a `for` loop iterates. Over a range, its position is one more thing that it carries."""
+    """Start a `for` loop, and give what it iterates. Over a range, its position is one more thing that it carries."""
     recorder, frame = current.recorder, sys._getframe(1)
     if recorder is None or type(things) is not range:
         if recorder:
-            recorder.loops.pop((id(frame), number), None)
+            recorder.start_loop(frame, number, None)
         return iterable(things)
-    cycle = recorder.loops[id(frame), number] = Cycle(recorder, frame, number)
-    if id(things) in recorder.ranges:
-        recorder.first_branch = recorder.first_branch or recorder.stack()
-    cycle.is_long = bool(things[LONG:]) or id(things) in recorder.ranges
-    return _count(cycle, *recorder.ranges.get(id(things), (things, things.start, things.stop, things.step))[1:])
+    recorder.start_loop(frame, number, cycle := Cycle(recorder, frame, number))
+    if symbolic := recorder.made.parts(things):
+        recorder.position.note("branch")
+    cycle.is_long = bool(things[LONG:] or symbolic)
+    return _count(cycle, *(symbolic or (things.start, things.stop, things.step)))
 
 
 def _count(cycle: Cycle, start: int, stop: int, step: int) -> Iterator[int]:
@@ -51,8 +51,7 @@ def _count(cycle: Cycle, start: int, stop: int, step: int) -> Iterator[int]:
 
 
 def _cycle(number: int) -> Cycle | None:
-    recorder = current.recorder
-    return recorder.loops.get((id(sys._getframe(2)), number)) if recorder else None
+    return current.recorder.cycle_of(sys._getframe(2), number) if current.recorder else None
 
 
 def carried(number: int, thing: Any) -> Any:

@@ -35,17 +35,17 @@ def _is_iterable(thing: Any) -> bool:
 
 @observing
 def shared(recorder: Recorder, thing: Any) -> None:
-    """A value that is both unpacked and kept whole can only be guarded, not replaced."""
+    """Guard a value that is both unpacked and kept whole, and so cannot be replaced."""
     if not kinds.is_a(thing, list | tuple):
         raise HostWork("AJ102", f"a `{type(thing).__name__}` is unpacked into one of several targets")
     _expand_deeply(recorder, thing, ())
 
 
-def sharing(manager: Any) -> Any:
-    return unconverted("`with` that unpacks its target", manager)
+sharing = functools.partial(unconverted, "`with` that unpacks its target")
 
 
 def mapping(source: Any) -> Any:
+    """Make a value safe for Python to unpack with `**`."""
     if current.recorder is None or not hasattr(type(source), "keys"):
         return source
     return dict(iteration.pairs(source))
@@ -53,7 +53,7 @@ def mapping(source: Any) -> Any:
 
 @observing
 def subject(recorder: Recorder, thing: Any, named: tuple[str, ...], compares: bool, values: Any = ()) -> None:
-    """`named` are the attributes that the patterns read, and `values` the dotted names that they compare with."""
+    """Guard the subject of a `match`, whose patterns read the attributes `named` and compare with dotted `values`."""
     for root, path in values:
         plain(recorder, [functools.reduce(functools.partial(call, getattr), path.split("."), root())], "matches")
     for leaf in _expand_deeply(recorder, thing, named):

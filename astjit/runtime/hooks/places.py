@@ -8,9 +8,9 @@ import numpy as np
 
 from astjit.runtime import kinds
 from astjit.runtime.hooks.concurrency import caught, reacts_to_exceptions
-from astjit.runtime.kinds import MISSING
+from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import operators
-from astjit.runtime.models.dispatch import attempt, call, is_python, perform, special, truth
+from astjit.runtime.models.dispatch import attempt, call, perform, truth
 from astjit.runtime.recording.context import HostWork, current
 from astjit.runtime.recording.recorder import Recorder
 
@@ -87,7 +87,7 @@ class _Augend:
     def __init__(self, value: Any) -> None:
         self.value = value
         if recorder := current.recorder:
-            recorder.outside.sharing.is_updating = False
+            recorder.sharing.set_updating(False)
 
 
 for _function in operators.IN_PLACE:
@@ -96,7 +96,7 @@ for _function in operators.IN_PLACE:
 
 def updating(place: Any) -> Any:
     if recorder := current.recorder:
-        recorder.outside.sharing.is_updating = True
+        recorder.sharing.set_updating(True)
     _PLACE.__set__(view := _Updating(), place)
     return view
 
@@ -109,15 +109,16 @@ class _Context:
         self.is_watchful = reacts_to_exceptions(leave)
 
     def __enter__(self) -> Any:
-        """A generator's manager reacts to an exception if the generator now waits inside a `try` that would."""
-        recorder, before = self.recorder, self.recorder.handlers
+        """Enter the manager. A generator's reacts to exceptions if it then waits inside a `try` that would."""
+        recorder, before = self.recorder, self.recorder.handlers.excepts
         entered = self.enter()
-        if current.recorder is recorder and recorder.may_divide and (self.is_watchful or recorder.handlers > before):
-            recorder.watchful[id(self)] = recorder.stack()
+        reacts = self.is_watchful or recorder.handlers.excepts > before
+        if reacts and current.recorder is recorder and recorder.may_divide:
+            recorder.handlers.enter_with(self, recorder.position.stack())
         return entered
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
-        self.recorder.watchful.pop(id(self), None)
+        self.recorder.handlers.leave_with(self)
         if error is not None:
             caught(error)
         suppressed = self.leave(kind, error, traceback)
@@ -125,7 +126,7 @@ class _Context:
 
 
 def _open(recorder: Recorder, manager: Any) -> Any:
-    methods = [special(recorder, manager, name) for name in ("__enter__", "__exit__")]
+    methods = [recorder.classes.special(manager, name) for name in ("__enter__", "__exit__")]
     if not all(map(is_python, methods)):
         raise HostWork("AJ203", f"`with` on a `{type(manager).__name__}` is not modelled")
     return _Context(recorder, manager, *methods)

@@ -6,18 +6,18 @@ from typing import Any
 
 from astjit.ir.graph import Node, Value
 from astjit.runtime import kinds
-from astjit.runtime.models.dispatch import Step, then
+from astjit.runtime.models.dispatch import Action, then
 from astjit.runtime.recording import layouts, scalars
-from astjit.runtime.recording.operations import Operation, row
+from astjit.runtime.recording.operations import Operation, op_named
 from astjit.runtime.recording.recorder import Recorder
 
 
-def change(recorder: Recorder, function: Callable[..., Any], array: Any, /, *args: Any) -> Step:
-    """`function` is `operator.setitem` or an operator in place."""
+def change(recorder: Recorder, function: Callable[..., Any], array: Any, /, *args: Any) -> Action:
+    """The model of `operator.setitem`, or of an operator in place, on an array."""
     arrays = recorder.arrays
     scalars.require_quiet_underflow(recorder)
     memory = arrays.memory_to_write(array)
-    node = Operation(recorder, row(f"changed.{function.__name__}"), function, (array, *args), {}).node
+    node = Operation(recorder, op_named(f"changed.{function.__name__}"), function, (array, *args), {}).node
     if node.op == "changed.setitem" and isinstance(node.args[2], Value):
         source = arrays.subscripts.get(node.args[2])
         if source and source[0] is memory and memory.owner() is array and kinds.same(source[1], node.args[1]):
@@ -26,11 +26,11 @@ def change(recorder: Recorder, function: Callable[..., Any], array: Any, /, *arg
     def add(op: str, operands: tuple[Any, ...], like: Value) -> Value:
         value: Value = recorder.add(Node(op, operands, {}, Value(like.type))).result
         value.is_strided = like.is_strided or not layouts.is_contiguous(memory.owner())
-        recorder.origins[value] = recorder.origins.get(like, frozenset())
+        recorder.lineage.note_derived(value, [like])
         return value
 
     def finish(result: Any) -> Any:
-        recorder.mutated.append(None)
+        recorder.changes.note()
         before, owner = node.args[0], memory.owner()
         after = add(node.op, node.args, before)
         if owner is array:

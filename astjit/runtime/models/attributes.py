@@ -8,46 +8,27 @@ import types
 from typing import Any
 
 from astjit.runtime import kinds
-from astjit.runtime.kinds import MISSING
+from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import tensors
-from astjit.runtime.models.dispatch import (
-    Step,
-    call,
-    class_attribute,
-    given,
-    is_python,
-    later,
-    model,
-    plain,
-    require_known,
-    special,
-)
+from astjit.runtime.models.dispatch import Action, call, given, later, model, plain
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
 # The C classes whose attribute lookup is `object`'s.
 _ORDINARY = frozenset(
-    {object, str, int, float, dict, list, tuple, set, frozenset, collections.defaultdict, collections.deque}
-    | {
-        BaseException,
-        threading.local,
-        types.SimpleNamespace,
-        types.ModuleType,
-        functools.partial,
-        types.CellType,
-        property,
-        slice,
-    }
+    {object, str, int, float, dict, list, tuple, set, frozenset, collections.defaultdict, collections.deque, property}
+    | {slice, BaseException, threading.local, functools.partial}
+    | {types.SimpleNamespace, types.ModuleType, types.CellType}
 )
 _BINDS_PURELY = (
     *(types.FunctionType, staticmethod, classmethod),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
 )
-_STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)
+_STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)  # as for `__slots__`, or a function's name
 
 
 @model(getattr)
-def get(recorder: Recorder, _: Any, owner: Any, name: str, default: Any = MISSING, /) -> Step:
+def get(recorder: Recorder, _: Any, owner: Any, name: str, default: Any = MISSING, /) -> Action:
     if type(name) is not str:
         raise HostWork("AJ203", "an attribute's name is no plain string")
     if default is not MISSING:
@@ -61,20 +42,20 @@ def get(recorder: Recorder, _: Any, owner: Any, name: str, default: Any = MISSIN
     if _is_settled(recorder, owner, name):
         return None
     if is_python(custom := kinds.lookup(type(owner), "__getattribute__")):
-        step = later(call, special(recorder, owner, "__getattribute__"), owner, name)
+        action = later(call, recorder.classes.special(owner, "__getattribute__"), owner, name)
     elif custom.__objclass__ in _ORDINARY and custom.__name__ == "__getattribute__":
-        step, may_raise = _find(recorder, owner, name)
+        action, may_raise = _find(recorder, owner, name)
         if not may_raise:
-            return step
+            return action
     else:
         raise HostWork("AJ203", f"the attributes of a `{type(owner).__name__}` cannot be guarded")
-    fallback = special(recorder, owner, "__getattr__")
-    if kinds.is_a(owner, types.ModuleType) and step is None:
+    fallback = recorder.classes.special(owner, "__getattr__")
+    if kinds.is_a(owner, types.ModuleType) and action is None:
         hook = recorder.outside.read_key(namespace_of(recorder, owner), "__getattr__")
         return None if hook is MISSING else later(call, hook, name)
     if fallback is MISSING:
-        return step
-    return later(call, fallback, owner, name) if step is None else later(_or_else, step, fallback, owner, name)
+        return action
+    return later(call, fallback, owner, name) if action is None else later(_or_else, action, fallback, owner, name)
 
 
 def _is_settled(recorder: Recorder, owner: Any, name: str) -> bool:
@@ -93,16 +74,16 @@ def _is_settled(recorder: Recorder, owner: Any, name: str) -> bool:
 
 
 @model(object.__getattribute__)
-def get_generically(recorder: Recorder, _: Any, owner: Any, name: str, /) -> Step:
+def get_generically(recorder: Recorder, _: Any, owner: Any, name: str, /) -> Action:
     return _find(recorder, owner, name)[0]
 
 
-def _find(recorder: Recorder, owner: Any, name: str) -> tuple[Step, bool]:
-    """`object.__getattribute__`: the step, or None if there is no such attribute, and whether it may yet fail."""
+def _find(recorder: Recorder, owner: Any, name: str) -> tuple[Action, bool]:
+    """`object.__getattribute__`: the action, or None if there is no such attribute, and whether it may yet fail."""
     has_namespace = type(owner).__dictoffset__ or kinds.is_a(owner, threading.local)
     if name == "__dict__" and has_namespace:
         return given(namespace_of(recorder, owner)), False
-    found = special(recorder, owner, name)
+    found = recorder.classes.special(owner, name)
     may_be_own = has_namespace and not hasattr(type(found), "__set__")
     if may_be_own and (own := own_attribute(recorder, owner, name)) is not MISSING:
         return given(own), False
@@ -131,7 +112,7 @@ def namespace_of(recorder: Recorder, owner: Any) -> dict[str, Any]:
     return namespace
 
 
-def _bind(recorder: Recorder, found: Any, owner: Any, cls: type, name: str) -> Step:
+def _bind(recorder: Recorder, found: Any, owner: Any, cls: type, name: str) -> Action:
     """What a class's attribute gives when it is read from an instance, or from the class if `owner` is None."""
     kind = type(found)
     if not hasattr(kind, "__get__"):
@@ -145,39 +126,28 @@ def _bind(recorder: Recorder, found: Any, owner: Any, cls: type, name: str) -> S
     if kind is functools.cached_property and owner is not None:
         return later(_cache, found, owner, name)
     if kind in _STORED:
-        return _stored(recorder, found, owner, name)
+        stored = recorder.outside.read_stored(owner, found, name)
+        return later(found.__get__, owner) if stored is MISSING else given(stored)
     if is_python(kind.__get__):
-        return later(call, special(recorder, found, "__get__"), found, owner, cls)
+        return later(call, recorder.classes.special(found, "__get__"), found, owner, cls)
     raise HostWork("AJ203", f"`{cls.__name__}.{name}` is a descriptor that is not modelled")
 
 
-def _stored(recorder: Recorder, descriptor: Any, owner: Any, name: str) -> Step:
-    """An attribute that C code keeps in the object: one of `__slots__`, or a function's name."""
-    if entry := recorder.outside.entry(owner):
-        recorder.outside.sharing.read(owner, name, kinds.read_stored(descriptor, owner), name in entry.written)
-    if entry is None or name in entry.written or name == "__class__":
-        return later(descriptor.__get__, owner)
-    entry.read.add(name)
-    slot = recorder.guards.load(f"{entry.slot.label}.{name}", kinds.read_stored, descriptor, entry.slot)
-    found = recorder.outside.adopt(kinds.read_stored(descriptor, owner), slot, replaceable=True)
-    return later(descriptor.__get__, owner) if found is MISSING else given(found)
-
-
-def _of_super(recorder: Recorder, view: Any, name: str) -> Step:
+def _of_super(recorder: Recorder, view: Any, name: str) -> Action:
     cls = view.__self_class__
-    found = class_attribute(recorder, cls, name, view.__thisclass__)
+    found = recorder.classes.attribute(cls, name, view.__thisclass__)
     instance = None if view.__self__ is cls else view.__self__
     return None if found is MISSING else _bind(recorder, found, instance, cls, name)
 
 
-def _of_class(recorder: Recorder, cls: type, name: str) -> Step:
+def _of_class(recorder: Recorder, cls: type, name: str) -> Action:
     if name in ("__name__", "__qualname__", "__module__", "__mro__", "__class__", "__doc__", "__bases__"):
         return None
     if issubclass(cls, enum.Enum) and name in cls.__members__:
         return None
-    if name != "__dict__" and (found := class_attribute(recorder, cls, name)) is not MISSING:
+    if name != "__dict__" and (found := recorder.classes.attribute(cls, name)) is not MISSING:
         return _bind(recorder, found, None, cls, name)
-    if name != "__dict__" and (found := class_attribute(recorder, type(cls), name)) is not MISSING:
+    if name != "__dict__" and (found := recorder.classes.attribute(type(cls), name)) is not MISSING:
         return _bind(recorder, found, cls, type(cls), name)
     if name == "__dict__" or hasattr(type(cls), "__getattr__"):
         raise HostWork("AJ203", f"`{cls.__name__}.{name}` cannot be guarded")
@@ -191,9 +161,9 @@ def _get_or(owner: Any, name: str, default: Any) -> Any:
         return default
 
 
-def _or_else(step: Any, fallback: Any, owner: Any, name: str) -> Any:
+def _or_else(action: Any, fallback: Any, owner: Any, name: str) -> Any:
     try:
-        return step()
+        return action()
     except AttributeError:
         pass
     return call(fallback, owner, name)
@@ -206,29 +176,29 @@ def _cache(descriptor: Any, owner: Any, name: str) -> Any:
 
 
 @model(hasattr)
-def has(recorder: Recorder, _: Any, owner: Any, name: str, /) -> Step:
+def has(recorder: Recorder, _: Any, owner: Any, name: str, /) -> Action:
     absent = object()
     return lambda: _get_or(owner, name, absent) is not absent
 
 
 @model(vars)
-def variables(recorder: Recorder, _: Any, owner: Any = MISSING, /) -> Step:
+def variables(recorder: Recorder, _: Any, owner: Any = MISSING, /) -> Action:
     if owner is MISSING or not type(owner).__dictoffset__:
         raise HostWork("AJ102", "`vars` reads a frame")
     return later(call, getattr, owner, "__dict__")
 
 
 @model(setattr, delattr)
-def change(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: Any) -> Step:
+def change(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: Any) -> Action:
     if kinds.is_tensor_or_array(owner):
         return tensors.set_attribute(recorder, owner, name, *value)
     if kinds.is_a(owner, type):
         if is_python(type(owner).__setattr__):
             raise HostWork("AJ208", f"the metaclass of `{owner.__name__}` sees its attributes change")
-        recorder.class_attributes.clear()
+        recorder.classes.clear()
         namespace = recorder.outside.root(kinds.class_namespace(owner), owner.__name__).thing
         return write(recorder, namespace, name, function, (owner, name, *value))
-    method = special(recorder, owner, label := f"__{function.__name__}__")
+    method = recorder.classes.special(owner, label := f"__{function.__name__}__")
     if is_python(method) or getattr(method, "__name__", None) != label:  # as in `__setattr__ = dict.__setitem__`
         return later(call, method, owner, name, *value)
     if method.__objclass__ not in _ORDINARY or kinds.is_a(owner, threading.local):
@@ -237,14 +207,14 @@ def change(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: 
 
 
 @model(object.__setattr__, object.__delattr__)
-def change_generically(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: Any) -> Step:
-    found = special(recorder, owner, name)
+def change_generically(recorder: Recorder, function: Any, owner: Any, name: str, /, *value: Any) -> Action:
+    found = recorder.classes.special(owner, name)
     if type(found) is property:
         accessor = found.fset if value else found.fdel
         return later(call, accessor, owner, *value) if accessor else None
     if (method := getattr(type(found), "__set__" if value else "__delete__", None)) is not None:
         if is_python(method):
-            return later(call, special(recorder, found, method.__name__), found, owner, *value)
+            return later(call, recorder.classes.special(found, method.__name__), found, owner, *value)
         if type(found) not in _STORED or name in ("__class__", "__dict__", "__code__", "__defaults__"):
             raise HostWork("AJ208", f"a change of `{name}` cannot be made later")
         return write(recorder, owner, name, method, (found, owner, *value))
@@ -257,16 +227,16 @@ def change_generically(recorder: Recorder, function: Any, owner: Any, name: str,
     return later(call, dict.__delitem__, namespace, name) if is_there else None
 
 
-def write(recorder: Recorder, target: Any, key: Any, function: Any, args: tuple[Any, ...]) -> Step:
-    """A step that changes `target`, at one key or (MISSING) as a whole, and defers the change if it is outside."""
-    require_known(recorder, target)
+def write(recorder: Recorder, target: Any, key: Any, function: Any, args: tuple[Any, ...]) -> Action:
+    """An action that changes `target`, at one key or (MISSING) as a whole, and defers the change if it is outside."""
+    recorder.classes.require_known(target)
     if not recorder.outside.will_write(target, key):
-        recorder.mutated.append(id(target))
+        recorder.changes.note(target)
         return later(function, *args)
 
-    def step() -> Any:
+    def action() -> Any:
         result = function(*args)
-        recorder.defer(function, *args)
+        recorder.changes.defer(function, *args)
         return result
 
-    return step
+    return action

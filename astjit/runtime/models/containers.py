@@ -12,23 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 from astjit.runtime import kinds
-from astjit.runtime.kinds import MISSING
+from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import iteration
 from astjit.runtime.models.attributes import write
-from astjit.runtime.models.dispatch import (
-    M,
-    Step,
-    call,
-    given,
-    is_python,
-    later,
-    model,
-    plain,
-    pure,
-    special,
-    then,
-    truth,
-)
+from astjit.runtime.models.dispatch import Action, M, call, given, later, model, plain, pure, then, truth
 from astjit.runtime.models.iteration import key
 from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import HostWork
@@ -41,6 +28,7 @@ _SHORT = 8  # items; a variant for each costs less than Python's lookup in every
 
 
 def methods(classes: tuple[type, ...], names: str) -> Callable[[M], M]:
+    """Register a model for these methods of these classes."""
     return model(*(vars(cls)[name] for cls in classes for name in names.split() if name in vars(cls)))
 
 
@@ -48,40 +36,39 @@ def methods(classes: tuple[type, ...], names: str) -> Callable[[M], M]:
 
 
 @methods(DICTS, "get __contains__")
-def read_key(recorder: Recorder, _: Any, mapping: Any, name: Any, /, *default: Any) -> Step:
+def read_key(recorder: Recorder, _: Any, mapping: Any, name: Any, /, *default: Any) -> None:
     key(recorder, name, mapping)
     recorder.outside.read_key(mapping, name)
-    return None
 
 
 @methods(DICTS, "__getitem__")
-def get_item(recorder: Recorder, function: Any, mapping: Any, name: Any, /) -> Step:
+def get_item(recorder: Recorder, function: Any, mapping: Any, name: Any, /) -> Action:
     read_key(recorder, function, mapping, name)
     if dict.__contains__(mapping, name) or type(mapping) is dict:
         return None
-    missing = special(recorder, mapping, "__missing__")
+    missing = recorder.classes.special(mapping, "__missing__")
     return None if missing is MISSING else later(call, missing, mapping, name)
 
 
 @methods(DICTS, "__missing__")
-def fill_default(recorder: Recorder, _: Any, mapping: Any, name: Any, /) -> Step:
-    def step() -> Any:
+def fill_default(recorder: Recorder, _: Any, mapping: Any, name: Any, /) -> Action:
+    def action() -> Any:
         factory = call(getattr, mapping, "default_factory")
         if factory is None:
             raise KeyError(name)
         call(operator.setitem, mapping, name, made := call(factory))
         return made
 
-    return step
+    return action
 
 
 @methods(DICTS, "__setitem__")
-def set_item(recorder: Recorder, function: Any, mapping: Any, name: Any, value: Any, /) -> Step:
+def set_item(recorder: Recorder, function: Any, mapping: Any, name: Any, value: Any, /) -> Action:
     key(recorder, name, mapping)
     entry, present = recorder.outside.entry(mapping), dict.get(mapping, name, MISSING)
     is_setting = type(value) in (str, bool, types.NoneType) and kinds.same(present, value)
     if entry and (value is None or type(value) is bool):
-        recorder.outside.sharing.store_flag(mapping, name, is_new=value is not None and not is_setting)
+        recorder.sharing.store_flag(mapping, name, is_new=value is not None and not is_setting)
     if entry and is_setting:  # storing what is already there is no effect, under a guard that it is
         recorder.outside.read_key(mapping, name)
         return None
@@ -89,37 +76,37 @@ def set_item(recorder: Recorder, function: Any, mapping: Any, name: Any, value: 
 
 
 @methods(DICTS, "pop setdefault __delitem__")
-def change_key(recorder: Recorder, function: Any, mapping: Any, name: Any, /, *default: Any) -> Step:
+def change_key(recorder: Recorder, function: Any, mapping: Any, name: Any, /, *default: Any) -> Action:
     read_key(recorder, function, mapping, name)
     _require_unhooked(mapping, "__setitem__", "__getitem__", "__delitem__")
     return write(recorder, mapping, name, function, (mapping, name, *default))
 
 
 @methods(DICTS, "update __init__ __ior__")
-def update(recorder: Recorder, function: Any, mapping: Any, /, *args: Any, **named: Any) -> Step:
+def update(recorder: Recorder, function: Any, mapping: Any, /, *args: Any, **named: Any) -> Action:
     if function.__objclass__ is collections.defaultdict and function.__name__ == "__init__" and args:
         return lambda: function(mapping, args[0]) or call(dict.update, mapping, *args[1:], **named)
     if len(args) > 1:
         return None
     store = operator.setitem if function.__objclass__ is collections.OrderedDict else dict.__setitem__
 
-    def step() -> Any:
+    def action() -> Any:
         for name, value in (*(iteration.pairs(args[0]) if args else ()), *named.items()):
             call(store, mapping, name, value)
         return mapping if function.__name__ == "__ior__" else None
 
-    return step
+    return action
 
 
 @model(vars(dict)["fromkeys"], vars(collections.OrderedDict)["fromkeys"])
-def from_keys(recorder: Recorder, function: Any, cls: type, names: Any, /, *value: Any) -> Step:
+def from_keys(recorder: Recorder, function: Any, cls: type, names: Any, /, *value: Any) -> Action:
     if cls not in DICTS:
         raise HostWork("AJ203", f"`{cls.__name__}.fromkeys` is not modelled")
     return lambda: function(cls, iteration.keys(names), *value)
 
 
 def _require_unhooked(container: Any, *names: str) -> None:
-    """The C methods of an OrderedDict call those of a subclass, unseen."""
+    """Refuse a subclass of OrderedDict that has one of these methods, which C would call unseen."""
     if kinds.is_a(container, collections.OrderedDict) and any(is_python(getattr(type(container), n)) for n in names):
         raise HostWork("AJ203", f"a method of `{type(container).__name__}` is called from C")
 
@@ -128,27 +115,25 @@ def _require_unhooked(container: Any, *names: str) -> None:
 
 
 @methods(DICTS + SEQUENCES + SETS, "keys values items copy __iter__ __reversed__")
-def read_all(recorder: Recorder, function: Any, container: Any, /) -> Step:
+def read_all(recorder: Recorder, function: Any, container: Any, /) -> None:
     if function.__name__ == "copy":
         _require_unhooked(container, "__setitem__")
     recorder.outside.expand(container)
-    return None
 
 
 @methods(DICTS + SEQUENCES + SETS, "__len__")
-def read_length(recorder: Recorder, _: Any, container: Any, /) -> Step:
+def read_length(recorder: Recorder, _: Any, container: Any, /) -> None:
     recorder.outside.read_length(container)
-    return None
 
 
 @methods(DICTS + SEQUENCES + SETS, "append appendleft clear")
-def write_blindly(recorder: Recorder, function: Any, container: Any, /, *args: Any) -> Step:
+def write_blindly(recorder: Recorder, function: Any, container: Any, /, *args: Any) -> Action:
     return write(recorder, container, MISSING, function, (container, *args))
 
 
 @methods(DICTS, "popitem move_to_end")
 @methods(SEQUENCES, "pop popleft insert reverse rotate __delitem__ __imul__")
-def rearrange(recorder: Recorder, function: Any, container: Any, /, *args: Any, **named: Any) -> Step:
+def rearrange(recorder: Recorder, function: Any, container: Any, /, *args: Any, **named: Any) -> Action:
     plain(recorder, [*args[:1], *named.values()])
     recorder.outside.expand(container)
     bound = functools.partial(function, **named) if named else function
@@ -159,7 +144,7 @@ def rearrange(recorder: Recorder, function: Any, container: Any, /, *args: Any, 
 
 
 @methods(SEQUENCES, "extend extendleft __iadd__")
-def extend(recorder: Recorder, function: Any, container: Any, items: Any, /) -> Step:
+def extend(recorder: Recorder, function: Any, container: Any, items: Any, /) -> Action:
     if type(items) is not _Items:
         return lambda: call(function, container, _Items(iteration.iterable(items)))
     return write(recorder, container, MISSING, function, (container, list(items)))
@@ -170,20 +155,19 @@ class _Items(list[Any]):
 
 
 @methods(SEQUENCES, "__setitem__")
-def set_index(recorder: Recorder, function: Any, container: Any, index: Any, value: Any, /) -> Step:
+def set_index(recorder: Recorder, function: Any, container: Any, index: Any, value: Any, /) -> Action:
     if type(index) is slice and type(value) is not _Items:
         return lambda: call(function, container, index, _Items(iteration.iterable(value)))
     return rearrange(recorder, function, container, index, list(value) if type(index) is slice else value)
 
 
 @methods((*SEQUENCES, kinds.Size), "__getitem__")
-def get_index(recorder: Recorder, function: Any, container: Any, index: Any, /) -> Step:
+def get_index(recorder: Recorder, function: Any, container: Any, index: Any, /) -> Action:
     if kinds.is_tensor(index):
         return lambda: call(function, container, call(operator.index, index))
     if scalars.is_free_index(recorder, index) and (table := _numbers_in(recorder, container)):
-        return then(
-            recorder, lambda: function(container, index), functools.partial(scalars.looked_up, recorder, table, index)
-        )
+        finish = functools.partial(scalars.looked_up, recorder, table, index)
+        return then(recorder, lambda: function(container, index), finish)
     plain(recorder, [index])
     if type(index) is int and kinds.is_a(container, list):
         recorder.outside.read_index(container, index)
@@ -203,7 +187,7 @@ def _numbers_in(recorder: Recorder, container: Any) -> tuple[Any, ...]:
 
 
 @methods(SEQUENCES, "__contains__ index count remove")
-def search(recorder: Recorder, function: Any, container: Any, wanted: Any, /, *bounds: Any) -> Step:
+def search(recorder: Recorder, function: Any, container: Any, wanted: Any, /, *bounds: Any) -> Action:
     recorder.outside.expand(container)
     if function.__name__ == "__contains__":
         return lambda: any(item is wanted or truth(call(operator.eq, item, wanted)) for item in container)
@@ -212,17 +196,17 @@ def search(recorder: Recorder, function: Any, container: Any, wanted: Any, /, *b
 
 
 @methods((list,), "sort")
-def sort(recorder: Recorder, _: Any, container: Any, /, **options: Any) -> Step:
+def sort(recorder: Recorder, _: Any, container: Any, /, **options: Any) -> Action:
     return lambda: call(list.__setitem__, container, slice(None), call(sorted, container, **options))
 
 
 @methods((list,), "__init__")
-def initialise_list(recorder: Recorder, _: Any, container: Any, items: Any = (), /) -> Step:
+def initialise_list(recorder: Recorder, _: Any, container: Any, items: Any = (), /) -> Action:
     return lambda: call(list.__setitem__, container, slice(None), items)
 
 
 @methods((kinds.Size,), "numel")
-def count_elements(recorder: Recorder, _: Any, size: Any, /) -> Step:
+def count_elements(recorder: Recorder, _: Any, size: Any, /) -> Action:
     recorder.outside.expand(size)
     return given(scalars.product(recorder, size))
 
@@ -231,14 +215,13 @@ def count_elements(recorder: Recorder, _: Any, size: Any, /) -> Step:
 
 
 @methods(SETS, "__contains__")
-def has_member(recorder: Recorder, _: Any, container: Any, member: Any, /) -> Step:
+def has_member(recorder: Recorder, _: Any, container: Any, member: Any, /) -> None:
     key(recorder, member, container)
     recorder.outside.expand(container)
-    return None
 
 
 @methods(SETS, "add discard remove")
-def change_member(recorder: Recorder, function: Any, container: Any, member: Any, /) -> Step:
+def change_member(recorder: Recorder, function: Any, container: Any, member: Any, /) -> Action:
     key(recorder, member, container)
     if function.__name__ == "remove":
         recorder.outside.expand(container)
@@ -246,16 +229,16 @@ def change_member(recorder: Recorder, function: Any, container: Any, member: Any
 
 
 @methods(SETS, "update")
-def add_members(recorder: Recorder, _: Any, container: Any, /, *groups: Any) -> Step:
-    def step() -> None:
+def add_members(recorder: Recorder, _: Any, container: Any, /, *groups: Any) -> Action:
+    def action() -> None:
         for member in (member for group in groups for member in list(iteration.iterable(group))):
             call(set.add, container, member)
 
-    return step
+    return action
 
 
 @methods(SETS, "__ior__ __iand__ __isub__ __ixor__")
-def combine_in_place(recorder: Recorder, function: Any, container: Any, other: Any, /) -> Step:
+def combine_in_place(recorder: Recorder, function: Any, container: Any, other: Any, /) -> Action:
     plain(recorder, [container, other], "hashes")
     if not isinstance(other, SETS):
         raise HostWork("AJ203", f"a set is combined with a `{type(other).__name__}`")

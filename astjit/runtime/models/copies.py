@@ -7,7 +7,7 @@ from typing import Any
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import iteration
-from astjit.runtime.models.dispatch import Step, call, given, model, special
+from astjit.runtime.models.dispatch import Action, call, given, model
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
@@ -15,7 +15,7 @@ _PROTOCOL = "__copy__ __deepcopy__ __reduce_ex__ __reduce__ __getstate__ __setst
 
 
 @model(copy.copy)
-def shallow(recorder: Recorder, _: Any, thing: Any, /) -> Step:
+def shallow(recorder: Recorder, _: Any, thing: Any, /) -> Action:
     if _is_atom(thing) or type(thing) in (list, dict, set, tuple):
         recorder.outside.expand(thing)
         return None
@@ -24,7 +24,7 @@ def shallow(recorder: Recorder, _: Any, thing: Any, /) -> Step:
 
 
 @model(copy.deepcopy)
-def deep(recorder: Recorder, _: Any, thing: Any, /, memo: dict[int, Any] | None = None) -> Step:
+def deep(recorder: Recorder, _: Any, thing: Any, /, memo: dict[int, Any] | None = None) -> Action:
     if recorder.outside.entry(memo):
         raise HostWork("AJ203", "`deepcopy` is given a memo from outside")
     copies = {} if memo is None else memo
@@ -32,12 +32,12 @@ def deep(recorder: Recorder, _: Any, thing: Any, /, memo: dict[int, Any] | None 
         return given(copies.get(id(thing), thing))
     if type(thing) not in (list, dict, set, tuple):
         _require_plain_instance(recorder, thing)
-    recorder.hashed[id(thing)] = thing  # what is one object stays one
+    recorder.outside.use_as_keys(thing)  # what is one object stays one
 
     def of(part: Any) -> Any:
         return call(copy.deepcopy, part, copies)
 
-    def step() -> Any:
+    def action() -> Any:
         if type(thing) in (tuple, set):
             parts = [of(part) for part in iteration.iterable(thing)]
             is_kept = type(thing) is tuple and all(new is old for new, old in zip(parts, thing))
@@ -51,7 +51,7 @@ def deep(recorder: Recorder, _: Any, thing: Any, /, memo: dict[int, Any] | None 
             _filled(made, of(call(vars, thing)))
         return made
 
-    return step
+    return action
 
 
 def _is_atom(thing: Any) -> bool:
@@ -62,7 +62,9 @@ def _require_plain_instance(recorder: Recorder, thing: Any) -> None:
     if type(thing) is types.SimpleNamespace:
         return
     is_plain = not kinds.is_tensor_or_array(thing) and type(thing).__dictoffset__
-    if not is_plain or any(special(recorder, thing, n) is not vars(object).get(n, MISSING) for n in _PROTOCOL.split()):
+    if not is_plain or any(
+        recorder.classes.special(thing, n) is not vars(object).get(n, MISSING) for n in _PROTOCOL.split()
+    ):
         raise HostWork("AJ203", f"a `{type(thing).__name__}` is copied in a way of its own")
 
 

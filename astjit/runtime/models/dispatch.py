@@ -1,6 +1,5 @@
 """From a callable to what is called in its place: a node, a model, or its rewritten body."""
 
-import enum
 import functools
 import inspect
 import operator
@@ -13,19 +12,18 @@ from astjit import worker
 from astjit.bridge.paddle_api import is_replacement, operation_of
 from astjit.ops.registry import OpDef
 from astjit.runtime import kinds, sources
-from astjit.runtime.kinds import MISSING
+from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.operands import checked
 from astjit.runtime.recording import scalars
-from astjit.runtime.recording.context import GiveUp, HostWork, current, is_standard, key_of
+from astjit.runtime.recording.context import HostWork, current
 from astjit.runtime.recording.operations import Operation
 from astjit.runtime.recording.recorder import Recorder
-from astjit.runtime.recording.sharing import is_setting
 from astjit.runtime.recording.watching import Watched
 from astjit.signals import is_interruption
 from astjit.transformers import Unconvertible
 
-Step = Callable[[], Any] | None
-Model = Callable[..., Step]  # takes the recorder, the callable and its arguments
+Action = Callable[[], Any] | None  # what runs in place of a modelled call; None for that call itself
+Model = Callable[..., Action]  # takes the recorder, the callable and its arguments
 Resolver = Callable[[Recorder, Any], Any]  # gives what to call in a callable's place, or None if it has no opinion
 M = TypeVar("M", bound=Callable[..., Any])
 
@@ -35,6 +33,8 @@ _USUAL_RESULTS = {bool: bool, float: float, int: int, len: int, operator.index: 
 
 
 def model(*functions: Any) -> Callable[[M], M]:
+    """Register the decorated function as the model of these callables."""
+
     def register(modeller: M) -> M:
         # What a library put under one of these names before astjit was imported is followed like any other code.
         _MODELS.update({id(function): (function, modeller) for function in functions if not is_replacement(function)})
@@ -44,14 +44,15 @@ def model(*functions: Any) -> Callable[[M], M]:
 
 
 def resolver(function: M) -> M:
+    """Register a function that is asked about each callable which has no model and is no operation."""
     _RESOLVERS.append(function)
     return function
 
 
-def attempt(recorder: Recorder, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def attempt(recorder: Recorder, bookkeeping: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Do a piece of bookkeeping. If it fails, the recording ends and the answer is MISSING."""
     try:
-        return action(*args, **kwargs)
+        return bookkeeping(*args, **kwargs)
     except Exception as error:
         if is_interruption(error):
             recorder.abandon()
@@ -63,11 +64,12 @@ def attempt(recorder: Recorder, action: Callable[..., Any], /, *args: Any, **kwa
 
 
 def perform(modeller: Model, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call through a model, or with only the operand check if nothing is being recorded."""
     recorder = current.recorder
-    step: Any = MISSING if recorder is None else attempt(recorder, modeller, recorder, function, *args, **kwargs)
-    if step is MISSING:
+    action: Any = MISSING if recorder is None else attempt(recorder, modeller, recorder, function, *args, **kwargs)
+    if action is MISSING:
         return checked(function)(*args, **kwargs)
-    return function(*args, **kwargs) if step is None else step()
+    return function(*args, **kwargs) if action is None else action()
 
 
 def callee(function: Any) -> Any:
@@ -85,11 +87,10 @@ def call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return callee(function)(*args, **kwargs)
 
 
-def later(function: Any, /, *args: Any, **kwargs: Any) -> Step:
-    return functools.partial(function, *args, **kwargs)
+later: Callable[..., Action] = functools.partial  # the action that makes this call
 
 
-def given(value: Any) -> Step:
+def given(value: Any) -> Action:
     return lambda: value
 
 
@@ -105,20 +106,25 @@ def unseen(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> A
     return result
 
 
-def then(recorder: Recorder, action: Callable[[], Any], finish: Callable[[Any], Any]) -> Step:
-    """A step that makes a real call unseen, and records its result."""
+def then(recorder: Recorder, real: Callable[[], Any], finish: Callable[[Any], Any]) -> Action:
+    """An action that makes a real call unseen, and records its result."""
 
-    def step() -> Any:
-        result = unseen(recorder, action)
+    def action() -> Any:
+        result = unseen(recorder, real)
         recorded = attempt(recorder, finish, result)
         return result if recorded is MISSING else recorded
 
-    return step
+    return action
 
 
-def watched(recorder: Recorder, function: Any, action: Callable[[], Any], finish: Callable[[Any], Any]) -> Step:
+def deferred(recorder: Recorder, function: Any, /, *args: Any) -> Action:
+    """An action that makes a real call unseen, and has a compiled run make it again at the region's end."""
+    return then(recorder, lambda: function(*args), lambda _: recorder.changes.defer(function, *args))
+
+
+def watched(recorder: Recorder, function: Any, real: Callable[[], Any], finish: Callable[[Any], Any]) -> Action:
     """As `then`, for a call into Paddle or NumPy, which is recorded only if it did no more than it is known to."""
-    watch = Watched(recorder, function, action)
+    watch = Watched(recorder, function, real)
 
     def record(result: Any) -> Any:
         watch.require_ordinary()
@@ -127,8 +133,8 @@ def watched(recorder: Recorder, function: Any, action: Callable[[], Any], finish
     return then(recorder, watch, record)
 
 
-def operate(op: OpDef, recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
-    """The model of every row of the operation table."""
+def operate(op: OpDef, recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
+    """The model of every operation."""
     operation = Operation(recorder, op, function, args, kwargs)
     return watched(recorder, function, functools.partial(checked(function), *args, **kwargs), operation.finish)
 
@@ -142,6 +148,7 @@ def is_known(function: Any) -> bool:
 
 
 def resolve(recorder: Recorder, function: Any) -> Any:
+    """What to call in a callable's place so that the call is recorded. Raises HostWork if nothing would do."""
     if (chosen := recorder.stand_in(function)) is not None:
         return chosen
     if entry := _MODELS.get(id(function)):
@@ -168,7 +175,7 @@ def resolve(recorder: Recorder, function: Any) -> Any:
     if not callable(function):
         return function
     if is_python(kinds.lookup(kind, "__call__")):
-        return _bound(recorder, special(recorder, function, "__call__"), function)
+        return _bound(recorder, recorder.classes.special(function, "__call__"), function)
     raise host_call(function)
 
 
@@ -190,6 +197,7 @@ def _descriptor_of(method: Any) -> Any:
 
 
 def host_call(function: Any) -> HostWork:
+    """The exception that ends a recording at a call of this function."""
     owner = getattr(function, "__objclass__", function)
     is_named = kinds.is_a(owner, type | types.FunctionType | types.BuiltinFunctionType) or kinds.is_singleton(owner)
     is_named |= kinds.is_cython(owner)
@@ -199,7 +207,8 @@ def host_call(function: Any) -> HostWork:
         return HostWork("AJ204", f"`{name}` draws on the host on every call, so the graph is split here")
     if module.startswith(("numpy", "scipy")):
         return HostWork("AJ201", f"`{name}` runs on the host, so the graph is split here")
-    if module.startswith("paddle.optimizer.") and module != "paddle.optimizer.lr" and name.endswith((".step", "_grad")):
+    is_optimizers = module.startswith("paddle.optimizer.") and module != "paddle.optimizer.lr"
+    if is_optimizers and name.rpartition(".")[2] in ("step", "clear_grad"):
         return HostWork("AJ206", f"`{name}` acts on Paddle's autograd, so the graph is split here")
     return HostWork("AJ203", f"`{name}` is not modelled, so the graph is split here")
 
@@ -212,14 +221,14 @@ def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionTy
     except Unconvertible as reason:
         raise HostWork(reason.code, f"`{kinds.describe(function)}` cannot be followed: {reason}") from None
     if function.__code__.co_flags & inspect.CO_GENERATOR and original.cleans_up:
-        recorder.cleaning_up.add(key_of(function.__code__))
+        recorder.changes.note_cleanup(function.__code__)
     if original.rebinds:
-        recorder.rebound.update(original.rebinds)
-        recorder.mutated.append(None)
+        recorder.changes.may_bind_cells(original.rebinds)
+        recorder.changes.note()
     if entry := recorder.outside.entry(function):
         outside = recorder.outside
         outside.attribute(entry, "__code__")
-        recorder.adopt_cells(function, entry.slot)
+        recorder.changes.adopt_cells(function, entry.slot)
         label = f"the defaults of {function.__name__}"
         if function.__defaults__:
             twin.__defaults__ = outside.attribute(entry, "__defaults__", label, replaceable=True)
@@ -228,81 +237,23 @@ def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionTy
     return twin
 
 
-def class_attribute(recorder: Recorder, cls: type, name: str, after: type | None = None) -> Any:
-    """What a class, or the part of its bases that `super(after)` sees, holds under a name; or MISSING."""
-    key = id(cls), name, after
-    if key not in recorder.class_attributes:
-        recorder.class_attributes[key] = _find_in_class(recorder, cls, name, after)
-    elif is_setting(found := recorder.class_attributes[key]):
-        recorder.outside.sharing.read_setting()
-        if after is None and not kinds.same(kinds.lookup(cls, name), found):
-            raise GiveUp  # another thread has changed it
-    return recorder.class_attributes[key]
+def by_special(function: Any, method: Any, thing: Any, /, *args: Any) -> Action:
+    """The action of a builtin such as `len`, whose special method is in Python. It vets the result as Python would."""
 
-
-def _find_in_class(recorder: Recorder, cls: type, name: str, after: type | None) -> Any:
-    bases, outside = cls.__mro__, recorder.outside
-    if kinds.is_mutable_class(cls):
-        outside.test_attribute(outside.root(cls, cls.__name__), "__mro__", "a base of")
-    for base in bases[bases.index(after) + 1 :] if after else bases:
-        if not kinds.is_mutable_class(base):
-            found = vars(base).get(name, MISSING)
-        else:
-            namespace = outside.root(kinds.class_namespace(base), base.__name__).thing
-            found = outside.read_key(namespace, name, f"{base.__name__}.{name}", may_replace=False)
-        if found is not MISSING:
-            return found
-    return MISSING
-
-
-def special(recorder: Recorder, thing: Any, name: str) -> Any:
-    """A special method of an object's class, or MISSING."""
-    require_known(recorder, thing)
-    return class_attribute(recorder, type(thing), name)
-
-
-def overload(recorder: Recorder, thing: Any, name: str) -> Any:
-    """The special method, if the user wrote one in Python. Even an enum's member or a class may have one."""
-    if kinds.is_tensor_or_array(thing) or (kinds.is_constant(thing) and not kinds.is_a(thing, enum.Enum | type)):
-        return None
-    if kinds.is_constant(thing):
-        method = kinds.lookup(type(thing), name)
-        if not is_python(method) or is_standard(method.__code__.co_filename):
-            return None
-    return method if is_python(method := special(recorder, thing, name)) else None
-
-
-def by_special(function: Any, method: Any, thing: Any, /, *args: Any) -> Step:
-    """A builtin such as `len`, on an object whose special method is in Python. It converts or rejects an odd result."""
-
-    def step() -> Any:
+    def action() -> Any:
         result = call(method, thing, *args)
         if _is_usual(function, result):
             return result
         stand_in = type(type(thing).__name__, (), {f"__{function.__name__}__": lambda _, *unused: result})()
         return perform(lambda recorder, *_: plain(recorder, [result]), function, stand_in)
 
-    return step
+    return action
 
 
 def _is_usual(function: Any, result: Any) -> bool:
     if function is iter:
         return hasattr(type(result), "__next__")
     return type(result) is _USUAL_RESULTS.get(function) and (function is not len or result in range(sys.maxsize))
-
-
-def is_python(method: Any) -> bool:
-    return type(method) is types.FunctionType
-
-
-def require_known(recorder: Recorder, thing: Any) -> None:
-    """An instance that the recording neither reached by a slot nor saw being made has come by a way with no guard."""
-    cls = type(thing)
-    is_builtin = cls.__module__ in ("builtins", "collections", "itertools", "functools", "operator")
-    if is_builtin or kinds.is_constant(thing) or kinds.is_tensor_or_array(thing) or kinds.is_a(thing, (tuple, list)):
-        return
-    if not (recorder.outside.entry(thing) or id(thing) in recorder.instances or kinds.is_a(thing, BaseException)):
-        raise HostWork("AJ207", f"a `{cls.__name__}` comes from a place that cannot be guarded")
 
 
 def plain(recorder: Recorder, things: Iterable[Any], purpose: str = "reads") -> None:
@@ -312,8 +263,8 @@ def plain(recorder: Recorder, things: Iterable[Any], purpose: str = "reads") -> 
         thing = pending.pop()
         if kinds.is_number(thing):
             scalars.pin(recorder, thing)
-        elif id(thing) in recorder.ranges:
-            pending += recorder.ranges[id(thing)][1:]
+        elif type(thing) is range:
+            pending += recorder.made.parts(thing)
         elif not kinds.is_constant(thing) and id(thing) not in seen:
             seen.add(id(thing))
             pending += _contents(recorder, thing, purpose)
@@ -334,7 +285,7 @@ def _contents(recorder: Recorder, thing: Any, purpose: str) -> Iterable[Any]:
     raise HostWork("AJ203", f"Python {purpose} a `{cls.__name__}` in a way that is not modelled")
 
 
-def pure(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+def pure(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
     """The model of a function whose result depends on its arguments' values alone."""
     is_arithmetic = not kwargs and all(kinds.is_number(argument) or type(argument) is bool for argument in args)
     if is_arithmetic and any(scalars.is_symbolic(recorder, argument) for argument in args):

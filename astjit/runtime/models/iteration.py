@@ -9,23 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from astjit.runtime import kinds
-from astjit.runtime.kinds import MISSING
+from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import tensors
-from astjit.runtime.models.dispatch import (
-    Step,
-    by_special,
-    call,
-    is_python,
-    later,
-    model,
-    overload,
-    perform,
-    plain,
-    resolver,
-    special,
-    truth,
-)
-from astjit.runtime.recording.context import HostWork, key_of
+from astjit.runtime.models.dispatch import Action, by_special, call, later, model, perform, plain, resolver, truth
+from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
 
@@ -69,7 +56,7 @@ class _Iterated(_Sized):
         return iterator(call(iter, self.thing))
 
 
-class _Stepped(_Proxy):
+class _Iterator(_Proxy):
     def __iter__(self) -> Any:
         return self
 
@@ -77,34 +64,34 @@ class _Stepped(_Proxy):
         return call(next, self.thing)
 
 
-def _prepare(recorder: Recorder, _: Any, thing: Any) -> Step:
+def _prepare(recorder: Recorder, _: Any, thing: Any) -> Action:
     if kinds.is_tensor_or_array(thing):
         tensors.require_rows(recorder, thing)
         return later(_Indexed, thing)
-    if kinds.is_constant(thing) and not overload(recorder, thing, "__iter__"):
+    if kinds.is_constant(thing) and not recorder.classes.overload(thing, "__iter__"):
         plain(recorder, [thing] if type(thing) is range else [])
         return None
-    if type(thing) in (_Indexed, _Iterated, _Stepped):
+    if type(thing) in (_Indexed, _Iterated, _Iterator):
         return None
-    method = special(recorder, thing, "__iter__")
+    method = recorder.classes.special(thing, "__iter__")
     if is_python(method):
         return later(_Iterated, thing)
     if method is MISSING:
-        return None if special(recorder, thing, "__getitem__") is MISSING else later(_Indexed, thing)
+        return None if recorder.classes.special(thing, "__getitem__") is MISSING else later(_Indexed, thing)
     if kinds.is_a(thing, (*kinds.CONTAINERS, tuple, frozenset)):
         if entry := recorder.outside.entry(thing):
-            recorder.iterated.setdefault(entry.slot.label, recorder.stack())
+            recorder.position.note("iteration", entry.slot.label)
         recorder.outside.expand(thing)
         return None
     return _prepare_iterator(recorder, _, thing)
 
 
-def _prepare_iterator(recorder: Recorder, _: Any, thing: Any) -> Step:
-    if is_python(special(recorder, thing, "__next__")):
+def _prepare_iterator(recorder: Recorder, _: Any, thing: Any) -> Action:
+    if is_python(recorder.classes.special(thing, "__next__")):
         if any(hasattr(type(thing), name) for name in ("send", "throw", "close", "__copy__")):
             raise HostWork("AJ203", f"a `{type(thing).__name__}` is an iterator with more methods than `__next__`")
-        return later(_Stepped, thing)
-    advance(recorder, _, thing)
+        return later(_Iterator, thing)
+    _advance(recorder, thing)
     return None
 
 
@@ -115,30 +102,28 @@ iterator = functools.partial(perform, _prepare_iterator, _itself)
 
 @resolver
 def _resumption(recorder: Recorder, method: Any) -> Any:
-    """The user's own frame calls `send`, `throw` and `close`, so that the generator sees it as its caller."""
+    """Let the user's own frame call `send`, `throw` and `close`, so that the generator sees it as its caller."""
     is_bound = type(method) in (types.BuiltinMethodType, types.MethodWrapperType)
     if not is_bound or type(method.__self__) is not types.GeneratorType:
         return None
-    advance(recorder, method, method.__self__)
+    _advance(recorder, method.__self__)
     return method
 
 
-def advance(recorder: Recorder, _: Any, source: Any, /, *args: Any) -> Step:
+def _advance(recorder: Recorder, source: Any) -> None:
     if recorder.outside.entry(source):
         raise HostWork("AJ207", f"a `{type(source).__name__}` from outside is consumed, which cannot be undone")
-    recorder.mutated.append(id(source))
-    if type(source) is types.GeneratorType and key_of(source.gi_code) in recorder.cleaning_up:
-        recorder.suspended.setdefault(source, recorder.stack())
-    return None
+    recorder.changes.advance(source)
 
 
 @model(next)
-def next_item(recorder: Recorder, function: Any, source: Any, /, *default: Any) -> Step:
-    method = special(recorder, source, "__next__")
+def next_item(recorder: Recorder, _: Any, source: Any, /, *default: Any) -> Action:
+    method = recorder.classes.special(source, "__next__")
     if not is_python(method):
-        return advance(recorder, function, source)
+        _advance(recorder, source)
+        return None
 
-    def step() -> Any:
+    def action() -> Any:
         try:
             return call(method, source)
         except StopIteration:
@@ -146,28 +131,28 @@ def next_item(recorder: Recorder, function: Any, source: Any, /, *default: Any) 
                 raise
             return default[0]
 
-    return step
+    return action
 
 
 @model(iter)
-def start(recorder: Recorder, _: Any, thing: Any, /, *sentinel: Any) -> Step:
+def start(recorder: Recorder, _: Any, thing: Any, /, *sentinel: Any) -> Action:
     if sentinel:
         raise HostWork("AJ203", "`iter` with a sentinel is not modelled")
-    if method := overload(recorder, thing, "__iter__"):
+    if method := recorder.classes.overload(thing, "__iter__"):
         return by_special(iter, method, thing)
-    if overload(recorder, thing, "__next__") and hasattr(type(thing), "__iter__"):
+    if recorder.classes.overload(thing, "__next__") and hasattr(type(thing), "__iter__"):
         return None  # an iterator of C's with a `__next__` in Python, which gives itself
     return lambda: iter(iterable(thing))
 
 
 @model(reversed)
-def backwards(recorder: Recorder, _: Any, thing: Any, /) -> Step:
-    method = MISSING if kinds.is_constant(thing) else special(recorder, thing, "__reversed__")
+def backwards(recorder: Recorder, _: Any, thing: Any, /) -> Action:
+    method = MISSING if kinds.is_constant(thing) else recorder.classes.special(thing, "__reversed__")
     if is_python(method):
         return later(call, method, thing)
     if method is MISSING and hasattr(type(thing), "__getitem__") and not kinds.is_a(thing, (tuple, str, bytes, range)):
         return later(reversed, _Reversed(thing))
-    if kinds.is_a(thing, (*kinds.CONTAINERS, tuple)) and overload(recorder, thing, "__iter__"):
+    if kinds.is_a(thing, (*kinds.CONTAINERS, tuple)) and recorder.classes.overload(thing, "__iter__"):
         recorder.outside.expand(thing)  # `reversed` passes the subclass's method by
         return None
     return lambda: reversed(iterable(thing))
@@ -185,7 +170,7 @@ def key(recorder: Recorder, thing: Any, container: Any = None) -> None:
     elif kinds.is_tensor(thing) or type(thing).__hash__ is object.__hash__:
         recorder.outside.expand(container)
         members = container if recorder.outside.entry(container) else ()
-        recorder.hashed.update({id(member): member for member in (thing, *members)})
+        recorder.outside.use_as_keys(thing, *members)
     else:
         plain(recorder, [thing], "hashes")
 
@@ -201,11 +186,8 @@ def keys(things: Any) -> Iterator[Any]:
 def pairs(source: Any) -> list[tuple[Any, Any]]:
     """What `dict(source)` would store."""
     if call(hasattr, source, "keys"):
-        read = (
-            dict.__getitem__
-            if kinds.is_a(source, dict) and type(source).__iter__ is dict.__iter__
-            else operator.getitem
-        )
+        is_dict = kinds.is_a(source, dict) and type(source).__iter__ is dict.__iter__
+        read = dict.__getitem__ if is_dict else operator.getitem
         return [(name, call(read, source, name)) for name in list(iterable(call(call(getattr, source, "keys"))))]
     return [_pair(tuple(iterable(item))) for item in iterable(source)]
 
@@ -247,27 +229,25 @@ _ADAPTERS: dict[str, Any] = {
 
 
 @model(*_SIGNATURES)
-def combine(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
-    """These only move items about, so Python's own do the work, on arguments that record what is done to them."""
+def combine(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
+    """Let Python's own function move the items about, on arguments that record what is done to them."""
     letters = _SIGNATURES[function].ljust(len(args), _SIGNATURES[function][-1])
     named = {name: _KEYWORDS.get(name, "c") for name in kwargs}
-    plain(
-        recorder,
-        [thing for letter, thing in (*zip(letters, args), *zip(named.values(), kwargs.values())) if letter == "c"],
-    )
+    arguments = (*zip(letters, args), *zip(named.values(), kwargs.values()))
+    plain(recorder, [thing for letter, thing in arguments if letter == "c"])
 
-    def step() -> Any:
+    def action() -> Any:
         positional = [_ADAPTERS[letter](thing) for letter, thing in zip(letters, args)]
         made = function(*positional, **{name: _ADAPTERS[named[name]](thing) for name, thing in kwargs.items()})
         if function is tuple.__new__:
-            recorder.instances[id(made)] = made
+            recorder.made.note(made)
         return made
 
-    return step
+    return action
 
 
 @model(itertools.accumulate)
-def accumulate(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+def accumulate(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
     def adapted(iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
         return function(_ADAPTERS["i"](iterable), functools.partial(call, func or operator.add), initial=initial)
 
@@ -275,16 +255,16 @@ def accumulate(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) 
 
 
 @model(any, all)
-def quantify(recorder: Recorder, function: Any, items: Any, /) -> Step:
+def quantify(recorder: Recorder, function: Any, items: Any, /) -> Action:
     return lambda: function(map(truth, iterable(items)))
 
 
 @model(sum)
-def total(recorder: Recorder, _: Any, items: Any, /, start: Any = 0) -> Step:
+def total(recorder: Recorder, _: Any, items: Any, /, start: Any = 0) -> Action:
     def is_literal(number: Any) -> bool:
         return type(number) in (int, float, bool) and not recorder.values.get(number)
 
-    def step() -> Any:
+    def action() -> Any:
         source = iter(iterable(items))
         leading: list[Any] = []
         for item in source:
@@ -294,4 +274,4 @@ def total(recorder: Recorder, _: Any, items: Any, /, start: Any = 0) -> Step:
             leading.append(item)  # Python's own sum of floats is compensated
         return sum(leading, start)
 
-    return None if isinstance(start, str | bytes) else step
+    return None if isinstance(start, str | bytes) else action

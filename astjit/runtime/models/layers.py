@@ -1,4 +1,4 @@
-"""Layers, and the state of Paddle itself."""
+"""The models of Layers, and of the calls that read or change Paddle's own state."""
 
 import contextlib
 import operator
@@ -8,31 +8,31 @@ import paddle
 from paddle.nn import Layer
 
 from astjit.bridge import paddle_internals
+from astjit.bridge.paddle_internals import LAYER_BUILD, LAYER_HOOKS, LAYER_REGISTERS
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models.attributes import get_generically, namespace_of, own_attribute
-from astjit.runtime.models.dispatch import Step, call, class_attribute, given, inline, later, model, plain, unseen
+from astjit.runtime.models.dispatch import Action, call, deferred, given, inline, later, model, plain, unseen
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
 _CELLS = (paddle.nn.SimpleRNNCell, paddle.nn.GRUCell, paddle.nn.LSTMCell)
-_REGISTERS = ("_parameters", "_sub_layers", "_buffers")
 
 
 @model(Layer.__call__)
-def run_layer(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Step:
-    hooks = [own_attribute(recorder, layer, name) for name in ("_forward_pre_hooks", "_forward_post_hooks")]
+def run_layer(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Action:
+    hooks = [own_attribute(recorder, layer, name) for name in LAYER_HOOKS]
     for table in hooks:
         recorder.outside.read_length(table, only_emptiness=True)
-    builds = class_attribute(recorder, type(layer), "_build_once") is not Layer._build_once
+    builds = recorder.classes.attribute(type(layer), LAYER_BUILD) is not getattr(Layer, LAYER_BUILD)
     if any(hooks) or builds or MISSING in hooks:
         return later(inline(recorder, function), layer, *args, **kwargs)
     return lambda: call(call(getattr, layer, "forward"), *args, **kwargs)
 
 
 @model(Layer.__getattr__)
-def registered(recorder: Recorder, _: Any, layer: Any, name: str, /) -> Step:
-    for register in _REGISTERS:
+def registered(recorder: Recorder, _: Any, layer: Any, name: str, /) -> Action:
+    for register in LAYER_REGISTERS:
         table = own_attribute(recorder, layer, register)
         if table is not MISSING and (found := own_attribute(recorder, layer, name, table)) is not MISSING:
             return given(found)
@@ -40,83 +40,77 @@ def registered(recorder: Recorder, _: Any, layer: Any, name: str, /) -> Step:
 
 
 @model(Layer.__setattr__)
-def register(recorder: Recorder, function: Any, layer: Any, name: str, value: Any, /) -> Step:
-    tables = [own_attribute(recorder, layer, register) for register in _REGISTERS]
-    if any(table is MISSING for table in tables) or type(class_attribute(recorder, type(layer), name)) is property:
+def register(recorder: Recorder, function: Any, layer: Any, name: str, value: Any, /) -> Action:
+    tables = [own_attribute(recorder, layer, register) for register in LAYER_REGISTERS]
+    if any(table is MISSING for table in tables) or type(recorder.classes.attribute(type(layer), name)) is property:
         return later(inline(recorder, function), layer, name, value)
     present = [recorder.outside.read_key(table, name) is not MISSING for table in tables]
     for table in tables:
-        recorder.outside.sharing.forget(table)
+        recorder.sharing.forget(table)
     if not any(present) and not kinds.is_a(value, (paddle.Tensor, Layer)):
         return later(call, object.__setattr__, layer, name, value)
     if not recorder.outside.entry(layer):
-        recorder.mutated.append(id(layer))
+        recorder.changes.note(layer)
         return later(unseen, recorder, function, layer, name, value)
     for table in (namespace_of(recorder, layer), *tables):
         recorder.outside.will_write(table, name)
-
-    def step() -> None:
-        unseen(recorder, function, layer, name, value)
-        recorder.defer(function, layer, name, value)
-
-    return step
+    return deferred(recorder, function, layer, name, value)
 
 
 @model(Layer.__init__)
-def initialise(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Step:
-    """Models build their losses in `forward`. All that remains of such a Layer is the name that it used up."""
+def initialise(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Action:
+    """Make a Layer, as a `forward` may for its loss. All that remains of it is the name that it used up."""
     if recorder.outside.entry(layer):
         raise HostWork("AJ208", "a Layer from outside is initialised again")
     plain(recorder, [*args, *kwargs.values()])
 
-    def step() -> None:
+    def action() -> None:
         unseen(recorder, function, layer, *args, **kwargs)
-        recorder.defer(paddle_internals.unique_name, layer.full_name().rpartition("_")[0])
+        recorder.changes.defer(paddle_internals.unique_name, layer.full_name().rpartition("_")[0])
 
-    return step
+    return action
 
 
 @model(paddle_internals.LayerHelper.__init__)
-def make_helper(recorder: Recorder, function: Any, helper: Any, kind: str, /, **arguments: Any) -> Step:
-    """Older operators make one before they look at the mode, and in dynamic mode never use it."""
+def make_helper(recorder: Recorder, function: Any, helper: Any, kind: str, /, **arguments: Any) -> Action:
+    """Make the `LayerHelper` that older operators create before they look at the mode, and then never use."""
     plain(recorder, [kind, arguments.get("name")])
 
-    def step() -> None:
+    def action() -> None:
         unseen(recorder, function, helper, kind, **arguments)
-        del recorder.instances[id(helper)]  # its name changes with every call, so any use of it is host work
-        recorder.defer(paddle_internals.LayerHelper, kind)
+        recorder.made.forget(helper)  # its name changes with every call, so any use of it is host work
+        recorder.changes.defer(paddle_internals.LayerHelper, kind)
 
-    return None if arguments.get("name") else step
+    return None if arguments.get("name") else action
 
 
 @model(Layer.create_parameter, paddle.create_parameter, paddle.seed, paddle.set_default_dtype, paddle.set_device)
-def change_paddle(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+def change_paddle(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
     raise HostWork("AJ208", f"`{function.__name__}` changes Paddle's own state, so the graph is split here")
 
 
 @model(paddle_internals.has_grad, paddle_internals.set_has_grad, *paddle_internals.MODE_QUERIES)
-def mode(recorder: Recorder, _: Any, /, *args: Any) -> Step:
-    """The grad mode is guarded on entry, and each node knows its own."""
+def mode(recorder: Recorder, _: Any, /, *args: Any) -> None:
+    """Let a mode be read or set. The grad mode is guarded on entry, and each node knows its own."""
     plain(recorder, args)
-    return None
 
 
 @model(paddle.get_default_dtype, paddle.get_device, paddle.get_flags, paddle_internals.in_profiler_mode)
 @model(paddle_internals.get_all_custom_device_type, paddle.device.get_all_custom_device_type)
 @model(paddle.distributed.get_world_size, paddle.distributed.get_rank, paddle.distributed.is_initialized)
 @model(*(getattr(paddle, name) for name in dir(paddle) if name.startswith("is_compiled_with")))
-def query(recorder: Recorder, function: Any, /, *args: Any) -> Step:
+def query(recorder: Recorder, function: Any, /, *args: Any) -> Action:
     plain(recorder, args)
     recorder.guard_query(f"{function.__name__}()", function, *args)
     return later(unseen, recorder, function, *args)
 
 
 class Idle(contextlib.nullcontext[None], contextlib.ContextDecorator):
-    """For Paddle's context managers that do nothing here. Like them, it may decorate a function."""
+    """Stands for Paddle's context managers that do nothing here. Like them, it may decorate a function."""
 
 
 @model(paddle.amp.auto_cast)
-def precision(recorder: Recorder, function: Any, /, enable: bool = True, *args: Any, **kwargs: Any) -> Step:
+def precision(recorder: Recorder, function: Any, /, enable: bool = True, *args: Any, **kwargs: Any) -> Action:
     if enable is not False or paddle_internals.HAS_DEVICES:
         raise HostWork("AJ208", "`auto_cast` changes Paddle's own state, so the graph is split here")
     return later(call, Idle)  # on the CPU it is never on
@@ -133,28 +127,24 @@ def initial_states(
     dtype: Any = None,
     init_value: Any = 0.0,
     batch_dim_idx: int = 0,
-) -> Step:
-    """Paddle's own defines a class on every call."""
-    if (
-        shape is not None
-        or not kinds.is_tensor(batch_ref)
-        or type(cell) not in _CELLS
-        or kinds.is_a(dtype, list | tuple)
-    ):
+) -> Action:
+    """Make a cell's first states without Paddle's own method, which defines a class on every call."""
+    is_usual = shape is None and kinds.is_tensor(batch_ref) and not kinds.is_a(dtype, list | tuple)
+    if not is_usual or type(cell) not in _CELLS:
         raise HostWork("AJ102", "`get_initial_states` is modelled only for Paddle's own cells")
 
     def state(sizes: Any) -> Any:
         batch = call(operator.getitem, call(getattr, batch_ref, "shape"), batch_dim_idx)
         return call(paddle.full, [batch, *sizes], init_value, dtype or call(paddle.get_default_dtype))
 
-    def step() -> Any:
+    def action() -> Any:
         shapes = call(getattr, cell, "state_shape")
         return tuple(map(state, shapes)) if type(shapes[0]) is tuple else state(shapes)
 
-    return step
+    return action
 
 
 @model(paddle_internals.name_struct)
-def name_scope(recorder: Recorder, _: Any, /, *args: Any) -> Step:
-    """It only names static operations."""
+def name_scope(recorder: Recorder, _: Any, /, *args: Any) -> Action:
+    """Skip `name_struct`, which only names static operations."""
     return later(call, Idle)

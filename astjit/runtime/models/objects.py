@@ -10,7 +10,8 @@ import types
 from typing import Any
 
 from astjit.runtime import kinds
-from astjit.runtime.models.dispatch import Step, call, class_attribute, is_python, model, modelled, pure, resolver
+from astjit.runtime.kinds import is_python
+from astjit.runtime.models.dispatch import Action, call, model, modelled, pure, resolver
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
@@ -31,14 +32,9 @@ def _class_call(recorder: Recorder, cls: Any) -> Any:
         return cls
     if hasattr(cls, "__del__"):
         raise HostWork("AJ208", f"a `{cls.__name__}` has a finalizer, which a graph would never run")
-    new = class_attribute(recorder, cls, "__new__")
-    if (
-        type(new) is not staticmethod
-        and not issubclass(cls, BaseException)
-        and not any(new is base.__new__ for base in (*_BASES, tuple))
-    ):
-        return None
-    return functools.partial(_construct, cls)
+    new = recorder.classes.attribute(cls, "__new__")
+    is_modelled = issubclass(cls, BaseException) or any(new is base.__new__ for base in (*_BASES, tuple))
+    return functools.partial(_construct, cls) if is_modelled or type(new) is staticmethod else None
 
 
 def _construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,26 +47,25 @@ def _construct(cls: type, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @model(*(base.__new__ for base in _BASES))
-def allocate(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
-    def step() -> Any:
+def allocate(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
+    def action() -> Any:
         made = function(*args, **kwargs)
         if type(made) not in (dict, list, set, collections.OrderedDict):
-            recorder.instances[id(made)] = made
+            recorder.made.note(made)
         return made
 
-    return step
+    return action
 
 
 @model(object.__init__, types.SimpleNamespace.__init__)
-def initialise(recorder: Recorder, function: Any, made: Any, /, *args: Any, **kwargs: Any) -> Step:
+def initialise(recorder: Recorder, function: Any, made: Any, /, *args: Any, **kwargs: Any) -> None:
     if recorder.outside.entry(made) and function is not object.__init__:
         raise HostWork("AJ208", "an object from outside is initialised again")
-    return None
 
 
 @resolver
 def _generated(recorder: Recorder, function: Any) -> Any:
-    """The methods of exceptions, and those that `namedtuple` and `dataclass` write as text."""
+    """Model the methods of exceptions, and those that `namedtuple` and `dataclass` write as text."""
     owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
     if isinstance(owner, type) and issubclass(owner, BaseException) and function.__name__ in ("__new__", "__init__"):
         return modelled(allocate if function.__name__ == "__new__" else initialise, function)
@@ -85,7 +80,7 @@ def _generated(recorder: Recorder, function: Any) -> Any:
     return None
 
 
-def _compare_fields(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
+def _compare_fields(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Action:
     if type(left) is not type(right):
         return None
     names = [field.name for field in dataclasses.fields(_dataclass_of(left, function)) if field.compare]
@@ -99,7 +94,7 @@ def _dataclass_of(instance: Any, method: Any) -> Any:
     raise HostWork("AJ101", f"the `{method.__name__}` of `{type(instance).__name__}` has no source")
 
 
-def _initialise_fields(recorder: Recorder, function: Any, made: Any, /, *args: Any, **kwargs: Any) -> Step:
+def _initialise_fields(recorder: Recorder, function: Any, made: Any, /, *args: Any, **kwargs: Any) -> Action:
     cls = _dataclass_of(made, function)
     try:
         given = inspect.signature(function).bind(made, *args, **kwargs).arguments
@@ -117,7 +112,7 @@ def _initialise_fields(recorder: Recorder, function: Any, made: Any, /, *args: A
             return given[field.name]
         return field.default if field.default_factory is dataclasses.MISSING else call(field.default_factory)
 
-    def step() -> None:
+    def action() -> None:
         for field in stored:
             has_slot = "__slots__" in vars(cls) and field.default is not dataclasses.MISSING
             if field.init or has_slot or field.default_factory is not dataclasses.MISSING:
@@ -126,4 +121,4 @@ def _initialise_fields(recorder: Recorder, function: Any, made: Any, /, *args: A
             extra = [field for field in declared if field not in stored and field.name in function.__code__.co_varnames]
             call(call(getattr, made, "__post_init__"), *map(value_of, extra))
 
-    return step
+    return action

@@ -2,32 +2,19 @@
 
 import builtins
 import operator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from astjit.runtime import kinds
-from astjit.runtime.kinds import MISSING
+from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import arrays, iteration, tensors
 from astjit.runtime.models.containers import SEQUENCES
-from astjit.runtime.models.dispatch import (
-    Step,
-    by_special,
-    call,
-    given,
-    is_python,
-    later,
-    model,
-    operate,
-    overload,
-    plain,
-    pure,
-    special,
-    truth,
-)
+from astjit.runtime.models.dispatch import Action, by_special, call, given, later, model, operate, plain, pure, truth
 from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import HostWork
-from astjit.runtime.recording.operations import row
+from astjit.runtime.recording.operations import op_named
 from astjit.runtime.recording.recorder import Recorder
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor".split()
@@ -41,16 +28,16 @@ def _dunder(function: Any, prefix: str = "") -> str:
 
 
 @model(*(getattr(operator, name) for name in (*_ARITHMETIC, *_MIRRORED)))
-def binary(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
+def binary(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Action:
     name = function.__name__
     reflected = f"__{_MIRRORED[name]}__" if name in _MIRRORED else _dunder(function, "r")
-    forward, backward = overload(recorder, left, _dunder(function)), overload(recorder, right, reflected)
+    forward, backward = recorder.classes.overload(left, _dunder(function)), recorder.classes.overload(right, reflected)
     if forward or backward:
         return _overloaded(function, left, right, forward, backward, reflected)
     if kinds.is_tensor_or_array(left) or kinds.is_tensor_or_array(right):
         for side in (left, right):
             tensors.require_own(recorder, side, _dunder(function), reflected)
-        return operate(row(f"operator.{name}"), recorder, function, left, right)
+        return operate(op_named(f"operator.{name}"), recorder, function, left, right)
     if name in ("eq", "ne") and not (kinds.is_constant(left) and kinds.is_constant(right)):
         return _equality(recorder, function, left, right)
     if name in ("add", "mul") and (kinds.is_a(left, SEQUENCES) or kinds.is_a(right, SEQUENCES)):
@@ -68,7 +55,7 @@ def _is_numeric(thing: Any) -> bool:
     return kinds.is_a(thing, int | float | complex | np.generic)
 
 
-def _overloaded(function: Any, left: Any, right: Any, forward: Any, backward: Any, reflected: str) -> Step:
+def _overloaded(function: Any, left: Any, right: Any, forward: Any, backward: Any, reflected: str) -> Action:
     """Python's protocol for two operands, of which at least one has its method in Python."""
     is_comparison, is_alike = function.__name__ in _MIRRORED, type(left) is type(right)
     is_subclass = not is_alike and kinds.is_a(right, type(left))
@@ -76,7 +63,7 @@ def _overloaded(function: Any, left: Any, right: Any, forward: Any, backward: An
     if backward and (is_subclass or (not forward and (formats or _may_accept(left, right)))):
         raise HostWork("AJ203", f"two classes compete for `{function.__name__}`")
 
-    def step() -> Any:
+    def action() -> Any:
         result = call(forward, left, right) if forward else NotImplemented
         other = kinds.lookup(type(right), reflected)
         if result is NotImplemented and other is not MISSING and (is_comparison or not is_alike):
@@ -87,7 +74,7 @@ def _overloaded(function: Any, left: Any, right: Any, forward: Any, backward: An
             return call(operator.is_, left, right) == (function is operator.eq)
         raise TypeError(f"unsupported operand types for `{function.__name__}`: {type(left)} and {type(right)}")
 
-    return step
+    return action
 
 
 def _may_accept(owner: Any, other: Any) -> bool:
@@ -97,9 +84,9 @@ def _may_accept(owner: Any, other: Any) -> bool:
     return any(kinds.is_a(owner, family) and kinds.is_a(other, family) for family in _FAMILIES)
 
 
-def _equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
+def _equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Action:
     wanted = function is operator.eq
-    if not wanted and (overload(recorder, left, "__eq__") or overload(recorder, right, "__eq__")):
+    if not wanted and (recorder.classes.overload(left, "__eq__") or recorder.classes.overload(right, "__eq__")):
         return lambda: not truth(call(operator.eq, left, right))
     if all(kinds.is_a(side, list) for side in (left, right)) or all(kinds.is_a(side, tuple) for side in (left, right)):
         recorder.outside.expand(left)
@@ -113,7 +100,7 @@ def _equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
     return pure(recorder, function, left, right)
 
 
-def _join(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
+def _join(recorder: Recorder, function: Any, left: Any, right: Any) -> Action:
     for side in (left, right):
         if kinds.is_a(side, SEQUENCES):
             recorder.outside.expand(side)
@@ -122,14 +109,13 @@ def _join(recorder: Recorder, function: Any, left: Any, right: Any) -> Step:
     if kinds.Size not in (type(left), type(right)) or type(function(left, right)) is not kinds.Size:
         return None
     # Its own methods would copy the numbers, and with that lose those that are symbolic.
-    return given(
-        scalars.as_size(function(*(list(side) if kinds.is_a(side, SEQUENCES) else side for side in (left, right))))
-    )
+    sides = (list(side) if kinds.is_a(side, SEQUENCES) else side for side in (left, right))
+    return given(scalars.as_size(function(*sides)))
 
 
 @model(*IN_PLACE)
-def in_place(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
-    method = MISSING if kinds.is_constant(left) else special(recorder, left, _dunder(function))
+def in_place(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Action:
+    method = MISSING if kinds.is_constant(left) else recorder.classes.special(left, _dunder(function))
     if method is MISSING:  # as for a tensor, which is rebound
         return binary(recorder, IN_PLACE[function], left, right) or later(function, left, right)
     if kinds.is_array(left):
@@ -144,24 +130,24 @@ def _or_else(result: Any, function: Any, *operands: Any) -> Any:
 
 
 @model(operator.neg, operator.pos, operator.invert, operator.abs, abs)
-def unary(recorder: Recorder, function: Any, operand: Any, /) -> Step:
+def unary(recorder: Recorder, function: Any, operand: Any, /) -> Action:
     if kinds.is_tensor_or_array(operand):
         tensors.require_own(recorder, operand, _dunder(function))
-        return operate(row(f"operator.{function.__name__}"), recorder, function, operand)
-    if method := overload(recorder, operand, _dunder(function)):
+        return operate(op_named(f"operator.{function.__name__}"), recorder, function, operand)
+    if method := recorder.classes.overload(operand, _dunder(function)):
         return later(call, method, operand)
     return pure(recorder, function, operand)
 
 
 @model(builtins.pow)
-def power(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+def power(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
     return (
         later(call, operator.pow, *args) if len(args) == 2 and not kwargs else pure(recorder, function, *args, **kwargs)
     )
 
 
 @model(operator.is_, operator.is_not)
-def identity(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Step:
+def identity(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Action:
     if type(left) is not type(right):
         return None
     if kinds.is_number(left) and (recorder.values.get(left) or recorder.values.get(right)) and left is not right:
@@ -176,12 +162,12 @@ def identity(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Ste
 
 
 @model(operator.truth, bool)
-def true(recorder: Recorder, function: Any, thing: Any = False, /) -> Step:
+def true(recorder: Recorder, function: Any, thing: Any = False, /) -> Action:
     if kinds.is_tensor_or_array(thing):
         return tensors.convert(recorder, bool, thing)
-    if method := overload(recorder, thing, "__bool__"):
+    if method := recorder.classes.overload(thing, "__bool__"):
         return by_special(bool, method, thing)
-    if method := overload(recorder, thing, "__len__"):
+    if method := recorder.classes.overload(thing, "__len__"):
         return lambda: truth(call(len, thing))
     if kinds.is_constant(thing):
         return pure(recorder, bool, thing)
@@ -195,32 +181,32 @@ def true(recorder: Recorder, function: Any, thing: Any = False, /) -> Step:
 
 
 @model(operator.not_)
-def false(recorder: Recorder, _: Any, thing: Any, /) -> Step:
+def false(recorder: Recorder, _: Any, thing: Any, /) -> Action:
     return lambda: not truth(thing)
 
 
 @model(operator.getitem, operator.setitem, operator.delitem)
-def subscript(recorder: Recorder, function: Any, owner: Any, /, *args: Any) -> Step:
+def subscript(recorder: Recorder, function: Any, owner: Any, /, *args: Any) -> Action:
     if kinds.is_array(owner) and function is operator.setitem and not recorder.folds_arrays:
         return arrays.change(recorder, function, owner, *args)
     if kinds.is_tensor_or_array(owner):
         tensors.require_own(recorder, owner, _dunder(function))
-        return operate(row(f"operator.{function.__name__}"), recorder, function, owner, *args)
+        return operate(op_named(f"operator.{function.__name__}"), recorder, function, owner, *args)
     if kinds.is_a(owner, type) and type(kinds.lookup(owner, "__class_getitem__")) is classmethod:
         raise HostWork("AJ203", f"`{owner.__name__}[...]` is not modelled")
-    if kinds.is_constant(owner) and not overload(recorder, owner, _dunder(function)):
+    if kinds.is_constant(owner) and not recorder.classes.overload(owner, _dunder(function)):
         return pure(recorder, function, owner, *args)
-    method = special(recorder, owner, _dunder(function))
+    method = recorder.classes.special(owner, _dunder(function))
     return None if method is MISSING else later(call, method, owner, *args)
 
 
 @model(len)
-def length(recorder: Recorder, function: Any, thing: Any, /) -> Step:
+def length(recorder: Recorder, function: Any, thing: Any, /) -> Action:
     if kinds.is_tensor_or_array(thing):
         return tensors.length(recorder, thing)
-    if kinds.is_constant(thing) and not overload(recorder, thing, "__len__"):
+    if kinds.is_constant(thing) and not recorder.classes.overload(thing, "__len__"):
         return pure(recorder, function, thing)
-    method = special(recorder, thing, "__len__")
+    method = recorder.classes.special(thing, "__len__")
     if is_python(method):
         return by_special(len, method, thing)
     is_view = type(thing).__name__.startswith(("dict_", "odict_")) and not recorder.outside.entry(thing)
@@ -228,39 +214,35 @@ def length(recorder: Recorder, function: Any, thing: Any, /) -> Step:
 
 
 @model(operator.contains)
-def contains(recorder: Recorder, function: Any, container: Any, member: Any, /) -> Step:
-    is_overloaded = any(overload(recorder, container, name) for name in ("__contains__", "__iter__"))
+def contains(recorder: Recorder, function: Any, container: Any, member: Any, /) -> Action:
+    is_overloaded = any(recorder.classes.overload(container, name) for name in ("__contains__", "__iter__"))
     if (kinds.is_constant(container) and not is_overloaded) or kinds.is_tensor_or_array(container):
         return pure(recorder, function, container, member)
     if type(container).__name__ in ("dict_keys", "odict_keys") and not recorder.outside.entry(container):
         iteration.key(recorder, member)
         return None
-    if (method := special(recorder, container, "__contains__")) is not MISSING:
+    if (method := recorder.classes.special(container, "__contains__")) is not MISSING:
         return lambda: truth(call(method, container, member))
     return lambda: any(
         item is member or truth(call(operator.eq, item, member)) for item in iteration.iterable(container)
     )
 
 
+@dataclass(eq=False, slots=True)
 class Tested:
     """A value whose truth Python is about to ask for, in `and`, `or`, a chain of comparisons or a sort."""
 
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    value: Any
 
     def __bool__(self) -> bool:
         return bool(truth(self.value))
 
 
+@dataclass(eq=False, slots=True)
 class Link:
     """A value that Python is about to compare with another."""
 
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
+    value: Any
 
     def __contains__(self, member: "Link") -> bool:
         return bool(call(operator.contains, self.value, member.value))
@@ -275,14 +257,14 @@ for _name in _MIRRORED:
 
 
 @model(min, max, sorted)
-def order(recorder: Recorder, function: Any, /, *args: Any, key: Any = None, **options: Any) -> Step:
+def order(recorder: Recorder, function: Any, /, *args: Any, key: Any = None, **options: Any) -> Action:
     is_pair = function is not sorted and len(args) == 2 and key is None and not options
     if is_pair and type(args[0]) is type(args[1]) and kinds.is_number(args[0]):
         return pure(recorder, function, *args)
     plain(recorder, [options.get("reverse")])
 
-    def step() -> Any:
+    def action() -> Any:
         items = [iteration.iterable(args[0])] if len(args) == 1 else args
         return function(*items, key=lambda item: Link(item if key is None else call(key, item)), **options)
 
-    return step
+    return action

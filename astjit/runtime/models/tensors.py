@@ -1,4 +1,4 @@
-"""What Python reads from tensors and arrays, and the calls on them that are no rows of the operation table."""
+"""What Python reads from tensors and arrays, and the calls on them that are no operations."""
 
 import operator
 from typing import Any
@@ -9,27 +9,15 @@ import paddle
 from astjit.bridge import paddle_setup
 from astjit.bridge.callees import read_item
 from astjit.bridge.paddle_api import own_methods
-from astjit.ir.graph import Node, Value
+from astjit.ir.graph import Value
 from astjit.ops import OPS
 from astjit.ops.effects import GRAD
 from astjit.runtime import checkpoints, kinds
 from astjit.runtime.kinds import MISSING
-from astjit.runtime.models.dispatch import (
-    Step,
-    call,
-    class_attribute,
-    given,
-    later,
-    model,
-    operate,
-    resolver,
-    then,
-    unseen,
-    watched,
-)
+from astjit.runtime.models.dispatch import Action, call, given, later, model, operate, resolver, then, unseen, watched
 from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import HostWork
-from astjit.runtime.recording.operations import row
+from astjit.runtime.recording.operations import op_named
 from astjit.runtime.recording.recorder import Recorder
 
 # These follow from the type of a Value, which is guarded.
@@ -42,18 +30,20 @@ _MODELLED = frozenset({"shape", "size", "data", *_METADATA, *_FLAGS, *_VIEWS})
 
 
 def require_own(recorder: Recorder, tensor: Any, *names: str) -> None:
-    """What a tensor's class holds under these names must be Paddle's own, and no library's or subclass's."""
+    """Raise HostWork unless a tensor's class holds Paddle's own under these names, not a library's or a subclass's."""
     if not kinds.is_tensor(tensor):
         return
     cls, replaced = type(tensor), paddle_setup.current().replaced
     bases = [base for base in cls.__mro__ if base in paddle_setup.TENSOR_CLASSES]
     for name in names:
-        is_overridden = cls is not bases[0] and class_attribute(recorder, cls, name) is not kinds.lookup(bases[0], name)
+        is_overridden = cls is not bases[0] and recorder.classes.attribute(cls, name) is not kinds.lookup(
+            bases[0], name
+        )
         if is_overridden or any(f"{base.__name__}.{name}" in replaced for base in bases):
             raise HostWork("AJ203", f"`{cls.__name__}.{name}` is not Paddle's own, so the graph is split here")
 
 
-def attribute(recorder: Recorder, tensor: Any, name: str) -> Step:
+def attribute(recorder: Recorder, tensor: Any, name: str) -> Action:
     if name == "__class__":
         return None
     require_own(recorder, tensor, "__getattribute__", *_MODELLED & {name})
@@ -65,15 +55,14 @@ def attribute(recorder: Recorder, tensor: Any, name: str) -> Step:
         recorder.value_of(tensor)
         return None
     if name in _VIEWS:
-        return operate(
-            row(f"{'ndarray' if kinds.is_array(tensor) else 'Tensor'}.{name}"), recorder, _VIEWS[name], tensor
-        )
+        owner = "ndarray" if kinds.is_array(tensor) else "Tensor"
+        return operate(op_named(f"{owner}.{name}"), recorder, _VIEWS[name], tensor)
     if name == "data" and kinds.is_tensor(tensor):
         return later(call, own_methods.detach, tensor)
     entry = recorder.outside.entry(tensor)
     if name in _FLAGS and entry and not entry.written:
         return given(recorder.outside.attribute(entry, name, f"{entry.slot.label}.{name}"))
-    found = class_attribute(recorder, type(tensor), name)
+    found = recorder.classes.attribute(type(tensor), name)
     if found is MISSING:
         require_own(recorder, tensor, "__getattr__")
     elif not callable(found):
@@ -90,7 +79,7 @@ def _size(recorder: Recorder, tensor: Any) -> Any:
     size = tensor.size
     if type(size) is int:
         return count
-    recorder.sized[id(size)] = size, tensor
+    recorder.made.note(size, tensor)
     if scalars.is_symbolic(recorder, count):
         recorder.values.bind(size, scalars.operand(recorder, count))
     return size
@@ -98,9 +87,9 @@ def _size(recorder: Recorder, tensor: Any) -> Any:
 
 @resolver
 def _called_size(recorder: Recorder, size: Any) -> Any:
-    if id(size) not in recorder.sized:
+    if type(size) is not kinds.TensorSize or size not in recorder.made:
         return None
-    tensor = recorder.sized[id(size)][1]
+    (tensor,) = recorder.made.parts(size)
 
     def sizes(dim: int | None = None) -> Any:
         shape = call(getattr, tensor, "shape")
@@ -109,21 +98,21 @@ def _called_size(recorder: Recorder, size: Any) -> Any:
     return sizes
 
 
-def set_attribute(recorder: Recorder, tensor: Any, name: str, value: Any = MISSING) -> Step:
+def set_attribute(recorder: Recorder, tensor: Any, name: str, value: Any = MISSING) -> Action:
     if not kinds.is_tensor(tensor) or name not in ("stop_gradient", "requires_grad") or type(value) is not bool:
         raise HostWork("AJ208", f"a change of a tensor's `{name}` cannot be made later")
     require_own(recorder, tensor, "__setattr__", name)
     stops = value == (name == "stop_gradient")
     if recorder.value_of(tensor).tensor.requires_grad != stops:
         return None  # it is so already
-    return operate(row("Tensor.set_stop_gradient"), recorder, set_stop_gradient, tensor, stops)
+    return operate(op_named("Tensor.set_stop_gradient"), recorder, set_stop_gradient, tensor, stops)
 
 
 def set_stop_gradient(tensor: Any, stops: bool) -> None:
     tensor.stop_gradient = stops
 
 
-def convert(recorder: Recorder, function: Any, tensor: Any) -> Step:
+def convert(recorder: Recorder, function: Any, tensor: Any) -> Action:
     """`bool`, `int`, `float` or `item` of a tensor or an array that has one element."""
 
     def finish(result: Any) -> Any:
@@ -132,10 +121,10 @@ def convert(recorder: Recorder, function: Any, tensor: Any) -> Step:
         if type(result) is type(element):
             return scalars.deliver(recorder, value, result)
         if type(result) is bool:  # to Paddle a negative number is false, and so is NaN
-            op = "scalar.gt" if kinds.is_tensor(tensor) else "scalar.ne"
-            return scalars.deliver(recorder, scalars.node(recorder, op, (value, 0), result), result)
-        kind = type(result)
-        return scalars.deliver(recorder, scalars.node(recorder, f"scalar.{kind.__name__}", (value,), result), result)
+            value = scalars.node(recorder, "scalar.gt" if kinds.is_tensor(tensor) else "scalar.ne", (value, 0), result)
+        else:
+            value = scalars.node(recorder, f"scalar.{type(result).__name__}", (value,), result)
+        return scalars.deliver(recorder, value, result)
 
     require_own(recorder, tensor, *[f"__{function.__name__}__"] * (function in (bool, int, float, operator.index)))
     recorder.value_of(tensor)
@@ -143,82 +132,69 @@ def convert(recorder: Recorder, function: Any, tensor: Any) -> Step:
 
 
 @model(paddle.Tensor.item, np.ndarray.item)
-def item(recorder: Recorder, function: Any, tensor: Any, /, *position: Any) -> Step:
-    if position:
-        return _element(recorder, function, tensor, position)
-    return convert(recorder, function, tensor)
-
-
-def _element(recorder: Recorder, function: Any, tensor: Any, position: tuple[Any, ...]) -> Step:
+def item(recorder: Recorder, function: Any, tensor: Any, /, *position: Any) -> Action:
+    if not position:
+        return convert(recorder, function, tensor)
     if len(position) not in (1, tensor.ndim) or not all(type(index) is int for index in position):
         raise HostWork("AJ205", "Python reads one element of a tensor")
 
-    def step() -> Any:
+    def action() -> Any:
         unseen(recorder, function, tensor, *position)  # it has errors of its own
         whole = tensor if len(position) > 1 else call(call(getattr, tensor, "flatten"))
         return call(function, call(operator.getitem, whole, position))
 
-    return step
+    return action
 
 
 @model(paddle.Tensor.contiguous)
-def contiguous(recorder: Recorder, function: Any, tensor: Any, /) -> Step:
-    """It gives the tensor itself, which it has first cut from its base if that was needed."""
+def contiguous(recorder: Recorder, function: Any, tensor: Any, /) -> Action:
+    """The model of `contiguous`, which gives the tensor itself, first cut from its base if that is needed."""
     value = recorder.value_of(tensor)
     if recorder.outside.entry(tensor) and not recorder.outside.is_replaced(tensor):
         is_contiguous(recorder, own_methods.is_contiguous, tensor)
-    elif value in recorder.shares_input or not value.tensor.is_static:
-        return _copied_in_place(recorder, function, tensor)
-    return None if tensor.is_contiguous() else _copied_in_place(recorder, function, tensor)
-
-
-def _copied_in_place(recorder: Recorder, function: Any, tensor: Any) -> Step:
-    old = recorder.value_of(tensor)
+        is_certain = True
+    else:
+        is_certain = value.tensor.is_static and not recorder.lineage.shares_input(value)
 
     def finish(result: Any) -> Any:
-        new = recorder.add(Node("Tensor.contiguous", (old,), {}, Value(old.type))).result
-        recorder.values.bind(tensor, new)
-        if old in recorder.shares_input:
-            recorder.shares_input.add(new)
+        recorder.rebind(tensor, "Tensor.contiguous", Value(value.type))
         return result
 
-    return then(recorder, lambda: function(tensor), finish)
+    return None if is_certain and tensor.is_contiguous() else then(recorder, lambda: function(tensor), finish)
 
 
 @model(paddle.Tensor.is_contiguous)
-def is_contiguous(recorder: Recorder, function: Any, tensor: Any, /) -> Step:
+def is_contiguous(recorder: Recorder, function: Any, tensor: Any, /) -> None:
     entry = recorder.outside.entry(tensor)
     if entry is None or recorder.outside.is_replaced(tensor):
         raise HostWork("AJ203", "the strides of a tensor made in the graph are not eager's")
     answer = recorder.guards.load(entry.slot.label, function, entry.slot)
     recorder.guards.test_same(answer, function(tensor), "the strides of")
-    return None
 
 
 @model(paddle.Tensor.tolist, paddle.tolist, np.ndarray.tolist)
-def to_list(recorder: Recorder, _: Any, /, x: Any) -> Step:
-    if recorder.values.get(x) in recorder.constants:
+def to_list(recorder: Recorder, _: Any, /, x: Any) -> Action:
+    if recorder.lineage.is_constant(recorder.values.get(x)):
         return later(unseen, recorder, x.tolist)
     raise HostWork("AJ205", "`tolist` hands a tensor's values to Python, so the graph is split here")
 
 
 @model(paddle.Tensor.dim, paddle.Tensor.ndimension, paddle.Tensor.element_size, paddle.Tensor.is_dense)
 @model(paddle.Tensor.is_sparse, paddle.Tensor.is_dist, paddle.is_floating_point, paddle.is_complex, paddle.is_integer)
-def describe(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+def describe(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> None:
     for tensor in filter(kinds.is_tensor, (*args, *kwargs.values())):
         recorder.value_of(tensor)
-    return None
 
 
 @model(paddle.Tensor.backward, paddle.autograd.backward, paddle.Tensor.register_hook)
 @model(paddle.Tensor.clear_grad, paddle.Tensor.clear_gradient, paddle.Tensor.retain_grads, *checkpoints.RECOMPUTES)
-def barrier(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
+def barrier(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
     raise HostWork("AJ206", f"`{function.__name__}` works on autograd's own graph, so ours is split here")
 
 
 @model(paddle.grad)
-def gradient(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Step:
-    step = operate(OPS[GRAD], recorder, function, *args, **kwargs)
+def gradient(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
+    action = operate(OPS[GRAD], recorder, function, *args, **kwargs)
     # The history of a tensor from outside is no part of the graph, and may lead to another input.
     inputs = [tensor for tensor in recorder.outside.inputs.values() if kinds.is_tensor(tensor)]
     tracked = [tensor for tensor in inputs if not tensor.stop_gradient]
@@ -227,7 +203,7 @@ def gradient(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) ->
             return barrier(recorder, function)
         recorder.outside.test_attribute(recorder.outside.entries[id(tensor)], "is_leaf", "the history of")
     recorder.outside.guard_distinct(tracked)
-    return step
+    return action
 
 
 @resolver
@@ -236,7 +212,7 @@ def _py_layer(recorder: Recorder, function: Any) -> Any:
         raise HostWork("AJ206", "a `PyLayer` brings its own backward, so the graph is split here")
 
 
-def length(recorder: Recorder, tensor: Any) -> Step:
+def length(recorder: Recorder, tensor: Any) -> Action:
     require_own(recorder, tensor, "__len__")
     return given(scalars.size(recorder, tensor, 0)) if recorder.value_of(tensor).tensor.shape else None
 

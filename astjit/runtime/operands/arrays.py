@@ -1,4 +1,4 @@
-"""NumPy arrays given where Paddle's C++ wants a number.
+"""Catching NumPy arrays that are given where Paddle's C++ wants a number.
 
 The bindings take any object whose type is named "numpy..." for a number or a list of numbers, and convert it with
 `float(array)`, `len(array)` or `array[0]` without looking at the outcome; when NumPy refuses, they follow a null
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.runtime.operands.refusal import Refusal
+from astjit.runtime.operands.rules import FatalOperand
 from astjit.signals import is_interruption
 
 _HARMLESS = frozenset({paddle.Tensor, int, float, bool, str, type(None)})
@@ -95,8 +95,8 @@ _Watched.__name__ = "numpy.ndarray"  # the name by which the bindings know an ar
 _Watched.__module__, _Watched.__qualname__ = "numpy", "ndarray"  # ... and the one that Paddle's messages show
 
 
-def call_with_arrays(function: Callable[..., Any], names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> Any:
-    """Call `function`. Where C++ fails to read a number from an array, a 0-d one gives its number; others raise."""
+def call_with_arrays(function: Any, retry: Any, names: Sequence[str], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `function`. If C++ fails to read a number from an array, `retry` gets a 0-d one's number; others raise."""
     failures: list[_Origin] = []
 
     def watch(array: np.ndarray, parameter: str) -> _Watched:
@@ -118,16 +118,13 @@ def call_with_arrays(function: Callable[..., Any], names: Sequence[str], args: A
     culprit = failed.array
     if culprit.ndim or culprit.dtype.kind not in "biufc":
         problem = f"must be a number, not a NumPy array of shape {culprit.shape} and dtype {culprit.dtype}"
-        raise Refusal(TypeError, failed.parameter, problem)
+        raise FatalOperand(TypeError, failed.parameter, problem)
 
     def unwrap(array: np.ndarray, parameter: str) -> Any:
         return array.item() if array is culprit and parameter == failed.parameter else array
 
-    raise Retry(*_replace_arrays(unwrap, names, args, kwargs))
-
-
-class Retry(Exception):
-    """The call is to be checked and made again, with these positional and keyword arguments."""
+    args, kwargs = _replace_arrays(unwrap, names, args, kwargs)
+    return retry(*args, **kwargs)
 
 
 def _replace_arrays(

@@ -13,8 +13,7 @@ import numpy as np
 import paddle
 
 from astjit.runtime.operands.integers import check_division, check_power
-from astjit.runtime.operands.refusal import Refusal, values_of
-from astjit.runtime.operands.rules import Call, Reads, add, forbid
+from astjit.runtime.operands.rules import Call, FatalOperand, Reads, add, forbid, values_of
 from astjit.runtime.operands.subscripts import check_range, check_subscript
 
 NUMBERS, SHAPES, VALUES = Reads
@@ -25,7 +24,7 @@ _MORE_THAN_MEMORY = 2**60  # elements; their size in bytes overflows, and so the
 
 
 def _given(call: Call, parameter: str) -> Any:
-    """Kernels name no parameters, so theirs are "#1", "#2" and so on."""
+    """The argument for a parameter. Kernels name none, so theirs are "#1", "#2" and so on."""
     return call.args[int(parameter[1:]) - 1] if parameter[0] == "#" else getattr(call, parameter)
 
 
@@ -42,7 +41,7 @@ def _each(names: str, parameter: str, problem: str, is_fatal: Callable[[int], bo
 
 
 def _attribute(call: Call, name: str) -> Any:
-    """Legacy kernels take their attributes as names followed by values."""
+    """An attribute of a legacy kernel, which takes them as names followed by values."""
     return {key: value for key, value in itertools.pairwise(call.args) if isinstance(key, str)}[name]
 
 
@@ -83,7 +82,7 @@ def _indices(names: str, parameter: str, bounds: Callable[[Call], tuple[int, int
 
 
 def _labels_within_lengths(parameter: str, scores: str) -> Callable[[Call], None]:
-    """What follows the end of a sequence is padding, and may be anything."""
+    """A check that labels are classes. What follows the end of a sequence is padding, and may be anything."""
 
     def check(call: Call) -> None:
         labels, classes = values_of(getattr(call, parameter)), getattr(call, scores).shape[-1]
@@ -151,7 +150,7 @@ def _axes(names: str, parameter: str, tensor: str, too_high_is_fatal: bool = Fal
         rank = max(_given(call, tensor).ndim, 1)
         for axis in _integers(_given(call, parameter)):
             if axis < -rank or (too_high_is_fatal and axis >= rank):
-                raise Refusal(ValueError, parameter, f"is {axis}, which is no axis of a tensor of rank {rank}")
+                raise FatalOperand(ValueError, parameter, f"is {axis}, which is no axis of a tensor of rank {rank}")
 
     add(names, NUMBERS, check)
 
@@ -273,7 +272,7 @@ def _number(names: str, *parameters: str) -> None:
     def check(call: Call) -> None:
         for parameter in parameters:
             if isinstance(value := _given(call, parameter), paddle.Tensor) and value.ndim:
-                raise Refusal(TypeError, parameter, f"must be a number, not a tensor of shape {list(value.shape)}")
+                raise FatalOperand(TypeError, parameter, f"must be a number, not a tensor of shape {list(value.shape)}")
 
     add(names, NUMBERS, check)
 
@@ -309,7 +308,7 @@ def _is_malformed_proposal(scores: paddle.Tensor, deltas: paddle.Tensor, image_s
 
 
 def _paddings(call: Call, axes: range) -> list[int]:
-    """Of both ends together. Paddle takes one number, one or two for each of these axes, or two for every axis."""
+    """Each axis's padding at both ends together. Paddle takes one number, one or two an axis, or two for all axes."""
     sizes = _integers(call.padding) or [0]
     if len(sizes) == 2 * call.x.ndim:
         sizes = sizes[2 * axes.start : 2 * axes.stop]
@@ -319,7 +318,7 @@ def _paddings(call: Call, axes: range) -> list[int]:
 
 
 def _has_negative_plane(call: Call) -> bool:
-    """Paddle refuses a negative number of elements, but not two negative sizes, whose product is positive."""
+    """Whether the result has negative sizes whose product is positive, which is all that Paddle tests."""
     if "SAME" in (str(call.padding).upper(), getattr(call, "padding_algorithm", None)):
         return False
     axes = range(2, call.x.ndim) if call.data_format.startswith("NC") else range(1, call.x.ndim - 1)

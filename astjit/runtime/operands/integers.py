@@ -1,4 +1,4 @@
-"""Integer arithmetic that traps or never ends."""
+"""Checks on integer arithmetic that traps or never ends."""
 
 from numbers import Integral
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.runtime.operands.refusal import Refusal, values_of
+from astjit.runtime.operands.rules import FatalOperand, values_of
 
 _WIDE_INTEGERS = {paddle.int32: "int32", paddle.int64: "int64"}  # C++ widens narrower ones before it divides
 
 
 def check_division(dividend: Any, divisor: Any) -> None:
-    """The processor traps on the smallest integer divided by -1."""
+    """Refuse the smallest integer divided by -1, on which the processor traps."""
     if type(divisor) is float or (type(divisor) is int and 0 <= divisor < 2**31):
         return
     tensors = [operand for operand in (dividend, divisor) if isinstance(operand, paddle.Tensor)]
@@ -24,22 +24,22 @@ def check_division(dividend: Any, divisor: Any) -> None:
     top = _as_paddle_reads(dividend, tensors[0])
     dtype = np.result_type(top, bottom)
     if dtype.kind == "i" and ((top == np.iinfo(dtype).min) & (bottom == -1)).any():
-        raise Refusal(OverflowError, "y", f"holds -1, and {np.iinfo(dtype).min} divided by that overflows {dtype}")
+        raise FatalOperand(OverflowError, "y", f"holds -1, and {np.iinfo(dtype).min} divided by that overflows {dtype}")
 
 
 def check_power(base: Any, exponent: Any) -> None:
-    """Paddle's loop over the bits of a negative exponent never ends. It rounds a number to float32 first."""
+    """Refuse an exponent that is negative once Paddle has rounded it to float32: its loop over the bits never ends."""
     if isinstance(exponent, Integral) and isinstance(base, paddle.Tensor) and base.dtype in _WIDE_INTEGERS:
         if 0 in base.shape:
             return
         if exponent < 0:
-            raise Refusal(ValueError, "y", f"is {exponent}, and integers have no negative powers")
+            raise FatalOperand(ValueError, "y", f"is {exponent}, and integers have no negative powers")
         if float(np.float32(min(int(exponent), 2**64))) > np.iinfo(_WIDE_INTEGERS[base.dtype]).max:
-            raise Refusal(OverflowError, "y", f"is {exponent}, which Paddle would read as a negative power")
+            raise FatalOperand(OverflowError, "y", f"is {exponent}, which Paddle would read as a negative power")
 
 
 def _as_paddle_reads(operand: Any, tensor: paddle.Tensor) -> np.ndarray:
-    """A number takes the tensor's dtype, even if it does not fit. Only Python's floats make the result a float."""
+    """An operand's values. A number takes the tensor's dtype, fit or not, unless it is one of Python's floats."""
     if isinstance(operand, Integral | np.number) and not isinstance(operand, float):
         return np.asarray(operand).astype(_WIDE_INTEGERS[tensor.dtype])
     return values_of(operand)

@@ -1,4 +1,4 @@
-"""A loss whose kernel writes outside its result on ordinary input, so that refusing the call would be no cure."""
+"""A safe `nll_loss`. Its kernel writes outside its result on ordinary input, so refusing would be no cure."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from astjit.bridge.paddle_api import own_functional as F
 def nll_loss(
     input: Any, label: Any, weight: Any = None, ignore_index: int = -100, reduction: str = "mean", name: Any = None
 ) -> Any:
-    """For an ignored label the kernel stores a zero at that label's position, even if the result is one number."""
+    """Reduce apart if a label is ignored: the kernel stores a zero at its position, even in a result of one number."""
     if reduction not in ("mean", "sum") or not isinstance(label, paddle.Tensor) or ignore_index not in label.numpy():
         return F.nll_loss(input, label, weight, ignore_index, reduction, name)
     total = F.nll_loss(input, label, weight, ignore_index, "none", name).sum()

@@ -1,19 +1,42 @@
-"""A rule is one check on the named arguments of some Paddle functions."""
+"""The rules of the operand check. Each is one test on the named arguments of some Paddle functions."""
 
 import enum
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 
-from astjit.bridge.paddle_api import Index, callable_named
-from astjit.runtime.operands.refusal import MALFORMED, Refusal
+from astjit.bridge.paddle_api import Index, callable_named, own_methods
+from astjit.runtime.recording.context import PADDLE_FOLDER, frames
 
 Call = Any  # has each argument as an attribute, under its parameter's name, and the positional ones in `args`
+Test = Callable[[Call], Any]
+
+# What a check may raise on arguments that make no sense. Those are Paddle's to reject, in its own words.
+MALFORMED = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+class FatalOperand(Exception):
+    """An argument that Paddle would not survive. It never leaves this package: the user gets a `kind`."""
+
+    def __init__(self, kind: type[Exception], parameter: str, problem: str) -> None:
+        self.kind = kind
+        self.parameter = parameter
+        self.problem = problem
+
+    def as_error(self, function: str) -> Exception:
+        own = (frame for frame in frames() if not frame.f_code.co_filename.startswith((PADDLE_FOLDER, "<astjit")))
+        line = next((f"{frame.f_code.co_filename}:{frame.f_lineno}" for frame in own), "<unknown>")
+        return self.kind(f"{line}: argument `{self.parameter}` of {function} {self.problem}")
+
+
+def values_of(operand: Any) -> np.ndarray:
+    """The contents of a tensor, an array, a number or a nest of them."""
+    return own_methods.numpy(operand) if isinstance(operand, paddle.Tensor) else np.asarray(operand)
 
 
 class Reads(enum.IntEnum):
@@ -24,17 +47,15 @@ class Reads(enum.IntEnum):
     VALUES = enum.auto()
 
 
-@dataclass(frozen=True)
-class Rule:
-    check: Callable[[Call], None]
+class Rule(NamedTuple):
+    check: Test
     reads: Reads
 
 
 _ALIASES = {"input": "x", "other": "y", "exponent": "y", "dim": "axis", "dims": "axis", "size": "shape"}
 
 
-@dataclass(frozen=True)
-class Parameters:
+class Parameters(NamedTuple):
     positional: Sequence[str]
     defaults: Mapping[str, Any]
     tensors: Sequence[str]  # those that take nothing else
@@ -53,6 +74,7 @@ class Parameters:
 
 
 def check_call(rules: Sequence[Rule], parameters: Parameters, args: Any, kwargs: Mapping[str, Any]) -> None:
+    """Raise FatalOperand if a rule forbids the call, unless Paddle would reject it for lack of a tensor."""
     call = SimpleNamespace(args=args, **parameters.defaults)
     given = vars(call)
     given.update(zip(parameters.positional, args))
@@ -61,7 +83,7 @@ def check_call(rules: Sequence[Rule], parameters: Parameters, args: Any, kwargs:
     for rule in rules:
         try:
             rule.check(call)
-        except Refusal:
+        except FatalOperand:
             if all(isinstance(given.get(name), paddle.Tensor) for name in parameters.tensors):
                 raise
         except MALFORMED:
@@ -71,22 +93,19 @@ def check_call(rules: Sequence[Rule], parameters: Parameters, args: Any, kwargs:
 _RULES: list[tuple[str, Rule]] = []
 
 
-def add(names: str, reads: Reads, check: Callable[[Call], None]) -> None:
-    """Names are spelt as in the operation table, except that "paddle." is understood."""
+def add(names: str, reads: Reads, check: Test) -> None:
+    """Add a rule for these functions. They are named as operations are, except that "paddle." is understood."""
     _RULES.extend((name, Rule(check, reads)) for name in names.split())
 
 
 def forbid(
-    names: str,
-    parameter: str,
-    problem: str,
-    reads: Reads,
-    is_fatal: Callable[[Call], Any],
-    kind: type[Exception] = ValueError,
+    names: str, parameter: str, problem: str, reads: Reads, is_fatal: Test, kind: type[Exception] = ValueError
 ) -> None:
+    """Add a rule that raises `kind` for the calls of which `is_fatal` is true."""
+
     def check(call: Call) -> None:
         if is_fatal(call):
-            raise Refusal(kind, parameter, problem)
+            raise FatalOperand(kind, parameter, problem)
 
     add(names, reads, check)
 

@@ -1,4 +1,4 @@
-"""Subscripts of tensors. Paddle checks integers and masks, but reads and writes wherever an index array points."""
+"""Checking subscripts. Paddle checks integers and masks, but reads and writes wherever an index array points."""
 
 import math
 from types import EllipsisType, NoneType
@@ -10,7 +10,7 @@ import paddle
 from astjit.bridge.paddle_api import own_methods, own_paddle
 from astjit.bridge.paddle_internals import IS_OLD
 from astjit.ir.graph import subscript_items
-from astjit.runtime.operands.refusal import MALFORMED, Refusal, extremes, values_of
+from astjit.runtime.operands.rules import MALFORMED, FatalOperand, values_of
 
 _ARRAYS = (paddle.Tensor, np.ndarray, list, tuple, range)
 _PLAIN = frozenset({int, np.int32, np.int64, slice, NoneType, EllipsisType})
@@ -58,10 +58,18 @@ def _apply_plain_items(items: Any, sizes: list[int], spare_axes: int) -> tuple[l
 
 def check_range(indices: np.ndarray, start: int, stop: int, parameter: str, what: str) -> None:
     if indices.size:
-        least, greatest = extremes(indices)
+        least, greatest = _extremes(indices)
         if least < start or greatest >= stop:
             culprit = least if least < start else greatest
-            raise Refusal(IndexError, parameter, f"holds {culprit}, which is out of range for {what}")
+            raise FatalOperand(IndexError, parameter, f"holds {culprit}, which is out of range for {what}")
+
+
+def _extremes(values: np.ndarray) -> tuple[Any, Any]:
+    """The least and the greatest of at least one value."""
+    if values.size > 64:
+        return values.min().item(), values.max().item()
+    few = values.ravel().tolist()  # a NumPy reduction takes microseconds to start
+    return min(few), max(few)
 
 
 def read(tensor: paddle.Tensor, index: Any) -> paddle.Tensor:
@@ -84,14 +92,14 @@ def write(tensor: paddle.Tensor, index: Any, value: Any) -> None:
 
 
 def _flipped(tensor: paddle.Tensor, axes: list[int]) -> paddle.Tensor:
-    """Always a contiguous copy."""
+    """A contiguous copy, with these axes reversed."""
     return own_paddle.flip(tensor, axes) if axes else own_methods.clone(tensor)
 
 
 def _without_reversal(tensor: paddle.Tensor, index: Any) -> tuple[list[int], tuple[Any, ...]] | None:
-    """Beside an index array, Paddle takes a negative stride for a huge positive one.
+    """The axes to flip in a copy, and the subscript that selects the same elements of that; None if no copy is needed.
 
-    If there would be one, gives the axes to flip in a copy, and the subscript that selects the same elements of that.
+    Beside an index array, Paddle takes a negative stride for a huge positive one.
     """
     items = list(subscript_items(index))
     has_step = any(type(item) is slice and item.step is not None for item in items)
@@ -120,12 +128,12 @@ def _leads_astray(tensor: paddle.Tensor) -> bool:
 
 
 def check_assigned_value(tensor: paddle.Tensor, index: Any, value: Any) -> None:
-    """Paddle broadcasts an empty value from memory that it does not own. Through an index array it writes nothing."""
+    """Refuse an empty value, which Paddle broadcasts from memory that it does not own, except by an index array."""
     if not isinstance(value, paddle.Tensor | np.ndarray) or 0 not in value.shape:
         return
     has_array = any(item is not True and _is_mask_or_array(_read(item)) for item in subscript_items(index))
     if not has_array and 0 not in tensor.detach()[index].shape:
-        raise Refusal(ValueError, "value", "is empty, but the elements that it is assigned to are not")
+        raise FatalOperand(ValueError, "value", "is empty, but the elements that it is assigned to are not")
 
 
 def _read(item: Any) -> Any:

@@ -13,15 +13,11 @@ from astjit.bridge.paddle_api import operation_of, own_functional, own_methods
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ops import OPS
 from astjit.ops.registry import Kind
-from astjit.runtime.operands import (
-    fatal_calls,  # noqa: F401  (adds the rules)
-    subscripts,
-)
-from astjit.runtime.operands.arrays import Retry, call_with_arrays, holds_array
+from astjit.runtime.operands import fatal_calls, subscripts  # noqa: F401  (the first adds the rules)
+from astjit.runtime.operands.arrays import call_with_arrays, holds_array
 from astjit.runtime.operands.integers import check_division, check_power
 from astjit.runtime.operands.losses import nll_loss
-from astjit.runtime.operands.refusal import MALFORMED, Refusal
-from astjit.runtime.operands.rules import Parameters, Reads, check_call, rules_of
+from astjit.runtime.operands.rules import MALFORMED, FatalOperand, Parameters, Reads, check_call, rules_of
 
 Function = Callable[..., Any]
 
@@ -89,8 +85,8 @@ def _operator_may_fail(node: Node) -> bool:
 
 
 def _wrap(function: Function) -> Function:
-    row = operation_of(function)
-    name = row.name if row else function.__name__
+    op = operation_of(function)
+    name = op.name if op else function.__name__
     rules = rules_of(function)
     parameters = Parameters.of(function)
     safe = _SUBSTITUTES.get(function, function)
@@ -102,12 +98,9 @@ def _wrap(function: Function) -> Function:
         if not holds_array(args) and not (kwargs and holds_array(kwargs.values())):
             return safe(*args, **kwargs)
         try:
-            return call_with_arrays(function, parameters.positional, args, kwargs)
-        except Refusal as refusal:
-            raise refusal.as_error(name) from None
-        except Retry as retry:
-            args, kwargs = retry.args
-        return wrapper(*args, **kwargs)
+            return call_with_arrays(function, wrapper, parameters.positional, args, kwargs)
+        except FatalOperand as fatal:
+            raise fatal.as_error(name) from None
 
     return wrapper
 
@@ -115,8 +108,8 @@ def _wrap(function: Function) -> Function:
 def _enforce(name: str, check: Function, *operands: Any) -> None:
     try:
         check(*operands)
-    except Refusal as refusal:
-        raise refusal.as_error(name) from None
+    except FatalOperand as fatal:
+        raise fatal.as_error(name) from None
     except MALFORMED:
         return
 

@@ -1,1 +1,1 @@
-"""One recording: an eager run that leaves behind a graph, the guards it relied on and a journal of its effects."""
+"""One recording: an eager run that leaves behind a graph, the guards that it relied on and its effects."""

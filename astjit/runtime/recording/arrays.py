@@ -36,7 +36,7 @@ class OwnArrays:
         self.subscripts: dict[Value, tuple[Memory, Any]] = {}  # views that are a plain subscript of their owner
 
     def note(self, node: Node, array: Any, value: Value) -> None:
-        """`node` gave the array."""
+        """Note the array that a node gave."""
         if not effects.is_view(node):
             self._memories[value] = {Memory(weakref.ref(array))}
             return
@@ -53,7 +53,7 @@ class OwnArrays:
                 self.subscripts[value] = memory, index
 
     def forget(self) -> None:
-        """What a loop carries may be a view of anything."""
+        """Forget all at the head of a loop, since what that carries may be a view of anything."""
         self._memories.clear()
         self.subscripts.clear()
 
@@ -66,7 +66,7 @@ class OwnArrays:
         raise HostWork("AJ208", "this writes into a NumPy array, so the graph is split here")
 
     def rebind(self, memory: Memory, value: Value) -> None:
-        """Its owner has been written into, and is now `value`."""
+        """Make the memory's owner stand for `value`, after a write into it."""
         memory.writes += 1
         while memory.views:
             self._values.forget(memory.views.pop()())
@@ -75,7 +75,7 @@ class OwnArrays:
 
 
 def _is_plain(index: Any) -> bool:
-    """Whether it gives a view."""
+    """Whether a subscript gives a view."""
     parts = subscript_items(index)
     has_array = any(isinstance(value.type, TensorType) or value.type.kind is not int for value in values_in(index))
     return not has_array and all(kinds.is_a(part, slice | Value) or _is_plain_constant(part) for part in parts)

@@ -1,4 +1,4 @@
-"""The thread's recorder, the signal that ends a recording, and where in the user's code it stands."""
+"""The thread's recorder, the exceptions that end a recording, and where in the user's code it stands."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ import sysconfig
 import threading
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any
-
-import paddle
+from typing import TYPE_CHECKING, Any, Literal
 
 import astjit
+from astjit.bridge.paddle_api import PADDLE_FOLDER
 from astjit.diagnostics.diagnostic import Location
 
 if TYPE_CHECKING:
@@ -20,11 +19,12 @@ if TYPE_CHECKING:
 
 # A function, told apart without holding its code. Rewritten code has the same key as the original.
 FunctionKey = tuple[str, int, str]
+LoopKey = tuple[FunctionKey, int]  # with the loop's number in its function
 # The line at which each function stands, from a region's own frame inwards.
 Stack = tuple[tuple[FunctionKey, int], ...]
+Landmark = Literal["branch", "fork", "pin", "iteration", "length"]
 
 OWN_FOLDER = os.path.dirname(astjit.__file__) + os.sep
-PADDLE_FOLDER = os.path.dirname(paddle.__file__) + os.sep
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
 _EXPRESSION_SCOPES = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
 
@@ -39,7 +39,7 @@ current = _Current()
 
 
 class HostWork(Exception):
-    """What is about to happen cannot be part of a graph."""
+    """Ends a recording because what is about to happen cannot be part of a graph."""
 
     def __init__(self, code: str, message: str, stack: Stack | None = None) -> None:
         super().__init__(message)
@@ -77,9 +77,30 @@ def frames(outermost: FrameType | None = None) -> Iterator[FrameType]:
         frame = None if frame is outermost else frame.f_back
 
 
-def stack_from(outermost: FrameType) -> Stack:
-    functions = (frame for frame in frames(outermost) if frame.f_code.co_name not in _EXPRESSION_SCOPES)
-    return tuple((key_of(frame.f_code), frame.f_lineno) for frame in functions)[::-1]
+class Position:
+    """Where a recording stands in the user's code, and where it first did each thing that can multiply variants.
+
+    Those landmarks are a branch on data, a fork from the known paths, the pinning of a changing number, and a loop over
+    or a guard on the length of the outside sequence with a given label.
+    """
+
+    def __init__(self, frame: FrameType) -> None:
+        self.frame: FrameType | None = frame  # the region's own
+        self._landmarks: dict[tuple[Landmark, str], Stack] = {}
+
+    def stack(self) -> Stack:
+        functions = (frame for frame in frames(self.frame) if frame.f_code.co_name not in _EXPRESSION_SCOPES)
+        return tuple((key_of(frame.f_code), frame.f_lineno) for frame in functions)[::-1]
+
+    def note(self, landmark: Landmark, label: str = "") -> None:
+        if (landmark, label) not in self._landmarks:
+            self._landmarks[landmark, label] = self.stack()
+
+    def first(self, landmark: Landmark, label: str = "") -> Stack | None:
+        return self._landmarks.get((landmark, label))
+
+    def release(self) -> None:
+        self.frame = None
 
 
 def location_of(stack: Stack) -> Location:
@@ -90,6 +111,7 @@ def location_of(stack: Stack) -> Location:
 
 
 def locals_of(frame: FrameType) -> dict[str, Any]:
+    """A frame's variables, in a dict that the frame does not keep."""
     view = frame.f_locals
     snapshot = dict(view)
     if type(view) is dict and frame.f_trace is None:

@@ -20,7 +20,7 @@ from typing import Any
 from astjit.ir.graph import Loop, TensorType, Value, Varying
 from astjit.runtime import kinds
 from astjit.runtime.recording import scalars
-from astjit.runtime.recording.context import GiveUp, key_of, locals_of
+from astjit.runtime.recording.context import GiveUp, key_of, locals_of, location_of
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.trace import without_examples
 from astjit.runtime.recording.values import type_of
@@ -35,7 +35,6 @@ class _Form:
 
     loop: Loop
     pattern: list[Any]
-    known: set[Value]
 
 
 class Cycle:
@@ -44,62 +43,63 @@ class Cycle:
     def __init__(self, recorder: Recorder, frame: types.FrameType, number: int) -> None:
         self.recorder = recorder
         self.key = key_of(frame.f_code), number
-        self.possible = self.key not in recorder.lessons.unrolled
+        self.possible = recorder.may_roll(self.key)
         self.is_long = False
         self.rounds = 0
         self.counter: Any = None  # the position of a `for` loop in its range
         self.forms: list[_Form] = []
         self._start = recorder.values.clock
-        self._branches = recorder.branches
-        self._mutations = len(recorder.mutated)
+        self._branches = recorder.trace.branches
+        self._mutations = len(recorder.changes.changed)
         self._roots = [thing for thing in locals_of(frame).values() if not kinds.is_tensor_or_array(thing)]
         self._shapes: list[Any] = []
         self.has_far_to_go = False
         self.has_skipped = False  # rounds have run unrecorded since the last head
-        self._decisions = recorder.decisions_made
+        self._decisions = recorder.trace.decisions
         self._numbers: list[Any] = []  # those that `carry` gave for the coming head
-        self._rereads = recorder.outside.sharing.mark().rereads
+        self._rereads = recorder.sharing.mark().rereads
 
     @property
     def is_rolling(self) -> bool:
-        return self.possible and self.rounds > 0 and (self.is_long or self.recorder.branches > self._branches)
+        return self.possible and self.rounds > 0 and (self.is_long or self.recorder.trace.branches > self._branches)
 
     def carry(self, thing: Any) -> Any:
-        """A number becomes an object of the loop's own, so that it can stand for a parameter."""
+        """What a carried name goes on with. A number is copied, so that it can stand for a parameter of the loop."""
         if not self.is_rolling or type(thing) not in (int, float) or not self._is_undisturbed([]):
             return thing
         if self.has_skipped:
             return kinds.distinct_copy(thing)
-        value = self.recorder.values.get(thing) or scalars.constant(self.recorder, thing)
+        value = self.recorder.values.get(thing) or scalars.node(self.recorder, "scalar.constant", (thing,), thing)
         self._numbers.append(scalars.deliver(self.recorder, value, thing))
         return self._numbers[-1]
 
     def head(self, carried: Sequence[Any]) -> None:
+        """Start a round: open a `Loop` or jump back to one, if the carried state allows."""
         self.counter = self.carry(self.counter)
         leaves = list(_flatten([*carried, self.counter]))
         if self.has_skipped:
             self._rejoin(leaves)
         elif self.is_rolling and self._is_undisturbed(carried):
             self._roll(leaves)
-        self._decisions, self._numbers = self.recorder.decisions_made, []
+        self._decisions, self._numbers = self.recorder.trace.decisions, []
         self._shapes = [tuple(leaf.shape) if kinds.is_tensor_or_array(leaf) else None for leaf in leaves]
         self.rounds += 1
 
     def _is_undisturbed(self, carried: Sequence[Any]) -> bool:
-        mutated = self.recorder.mutated[self._mutations :]
+        mutated = self.recorder.changes.changed[self._mutations :]
         if mutated:
             reachable = _reachable(self.recorder, [*self._roots, *carried])
             self.possible = None not in mutated and reachable.isdisjoint(mutated)
         if not self.possible and self.forms:
-            self._unroll()
+            self.recorder.unroll([self.key])
         if self.possible and carried:
-            self._mutations = len(self.recorder.mutated)
+            self._mutations = len(self.recorder.changes.changed)
         return self.possible
 
     def _roll(self, leaves: list[Any]) -> None:
         recorder = self.recorder
-        if recorder.outside.sharing.mark().rereads > self._rereads and recorder.may_divide:
-            raise GiveUp([recorder.stack()])  # it reads a flag that the region has reset, which no guard stands for
+        if recorder.sharing.mark().rereads > self._rereads and recorder.may_divide:
+            raise GiveUp([recorder.position.stack()])  # no guard stands for a flag that the region has reset
         own = {id(leaf): leaf for leaf in leaves if recorder.values.bound_since(leaf, self._start)}
         own = {key: leaf for key, leaf in own.items() if not recorder.outside.entry(leaf) and not self._is_input(leaf)}
         order = list(own)
@@ -111,44 +111,38 @@ class Cycle:
         if form is not None:
             recorder.trace.jump(form.loop, values)
             del self.forms[self.forms.index(form) + 1 :]
-            recorder.trace.known = set(form.known)
         elif len(self.forms) < MAX_FORMS:
             positions = {id(leaf): position for position, leaf in enumerate(leaves)}
             params = tuple(self._parameter(leaf, positions[key]) for key, leaf in own.items())
-            form = _Form(
-                recorder.trace.open_loop(params, values, recorder.location()), pattern, set(recorder.trace.known)
-            )
+            form = _Form(recorder.trace.open_loop(params, values, location_of(recorder.position.stack())), pattern)
             self.forms.append(form)
-            recorder.outside.sharing.hazards.loops.add(recorder.stack())
+            recorder.sharing.loop()
         if form is None or recorder.trace.diverged:
-            self._unroll()
-            return
+            recorder.unroll([self.key])
         recorder.arrays.forget()
         for leaf, before, param in zip(own.values(), values, form.loop.params):
             recorder.values.bind(leaf, param)
-            recorder.origins[param] = frozenset({self.key if kinds.is_number(leaf) else "data"})
-            if before in recorder.shares_input:
-                recorder.shares_input.add(param)
+            recorder.lineage.note_parameter(param, before, self.key, kinds.is_number(leaf))
         recorder.values.forget_unused_numbers(self._start)
         if may_skip:
             self.has_skipped = True
             recorder.pause()
 
     def _may_skip(self, parameters: Iterable[Any]) -> bool:
-        """Each number must be one that `carry` can put a copy in the place of."""
+        """Whether the middle rounds may run unrecorded. Each number must be one that `carry` can replace by a copy."""
         numbers = {id(leaf) for leaf in parameters if kinds.is_number(leaf)}
-        is_straight = self.recorder.decisions_made == self._decisions + 1 and numbers <= set(map(id, self._numbers))
+        is_straight = self.recorder.trace.decisions == self._decisions + 1 and numbers <= set(map(id, self._numbers))
         return self.has_far_to_go and is_straight and self.recorder.may_divide
 
     def _rejoin(self, leaves: list[Any]) -> None:
-        """The graph still stands at the head where the skipping began, so these are its parameters."""
+        """Bind the state after skipped rounds to the parameters of the head where the graph still stands."""
         self.has_skipped, form = False, self.forms[-1]
         self.recorder.arrays.forget()
         for place, leaf in zip(form.pattern, leaves, strict=True):
             if isinstance(place, _Parameter):
                 param = form.loop.params[place.index]
                 if not _admits(param.type, type_of(leaf)):
-                    self._unroll()
+                    self.recorder.unroll([self.key])
                 self.recorder.values.bind(leaf, param)
 
     def _is_input(self, leaf: Any) -> bool:
@@ -167,7 +161,7 @@ class Cycle:
         return old is new or (not is_followed and kinds.is_constant(old) and kinds.same(old, new))
 
     def _parameter(self, leaf: Any, position: int) -> Value:
-        """An axis varies if it has changed since the last head."""
+        """The parameter for a carried leaf. An axis varies if it has changed since the last head."""
         kind = self.recorder.value_of(leaf).type
         if not isinstance(kind, TensorType):
             return Value(kind, leaf)
@@ -176,10 +170,6 @@ class Cycle:
         sizes = zip(kind.shape, leaf.shape, earlier)
         shape = (now if now == then and isinstance(size, int) else Varying(now) for size, now, then in sizes)
         return Value(replace(kind, shape=tuple(shape)))
-
-    def _unroll(self) -> None:
-        self.recorder.lessons.unrolled.add(self.key)
-        raise GiveUp
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Recording one call of the operation table."""
+"""Recording one call of an operation as a node."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,7 +19,7 @@ from astjit.runtime.recording.values import type_of
 
 
 class Operation:
-    """Made before the call, while the arguments are as it will find them; `finish` adds the node."""
+    """One call. It is made first, while the arguments are as the call will find them; `finish` adds the node."""
 
     def __init__(self, recorder: Recorder, op: OpDef, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.recorder = recorder
@@ -50,8 +50,8 @@ class Operation:
             if self.op.may_do_nothing and self.tensors:
                 scalars.pin(recorder, thing)
             return scalars.operand(recorder, thing)
-        if id(thing) in recorder.ranges:
-            for bound in recorder.ranges[id(thing)][1:]:
+        if type(thing) is range:
+            for bound in recorder.made.parts(thing):
                 scalars.pin(recorder, bound)
         if kinds.is_constant(thing):
             return thing
@@ -72,28 +72,26 @@ class Operation:
                 raise HostWork("AJ201", f"`{name}` is given a tensor, so it runs on the host")
         elif has_array and (has_tensor or self.op.kind is not Kind.OPERATOR) and not self._converts_array():
             raise HostWork("AJ202", "a NumPy array is an operand of a Paddle operation, so the statement runs eagerly")
-        is_folded = self.recorder.folds_arrays and self.recorder.shares_input.isdisjoint(self.node.writes)
+        outside = self.recorder.lineage.shares_input(*self.node.writes)
+        is_folded = self.recorder.folds_arrays and not outside
         if kwargs.get("out") is not None or (any(map(kinds.is_array, self.written)) and not is_folded):
             raise HostWork("AJ208", f"`{name}` writes into an array or an `out` argument")
         is_value = not self.op.keeps_statistics and name != effects.SET_STOP_GRADIENT  # what it writes, to the graph
         if has_tensor and self.written and is_value and not paddle_setup.current().has_strides:
             raise HostWork("AJ208", "without stride kernels, Paddle decides which tensors a write in place reaches")
-        outside = [value for value in self.node.writes if value in self.recorder.shares_input]
         # Running statistics are written behind autograd's back; only the first operand gains a history.
         gains_history = outside and self.written[0] is self.tensors[0] and not self.op.untracked
         if gains_history and paddle_internals.has_grad() and not all(tensor.stop_gradient for tensor in self.tensors):
             raise HostWork("AJ208", "a tensor from outside is changed in place while autograd records it")
         if outside and self.recorder.options.verify:
-            for value, thing in self.recorder.outside.inputs.items():
-                if kinds.is_tensor(thing) and value not in self.recorder.originals:
-                    self.recorder.originals[value] = thing, thing.detach().clone()
+            self.recorder.outside.keep_originals()
 
     def _guard_layouts(self) -> None:
-        """NumPy lays a result out as its operands lie. In Paddle only a few calls can tell."""
+        """Guard the operands' strides where they matter: to every call of NumPy, and to a few of Paddle."""
         recorder = self.recorder
         for array in filter(kinds.is_array, self.tensors):
             layouts.guard(recorder, array)
-        if reads_strides(self.node) and self.node.operands[0] in recorder.shares_input:
+        if reads_strides(self.node) and recorder.lineage.shares_input(self.node.operands[0]):
             base = self.tensors[0]
             for tensor in [base] if recorder.outside.entry(base) else list(recorder.outside.inputs.values()):
                 if kinds.is_tensor(tensor):
@@ -105,7 +103,7 @@ class Operation:
         return self.op.takes_array and len(self.tensors) == 1
 
     def finish(self, result: Any) -> Any:
-        """Give what the user's code goes on with: the result, or an equal copy if that is a number."""
+        """Add the node, and give what the user's code goes on with: the result, or a copy if that is a number."""
         recorder, node = self.recorder, self.node
         if self.op.kind is Kind.NUMPY or any(map(effects.is_numpy, node.operands)):
             scalars.require_quiet_underflow(recorder)
@@ -119,27 +117,21 @@ class Operation:
             return result
         node.result = self._mirror(result)
         node = recorder.add(node)
-        from_data = self.is_sized or any("data" in recorder.origins.get(value, ()) for value in node.operands)
+        from_data = self.is_sized or any(map(recorder.lineage.is_from_data, node.operands))
         for leaf, value in zip(leaves, _flatten([node.result])):
             if value is None:
                 continue
             value.is_strided |= layouts.may_be_strided(recorder, self.op, node, self.tensors, leaf, self.varies)
-            if not self.op.random and not self.op.uninitialized and recorder.constants.issuperset(node.operands):
-                recorder.constants.add(value)
-            elif self.op.view and not recorder.constants.isdisjoint(node.operands[:1]):
-                recorder.constants.clear()  # a write through this view would go unnoticed
+            recorder.lineage.note_result(value, self.op, node)
             if from_data and self.varies:
-                recorder.origins[value] = frozenset({"data"})
-            if self.op.view and node.operands and node.operands[0] in recorder.shares_input:
-                recorder.shares_input.add(value)
+                recorder.lineage.note_derived(value, (), reads_data=True)
             if any(leaf is tensor for tensor in known):
                 self._expect_same_shape(leaf, value)
             else:
                 recorder.values.bind(leaf, value)
                 if kinds.is_array(leaf):
                     recorder.arrays.note(node, leaf, value)
-        if not recorder.constants.isdisjoint(node.writes):
-            recorder.constants.clear()  # any of them may be a view of what was written
+        recorder.lineage.note_writes(node)
         for tensor in _flatten(self.written):
             self._retype(tensor)
         return result
@@ -154,14 +146,13 @@ class Operation:
             raise HostWork("AJ205", f"`{self.op.name}` gives a Python value")
         self.node.result = Value(type_of(result), result)
         value = self.recorder.add(self.node).result
-        inherited = (self.recorder.origins.get(operand, frozenset()) for operand in self.node.operands)
-        self.recorder.origins[value] = frozenset({"data"} if self.tensors else ()).union(*inherited)
+        self.recorder.lineage.note_derived(value, self.node.operands, reads_data=bool(self.tensors))
         return scalars.deliver(self.recorder, value, result)
 
     def _mirror(self, result: Any) -> Any:
         if isinstance(result, tuple | list):
             if hasattr(result, "_fields"):  # a named tuple, which may have to be built again
-                self.recorder.instances[id(result)] = result
+                self.recorder.made.note(result)
             return (list if isinstance(result, list) else tuple)(map(self._mirror, result))
         if result is None or any(result is thing for thing in self.written):
             return None
@@ -194,7 +185,7 @@ class Operation:
             recorder.expect(scalars.node(recorder, "scalar.eq", (old, new), True), True)
 
     def _retype(self, tensor: Any) -> None:
-        """A write may change a tensor's type, and a Value has only one."""
+        """Give a tensor a new Value if a write has changed its type, since a Value has only one."""
         recorder = self.recorder
         old = recorder.value_of(tensor)
         varying = range(len(tensor.shape)) if not old.tensor.is_static else ()
@@ -206,16 +197,14 @@ class Operation:
             raise HostWork("AJ208", "the shape or dtype of a tensor from outside is changed in place")
         if reshaped or new.requires_grad != old.tensor.requires_grad:
             recorder.outside.will_write(tensor, "stop_gradient")
-            recorder.outside.guard_distinct(recorder.outside.inputs.values() if old in recorder.shares_input else ())
-            value = recorder.add(Node(effects.ITSELF, (old,), {}, Value(new, is_strided=old.is_strided))).result
-            recorder.values.bind(tensor, value)
-            if old in recorder.shares_input:
-                recorder.shares_input.add(value)
+            if recorder.lineage.shares_input(old):
+                recorder.outside.guard_distinct(recorder.outside.inputs.values())
+            recorder.rebind(tensor, effects.ITSELF, Value(new, is_strided=old.is_strided))
 
 
-def row(name: str) -> OpDef:
+def op_named(name: str) -> OpDef:
     if name not in CALLS:
-        raise HostWork("AJ203", f"`{name}` is not in the operation table")
+        raise HostWork("AJ203", f"`{name}` is not an operation that astjit knows")
     return CALLS[name]
 
 

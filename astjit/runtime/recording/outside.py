@@ -9,9 +9,8 @@ import collections
 import functools
 import operator
 import re
-import sys
 import types
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,13 +21,12 @@ from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording import storage
-from astjit.runtime.recording.context import GiveUp, HostWork, Stack
+from astjit.runtime.recording.context import GiveUp, HostWork, Position
 from astjit.runtime.recording.sharing import Sharing
 from astjit.runtime.recording.values import Values, type_of
 from astjit.targets import checks
 
 MAX_ITEMS = 20_000
-_SHARED = -1  # in place of an axis: the container proved to have other references
 
 # Immutable objects are adopted with their parts, after which Python may take them apart unseen.
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -46,6 +44,8 @@ _PARTS: dict[type, tuple[str, ...]] = {
 
 @dataclass
 class Entry:
+    """An adopted object, and what the recording has read and written of it."""
+
     thing: Any
     slot: Slot
     read: set[Any] = field(default_factory=set)  # keys, indices or attribute names
@@ -59,22 +59,27 @@ class Entry:
     before: Any = None  # a container's items as they were before the first write
 
 
+@dataclass(eq=False, repr=False)
 class Outside:
-    def __init__(
-        self, guards: Guards, values: Values, varied: Collection[Varied], freeze: bool, stack: Callable[[], Stack]
-    ) -> None:
-        self.guards = guards
-        self.values = values
-        self.varied = varied
-        self.freeze = freeze
-        self.stack = stack
-        self.sharing = Sharing(stack)
-        self.globals: list[tuple[Entry, str]] = []
-        self.measured: dict[str, Stack] = {}  # where the length of each list was first guarded, by its label
+    guards: Guards
+    values: Values
+    sharing: Sharing
+    position: Position
+    varied: Collection[Varied]
+    freeze: bool
+    free_axes: Mapping[int, Collection[int]]  # by a tensor's id, the axes that an export leaves to any size
+
+    def __post_init__(self) -> None:
         self.entries: dict[int, Entry] = {}
         self.adopted: dict[Slot, Any] = {}
         self.inputs: dict[Value, Any] = {}
-        self.free_axes: dict[int, Collection[int]] = {}  # by a tensor's id, the axes that an export leaves to any size
+        self.originals: dict[Value, tuple[Any, Any]] = {}  # each input tensor, and what it held before a write
+        self._globals: list[tuple[Entry, str]] = []
+        self._keys: dict[int, Any] = {}
+
+    def clear(self) -> None:
+        for table in (self.entries, self.adopted, self.inputs, self._globals, self._keys):
+            table.clear()
 
     def entry(self, thing: Any) -> Entry | None:
         return self.entries.get(id(thing))
@@ -98,7 +103,7 @@ class Outside:
         return self.adopted[slot]
 
     def adopt_namespace(self, namespace: dict[str, Any], slot: Slot) -> None:
-        """An instance's `__dict__` needs no guard of its own."""
+        """Adopt an instance's `__dict__`, which needs no guard on its class."""
         entry = self.entry(namespace) or self.entries.setdefault(id(namespace), Entry(namespace, slot))
         self.guards.test_identity(slot, entry.slot)
 
@@ -200,6 +205,12 @@ class Outside:
         self.values.bind(tensor, value)
         return value
 
+    def keep_originals(self) -> None:
+        """Copy each input tensor that has no copy yet, before a write that may reach it."""
+        for value, thing in self.inputs.items():
+            if kinds.is_tensor(thing) and value not in self.originals:
+                self.originals[value] = thing, thing.detach().clone()
+
     def is_replaced(self, tensor: Any) -> bool:
         """Whether the graph has changed an outside tensor so that it is no longer its input."""
         value = self.values.get(tensor)
@@ -225,7 +236,7 @@ class Outside:
         return varying
 
     def read_key(self, mapping: dict[Any, Any], key: Any, label: str | None = None, may_replace: bool = True) -> Any:
-        """The item of any dict, or MISSING. A symbolic copy takes the item's place, where Python may read it unseen."""
+        """Guard and give a dict's item, or MISSING. A symbolic copy takes its place, for Python to read unseen."""
         entry = self.entry(mapping)
         if entry and entry.reordered:
             self.expand(mapping)
@@ -255,14 +266,26 @@ class Outside:
 
     def read_global(self, namespace: dict[str, Any], name: str) -> Any:
         """Guard a name that Python is about to read unseen. Whether it is updated, only its statements can tell."""
-        self.globals.append((self.root(namespace, "globals()"), name))
+        self._globals.append((self.root(namespace, "globals()"), name))
         found = self.read_key(namespace, name, name)
         self.sharing.forget(namespace)
         return found
 
+    def read_stored(self, owner: Any, descriptor: Any, name: str) -> Any:
+        """Adopt an attribute that C code keeps in the object. MISSING if there is none, or none to guard."""
+        if (entry := self.entry(owner)) is None:
+            return MISSING
+        found = kinds.read_stored(descriptor, owner)
+        self.sharing.read(owner, name, found, name in entry.written)
+        if name in entry.written or name == "__class__":
+            return MISSING
+        entry.read.add(name)
+        slot = self.guards.load(f"{entry.slot.label}.{name}", kinds.read_stored, descriptor, entry.slot)
+        return self.adopt(found, slot, replaceable=True)
+
     def require_undisturbed(self) -> None:
-        """What Python has read unseen must still be what was guarded, or another thread has changed it."""
-        for entry, name in self.globals:
+        """Give up if what Python has read unseen is not what was guarded: another thread has changed it."""
+        for entry, name in self._globals:
             now = entry.thing.get(name, MISSING)
             if name not in entry.written and not entry.reordered and entry.seen.get(name, now) is not now:
                 raise GiveUp
@@ -291,9 +314,8 @@ class Outside:
         elif index not in entry.read:
             entry.read.add(index)
             found = items[index]
-            storage.replace_item(
-                items, index, found, self.adopt(found, self.guards.item(entry.slot, index), replaceable=True)
-            )
+            adopted = self.adopt(found, self.guards.item(entry.slot, index), replaceable=True)
+            storage.replace_item(items, index, found, adopted)
 
     def _read_whole(self, container: Any) -> Entry | None:
         if (entry := self.entry(container)) and not kinds.is_a(container, tuple | frozenset):
@@ -333,8 +355,8 @@ class Outside:
         entry.expanded, entry.guarded = True, storage.contents(container)
 
     def _note_length(self, entry: Entry) -> None:
-        if type(entry.thing) is list and entry.slot.label not in self.measured:
-            self.measured[entry.slot.label] = self.stack()
+        if type(entry.thing) is list:
+            self.position.note("length", entry.slot.label)
 
     def _expand_dict(self, entry: Entry, base: Any, items: dict[Any, Any]) -> None:
         slot, keys = entry.slot, list(items)
@@ -364,25 +386,17 @@ class Outside:
         return True
 
     def guard_distinct(self, things: Iterable[Any]) -> None:
-        """Objects that are one are guarded as they are adopted; that they are not is guarded only where it matters."""
+        """Guard that these are different objects. That two are one is guarded as they are adopted."""
         slots = list(dict.fromkeys(entry.slot for thing in things if (entry := self.entry(thing))))
         if len(slots) > 1:
             self.guards.test(slots[0], checks.are_distinct, *slots[1:], aspect="the aliasing of")
 
-    def dropped(self) -> list[Entry]:
-        """The containers that were written and then replaced in their holder, as a cache is when it is reset."""
-        changed = (entry for entry in self.entries.values() if entry.before is not None and entry.holder)
-        replaced = (entry for entry in changed if entry.holder and dict.get(*entry.holder) is not entry.thing)
-        return [entry for entry in replaced if (entry.slot.label, _SHARED) not in self.varied]
+    def use_as_keys(self, *things: Any) -> None:
+        """Note objects that are told apart by identity."""
+        self._keys.update(zip(map(id, things), things))
 
-    def guard_unshared(self, entry: Entry) -> None:
-        """Nothing but its holder refers to it: the other two references are the guard's own."""
-        label = entry.slot.label
-        references = self.guards.load(label, sys.getrefcount, entry.slot)
-        self.guards.test_same(references, 3, "the sharing of", relax=lambda _: [(label, _SHARED)])
-
-    def guard_writes_are_unseen(self) -> None:
-        """A write to one object must not turn out to be a write to another that was read."""
+    def guard_aliasing(self) -> None:
+        """Guard that no written object is another one that was read, and that no two keys are one."""
         changed = [entry for entry in self.entries.values() if entry.written or entry.reordered]
         keys = {key for entry in changed for key in entry.written}
         whole = {type(entry.thing) for entry in changed if entry.reordered}
@@ -393,6 +407,7 @@ class Outside:
                 if type(entry.thing) is cls
                 and (cls in whole or entry.expanded or entry.written or len in entry.read or keys & entry.read)
             )
+        self.guard_distinct(self._keys.values())
 
 
 def _is_permanent_key(key: Any) -> bool:
@@ -402,8 +417,5 @@ def _is_permanent_key(key: Any) -> bool:
 def _is_permanent(function: types.FunctionType) -> bool:
     """Whether it is made once. A closure or a lambda is guarded by its code, as each call may bring a new one."""
     is_module_level = "<" not in function.__code__.co_name + function.__qualname__ and not function.__closure__
-    return (
-        is_module_level
-        or function.__globals__.get("__name__", "").startswith("paddle.")
-        or bool(operation_of(function))
-    )
+    is_paddles = function.__globals__.get("__name__", "").startswith("paddle.")
+    return is_module_level or is_paddles or bool(operation_of(function))

@@ -1,44 +1,31 @@
-"""The recorder: the state of one recording, and the ways in which it ends."""
+"""The recorder: the parts of one recording, how it adds to the graph, and the ways in which it ends."""
 
-from __future__ import annotations
-
-import functools
 import threading
 import types
-import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 from astjit.bridge import paddle_internals
 from astjit.diagnostics import render
-from astjit.diagnostics.diagnostic import Diagnostic, Location
+from astjit.diagnostics.diagnostic import Diagnostic
 from astjit.diagnostics.errors import AstjitError, GraphBreakError
 from astjit.ir.graph import Graph, Node, Value
 from astjit.ops import effects
-from astjit.runtime import kinds
-from astjit.runtime.guards import Guards, Slot, Varied
+from astjit.runtime.guards import Guards, Varied
 from astjit.runtime.recording.arrays import OwnArrays
-from astjit.runtime.recording.context import (
-    FunctionKey,
-    GiveUp,
-    HostWork,
-    Stack,
-    current,
-    frames,
-    location_of,
-    stack_from,
-)
-from astjit.runtime.recording.journal import Effect, Epilogue, store_cell, store_global
+from astjit.runtime.recording.changes import Changes
+from astjit.runtime.recording.classes import Classes
+from astjit.runtime.recording.context import GiveUp, HostWork, LoopKey, Position, Stack, current, frames, location_of
+from astjit.runtime.recording.handlers import Handlers
+from astjit.runtime.recording.lineage import Lineage
 from astjit.runtime.recording.outside import Outside
-from astjit.runtime.recording.sharing import THREADS, is_alone
+from astjit.runtime.recording.sharing import THREADS, Sharing, is_alone
 from astjit.runtime.recording.trace import Trace
-from astjit.runtime.recording.values import Values
+from astjit.runtime.recording.values import OwnObjects, Values
 from astjit.targets import checks
 
 MAX_OPERATIONS = 50_000
-
-LoopKey = tuple[FunctionKey, int]
 
 
 @dataclass(frozen=True)
@@ -67,103 +54,81 @@ class Stop:
 
 
 class Recorder:
+    """One recording. Other modules may read its parts, and change them only through methods."""
+
     folds_arrays = False  # export does, so arrays may meet tensors in operators, and its own may be written
     may_divide = True  # export has no Python to leave a statement to
 
     def __init__(
-        self, frame: types.FrameType, guards: Guards, graph: Graph, lessons: Lessons, options: Options
+        self,
+        frame: types.FrameType,
+        guards: Guards,
+        graph: Graph,
+        lessons: Lessons,
+        options: Options,
+        *,
+        is_part: bool = False,  # of a function that was divided
+        free_axes: Mapping[int, Collection[int]] | None = None,
     ) -> None:
-        self.frame = frame
-        self.guards = guards
-        self.lessons = lessons
         self.options = options
-        self.trace = Trace(graph)
-        self.values = Values()
-        self.arrays = OwnArrays(self.values)
-        self.outside = Outside(
-            guards, self.values, lessons.varied, options.freeze, functools.partial(stack_from, frame)
-        )
-        self.outside.sharing.is_watchful = self.may_divide
-        self.grad_enabled = paddle_internals.has_grad()
-        self.is_part = False  # of a function that was divided
+        self.grad_enabled = paddle_internals.has_grad()  # on entry
         self.stop: Stop | None = None
-        self.exit: tuple[str, Any, Stack] = ("next", None, ())
 
-        self.class_attributes: dict[tuple[int, str, type | None], Any] = {}  # found and guarded, by the class's id
-        self.effects: list[Effect] = []
-        self.cells: dict[int, tuple[types.CellType, str, Any, Stack]] = {}  # outside cells, with what they held
-        self.rebound: set[str] = set()  # the closure variables that recorded code may bind
-        self.globals_written: dict[tuple[int, str], tuple[dict[str, Any], Any, Stack]] = {}  # likewise
-        self.protected: set[tuple[FunctionKey, int, int]] = set()  # the lines of `try` statements
-        self.handlers = 0  # how many of those were entered that have an `except`
-        self.watchful: dict[int, Stack] = {}  # the open `with` statements that would react to an exception
-        self.mutated: list[int | None] = []  # ids, in order; None stands for any outside state
+        self.position = position = Position(frame)  # where it stands in the user's code
+        self.trace = Trace(graph)  # where it stands in the graph
+        self.values = values = Values()  # the Value of each tensor, array and symbolic number
+        self.lineage = Lineage()  # what each Value depends on
+        self.arrays = OwnArrays(values)  # which arrays share memory
+        self.made = OwnObjects()  # the other objects that it made
+        self.guards = guards
+        self.sharing = Sharing(position.stack, self.may_divide)  # what other threads could disturb
+        self.handlers = Handlers()  # what would react to an interruption
+        self.outside = Outside(guards, values, self.sharing, position, lessons.varied, options.freeze, free_axes or {})
+        self.classes = Classes(self.outside, self.made)  # what it found in classes
+        self.changes = changes = Changes(self.outside, position.stack)  # what it changed
+        self.effects, self.cells, self.globals_written = changes.effects, changes.cells, changes.globals_written
 
-        # Objects that the recording made, by id.
-        self.instances: dict[int, Any] = {}
-        self.ranges: dict[int, tuple[Any, ...]] = {}  # each range with symbolic bounds, and those
-        self.sized: dict[int, tuple[Any, Any]] = {}  # each `Tensor.size`, and its tensor
-        self.cleaning_up: set[FunctionKey] = set()  # generator functions with a `try` or a `with`
-        self.suspended: weakref.WeakKeyDictionary[Any, Stack] = weakref.WeakKeyDictionary()  # their generators
-        self.hashed: dict[int, Any] = {}  # outside objects that served as keys
-
-        self.origins: dict[Value, frozenset[Any]] = {}  # "data" for what depends on tensors' contents; loops' keys
-        self.constants: set[Value] = set()  # tensors and arrays computed from constants alone
-        self.shares_input: set[Value] = set()  # views of outside tensors
-        self.originals: dict[Value, tuple[Any, Any]] = {}  # under `verify`, each input and what it held before a write
-        self.loops: dict[tuple[int, int], Any] = {}
-        self.decisions_made = 0  # of any kind
-        self.branches = 0
-        self.first_branch: Stack | None = None
-        self.iterated: dict[str, Stack] = {}  # where each outside sequence was first looped over, by its label
-        self.first_pin: Stack | None = None
-        self.fork: Stack | None = None  # where it opened a new arm
-
-    def stack(self) -> Stack:
-        return stack_from(self.frame)
-
-    def location(self) -> Location:
-        return location_of(self.stack())
+        self._lessons = lessons
+        self._is_part = is_part
+        self._cycles: dict[tuple[int, int], Any] = {}
 
     # Building the graph
 
     def value_of(self, tensor: Any) -> Value:
+        """The Value of a tensor or an array. One from outside becomes an input."""
         if (value := self.values.get(tensor)) is not None:
             return value
         if entry := self.outside.entry(tensor):
-            self.shares_input.add(value := self.outside.tensor(entry))
+            self.lineage.note_input(value := self.outside.tensor(entry))
             return value
         raise HostWork("AJ207", "a tensor comes from a place that cannot be guarded")
 
     def add(self, node: Node) -> Node:
+        """Add a node, and give the one to go on with: an earlier recording may have left an equal one."""
         if self.trace.added > MAX_OPERATIONS:
             raise HostWork("AJ303", f"one recording has over {MAX_OPERATIONS:,} operations")
-        stack = self.stack()
+        stack = self.position.stack()
         if effects.is_call(node):
-            self._require_unprotected(stack)
-            self.outside.sharing.operation(node, not self.shares_input.isdisjoint(node.writes))
+            self.handlers.require_none(stack)
+            self.sharing.operation(node, self.lineage.shares_input(*node.writes))
         node.location = location_of(stack)
         node.grad_enabled = paddle_internals.has_grad()
         return self.trace.add(node)
 
-    def _require_unprotected(self, stack: Stack) -> None:
-        """An interrupted graph leaves its region at once, past the handlers that stand in it."""
-        if self.watchful:
-            raise GiveUp(self.watchful.values())
-        for function, first, last in self.protected:
-            for depth, (key, line) in enumerate(stack):
-                if key == function and first <= line <= last:
-                    raise GiveUp([(*stack[:depth], (key, first))])
+    def rebind(self, tensor: Any, op: str, result: Value) -> None:
+        """Make a tensor stand for the result of `op` on itself."""
+        old = self.value_of(tensor)
+        new = self.add(Node(op, (old,), {}, result)).result
+        self.values.bind(tensor, new)
+        self.lineage.note_view(new, old)
 
     def expect(self, subject: Value, outcome: Any) -> None:
-        stack = self.stack()
-        self.decisions_made += subject not in self.trace.known
-        if "data" in self.origins.get(subject, ()):
-            self.branches += 1
-            self.outside.sharing.branch()
-            self.first_branch = self.first_branch or stack
-        if self.trace.expect(subject, outcome, location_of(stack)):
-            self.fork = self.fork or stack
+        """Make the graph exit, or take another arm, unless the scalar comes out so."""
+        if is_from_data := self.lineage.is_from_data(subject):
+            self.sharing.branch()
+            self.position.note("branch")
+        if self.trace.expect(subject, outcome, location_of(self.position.stack()), is_from_data):
+            self.position.note("fork")
 
     def decide(self, subject: Value, outcome: Any) -> Any:
         """The truth value that the user's code goes on with. Export steers it, to record the other arm."""
@@ -174,31 +139,28 @@ class Recorder:
         """What is called in a function's place, before any model of it. Only export has such calls."""
         return None
 
-    # Effects
-
-    def defer(self, function: Callable[..., Any], *args: Any) -> None:
-        self.effects.append(Effect(function, args, self.stack()))
-        self.mutated.append(None)
-
     def guard_query(self, label: str, function: Callable[..., Any], *args: Any) -> Any:
         """Guard the answer of a function that only reads the state of the process."""
         answer = function(*args)
         self.guards.test(self.guards.load(label, function, *args), checks.equals, answer)
         return answer
 
-    def adopt_cells(self, function: types.FunctionType, slot: Slot) -> None:
-        """Guard what an outside function closes over. Whatever is written there is found at the end."""
-        for index, (name, cell) in enumerate(zip(function.__code__.co_freevars, function.__closure__ or ())):
-            holder = self.guards.cell(slot, index, name)
-            self.outside.adopt(cell, holder)
-            if id(cell) not in self.cells:
-                found = kinds.cell_contents(cell)
-                read = (kinds.cell_contents, holder) if found is kinds.MISSING else (getattr, holder, "cell_contents")
-                adopted = self.outside.adopt(found, self.guards.load(name, *read), replaceable=True)
-                if adopted is not found and kinds.cell_contents(cell) is found:
-                    cell.cell_contents = adopted
-                self.cells[id(cell)] = cell, name, adopted, self.stack()
-                self.outside.entries[id(cell)].read.add("cell_contents")
+    # Loops
+
+    def start_loop(self, frame: types.FrameType, number: int, cycle: Any) -> None:
+        """Keep the `Cycle` that follows this run of a frame's loop, or None if it is plainly unrolled."""
+        self._cycles[id(frame), number] = cycle
+
+    def cycle_of(self, frame: types.FrameType, number: int) -> Any:
+        return self._cycles.get((id(frame), number))
+
+    def may_roll(self, loop: LoopKey) -> bool:
+        return loop not in self._lessons.unrolled
+
+    def unroll(self, loops: Iterable[LoopKey]) -> NoReturn:
+        """Give up, and have the region's later recordings unroll these loops."""
+        self._lessons.unrolled.update(loops)
+        raise GiveUp
 
     def pause(self) -> None:
         """Let plain Python run. If the region ends before `resume`, the recording counts as given up."""
@@ -207,7 +169,7 @@ class Recorder:
     def resume(self) -> None:
         self.stop, current.recorder, current.is_waiting = None, self, False
 
-    # Ending
+    # Stopping and finishing
 
     def abandon(self, error: Exception | None = None) -> None:
         """Let the call go on as plain Python. `error` is the host work or the fault that ends the recording."""
@@ -222,77 +184,31 @@ class Recorder:
             return Stop(control=error.control)
         if isinstance(error, RecursionError):  # the user's own recursion has used up the stack
             return Stop()
-        if self.frame not in frames():  # a signal handler raised just as the region ended, and left this recorder on
-            return Stop()
+        if all(frame is not self.position.frame for frame in frames()):
+            return Stop()  # a signal handler raised just as the region ended, and left this recorder on
         if isinstance(error, HostWork):
-            stack, code, message = error.stack or self.stack(), error.code, str(error)
+            stack, code, message = error.stack or self.position.stack(), error.code, str(error)
         else:
-            stack, code, message = self.stack(), "AJ901", f"internal fault while recording: {error!r}"
+            stack, code, message = self.position.stack(), "AJ901", f"internal fault while recording: {error!r}"
         diagnostic = Diagnostic(code, message, location_of(stack))
         # That an object cannot pass from one region to the next is the division's doing, not the program's.
-        is_refused = self.options.full_graph and not (self.is_part and code == "AJ207")
+        is_refused = self.options.full_graph and not (self._is_part and code == "AJ207")
         return Stop(stack, diagnostic, GraphBreakError(render.text(diagnostic)) if is_refused else None)
 
     def release(self) -> None:
         """Drop the user's objects, whose finalizers must not wait for us."""
         if current.recorder is self:
             current.recorder = None
-        self.exit = ("next", None, ())
-        outside = self.outside
-        tables: list[Any] = [self.values, outside.entries, outside.globals, outside.adopted, outside.inputs]
-        tables += [self.effects, self.cells, self.globals_written, self.instances, self.sized, self.hashed, self.loops]
-        for table in (*tables, self.class_attributes):
-            table.clear()
+        for part in (self.values, self.outside, self.changes, self.made, self._cycles, self.classes):
+            part.clear()
 
-    def epilogue(self, outputs: Sequence[tuple[Any, Stack]]) -> Epilogue:
-        """Finish the guards, and write what a compiled run does after its graph."""
-        for generator, stack in self.suspended.items():
-            if generator.gi_frame is not None:
-                raise HostWork("AJ207", "a generator is left half way, and will clean up after the graph", stack)
-        self.outside.require_undisturbed()
-        self._defer_bindings()
-        self._guard_threads()
-        if paddle_internals.has_grad() != self.grad_enabled:
-            self.defer(paddle_internals.set_has_grad, not self.grad_enabled)
-        self.outside.guard_writes_are_unseen()
-        self.outside.guard_distinct(self.hashed.values())
-
-        # What is stored only in a container that nobody can reach any more need not leave the graph.
-        dropped = {id(entry.thing): entry for entry in self.outside.dropped()}
-        epilogue = self._write_epilogue(outputs, dropped)
-        if not epilogue.mentioned.isdisjoint(dropped):
-            return self._write_epilogue(outputs, ())
-        for entry in dropped.values():
-            self.outside.guard_unshared(entry)
-        return epilogue
-
-    def _defer_bindings(self) -> None:
-        """Closure variables and globals are bound by Python itself, so they are compared with what they held."""
-        stored_into = {id(effect.args[0]) for effect in self.effects}
-        for cell, name, before, stack in self.cells.values():
-            if (now := kinds.cell_contents(cell)) is not before:
-                if name not in self.rebound and not self.outside.entries[id(cell)].written:
-                    raise GiveUp  # another thread's doing
-                self.outside.will_write(cell, "cell_contents")
-                self.effects.append(Effect(store_cell, (cell, now), stack))
-        for (_, name), (namespace, before, stack) in self.globals_written.items():
-            now = namespace.get(name, kinds.MISSING)
-            if now is not before or id(namespace) in stored_into:
-                self.effects.append(Effect(store_global, (namespace, name, now), stack))
-
-    def _guard_threads(self) -> None:
-        hazards = self.outside.sharing.hazards
-        if hazards.updates:
+    def finish(self) -> None:
+        """Add the guards and effects that only the region's end shows to be needed."""
+        self.changes.close()
+        if self.sharing.hazards.updates:
             self.guards.test_same(self.guards.load(THREADS, is_alone), True)
-        if hazards.exclusive:
+        if self.sharing.hazards.exclusive:
             self.guard_query(THREADS, threading.get_ident)
-
-    def _write_epilogue(self, outputs: Sequence[tuple[Any, Stack]], dropped: Collection[int]) -> Epilogue:
-        epilogue = Epilogue(self)
-        kind, value, stack = self.exit
-        results = [epilogue.build(thing, blame) for thing, blame in [(value, stack), *outputs]]
-        for effect in self.effects:
-            if id(effect.args[0]) not in dropped:
-                epilogue.perform(effect)
-        epilogue.lines.append(f"return {kind!r}, {results[0]}, ({' '.join(f'{name},' for name in results[1:])})")
-        return epilogue
+        if paddle_internals.has_grad() != self.grad_enabled:
+            self.changes.defer(paddle_internals.set_has_grad, not self.grad_enabled)
+        self.outside.guard_aliasing()

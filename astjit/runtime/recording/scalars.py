@@ -12,10 +12,10 @@ import numpy as np
 from numpy import _core
 
 from astjit.bridge.callees import name_of, read_item
-from astjit.ir.graph import Node, ScalarType, Value
+from astjit.ir.graph import Node, Value
 from astjit.ir.primitives import ARITHMETIC, SCALAR_CALL
 from astjit.runtime import kinds
-from astjit.runtime.recording.context import GiveUp, HostWork
+from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.values import type_of
 
@@ -37,13 +37,13 @@ def is_symbolic(recorder: Recorder, thing: Any) -> bool:
 
 
 def pin(recorder: Recorder, number: Any) -> None:
+    """Make a symbolic number a constant on this path."""
     if not is_symbolic(recorder, number):
         return
     value = operand(recorder, number)
-    if loops := recorder.origins.get(value, frozenset()) - {"data"}:
-        recorder.lessons.unrolled.update(loops)
-        raise GiveUp  # a loop that was being recorded as a cycle needs one of its counters as a constant
-    recorder.first_pin = recorder.first_pin or recorder.stack()
+    if loops := recorder.lineage.loops_of(value):
+        recorder.unroll(loops)  # a loop that is being recorded as a cycle needs one of its counters as a constant
+    recorder.position.note("pin")
     if not isinstance(number, int | np.integer) and (number == 0 or number != number):  # `==` misjudges -0.0 and NaN
         recorder.expect(node(recorder, SCALAR_CALL, (value, number), True, kinds.same), True)
     else:
@@ -54,10 +54,7 @@ def node(recorder: Recorder, op: str, operands: Sequence[Any], result: Any, func
     """Add a node that gave this number. Only a `SCALAR_CALL` needs its function."""
     callee = name_of(function, op) if op == SCALAR_CALL else ""
     made = recorder.add(Node(op, tuple(operands), {}, Value(type_of(result), result), callee))
-    origins = [recorder.origins.get(value, frozenset()) for value in made.operands]
-    if op == "item":
-        origins = [frozenset({"data"})]
-    recorder.origins[made.result] = frozenset().union(*origins)
+    recorder.lineage.note_derived(made.result, made.operands, reads_data=op == "item")
     return made.result
 
 
@@ -93,7 +90,7 @@ def applied(recorder: Recorder, function: Callable[..., Any], args: Sequence[Any
 
 
 def require_quiet_underflow(recorder: Recorder) -> None:
-    """Neither a kernel nor a replay reports an underflow, so NumPy must not be meant to."""
+    """Guard that NumPy ignores underflow, which neither a kernel nor a replay reports."""
     if not _ignores_underflow():
         raise HostWork("AJ201", "NumPy is set to report underflow, so its calls run on the host")
     recorder.guard_query("NumPy's handling of underflow", _ignores_underflow)
@@ -110,7 +107,7 @@ def _ignores_underflow() -> bool:
 
 
 def _keep_power_real(recorder: Recorder, base: Any, exponent: Any) -> None:
-    """The class of a power depends on the signs of its operands."""
+    """Guard the signs of a power's operands, on which its class depends."""
     if isinstance(base, int) and isinstance(exponent, int):
         applied(recorder, operator.ge, (exponent, 0), exponent >= 0)
     elif not isinstance(exponent, int):
@@ -120,20 +117,17 @@ def _keep_power_real(recorder: Recorder, base: Any, exponent: Any) -> None:
 def is_free_index(recorder: Recorder, index: Any) -> bool:
     """Whether it is symbolic, and no loop's counter: such a loop does better unrolled."""
     is_int = type(index) is int and is_symbolic(recorder, index)
-    return is_int and recorder.origins.get(operand(recorder, index), frozenset()) <= {"data"}
+    return is_int and not recorder.lineage.loops_of(operand(recorder, index))
 
 
 def looked_up(recorder: Recorder, table: tuple[Any, ...], index: int, item: Any) -> Any:
-    return deliver(
-        recorder, node(recorder, SCALAR_CALL, (table, operand(recorder, index)), item, operator.getitem), item
-    )
-
-
-def constant(recorder: Recorder, number: Any) -> Value:
-    return node(recorder, "scalar.constant", (number,), number)
+    """Record that a constant table holds `item` at a symbolic index."""
+    value = node(recorder, SCALAR_CALL, (table, operand(recorder, index)), item, operator.getitem)
+    return deliver(recorder, value, item)
 
 
 def size(recorder: Recorder, tensor: Any, axis: int) -> int:
+    """The length of an axis, which is symbolic if it varies."""
     value, length = recorder.value_of(tensor), tensor.shape[axis]
     if isinstance(value.tensor.shape[axis], int):
         return length
@@ -166,6 +160,4 @@ def item(recorder: Recorder, tensor: Any) -> Value:
     value = recorder.value_of(tensor)
     if isinstance(element := read_item(tensor), complex):
         raise HostWork("AJ205", "Python reads a complex number from a tensor")
-    made = node(recorder, "item", (value,), element)
-    assert isinstance(made.type, ScalarType)
-    return made
+    return node(recorder, "item", (value,), element)

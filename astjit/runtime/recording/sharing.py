@@ -9,8 +9,6 @@ if the region had run at one instant, which is wrong for some statements. They b
 - in a loop, the test of a flag, which would never be seen to change.
 """
 
-from __future__ import annotations
-
 import enum
 import threading
 from collections.abc import Callable
@@ -43,7 +41,7 @@ def is_alone() -> bool:
 
 @dataclass
 class Hazards:
-    """What a variant keeps of this: where its statements of each kind stand."""
+    """Where a variant's statements of each kind stand."""
 
     updates: set[Stack] = field(default_factory=set)
     exclusive: set[Stack] = field(default_factory=set)  # those that only one thread may run
@@ -56,11 +54,6 @@ class Hazards:
         updates = set() if not self.updates or is_alone() else self.updates
         return updates if threading.get_ident() == self.thread else updates | self.exclusive
 
-    def include(self, other: Hazards) -> None:
-        self.updates |= other.updates
-        self.exclusive |= other.exclusive
-        self.loops |= other.loops
-
 
 class Mark(NamedTuple):
     """Counts of what a recording has done so far."""
@@ -71,13 +64,13 @@ class Mark(NamedTuple):
 
 
 class Sharing:
-    """Follows the reads and writes of one recording. The key of a whole container is MISSING."""
+    """Is told of one recording's reads, writes and operations. The key of a whole container is MISSING."""
 
-    def __init__(self, stack: Callable[[], Stack]) -> None:
+    def __init__(self, stack: Callable[[], Stack], may_divide: bool) -> None:
         self.hazards = Hazards()
-        self.stack = stack
-        self.is_watchful = True
-        self.is_updating = False  # an augmented assignment is about to read its place
+        self._stack = stack
+        self._may_divide = may_divide
+        self._is_updating = False
         self._reads: dict[int, dict[Any, Stack | None]] = {}  # since the last operation, by the object's id
         self._tensors_read: set[tuple[int, Any]] = set()
         self._has_just_summed = False
@@ -87,11 +80,18 @@ class Sharing:
         self._settings = self._rereads = self._operations = self._writes = 0
         self._polls: dict[Stack, int] = {}  # how many changes the recording had made at each
 
+    def inherit(self, earlier: Hazards) -> None:
+        self.hazards = Hazards(set(earlier.updates), set(earlier.exclusive), set(earlier.loops))
+
+    def set_updating(self, is_updating: bool) -> None:
+        """Tell whether an augmented assignment is about to read its place."""
+        self._is_updating = is_updating
+
     def read(self, owner: Any, key: Any, found: Any, is_written: bool) -> None:
-        """A count may be stored again by a later statement, so the one that read it is remembered."""
+        """Note a read. A count may be stored again by a later statement, so this one is remembered."""
         is_counted = key is not MISSING and is_accumulated(found)
-        self._reads.setdefault(id(owner), {})[key] = self.stack() if is_counted else None
-        if self.is_updating and (is_counted or type(found) is str):  # known now, before there is a stale value to store
+        self._reads.setdefault(id(owner), {})[key] = self._stack() if is_counted else None
+        if self._is_updating and (is_counted or type(found) is str):  # known before there is a stale value to store
             self.update()
         if kinds.is_tensor(found):
             self._tensors_read.add((id(owner), key))
@@ -103,36 +103,36 @@ class Sharing:
         self._settings += 1
 
     def forget(self, owner: Any) -> None:
-        """What was just read of it does not decide what will be stored."""
+        """Drop the last reads of an object, which do not decide what will be stored."""
         self._reads.pop(id(owner), None)
 
     def write(self, owner: Any, key: Any) -> None:
-        """With an operation between the read and the write, eager would let other threads in as well."""
+        """Note a write. It is an update unless an operation followed the read, where eager lets threads in too."""
         reads = self._reads.get(id(owner), {})
         stacks = [stack for read, stack in reads.items() if read is MISSING or key is MISSING or read == key]
         if any(stacks) or (stacks and key is MISSING):
             self.update(*filter(None, stacks))
         elif stacks:
             self.may_update()
-        elif self._has_just_summed and (id(owner), key) in self._tensors_read and self.is_watchful:
-            self.hazards.exclusive.add(self.stack())
+        elif self._has_just_summed and (id(owner), key) in self._tensors_read and self._may_divide:
+            self.hazards.exclusive.add(self._stack())
 
     def update(self, *reading: Stack) -> None:
-        if self.is_watchful:
-            statements = {self.stack(), *reading}
+        if self._may_divide:
+            statements = {self._stack(), *reading}
             if not is_alone():
                 raise GiveUp(statements)
             self.hazards.updates |= statements
 
     def may_update(self) -> None:
-        """Likely a setting that is made once, by a variant that will never fit again. So nothing is divided yet."""
-        if self.is_watchful:
-            self.hazards.updates.add(self.stack())
+        """Note a possible update, and divide nothing yet: it is likely a setting that is made only once."""
+        if self._may_divide:
+            self.hazards.updates.add(self._stack())
 
     def store_flag(self, owner: Any, key: Any, is_new: bool) -> None:
         self._flags.add((id(owner), key))
-        if is_new and key != _MODE and self.is_watchful:
-            self._raised_flags.add(self.stack())
+        if is_new and key != _MODE and self._may_divide:
+            self._raised_flags.add(self._stack())
 
     def operation(self, node: Node, writes_outside: bool) -> None:
         self._reads.clear()
@@ -141,18 +141,21 @@ class Sharing:
         self._has_just_summed = node.op in _SUMS
         self.hazards.updates |= self._raised_flags
         self._raised_flags.clear()
-        if writes_outside and node.op != "operator.setitem" and self.is_watchful:
-            self._writes_in_place.add(self.stack())
+        if writes_outside and node.op != "operator.setitem" and self._may_divide:
+            self._writes_in_place.add(self._stack())
 
     def branch(self) -> None:
         self.hazards.exclusive |= self._writes_in_place
+
+    def loop(self) -> None:
+        self.hazards.loops.add(self._stack())
 
     def mark(self) -> Mark:
         return Mark(self._settings, self._rereads, self._operations)
 
     def poll(self, mark: Mark | None, flag: Any, is_shared: bool, is_decisive: bool, mutations: int) -> None:
-        """A loop has evaluated `flag` from `mark` on. If it alone cannot end the loop, it is more likely an option."""
-        stack, changes = self.stack(), mutations + self._writes
+        """Note that a loop has evaluated `flag` since `mark`. One that cannot end it alone is more likely an option."""
+        stack, changes = self._stack(), mutations + self._writes
         before, self._polls[stack] = self._polls.get(stack), changes
         if before is None:
             return

@@ -1,4 +1,4 @@
-"""Which of the real tensors, arrays and numbers of a recording stand for which Values."""
+"""What a recording knows of the real objects that it made: the Value that each stands for, or else its parts."""
 
 import sys
 import weakref
@@ -12,7 +12,7 @@ from astjit.runtime import kinds
 
 
 class Values:
-    """Objects are followed by identity. Tensors are held weakly, so a recording needs no more memory than eager."""
+    """Follows objects by identity. Tensors are held weakly, so a recording needs no more memory than eager."""
 
     def __init__(self) -> None:
         self._entries: dict[int, tuple[Any, Value, int]] = {}
@@ -38,13 +38,35 @@ class Values:
         return entry is not None and entry[2] > clock
 
     def forget_unused_numbers(self, clock: int) -> None:
-        """A long loop would otherwise keep every number that it ever made."""
+        """Drop the numbers bound since `clock` that nothing else refers to, or a long loop would keep them all."""
         if self.clock - self._swept < 4096:
             return
         self._swept = self.clock
         for key, entry in list(self._entries.items()):
             if entry[2] > clock and kinds.is_number(entry[0]) and sys.getrefcount(entry[0]) <= 2:
                 del self._entries[key]
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+class OwnObjects:
+    """The instances that a recording made. A range with symbolic bounds has those as parts, and a `size` its tensor."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[Any, ...]] = {}
+
+    def __contains__(self, thing: Any) -> bool:
+        return id(thing) in self._entries
+
+    def note(self, thing: Any, *parts: Any) -> None:
+        self._entries[id(thing)] = thing, *parts
+
+    def parts(self, thing: Any) -> tuple[Any, ...]:
+        return self._entries.get(id(thing), ())[1:]
+
+    def forget(self, thing: Any) -> None:
+        self._entries.pop(id(thing), None)
 
     def clear(self) -> None:
         self._entries.clear()

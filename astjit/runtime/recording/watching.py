@@ -1,4 +1,4 @@
-"""Watch a call of Paddle or NumPy for what no row of the table tells: a warning, or a call of a replaced function."""
+"""Watching a call of Paddle or NumPy for what no `OpDef` tells: a warning, or a call of a replaced function."""
 
 import functools
 import sys
@@ -19,10 +19,10 @@ _WARN_THROUGH_OTHERS = frozenset({"std"})
 class Watched:
     """A call without arguments. It runs under a profile function, but only where there may be something to find."""
 
-    def __init__(self, recorder: Recorder, function: Any, action: Callable[[], Any]) -> None:
+    def __init__(self, recorder: Recorder, function: Any, call: Callable[[], Any]) -> None:
         self._recorder = recorder
         self._function = function
-        self._action = action
+        self._call = call
         self._entrances = paddle_setup.entrances() if paddle_setup.current().replaced else {}
         self._replaced = ""
         self._warned = False
@@ -30,15 +30,15 @@ class Watched:
     def __call__(self) -> Any:
         may_warn = type(self._function) is types.FunctionType and _may_warn(self._function)
         if not (self._entrances or may_warn):
-            return self._action()
+            return self._call()
         profiler: Any = sys.getprofile()
         if profiler is not None and not callable(profiler) and not hasattr(profiler, "enable"):
             # A profiler in C could not be put back, so the worst is assumed.
             self._replaced, self._warned = next(iter(self._entrances.values()), ""), may_warn
-            return self._action()
+            return self._call()
         try:
             sys.setprofile(self._notice)
-            return self._action()
+            return self._call()
         finally:
             if profiler is None or callable(profiler):
                 sys.setprofile(profiler)

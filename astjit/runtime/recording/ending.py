@@ -1,26 +1,23 @@
-"""The effects that a region defers to its end, and the objects that leave it.
+"""Writing a path's *ending*: the Python that follows a compiled run of its graph.
 
-A recording changes Python's state for real and notes each change here. The *epilogue* is the Python that makes the
-same changes after a compiled run, building anew whatever the region made and left within reach.
+It makes the deferred effects, and builds anew whatever the region made and left within reach.
 """
-
-from __future__ import annotations
 
 import collections
 import functools
+import sys
 import types
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from astjit.ir.graph import Value
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording.context import HostWork, Stack
+from astjit.runtime.recording.outside import Entry
+from astjit.runtime.recording.recorder import Recorder
 
-if TYPE_CHECKING:
-    from astjit.runtime.recording.recorder import Recorder
-
+_SHARED = -1  # in place of an axis of what varied: the container proved to have other references
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__doc__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
 _FILLED_BY = {
     collections.OrderedDict: "__setitem__",
@@ -31,27 +28,53 @@ _FILLED_BY = {
 }
 
 
-@dataclass(frozen=True)
-class Effect:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    stack: Stack
+def write_ending(recorder: Recorder, variables: Sequence[tuple[Any, Stack]]) -> "Ending":
+    """The ending of a finished recording. `variables` are what the region's outputs hold, and where each was bound."""
+    # What is stored only in a container that nobody can reach any more need not leave the graph.
+    dropped = {key: entry for key, entry in recorder.outside.entries.items() if _is_dropped(recorder, entry)}
+    ending = Ending(recorder, variables, dropped)
+    if not ending.mentioned.isdisjoint(dropped):
+        return Ending(recorder, variables, ())
+    for entry in dropped.values():
+        _guard_unshared(recorder, entry)
+    return ending
 
 
-class Epilogue:
-    def __init__(self, recorder: Recorder) -> None:
+def _is_dropped(recorder: Recorder, entry: Entry) -> bool:
+    """Whether a container was written and then replaced in its holder, as a cache is when it is reset."""
+    is_replaced = entry.before is not None and entry.holder is not None and dict.get(*entry.holder) is not entry.thing
+    return is_replaced and (entry.slot.label, _SHARED) not in recorder.outside.varied
+
+
+def _guard_unshared(recorder: Recorder, entry: Entry) -> None:
+    """Guard that nothing but its holder refers to it. The other two references are the guard's own."""
+    label = entry.slot.label
+    references = recorder.guards.load(label, sys.getrefcount, entry.slot)
+    recorder.guards.test_same(references, 3, "the sharing of", relax=lambda _: [(label, _SHARED)])
+
+
+class Ending:
+    """The `lines` that take the graph's `results`, and return how the region is left, its value and its variables."""
+
+    def __init__(self, recorder: Recorder, variables: Sequence[tuple[Any, Stack]], dropped: Collection[int]) -> None:
         self.recorder = recorder
         self.literal = recorder.guards.literal
         self.lines: list[str] = []
-        self.outputs: dict[Value, Any] = {}
+        self.outputs: dict[Value, Any] = {}  # what the graph must give
         self.mentioned: set[int] = set()  # the outside objects that it refers to
         self._names: dict[int, tuple[str, Any]] = {}
 
-    def perform(self, effect: Effect) -> None:
-        arguments = ", ".join(self.build(argument, effect.stack) for argument in effect.args)
-        self.lines.append(f"{self.literal(effect.function)}({arguments})")
+        kind, value, stack = recorder.changes.exit
+        returned, *bound = [self._build(thing, blame) for thing, blame in [(value, stack), *variables]]
+        for function, args, stack in recorder.changes.effects:
+            if id(args[0]) not in dropped:
+                arguments = ", ".join(self._build(argument, stack) for argument in args)
+                self.lines.append(f"{self.literal(function)}({arguments})")
+        self.lines.append(f"return {kind!r}, {returned}, ({' '.join(f'{name},' for name in bound)})")
+        if self.outputs:
+            self.lines.insert(0, f"_, {' '.join(f'o{n},' for n in range(len(self.outputs)))} = results")
 
-    def build(self, thing: Any, blame: Stack) -> str:
+    def _build(self, thing: Any, blame: Stack) -> str:
         """An expression for the object that stands, after a compiled run, where `thing` stands now."""
         try:
             return self._expression(thing)
@@ -67,8 +90,8 @@ class Epilogue:
             return self._names[id(thing)][0]
         if (value := recorder.values.get(thing)) is not None:
             return self._output(thing, value)
-        if id(thing) in recorder.ranges:
-            return f"range({self._listed(recorder.ranges[id(thing)][1:])})"
+        if type(thing) is range and thing in recorder.made:
+            return f"range({self._listed(recorder.made.parts(thing))})"
         if kinds.is_constant(thing):
             return self.literal(thing)
         return self._made(thing)
@@ -98,7 +121,7 @@ class Epilogue:
             return self._cell(thing)
         if kind is types.FunctionType:
             return self._function(thing)
-        if kind in _FILLED_BY or id(thing) in self.recorder.instances:
+        if kind in _FILLED_BY or thing in self.recorder.made:
             return self._instance(thing)
         raise HostWork("AJ207", f"a `{kinds.describe(thing)}` made here is still needed after the graph has run")
 
@@ -159,17 +182,3 @@ class Epilogue:
             self._names[id(thing)] = f"t{len(self._names)}", thing
             self.lines.append(f"{self._names[id(thing)][0]} = {expression}")
         return self._names[id(thing)][0]
-
-
-def store_cell(cell: types.CellType, contents: Any) -> None:
-    if contents is MISSING:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = contents
-
-
-def store_global(namespace: dict[str, Any], name: str, value: Any) -> None:
-    if value is MISSING:
-        namespace.pop(name, None)
-    else:
-        namespace[name] = value
