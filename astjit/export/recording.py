@@ -79,8 +79,8 @@ class Capture:
         finally:
             current.recorder = None
             self._keep_inputs(recorder, positions)
-            self.from_data.update(value for value, origins in recorder.origins.items() if "data" in origins)
-            for tensor, before in reversed(recorder.originals.values()):
+            self.from_data.update(recorder.lineage.all_from_data())
+            for tensor, before in reversed(recorder.outside.originals.values()):
                 twin_of(tensor)[...] = before
             if recorder.has_drawn:
                 paddle_internals.set_random_state(random_state)
@@ -132,8 +132,8 @@ class _Steered(Recorder):
 
     def __init__(self, capture: Capture, run: Run, inputs: dict[int, Input]) -> None:
         options = Options(full_graph=True, verify=True)  # `verify` keeps what the run overwrites
-        super().__init__(next(frames()), capture.guards, capture.graph, capture.lessons, options)
-        self.outside.free_axes = {key: each.dynamic_axes for key, each in inputs.items()}
+        free_axes = {key: each.dynamic_axes for key, each in inputs.items()}
+        super().__init__(next(frames()), capture.guards, capture.graph, capture.lessons, options, free_axes=free_axes)
         self.reversals = capture.reversals
         self.run = run
         self.decisions = 0

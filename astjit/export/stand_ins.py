@@ -40,7 +40,7 @@ def stand_in(recorder: Recorder, function: Any) -> Any:
 
 
 def _is_pure_numpy(function: Any) -> bool:
-    name = getattr(function, "__name__", "") if kinds.is_singleton(function) or dispatch.is_python(function) else ""
+    name = getattr(function, "__name__", "") if kinds.is_singleton(function) or kinds.is_python(function) else ""
     is_public = name in np.__all__ and getattr(np, name) is function and not isinstance(function, type)
     return is_public and name not in _IMPURE
 
