@@ -15,9 +15,8 @@ Then it takes what its neighbours have left, because cores seldom run equally fa
 import ctypes
 import os
 
-from paddle.base import libpaddle
-
 from astjit import worker
+from astjit.bridge.paddle_internals import CORE_LIBRARY
 from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.llvm.assembly import Definition, Function, Index, Register, Variable, routines_text, word
 
@@ -78,7 +77,7 @@ def _parallel_for(code: Function, task: Register, context: Register, count: Regi
 @worker.once
 def install() -> jit.MachineCode:
     # Several OpenMP run-times may be loaded. Looking through Paddle's own library finds the one that it is bound to.
-    paddle_symbols = ctypes.CDLL(libpaddle.__file__)
+    paddle_symbols = ctypes.CDLL(CORE_LIBRARY)
     has_openmp = all(hasattr(paddle_symbols, name) for name in _OPENMP)
     for name in _OPENMP:
         function = paddle_symbols[name] if has_openmp else ctypes.CDLL(None).abort  # never called, but must be linked
