@@ -1,7 +1,11 @@
+import ast
+import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 
@@ -9,6 +13,78 @@ ROOT = Path(__file__).parents[2]
 def test_imports_run_one_way():
     done = subprocess.run([Path(sys.executable).with_name("lint-imports"), "--no-cache"], cwd=ROOT, capture_output=True)
     assert done.returncode == 0, done.stdout.decode()
+
+
+def nodes_outside(folder):
+    for path in sorted((ROOT / "astjit").rglob("*.py")):
+        if not path.is_relative_to(ROOT / "astjit" / folder):
+            yield from ((path.relative_to(ROOT).as_posix(), node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+# Python's own names with an underscore: those of named tuples, syntax trees, enums and `sys`.
+PYTHONS = {"_replace", "_make", "_fields", "_asdict", "_value_", "_getframe"}
+# The private names of other libraries, each with the one file that needs it.
+OTHER_LIBRARIES = {
+    ("astjit/runtime/hooks/concurrency.py", "_GeneratorContextManager"),  # contextlib
+    ("astjit/runtime/recording/scalars.py", "_extobj_contextvar"),  # NumPy
+    ("astjit/targets/cpu/llvm/jit.py", "_lock"),  # llvmlite
+}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name not in PYTHONS
+
+
+def private_uses(nodes):
+    """The uses of Paddle's private modules, and of private attributes that the same file does not define."""
+    own, used = set(), set()
+    for path, node in nodes:
+        match node:
+            case ast.Import(names) | ast.ImportFrom(names=names):
+                for alias in names:
+                    dotted = [*(getattr(node, "module", None) or "").split("."), *alias.name.split(".")]
+                    package, *parts = filter(None, dotted)
+                    if package == "paddle" and ("base" in parts or any(map(is_private, parts))):
+                        used.add((path, ".".join([package, *parts])))
+            case ast.Attribute(ast.Name("paddle"), "base"):
+                used.add((path, "paddle.base"))
+            case ast.FunctionDef(name) | ast.Attribute(ast.Name("self"), name, ast.Store()):
+                own.add((path, name))
+            case ast.Attribute(ast.Name("self" | "cls")):
+                pass
+            case ast.Attribute(_, name) if is_private(name):
+                used.add((path, name))
+            case ast.Call(ast.Name("getattr" | "hasattr"), [_, ast.Constant(name), *_]) if is_private(name):
+                used.add((path, name))
+    return used - own
+
+
+def test_only_the_bridge_touches_paddles_private_interfaces():
+    assert private_uses(nodes_outside("bridge")) == OTHER_LIBRARIES
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("import paddle.base.core", "from paddle import base", "from paddle import _C_ops", "paddle.base.core"),
+        *("paddle._C_ops.add", "self.layer._buffers", "getattr(optimizer, '_name', None)"),
+    ],
+)
+def test_a_private_use_is_found(line):
+    assert private_uses(("file", node) for node in ast.walk(ast.parse(line)))
+
+
+def test_a_recorder_is_changed_only_through_methods():
+    def is_change(node):
+        if isinstance(node, ast.Call):
+            return re.search(
+                r"\brecorder\.\w+\.[\w.]+\.(add|append|clear|pop|setdefault|update)$", ast.unparse(node.func)
+            )
+        is_stored = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
+        return is_stored and re.match(r"(\w+\.)?recorder\.", ast.unparse(node))
+
+    nodes = nodes_outside("runtime/recording/recorder.py")
+    assert [(path, node.lineno) for path, node in nodes if is_change(node)] == []
 
 
 def test_importing_astjit_loads_no_paddle():
