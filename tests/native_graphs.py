@@ -130,5 +130,6 @@ def check(graph, *calls, tolerance=1e-5):
 
 def as_routine(name, code, monkeypatch):
     """The function `name` of this machine code, as a routine that programs can call."""
-    monkeypatch.setitem(sys.modules, f"astjit.targets.cpu.routines.{name}", SimpleNamespace(load=lambda cpu: code))
+    module = SimpleNamespace(**{name: lambda cpu: code})
+    monkeypatch.setitem(sys.modules, f"astjit.targets.cpu.routines.{name}", module)
     return Routine(name, Symbol(name, function=name))

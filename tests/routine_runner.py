@@ -1,4 +1,4 @@
-"""Runs the library's routines alone: NumPy does the other primitives, and every buffer touches a guard page."""
+"""Runs routines alone: NumPy does the other primitives, and every buffer touches a guard page."""
 
 import ctypes
 import mmap

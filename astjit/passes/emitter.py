@@ -1,7 +1,5 @@
 """Turns what is done to symbolic tensors and numbers into primitive nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any

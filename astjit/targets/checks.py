@@ -53,7 +53,7 @@ def is_dense(tensor: Any) -> bool:
 
 
 def has_dtype(tensor: Any, number: int) -> bool:
-    """The number is that of a `DataType`."""
+    """Whether the tensor's `DataType` has this number."""
     return bool(tensor.dtype.value == number)
 
 

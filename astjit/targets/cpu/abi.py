@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Symbol(NamedTuple):
-    """A function in the machine code that `load(cpu, *arguments)` of a module in `routines` gives."""
+    """A function of a module in `routines`, where `module.function(cpu, *arguments)` gives code that defines it."""
 
     module: str
     arguments: tuple[Any, ...] = ()

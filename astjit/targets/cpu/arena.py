@@ -5,11 +5,8 @@ the end of any loop that it was made outside of. Buffers of static size share th
 others take turns in further slots, which grow at run time.
 """
 
-from __future__ import annotations
-
 from bisect import insort
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from astjit.ir.graph import Block, Jump, Loop, Node, Return, Value
@@ -20,30 +17,22 @@ from astjit.targets.cpu.schedule import Schedule, in_memory, passed_on, tensors
 _ALIGNMENT = 64
 
 
-@dataclass
-class MemoryPlan:
-    outputs: dict[Buffer, Value] = field(default_factory=dict)  # computed straight into the tensor of this Value
-    next_values: dict[Buffer, Value] = field(default_factory=dict)  # computed into the spare of this loop parameter
-    pairs: dict[Value, tuple[Buffer, Buffer]] = field(default_factory=dict)  # a parameter's two buffers, which swap
-    offsets: dict[Buffer, int] = field(default_factory=dict)
-    slots: dict[Buffer, int] = field(default_factory=dict)
-    static_bytes: int = 0
-    slot_count: int = 1
-
-
 class _Life(NamedTuple):
     block: Block
     first: int
 
 
-def plan_memory(schedule: Schedule) -> MemoryPlan:
-    return _Planner(schedule).plan()
+class MemoryPlan:
+    """The place of every buffer of a schedule that is not an input or a constant."""
 
-
-class _Planner:
     def __init__(self, schedule: Schedule) -> None:
+        self.outputs: dict[Buffer, Value] = {}  # computed straight into the tensor of this Value
+        self.next_values: dict[Buffer, Value] = {}  # computed into the spare of this loop parameter
+        self.pairs: dict[Value, tuple[Buffer, Buffer]] = {}  # a parameter's two buffers, which swap
+        self.offsets: dict[Buffer, int] = {}
+        self.slots: dict[Buffer, int] = {}
+        self.static_bytes = 0
         self._schedule = schedule
-        self._plan = MemoryPlan()
         self._time = 0
         self._born: dict[Buffer, _Life] = {}
         self._last: dict[Buffer, int] = {}
@@ -58,17 +47,16 @@ class _Planner:
         given += [param for block in schedule.steps if isinstance(block.end, Loop) for param in block.end.params]
         self._given = {schedule.buffers[value] for value in given if value in schedule.buffers}
 
-    def plan(self) -> MemoryPlan:
-        for block in self._schedule.steps:
+        for block in schedule.steps:
             self._visit(block)
         for buffer, loop in self._outlives:
             self._last[buffer] = max(self._last[buffer], self._ends[loop])
         in_arena = [buffer for buffer in self._born if self._is_unplaced(buffer)]
         self._assign_offsets([buffer for buffer in in_arena if isinstance(buffer.count, int)])
         self._assign_slots([buffer for buffer in in_arena if not isinstance(buffer.count, int)])
-        return self._plan
 
     def _visit(self, block: Block) -> None:
+        """Note when each buffer of a block is in use, and place those that its end takes."""
         buffers, end = self._schedule.buffers, block.end
         for step in self._schedule.steps[block]:
             if isinstance(step, Node):
@@ -82,7 +70,7 @@ class _Planner:
         if isinstance(end, Loop):
             for param in end.params:
                 if whole := buffers.get(param):
-                    self._plan.pairs[param] = pair = Buffer(whole.dtype, whole.count), Buffer(whole.dtype, whole.count)
+                    self.pairs[param] = pair = Buffer(whole.dtype, whole.count), Buffer(whole.dtype, whole.count)
                     mentioned += pair
                     self._outlives += [(buffer, end) for buffer in pair]
             inner = (*inner, end)
@@ -104,7 +92,7 @@ class _Planner:
         self._time += 1
 
     def _is_unplaced(self, buffer: Buffer) -> bool:
-        return buffer in self._born and buffer not in self._plan.outputs and buffer not in self._plan.next_values
+        return buffer in self._born and buffer not in self.outputs and buffer not in self.next_values
 
     def _movable(self, value: Value) -> Buffer | None:
         buffer = self._schedule.buffers[value]
@@ -116,17 +104,17 @@ class _Planner:
             if (root := self._movable(value)) and self._born[root].block is block:
                 scalars = self._schedule.extents.scalars(value)
                 if all(self._defined.get(scalar, -1) < self._born[root].first for scalar in scalars):
-                    self._plan.outputs[root] = value
+                    self.outputs[root] = value
 
     def _place_next_values(self, block: Block, jump: Jump) -> None:
-        """A spare may have one writer on any path, which is sure only next to the jump, or if there is one jump."""
+        """Compute values straight into spares. Each needs one writer on any path: next to the jump, or the only one."""
         for param, value in zip(jump.loop.params, jump.values):
-            if param in self._plan.pairs and (root := self._movable(value)):
+            if param in self.pairs and (root := self._movable(value)):
                 life = self._born[root]
                 is_only_writer = life.block is block or self._jumps[jump.loop] == 1
-                fits = root.count == self._plan.pairs[param][0].count
+                fits = root.count == self.pairs[param][0].count
                 if is_only_writer and fits and life.first >= self._starts[jump.loop]:
-                    self._plan.next_values[root] = param
+                    self.next_values[root] = param
 
     def _assign_offsets(self, buffers: list[Buffer]) -> None:
         live: list[tuple[int, int, int]] = []  # start, stop and last use, in order of address
@@ -140,8 +128,8 @@ class _Planner:
                     break
                 offset = max(offset, stop)
             insort(live, (offset, offset + size, self._last[buffer]))
-            self._plan.offsets[buffer] = offset
-            self._plan.static_bytes = max(self._plan.static_bytes, offset + size)
+            self.offsets[buffer] = offset
+            self.static_bytes = max(self.static_bytes, offset + size)
 
     def _assign_slots(self, buffers: list[Buffer]) -> None:
         tenants: list[Buffer] = []
@@ -149,5 +137,4 @@ class _Planner:
             free = [slot for slot, tenant in enumerate(tenants) if self._last[tenant] < self._born[buffer].first]
             slot = min(free, key=lambda slot: tenants[slot].bytes != buffer.bytes, default=len(tenants))
             tenants[slot : slot + 1] = [buffer]
-            self._plan.slots[buffer] = 1 + slot
-        self._plan.slot_count = 1 + len(tenants)
+            self.slots[buffer] = 1 + slot

@@ -1,6 +1,6 @@
-"""One native loop that runs any table of checks.
+"""One native loop that runs any table of `checks`.
 
-Whatever the short cut for a test is unsure of goes to the row's own function.
+Common loads and tests have short cuts in machine code. Whatever a short cut is unsure of goes to the row's function.
 """
 
 import ctypes
@@ -17,7 +17,8 @@ from astjit import worker
 from astjit.bridge import paddle_layout, paddle_setup
 from astjit.targets import checks
 from astjit.targets.cpu.llvm import jit
-from astjit.targets.cpu.llvm.assembly import Function, Index, Register, module_text
+from astjit.targets.cpu.llvm.assembly import Module
+from astjit.targets.cpu.llvm.registers import Index, Register, is_null, required
 
 Checker = Callable[..., Sequence[Any] | None]
 
@@ -29,22 +30,21 @@ _OBJECTS = {"none": None, "dict": dict, "tensor": paddle.Tensor}
 
 
 def compile_checker(rows: Sequence[checks.Row], constants: Sequence[Any]) -> Checker:
-    """A function of the table's arguments. It gives the loaded values, or None if a test fails.
+    """A function that runs the rows on its arguments. It gives the loaded values, or None if a test fails.
 
     What a row raises comes out as it is, for the caller to tell a missing value from a signal handler's exception.
     """
     if os.name != "posix":
         return partial(_interpret, rows, constants)
-    code, method, opcodes = _load()
+    code, address, opcodes = _load()
     table, places, loaded = array("i"), array("i"), 0
     for call, is_test in rows:
         opcode = opcodes.get((id(constants[call[0][1]]), len(call) - 1, is_test), 0)
         table.extend((opcode, _TEST if is_test else loaded, len(places), len(call)))
         places.extend([position << _BANK_BITS | bank for bank, position in call])
         loaded += not is_test
-    return jit.builtin(
-        method, (table.tobytes(), places.tobytes(), tuple(constants), loaded, jit.untraced(code, method))
-    )
+    owned = table.tobytes(), places.tobytes(), tuple(constants), loaded
+    return jit.builtin("check", address, code, *owned, flags=_METH_VARARGS)
 
 
 def _interpret(rows: Sequence[checks.Row], constants: Sequence[Any], *arguments: Any) -> list[Any] | None:
@@ -52,18 +52,18 @@ def _interpret(rows: Sequence[checks.Row], constants: Sequence[Any], *arguments:
     return None if next(checks.failures(rows, (arguments, loaded, constants)), None) else loaded
 
 
-def _object(code: Function, name: str) -> Register:
+def _object(code: Module, name: str) -> Register:
     return code.constant(f"@checker_{name}", "ptr")
 
 
 def _items(items: Register) -> Register:
     """Where a tuple keeps its items."""
-    return items.code.advance(items, "byte", tuple.__basicsize__)
+    return items.code.advance(items, "int8", tuple.__basicsize__)
 
 
 def _class_of(thing: Register) -> Register:
     code = thing.code
-    return code.load(code.advance(thing, "byte", object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)), "ptr")
+    return code.load(code.advance(thing, "int8", object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)), "ptr")
 
 
 def _word(words: Register, position: Index, dtype: str = "ptr") -> Register:
@@ -71,6 +71,7 @@ def _word(words: Register, position: Index, dtype: str = "ptr") -> Register:
 
 
 def _require(condition: Register) -> None:
+    """Go on with the short cut if the condition holds, and otherwise call the row's function."""
     onward = condition.code.new_name("sure")
     condition.code.branch(condition, onward, "call")
     condition.code.label(onward)
@@ -80,57 +81,57 @@ def _require_instance(thing: Register, cls: str) -> None:
     _require(thing.code.call("int32", "PyType_IsSubtype", _class_of(thing), _object(thing.code, cls)) > 0)
 
 
-def _identical(code: Function, first: Register, second: Register) -> None:
+def _identical(code: Module, first: Register, second: Register) -> None:
     _require(first.compare("eq", second))
 
 
-def _has_class(code: Function, value: Register, cls: Register) -> None:
+def _has_class(code: Module, value: Register, cls: Register) -> None:
     _identical(code, _class_of(value), cls)
 
 
-def _equals(code: Function, value: Register, expected: Register) -> None:
+def _equals(code: Module, value: Register, expected: Register) -> None:
     _has_class(code, value, _class_of(expected))
     equality = code.call("int32", "PyObject_RichCompareBool", value, expected, code.constant(_EQUAL, "int32"))
     code.exit_if(equality < 0)
     _require(equality > 0)
 
 
-def _lacks(code: Function, mapping: Register, key: Register) -> None:
+def _lacks(code: Module, mapping: Register, key: Register) -> None:
     _require_instance(mapping, "dict")
     code.exit_if(code.call("int32", "PyDict_Contains", mapping, key).compare("ne", 0))
 
 
-def _has_length(code: Function, container: Register, length: Register) -> None:
+def _has_length(code: Module, container: Register, length: Register) -> None:
     expected = code.call("int64", "PyLong_AsSsize_t", length)
     code.exit_if(code.call("int64", "PyObject_Size", container).compare("ne", expected))
 
 
-def _is_current(code: Function, setup: Register) -> None:
+def _is_current(code: Module, setup: Register) -> None:
     watch, count = _object(code, "watch"), paddle_setup.WORDS
     _identical(code, _word(watch, 0), setup)
-    with code.loop(1, count + 1, 1) as at:
+    for at in code.loop(1, count + 1):
         _identical(code, code.load(_word(watch, at), "int64"), _word(watch, at + count, "int64"))
 
 
-def _is_dense(code: Function, thing: Register) -> Register:
-    """Gives the C++ tensor."""
+def _is_dense(code: Module, thing: Register) -> Register:
+    """Require a dense tensor, and give its C++ object."""
     _require_instance(thing, "tensor")
-    tensor = code.advance(thing, "byte", paddle_layout.TENSOR_OFFSET)
+    tensor = code.advance(thing, "int8", paddle_layout.TENSOR_OFFSET)
     _require(code.call("bool", "tensor_defined", tensor))
     _require(code.call("bool", "tensor_is_dense_tensor", tensor))
     return tensor
 
 
-def _has_dtype(code: Function, thing: Register, number: Register) -> None:
+def _has_dtype(code: Module, thing: Register, number: Register) -> None:
     actual = code.call("int32", "tensor_dtype", _is_dense(code, thing))
     _identical(code, actual.convert("sext", "int64"), code.call("int64", "PyLong_AsSsize_t", number))
 
 
-def _has_shape(code: Function, thing: Register, pattern: Register) -> None:
+def _has_shape(code: Module, thing: Register, pattern: Register) -> None:
     sizes = code.call("ptr", "tensor_dims", _is_dense(code, thing))
-    rank = code.load(code.advance(sizes, "byte", paddle_layout.RANK_OFFSET), "int32").convert("sext", "int64")
+    rank = code.load(code.advance(sizes, "int8", paddle_layout.RANK_OFFSET), "int32").convert("sext", "int64")
     _identical(code, rank, code.call("int64", "PyTuple_Size", pattern))
-    with code.loop(0, rank, 1) as axis:
+    for axis in code.loop(0, rank):
         size = _word(sizes, axis, "int64")
         wanted = code.call("int64", "PyLong_AsSsize_t", _word(_items(pattern), axis))
         _require(wanted.compare("eq", checks.ANY_SIZE).select(size > 0, size.compare("eq", wanted)))
@@ -153,23 +154,22 @@ _TESTS_OF_TENSORS: dict[Any, Callable[..., Any]] = {
 
 
 class _Loop:
-    """Writes `check(self, arguments)`, where `self` is what `compile_checker` packs."""
+    """Writes the body of `check(owned, arguments)`, where `owned` is what `compile_checker` packs."""
 
-    def __init__(self, tests: dict[Any, Callable[..., Any]]) -> None:
-        self.code = code = Function()
+    def __init__(self, owned: Register, arguments: Register, tests: dict[Any, Callable[..., Any]]) -> None:
+        self.code = code = owned.code
         self.opcodes: dict[tuple[int, int, bool], int] = {}  # by a function's id, its arity, and whether it is a test
-        table, places, constants, count = (_word(_items(code.constant("%self", "ptr")), part) for part in range(4))
+        table, places, constants, count = (_word(_items(owned), part) for part in range(4))
         self.places = code.call("ptr", "PyBytes_AsString", places)
         # A tuple owns what is loaded, and may be released half filled.
-        loaded = code.call("ptr", "PyTuple_New", code.call("int64", "PyLong_AsSsize_t", count))
-        self._exit_if_null(loaded)
+        loaded = required(code.call("ptr", "PyTuple_New", code.call("int64", "PyLong_AsSsize_t", count)))
         self.banks = code.stack(8 * 3)
-        for number, bank in enumerate((code.constant("%arguments", "ptr"), loaded, constants)):
+        for number, bank in enumerate((arguments, loaded, constants)):
             code.store(code.advance(self.banks, "ptr", number), _items(bank))
 
         rows = code.call("ptr", "PyBytes_AsString", table)
-        with code.loop(0, code.call("int64", "PyBytes_Size", table), 4 * 4) as offset:
-            row = code.advance(rows, "byte", offset)
+        for offset in code.loop(0, code.call("int64", "PyBytes_Size", table), 4 * 4):
+            row = code.advance(rows, "int8", offset)
             opcode, target, self.start, length = (_word(row, n, "int32").convert("sext", "int64") for n in range(4))
             self.target = code.advance(_items(loaded), "ptr", target)
             is_test = target.compare("eq", _TEST)
@@ -178,15 +178,16 @@ class _Loop:
             self._write_short_cuts(tests)
             self._write_call(length, is_test)
             code.label("next")
-        code.write(f"ret {loaded}")
-        self._write_exit(loaded)
+        code.ret(loaded)
+        code.label("exit")
+        code.call("void", "Py_DecRef", loaded)
+        with code.when(is_null(code.call("ptr", "PyErr_Occurred"))):
+            code.call("void", "Py_IncRef", _object(code, "none"))
+            code.ret(_object(code, "none"))
 
     def _operand(self, number: Index) -> Register:
         place = _word(self.places, self.start + number, "int32").convert("sext", "int64")
         return _word(_word(self.banks, place & (1 << _BANK_BITS) - 1), place.apply("lshr", _BANK_BITS))
-
-    def _exit_if_null(self, pointer: Register) -> None:
-        self.code.exit_if(pointer.compare("eq", self.code.constant("null", "ptr")))
 
     def _case(self, function: Any, arity: int, is_test: bool) -> list[Register]:
         self.opcodes[id(function), arity, is_test] = opcode = len(self.opcodes) + 1
@@ -196,8 +197,7 @@ class _Loop:
     def _write_short_cuts(self, tests: dict[Any, Callable[..., Any]]) -> None:
         code = self.code
         for function, name in _LOADS.items():
-            self._exit_if_null(result := code.call("ptr", name, *self._case(function, 2, is_test=False)))
-            code.store(self.target, result)
+            code.store(self.target, required(code.call("ptr", name, *self._case(function, 2, is_test=False))))
             code.jump("next")
         for function, write in tests.items():
             write(code, *self._case(function, write.__code__.co_argcount - 1, is_test=True))
@@ -206,13 +206,13 @@ class _Loop:
     def _write_call(self, length: Register, is_test: Register) -> None:
         code = self.code
         code.label("call")
-        self._exit_if_null(operands := code.call("ptr", "PyTuple_New", length - 1))
-        with code.loop(1, length, 1) as number:
+        operands = required(code.call("ptr", "PyTuple_New", length - 1))
+        for number in code.loop(1, length):
             code.call("void", "Py_IncRef", operand := self._operand(number))
             code.store(code.advance(_items(operands), "ptr", number - 1), operand)
         result = code.call("ptr", "PyObject_CallObject", self._operand(0), operands)
         code.call("void", "Py_DecRef", operands)
-        self._exit_if_null(result)
+        code.exit_if(is_null(result))
         with code.when(~is_test):
             code.store(self.target, result)
         with code.when(is_test):
@@ -221,29 +221,17 @@ class _Loop:
             code.exit_if(truth < 1)
         code.jump("next")
 
-    def _write_exit(self, loaded: Register) -> None:
-        code, null = self.code, self.code.constant("null", "ptr")
-        code.label("exit")
-        code.call("void", "Py_DecRef", loaded)
-        code.branch(code.call("ptr", "PyErr_Occurred").compare("ne", null), "raise", "fail")
-        code.label("raise")
-        code.write(f"ret {null}")
-        code.label("fail")
-        code.call("void", "Py_IncRef", _object(code, "none"))
-        code.write(f"ret {_object(code, 'none')}")
-
 
 @worker.once
-def _load() -> tuple[jit.MachineCode, jit.Method, dict[tuple[int, int, bool], int]]:
+def _load() -> tuple[jit.MachineCode, int, dict[tuple[int, int, bool], int]]:
     accessors = paddle_layout.accessors()
     for name, address in accessors.items():
         jit.define_symbol(f"tensor_{name}", address)
     for name, thing in _OBJECTS.items():
         jit.define_symbol(f"checker_{name}", id(thing))
     jit.define_symbol("checker_watch", paddle_setup.WATCH.buffer_info()[0])
-    loop = _Loop(_TESTS | _TESTS_OF_TENSORS if accessors else _TESTS)
-    objects = [f"@checker_{name} = external global i8" for name in (*_OBJECTS, "watch")]
-    code = jit.MachineCode(
-        module_text([*objects, loop.code.text("ptr @check(ptr %self, ptr %arguments)")], [loop.code])
-    )
-    return code, jit.Method(b"check", code.address("check"), _METH_VARARGS, None), loop.opcodes
+    module = Module(*(f"@checker_{name} = external global i8" for name in (*_OBJECTS, "watch")))
+    with module.function("check", "ptr", "ptr", "ptr") as (owned, arguments):
+        loop = _Loop(owned, arguments, _TESTS | _TESTS_OF_TENSORS if accessors else _TESTS)
+    code = jit.MachineCode(module.text)
+    return code, code.address("check"), loop.opcodes

@@ -1,7 +1,5 @@
 """Writing the function that Python calls: it unboxes the inputs, takes every step, and boxes what is returned."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,12 +9,13 @@ import numpy as np
 from astjit.ir.graph import Block, Jump, Loop, Node, Return, Switch, TensorType, Value
 from astjit.ir.sizes import Extent, Polynomial, evaluate, product
 from astjit.ops import OPS
-from astjit.targets.cpu.arena import plan_memory
-from astjit.targets.cpu.kernels.kernel import LARGE_WORK, Argument, Launch, Pointer
+from astjit.targets.cpu.arena import MemoryPlan
+from astjit.targets.cpu.kernels.kernel import LARGE_WORK, Address, Argument, Launch
 from astjit.targets.cpu.kernels.stages import Buffer
 from astjit.targets.cpu.llvm.arithmetic import cast
-from astjit.targets.cpu.llvm.assembly import Function, Index, Register, is_null, module_text, word
+from astjit.targets.cpu.llvm.assembly import Module
 from astjit.targets.cpu.llvm.python_numbers import checked, compare, compute_scalar, dtype_of
+from astjit.targets.cpu.llvm.registers import Index, Register, required, word
 from astjit.targets.cpu.schedule import Schedule, passed_on, tensors
 from astjit.targets.cpu.support import KINDS, LEAST_MAPPED_BYTES, RUN_WORDS, WORK_BETWEEN_POLLS, WORK_DONE, call
 
@@ -28,15 +27,6 @@ _ITERATION_WORK = 256
 _ROUTINE_WORK = 32  # for each element of a routine's buffers
 
 
-class Entry(NamedTuple):
-    """These fields of a `Program`."""
-
-    text: str
-    links: list[Any]
-    is_hot: bool
-    arena_bytes: int
-
-
 class _Path(NamedTuple):
     """What holds at the start of a block."""
 
@@ -46,59 +36,62 @@ class _Path(NamedTuple):
     work: int  # of the small kernels on the way here, which do not announce theirs
 
 
-def write_entry(schedule: Schedule) -> Entry:
-    return _Writer(schedule).write()
+def write_entry(schedule: Schedule) -> tuple[str, list[Any], bool, int]:
+    """The `text`, `links`, `is_hot` and `arena_bytes` of the schedule's `Program`."""
+    code = Module()
+    with code.function("entry", "ptr", "ptr", "ptr", "int64") as (_, arguments, count):
+        writer = _Writer(code, schedule, arguments)
+        writer.write(count)
+    code.variables.append(f"@links = global [{len(writer.links) + 1} x ptr] zeroinitializer")
+    text = code.text
+    return text, writer.links, bool(writer.heads) and text.count("\n") < _MOST_HOT_LINES, writer.plan.static_bytes
 
 
 class _Writer:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, code: Module, schedule: Schedule, arguments: Register) -> None:
+        self._code = code
         self._schedule = schedule
+        self._arguments = arguments
         self._buffers = schedule.buffers
-        self._plan = plan_memory(schedule)
-        self._code = code = Function()
-        self._links: list[Any] = []
+        self.plan = MemoryPlan(schedule)
+        self.links: list[Any] = []
         self._inputs = {value: number for number, value in enumerate(schedule.graph.inputs)}
         self._input_buffers = {self._buffers[value]: at for value, at in self._inputs.items() if value in self._buffers}
         self._words = code.stack(8 * len(self._inputs))  # each input's number, or its memory
         self._owned_count = len(self._inputs) + max(len(passed_on(block)) for block in schedule.steps)
         self._run, self._owned = code.stack(8 * RUN_WORDS), code.stack(8 * self._owned_count)
-        self._frame = Register(code, "%frame", "ptr")  # scratch words for the arguments of any one call
+        self._frame = code.constant("%frame", "ptr")  # scratch words for the arguments of any one call
         self._frame_words = 1
         self._scalars: dict[Value, Register] = {}
         self._addresses: dict[Buffer, Register] = {}
         self._begun: set[Buffer] = set()  # those of static size that a step has mentioned
         self._cells: dict[Value, Register] = {}  # a loop parameter's value; for a tensor, its address and its spare's
         self._spares: dict[Value, Register] = {}
-        self._heads: dict[Loop, str] = {}
+        self.heads: dict[Loop, str] = {}
         self._pending: list[_Path] = []
         self._extents: dict[Extent, Register] = {}
         self._outputs: dict[Value, tuple[Register, Register]] = {}  # where a returned tensor is held, and its memory
         self._work = 0
 
-    def write(self) -> Entry:
+    def write(self, count: Register) -> None:
         code = self._code
-        self._enter()
+        self._enter(count)
         code.jump(self._queue(self._schedule.graph.body))
         while self._pending:
             block, label, self._extents, self._work = self._pending.pop()
             code.label(label)
             self._block(block)
         code.label("exit")
-        self._leave(code.constant("null", "ptr"))
-        code.lines[0] += f"\n%frame = alloca [{self._frame_words} x i64]"
-        function = code.text("ptr @entry(ptr %self, ptr %args, i64 %count)")
-        table = f"@links = global [{len(self._links) + 1} x ptr] zeroinitializer"
-        is_hot = bool(self._heads) and len(code.lines) < _MOST_HOT_LINES
-        return Entry(module_text([table, function], [code]), self._links, is_hot, self._plan.static_bytes)
+        self._leave(code.null)
+        code.at_entry(f"%frame = alloca [{self._frame_words} x i64]")
 
-    def _enter(self) -> None:
-        code, plan = self._code, self._plan
+    def _enter(self, count: Register) -> None:
+        code, plan = self._code, self.plan
         code.clear(self._run, 8 * RUN_WORDS)
         code.clear(self._owned, 8 * self._owned_count)
-        code.exit_if(Register(code, "%count", "int64").compare("ne", len(self._inputs)))
+        code.exit_if(count.compare("ne", len(self._inputs)))
         kinds = list(map(self._kind_of_input, self._inputs))
-        arguments = Register(code, "%args", "ptr")
-        code.exit_if(~call(code, "unbox", arguments, self._kinds(kinds), len(kinds), self._words, self._owned))
+        code.exit_if(~call(code, "unbox", self._arguments, self._kinds(kinds), len(kinds), self._words, self._owned))
         for (value, number), kind in zip(self._inputs.items(), kinds):
             if kind not in ("tensor", "unused"):
                 self._scalars[value] = code.load(word(self._words, number), kind)
@@ -107,7 +100,7 @@ class _Writer:
             self._scalars[size] = code.load(self._frame, "int64")
         is_small = plan.static_bytes <= _MOST_STACK_BYTES
         if plan.slots or not is_small:
-            code.exit_if(~call(code, "take_arena", self._run, plan.slot_count))
+            code.exit_if(~call(code, "take_arena", self._run, 1 + max(plan.slots.values(), default=0)))
         self._static = (
             code.stack(plan.static_bytes, 64) if is_small else self._reserve(0, min(plan.static_bytes, 2**62))
         )
@@ -118,7 +111,7 @@ class _Writer:
         return dtype_of(value)
 
     def _leave(self, result: Register) -> None:
-        self._code.write(f"ret {call(self._code, 'finish', self._run, self._owned, self._owned_count, result)}")
+        self._code.ret(call(self._code, "finish", self._run, self._owned, self._owned_count, result))
 
     def _queue(self, block: Block) -> str:
         self._pending.append(_Path(block, self._code.new_name("block"), dict(self._extents), self._work))
@@ -185,7 +178,7 @@ class _Writer:
     def _argument(self, argument: Argument) -> Index:
         if isinstance(argument, Polynomial):
             return self._extent(argument)
-        if isinstance(argument, Pointer):
+        if isinstance(argument, Address):
             buffer, offset = argument
             return self._code.advance(self._address(buffer), buffer.dtype, self._extent(offset))
         scalar, dtype = argument
@@ -219,17 +212,17 @@ class _Writer:
         code = self._code
         for param, initial in zip(loop.params, loop.initial):
             self._cells[param] = cell = code.stack(16)
-            if pair := self._plan.pairs.get(param):
+            if pair := self.plan.pairs.get(param):
                 for number, buffer in enumerate(pair):
                     code.store(word(cell, number), self._address(buffer))
                 self._copy(self._address(pair[0]), self._buffers[initial])
             elif not isinstance(param.type, TensorType):
                 code.store(cell, cast(self._scalars[initial], dtype_of(param)))
-        self._heads[loop] = code.new_name("head")
-        code.jump(self._heads[loop])
-        code.label(self._heads[loop])
+        self.heads[loop] = code.new_name("head")
+        code.jump(self.heads[loop])
+        code.label(self.heads[loop])
         for param in loop.params:
-            if param in self._plan.pairs:
+            if param in self.plan.pairs:
                 self._addresses[self._buffers[param]] = code.load(self._cells[param], "ptr")
                 self._spares[param] = code.load(word(self._cells[param], 1), "ptr")
             elif not isinstance(param.type, TensorType):
@@ -238,7 +231,7 @@ class _Writer:
         code.jump(self._queue(loop.body))
 
     def _jump(self, jump: Jump) -> None:
-        """Nothing that the old parameters hold is written, so they all change at once."""
+        """Rebind a loop's parameters and go round. Nothing that the old ones hold is written, so all change at once."""
         code, shape = self._code, self._schedule.extents.shape
         for param, value in zip(jump.loop.params, jump.values):
             if not isinstance(param.type, TensorType):
@@ -247,8 +240,8 @@ class _Writer:
             for old, new in zip(shape(param), shape(value)):
                 if old != new:
                     code.exit_if(code.constant(self._extent(old)).compare("ne", self._extent(new)))
-            if param in self._plan.pairs and value is not param:
-                if self._plan.next_values.get(self._buffers[value].root) is not param:
+            if param in self.plan.pairs and value is not param:
+                if self.plan.next_values.get(self._buffers[value].root) is not param:
                     self._copy(self._spares[param], self._buffers[value])
                 code.store(self._cells[param], self._spares[param])
                 code.store(word(self._cells[param], 1), self._addresses[self._buffers[param]])
@@ -256,21 +249,20 @@ class _Writer:
         code.store(word(self._run, WORK_DONE), work)
         with code.when(work.compare("ugt", WORK_BETWEEN_POLLS)):
             code.exit_if(~call(code, "poll", self._run))
-        code.jump(self._heads[jump.loop])
+        code.jump(self.heads[jump.loop])
 
     def _allocate(self, value: Value) -> bool:
-        """False if a size is not known yet."""
+        """Make the tensor in which a value is returned. False if one of its sizes is not known yet."""
         code, shape = self._code, self._schedule.extents.shape(value)
         if any(scalar not in self._scalars for scalar in self._schedule.extents.scalars(value)):
             return False
         owner = word(self._owned, len(self._inputs) + len(self._outputs))
         dtype, size = value.tensor.dtype, self._size(self._buffers[value].bytes)
         if isinstance(size, int) and 0 < size <= _MOST_COPIED_BYTES:
-            data = call(code, "allocate_like", self._run, self._link(TensorType(dtype, shape)), owner)
+            data = required(call(code, "allocate_like", self._run, self._link(TensorType(dtype, shape)), owner))
         else:
             self._fill_frame([self._size(extent) for extent in shape])
-            data = call(code, "allocate", self._run, self._frame, len(shape), self._link(dtype), owner)
-        code.exit_if(is_null(data))
+            data = required(call(code, "allocate", self._run, self._frame, len(shape), self._link(dtype), owner))
         if not isinstance(size, int) or size >= LEAST_MAPPED_BYTES:
             call(code, "prefer_huge_pages", data, size)
         self._outputs[value] = owner, code.fresh(data, size)
@@ -279,7 +271,7 @@ class _Writer:
     def _return(self, end: Return) -> None:
         code = self._code
         for value, (_, data) in self._outputs.items():
-            if self._plan.outputs.get(self._buffers[value].root) is not value:
+            if self.plan.outputs.get(self._buffers[value].root) is not value:
                 self._copy(data, self._buffers[value])
         items: list[tuple[str, Index]] = [("int64", end.index)]
         for item in end.values:
@@ -295,13 +287,13 @@ class _Writer:
         self._leave(call(code, "pack", self._run, self._frame, self._kinds([kind for kind, _ in items]), len(items)))
 
     def _address(self, buffer: Buffer) -> Register:
-        code, plan = self._code, self._plan
+        code, plan = self._code, self.plan
         if buffer.base:
             return code.advance(self._address(buffer.base), buffer.dtype, self._extent(buffer.offset))
         if buffer in self._input_buffers:
             return code.load(word(self._words, self._input_buffers[buffer]), "ptr")
         if buffer in plan.offsets:
-            address = code.advance(self._static, "byte", plan.offsets[buffer])
+            address = code.advance(self._static, "int8", plan.offsets[buffer])
             if buffer not in self._begun:
                 self._begun.add(buffer)
                 code.fresh(address, self._extent(buffer.bytes))
@@ -316,13 +308,10 @@ class _Writer:
         return self._addresses[buffer]
 
     def _reserve(self, slot: int, size: Index) -> Register:
-        memory = call(self._code, "reserve", self._run, slot, size)
-        self._code.exit_if(is_null(memory))
-        return memory
+        return required(call(self._code, "reserve", self._run, slot, size))
 
     def _copy(self, destination: Register, source: Buffer) -> None:
-        operands = destination, self._address(source), self._size(source.bytes), self._code.constant(False, "bool")
-        self._code.call("void", "llvm.memcpy.p0.p0.i64", *operands)
+        self._code.copy(destination, self._address(source), self._size(source.bytes))
 
     def _scalar(self, operand: Any) -> Register:
         return self._scalars[operand] if isinstance(operand, Value) else self._code.constant(operand, dtype_of(operand))
@@ -344,14 +333,14 @@ class _Writer:
     def _fill_frame(self, contents: Sequence[Index]) -> None:
         self._frame_words = max(self._frame_words, len(contents))
         for number, content in enumerate(contents):
-            self._code.store(word(self._frame, number), self._code.constant(content))
+            self._code.store(word(self._frame, number), content)
 
     def _input_object(self, value: Value) -> Register:
-        return self._code.load(word(Register(self._code, "%args", "ptr"), self._inputs[value]), "ptr")
+        return self._code.load(word(self._arguments, self._inputs[value]), "ptr")
 
     def _kinds(self, kinds: list[str]) -> Register:
         return self._link(np.array([KINDS[kind] for kind in kinds], "int8"))
 
     def _link(self, linked: Any) -> Register:
-        self._links.append(linked)
-        return self._code.load(word(self._code.constant("@links", "ptr"), len(self._links) - 1), "ptr")
+        self.links.append(linked)
+        return self._code.load(word(self._code.constant("@links", "ptr"), len(self.links) - 1), "ptr")

@@ -3,7 +3,6 @@
 import ctypes
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -17,22 +16,18 @@ from astjit.targets.cpu import support
 from astjit.targets.cpu.abi import Symbol
 from astjit.targets.cpu.kernels.kernel import Kernel
 from astjit.targets.cpu.llvm import jit, target
-from astjit.targets.cpu.program import Program, compile_program, kernels_text
-
-_METH_FASTCALL = 0x80
+from astjit.targets.cpu.program import Program, compile_program, kernels_text, routines_module
 
 
 def load(program: Program) -> Callable[..., tuple[Any, ...] | None]:
-    """The function takes the graph's inputs and packed weights, and gives `(return.index, *values)` or None."""
+    """The program as a function of its inputs and packed weights, which gives `(return.index, *values)` or None."""
     support.install()
     kernels = _load_kernels(program.kernels)
     code = jit.MachineCode(program.text, effort=2 if program.is_hot else 0)
     kept: list[Any] = [code, kernels]
     table = (ctypes.c_void_p * len(program.links)).from_address(code.address("links"))
     table[:] = [kernels[link].address if isinstance(link, Kernel) else address_of(link, kept) for link in program.links]
-    method = jit.Method(program.name.encode(), code.address("entry"), _METH_FASTCALL, None)
-    # The builtin's `__self__` is all that keeps its code and data alive.
-    return jit.builtin(method, (jit.untraced(method, kept),))
+    return jit.builtin(program.name, code.address("entry"), kept)
 
 
 def compile_native(graph: Graph, overwritten: Sequence[Value] = ()) -> Callable[..., tuple[Any, ...] | None]:
@@ -46,7 +41,7 @@ def address_of(link: Any, kept: list[Any]) -> int:
         case None:
             return 0
         case Symbol(module, arguments, function):
-            kept.append(import_module(f"astjit.targets.cpu.routines.{module}").load(target.current(), *arguments))
+            kept.append(getattr(routines_module(module), function)(target.current(), *arguments))
             return int(kept[-1].address(function))
         case np.ndarray():
             kept.append(link)
@@ -70,7 +65,7 @@ _loaded: WeakValueDictionary[tuple[Kernel, target.Target], _LoadedKernel] = Weak
 
 
 def _load_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, _LoadedKernel]:
-    """Those that no living graph has loaded yet are compiled together, because each module costs milliseconds."""
+    """Find each kernel's code. Those not yet loaded are compiled together, as each module costs milliseconds."""
     cpu = target.current()
     known = {kernel: _loaded.get((kernel, cpu)) for kernel in kernels}
     found = {kernel: loaded for kernel, loaded in known.items() if loaded}

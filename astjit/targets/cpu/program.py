@@ -15,7 +15,7 @@ from astjit.ir.primitives import CONTRACTIONS, DTYPES, PRIMITIVES, SCALARS, TRAN
 from astjit.targets.cpu.entry import write_entry
 from astjit.targets.cpu.kernels.kernel import Kernel
 from astjit.targets.cpu.kernels.nests import write_kernel
-from astjit.targets.cpu.llvm.assembly import module_text
+from astjit.targets.cpu.llvm.assembly import Module
 from astjit.targets.cpu.scans import expand_scans
 from astjit.targets.cpu.schedule import schedule, write_in_place
 from astjit.targets.steps import Step
@@ -26,7 +26,7 @@ _NEED_INTEGERS = frozenset({"not", "and", "or", "xor"})
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """`text` defines a function `entry`, and a table `links` for the addresses of the `links`.
+    """A compiled graph. `text` defines a function `entry`, and a table `links` for the addresses of the `links`.
 
     A link is a Kernel, a Symbol, an array (its data), a DType or a TensorType (Paddle's object, or a tensor, of that
     type), None, or a tuple of links (a table of their addresses).
@@ -54,7 +54,7 @@ def compile_program(graph: Graph, frozen: Collection[int] = (), overwritten: Seq
     """
     graph, packed = expand_scans(graph), []
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
-        graph, packed = _routines("selection").select_routines(graph, frozen)
+        graph, packed = routines_module("selection").select_routines(graph, frozen)
     steps = schedule(graph)
     if overwritten:
         write_in_place(steps, overwritten)
@@ -64,11 +64,11 @@ def compile_program(graph: Graph, frozen: Collection[int] = (), overwritten: Seq
 
 def pack(weight: np.ndarray, layout: Layout) -> np.ndarray | None:
     """A weight in the layout that a program asks for, or None if its values are unfit for that."""
-    return _routines("packing").PACKERS[layout.name](weight, *layout.parameters)
+    return routines_module("packing").PACKERS[layout.name](weight, *layout.parameters)
 
 
-def _routines(module: str) -> ModuleType:
-    """Loaded on demand, as they would add a tenth to the warm-up of a function with no contraction."""
+def routines_module(module: str) -> ModuleType:
+    """A module of `routines`. Importing them early would add a tenth to the warm-up of a graph that needs none."""
     return importlib.import_module(f"astjit.targets.cpu.routines.{module}")
 
 
@@ -77,7 +77,7 @@ def supports(node: Node) -> bool:
     if os.name != "posix":  # generated code calls the C library by its POSIX names
         return False
     if node.op in CONTRACTIONS:
-        return bool(_routines("selection").supports(node))
+        return bool(routines_module("selection").supports(node))
     if node.op not in PRIMITIVES:
         return False
     if not all(_supports_type(value.type, node) for value in (*node.operands, *node.results)):
@@ -104,6 +104,7 @@ def _is_number(constant: object) -> bool:
 
 def kernels_text(kernels: list[Kernel]) -> str:
     """A module that defines `kernel0`, `kernel1` and so on."""
-    functions = list(map(write_kernel, kernels))
-    signatures = (f"void @kernel{number}(ptr %frame, i64 %begin, i64 %end)" for number in range(len(kernels)))
-    return module_text([function.text(signature) for function, signature in zip(functions, signatures)], functions)
+    code = Module()
+    for number, kernel in enumerate(kernels):
+        write_kernel(code, f"kernel{number}", kernel)
+    return code.text

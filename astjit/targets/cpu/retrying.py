@@ -4,19 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 from astjit.targets.cpu.llvm import jit, target
-from astjit.targets.cpu.llvm.assembly import Function, Register, Variable, is_null, routines_text, word
-
-_METH_FASTCALL = 0x80
+from astjit.targets.cpu.llvm.assembly import Module
+from astjit.targets.cpu.llvm.registers import Register, Variable, is_null, word
 
 
 def _call(function: Register, argument: Register) -> Register:
-    """`argument` is where the argument is stored."""
-    code = function.code
-    return code.call("ptr", "PyObject_VectorcallDict", function, argument, 1, code.constant("null", "ptr"))
+    """Call a Python function on the one object that is stored at `argument`."""
+    return function.code.call("ptr", "PyObject_VectorcallDict", function, argument, 1, function.code.null)
 
 
-def _report(code: Function, listener: Register) -> list[Register]:
-    """Gives the pending exception to the listener, and then its class, itself and its traceback, which are owned."""
+def _report(code: Module, listener: Register) -> list[Register]:
+    """Pass the pending exception to the listener. Gives owned references to its class, itself and its traceback."""
     places = [code.stack(8) for _ in range(3)]
     code.call("void", "PyErr_Fetch", *places)
     code.call("void", "PyErr_NormalizeException", *places)
@@ -27,7 +25,7 @@ def _report(code: Function, listener: Register) -> list[Register]:
     return [kind, error, traceback]
 
 
-def _retry(code: Function, owner: Register, args: Register, count: Register) -> Register:
+def _retry(code: Module, owner: Register, args: Register, count: Register) -> Register:
     listener, function = (code.load(word(args, number), "ptr") for number in range(2))
     result = Variable(_call(function, word(args, 2)))
     with code.when(is_null(result.value), result):
@@ -44,6 +42,7 @@ def retrying() -> Callable[[Callable[[BaseException], None], Callable[[Any], Any
 
     The listener is given each exception, and must be a builtin too. Only the second exception is raised.
     """
-    code = jit.MachineCode(routines_text({"retry": (_retry, "ptr", ("ptr", "ptr", "int64"))}), target.host(), effort=0)
-    method = jit.Method(b"retry", code.address("retry"), _METH_FASTCALL, None)
-    return jit.builtin(method, (jit.untraced(method, code),))
+    module = Module()
+    module.define("retry", _retry, "ptr", "ptr", "ptr", "int64")
+    code = jit.MachineCode(module.text, target.host(), effort=0)
+    return jit.builtin("retry", code.address("retry"), code)

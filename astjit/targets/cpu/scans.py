@@ -10,12 +10,12 @@ from astjit.ir.verify import verified
 from astjit.passes.simplify import simplify
 from astjit.targets.cpu.abi import Routine, Symbol
 
-_STORE_ROW = Routine("store_row", Symbol("rows"))
+_STORE_ROW = Routine("store_row", Symbol("rows", ("float32",)))
 
 
 @verified
 def expand_scans(graph: Graph) -> Graph:
-    """The loop fills the scan's result in place, which is no primitive's way, so the graph is not simplified again."""
+    """A graph with a loop for each scan. It fills the result in place, so the graph must not be simplified again."""
     if not any(node.op == "scan" for node in graph.nodes()):
         return graph
     graph, extents = copy_graph(graph), Extents(graph)

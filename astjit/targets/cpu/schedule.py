@@ -1,7 +1,5 @@
 """From a graph to the steps that run it: kernel launches, calls of routines and scalar nodes, block by block."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +18,8 @@ from astjit.targets.steps import Step
 
 @dataclass(frozen=True)
 class Schedule:
+    """The work of each block in order, and the buffer of each tensor that has to be in memory."""
+
     graph: Graph
     extents: Extents
     buffers: dict[Value, Buffer]
@@ -50,11 +50,12 @@ def passed_on(block: Block) -> list[Value]:
 
 
 def in_memory(node: Node) -> list[Value]:
-    """The operands of a node that is no part of any kernel."""
+    """The tensors that a node reads from memory because it is no part of any kernel."""
     return tensors(node.args) if node.op in ("routine", "item") else []
 
 
 def schedule(graph: Graph) -> Schedule:
+    """Choose the values to store, make a stage of each, and fuse the stages into kernels."""
     extents = Extents(graph)
     nodes = {block: list(expand(block.nodes)) for block in graph.blocks()}
     in_order = [node for block in nodes for node in nodes[block]]
@@ -95,7 +96,7 @@ def write_in_place(plan: Schedule, overwritten: Sequence[Value]) -> None:
 
 
 def _mentioned(group: Group) -> set[Buffer]:
-    return {step.detail for stage in group.members for step in stage.body if isinstance(step.detail, Buffer)}
+    return {each.detail for stage in group.members for each in stage.body if isinstance(each.detail, Buffer)}
 
 
 def _fuse(nodes: list[Node], stages: dict[Node, list[Stage]], buffers: dict[Value, Buffer]) -> list[Group | Node]:
@@ -111,7 +112,7 @@ def _fuse(nodes: list[Node], stages: dict[Node, list[Stage]], buffers: dict[Valu
             stage.body = [_through_alias(instruction) for instruction in stage.body]
             if node.op == "scatter_add" or not _became_alias(stage):
                 fuser.add_stage(stage)
-    return [*early, *fuser.steps()]
+    return [*early, *fuser.work()]
 
 
 def _early_nodes(nodes: list[Node]) -> dict[Node, None]:
@@ -139,7 +140,7 @@ def _through_alias(instruction: Instruction) -> Instruction:
 
 
 def _became_alias(stage: Stage) -> bool:
-    """A stage that would copy one run of memory to fill its buffer is dropped, and the buffer points at that run."""
+    """If a stage would only copy one run of memory to fill its buffer, point the buffer at that run instead."""
     if [instruction.op for instruction in stage.body] != ["load", "store"]:
         return False
     load, store = stage.body

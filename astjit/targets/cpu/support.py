@@ -1,4 +1,4 @@
-"""The routines that every entry function calls: all that touches Python objects, the GIL or the heap.
+"""The run-time functions that every entry function calls: all that touches Python objects, the GIL or the heap.
 
 They share a *run*, a few words on the entry function's stack. A run takes an arena from a pool and puts it back when
 it ends, so no two threads ever have the same one, and neither has a signal handler that calls compiled code.
@@ -9,6 +9,7 @@ A large arena stays in the pool only while large requests keep coming, which is 
 import ctypes
 import mmap
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import paddle
@@ -17,16 +18,8 @@ from astjit import watch, worker
 from astjit.bridge import paddle_tensors
 from astjit.targets.cpu.kernels.kernel import LARGE_WORK
 from astjit.targets.cpu.llvm import jit, target, threads
-from astjit.targets.cpu.llvm.assembly import (
-    Definition,
-    Function,
-    Index,
-    Register,
-    Variable,
-    is_null,
-    routines_text,
-    word,
-)
+from astjit.targets.cpu.llvm.assembly import Module
+from astjit.targets.cpu.llvm.registers import Index, Register, Variable, is_null, required, word
 
 # The words of a run. The thread's state is saved there while the GIL is released.
 _THREAD_STATE, _ARENA, _IS_INTERRUPTED, WORK_DONE = range(4)
@@ -59,34 +52,28 @@ _OBJECTS = {
     "is_outdated": watch.is_outdated,
 }
 
-_ROUTINES: dict[str, Definition] = {}
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {}  # the arguments of `Module.define` for each name
 
 
-def _routine(result: str, *params: str) -> Callable[[Callable[..., Index | None]], None]:
-    """Registers a writer of the routine `astjit_<name>`. One that fails returns 0, or null."""
-    return lambda write: _ROUTINES.update({f"astjit{write.__name__}": (write, result, params)})
+def _function(*dtypes: str) -> Callable[[Callable[..., Index | None]], None]:
+    """Register the writer of `astjit_<name>`, with the dtypes of its result and parameters. It fails with 0 or null."""
+    return lambda write: _FUNCTIONS.update({f"astjit{write.__name__}": (write, *dtypes)})
 
 
-def call(code: Function, name: str, *operands: Index) -> Register:
-    return code.call(_ROUTINES[f"astjit_{name}"][1], f"astjit_{name}", *operands)
+def call(code: Module, name: str, *operands: Index) -> Register:
+    """Write a call of the function that `_<name>` below writes."""
+    return code.call(_FUNCTIONS[f"astjit_{name}"][1], f"astjit_{name}", *operands)
 
 
-def _object(code: Function, name: str) -> Register:
+def _object(code: Module, name: str) -> Register:
     return code.load(word(code.constant("@objects", "ptr"), list(_OBJECTS).index(name)), "ptr")
 
 
-def _required(pointer: Register) -> Register:
-    pointer.code.exit_if(is_null(pointer))
-    return pointer
-
-
-def _call_python(code: Function, name: str, *arguments: Register) -> Register:
+def _call_python(code: Module, name: str, *arguments: Register) -> Register:
     vector = code.stack(8 * len(arguments))
     for number, argument in enumerate(arguments):
         code.store(word(vector, number), argument)
-    return code.call(
-        "ptr", "PyObject_VectorcallDict", _object(code, name), vector, len(arguments), code.constant("null", "ptr")
-    )
+    return code.call("ptr", "PyObject_VectorcallDict", _object(code, name), vector, len(arguments), code.null)
 
 
 def _release(reference: Register) -> None:
@@ -97,24 +84,24 @@ def _add_to(address: Register, amount: Register) -> None:
     address.code.store(address, address.code.load(address, "int64") + amount)
 
 
-@_routine("void", "ptr")
-def _hold_gil(code: Function, run: Register) -> None:
+@_function("void", "ptr")
+def _hold_gil(code: Module, run: Register) -> None:
     state = code.load(word(run, _THREAD_STATE), "ptr")
     with code.when(~is_null(state)):
         code.call("void", "PyEval_RestoreThread", state)
-        code.store(word(run, _THREAD_STATE), code.constant(0))
+        code.store(word(run, _THREAD_STATE), 0)
 
 
-@_routine("void", "ptr", "int64")
-def _spend(code: Function, run: Register, work: Register) -> None:
+@_function("void", "ptr", "int64")
+def _spend(code: Module, run: Register, work: Register) -> None:
     """Announces work. If there is much, other threads run from now until Python is needed again."""
     _add_to(word(run, WORK_DONE), work)
     with code.when((work > LARGE_WORK - 1) & is_null(code.load(word(run, _THREAD_STATE), "ptr"))):
         code.store(word(run, _THREAD_STATE), code.call("ptr", "PyEval_SaveThread"))
 
 
-@_routine("void", "ptr", "ptr", "ptr", "int64", "int64")
-def _launch(code: Function, run: Register, kernel: Register, frame: Register, count: Register, work: Register) -> None:
+@_function("void", "ptr", "ptr", "ptr", "int64", "int64")
+def _launch(code: Module, run: Register, kernel: Register, frame: Register, count: Register, work: Register) -> None:
     call(code, "spend", run, work)
     with code.when(work < LARGE_WORK):
         code.call("void", kernel, frame, 0, count)
@@ -122,30 +109,30 @@ def _launch(code: Function, run: Register, kernel: Register, frame: Register, co
         code.call("void", "astjit_parallel_for", kernel, frame, count)
 
 
-@_routine("bool", "ptr")
-def _poll(code: Function, run: Register) -> Index:
+@_function("bool", "ptr")
+def _poll(code: Module, run: Register) -> Index:
     """Lets a long loop be interrupted, and other threads run beside it and change what it was started for."""
     call(code, "hold_gil", run)
-    code.store(word(run, _IS_INTERRUPTED), code.constant(1))
+    code.store(word(run, _IS_INTERRUPTED), 1)
     code.exit_if(code.call("int32", "PyErr_CheckSignals") < 0)
-    _release(is_outdated := _required(code.call("ptr", "PyObject_CallNoArgs", _object(code, "is_outdated"))))
-    code.store(word(run, _IS_INTERRUPTED), code.constant(0))
+    _release(is_outdated := required(code.call("ptr", "PyObject_CallNoArgs", _object(code, "is_outdated"))))
+    code.store(word(run, _IS_INTERRUPTED), 0)
     code.exit_if(is_outdated.compare("eq", _object(code, "true")))
-    code.store(word(run, WORK_DONE), code.constant(0))
+    code.store(word(run, WORK_DONE), 0)
     call(code, "spend", run, LARGE_WORK)
     return True
 
 
-@_routine("ptr", "ptr")
-def _data(code: Function, tensor: Register) -> Register:
-    """A tensor without elements may have no memory. Nothing reads it, so any address will do."""
-    boxed = _required(_call_python(code, "data_ptr", tensor))
-    data = Variable(code.constant("null", "ptr"))
+@_function("ptr", "ptr")
+def _data(code: Module, tensor: Register) -> Register:
+    """The address of a tensor's elements. An empty one may have no memory, and then any address will do."""
+    boxed = required(_call_python(code, "data_ptr", tensor))
+    data = Variable(code.null)
     with code.when(boxed.compare("ne", _object(code, "none")), data):
         data.value = code.call("ptr", "PyLong_AsVoidPtr", boxed)
     _release(boxed)
     with code.when(is_null(data.value), data):
-        shape = _required(code.call("ptr", "PyObject_GetAttr", tensor, _object(code, "shape")))
+        shape = required(code.call("ptr", "PyObject_GetAttr", tensor, _object(code, "shape")))
         is_empty = code.call("int32", "PySequence_Contains", shape, _object(code, "zero"))
         _release(shape)
         code.exit_if(is_empty < 1)
@@ -153,25 +140,26 @@ def _data(code: Function, tensor: Register) -> Register:
     return data.value
 
 
-@_routine("bool", "ptr")
-def _is_dense(code: Function, tensor: Register) -> Register:
-    answer = _required(_call_python(code, "is_contiguous", tensor))
+@_function("bool", "ptr")
+def _is_dense(code: Module, tensor: Register) -> Register:
+    answer = required(_call_python(code, "is_contiguous", tensor))
     _release(answer)
     return answer.compare("eq", _object(code, "true"))
 
 
-@_routine("bool", "ptr", "ptr", "int64", "ptr", "ptr")
-def _unbox(code: Function, args: Register, kinds: Register, count: Register, words: Register, owned: Register) -> Index:
-    with code.loop(0, count, 1) as number:
-        argument, kind = code.load(word(args, number), "ptr"), code.load(code.advance(kinds, "byte", number), "byte")
+@_function("bool", "ptr", "ptr", "int64", "ptr", "ptr")
+def _unbox(code: Module, args: Register, kinds: Register, count: Register, words: Register, owned: Register) -> Index:
+    """Put each argument's number or address in `words`. A strided tensor is copied, and `owned` holds the copy."""
+    for number in code.loop(0, count):
+        argument, kind = code.load(word(args, number), "ptr"), code.load(code.advance(kinds, "int8", number), "int8")
         with code.when(kind.compare("eq", KINDS["tensor"])):
             dense = Variable(argument)
             with code.when(~call(code, "is_dense", argument), dense):
                 code.exit_if(~is_null(code.call("ptr", "PyErr_Occurred")))
-                dense.value = _required(_call_python(code, "clone", argument))
+                dense.value = required(_call_python(code, "clone", argument))
                 code.store(word(owned, number), dense.value)
                 code.exit_if(~call(code, "is_dense", dense.value))
-            code.store(word(words, number), _required(call(code, "data", dense.value)))
+            code.store(word(words, number), required(call(code, "data", dense.value)))
         with code.when(kind > KINDS["tensor"]):
             for dtype, function in (("int64", "PyLong_AsLongLong"), ("float64", "PyFloat_AsDouble")):
                 with code.when(kind.compare("eq", KINDS[dtype])):
@@ -182,9 +170,9 @@ def _unbox(code: Function, args: Register, kinds: Register, count: Register, wor
     return True
 
 
-@_routine("bool", "ptr", "int64", "ptr")
-def _measure(code: Function, tensor: Register, axis: Register, size: Register) -> Register:
-    shape = _required(code.call("ptr", "PyObject_GetAttr", tensor, _object(code, "shape")))
+@_function("bool", "ptr", "int64", "ptr")
+def _measure(code: Module, tensor: Register, axis: Register, size: Register) -> Register:
+    shape = required(code.call("ptr", "PyObject_GetAttr", tensor, _object(code, "shape")))
     boxed = code.call("ptr", "PyList_GetItem", shape, axis)
     with code.when(~is_null(boxed)):
         code.store(size, code.call("int64", "PyLong_AsLongLong", boxed))
@@ -192,47 +180,46 @@ def _measure(code: Function, tensor: Register, axis: Register, size: Register) -
     return ~is_null(boxed)
 
 
-@_routine("ptr", "ptr", "ptr", "int64", "ptr", "ptr")
-def _allocate(
-    code: Function, run: Register, sizes: Register, rank: Register, dtype: Register, owner: Register
-) -> Index:
+@_function("ptr", "ptr", "ptr", "int64", "ptr", "ptr")
+def _allocate(code: Module, run: Register, sizes: Register, rank: Register, dtype: Register, owner: Register) -> Index:
     """Leaves a new tensor in `owner`, and gives its memory."""
     call(code, "hold_gil", run)
-    shape = _required(code.call("ptr", "PyList_New", rank))
+    shape = required(code.call("ptr", "PyList_New", rank))
     code.store(owner, shape)
-    with code.loop(0, rank, 1) as axis:
-        size = _required(code.call("ptr", "PyLong_FromLongLong", code.load(word(sizes, axis), "int64")))
+    for axis in code.loop(0, rank):
+        size = required(code.call("ptr", "PyLong_FromLongLong", code.load(word(sizes, axis), "int64")))
         code.call("int32", "PyList_SetItem", shape, axis, size)
     tensor = _call_python(code, "empty", shape, dtype, _object(code, "place"))
     code.store(owner, tensor)
     _release(shape)
-    return call(code, "data", _required(tensor))
+    return call(code, "data", required(tensor))
 
 
-@_routine("void", "ptr", "int64")
-def _prefer_huge_pages(code: Function, memory: Register, size: Register) -> None:
-    """Fresh pages of the usual size take ten times as long to fault in as a kernel takes to fill them."""
+@_function("void", "ptr", "int64")
+def _prefer_huge_pages(code: Module, memory: Register, size: Register) -> None:
+    """Ask for huge pages for a large block: small ones take ten times as long to fault in as to fill."""
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with code.when(size >= LEAST_MAPPED_BYTES):
             skipped = -memory.convert("ptrtoint", "int64") & (mmap.PAGESIZE - 1)
-            start, advice = code.advance(memory, "byte", skipped), code.constant(mmap.MADV_HUGEPAGE, "int32")
+            start, advice = code.advance(memory, "int8", skipped), code.constant(mmap.MADV_HUGEPAGE, "int32")
             code.call("int32", "madvise", start, (size - skipped) & -mmap.PAGESIZE, advice)
 
 
-@_routine("ptr", "ptr", "ptr", "ptr")
-def _allocate_like(code: Function, run: Register, model: Register, owner: Register) -> Index:
+@_function("ptr", "ptr", "ptr", "ptr")
+def _allocate_like(code: Module, run: Register, model: Register, owner: Register) -> Index:
     call(code, "hold_gil", run)
     tensor = _call_python(code, "copy_to", model, _object(code, "place"), _object(code, "true"))
     code.store(owner, tensor)
-    return call(code, "data", _required(tensor))
+    return call(code, "data", required(tensor))
 
 
-@_routine("ptr", "ptr", "ptr", "ptr", "int64")
-def _pack(code: Function, run: Register, words: Register, kinds: Register, count: Register) -> Register:
+@_function("ptr", "ptr", "ptr", "ptr", "int64")
+def _pack(code: Module, run: Register, words: Register, kinds: Register, count: Register) -> Register:
+    """Box the words of a result as a tuple."""
     call(code, "hold_gil", run)
-    result = _required(code.call("ptr", "PyTuple_New", count))
-    with code.loop(0, count, 1) as number:
-        kind, source = code.load(code.advance(kinds, "byte", number), "byte"), word(words, number)
+    result = required(code.call("ptr", "PyTuple_New", count))
+    for number in code.loop(0, count):
+        kind, source = code.load(code.advance(kinds, "int8", number), "int8"), word(words, number)
         item = Variable(_object(code, "none"))
         with code.when(kind.compare("eq", KINDS["object"]), item):
             item.value = code.load(source, "ptr")
@@ -245,35 +232,36 @@ def _pack(code: Function, run: Register, words: Register, kinds: Register, count
             item.value = code.call("ptr", "PyBool_FromLong", code.load(source, "bool").convert("zext", "int64"))
         with code.when(is_null(item.value)):
             _release(result)
-        code.call("int32", "PyTuple_SetItem", result, number, _required(item.value))
+        code.call("int32", "PyTuple_SetItem", result, number, required(item.value))
     return result
 
 
-@_routine("void", "ptr")
-def _free_arena(code: Function, arena: Register) -> None:
-    with code.loop(0, code.load(word(arena, _SLOT_COUNT), "int64"), 1) as slot:
+@_function("void", "ptr")
+def _free_arena(code: Module, arena: Register) -> None:
+    for slot in code.loop(0, code.load(word(arena, _SLOT_COUNT), "int64")):
         code.call("void", "free", code.load(word(arena, slot * 2 + _SLOTS), "ptr"))
     code.call("void", "free", arena)
 
 
-@_routine("bool", "ptr", "int64")
-def _take_arena(code: Function, run: Register, slots: Register) -> Index:
+@_function("bool", "ptr", "int64")
+def _take_arena(code: Module, run: Register, slots: Register) -> Index:
     pool = code.constant("@pool", "ptr")
     arena = Variable(code.load(pool, "ptr"))
     with code.when(~is_null(arena.value), arena):
         code.store(pool, code.load(word(arena.value, _NEXT_IN_POOL), "ptr"))
         with code.when(code.load(word(arena.value, _SLOT_COUNT), "int64") < slots, arena):
             call(code, "free_arena", arena.value)
-            arena.value = code.constant("null", "ptr")
+            arena.value = code.null
     with code.when(is_null(arena.value), arena):
-        arena.value = _required(code.call("ptr", "calloc", slots * 2 + _SLOTS, 8))
+        arena.value = required(code.call("ptr", "calloc", slots * 2 + _SLOTS, 8))
         code.store(word(arena.value, _SLOT_COUNT), slots)
     code.store(word(run, _ARENA), arena.value)
     return True
 
 
-@_routine("ptr", "ptr", "int64", "int64")
-def _reserve(code: Function, run: Register, slot: Register, size: Register) -> Register:
+@_function("ptr", "ptr", "int64", "int64")
+def _reserve(code: Module, run: Register, slot: Register, size: Register) -> Register:
+    """The memory of a slot of the run's arena, grown to this size."""
     arena = code.load(word(run, _ARENA), "ptr")
     address, capacity = word(arena, slot * 2 + _SLOTS), word(arena, slot * 2 + (_SLOTS + 1))
     code.exit_if(size.compare("ugt", 1 << 56))
@@ -286,15 +274,15 @@ def _reserve(code: Function, run: Register, slot: Register, size: Register) -> R
         code.store(address, memory)
         code.store(capacity, new)
         _add_to(word(arena, _TOTAL_BYTES), new - old)
-        code.store(largest, code.load(largest, "int64").intrinsic("smax", new))
+        code.store(largest, code.max(code.load(largest, "int64"), new))
         call(code, "prefer_huge_pages", memory, new)
     with code.when(size * 4 >= code.load(largest, "int64")):
-        code.store(word(arena, _IS_NEEDED), code.constant(1))
+        code.store(word(arena, _IS_NEEDED), 1)
     return code.load(address, "ptr")
 
 
-@_routine("void", "ptr", "int64")
-def _return_arena(code: Function, arena: Register, now: Register) -> None:
+@_function("void", "ptr", "int64")
+def _return_arena(code: Module, arena: Register, now: Register) -> None:
     """Puts an arena back in the pool, or frees it if it is large and no recent run had a large one."""
     pool, last_large = code.constant("@pool", "ptr"), code.constant("@last_large", "ptr")
     size = code.load(word(arena, _TOTAL_BYTES), "int64")
@@ -309,20 +297,20 @@ def _return_arena(code: Function, arena: Register, now: Register) -> None:
         call(code, "free_arena", arena)
 
 
-@_routine("void", "ptr")
-def _sweep_pool(code: Function, link: Register) -> None:
+@_function("void", "ptr")
+def _sweep_pool(code: Module, link: Register) -> None:
     """From `link` on, frees each large arena that has served only far smaller requests since the last sweep."""
-    arena = _required(code.load(link, "ptr"))
+    arena = required(code.load(link, "ptr"))
     call(code, "sweep_pool", word(arena, _NEXT_IN_POOL))
     was_needed = code.load(word(arena, _IS_NEEDED), "int64") > 0
-    code.store(word(arena, _IS_NEEDED), code.constant(0))
+    code.store(word(arena, _IS_NEEDED), 0)
     with code.when(~was_needed & (code.load(word(arena, _TOTAL_BYTES), "int64") >= _LARGE_ARENA_BYTES)):
         code.store(link, code.load(word(arena, _NEXT_IN_POOL), "ptr"))
         call(code, "free_arena", arena)
 
 
-@_routine("ptr", "ptr", "ptr", "int64", "ptr")
-def _finish(code: Function, run: Register, owned: Register, count: Register, result: Register) -> Register:
+@_function("ptr", "ptr", "ptr", "int64", "ptr")
+def _finish(code: Module, run: Register, owned: Register, count: Register, result: Register) -> Register:
     """Ends a run. Without a `result` it is an exit, unless a signal handler raised or Python is being stopped."""
     call(code, "hold_gil", run)
     arena, runs = code.load(word(run, _ARENA), "ptr"), code.constant("@runs", "ptr")
@@ -331,7 +319,7 @@ def _finish(code: Function, run: Register, owned: Register, count: Register, res
         call(code, "return_arena", arena, now)
     with code.when((now & _PATIENCE - 1).compare("eq", 0)):
         call(code, "sweep_pool", code.constant("@pool", "ptr"))
-    with code.loop(0, count, 1) as number:
+    for number in code.loop(0, count):
         reference = code.load(word(owned, number), "ptr")
         with code.when(~is_null(reference)):
             _release(reference)
@@ -345,22 +333,25 @@ def _finish(code: Function, run: Register, owned: Register, count: Register, res
 
 
 def _keep_freed_pages() -> None:
-    """glibc maps afresh any block larger than the largest it has freed, which each aligned result of one size is.
+    """Make glibc reuse the pages of large results, by freeing one untouched block of nearly the most that it adapts to.
 
-    Faulting those pages in takes several times as long as a kernel takes to fill them. Freeing one untouched block,
-    nearly the largest that glibc adapts to, ends that.
+    It maps afresh any block larger than the largest it has freed, which each aligned result of one size is. Faulting
+    those pages in takes several times as long as a kernel takes to fill them.
     """
     np.empty(31 << 20, "uint8")
 
 
 @worker.once
 def install() -> jit.MachineCode:
+    """Compile the functions above, and let later modules call them."""
     threads.install()
     _keep_freed_pages()
     pool = "@pool = global ptr null", "@runs = global i64 0", f"@last_large = global i64 {-_PATIENCE}"
-    text = routines_text(_ROUTINES, f"@objects = global [{len(_OBJECTS)} x ptr] zeroinitializer", *pool)
-    loaded = jit.MachineCode(text, target.host(), effort=0)  # their time goes into what they call
+    code = Module(f"@objects = global [{len(_OBJECTS)} x ptr] zeroinitializer", *pool)
+    for name, definition in _FUNCTIONS.items():
+        code.define(name, *definition)
+    loaded = jit.MachineCode(code.text, target.host(), effort=0)  # their time goes into what they call
     (ctypes.c_void_p * len(_OBJECTS)).from_address(loaded.address("objects"))[:] = list(map(id, _OBJECTS.values()))
-    for name in _ROUTINES:
+    for name in _FUNCTIONS:
         jit.define_symbol(name, loaded.address(name))
     return loaded

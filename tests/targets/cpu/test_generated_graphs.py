@@ -239,7 +239,7 @@ def test_code_is_emitted_for_other_cpus(cpu, machine, seed):
     generator.values.append(function(x))
     graph = generator.graph(6)
     with target.targeting(cpu):
-        texts = program.kernels_text([launch.kernel for launch in launches(graph)]), write_entry(schedule(graph)).text
+        texts = program.kernels_text([launch.kernel for launch in launches(graph)]), write_entry(schedule(graph))[0]
     for text in texts:
         assert int.from_bytes(jit.emit_object(text, cpu)[18:20], "little") == machine  # the ELF header's e_machine
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from native_graphs import Sketch, check, launches
 
-from astjit.targets.cpu.arena import plan_memory
+from astjit.targets.cpu.arena import MemoryPlan
 from astjit.targets.cpu.schedule import schedule
 
 
@@ -17,7 +17,7 @@ def check_static(graph):
 
 
 def arena_bytes(graph):
-    return plan_memory(schedule(graph)).static_bytes
+    return MemoryPlan(schedule(graph)).static_bytes
 
 
 @pytest.mark.parametrize("is_static", [True, False])
@@ -30,7 +30,7 @@ def test_a_residual_norm_and_a_softmax_are_one_kernel_with_no_intermediate(is_st
     scale = sketch.sqrt(sketch.reduce("reduce_sum", sketch.mul(centred, centred), 2))
     normed = sketch.div(centred, sketch.view("broadcast", scale, shape))
     graph = sketch.returns(sketch.softmax(normed, 2), total, scale)
-    plan = plan_memory(schedule(graph))
+    plan = MemoryPlan(schedule(graph))
     assert (len(launches(graph)), plan.static_bytes, plan.slots) == (1, 0, {})
     check(graph, [7, 50, normal(3, 7, 50), normal(3, 7, 50)])
 

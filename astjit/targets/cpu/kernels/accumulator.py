@@ -6,16 +6,18 @@ accurate as pairwise ones: the runs are short, and the total of a long float32 s
 
 import math
 
+from astjit.ir.dtypes import DType
 from astjit.targets.cpu.kernels.expansions import COMBINERS
 from astjit.targets.cpu.llvm.arithmetic import cast, compute, least
-from astjit.targets.cpu.llvm.assembly import Function, Register, Variable
+from astjit.targets.cpu.llvm.assembly import Module
+from astjit.targets.cpu.llvm.registers import Register, Variable
 
 
 class Accumulator:
-    def __init__(self, code: Function, op: str, dtype: str, lanes: int, is_long: bool) -> None:
+    def __init__(self, code: Module, op: str, dtype: DType, lanes: int, is_long: bool) -> None:
         self._is_scan = op == "cumsum"
         self._combiner = "add" if self._is_scan else COMBINERS[op]
-        self.is_float_sum = op == "reduce_sum" and dtype.startswith("float")
+        self.is_float_sum = op == "reduce_sum" and dtype.is_float
         identity = _identity(self._combiner, dtype)
         self._identity = code.constant(identity, dtype, lanes)
         self.partial = Variable(self._identity)
@@ -32,7 +34,7 @@ class Accumulator:
         return self.partial.value
 
     def flush(self, copies: int | None) -> None:
-        """`copies` is how many copies of the partial result belong to one total, or None if each has its own."""
+        """Add the partial result to the total: so many `copies` of it to one, or if None each to its own."""
         parts = [self.partial.value.copy(number) for number in range(copies)] if copies else [self.partial.value]
         while len(parts) > 1:
             parts = [*parts[2:], self._combine(parts[0], parts[1])]
@@ -40,19 +42,16 @@ class Accumulator:
         self.total.value = part if self._is_scan else self._combine(self.total.value, part)
 
     def result(self, across_lanes: bool) -> Register:
-        total = self.total.value
-        while across_lanes and total.lanes > 1:
-            half = total.lanes // 2
-            total = self._combine(total.shuffle(range(half)), total.shuffle(range(half, total.lanes)))
+        total = self.total.value.fold(self._combine) if across_lanes else self.total.value
         return cast(total, self._identity.dtype)
 
     def _combine(self, a: Register, b: Register) -> Register:
         return b if a is self._identity else compute(self._combiner, a.dtype, a, b)
 
 
-def _identity(combiner: str, dtype: str) -> float:
+def _identity(combiner: str, dtype: DType) -> float:
     if combiner in ("add", "mul") or dtype == "bool":
         return int(combiner in ("mul", "minimum"))
-    if dtype.startswith("float"):
+    if dtype.is_float:
         return -math.inf if combiner == "maximum" else math.inf
     return least(dtype) if combiner == "maximum" else ~least(dtype)

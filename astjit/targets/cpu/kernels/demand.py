@@ -20,13 +20,13 @@ _MOST_REPEATS = 3
 
 
 def may_exit(node: Node) -> bool:
-    """Such a node is computed in full even if nothing reads it, because eager would raise."""
-    divides_integers = node.op in ("floordiv", "mod") and node.result.tensor.dtype.startswith("int")
+    """Whether a node checks its operands. It is computed in full even if nothing reads it, as eager would raise."""
+    divides_integers = node.op in ("floordiv", "mod") and node.result.tensor.dtype.is_int
     return divides_integers or node.op in ("gather", "scatter_add", "checked")
 
 
 def stored_values(nodes: dict[Block, list[Node]], exported: set[Value], extents: Extents) -> set[Value]:
-    """A value is stored if its readers together would compute more elements than it has.
+    """The values to keep in memory: those whose readers together would compute more elements than they have.
 
     Readers that come by the same path of views from the same stored value ask for the same element at the same time,
     so they count once. `exported` values are those that something other than a kernel needs in memory.
@@ -69,7 +69,7 @@ def stored_values(nodes: dict[Block, list[Node]], exported: set[Value], extents:
 
 
 def _cheap_values(nodes: Iterable[Node], extents: Extents) -> set[Value]:
-    """Those that are quicker to compute again than to store, as is the table of differences between two vectors."""
+    """The values that are quicker to compute again than to store, such as all differences between two vectors."""
     costs: dict[Value, int] = {}
     for node in nodes:
         if node.op == "broadcast":

@@ -46,8 +46,7 @@ def _expansion(node: Node) -> Iterable[Node]:
 class _Nodes(list[Node]):
     def add(self, op: str, dtype: str, shape: tuple[Size, ...], *args: Any, **kwargs: Any) -> Value:
         self.append(Node(op, args, kwargs, Value(TensorType(dtype, shape))))
-        result: Value = self[-1].result
-        return result
+        return self[-1].result
 
 
 def _first_best(node: Node) -> list[Node]:
@@ -78,7 +77,7 @@ def _unrolled(node: Node, sizes: list[int]) -> list[Node]:
         nodes.add("slice", dtype, shape, node.args[0], starts=starts, steps=(1,) * len(sizes))
         for starts in itertools.product(*map(range, sizes))
     ]
-    if node.op == "reduce_sum" and dtype.startswith("float"):  # a sum starts from +0, so it is never -0
+    if node.op == "reduce_sum" and dtype.is_float:  # a sum starts from +0, so it is never -0
         others.append(nodes.add("full", dtype, shape, 0.0))
     for other in others:
         total = nodes.add(COMBINERS[node.op], dtype, shape, total, other)
@@ -87,7 +86,7 @@ def _unrolled(node: Node, sizes: list[int]) -> list[Node]:
 
 
 def _parts(node: Node) -> int:
-    """Only the first axis that has elements to spare is cut, which keeps every position affine."""
+    """How many parts to cut a reduction into. Only its first long axis is cut, which keeps positions affine."""
     kind = node.args[0].tensor
     if not kind.is_static or set(node.result.tensor.shape) != {1} or math.prod(kind.example_shape) < _LEAST_CUT:
         return 1

@@ -5,8 +5,6 @@ value for it. A member may read what another wrote only at the very position jus
 handed over without leaving the row.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -24,6 +22,8 @@ _Item = Stage | Node | Buffer
 
 @dataclass(eq=False)
 class Group:
+    """Stages that share one loop nest."""
+
     loops: Shape
     reduced: tuple[bool, ...]
     members: dict[Stage, bool]  # in order; True for those that compute one value for each row
@@ -36,7 +36,8 @@ class Group:
         strides = iter(at.spread(stage.loops, rows).strides)
         return Affine(at.offset, tuple(0 if reduced else next(strides) for reduced in self.reduced))
 
-    def joined(self, later: Group) -> Group | None:
+    def joined(self, later: "Group") -> "Group | None":
+        """This group and a later one as one, if they can share a nest."""
         stages = [*self.members, *later.members]
         if len(stages) > _MOST_STAGES or sum(len(stage.body) for stage in stages) > _MOST_INSTRUCTIONS:
             return None
@@ -45,7 +46,7 @@ class Group:
         group = self._common_nest(later)
         return group if group and group._hands_over(self.members, later.members) else None
 
-    def _common_nest(self, later: Group) -> Group | None:
+    def _common_nest(self, later: "Group") -> "Group | None":
         main, other = (later, self) if any(later.reduced) and not any(self.reduced) else (self, later)
         members = self.members | later.members
         if cuts := refine(main.loops, other.loops):
@@ -61,12 +62,12 @@ class Group:
         cuts = [(extent,) if reduced else next(row_cuts) for extent, reduced in zip(main.loops, main.reduced)]
         return main._cut(cuts, members | dict.fromkeys(other.members, any(main.reduced)))
 
-    def _cut(self, cuts: list[Shape], members: dict[Stage, bool]) -> Group:
+    def _cut(self, cuts: list[Shape], members: dict[Stage, bool]) -> "Group":
         reduced = tuple(flag for flag, factors in zip(self.reduced, cuts) for _ in factors)
         return Group(tuple(factor for factors in cuts for factor in factors), reduced, members)
 
     def _suits_maps(self) -> bool:
-        """Summing columns walks down narrow strips, which is a slow order in which to write a wide, tall array."""
+        """Whether elementwise stages may join. Summing columns walks down strips, a slow way to write a large array."""
         if not any(self.reduced) or self.reduced[-1]:
             return True
         columns = self.loops[len(self.reduced) - self.reduced[::-1].index(True) :]
@@ -89,85 +90,85 @@ class Group:
 
 
 @dataclass(eq=False)
-class _Step:
-    work: Group | Node | None  # None only waits for the steps that it comes after
+class _Job:
+    work: Group | Node | None  # None only waits for the jobs that it comes after
     time: int
-    after: set[_Step] = field(default_factory=set)
-    before: set[_Step] = field(default_factory=set)
+    after: set["_Job"] = field(default_factory=set)
+    before: set["_Job"] = field(default_factory=set)
 
 
 class Fuser:
-    """Takes the stages and other work of one block in order, and gives them back in fewer steps."""
+    """Takes the stages and other work of one block in order, and gives them back in fewer jobs."""
 
     def __init__(self) -> None:
-        self._steps: dict[_Step, None] = {}
+        self._jobs: dict[_Job, None] = {}
         self._clock = 0
         self._writers: dict[Buffer, list[_Item]] = {}
-        self._homes: dict[_Item, _Step] = {}
+        self._homes: dict[_Item, _Job] = {}
         self._last_reader: dict[Buffer, Stage] = {}
-        self._barrier: _Step | None = None
+        self._barrier: _Job | None = None
 
-    def steps(self) -> list[Group | Node]:
-        return [step.work for step in sorted(self._steps, key=lambda step: step.time) if step.work]
+    def work(self) -> list[Group | Node]:
+        return [job.work for job in sorted(self._jobs, key=lambda job: job.time) if job.work]
 
     def add_call(self, node: Node, reads: list[Buffer], writes: list[Buffer]) -> None:
         self._append(node, node, self._writing(reads), writes)
 
     def add_barrier(self, node: Node, reads: list[Buffer]) -> None:
-        """Work that whatever comes later may rely on, such as a size or a check of one."""
+        """Add work that whatever comes later may rely on, such as a size or a check of one."""
         self._barrier = self._append(node, node, self._writing(reads), [])
 
     def add_stage(self, stage: Stage) -> None:
         reads = [load.detail for load in stage.loads()]
         writers = self._writing([*reads, stage.output] if stage.is_ordered else reads)
-        step = self._append(stage, Group(stage.loops, stage.reduced, {stage: False}), writers, [stage.output])
+        job = self._append(stage, Group(stage.loops, stage.reduced, {stage: False}), writers, [stage.output])
         # Stages that read the same large buffer gain from merging too, though neither feeds the other.
         shared = [buffer for buffer in reads if buffer.count == product(stage.loops) and buffer in self._last_reader]
         candidates = [*writers, *(self._last_reader[buffer] for buffer in shared)]
         for candidate in sorted(dict.fromkeys(candidates), key=lambda other: -self._homes[other].time):
-            if self._homes[candidate] is not step:
-                step = self._merge(*sorted((self._homes[candidate], step), key=lambda each: each.time)) or step
+            if self._homes[candidate] is not job:
+                job = self._merge(*sorted((self._homes[candidate], job), key=lambda each: each.time)) or job
         self._last_reader.update(dict.fromkeys(reads, stage))
 
     def _writing(self, buffers: list[Buffer]) -> list[_Item]:
-        """A buffer that was written in parts gets one step to stand for them all, or reading it would be quadratic."""
+        """What writes these buffers. One job stands for all the parts of a buffer, or reading would be quadratic."""
         for buffer in buffers:
             if len(self._writers.get(buffer, ())) > 1:
                 self._append(buffer, None, self._writers.pop(buffer), [buffer])
         return [writer for buffer in buffers for writer in self._writers.get(buffer, ())]
 
-    def _append(self, item: _Item, work: Group | Node | None, after: list[_Item], writes: list[Buffer]) -> _Step:
+    def _append(self, item: _Item, work: Group | Node | None, after: list[_Item], writes: list[Buffer]) -> _Job:
         self._clock += 1
-        step = _Step(work, self._clock, {self._homes[writer] for writer in after})
+        job = _Job(work, self._clock, {self._homes[writer] for writer in after})
         if self._barrier:
-            step.after.add(self._barrier)
-        for earlier in step.after:
-            earlier.before.add(step)
+            job.after.add(self._barrier)
+        for earlier in job.after:
+            earlier.before.add(job)
         for buffer in writes:
             self._writers.setdefault(buffer, []).append(item)
-        self._homes[item] = step
-        self._steps[step] = None
-        return step
+        self._homes[item] = job
+        self._jobs[job] = None
+        return job
 
-    def _merge(self, early: _Step, late: _Step) -> _Step | None:
-        """Either the late step moves up to the early one, or the early one moves down; nothing else is reordered."""
+    def _merge(self, early: _Job, late: _Job) -> _Job | None:
+        """Make one job of two if the late one can move up, or the early one down. Nothing else is reordered."""
         if not (isinstance(early.work, Group) and isinstance(late.work, Group)):
             return None
-        can_rise = all(step.time <= early.time for step in late.after)
-        if not (can_rise or all(step.time >= late.time for step in early.before)):
+        can_rise = all(job.time <= early.time for job in late.after)
+        if not (can_rise or all(job.time >= late.time for job in early.before)):
             return None
         if (group := early.work.joined(late.work)) is None:
             return None
         kept, gone = (early, late) if can_rise else (late, early)
         self._homes.update(dict.fromkeys(group.members, kept))
         kept.work = group
-        for step in gone.after:
-            step.before.remove(gone)
-            step.before.add(kept)
-        for step in gone.before:
-            step.after.remove(gone)
-            step.after.add(kept)
+        for job in gone.after:
+            job.before.remove(gone)
+            job.before.add(kept)
+        for job in gone.before:
+            job.after.remove(gone)
+            job.after.add(kept)
         kept.after = (kept.after | gone.after) - {kept}
         kept.before = (kept.before | gone.before) - {kept}
-        del self._steps[gone]
+        del self._jobs[gone]
         return kept

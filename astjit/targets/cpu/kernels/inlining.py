@@ -4,28 +4,27 @@ Views become arithmetic on positions, and that arithmetic stays affine. Where a 
 is cut in two; where no cut helps, the value under the reshape is stored.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from astjit.ir.dtypes import dtype_named
 from astjit.ir.graph import Node, Value
 from astjit.ir.primitives import ELEMENTWISE
 from astjit.ir.sizes import Extent, Extents, Shape, dense_strides, estimate, product, quotient
 from astjit.targets.cpu.kernels.copies import packed
 from astjit.targets.cpu.kernels.demand import may_exit
 from astjit.targets.cpu.kernels.expansions import COMBINERS
-from astjit.targets.cpu.kernels.stages import Affine, Buffer, Instruction, Program, Stage
-from astjit.targets.cpu.llvm.assembly import literal
+from astjit.targets.cpu.kernels.stages import Affine, Body, Buffer, Instruction, Stage
+from astjit.targets.cpu.llvm.registers import literal
 
 # An element of a value: its index on each axis, or its row-major position.
 Element = tuple[Affine, ...] | Affine
 
 
 class Inliner:
-    """Call `stages` for readers before what they read: a value is computed only if it has a buffer by then."""
+    """Makes stages. Give it readers before what they read: a value is computed only if it has a buffer by then."""
 
     def __init__(self, nodes: list[Node], stored: set[Value], extents: Extents) -> None:
         self.producers = {node.result: node for node in nodes if node.op != "routine"}
@@ -86,7 +85,7 @@ class _Nest:
         self._axes = [axis for axis, _ in loops]
         self._loops = tuple(extent for _, extent in loops)
         self._reduced_axes: Sequence[int] = ()
-        self._program = Program()
+        self._body = Body()
         self._elements: dict[tuple[Value, Element], int] = {}
         # Positions have one stride more than there are loops: it stands for an index that is read from data.
         self._zero = Affine(0, (0,) * (len(loops) + 1))
@@ -94,14 +93,14 @@ class _Nest:
         self._here = tuple(self._counter(axis) for axis in range(rank))
 
     def stage(self) -> Stage:
-        used = {len(self._program) - 1}
-        for number in reversed(range(len(self._program))):
+        used = {len(self._body) - 1}
+        for number in reversed(range(len(self._body))):
             if number in used:
-                used.update(self._program[number].args)
+                used.update(self._body[number].args)
         numbers = {old: new for new, old in enumerate(sorted(used))}
         body = [
             Instruction(op, dtype, tuple(map(numbers.__getitem__, args)), detail, at and Affine(at[0], at[1][:-1]))
-            for op, dtype, args, detail, at in map(self._program.__getitem__, numbers)
+            for op, dtype, args, detail, at in map(self._body.__getitem__, numbers)
         ]
         return Stage(self._loops, tuple(axis in self._reduced_axes for axis in self._axes), body)
 
@@ -146,7 +145,7 @@ class _Nest:
         return Affine(0, (*(stride if own == axis else 0 for own, stride in zip(self._axes, dense_strides(sizes))), 0))
 
     def _add(self, op: str, dtype: str, *args: int, detail: Any = None, at: Affine | None = None) -> int:
-        return self._program.add(Instruction(op, dtype, args, detail, at))
+        return self._body.add(Instruction(op, dtype_named(dtype), args, detail, at))
 
     def _access(self, op: str, value: Value, element: Element, *args: int) -> int:
         at = self._flat(element, self._shape(value))
@@ -174,7 +173,7 @@ class _Nest:
         return self._elements[key]
 
     def _compute(self, node: Node, element: Element) -> int | None:
-        """None if the element's index on each axis is needed, and is not affine."""
+        """Add the instructions for one element of a node. None if they need its indices, and those are not affine."""
         dtype, shape = node.result.tensor.dtype, self._shape(node.result)
         if node.op in ELEMENTWISE:
             return self._add(node.op, dtype, *(self._element(operand, element) for operand in node.args))
@@ -207,12 +206,12 @@ class _Nest:
     def _gather(self, node: Node, indices: tuple[Affine, ...]) -> int:
         (x, index), axis = node.args, node.kwargs["axis"]
         there = _with_axis(indices, axis, self._data_index)
-        load = self._program[self._element(x, there)]
+        load = self._body[self._element(x, there)]
         if load.op != "load":
-            load = self._program[self._access("load", x, there)]
+            load = self._body[self._access("load", x, there)]
         assert load.at is not None
         distance = self._distance(index, indices, self._shape(x)[axis], load.at.strides[-1])
-        return self._program.add(load._replace(args=(distance,)))
+        return self._body.add(load._replace(args=(distance,)))
 
     def _distance(self, index: Value, element: Element, size: Extent, stride: Extent) -> int:
         wide = self._add("cast", "int64", self._element(index, element))

@@ -1,10 +1,10 @@
-"""Joining the stages of a group into one program, in which what one writes reaches the next in a register."""
+"""Joining the stages of a group into one body, in which what one writes reaches the next in a register."""
 
 from typing import NamedTuple
 
 from astjit.targets.cpu.kernels.expansions import COMBINERS
 from astjit.targets.cpu.kernels.fusion import Group
-from astjit.targets.cpu.kernels.stages import Buffer, Instruction, Program, Stage
+from astjit.targets.cpu.kernels.stages import Body, Buffer, Instruction, Stage
 
 _CHEAP = 3  # a value of at most so many instructions is computed again in a later sweep rather than kept
 
@@ -17,7 +17,7 @@ class Phase(NamedTuple):
 
 
 def link(group: Group, needed: set[Buffer]) -> tuple[list[Instruction], tuple[Phase, ...], list[Buffer]]:
-    """The program, its phases, and the buffers that one sweep leaves for another. Only `needed` ones outlive it."""
+    """The group's body, its phases, and the buffers that one sweep leaves for another. Just `needed` outlive it."""
     return _Linker(group).link(needed)
 
 
@@ -30,7 +30,7 @@ class _Result(NamedTuple):
 class _Linker:
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._program = Program()
+        self._body = Body()
         self._costs: list[int] = []
         self._results: dict[Buffer, _Result] = {}
         self._spilled: dict[Buffer, None] = {}
@@ -42,10 +42,10 @@ class _Linker:
         phases: dict[tuple[int, bool], dict[int, None]] = {}
         for phase, is_swept, effect in self._effects:
             if effect.op != "store" or effect.detail in needed or effect.detail in self._spilled:
-                phases.setdefault((phase, is_swept), {})[self._program.add(effect)] = None
+                phases.setdefault((phase, is_swept), {})[self._body.add(effect)] = None
         count = 1 + max((phase for phase, _ in phases), default=-1)
         listed = (Phase(*(tuple(phases.get((phase, swept), ())) for swept in (False, True))) for phase in range(count))
-        return self._program, tuple(listed), list(self._spilled)
+        return self._body, tuple(listed), list(self._spilled)
 
     def _add_stage(self, stage: Stage) -> None:
         is_swept = any(self._group.reduced) and not self._group.members[stage]
@@ -70,7 +70,7 @@ class _Linker:
             if result.phase == phase or not result.is_swept or self._costs[result.number] <= _CHEAP:
                 return result.number
             self._spilled[instruction.detail] = None
-        number = self._program.add(instruction)
+        number = self._body.add(instruction)
         if number == len(self._costs):
             cost = instruction.cost + sum(self._costs[arg] for arg in set(instruction.args))
             self._costs.append(min(cost, _CHEAP + 1) if is_swept else 0)

@@ -1,15 +1,14 @@
-"""From a group of stages to a kernel: one program, an order for its loops, and the loop that runs in vector lanes.
+"""From a group of stages to a kernel: one body, an order for its loops, and the loop that runs in vector lanes.
 
 A kernel names no buffer and no scalar of its graph, so equal work gives equal kernels wherever it occurs.
 """
-
-from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from astjit.diagnostics.diagnostic import Location
+from astjit.ir.dtypes import DType
 from astjit.ir.graph import Value
 from astjit.ir.sizes import Extent, Polynomial, Shape, atom, dense_strides, estimate, product
 from astjit.targets.cpu.kernels.fusion import Group
@@ -23,10 +22,10 @@ MOST_COPIES = 4
 
 @dataclass(frozen=True)
 class Kernel:
-    """Called as `void kernel(frame, i64 begin, i64 end)`. The frame's first word is set if the run must exit.
+    """A fused loop nest, called as `void kernel(frame, i64 begin, i64 end)`.
 
-    Further words hold the arguments. `detail` of a load or store is an argument's number, or -1 - k for scratch row k.
-    A size that is not constant is the atom with its argument's number.
+    The frame's first word is set if the run must exit, and further words hold the arguments. A run-time size is the
+    atom with its argument's number. `detail` of a load or store is an argument's number, or -1 - k for scratch row k.
     """
 
     loops: Shape
@@ -37,7 +36,7 @@ class Kernel:
     body: tuple[Instruction, ...]
     phases: tuple[Phase, ...]
     arguments: tuple[str, ...]  # the dtype of each, or "ptr"
-    scratch: tuple[str, ...]
+    scratch: tuple[DType, ...]
     splits: bool  # whether the first loop runs from `begin` to `end`, counted in `grain`s
 
     @cached_property
@@ -53,16 +52,18 @@ class Kernel:
         return self.lanes * 8 if 0 in (self.vector, self.tile) else 1
 
 
-class Pointer(NamedTuple):
+class Address(NamedTuple):
     buffer: Buffer
     offset: Extent
 
 
-Argument = Pointer | Polynomial | tuple[Value, str]  # the last is a scalar, and the dtype to give it
+Argument = Address | Polynomial | tuple[Value, str]  # the last is a scalar, and the dtype to give it
 
 
 @dataclass(frozen=True, eq=False)
 class Launch:
+    """A call of a kernel, on buffers and scalars of the graph."""
+
     kernel: Kernel
     arguments: tuple[Argument, ...]
     loops: Shape
@@ -71,10 +72,11 @@ class Launch:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [argument.buffer for argument in self.arguments if isinstance(argument, Pointer)]
+        return [argument.buffer for argument in self.arguments if isinstance(argument, Address)]
 
 
 def launch_of(group: Group, needed: set[Buffer], label: str, location: Location | None) -> Launch:
+    """Make a kernel of a group. Of the buffers that it writes, only the `needed` ones are read by anything else."""
     body, phases, spilled = link(group, needed)
     lanes = lane_count(body)
     vector = vector_loop(group, body, lanes)
@@ -107,7 +109,7 @@ def launch_of(group: Group, needed: set[Buffer], label: str, location: Location 
 
 
 def _dtype_of(argument: Argument) -> str:
-    if isinstance(argument, Pointer):
+    if isinstance(argument, Address):
         return "ptr"
     return "int64" if isinstance(argument, Polynomial) else argument[1]
 
@@ -133,7 +135,7 @@ class _Naming:
         elif isinstance(detail, Buffer) and at:
             # Pointing at the first element used makes the steps of an unrolled loop over slices one kernel.
             origin = self._origins.setdefault(detail, at.offset)
-            detail, at = self._number(Pointer(detail, origin)), Affine(at.offset - origin, at.strides)
+            detail, at = self._number(Address(detail, origin)), Affine(at.offset - origin, at.strides)
         return Instruction(op, dtype, args, detail, at and Affine(self.size(at[0]), tuple(map(self.size, at[1]))))
 
     def _number(self, argument: Argument) -> int:

@@ -1,9 +1,6 @@
 """Writing a kernel as LLVM IR. Each instruction is placed in the outermost loop where its inputs are known."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from astjit.ir.sizes import Extent, evaluate
@@ -13,8 +10,9 @@ from astjit.targets.cpu.kernels.kernel import MOST_COPIES, Kernel
 from astjit.targets.cpu.kernels.stages import Affine, Instruction
 from astjit.targets.cpu.kernels.vectorization import loops_of
 from astjit.targets.cpu.llvm.arithmetic import compute, exit_where
-from astjit.targets.cpu.llvm.assembly import ITEM_BYTES, Function, Index, Register, Variable
+from astjit.targets.cpu.llvm.assembly import Module
 from astjit.targets.cpu.llvm.lanes import Lanes
+from astjit.targets.cpu.llvm.registers import Index, Register, Variable, required, word
 
 _RUN = 32  # how many elements a lane adds up before its partial sum is flushed
 _MOST_STACK_BYTES = 32 << 10
@@ -31,19 +29,19 @@ class _Span(NamedTuple):
     is_ragged: bool = False
 
 
-def write_kernel(kernel: Kernel) -> Function:
-    return _Writer(kernel).write()
+def write_kernel(code: Module, name: str, kernel: Kernel) -> None:
+    """Add a kernel to a module, as the function `name`."""
+    with code.function(name, "void", "ptr", "int64", "int64") as parameters:
+        _Writer(code, kernel, *parameters).write()
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, code: Module, kernel: Kernel, frame: Register, begin: Register, end: Register) -> None:
+        self._code = code
         self._kernel = kernel
-        self._code = code = Function()
-        self._frame = Register(code, "%frame", "ptr")
-        self._arguments = [
-            code.load(code.advance(self._frame, "int64", 1 + number), dtype)
-            for number, dtype in enumerate(kernel.arguments)
-        ]
+        self._frame = frame
+        self._share = begin, end
+        self._arguments = [code.load(word(frame, 1 + number), dtype) for number, dtype in enumerate(kernel.arguments)]
         self._masks = loops_of(kernel.body, (1 << kernel.rows) - 1, (1 << len(kernel.loops)) - 1)
         self._sweeps_lanes = kernel.vector is not None and kernel.vector >= kernel.rows
         self._scratch: list[Register] = []
@@ -54,7 +52,7 @@ class _Writer:
         self._lanes = Lanes(code, 1, 1)
         self._copied: int | None = None  # the loop along which copies lie
 
-    def write(self) -> Function:
+    def write(self) -> None:
         code = self._code
         heap = self._reserve_scratch()
         self._rows([number for phase in self._kernel.phases for number in phase.once + phase.sweep])
@@ -65,27 +63,24 @@ class _Writer:
         code.label("done")
         if heap:
             code.call("void", "free", heap)
-        code.write("ret void")
-        return code
 
     def _reserve_scratch(self) -> Register | None:
-        """Each row has a vector to spare at its end, so that it can be read and written in whole vectors."""
+        """Make the scratch rows, each with a vector to spare at its end. Gives the memory to free, if there is any."""
         code, kernel = self._code, self._kernel
         if not kernel.scratch:
             return None
         length: Index = 1 if self._sweeps_lanes or kernel.vector is None else kernel.lanes * MOST_COPIES
         for extent in kernel.loops[kernel.rows :]:
             length = self._size(extent) * length
-        row_bytes = (length * max(ITEM_BYTES[dtype] for dtype in kernel.scratch) + 191) & -64
+        row_bytes = (length * max(dtype.bytes for dtype in kernel.scratch) + 191) & -64
         total = row_bytes * len(kernel.scratch)
         if isinstance(total, int) and total <= _MOST_STACK_BYTES:
             heap, start = None, code.stack(total, 64)
         else:
-            heap = code.call("ptr", "malloc", total + 64)
-            code.exit_if(heap.compare("eq", code.constant("null", "ptr")))
-            start = code.advance(heap, "byte", -heap.convert("ptrtoint", "int64") & 63)
+            heap = required(code.call("ptr", "malloc", total + 64))
+            start = code.advance(heap, "int8", -heap.convert("ptrtoint", "int64") & 63)
         code.fresh(start, total)
-        self._scratch = [code.advance(start, "byte", row_bytes * row) for row in range(len(kernel.scratch))]
+        self._scratch = [code.advance(start, "int8", row_bytes * row) for row in range(len(kernel.scratch))]
         return heap
 
     def _rows(self, effects: list[int]) -> None:
@@ -93,7 +88,7 @@ class _Writer:
         if loop < self._kernel.rows:
             self._evaluate(effects)
             for span in self._spans(loop):
-                with self._walking(span):
+                for _ in self._walking(span):
                     self._rows(effects)
             return
         for phase in self._kernel.phases:
@@ -122,26 +117,26 @@ class _Writer:
         self._evaluate(effects)
         for span in self._spans(loop):
             if loop + 1 < len(self._kernel.loops):
-                with self._walking(span, totals):
+                for _ in self._walking(span, totals):
                     self._sweep(effects, accumulators)
                 continue
-            with self._runs(span, accumulators) as run:
+            for run in self._runs(span, accumulators):
                 for accumulator in accumulators:
                     accumulator.begin()
-                with self._walking(run, [accumulator.partial for accumulator in accumulators]):
+                for _ in self._walking(run, [accumulator.partial for accumulator in accumulators]):
                     self._evaluate(effects)
                 for accumulator in accumulators:
                     accumulator.flush(span.copies if self._sweeps_lanes else None)
 
-    @contextmanager
     def _runs(self, span: _Span, accumulators: list[Accumulator]) -> Iterator[_Span]:
+        """Loop over the short runs of a span, after each of which a float sum is flushed."""
         length = span.step * _RUN
         is_short = isinstance(span.stop, int) and span.stop <= length
         if is_short or span.start != 0 or not any(accumulator.is_float_sum for accumulator in accumulators):
             yield span
             return
-        with self._code.loop(0, span.stop, length, [accumulator.total for accumulator in accumulators]) as start:
-            yield span._replace(start=start, stop=self._code.constant(start + length).intrinsic("smin", span.stop))
+        for start in self._code.loop(0, span.stop, length, [accumulator.total for accumulator in accumulators]):
+            yield span._replace(start=start, stop=self._code.min(start + length, span.stop))
 
     def _spans(self, loop: int) -> list[_Span]:
         kernel = self._kernel
@@ -149,8 +144,7 @@ class _Writer:
         start: Index = 0
         stop = extent
         if loop == 0 and kernel.splits:
-            start = Register(self._code, "%begin", "int64") * kernel.grain
-            stop = (Register(self._code, "%end", "int64") * kernel.grain).intrinsic("smin", extent)
+            start, stop = self._share[0] * kernel.grain, self._code.min(self._share[1] * kernel.grain, extent)
         if loop not in (kernel.vector, kernel.tile):
             return [_Span(start, stop, 1)]
         width = kernel.lanes if loop == kernel.vector else 1
@@ -174,26 +168,28 @@ class _Writer:
         return spans if width == 1 else [*spans, _Span(spans[-1].stop, stop, width, is_ragged=True)]
 
     def _copies(self, loop: int) -> int:
-        """Independent copies of the body hide the latency of each other's instructions."""
+        """How many times to unroll a loop. Independent copies of the body hide each other's latency."""
         kernel = self._kernel
         if kernel.tile is not None:
             return kernel.lanes if loop == kernel.tile else 1
-        is_dense = all(step.at.strides[loop] in (0, 1) for step in kernel.body if step.at)
+        is_dense = all(each.at.strides[loop] in (0, 1) for each in kernel.body if each.at)
         if not is_dense or kernel.weight > _HEAVY:
             return 1
         return MOST_COPIES if kernel.weight <= _LIGHT else 2
 
-    @contextmanager
     def _walking(self, span: _Span, carried: Sequence[Variable] = ()) -> Iterator[None]:
+        """Loop over a span of the next loop of the nest."""
         code, loop = self._code, len(self._counters)
         outside = self._values, self._lanes, self._copied, code.copies
         if span.copies > 1:
             self._copied, code.copies = loop, span.copies
-        with code.loop(span.start, span.stop, span.step, carried) as counter:
+        start, stop, step = span[:3]
+        is_single = isinstance(start, int) and isinstance(stop, int) and stop <= start + step
+        for counter in [start] if is_single else code.loop(start, stop, step, carried):
             self._values = dict(self._values)
             if loop == self._kernel.vector:
                 width = self._kernel.lanes
-                self._lanes = Lanes.first(code, width, span.stop - counter if span.is_ragged else width)
+                self._lanes = Lanes.first(code, width, stop - counter if span.is_ragged else width)
             self._counters.append(counter)
             yield
             self._counters.pop()
@@ -267,7 +263,7 @@ class _Writer:
         return self._code.advance(base, access.dtype, position)
 
     def _position(self, instruction: Instruction, for_each_copy: bool = True) -> Index:
-        """Where the first lane is. Every row uses the same scratch."""
+        """The position of the first lane. Every row uses the same scratch."""
         at, first = instruction.at, self._kernel.rows if _is_scratch(instruction) else 0
         assert at is not None
         position = self._size(at.offset)

@@ -1,27 +1,25 @@
 """A stage: one loop nest that computes one expression and writes it to one buffer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from astjit.ir.dtypes import DType
 from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.llvm.arithmetic import COSTS
-from astjit.targets.cpu.llvm.assembly import ITEM_BYTES
 
 
 class Affine(NamedTuple):
-    """`offset + sum(stride * i)`, where each `i` counts one loop of a nest."""
+    """A position `offset + sum(stride * i)`, where each `i` counts one loop of a nest."""
 
     offset: Extent
     strides: Shape
 
-    def plus(self, other: Affine, times: Extent = 1) -> Affine:
+    def plus(self, other: "Affine", times: Extent = 1) -> "Affine":
         strides = tuple(a + b * times for a, b in zip(self.strides, other.strides))
         return Affine(self.offset + other.offset * times, strides)
 
-    def spread(self, loops: Shape, finer: Shape) -> Affine:
+    def spread(self, loops: Shape, finer: Shape) -> "Affine":
         """The same positions in the same order, when `loops` are cut into the factors `finer`."""
         if loops == finer:
             return self
@@ -39,22 +37,22 @@ class Affine(NamedTuple):
 class Buffer:
     """Dense memory. A part of another buffer has a `base`, and no memory of its own."""
 
-    dtype: str
+    dtype: DType
     count: Extent
-    base: Buffer | None = None
+    base: "Buffer | None" = None
     offset: Extent = 0
 
     @property
-    def root(self) -> Buffer:
+    def root(self) -> "Buffer":
         return self.base or self
 
     @property
     def bytes(self) -> Extent:
-        return self.count * ITEM_BYTES[self.dtype]
+        return self.count * self.dtype.bytes
 
 
 class Instruction(NamedTuple):
-    """A step of the expression for one element. `args` are the numbers of earlier instructions.
+    """One operation of the expression for one element. `args` are the numbers of earlier instructions.
 
     Besides the elementwise primitives and the reductions, `op` is one of:
 
@@ -65,7 +63,7 @@ class Instruction(NamedTuple):
     """
 
     op: str
-    dtype: str
+    dtype: DType
     args: tuple[int, ...] = ()
     detail: Any = None
     at: Affine | None = None
@@ -76,14 +74,14 @@ class Instruction(NamedTuple):
 
     @property
     def may_exit(self) -> bool:
-        return self.op == "checked" or (self.op in ("floordiv", "mod") and self.dtype.startswith("int"))
+        return self.op == "checked" or (self.op in ("floordiv", "mod") and self.dtype.is_int)
 
 
 def weight_of(body: Iterable[Instruction]) -> int:
     return sum(instruction.cost for instruction in body)
 
 
-class Program(list[Instruction]):
+class Body(list[Instruction]):
     """Instructions in order, none of them twice."""
 
     def __init__(self) -> None:
@@ -99,7 +97,7 @@ class Program(list[Instruction]):
 
 @dataclass(eq=False)
 class Stage:
-    """No loop has extent 1. The last instruction writes; if a loop is `reduced`, the one before it accumulates."""
+    """A nest with no loop of extent 1, whose last instruction writes. In a reduction the one before accumulates."""
 
     loops: Shape
     reduced: tuple[bool, ...]
@@ -107,8 +105,7 @@ class Stage:
 
     @property
     def output(self) -> Buffer:
-        buffer: Buffer = self.body[-1].detail
-        return buffer
+        return self.body[-1].detail
 
     @property
     def is_ordered(self) -> bool:
@@ -118,7 +115,7 @@ class Stage:
     def loads(self) -> Iterator[Instruction]:
         return (instruction for instruction in self.body if instruction.op == "load")
 
-    def coalesced(self) -> Stage:
+    def coalesced(self) -> "Stage":
         """The same stage, with each run of loops that every position walks as one loop made one."""
         positions = [instruction.at for instruction in self.body if instruction.at]
         runs = _contiguous_runs(self.loops, self.reduced, positions)
@@ -144,4 +141,4 @@ def _contiguous_runs(loops: Shape, reduced: tuple[bool, ...], positions: list[Af
 
 
 def reindexed(body: list[Instruction], function: Callable[[Affine], Affine]) -> list[Instruction]:
-    return [step._replace(at=function(step.at)) if step.at else step for step in body]
+    return [each._replace(at=function(each.at)) if each.at else each for each in body]

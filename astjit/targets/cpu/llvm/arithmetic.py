@@ -4,9 +4,10 @@ import math
 import operator
 from collections.abc import Callable
 
+from astjit.ir.dtypes import dtype_named
 from astjit.ir.primitives import COMPARISONS, TRANSCENDENTAL
 from astjit.targets.cpu.llvm import elementary, target
-from astjit.targets.cpu.llvm.assembly import ITEM_BYTES, Register, literal, suffix_of
+from astjit.targets.cpu.llvm.registers import Register, literal, suffix_of
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "sub": "xor"}
 _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "round": "nearbyint", "trunc": "trunc"}
@@ -17,7 +18,7 @@ COSTS |= {"exp": 22, "tanh": 18, "erf": 30, "log": 30, "atan": 30, "cumsum": 8, 
 
 
 def compute(op: str, dtype: str, *operands: Register, active: Register | None = None) -> Register:
-    """Lanes that are not `active` hold rubbish, which must not make the run exit."""
+    """Apply an elementwise primitive. Lanes that are not `active` hold rubbish, which must not make the run exit."""
     x = operands[0]
     if op == "cast":
         return cast(x, dtype)
@@ -34,14 +35,14 @@ def compute(op: str, dtype: str, *operands: Register, active: Register | None = 
 
 
 def cast(x: Register, dtype: str) -> Register:
-    if x.dtype == dtype:
+    if x.dtype == (wanted := dtype_named(dtype)):
         return x
     if dtype == "bool":
         return x.compare("ne", 0)
-    grows = ITEM_BYTES[dtype] > ITEM_BYTES[x.dtype]
+    grows = wanted.bytes > x.dtype.bytes
     if x.dtype == "bool":
         return x.select(x.code.constant(1, dtype), 0)
-    if dtype.startswith("float"):
+    if wanted.is_float:
         return x.convert(("fpext" if grows else "fptrunc") if x.is_float else "sitofp", dtype)
     if not x.is_float:
         return x.convert("sext" if grows else "trunc", dtype)
@@ -53,7 +54,8 @@ def cast(x: Register, dtype: str) -> Register:
 
 
 def least(dtype: str) -> int:
-    return -(1 << (8 * ITEM_BYTES[dtype] - 1))
+    """The most negative integer of a dtype."""
+    return -(1 << (8 * dtype_named(dtype).bytes - 1))
 
 
 def exit_where(flags: Register, active: Register | None) -> None:

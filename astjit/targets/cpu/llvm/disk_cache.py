@@ -14,6 +14,7 @@ _STORES_PER_TRIM = 32
 
 
 def load(key: str) -> bytes | None:
+    """The object file with this key, or None if it is missing or corrupt."""
     try:
         path = _folder() / f"{key}.object"
         entry = path.read_bytes()
@@ -61,7 +62,7 @@ def _folder() -> Path:
 
 
 def _trim(folder: Path) -> None:
-    """A full cache has tens of thousands of entries, so little is kept of each."""
+    """Drop the entries used longest ago. A full cache has tens of thousands, so little is read of each."""
     with os.scandir(folder) as listing:
         statuses = ((entry.stat(), entry.name) for entry in listing if entry.name.endswith(".object"))
         entries = sorted(((status.st_mtime, status.st_size, name) for status, name in statuses), reverse=True)

@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 
 from astjit.targets.cpu.llvm import target
-from astjit.targets.cpu.llvm.assembly import ITEM_BYTES, Operand, Register, Variable
+from astjit.targets.cpu.llvm.registers import Operand, Register, Variable
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _multiply_add(a: Register, b: Operand, c: Operand) -> Register:
 
 
 def _polynomial(x: Register, coefficients: Sequence[float]) -> Register:
-    """Lowest power first."""
+    """Horner's rule, on coefficients with the lowest power first."""
     total = _multiply_add(x, coefficients[-1], coefficients[-2])
     for coefficient in reversed(coefficients[:-2]):
         total = _multiply_add(total, x, coefficient)
@@ -189,7 +189,7 @@ def _sine(x: Register, quarter_turns: int, name: str) -> Register:
     square = r * r
     sine = r * _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(form.sine_terms)])
     cosine = _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(form.sine_terms + 1)])
-    quadrant, sign_bit = quadrant + quarter_turns, 8 * ITEM_BYTES[x.dtype] - 1
+    quadrant, sign_bit = quadrant + quarter_turns, 8 * x.dtype.bytes - 1
     near = (quadrant.apply("shl", sign_bit) < 0).select(cosine, sine)
     result = Variable((near.reinterpret() ^ (quadrant & 2).apply("shl", sign_bit - 1)).reinterpret())
     is_large = abs(x) > _LARGEST_REDUCED
@@ -207,7 +207,7 @@ def cos(x: Register) -> Register:
 
 
 def atan(x: Register) -> Register:
-    """The angle is measured from whichever of 0, pi / 4 and pi / 2 is nearest."""
+    """The arc tangent, measured from whichever of 0, pi / 4 and pi / 2 is nearest."""
     size = abs(x)
     is_steep, is_sloped = size > math.tan(3 * math.pi / 8), size > math.tan(math.pi / 8)
     rise = is_steep.select(-1.0, is_sloped.select(size - 1.0, size))
@@ -219,7 +219,7 @@ def atan(x: Register) -> Register:
 
 
 def _positive_power(base: Register, exponent: Register) -> Register:
-    """Of float32s, by way of float64 and of series that are just long enough for the result to round well."""
+    """A power of float32s, by way of float64 and of series just long enough for the result to round well."""
     n, f, exponent = (x.convert("fpext", "float64") for x in (*_split_logarithm(base), exponent))
     s = f / (f + 2.0)
     logarithm = _multiply_add(n, math.log(2), s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(6)]))

@@ -17,6 +17,7 @@ from astjit import worker
 from astjit.targets.cpu.llvm import disk_cache, target
 
 _FORMAT = 1  # part of every key on disk: raise it when the same text is to give another object file
+_METH_FASTCALL = 0x80
 
 worker.hold_during_fork(llvm.ffi.lib._lock._lock)  # whichever thread drops a module takes it, to free the code
 
@@ -25,7 +26,7 @@ class MachineCode:
     """A loaded module. Its memory is released with this object, so keep it for as long as an address is in use."""
 
     def __init__(self, text: str, cpu: target.Target | None = None, *, effort: int = 2) -> None:
-        """`effort` is LLVM's level for code generation: 0 compiles fastest."""
+        """Compile and load the text. `effort` is LLVM's level for code generation: 0 compiles fastest."""
         cpu = cpu or target.current()
         key = _key(text, cpu, effort)
         code = disk_cache.load(key)
@@ -41,9 +42,8 @@ class MachineCode:
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:
-        """Of a function or a global variable."""
-        address: int = self._engine.get_function_address(name)
-        if not address:
+        """Where a function or a global variable lies."""
+        if not (address := self._engine.get_function_address(name)):
             raise KeyError(name)
         return address
 
@@ -64,21 +64,15 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(Method), ctype
 )
 
 
-def builtin(method: Method, owner: tuple[Any, ...]) -> Callable[..., Any]:
-    """A Python function whose `__self__` is the owner. That is a tuple, with the method and its code `untraced`."""
-    function: Callable[..., Any] = _new_builtin(method, owner, None)
-    return function
+def builtin(name: str, address: int, kept: object, *owned: Any, flags: int = _METH_FASTCALL) -> Callable[..., Any]:
+    """A Python function that runs the code at this address. Its `__self__` is a tuple that begins with `owned`.
 
-
-def untraced(*kept: object) -> object:
-    """Holds objects out of the cycle collector's sight, so they live exactly as long as the holder does.
-
-    The collector finalizes and clears garbage in any order, which would free a builtin's method and code while it can
-    still be called, or is being freed itself. None of the objects may lead back to the holder.
+    It holds `kept`, which must not lead back to it, out of the cycle collector's sight. The collector finalizes and
+    clears garbage in any order, which would free the code while the function can still be called, or is being freed.
     """
-    holder = np.empty((), object)
-    holder[()] = kept
-    return holder
+    method, holder = Method(name.encode(), address, flags, None), np.empty((), object)
+    holder[()] = method, kept
+    return _new_builtin(method, (*owned, holder), None)
 
 
 def define_symbol(name: str, address: int) -> None:
@@ -87,15 +81,14 @@ def define_symbol(name: str, address: int) -> None:
 
 
 def emit_object(text: str, cpu: target.Target, effort: int = 2) -> bytes:
-    """No optimiser runs before instruction selection, so `text` should be in SSA form and explicitly vectorised."""
+    """Compile text to an object file. No optimiser runs first, so it should be in SSA form and vectorised."""
     machine = _machine(cpu, effort)
     # A context never forgets a constant, so each module has its own.
     with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.triple = cpu.triple
         module.data_layout = str(machine.target_data)
         module.verify()
-        code: bytes = machine.emit_object(module)
-    return code
+        return machine.emit_object(module)
 
 
 def _key(text: str, cpu: target.Target, effort: int) -> str:

@@ -1,11 +1,10 @@
 """Moving vectors to and from memory without touching an element that is not theirs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
-from astjit.targets.cpu.llvm.assembly import ITEM_BYTES, Function, Index, Register, suffix_of
+from astjit.targets.cpu.llvm.assembly import Module
+from astjit.targets.cpu.llvm.registers import Index, Register
 
 MOST_SHUFFLED_STRIDE = 4
 
@@ -14,13 +13,14 @@ MOST_SHUFFLED_STRIDE = 4
 class Lanes:
     """Of `width` lanes the first `used` hold elements. The others are idle, and touch no memory."""
 
-    code: Function
+    code: Module
     width: int
     used: Index
     mask: Register | None = None
 
     @staticmethod
-    def first(code: Function, width: int, used: Index) -> Lanes:
+    def first(code: Module, width: int, used: Index) -> "Lanes":
+        """With the mask that selects the lanes in use, if they may not be all."""
         if isinstance(used, Register):
             return Lanes(code, width, used, code.vector(range(width), "int32") < used.convert("trunc", "int32"))
         if used >= width:
@@ -29,16 +29,11 @@ class Lanes:
 
     def load(self, pointer: Register, dtype: str, stride: Index, distances: Register | None = None) -> Register:
         """Lane k is at `pointer + k * stride + distances[k]`."""
-        code, is_dense = self.code, stride == 1 and distances is None
+        code = self.code
         if isinstance(self.used, Register):
-            stored = "byte" if dtype == "bool" else dtype
-            where = pointer if is_dense else self._pointers(pointer, dtype, stride, distances)
-            name = self._intrinsic("load" if is_dense else "gather", stored, where)
-            result = code.call(
-                stored, name, where, *self._guard(dtype), code.idle(stored, self.width), lanes=self.width
-            )
-            return result.compare("ne", 0) if dtype == "bool" else result
-        if is_dense and self.used > 1:
+            assert self.mask is not None
+            return code.load_where(self.mask, self._pointers(pointer, dtype, stride, distances), dtype)
+        if stride == 1 and distances is None and self.used > 1:
             result = code.load(pointer, dtype, self.used)
             order = [min(lane, self.used) for lane in range(self.width)]
             return result.shuffle(order, code.idle(dtype, self.used)) if self.mask else result
@@ -55,10 +50,7 @@ class Lanes:
         code, dtype = self.code, value.dtype
         value = value.spread(self.width)
         if isinstance(self.used, Register):
-            value = value.convert("zext", "byte") if dtype == "bool" else value
-            where = pointer if stride == 1 else self._pointers(pointer, dtype, stride, None)
-            name = self._intrinsic("store" if stride == 1 else "scatter", value.dtype, where)
-            code.call("void", name, value, where, *self._guard(dtype))
+            code.store(self._pointers(pointer, dtype, stride), value, self.mask)
         elif stride == 1:
             code.store(pointer, value.shuffle(range(self.used)) if self.mask else value)
         else:
@@ -68,14 +60,9 @@ class Lanes:
     def load_transposed(self, pointer: Register, dtype: str, stride: Index) -> Register:
         """A square tile, in which copy c gets `pointer[c + k * stride]` in lane k."""
         code, width = self.code, self.width
-        stored = "byte" if dtype == "bool" else dtype
+        stored = "int8" if dtype == "bool" else dtype
         rows = [code.load(code.advance(pointer, dtype, k and k * stride), stored, width) for k in range(width)]
-        # Each round swaps one bit of the row's number with the same bit of the lane's.
-        for bit in (1 << shift for shift in range(width.bit_length() - 1)):
-            low = [lane - bit + width if lane & bit else lane for lane in range(width)]
-            high = [lane + bit for lane in low]
-            rows = [rows[k & ~bit].shuffle(high if k & bit else low, rows[k | bit]) for k in range(width)]
-        result = code.per_copy(rows)
+        result = code.per_copy(transposed(rows))
         return result.compare("ne", 0) if dtype == "bool" else result
 
     def _load_shuffled(self, pointer: Register, dtype: str, places: list[Any]) -> Register:
@@ -88,14 +75,19 @@ class Lanes:
             result = result.shuffle(order, code.load(code.advance(pointer, dtype, start), dtype, width))
         return result
 
-    def _pointers(self, pointer: Register, dtype: str, stride: Index, distances: Register | None) -> Register:
-        return self.code.advance(
-            pointer, dtype, self.code.vector(range(self.width), "int64") * stride + (distances or 0)
-        )
+    def _pointers(self, pointer: Register, dtype: str, stride: Index, distances: Register | None = None) -> Register:
+        """The address of each lane, or just of the first if they lie side by side."""
+        if stride == 1 and distances is None:
+            return pointer
+        steps = self.code.vector(range(self.width), "int64") * stride
+        return self.code.advance(pointer, dtype, steps + (distances or 0))
 
-    def _guard(self, dtype: str) -> tuple[Register, Register]:
-        assert self.mask is not None
-        return self.code.constant(ITEM_BYTES[dtype], "int32"), self.mask
 
-    def _intrinsic(self, name: str, dtype: str, where: Register) -> str:
-        return f"llvm.masked.{name}.{suffix_of(dtype, self.width)}.{'p0' if where.lanes == 1 else f'v{self.width}p0'}"
+def transposed(rows: list[Register]) -> list[Register]:
+    """A square of vectors, transposed. Each round swaps one bit of the row's number with the same bit of the lane's."""
+    side = len(rows)
+    for bit in (1 << shift for shift in range(side.bit_length() - 1)):
+        low = [lane - bit + side if lane & bit else lane for lane in range(side)]
+        high = [lane + bit for lane in low]
+        rows = [rows[k & ~bit].shuffle(high if k & bit else low, rows[k | bit]) for k in range(side)]
+    return rows

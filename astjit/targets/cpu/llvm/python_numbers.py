@@ -8,12 +8,13 @@ import numpy as np
 from astjit.ir.graph import ScalarType, Value
 from astjit.ir.primitives import COMPARISONS
 from astjit.targets.cpu.llvm.arithmetic import cast, compute, divide, least
-from astjit.targets.cpu.llvm.assembly import Index, Register, Variable
+from astjit.targets.cpu.llvm.registers import Index, Register, Variable
 
 _EXACT_IN_FLOAT = 2**53
 
 
 def dtype_of(scalar: Any) -> str:
+    """The dtype of the register that holds a number, or a scalar Value."""
     kind = scalar.type.kind if isinstance(scalar, Value) and isinstance(scalar.type, ScalarType) else type(scalar)
     if issubclass(kind, bool | np.bool_):
         return "bool"
@@ -21,7 +22,7 @@ def dtype_of(scalar: Any) -> str:
 
 
 def compute_scalar(name: str, dtype: str, *operands: Register) -> Register:
-    """`name` is what follows "scalar." in the primitive's, and `dtype` is what the recording gave."""
+    """The primitive `scalar.<name>`. It exits if the result is not of `dtype`, which the recording gave."""
     result = _compute(name, dtype, *operands)
     if result.dtype != dtype:
         result.code.exit_if(result.code.constant(True, "bool"))
@@ -68,6 +69,7 @@ def checked(name: str, a: Register, b: Index) -> Register:
 
 
 def compare(test: str, a: Register, b: Register) -> Register:
+    """Compare two numbers of any classes exactly, as Python does."""
     if a.is_float or b.is_float:
         return _exact_float(a).compare(test, _exact_float(b))
     return a.compare(test, b) if a.dtype == b.dtype else cast(a, "int64").compare(test, cast(b, "int64"))
@@ -108,6 +110,6 @@ def _power(dtype: str, base: Register, exponent: Register) -> Register:
         return result
     code.exit_if(exponent > 64)
     total = Variable(code.constant(1))
-    with code.loop(0, exponent, 1, [total]):
+    for _ in code.loop(0, exponent, carried=[total]):
         total.value = checked("mul", total.value, base)
     return total.value

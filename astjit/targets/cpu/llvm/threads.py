@@ -18,7 +18,8 @@ import os
 from astjit import worker
 from astjit.bridge.paddle_internals import CORE_LIBRARY
 from astjit.targets.cpu.llvm import jit, target
-from astjit.targets.cpu.llvm.assembly import Definition, Function, Index, Register, Variable, routines_text, word
+from astjit.targets.cpu.llvm.assembly import Module
+from astjit.targets.cpu.llvm.registers import Index, Register, Variable, word
 
 _OPENMP = ("GOMP_parallel", "omp_get_max_threads", "omp_get_num_threads", "omp_get_thread_num", "omp_in_parallel")
 
@@ -27,40 +28,41 @@ _SHARES_VISITED = 4
 _COUNTER_BYTES = 128  # so that no two lie in one cache line
 
 
-def _ask_openmp(code: Function, question: str) -> Register:
+def _ask_openmp(code: Module, question: str) -> Register:
     return code.call("int32", f"astjit_omp_{question}").convert("sext", "int64")
 
 
-def _thread_count(code: Function) -> Index:
+def _thread_count(code: Module) -> Index:
     count = Variable(code.constant(1))
     with code.when(code.load(code.constant("@may_split", "ptr"), "bool"), count):
         count.value = _ask_openmp(code, "in_parallel").compare("eq", 0).select(_ask_openmp(code, "get_max_threads"), 1)
     return count.value
 
 
-def _stay_serial(code: Function) -> None:
+def _stay_serial(code: Module) -> None:
     code.store(code.constant("@may_split", "ptr"), code.constant(False, "bool"))
 
 
-def _work(code: Function, job: Register) -> None:
+def _work(code: Module, job: Register) -> None:
     """What each thread does. A share's counter tells how many of its pieces have been taken."""
     task, context, counters = (code.load(word(job, at), "ptr") for at in range(3))
     count = code.load(word(job, 3), "int64")
     own, shares = _ask_openmp(code, "get_thread_num"), _ask_openmp(code, "get_num_threads")
     pieces = shares * _PIECES
-    with code.loop(own, own + shares.intrinsic("smin", _SHARES_VISITED), 1) as visited:
-        share = code.constant(visited).apply("urem", shares)
-        counter = code.advance(counters, "byte", share * _COUNTER_BYTES)
+    for visited in code.loop(own, own + code.min(shares, _SHARES_VISITED)):
+        share = visited.apply("urem", shares)
+        counter = code.advance(counters, "int8", share * _COUNTER_BYTES)
         taken = Variable(code.constant(0))
-        with code.loop(0, _PIECES, 1, [taken]), code.when(taken.value < _PIECES, taken):
-            taken.value = code.emit("int64", 1, f"atomicrmw add {counter}, i64 1 monotonic")
-            piece = share * _PIECES + taken.value
-            begin, end = count * piece // pieces, count * (piece + 1) // pieces
-            with code.when((taken.value < _PIECES) & (begin < end)):
-                code.call("void", task, context, begin, end)
+        for _ in code.loop(0, _PIECES, carried=[taken]):
+            with code.when(taken.value < _PIECES, taken):
+                taken.value = code.emit("int64", 1, f"atomicrmw add {counter}, i64 1 monotonic")
+                piece = share * _PIECES + taken.value
+                begin, end = count * piece // pieces, count * (piece + 1) // pieces
+                with code.when((taken.value < _PIECES) & (begin < end)):
+                    code.call("void", task, context, begin, end)
 
 
-def _parallel_for(code: Function, task: Register, context: Register, count: Register) -> None:
+def _parallel_for(code: Module, task: Register, context: Register, count: Register) -> None:
     threads = code.call("int64", "astjit_thread_count")
     splits = (threads > 1) & (count > 1)
     with code.when(splits):
@@ -76,20 +78,19 @@ def _parallel_for(code: Function, task: Register, context: Register, count: Regi
 
 @worker.once
 def install() -> jit.MachineCode:
+    """Compile the two functions, and let later modules call them."""
     # Several OpenMP run-times may be loaded. Looking through Paddle's own library finds the one that it is bound to.
     paddle_symbols = ctypes.CDLL(CORE_LIBRARY)
     has_openmp = all(hasattr(paddle_symbols, name) for name in _OPENMP)
     for name in _OPENMP:
         function = paddle_symbols[name] if has_openmp else ctypes.CDLL(None).abort  # never called, but must be linked
         jit.define_symbol(f"astjit_{name}", ctypes.c_void_p.from_buffer(function).value or 0)
-    routines: dict[str, Definition] = {
-        "astjit_thread_count": (_thread_count, "int64", ()),
-        "astjit_parallel_for": (_parallel_for, "void", ("ptr", "ptr", "int64")),
-        "stay_serial": (_stay_serial, "void", ()),
-        "work": (_work, "void", ("ptr",)),
-    }
-    text = routines_text(routines, f"@may_split = global i8 {has_openmp:d}")
-    code = jit.MachineCode(text, target.host(), effort=0)
+    module = Module(f"@may_split = global i8 {has_openmp:d}")
+    module.define("astjit_thread_count", _thread_count, "int64")
+    module.define("astjit_parallel_for", _parallel_for, "void", "ptr", "ptr", "int64")
+    module.define("stay_serial", _stay_serial, "void")
+    module.define("work", _work, "void", "ptr")
+    code = jit.MachineCode(module.text, target.host(), effort=0)
     for name in ("astjit_thread_count", "astjit_parallel_for"):
         jit.define_symbol(name, code.address(name))
     # Intel's run-time restarts its threads in a forked child; GNU's would wait for the parent's for ever.

@@ -12,19 +12,21 @@ from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.epilogue import OPERATIONS, Epilogue, Level, Term
 from astjit.targets.cpu.routines.views import View
 
-_MOST_STEPS = 32
+_MOST_TERMS = 32
 _MOST_OPERANDS = 8
 _DEEPEST_PRODUCER = 5
 
 
 class Fusion(NamedTuple):
+    """A contraction, and the nodes after it that its epilogue stands for."""
+
     epilogue: Epilogue
     operands: list[View]  # over the routine's five axes
     nodes: list[Node]  # the contraction first; only the last one's result is used by others
 
 
 def fuse(editor: Editor, contraction: Node, axes: Shape | None, later: Iterable[Node], uses: Counter[Value]) -> Fusion:
-    """`later` are the nodes that follow and are not yet part of another fusion."""
+    """The longest epilogue for a contraction, from the nodes that follow it and are not part of another."""
     best = Fusion(Epilogue(), [], [contraction])
     if axes is None:
         return best
@@ -48,6 +50,8 @@ def fuse(editor: Editor, contraction: Node, axes: Shape | None, later: Iterable[
 
 
 class _Chain:
+    """An epilogue under construction. Its methods give the number of a term, or None if it cannot have one."""
+
     def __init__(self, editor: Editor, product: Value, axes: Shape) -> None:
         self.terms = list(Epilogue().terms)
         self.operands: list[View] = []
@@ -66,7 +70,7 @@ class _Chain:
             index = self._operation(node.op, [self._argument(value) for value in node.args])
         else:
             index = None
-        if index is None or len(self.terms) > _MOST_STEPS or len(self.operands) > _MOST_OPERANDS:
+        if index is None or len(self.terms) > _MOST_TERMS or len(self.operands) > _MOST_OPERANDS:
             return False
         self._indices[node.result] = index
         return True
@@ -84,7 +88,7 @@ class _Chain:
         producer = self._editor.definition(view.base)
         number = self._number(view.base)
         if number is not None:
-            return self._step("number", number.hex())
+            return self._term("number", number.hex())
         *_, line_stride, column_stride = view.strides
         level = Level.COLUMN if column_stride != 0 else Level.LINE if line_stride != 0 else Level.ROW
         # Work on a vector of channels costs nothing here, and spares a kernel. A comparison spares a mask in memory.
@@ -95,7 +99,7 @@ class _Chain:
             return None
         if view not in self.operands:
             self.operands.append(view)
-        return self._step("operand", self.operands.index(view), level)
+        return self._term("operand", self.operands.index(view), level)
 
     def _number(self, value: Value) -> float | None:
         producer = self._editor.definition(self._editor.view(value).base)
@@ -104,9 +108,9 @@ class _Chain:
         return None if isinstance(producer.args[0], Value) else float(producer.args[0])
 
     def _operation(self, op: str, arguments: list[int | None]) -> int | None:
-        return None if None in arguments else self._step(op, *arguments)
+        return None if None in arguments else self._term(op, *arguments)
 
-    def _step(self, op: str, *arguments: object) -> int:
+    def _term(self, op: str, *arguments: object) -> int:
         term = Term(op, arguments)
         if term not in self.terms:
             self.terms.append(term)

@@ -11,7 +11,7 @@ from astjit.targets.cpu.routines.packing import Frozen
 
 
 def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
-    """The nodes to put in its place.
+    """The nodes to put in a contraction's place.
 
     Pooling comes out as the kinds of `stencils`, and a convolution may gain Winograd's factors as a third operand.
     """
@@ -33,7 +33,7 @@ def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
 
 
 def _is_pointwise(node: Node) -> bool:
-    """The gradient of the weight is not one, for it also sums over the images."""
+    """Whether it is a plain 1 x 1 convolution. The weight's gradient is not, for it also sums over the images."""
     is_plain = {*node.kwargs["strides"], node.kwargs["groups"]} == {1} and not any(node.kwargs["padding"])
     return is_plain and node.op != "conv_weight_grad" and node.args[1].tensor.shape[2:] == (1, 1)
 
@@ -49,7 +49,7 @@ def _pointwise(editor: Editor, node: Node) -> None:
 
 
 def _winograd_factors(node: Node, frozen: Frozen) -> Value | None:
-    """None unless the weight is frozen, and Winograd's way is faster for its shape."""
+    """The weight's transformed form, if it is frozen and Winograd's method is faster for its shape."""
     weight, groups, backward = node.args[1], node.kwargs["groups"], node.op == "conv_input_grad"
     if node.op == "conv_weight_grad" or weight not in frozen or weight.tensor.shape[2:] != (3, 3):
         return None
@@ -62,7 +62,7 @@ def _winograd_factors(node: Node, frozen: Frozen) -> Value | None:
 
 
 def _require_finite(editor: Editor, weight: Value, frozen: Frozen) -> None:
-    """Exits otherwise. The routine pads the result's gradient with zeros, by which eager never multiplies a weight."""
+    """Exit unless the weight is finite. The routine pads with zeros, by which eager never multiplies a weight."""
     if weight in frozen:
         frozen.packed(weight, (1,), Layout("finite"))
         return

@@ -9,7 +9,7 @@ import numpy as np
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.abi import Symbol
-from astjit.targets.cpu.routines import matmul, rolling, sliding, stencils, tiles
+from astjit.targets.cpu.routines import matmul, rolling, sliding, stencils
 from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.unfolding import operands
@@ -19,6 +19,8 @@ from astjit.targets.cpu.routines.windows import Window
 
 @dataclass
 class Call:
+    """A routine and its arguments, before those of an epilogue are added."""
+
     name: str
     code: Symbol
     buffers: list[Value]
@@ -28,9 +30,13 @@ class Call:
 
 
 def plan(editor: Editor, node: Node) -> Call:
+    """Choose the routine for a contraction in canonical form."""
     if node.op == "matmul":
         return _matmul(editor, *node.args)
-    return _pool(editor, node) if node.op in ("pool", "pool_grad") else _convolution(editor, node)
+    if node.op not in ("pool", "pool_grad"):
+        return _convolution(editor, node)
+    window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")
+    return _stencil(editor, node, node.kwargs["kind"], window)
 
 
 def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = None) -> Call:
@@ -46,7 +52,7 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
         None if panels or b.is_contiguous_along(-1) else Symbol("transposing", (dtype, "pack_columns"), "subroutine"),
     )
     if panels:
-        sizes = sizes._replace(b_offset=0, b_step=tiles.panel_width(Code(dtype)), b_column=sizes.depth)
+        sizes = sizes._replace(b_offset=0, b_step=Code(dtype).panel, b_column=sizes.depth)
     axes = (*a.shape[:3], 1, b.shape[-1])
     return Call("matmul", Symbol("matmul", (dtype,)), [a.base, panels or b.base], sizes, axes, copiers)
 
@@ -78,11 +84,6 @@ def _convolution(editor: Editor, node: Node) -> Call:
         return Call(node.op, code, [x, weight], sizes, axes, window.tables())
     faster = Symbol("winograd", (weight.tensor.dtype,))
     return Call(f"winograd_{node.op}", faster, [*factors, x, weight], sizes, axes, [*window.tables(), code])
-
-
-def _pool(editor: Editor, node: Node) -> Call:
-    window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")
-    return _stencil(editor, node, node.kwargs["kind"], window)
 
 
 def _stencil(editor: Editor, node: Node, kind: str, window: Window) -> Call:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from astjit.targets.cpu.llvm.assembly import Register
+from astjit.targets.cpu.llvm.registers import Register
 from astjit.targets.cpu.routines import subroutines
 from astjit.targets.cpu.routines.code import Code, Pointer
-from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Strip, panel_width
+from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Strip
 
 _SUMMING_STEPS = 8  # what it costs to add up the lanes of a strip's sums
 
@@ -20,31 +20,31 @@ def count(code: Code, block: Strip) -> Register:
 
 def gather(code: Code, strip: Strip, spare: Register, columns: Pointer) -> None:
     """Copy the columns of B that follow the strip's own, so that each is contiguous."""
-    panel = panel_width(code)
-    first = strip.b + (strip.columns // panel * strip.b_panel + (strip.columns & panel - 1))
-    for column in code.range(0, spare):
-        for k in code.range(0, strip.depth):
+    first = strip.b + (strip.columns // code.panel * strip.b_panel + (strip.columns & code.panel - 1))
+    for column in code.loop(0, spare):
+        for k in code.loop(0, strip.depth):
             (columns + column * strip.depth + k).store((first + column)[k * strip.b_step])
 
 
 def multiply(code: Code, strip: Strip, spare: Register, columns: Pointer) -> None:
+    """Compute the `spare` columns of a strip, from the copy of them that `gather` made."""
     with code.when(spare > 0):
         subroutines.call(code, _multiply, spare, columns, *strip)
 
 
 def _multiply(code: Code, spare: Register, columns: Pointer, *fields: Any) -> None:
     strip = Strip(*fields)
-    for column in code.range(0, spare):
+    for column in code.loop(0, spare):
         rows = [code.min(row, strip.rows - 1) for row in range(STRIP_ROWS)]
         starts = [strip.a + row * strip.a_row for row in rows]
-        sums = [code.filled(0.0)] * STRIP_ROWS
-        for k in code.range(0, strip.depth, code.lanes, carried=sums):
+        sums = code.sums(STRIP_ROWS)
+        for k in code.loop(0, strip.depth, code.lanes, carried=sums):
             mask = code.within(k, strip.depth)
             b = (columns + column * strip.depth + k).load_where(mask)
-            sums[:] = [(a + k).load_where(mask).intrinsic("fmuladd", b, total) for a, total in zip(starts, sums)]
+            for a, total in zip(starts, sums):
+                total.value = (a + k).load_where(mask).intrinsic("fmuladd", b, total.value)
         cells = [strip.c + (row * strip.c_row + strip.columns + column) for row in rows]
-        totals = [
-            code.total(terms) + (strip.accumulate > 0).select(cell.load(), 0.0) for terms, cell in zip(sums, cells)
-        ]
+        adds = strip.accumulate > 0
+        totals = [terms.value.fold() + adds.select(cell.load(), 0.0) for terms, cell in zip(sums, cells)]
         for cell, total in zip(cells, totals):
             cell.store(total)

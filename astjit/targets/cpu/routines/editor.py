@@ -1,10 +1,8 @@
-"""What the library's passes know about a graph's values, and how they add nodes to it."""
+"""What the passes that choose routines know about a graph's values, and how they add nodes to it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from astjit.ir.graph import Graph, Node, Size, TensorType, Value
 from astjit.ir.primitives import VIEWS
@@ -55,19 +53,16 @@ class Editor:
         return self._definitions.get(value)
 
     def add(self, op: str, like: Value, shape: Sequence[Size | Extent], *args: Any, **kwargs: Any) -> Value:
+        """Add a primitive whose result has the dtype of `like`, and give that result."""
         result = Value(TensorType(like.tensor.dtype, tuple(map(self.size, shape))))
         self.append(Node(op, args, kwargs, result))
-        return result
-
-    def constant(self, array: np.ndarray) -> Value:
-        result = Value(TensorType(array.dtype.name, array.shape))
-        self.append(Node("constant", (array,), {}, result))
         return result
 
     def reshaped(self, value: Value, shape: Sequence[Any]) -> Value:
         return self.add("reshape", value, shape, value)
 
     def swapped(self, matrix: Value) -> Value:
+        """With the last two axes exchanged."""
         *batch, rows, columns = matrix.tensor.shape
         if 1 in (rows, columns):
             return self.reshaped(matrix, (*batch, columns, rows))
@@ -93,7 +88,7 @@ class Editor:
         return self.reshaped(self.add("reduce_sum", a, (*shape[:-1], 1), terms, axes=(len(shape) - 1,)), shape[:-1])
 
     def _is_better_transposed(self, a: Value, b: Value) -> bool:
-        """A large transposed A would be read a few elements to a cache line, with too few columns to hide it."""
+        """Whether A is large and transposed, with too few columns to hide reading it a few elements to a line."""
         (rows, depth), columns = a.tensor.example_shape[-2:], b.tensor.example_shape[-1]
         is_narrow = 1 < columns <= min(_NARROW, rows // 8)
         return is_narrow and rows * depth >= _LARGE and self.view(a).strides[-2] == 1
@@ -107,7 +102,7 @@ class Editor:
         return added
 
     def take(self, replaced: Node) -> list[Node]:
-        """The nodes added so far, the last of which now gives the result of `replaced`."""
+        """Hand over the nodes added so far, and make the last give the result of `replaced`."""
         added = self.added()
         added[-1].result = replaced.result
         self._definitions[replaced.result] = added[-1]

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from astjit.ir.primitives import COMPARISONS
 from astjit.targets.cpu.llvm import arithmetic, jit, target
-from astjit.targets.cpu.llvm.assembly import Index, Register
+from astjit.targets.cpu.llvm.registers import Index, Register
 from astjit.targets.cpu.routines.code import Code, Pointer
-from astjit.targets.cpu.routines.tiles import Fetch, panel_width
+from astjit.targets.cpu.routines.tiles import Fetch
 
 _COSTLY = frozenset({"exp", "tanh", "erf", "log", "log1p"})
 OPERATIONS = _COSTLY | COMPARISONS | {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "maximum", "minimum", "select"}
@@ -30,7 +30,7 @@ class Level(IntEnum):
 
 
 class Term(NamedTuple):
-    """`op` is a primitive on earlier terms, "product", "operand" (its position, its level) or "number" (its hex)."""
+    """One value: a primitive on earlier terms, "product", "operand" (position, level) or "number" (hex)."""
 
     op: str
     arguments: tuple[Any, ...] = ()
@@ -38,6 +38,8 @@ class Term(NamedTuple):
 
 @dataclass(frozen=True)
 class Epilogue:
+    """An expression in the routine's product, whose last term is stored. By default it only copies."""
+
     terms: tuple[Term, ...] = (Term("product"),)
 
     @property
@@ -95,8 +97,8 @@ class Finisher:
         self._code.invoke(*self._arguments, *patch)
 
     def fetches(self, offset: Register, rows: Register, row_pitch: Register) -> list[Fetch]:
-        """For the strip that computes these rows of the result, so that the epilogue does not wait on memory."""
-        distances = row_pitch * self._code.itemsize, panel_width(self._code) * self._code.itemsize
+        """What to prefetch while these rows of the result are computed, so that the epilogue does not wait for it."""
+        distances = row_pitch * self._code.itemsize, self._code.panel * self._code.itemsize
         return [
             Fetch(self.result + offset, rows, *distances),
             Fetch(self.twin + offset, self.has_twin.select(rows, 0), *distances),
@@ -104,17 +106,13 @@ class Finisher:
 
 
 @lru_cache(maxsize=256)
-def load(cpu: target.Target, dtype: str, epilogue: Epilogue) -> jit.MachineCode:
+def finish(cpu: target.Target, dtype: str, epilogue: Epilogue) -> jit.MachineCode:
+    """The code that applies an epilogue to a `Patch` and stores the result, as a `Finisher` calls it."""
     code = Code(dtype)
     integers = ["int64"] * (len(Patch._fields) - 1)
-    with code.function("finish", "ptr", "ptr", "ptr", *integers) as (buffers, layouts, values, *fields):
+    with code.function("finish", "int32", "ptr", "ptr", "ptr", *integers) as (buffers, layouts, values, *fields):
         patch = Patch(Pointer(values, dtype), *fields)
-        views = [
-            _View.at(
-                patch, Pointer(buffers, "ptr").follow(index, dtype), Pointer(layouts, "int64") + index * _LAYOUT_LENGTH
-            )
-            for index in range(epilogue.operand_count + 1)
-        ]
+        views = [_View.at(patch, buffers, layouts, index) for index in range(epilogue.operand_count + 1)]
         _Loops(code, epilogue, patch, views).emit()
     return code.compile()
 
@@ -125,8 +123,10 @@ class _View(NamedTuple):
     line_stride: Register
 
     @classmethod
-    def at(cls, patch: Patch, buffer: Pointer, layout: Pointer) -> "_View":
-        offset, outer, inner, row, line = (layout[index] for index in range(_LAYOUT_LENGTH))
+    def at(cls, patch: Patch, buffers: Register, layouts: Register, index: int) -> "_View":
+        buffer = Pointer(buffers, "ptr").follow(index, patch.values.dtype)
+        layout = Pointer(layouts, "int64") + index * _LAYOUT_LENGTH
+        offset, outer, inner, row, line = (layout[field] for field in range(_LAYOUT_LENGTH))
         offset += patch.outer * outer + patch.inner * inner + patch.row * row + patch.line * line
         return cls(buffer + offset, row, line * patch.line_step)
 
@@ -142,23 +142,23 @@ class _Loops:
 
     def emit(self) -> None:
         code, patch, views = self.code, self.patch, self.views
-        for row in code.range(0, patch.rows):
+        for row in code.loop(0, patch.rows):
             per_row = [view.corner + row * view.row_stride for view in views]
             self._evaluate(Level.ROW, per_row, Pointer.load)
-            for line in code.range(0, patch.lines):
+            for line in code.loop(0, patch.lines):
                 per_line = [start + line * view.line_stride for start, view in zip(per_row, views)]
                 self._evaluate(Level.LINE, per_line, Pointer.load)
                 products = patch.values + (row * patch.row_pitch + line * patch.line_pitch)
                 self._line(products, [start + patch.column for start in per_line])
 
     def _line(self, products: Pointer, starts: list[Pointer]) -> None:
-        """Masked stores are slow, so a line that holds a vector is covered by whole ones. The last overlaps."""
+        """Finish one line. Masked stores are slow, so whole vectors cover it if one fits, and the last overlaps."""
         code, scalars, left = self.code, self.values, self.patch.columns
         # Two vectors at a time hide the latency of a long polynomial.
         for lanes in [2 * code.lanes] * any(term.op in _COSTLY for term in self.terms) + [code.lanes]:
             self.values = {index: value.spread(lanes) for index, value in scalars.items()}
             fits = left >= lanes
-            for column in code.range(0, fits.select(left, 0), lanes):
+            for column in code.loop(0, fits.select(left, 0), lanes):
                 self._vector(products, starts, code.min(column, left - lanes), lanes, None)
             left = fits.select(0, left)
         with code.when(left > 0):

@@ -1,12 +1,10 @@
 """The matrix product, for any sizes and strides: blocks that fit the caches, each covered by strips."""
 
-from functools import cache
 from typing import Any, NamedTuple
 
-from astjit.targets.cpu.llvm import jit, target
-from astjit.targets.cpu.llvm.assembly import Index, Register, is_null
+from astjit.targets.cpu.llvm.registers import Index, Register, is_null
 from astjit.targets.cpu.routines import dots, tiles, transposing
-from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, round_up
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Fetch, Strip
 
@@ -53,16 +51,12 @@ class Copiers(NamedTuple):
     b: Any
 
 
-@cache
-def load(cpu: target.Target, dtype: str) -> jit.MachineCode:
-    code = Code(dtype)
-    with code.routine() as (context, buffers, sizes):
-        product = sizes.read(Product)
-        finish = Finisher(code, context[0], buffers + 2, sizes + len(product))
-        _Blocked(code, product, finish, (context + 1).read(Copiers)).emit(
-            buffers.follow(0, dtype), buffers.follow(1, dtype)
-        )
-    return code.compile()
+@compiled
+def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> None:
+    product = sizes.read(Product)
+    finish = Finisher(code, context[0], buffers + 2, sizes + len(product))
+    copiers = (context + 1).read(Copiers)
+    _Blocked(code, product, finish, copiers).emit(buffers.follow(0, code.dtype), buffers.follow(1, code.dtype))
 
 
 class _Task(NamedTuple):
@@ -77,7 +71,7 @@ class _Task(NamedTuple):
 
 
 class _Blocked:
-    """A task takes B in blocks along the depth, and passes its strips over each."""
+    """Writes the product as tasks. Each takes B in blocks along the depth, and passes its strips over each block."""
 
     def __init__(self, code: Code, product: Product, finish: Finisher, copiers: Copiers) -> None:
         self.code = code
@@ -85,7 +79,6 @@ class _Blocked:
         self.is_transposed = ~is_null(copiers.b)
         self.product = product
         self.finish = finish
-        self.panel = tiles.panel_width(code)
         batch = product.outer * product.inner
         code.return_if((batch * product.rows * product.columns).compare("eq", 0))
         self.workers = code.thread_count(batch * code.max(product.rows, 8) * product.depth * product.columns)
@@ -98,14 +91,14 @@ class _Blocked:
         sharers = (batch < self.workers * 4).select(self.workers, 1)
         by_rows = (product.rows > product.columns) & (product.columns <= most_columns * 4)
         self.rows = code.even_part(ceil_div(product.rows, by_rows.select(sharers, 1)), _ROWS)
-        self.columns = code.even_part(ceil_div(product.columns, by_rows.select(1, sharers)), most_columns, self.panel)
+        self.columns = code.even_part(ceil_div(product.columns, by_rows.select(1, sharers)), most_columns, code.panel)
 
         # With nothing for the epilogue to do, and no vector that would overhang a row, sums go straight to the result.
         self.is_direct = finish.is_copy & (product.columns & code.lanes - 1).compare("eq", 0)
         self.keeps_all_rows = self.is_direct | (product.depth > self.depth)
 
     def _most_depth(self) -> Index:
-        """With few rows or columns, memory is the limit, so the larger operand is read in long runs."""
+        """The deepest block. With few rows or columns memory is the limit, so long runs of it are read."""
         code, product = self.code, self.product
         usual = (product.a_step > 1).select(_DEPTH * 3 // 4, _DEPTH)  # a transposed A has a cache line for each step
         deep = (product.rows <= _FEW_ROWS).select(_DEPTH * 8, usual)
@@ -130,21 +123,21 @@ class _Blocked:
             b_corner = product.b_offset + outer * product.b_outer + inner * product.b_inner + column * product.b_column
             patch = Patch(sums, pitch, outer, inner, row, rows, column, columns)
             task = _Task(patch, position, a + a_corner, b + b_corner, panels, gathered)
-            for k in code.range(0, code.max(product.depth, 1), self.depth):
+            for k in code.loop(0, code.max(product.depth, 1), self.depth):
                 self._add_block(task, k)
 
     def _add_block(self, task: _Task, k: Register) -> None:
         code, product, patch = self.code, self.product, task.patch
         depth = code.min(self.depth, product.depth - k)
         is_last = k + depth >= product.depth
-        a, b, b_panel = task.a + k * product.a_step, task.b + k * product.b_step, product.b_column * self.panel
+        a, b, b_panel = task.a + k * product.a_step, task.b + k * product.b_step, product.b_column * code.panel
         block = Strip(patch.rows, patch.columns, depth, a, product.a_row, b, b_panel, patch.values, patch.row_pitch)
         block = block._replace(accumulate=k, a_step=product.a_step, b_step=product.b_step)
         with code.when(self.is_transposed):
             code.invoke(self.copiers.b, task.panels, b, product.b_column, depth, patch.columns)
         block = block._replace(
             b=b.unless(self.is_transposed, task.panels),
-            b_step=self.is_transposed.select(self.panel, product.b_step),
+            b_step=self.is_transposed.select(code.panel, product.b_step),
             b_panel=self.is_transposed.select(transposing.panel_distance(code, depth), b_panel),
         )
         spare = dots.count(code, block)
@@ -183,10 +176,10 @@ class _Blocked:
         )
 
     def _gathered(self, strip: Strip, task: _Task, row: Register) -> Strip:
-        """A transposed A has a cache line for each step, so strips that every panel reads are copied together."""
+        """The strip, reading a copy of A if A is transposed and so has a cache line for each step of every panel."""
         code, height = self.code, transposing.GATHERED_ROWS
         gathers = ~is_null(self.copiers.a) & self._is_scattered(strip.depth, strip.a_step)
-        gathers &= strip.columns > 2 * self.panel
+        gathers &= strip.columns > 2 * code.panel
         within = row.apply("urem", transposing.GATHERED_STRIPS * STRIP_ROWS)
         with code.when(gathers & within.compare("eq", 0)):
             code.invoke(self.copiers.a, task.gathered, strip.a, strip.a_step, strip.depth, task.patch.rows - row)
@@ -195,19 +188,19 @@ class _Blocked:
         return strip._replace(a=strip.a.unless(gathers, copy), a_step=gathers.select(height, strip.a_step))
 
     def _multiply(self, strip: Strip, task: _Task, is_first: Register, fetches: tiles.Fetches) -> None:
-        """If enough strips follow, the first copies B as it reads it, which hides the copy behind its arithmetic."""
+        """Compute a strip. If many follow, the first copies B as it reads it, hiding the copy behind arithmetic."""
         code = self.code
-        is_scattered = self._is_scattered(strip.depth, strip.b_step) & (strip.b_step > self.panel)
+        is_scattered = self._is_scattered(strip.depth, strip.b_step) & (strip.b_step > code.panel)
         copies = is_scattered & (task.patch.rows > _FEW_ROWS)
         # The first strip reads B down its rows, where the CPU does not foresee the next tile's lines.
         leads, follows = is_scattered & is_first, copies & ~is_first
         strip = strip._replace(
-            ahead=strip.ahead.unless(leads, strip.b + 2 * self.panel),
+            ahead=strip.ahead.unless(leads, strip.b + 2 * code.panel),
             ahead_step=leads.select(strip.b_step * code.itemsize, strip.ahead_step),
-            ahead_panel=leads.select(self.panel * code.itemsize, strip.ahead_panel),
+            ahead_panel=leads.select(code.panel * code.itemsize, strip.ahead_panel),
             b=strip.b.unless(follows, task.panels),
-            b_step=follows.select(self.panel, strip.b_step),
-            b_panel=follows.select(strip.depth * self.panel, strip.b_panel),
+            b_step=follows.select(code.panel, strip.b_step),
+            b_panel=follows.select(strip.depth * code.panel, strip.b_panel),
         )
         with code.when(copies & is_first):
             tiles.multiply(code, strip._replace(copy=task.panels), fetches)

@@ -12,7 +12,7 @@ import numpy as np
 from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Block, Graph, Jump, Node, TensorType, Value
 from astjit.ir.sizes import atoms_of
-from astjit.targets.cpu.routines import tiles, winograd
+from astjit.targets.cpu.routines import winograd
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.views import View
@@ -24,7 +24,7 @@ _MOST_LIVE_ELEMENTS = 1 << 20  # a larger weight waits on memory however it is l
 class Frozen:
     """The inputs of a graph that are frozen, and a further input for each packed form of one that is asked for."""
 
-    def __init__(self, weights: Collection[Value] = ()) -> None:
+    def __init__(self, weights: Collection[Value]) -> None:
         self.weights = weights
         self.forms: dict[tuple[Value, Layout], Value] = {}
 
@@ -44,7 +44,7 @@ class _Matrix(NamedTuple):
 
     @classmethod
     def of(cls, view: View) -> "_Matrix | None":
-        """If the view is one matrix for the whole batch, of known sizes."""
+        """The view as one matrix, if it is the same for the whole batch and of known sizes."""
         numbers: list[Any] = [*view.shape[-2:], *view.strides[-2:], view.offset]
         if atoms_of(*numbers) or any(view.strides[:-2]):
             return None
@@ -58,7 +58,7 @@ class _Matrix(NamedTuple):
 
 
 def pack_weights(graph: Graph, frozen: Frozen) -> None:
-    """A product whose right operand is packed gains the panels as a third operand."""
+    """Give each product whose right operand is worth packing that operand's panels as a third."""
     editor = Editor(graph)
     inputs = set(graph.inputs)
     readers: defaultdict[_Matrix, list[Node]] = defaultdict(list)
@@ -85,7 +85,7 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
 
 
 def _repeated_blocks(graph: Graph) -> set[Block]:
-    """Those in a loop's body that lead back to its start."""
+    """The blocks in a loop's body that lead back to its start."""
     blocks = list(graph.blocks())
     parents = {child: block for block in blocks for child in block.children}
     repeated = set()
@@ -98,7 +98,7 @@ def _repeated_blocks(graph: Graph) -> set[Block]:
 
 
 def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:
-    panel = tiles.panel_width(Code(matrix.base.tensor.dtype))
+    panel = Code(matrix.base.tensor.dtype).panel
     shape = ceil_div(matrix.columns, panel), matrix.depth, panel
     return frozen.packed(matrix.base, shape, Layout("panels", (panel, *matrix[1:])))
 
@@ -114,7 +114,7 @@ def _as_panels(base: np.ndarray, panel: int, offset: int, depth: int, columns: i
 
 
 def _live_panels(editor: Editor, matrix: _Matrix) -> Value:
-    panel = tiles.panel_width(Code(matrix.base.tensor.dtype))
+    panel = Code(matrix.base.tensor.dtype).panel
     depth, count = matrix.depth, ceil_div(matrix.columns, panel)
     values = matrix.base if matrix.strides == (matrix.columns, 1) else editor.swapped(matrix.base)
     if spare := count * panel - matrix.columns:
@@ -125,7 +125,7 @@ def _live_panels(editor: Editor, matrix: _Matrix) -> Value:
 
 
 def _transformed(weight: np.ndarray, groups: int, backward: bool) -> np.ndarray | None:
-    """None if Winograd's way is not safe for these weights."""
+    """Winograd's factors of a weight, or None if that method is not safe for it."""
     windows = weight.reshape(groups, -1, weight.shape[1], 9)
     with np.errstate(all="ignore"):
         if not winograd.suits(windows.swapaxes(1, 2) if backward else windows):

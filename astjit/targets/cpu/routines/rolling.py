@@ -5,13 +5,11 @@ padding, and is folded into all the results whose windows hold it, which wait in
 """
 
 from collections.abc import Iterator
-from functools import cache
 from typing import Any, NamedTuple
 
-from astjit.targets.cpu.llvm import jit, target
-from astjit.targets.cpu.llvm.assembly import Register
+from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines import stencils
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div
+from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.windows import Window
 
@@ -36,7 +34,7 @@ class Planes(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """What code is specialised on."""
+    """The part of a window that code is specialised on."""
 
     height: int
     width: int
@@ -46,19 +44,17 @@ class Footprint(NamedTuple):
 
 
 def suits(kind: str, window: Window) -> bool:
+    """Whether this routine can compute a stencil. `sliding` computes the others."""
     is_small = window.size[0] > 1 and window.tap_count <= _MOST_TAPS and window.dilations == (1, 1)
     return kind in stencils.FOLDS and is_small and max(window.strides) <= (1 if window.backward else 2)
 
 
-@cache
-def load(cpu: target.Target, dtype: str, kind: str, footprint: Footprint) -> jit.MachineCode:
-    code = Code(dtype)
-    with code.routine() as (context, buffers, sizes):
-        planes = sizes.read(Planes)
-        weights = buffers.follow(1, dtype) if kind == "weighted" else None
-        finish = Finisher(code, context[0], buffers + (2 if weights else 1), sizes + len(planes))
-        _Rolling(code, kind, footprint, planes).emit(buffers.follow(0, dtype), weights, finish)
-    return code.compile()
+@compiled
+def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, kind: str, footprint: Footprint) -> None:
+    planes = sizes.read(Planes)
+    weights = buffers.follow(1, code.dtype) if kind == "weighted" else None
+    finish = Finisher(code, context[0], buffers + (2 if weights else 1), sizes + len(planes))
+    _Rolling(code, kind, footprint, planes).emit(buffers.follow(0, code.dtype), weights, finish)
 
 
 class _Block(NamedTuple):
@@ -96,7 +92,7 @@ class _Rolling:
         self.order = sorted(range(0, stride * lanes, stride), key=lambda element: element % lanes // group)
 
     def emit(self, source: Pointer, weights: Pointer | None, finish: Finisher) -> None:
-        """A task is some whole planes, or some lines of one, so its source and its result are contiguous."""
+        """Write the tasks. Each is some whole planes, or some lines of one, so its source and result are contiguous."""
         code, planes, footprint = self.code, self.planes, self.footprint
         result_plane = planes.result_height * planes.result_width
         size = planes.images * planes.channels * result_plane
@@ -128,15 +124,15 @@ class _Rolling:
             finish(Patch(sums, length, image, 0, channel, channels, position, length))
 
     def _fill(self, sums: Pointer, block: _Block) -> None:
-        """From the right, so that what a line's last vector spills into the next line is overwritten."""
+        """Compute a block from the right, so that what a line's last vector spills into the next is overwritten."""
         code, planes, lanes = self.code, self.planes, self.code.lanes
         stride, length = self.footprint.stride_y * self.footprint.stride_x, block.lines * planes.result_width
         following = block.source + (block.top * planes.width + block.channels * length * stride)
-        for back in code.range(0, planes.result_width, lanes):
+        for back in code.loop(0, planes.result_width, lanes):
             x = (planes.result_width - 1 & -lanes) - back
             left = planes.left + x * self.footprint.stride_x
             masks = [code.within(left + offset, planes.width) for offset in self.offsets]
-            for channel in code.range(0, block.channels):
+            for channel in code.loop(0, block.channels):
                 factors = self._factors(block.weights and block.weights + channel * self.taps)
                 column = _Column(
                     block.source + (channel * planes.height * planes.width + left), block.outside, masks, factors
@@ -154,20 +150,24 @@ class _Rolling:
         return factors[::-1] if self.footprint.is_flipped else factors
 
     def _roll(self, column: _Column, top: Register, lines: Register) -> Iterator[tuple[Register, Register]]:
-        """Each line of results. A step begins one window and ends another, at the last line that it reads."""
+        """Loop over lines of results. A step begins one window and ends another, at the last line that it reads."""
         code, stride = self.code, self.footprint.stride_y
         waiting: list[Register] = []
         ahead = ceil_div(self.footprint.height, stride) - 1
         top -= (ahead + 1) * stride - self.footprint.height
         for step in range(ahead):
             self._step(column, top + step * stride, waiting)
-        for line in code.range(0, lines, carried=waiting):
+        carried = list(map(Variable, waiting))
+        for line in code.loop(0, lines, carried=carried):
+            waiting = [variable.value for variable in carried]
             self._step(column, top + (line + ahead) * stride, waiting)
             finished = waiting.pop()
+            for variable, value in zip(carried, waiting):
+                variable.value = value
             yield line, finished.shuffle([self.order.index(element) for element in sorted(self.order)])
 
     def _step(self, column: _Column, y: Register, waiting: list[Register]) -> None:
-        """`waiting` has the youngest window first."""
+        """Fold the next lines of the source into the `waiting` windows, of which the youngest is first."""
         code, footprint, fold = self.code, self.footprint, stencils.FOLDS[self.kind]
         waiting.insert(0, code.filled(fold.initial))
         skipped = -footprint.height % footprint.stride_y

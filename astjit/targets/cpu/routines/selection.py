@@ -23,7 +23,7 @@ _FUSION_REACH = 256  # nodes, which keeps the pass linear
 
 
 def supports(node: Node) -> bool:
-    """Any float32 or float64 contraction whose window, padding and weight's shape are known when it is compiled."""
+    """Whether a routine computes a node: a float32 or float64 contraction of static window, padding and weight."""
     if node.op not in CONTRACTIONS or any(values_in(node.kwargs)):
         return False
     is_known = node.op in ("matmul", "pool", "pool_grad") or operands(node)[1].tensor.is_static
@@ -53,7 +53,7 @@ def _restate(graph: Graph, frozen: Frozen) -> None:
 
 
 def _replace_by_calls(graph: Graph) -> None:
-    """A call takes the place of the last node that it fuses, where all its operands exist."""
+    """Put each call in the place of the last node that it fuses, where all its operands exist."""
     editor = Editor(graph)
     uses = _count_uses(graph)
     for nodes in editor.stretches():

@@ -6,13 +6,11 @@ B is the staged source through a table of offsets. A window within one channel i
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple
 
-from astjit.targets.cpu.llvm import jit, target
-from astjit.targets.cpu.llvm.assembly import Index, Register
+from astjit.targets.cpu.llvm.registers import Index, Register
 from astjit.targets.cpu.routines import stencils, tiles
-from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, round_up
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Strip
 from astjit.targets.cpu.routines.windows import Blocks, Limits, Slide
@@ -24,20 +22,19 @@ _STAGE_BYTES = 160 << 10
 _TWO_OPERANDS = (DENSE, "weighted", "route")
 
 
-@cache
-def load(cpu: target.Target, dtype: str, kind: str, unrolled_taps: int | None) -> jit.MachineCode:
-    """`kind` is DENSE or a stencil. A stencil's channels are the rows of a single group."""
-    code = Code(dtype)
-    with code.routine() as (context, buffers, sizes):
-        slide = sizes.read(Slide)
-        operands = [buffers.follow(index, dtype) for index in range(2 if kind in _TWO_OPERANDS else 1)]
-        finish = Finisher(code, context[0], buffers + len(operands), sizes + len(slide))
-        if kind == DENSE:
-            sliding: _Sliding = _Dense(code, slide, finish, *operands)
-        else:
-            sliding = _Stencils(code, slide, finish, operands, kind, unrolled_taps)
-        sliding.emit(context.follow(1, "int64"), context.follow(2, "int64"))
-    return code.compile()
+@compiled
+def routine(
+    code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, kind: str, unrolled_taps: int | None
+) -> None:
+    """A convolution if `kind` is DENSE, or else that stencil, whose channels are the rows of a single group."""
+    slide = sizes.read(Slide)
+    operands = [buffers.follow(index, code.dtype) for index in range(2 if kind in _TWO_OPERANDS else 1)]
+    finish = Finisher(code, context[0], buffers + len(operands), sizes + len(slide))
+    if kind == DENSE:
+        sliding: _Sliding = _Dense(code, slide, finish, *operands)
+    else:
+        sliding = _Stencils(code, slide, finish, operands, kind, unrolled_taps)
+    sliding.emit(context.follow(1, "int64"), context.follow(2, "int64"))
 
 
 class _Task(NamedTuple):
@@ -65,10 +62,11 @@ class _Phase(NamedTuple):
 
 
 class _Sliding(ABC):
+    """Writes the tasks. A result sums over `depth` channels of the sources, of which `staged` are staged at once."""
+
     def __init__(
         self, blocks: Blocks, finish: Finisher, sources: list[Pointer], kind: str, depth: Index, staged: Index
     ) -> None:
-        """A result sums over `depth` channels of the sources, of which `staged` are staged at a time."""
         self.blocks = blocks
         self.code = blocks.code
         self.slide = blocks.slide
@@ -106,8 +104,8 @@ class _Sliding(ABC):
             with code.once():
                 self._fill_table(task.table, phase_starts, taps)
             for row, rows in self.strips(task, first_row, code.min(first_row + block_rows, slide.rows)):
-                for phase_y in code.range(0, slide.result_phases_y):
-                    for phase_x in code.range(0, phases):
+                for phase_y in code.loop(0, slide.result_phases_y):
+                    for phase_x in code.loop(0, phases):
                         number = phase_y * phases + phase_x
                         start, stop = (phase_starts[number + side] * self.depth for side in (0, 1))
                         phase_sums = sums + phase_x * self.row_pitch * self.most_rows
@@ -127,11 +125,11 @@ class _Sliding(ABC):
     def _fill_table(self, table: Pointer, phase_starts: Pointer, taps: Pointer) -> None:
         """For each result phase, channel and tap: an offset into a row of the weights and one into the stage."""
         code, blocks = self.code, self.blocks
-        for phase in code.range(0, self.slide.result_phases_y * self.slide.result_phases_x):
+        for phase in code.loop(0, self.slide.result_phases_y * self.slide.result_phases_x):
             start, stop = phase_starts[phase], phase_starts[phase + 1]
-            for position in code.range(start, stop):
+            for position in code.loop(start, stop):
                 index, offset = blocks.tap(taps, position)
-                for channel in code.range(0, self.depth):
+                for channel in code.loop(0, self.depth):
                     entry = tiles.entry(channel * self.slide.weight_channel + index, channel * blocks.channel + offset)
                     (table + (start * self.depth + channel * (stop - start) + position - start)).store(entry)
 
@@ -160,7 +158,7 @@ class _Dense(_Sliding):
 
     def strips(self, task: _Task, first: Register, last: Register) -> Iterator[tuple[Register, Register]]:
         code = self.code
-        for position in code.range(0, self.length(task), code.lanes):
+        for position in code.loop(0, self.length(task), code.lanes):
             gaps = position // self.line_pitch * (self.blocks.pitch - self.line_pitch)
             (task.starts + position // code.lanes).store(position + gaps)
         self.stage(task, task.group * self.slide.channels, self.slide.channels)
@@ -171,7 +169,7 @@ class _Dense(_Sliding):
         a = self.weights + (task.group * slide.rows * slide.channels * slide.tap_count + row * slide.weight_row)
         length = round_up(self.length(task), code.lanes)
         step = code.even_part(phase.length, _DEPTH)
-        for k in code.range(0, code.max(phase.length, 1), step):
+        for k in code.loop(0, code.max(phase.length, 1), step):
             depth = code.min(step, phase.length - k)
             for first, height in tiles.strips(code, 0, rows):
                 weights, c = a + first * slide.weight_row, phase.sums + first * self.row_pitch
@@ -182,7 +180,7 @@ class _Dense(_Sliding):
                 tiles.multiply(code, strip, tiles.listed(code, fetches))
 
     def _result_fetches(self, task: _Task, row: Register, rows: Register, phase: Register) -> list[tiles.Fetch]:
-        """Each phase fetches an equal share of the block's result."""
+        """What to prefetch of the block's result: an equal share for each phase."""
         slide, across = self.slide, self.slide.result_phases_x
         plane, share = slide.result_height * slide.result_width, task.lines * self.blocks.columns
         offset = ((task.image * slide.groups + task.group) * slide.rows + row) * plane + phase * share
@@ -192,13 +190,7 @@ class _Dense(_Sliding):
 
 class _Stencils(_Sliding):
     def __init__(
-        self,
-        code: Code,
-        slide: Slide,
-        finish: Finisher,
-        operands: list[Pointer],
-        kind: str,
-        unrolled_taps: int | None,
+        self, code: Code, slide: Slide, finish: Finisher, operands: list[Pointer], kind: str, unrolled_taps: int | None
     ) -> None:
         self.unrolled_taps = unrolled_taps
         self.weights = operands.pop() if kind == "weighted" else None
@@ -213,7 +205,7 @@ class _Stencils(_Sliding):
             yield row, rows
 
     def compute(self, task: _Task, row: Register, rows: Register, phase: _Phase) -> None:
-        for index in self.code.range(0, rows):
+        for index in self.code.loop(0, rows):
             weights = None if self.weights is None else self.weights + (row + index) * self.slide.tap_count
             planes = [staged + index * self.blocks.channel for staged in task.staged]
             stencil = stencils.Stencil(self.code, planes, weights, phase.table, self.unrolled_taps or phase.length)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from astjit.targets.cpu.llvm.assembly import Register
+from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines.code import Code, Pointer
 from astjit.targets.cpu.routines.tiles import offsets_of
 
@@ -24,7 +24,7 @@ class Tap(NamedTuple):
 
 
 class Stencil:
-    """Emits one channel. `table` holds a `tiles.entry` for each tap: its index, and its offset in a plane."""
+    """Writes the stencil of one channel. `table` holds a `tiles.entry` for each tap: its index and its offset."""
 
     def __init__(
         self, code: Code, planes: list[Pointer], weights: Pointer | None, table: Pointer, count: int | Register
@@ -40,20 +40,20 @@ class Stencil:
     def emit(self, kind: str, result: Pointer, length: Register) -> None:
         code = self.code
         vectors = 1 if self._unrolled else OVERRUN
-        for start in code.range(0, length, vectors * code.lanes):
+        for start in code.loop(0, length, vectors * code.lanes):
             self._positions = [start + index * code.lanes for index in range(vectors)]
             for position, values in zip(self._positions, KINDS[kind](self)):
                 (result + position).store(values)
 
     def fold(self, initial: float, combine: Callable[..., Register], *extras: list[Register]) -> list[Register]:
-        """Over the taps in order: `combine(state, tap, *what it reads of each plane, *extras)`."""
+        """Fold the taps in order, by `combine(state, tap, *what it reads of each plane, *extras)`."""
         code = self.code
-        states = [code.filled(initial) for _ in self._positions]
-        for tap in self._unrolled or map(self._tap, code.range(0, self._count, carried=states)):
-            for index, position in enumerate(self._positions):
+        states = [Variable(code.filled(initial)) for _ in self._positions]
+        for tap in self._unrolled or map(self._tap, code.loop(0, self._count, carried=states)):
+            for state, position, *own in zip(states, self._positions, *extras):
                 read = [(plane + tap.offset + position).load(code.lanes) for plane in self._planes]
-                states[index] = combine(states[index], tap, *read, *(extra[index] for extra in extras))
-        return states
+                state.value = combine(state.value, tap, *read, *own)
+        return [state.value for state in states]
 
     def _tap(self, position: Any) -> Tap:
         code = self.code
@@ -67,6 +67,7 @@ def padding_bits(code: Code, kind: str) -> int:
 
 
 def padding(code: Code, kind: str) -> Register:
+    """A vector of what a kind of stencil reads outside the image."""
     bits = padding_bits(code, kind)
     return code.constant(bits, f"int{8 * code.itemsize}", code.lanes).reinterpret() if bits else code.filled(0.0)
 

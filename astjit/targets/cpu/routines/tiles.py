@@ -8,7 +8,7 @@ in *panels* of a few vectors. The rows of C have room for whole vectors.
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from astjit.targets.cpu.llvm.assembly import Register, Variable
+from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines import subroutines
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div
 
@@ -34,7 +34,10 @@ class Fetches(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """Step `k` of the depth is `a_step * k` into A and `b_step * k` into B. Code is made for the pointers given."""
+    """The operands of a strip. Step `k` of the depth is `a_step * k` into A and `b_step * k` into B.
+
+    The subroutine is specialised on which of the optional pointers are given.
+    """
 
     rows: Any
     columns: Any
@@ -57,22 +60,17 @@ class Strip(NamedTuple):
     ahead_panel: Any = 0
 
 
-def panel_width(code: Code) -> int:
-    return code.lanes * code.cpu.vector_registers // 8
-
-
 def strips(code: Code, start: Any, stop: Any, most: Any = STRIP_ROWS) -> Iterator[tuple[Register, Register]]:
-    """The first row and the height of each strip. Seven or eight rows make two strips, as a flat one is slow."""
-    state: list[Register] = []
-    for _ in code.repeat(start, stop, state):
-        left = stop - state[0]
-        rows = (left <= most).select(left, (left <= 2 * _THIN_ROWS).select(_THIN_ROWS, most))
-        yield state[0], rows
-        state[0] += rows
+    """Loop over the first row and height of each strip. Seven or eight rows make two, as a flat one is slow."""
+    height = Variable(code.constant(0))
+    for row in code.loop(start, stop, height):
+        left = stop - row
+        height.value = (left <= most).select(left, (left <= 2 * _THIN_ROWS).select(_THIN_ROWS, most))
+        yield row, height.value
 
 
 def entry(a_offset: Register, b_offset: Register) -> Register:
-    """Both in one word, because loads are what a tile with a table is short of."""
+    """An entry of a strip's table: both offsets in one word, because a tile with a table is short of loads."""
     return a_offset + b_offset * _OFFSET_LIMIT
 
 
@@ -87,13 +85,13 @@ def offsets_of(entry: Register) -> tuple[Register, Register]:
 
 def fetching(code: Code, strip: Strip, start: Pointer, length: Any) -> Strip:
     """The strip, which also fetches these many contiguous elements, a little at each step."""
-    steps = code.max(strip.columns // panel_width(code) * strip.depth, 1)
+    steps = code.max(strip.columns // code.panel * strip.depth, 1)
     step = code.min(ceil_div(length * code.itemsize, steps), LINE_BYTES)
-    return strip._replace(ahead=start.to("byte"), ahead_step=step, ahead_panel=step * strip.depth)
+    return strip._replace(ahead=start.to("int8"), ahead_step=step, ahead_panel=step * strip.depth)
 
 
 def listed(code: Code, fetches: Sequence[Fetch]) -> Fetches:
-    """Without those that have nothing to fetch."""
+    """The fetches as a table on the stack, without those that have nothing to fetch."""
     words = code.variable(0, len(Fetch._fields) * len(fetches))
     length = code.constant(0)
     for fetch in fetches:
@@ -105,6 +103,7 @@ def listed(code: Code, fetches: Sequence[Fetch]) -> Fetches:
 
 
 def multiply(code: Code, strip: Strip, fetches: Fetches | None = None) -> None:
+    """Write a call of the subroutine that computes a strip."""
     subroutines.call(code, _multiply, *(fetches or (strip.c.to("int64"), 0)), *strip)
 
 
@@ -113,17 +112,16 @@ def _multiply(code: Code, words: Pointer, length: Register, *strip: Any) -> None
 
 
 class _Tiles:
-    """A tile that is higher than the strip repeats its last row. So few shapes serve, and compiling is quick."""
+    """Writes a strip as tiles. One that is too high repeats the last row, so few shapes serve and compile quickly."""
 
     def __init__(self, code: Code, strip: Strip, fetches: Fetches) -> None:
         self.code = code
         self.strip = strip
-        self.panel = panel_width(code)
         self.fetches = fetches
 
     def emit(self) -> None:
         """Cover the columns with the flattest tiles that serve, and what is left with single vectors."""
-        code, strip, panel = self.code, self.strip, self.panel
+        code, strip, panel = self.code, self.strip, self.code.panel
         whole = strip.columns.apply("udiv", panel)
         done = Variable(code.constant(0))
         for least, most in _HEIGHTS if strip.copy is None else [(STRIP_ROWS, STRIP_ROWS)]:
@@ -131,34 +129,34 @@ class _Tiles:
                 rows = self._rows(least, most)
                 panels = max(1, _BUSY_SUMS * code.lanes // (most * panel))
                 start, done.value = done.value, whole & -panels
-                for index in code.range(start, done.value, panels):
+                for index in code.loop(start, done.value, panels):
                     if most >= _THIN_ROWS:
                         self._fetch(index)
                     self._tile(rows, index, 0, panels * panel, None)
         with code.when(whole * panel < strip.columns):
             rows = self._rows(1, STRIP_ROWS)
-            for offset in code.range(0, strip.columns & panel - 1, code.lanes):
+            for offset in code.loop(0, strip.columns & panel - 1, code.lanes):
                 self._tile(rows, whole, offset, code.lanes, code.within(offset, strip.columns & panel - 1))
 
     def _rows(self, least: int, most: int) -> list[tuple[Pointer, Pointer]]:
-        """Of A and of C, for a strip whose height is within these."""
+        """The start of each row of A and of C, for a strip whose height is within these."""
         strip = self.strip
         rows = [row if row < least else self.code.min(row, strip.rows - 1) for row in range(most)]
         a_starts = [strip.a_row * row if strip.a_starts is None else strip.a_starts[row] for row in rows]
         return [(strip.a + start, strip.c + strip.c_row * row) for start, row in zip(a_starts, rows)]
 
     def _fetch(self, panel_index: Register) -> None:
-        for position in self.code.range(0, self.fetches.length, len(Fetch._fields)):
+        for position in self.code.loop(0, self.fetches.length, len(Fetch._fields)):
             words = self.fetches.words + position
-            fetch = Fetch(words.to("ptr").follow(0, "byte"), words[1], words[2], words[3])
+            fetch = Fetch(words.to("ptr").follow(0, "int8"), words[1], words[2], words[3])
             start = fetch.start + panel_index * fetch.panel
-            for line in self.code.range(0, fetch.count):
+            for line in self.code.loop(0, fetch.count):
                 (start + line * fetch.step).prefetch()
 
     def _tile(
         self, rows: list[tuple[Pointer, Pointer]], panel_index: Register, offset: Any, width: int, mask: Register | None
     ) -> None:
-        code, strip, panel = self.code, self.strip, self.panel
+        code, strip, panel = self.code, self.strip, self.code.panel
         columns = range(0, width, code.lanes)
         left = panel_index * panel + offset
         if strip.starts is None:
@@ -167,8 +165,8 @@ class _Tiles:
         else:
             starts = strip.starts + left // code.lanes
             b_starts = [strip.b + starts[index] for index in range(len(columns))]
-        sums = [code.filled(0.0)] * (len(rows) * len(columns))
-        for k in code.range(0, strip.depth, carried=sums):
+        sums = code.sums(len(rows) * len(columns))
+        for k in code.loop(0, strip.depth, carried=sums):
             if strip.table is None:
                 a_offset, b_offset = k * strip.a_step, k * strip.b_step
             else:
@@ -184,13 +182,13 @@ class _Tiles:
                     (copy + column).store(vector)
             factors = (a[a_offset].spread(code.lanes) for a, _ in rows)
             pairs = ((factor, vector) for factor in factors for vector in vectors)
-            sums[:] = [factor.intrinsic("fmuladd", vector, total) for (factor, vector), total in zip(pairs, sums)]
+            for (factor, vector), total in zip(pairs, sums):
+                total.value = factor.intrinsic("fmuladd", vector, total.value)
 
         corners = [c + left for _, c in rows]
         cells = [corner + column for corner in corners for column in columns]
-        totals = [Variable(total) for total in sums]
-        with code.when(strip.accumulate > 0, *totals):
-            for cell, total in zip(cells, totals):
+        with code.when(strip.accumulate > 0, *sums):
+            for cell, total in zip(cells, sums):
                 total.value += cell.load(code.lanes)
-        for cell, total in zip(cells, totals):
+        for cell, total in zip(cells, sums):
             cell.store(total.value)

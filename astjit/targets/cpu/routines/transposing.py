@@ -1,30 +1,31 @@
 """Copies of the transposed operands of a product, in the layouts that `tiles` reads fastest."""
 
 from astjit.targets.cpu.llvm import jit, target
-from astjit.targets.cpu.llvm.assembly import Register
+from astjit.targets.cpu.llvm.lanes import transposed
+from astjit.targets.cpu.llvm.registers import Register
 from astjit.targets.cpu.routines import subroutines
 from astjit.targets.cpu.routines.code import Code, Pointer, round_up
-from astjit.targets.cpu.routines.tiles import STRIP_ROWS, panel_width
+from astjit.targets.cpu.routines.tiles import STRIP_ROWS
 
 GATHERED_STRIPS = 4
 GATHERED_ROWS = STRIP_ROWS + 2  # with room for the last strip, which need not begin at a multiple of the full height
 _SQUARE = 8
 
 
-def load(cpu: target.Target, dtype: str, name: str) -> jit.MachineCode:
-    """`gather_strips` or `pack_columns`. Many programs need neither, so a product is given them only if it does."""
+def subroutine(cpu: target.Target, dtype: str, name: str) -> jit.MachineCode:
+    """The code of `gather_strips` or `pack_columns`, which a product is given only if it needs them."""
     copy = {"gather_strips": gather_strips, "pack_columns": pack_columns}[name]
-    return subroutines.load(cpu, dtype, copy, (dtype, dtype, int, int, int)).code
+    return subroutines.load(cpu, dtype, copy, (dtype, dtype, int, int, int))[1]
 
 
 def panel_distance(code: Code, depth: Register) -> Register:
-    return round_up(depth, _SQUARE) * panel_width(code)
+    return round_up(depth, _SQUARE) * code.panel
 
 
 def gather_strips(code: Code, gathered: Pointer, a: Pointer, a_step: Register, depth: Register, rows: Register) -> None:
     """Copy the first strips of `a[row + k * a_step]`, each to `GATHERED_ROWS` elements for every step."""
     masks = [code.within(number * STRIP_ROWS, rows, GATHERED_ROWS) for number in range(GATHERED_STRIPS)]
-    for k in code.range(0, depth):
+    for k in code.loop(0, depth):
         for number, mask in enumerate(masks):
             values = (a + k * a_step + number * STRIP_ROWS).load_where(mask)
             (gathered + (depth * number + k) * GATHERED_ROWS).store(values)
@@ -34,27 +35,15 @@ def pack_columns(
     code: Code, packed: Pointer, b: Pointer, b_column: Register, depth: Register, columns: Register
 ) -> None:
     """Copy `b[k + column * b_column]` into panels that lie `panel_distance` apart."""
-    panel, side, distance = panel_width(code), min(code.lanes, _SQUARE), panel_distance(code, depth)
-    for column in code.range(0, columns, side):
+    panel, side, distance = code.panel, min(code.lanes, _SQUARE), panel_distance(code, depth)
+    for column in code.loop(0, columns, side):
         sources = [b + code.min(column + lane, columns - 1) * b_column for lane in range(side)]
         start = packed + (column // panel * distance + (column & panel - 1))
-        for k in code.range(0, depth, side):
+        for k in code.loop(0, depth, side):
             mask = code.within(k, depth, side)
             for source in sources:
                 (source + k + b_column * side).prefetch()  # the next square's columns
-            square = _transposed([(source + k).load_where(mask) for source in sources])
+            square = transposed([(source + k).load_where(mask) for source in sources])
             corner = start + k * panel
             for row, values in enumerate(square):
                 (corner + row * panel).store(values)
-
-
-def _transposed(rows: list[Register]) -> list[Register]:
-    """Swap the off-diagonal blocks of every size in turn."""
-    side = len(rows)
-    block = 1
-    while block < side:
-        low = [lane + (side - block if lane & block else 0) for lane in range(side)]
-        high = [lane + block for lane in low]
-        rows = [rows[row & ~block].shuffle(high if row & block else low, rows[row | block]) for row in range(side)]
-        block *= 2
-    return rows

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from astjit.ir.graph import Node, Value
+from astjit.ir.graph import Node, TensorType, Value
 from astjit.ir.sizes import Extent
 from astjit.targets.cpu.routines.editor import Editor
 
@@ -24,6 +24,7 @@ def operands(convolution: Node) -> tuple[Value, Value, Value]:
 
 
 def suits(node: Node) -> bool:
+    """Whether a convolution's planes are so small that unfolding is faster."""
     x, weight, y = (value.tensor for value in operands(node))
     if node.kwargs["groups"] != 1 or not all(isinstance(size, int) and size for size in x.shape[1:] + y.shape[1:]):
         return False
@@ -32,6 +33,7 @@ def suits(node: Node) -> bool:
 
 
 def rewrite(editor: Editor, node: Node) -> None:
+    """Add the primitives that compute a convolution, or one of its gradients, as one product."""
     x, weight, y = operands(node)
     filters, *window = weight.tensor.example_shape
     images, positions = editor.shape(x)[0], math.prod(y.tensor.example_shape[2:])
@@ -52,13 +54,12 @@ def rewrite(editor: Editor, node: Node) -> None:
         product = editor.product(editor.swapped(gradient), editor.reshaped(folding.unfolded(x), (rows, depth)))
         editor.reshaped(product, weight.tensor.shape)
     else:
-        editor.reshaped(
-            folding.folded(editor.product(gradient, editor.reshaped(weight, (filters, depth)))), x.tensor.shape
-        )
+        product = editor.product(gradient, editor.reshaped(weight, (filters, depth)))
+        editor.reshaped(folding.folded(product), x.tensor.shape)
 
 
 class _Folding:
-    """Between images and their windows. Padding is an extra element after the last of an image."""
+    """Turns images into their windows and back. Padding is an extra element after the last of an image."""
 
     def __init__(self, editor: Editor, node: Node, images: Extent) -> None:
         x, weight, y = (value.tensor.example_shape for value in operands(node))
@@ -94,5 +95,6 @@ class _Folding:
         return editor.add("slice", padded, (images, self._size), padded, starts=(0, 0), steps=(1, 1))
 
     def _indices(self) -> Value:
-        row = self._editor.constant(self._index.astype(np.int64))
+        row = Value(TensorType("int64", self._index.shape))
+        self._editor.append(Node("constant", (self._index.astype(np.int64),), result=row))
         return self._editor.add("broadcast", row, (self._images, self._index.size), row)

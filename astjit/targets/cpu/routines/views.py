@@ -1,7 +1,5 @@
 """Strided views: what a chain of transposes, reshapes, slices and broadcasts amounts to, with run-time sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,23 +17,23 @@ class View:
     offset: Extent = 0
 
     @classmethod
-    def dense(cls, base: Value, shape: Shape) -> View:
+    def dense(cls, base: Value, shape: Shape) -> "View":
         return cls(base, shape, tuple(0 if size == 1 else step for size, step in zip(shape, dense_strides(shape))))
 
     def is_contiguous_along(self, axis: int) -> bool:
         return self.strides[axis] == 1 or self.shape[axis] == 1
 
-    def transposed(self, order: Sequence[int]) -> View:
+    def transposed(self, order: Sequence[int]) -> "View":
         shape, strides = (tuple(sizes[axis] for axis in order) for sizes in (self.shape, self.strides))
         return View(self.base, shape, strides, self.offset)
 
-    def sliced(self, starts: Iterable[Extent], steps: Iterable[Extent], shape: Shape) -> View:
+    def sliced(self, starts: Iterable[Extent], steps: Iterable[Extent], shape: Shape) -> "View":
         offset = self.offset + sum(start * stride for start, stride in zip(starts, self.strides))
         strides = tuple(0 if size == 1 else stride * step for size, stride, step in zip(shape, self.strides, steps))
         return View(self.base, shape, strides, offset)
 
-    def reshaped(self, shape: Shape) -> View | None:
-        """None if that takes a copy."""
+    def reshaped(self, shape: Shape) -> "View | None":
+        """The same elements in another shape, or None if that takes a copy."""
         runs = self._runs()
         strides: list[Extent] = []
         for size in reversed(shape):

@@ -4,12 +4,10 @@ A task owns a part of the weights and passes over the whole batch, so threads ne
 """
 
 from collections.abc import Iterator
-from functools import cache
 
-from astjit.targets.cpu.llvm import jit, target
-from astjit.targets.cpu.llvm.assembly import Register
+from astjit.targets.cpu.llvm.registers import Index, Register
 from astjit.targets.cpu.routines import subroutines, tiles
-from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, round_up
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.tiles import Strip
 from astjit.targets.cpu.routines.transposing import pack_columns, panel_distance
 from astjit.targets.cpu.routines.windows import Blocks, Limits, Slide
@@ -20,27 +18,23 @@ _BLOCK_TAPS = 576  # over all of a block's channels
 _TAPS_AT_ONCE = 9
 
 
-@cache
-def load(cpu: target.Target, dtype: str, is_depthwise: bool) -> jit.MachineCode:
-    code = Code(dtype)
-    with code.routine() as (context, buffers, sizes):
-        slide = sizes.read(Slide)
-        size = slide.groups * slide.rows * slide.channels * slide.tap_count
-        code.return_if(size.compare("eq", 0))
-        workers = code.thread_count(size * slide.images * slide.result_height * slide.result_width)
-        emit = _emit_depthwise if is_depthwise else _emit_dense
-        tensors = (buffers.follow(index, dtype) for index in range(3))
-        emit(code, slide, context.follow(2, "int64"), workers, *tensors)
-    return code.compile()
+@compiled
+def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, is_depthwise: bool) -> None:
+    slide = sizes.read(Slide)
+    size = slide.groups * slide.rows * slide.channels * slide.tap_count
+    code.return_if(size.compare("eq", 0))
+    workers = code.thread_count(size * slide.images * slide.result_height * slide.result_width)
+    emit = _emit_depthwise if is_depthwise else _emit_dense
+    tensors = (buffers.follow(index, code.dtype) for index in range(3))
+    emit(code, slide, context.follow(2, "int64"), workers, *tensors)
 
 
 def _emit_dense(
     code: Code, slide: Slide, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
 ) -> None:
-    """Strips run over channels and taps, their depth over positions, and their columns over the rows of `dy`."""
-    panel = tiles.panel_width(code)
+    """Write it as a product, whose rows are channels and taps, whose depth is positions, and columns filters."""
     block_channels = code.even_part(ceil_div(slide.channels, workers), _BLOCK_TAPS // slide.tap_count)
-    block_rows = code.even_part(slide.rows, _BLOCK_ROWS, panel)
+    block_rows = code.even_part(slide.rows, _BLOCK_ROWS, code.panel)
     blocks = Blocks(code, slide, Limits(_STAGE_BYTES // (block_channels + block_rows)))
     positions = round_up(blocks.lines * blocks.columns, 8)
     pitch = block_rows + code.lanes
@@ -65,10 +59,10 @@ def _emit_dense(
             for first, height in tiles.strips(code, 0, channels * slide.tap_count):
                 strip = Strip(height, rows, depth, staged, 0, panels, b_panel, sums + first * pitch, pitch)
                 tiles.multiply(code, strip._replace(accumulate=1, table=table, a_starts=starts + first))
-        for row in code.range(0, rows):
+        for row in code.loop(0, rows):
             filter_number = group * slide.rows + first_row + row
             weights = result + (filter_number * slide.channels + first_channel) * slide.tap_count
-            for index in code.range(0, channels * slide.tap_count):
+            for index in code.loop(0, channels * slide.tap_count):
                 (weights + index).store(sums[index * pitch + row])
 
 
@@ -79,38 +73,34 @@ def _emit_depthwise(
     sums_size = (slide.tap_count + _TAPS_AT_ONCE) * code.lanes
     for (group,), (staged, sums) in code.tasks([slide.groups], workers, blocks.channel, sums_size):
         code.clear(sums.address, sums_size * code.itemsize)
-        for gradient, lines, columns in _staged_blocks(
-            blocks, x, dy, staged, group, code.constant(0), code.constant(1)
-        ):
-            for first in code.range(0, slide.tap_count, _TAPS_AT_ONCE):
+        for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, 0, 1):
+            for first in code.loop(0, slide.tap_count, _TAPS_AT_ONCE):
                 positions = [code.min(first + index, slide.tap_count - 1) for index in range(_TAPS_AT_ONCE)]
                 planes = [staged + blocks.tap(taps, position)[1] for position in positions]
-                totals = [code.filled(0.0) for _ in planes]
-                for line in code.range(0, lines, carried=totals):
-                    inner = list(totals)
-                    for column in code.range(0, columns, code.lanes, carried=inner):
+                totals = code.sums(len(planes))
+                for line in code.loop(0, lines, carried=totals):
+                    for column in code.loop(0, columns, code.lanes, carried=totals):
                         mask = code.within(column, columns)
                         factor = (gradient + (line * columns + column)).load_where(mask)
-                        for index, plane in enumerate(planes):
+                        for total, plane in zip(totals, planes):
                             values = (plane + (line * blocks.pitch + column)).load_where(mask)
-                            inner[index] = values.intrinsic("fmuladd", factor, inner[index])
-                    totals[:] = inner
+                            total.value = values.intrinsic("fmuladd", factor, total.value)
                 for index, total in enumerate(totals):
                     address = sums + (first + index) * code.lanes
-                    address.store(address.load(code.lanes) + total)
-        for tap in code.range(0, slide.tap_count):
-            (result + (group * slide.tap_count + tap)).store(code.total((sums + tap * code.lanes).load(code.lanes)))
+                    address.store(address.load(code.lanes) + total.value)
+        for tap in code.loop(0, slide.tap_count):
+            (result + (group * slide.tap_count + tap)).store((sums + tap * code.lanes).load(code.lanes).fold())
 
 
 def _staged_blocks(
-    blocks: Blocks, x: Pointer, dy: Pointer, staged: Pointer, group: Register, channel: Register, channels: Register
+    blocks: Blocks, x: Pointer, dy: Pointer, staged: Pointer, group: Register, channel: Index, channels: Index
 ) -> Iterator[tuple[Pointer, Register, Register]]:
     """Stage each block of each image. Gives its gradient in the group's first row, its lines and its columns.
 
     A block is whole lines or a part of one, so its gradient is contiguous.
     """
     code, slide = blocks.code, blocks.slide
-    for image in code.range(0, slide.images):
+    for image in code.loop(0, slide.images):
         unit = image * slide.groups + group
         source = x + (unit * slide.channels + channel) * (slide.height * slide.width)
         for line, lines in code.parts(0, blocks.height, blocks.lines):
@@ -120,15 +110,15 @@ def _staged_blocks(
 
 
 def _fill_table(code: Code, blocks: Blocks, table: Pointer) -> None:
-    for line in code.range(0, blocks.lines):
-        for column in code.range(0, blocks.columns):
+    for line in code.loop(0, blocks.lines):
+        for column in code.loop(0, blocks.columns):
             position = line * blocks.columns + column
-            (table + position).store(tiles.entry(line * blocks.pitch + column, position * tiles.panel_width(code)))
+            (table + position).store(tiles.entry(line * blocks.pitch + column, position * code.panel))
 
 
 def _fill_starts(code: Code, blocks: Blocks, taps: Pointer, channels: Register, starts: Pointer) -> None:
     """For each weight of a filter, where its tap begins in the stage."""
-    for position in code.range(0, blocks.slide.tap_count):
+    for position in code.loop(0, blocks.slide.tap_count):
         index, offset = blocks.tap(taps, position)
-        for channel in code.range(0, channels):
+        for channel in code.loop(0, channels):
             (starts + channel * blocks.slide.tap_count + index).store(channel * blocks.channel + offset)

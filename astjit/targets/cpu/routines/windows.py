@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from astjit.targets.cpu.llvm.assembly import Register
+from astjit.targets.cpu.llvm.registers import Register
 from astjit.targets.cpu.routines import staging
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, round_up
-from astjit.targets.cpu.routines.staging import Stage
 
 
 class Axis(NamedTuple):
-    """Position `j` of a result phase reads the source at `first + (j + shift) * stride + phase` for each tap."""
+    """One axis of a window. For each tap, position `j` of a result reads `first + (j + shift) * stride + phase`."""
 
     first: int
     stride: int
@@ -78,6 +77,8 @@ class Slide(NamedTuple):
 
 @dataclass(frozen=True)
 class Window:
+    """The window of a convolution or a pooling, or with `backward` of its gradient with respect to the source."""
+
     size: tuple[int, int]
     strides: tuple[int, int]
     dilations: tuple[int, int]
@@ -138,9 +139,8 @@ class Blocks:
         # The padding on the right of one line can also be that on the left of the next.
         padding = code.min(0 - slide.left, slide.left + self.width + slide.halo_x - slide.width)
         shared = code.max(0, code.min(padding, code.min(slide.halo_x, code.lanes)))
-        self.pitch = (
-            self.columns + slide.halo_x - (is_whole & code.constant(slide.stride_x).compare("eq", 1)).select(shared, 0)
-        )
+        can_share = is_whole & code.constant(slide.stride_x).compare("eq", 1)
+        self.pitch = self.columns + slide.halo_x - can_share.select(shared, 0)
 
         fitting = room // self.pitch - slide.halo_y
         most_lines = code.min(code.max(fitting, limits.least // self.pitch), limits.most // self.pitch)
@@ -170,31 +170,22 @@ class Blocks:
         return index, plane * self.plane + down * self.pitch + right
 
     def stage(
-        self,
-        staged: Pointer,
-        source: Pointer,
-        channels: Any,
-        line: Register,
-        lines: Register,
-        column: Register,
-        bits: int = 0,
+        self, staged: Pointer, source: Pointer, channels: Any, line: Any, lines: Any, column: Any, bits: int = 0
     ) -> None:
-        """`bits` are those of the padding."""
+        """Stage what the block at this line and column reads. `bits` are those of the padding."""
         slide = self.slide
         corner = slide.top + line * slide.stride_y, slide.left + column * slide.stride_x
         phases = slide.stride_y, slide.stride_x, slide.phases_y, slide.phases_x
         layout = lines + slide.halo_y, self.pitch, self.plane
-        staging.copy(
-            self.code, staged, source, Stage(channels, slide.height, slide.width, *corner, *phases, *layout, bits)
-        )
+        crop = staging.Crop(channels, slide.height, slide.width, *corner, *phases, *layout, bits)
+        staging.copy(self.code, staged, source, crop)
 
     def interleave(self, merged: Pointer, phases: Pointer, phase_pitch: Register, count: Register) -> None:
         """Merge the result's horizontal phases, which hold `count` positions each."""
         code, stride = self.code, self.slide.result_phases_x
-        order = [lane + side for lane in range(code.lanes) for side in (0, code.lanes)]
-        for position in code.range(0, stride.compare("eq", 2).select(count, 0), code.lanes):
+        for position in code.loop(0, stride.compare("eq", 2).select(count, 0), code.lanes):
             even, odd = ((phases + position + offset).load(code.lanes) for offset in (0, phase_pitch))
-            (merged + position * 2).store(even.shuffle(order, odd))
-        for phase in code.range(0, (stride > 2).select(stride, 0)):
-            for position in code.range(0, count):
+            (merged + position * 2).store(even.interleave(odd))
+        for phase in code.loop(0, (stride > 2).select(stride, 0)):
+            for position in code.loop(0, count):
                 (merged + (position * stride + phase)).store(phases[phase * phase_pitch + position])

@@ -6,14 +6,11 @@ where the weights alone make a result zero or positive, so it is only for weight
 turn an infinity into NaN: when a result is not finite, the direct routine computes the convolution again.
 """
 
-from functools import cache
-
 import numpy as np
 
-from astjit.targets.cpu.llvm import jit, target
-from astjit.targets.cpu.llvm.assembly import Register
+from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines import tiles
-from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, round_up
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.tiles import Strip
 from astjit.targets.cpu.routines.windows import Blocks, Limits, Slide
@@ -42,7 +39,7 @@ def suits(filters: np.ndarray) -> bool:
 
 
 def is_faster(images: int, channels: int, rows: int, height: int, width: int) -> bool:
-    """By a model of the cycles spent on each window of weights."""
+    """Whether this beats the direct routine, by a model of the cycles spent on each window of weights."""
     if min(channels, rows) < 16:
         return False
     direct = images * round_up(height * (width + 1), 8) * 9 / 16
@@ -50,19 +47,15 @@ def is_faster(images: int, channels: int, rows: int, height: int, width: int) ->
     return products * (1 + 8 / channels + 8 / rows) + 8 < direct
 
 
-@cache
-def load(cpu: target.Target, dtype: str) -> jit.MachineCode:
-    """Its first buffer is the transformed weights. The rest, and its sizes and context, are the direct routine's."""
-    code = Code(dtype)
-    with code.routine() as (context, buffers, sizes):
-        slide = sizes.read(Slide)
-        finish = Finisher(code, context[0], buffers + 3, sizes + len(slide))
-        all_finite = code.variable(1)
-        _emit(code, slide, buffers.follow(0, dtype), buffers.follow(1, dtype), finish, all_finite)
-        code.return_if(all_finite.load() > 0)
-        direct = context[3]
-        code.return_if(code.invoke(direct, context, buffers + 1, sizes).compare("ne", 0), 1)
-    return code.compile()
+@compiled
+def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> None:
+    """It takes what the direct routine does, with the factors as a first buffer and that routine last in context."""
+    slide = sizes.read(Slide)
+    finish = Finisher(code, context[0], buffers + 3, sizes + len(slide))
+    all_finite = code.variable(1)
+    _emit(code, slide, buffers.follow(0, code.dtype), buffers.follow(1, code.dtype), finish, all_finite)
+    code.return_if(all_finite.load() > 0)
+    code.return_if(code.invoke(context[3], context, buffers + 1, sizes).compare("ne", 0), 1)
 
 
 def _emit(code: Code, slide: Slide, factors: Pointer, source: Pointer, finish: Finisher, all_finite: Pointer) -> None:
@@ -79,27 +72,27 @@ def _emit(code: Code, slide: Slide, factors: Pointer, source: Pointer, finish: F
         line, column = line_block * blocks.lines, column_block * blocks.columns
         lines = code.min(blocks.lines, blocks.height - line)
         count = lines * blocks.columns
-        for channel in code.range(0, slide.channels):
+        for channel in code.loop(0, slide.channels):
             start = ((image * slide.groups + group) * slide.channels + channel) * (slide.height * slide.width)
             blocks.stage(staged, source + start, 1, line, lines, column)
             _transform_source(blocks, staged, lines, points + channel * pitch, point_pitch)
 
         windows = slide.rows * slide.channels
-        a_row, a_step, panel = slide.weight_row // 9, slide.weight_channel // 9, tiles.panel_width(code)
+        a_row, a_step = slide.weight_row // 9, slide.weight_channel // 9
         first_row = row_block * block_rows
         for row, rows in code.parts(first_row, code.min(first_row + block_rows, slide.rows), _ROWS):
-            for point in code.range(0, _POINTS):
+            for point in code.loop(0, _POINTS):
                 b = points + point * point_pitch
                 for start, height in tiles.strips(code, 0, rows):
                     a = factors + ((point * slide.groups + group) * windows + (row + start) * a_row)
                     c = sums + (point * _SUM_ROWS + start) * pitch
-                    strip = Strip(height, count, slide.channels, a, a_row, b, panel, c, pitch)
+                    strip = Strip(height, count, slide.channels, a, a_row, b, code.panel, c, pitch)
                     strip = strip._replace(a_step=a_step, b_step=pitch)
                     following = (start + height < rows).select(height * a_row, slide.groups * windows - start * a_row)
                     tiles.multiply(code, tiles.fetching(code, strip, a + following, height * slide.channels))
             with code.when(_transform_sums(code, sums, pitch, rows, count, results)):
                 all_finite.store(0)
-            for phase in code.range(0, 2):
+            for phase in code.loop(0, 2):
                 first, left = line * 2 + phase, column * 2
                 columns = code.min(blocks.columns * 2, slide.result_width - left)
                 patch = Patch(results + phase * pitch * 2, pitch * 4, image, group, row, rows, left, columns)
@@ -114,8 +107,8 @@ def _transform_source(blocks: Blocks, staged: Pointer, lines: Register, points: 
     def combine(a: Register, b: Register, c: Register, d: Register) -> list[Register]:
         return [a - c, b + c, c - b, b - d]
 
-    for line in code.range(0, lines):
-        for column in code.range(0, blocks.columns, code.lanes):
+    for line in code.loop(0, lines):
+        for column in code.loop(0, blocks.columns, code.lanes):
             corner = staged + (line * blocks.pitch + column)
             starts = [corner + blocks.plane * (y % 2 * 2) + blocks.pitch * (y // 2) for y in range(4)]
             square = [
@@ -137,16 +130,15 @@ def _transform_sums(
     def combine(a: Register, b: Register, c: Register, d: Register) -> list[Register]:
         return [a + b + c, b - c - d]
 
-    order = [lane + side for lane in range(code.lanes) for side in (0, code.lanes)]
-    zero_if_finite = [code.filled(0.0)]
-    for position in code.range(0, count, code.lanes, carried=zero_if_finite):
-        total = [code.filled(0.0)]
-        for row in code.range(0, rows, carried=total):
+    zero_if_finite = Variable(code.filled(0.0))
+    for position in code.loop(0, count, code.lanes, carried=[zero_if_finite]):
+        total = Variable(code.filled(0.0))
+        for row in code.loop(0, rows, carried=[total]):
             corner = sums + (row * pitch + position)
             values = [(corner + pitch * (point * _SUM_ROWS)).load(code.lanes) for point in range(_POINTS)]
             across = [combine(*values[start : start + 4]) for start in range(0, _POINTS, 4)]
             for phase, (even, odd) in enumerate(zip(*(combine(*values) for values in zip(*across)))):
-                (results + ((row * 2 + phase) * pitch + position) * 2).store(even.shuffle(order, odd))
-                total[0] += even + odd
-        zero_if_finite[0] += code.within(position, count).select(total[0] * 0.0, 0.0)
-    return code.total(zero_if_finite[0]).compare("ne", 0.0)
+                (results + ((row * 2 + phase) * pitch + position) * 2).store(even.interleave(odd))
+                total.value += even + odd
+        zero_if_finite.value += code.within(position, count).select(total.value * 0.0, 0.0)
+    return zero_if_finite.value.fold().compare("ne", 0.0)

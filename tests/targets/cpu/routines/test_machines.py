@@ -80,7 +80,7 @@ def test_code_is_emitted_for_cpus_that_cannot_run_here(cpu):
     objects = []
 
     def emit(code):
-        objects.append(jit.emit_object(code.module, code.cpu))
+        objects.append(jit.emit_object(code.text, code.cpu))
         return mock.Mock(address=lambda name: 1)
 
     graph, results = every_routine()
