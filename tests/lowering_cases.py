@@ -22,6 +22,7 @@ from astjit.ops import CALLS
 from astjit.ops.effects import is_numpy
 from astjit.passes.lower import lower
 from astjit.passes.purify import in_pure_form
+from astjit.runtime.operands import checked
 
 RECORDED_SIZES = {"n": 4, "m": 6, "h": 8, "w": 10}
 OTHER_SIZES = {"n": 5, "m": 12, "h": 12, "w": 14}
@@ -97,6 +98,7 @@ NAMESPACE = {
     "inf": np.inf,
     "bool": bool,
     "float": float,
+    "range": range,
 }
 
 
@@ -130,8 +132,8 @@ def track(real, varies):
 
 
 class Recording:
-    def __init__(self, expression, inputs):
-        self.inputs = inputs
+    def __init__(self, expression, inputs, is_checked=False):
+        self.inputs, self.is_checked = inputs, is_checked
         self.nodes = []
         results = []
         _each(results.append, self.visit(ast.parse(expression, mode="eval").body))
@@ -172,18 +174,17 @@ class Recording:
                 kwargs = {keyword.arg: self.visit(keyword.value) for keyword in keywords}
                 if getattr(function, "__module__", "") == "_operator":
                     return self.operate(function.__name__, *args)
-                row = operation_of(function)
-                return self.call(row.name, function, args, kwargs) if row else function(*args, **kwargs)
+                op = operation_of(function)
+                return self.call(op.name, function, args, kwargs) if op else function(*args, **kwargs)
         raise NotImplementedError(ast.dump(tree))
 
     def operate(self, name, *operands):
         values = list(values_in(_each(lambda tracked: tracked.value, operands)))
-        if not values:
+        if not values or (name == "mul" and isinstance(operands[0], tuple | list)):
             return getattr(operator, name)(*operands)
         namespace = "scalar" if all(isinstance(value.type, ScalarType) for value in values) else "operator"
         is_call = namespace == "scalar" and (any(map(is_numpy, values)) or name not in ARITHMETIC)
-        row = "call" if is_call else name
-        return self.call(f"{namespace}.{row}", getattr(operator, name), operands, {})
+        return self.call(f"{namespace}.{'call' if is_call else name}", getattr(operator, name), operands, {})
 
     def call(self, op, target, args, kwargs):
         node = Node(
@@ -192,7 +193,7 @@ class Recording:
         varies = any(not (isinstance(x.type, TensorType) and x.type.is_static) for x in node.operands)
         written = CALLS[op].writes(args, kwargs) if op in CALLS and CALLS[op].writes else []
         real_args, real_kwargs = _each(lambda tracked: tracked.real, (args, kwargs))
-        real = target(*real_args, **real_kwargs)
+        real = (checked(target) if self.is_checked else target)(*real_args, **real_kwargs)
         is_void = written and (real is None or real is written[0].real)
         result = None if is_void else track(real, varies)
         node.result = _each(lambda tracked: tracked.value, result)

@@ -1,17 +1,21 @@
-"""Valid arguments for every Paddle operation, for the tests of the table and for the crash sweep.
+"""Valid arguments for every Paddle operation, for the tests of its facts and for the crash sweep.
 
-A recipe is the text of an argument list. A function without one takes a matrix for each required parameter, and an
-in-place function takes what its plain twin does. A function may have several.
+A recipe is the text of an argument list, and a function may have several. An in-place function takes what its plain
+twin does. One with no recipe takes the arguments of its first call in `lowering_expressions` that has no keywords, or
+else a matrix for each required parameter.
 """
 
+import ast
 import inspect
 import operator
 from collections import defaultdict
 
+import lowering_cases
 import numpy as np
 import paddle
+from lowering_expressions import EXPRESSIONS, SINGLE_ONLY, calls
 
-from astjit.bridge.paddle_api import callable_named
+from astjit.bridge.paddle_api import callable_named, operation_of
 from astjit.ops import CALLS
 
 _RECIPES = """
@@ -134,8 +138,8 @@ f(16), 4, 2: signal.frame signal.stft
 f(4, 3), 2: signal.overlap_add
 paddle.signal.stft(f(16), 4, 2), 4, 2: signal.istft
 f(2, 4, 6), 2: F.adaptive_avg_pool1d F.adaptive_max_pool1d F.avg_pool1d F.max_pool1d
-image(), 2: F.adaptive_avg_pool2d F.adaptive_max_pool2d F.avg_pool2d F.max_pool2d F.channel_shuffle F.maxout
-image(), 2: F.pixel_shuffle F.pixel_unshuffle F.unfold F.local_response_norm F.group_norm F.temporal_shift
+image(), 2: F.adaptive_avg_pool2d F.adaptive_max_pool2d F.avg_pool2d F.max_pool2d F.maxout
+image(), 2: F.pixel_unshuffle F.unfold F.local_response_norm F.group_norm F.temporal_shift
 image(), 2: F.fractional_max_pool2d
 f(1, 2, 4, 4, 4), 2: F.adaptive_avg_pool3d F.adaptive_max_pool3d F.avg_pool3d F.max_pool3d F.fractional_max_pool3d
 f(2, 4, 6), 2.0, 2: F.lp_pool1d
@@ -158,7 +162,6 @@ f(3, 4), 0.5, None, True, True: F.dropout
 f(3, 4), True: F.silu
 f(3, 4), f(3, 4): assign
 f(3, 4): assign F.dropout F.silu
-image(), f(4): F.prelu
 image(), f(4), f(4), f(4), f(4): F.batch_norm
 image(), f(4), f(4), f(4), f(4), True: F.batch_norm
 image(), f(4), f(4), f(4), f(4), False, 0.9, 1e-5, 'NCHW', False, False: _C_ops.batch_norm
@@ -220,8 +223,24 @@ def _parse(text):
 RECIPES = _parse(_RECIPES)
 
 
+def _lowered_calls():
+    """For each operation, the recipe that one of its calls in `lowering_expressions` gives."""
+    recipes = {}
+    for text, _ in calls(EXPRESSIONS + SINGLE_ONLY.lstrip()):
+        match ast.parse(text).body[0].value:
+            case ast.Call(ast.Attribute(owner, attribute), args, []):
+                is_method = bool(lowering_cases.names_in(ast.unparse(owner)))
+                op = operation_of(callable_named(f"{'Tensor' if is_method else ast.unparse(owner)}.{attribute}"))
+                listed = ", ".join(map(ast.unparse, [owner] * is_method + args))
+                recipes.setdefault(op and op.name, f"*drawn({f'[{listed}]'!r})")
+    return recipes
+
+
+LOWERED_CALLS = _lowered_calls()
+
+
 def function_named(name):
-    """What calls a row. A few rows are attributes or operators, and a few functions exist only as methods."""
+    """What calls an operation. A few are attributes or operators, and a few functions exist only as methods."""
     namespace, _, attribute = name.partition(".")
     if namespace == "operator":
         return getattr(operator, attribute)
@@ -238,6 +257,8 @@ def recipes_for(name):
     for candidate in (name, *twins):
         if candidate in RECIPES:
             return RECIPES[candidate]
+    if name in LOWERED_CALLS:
+        return [LOWERED_CALLS[name]]
     parameters = inspect.signature(function_named(name)).parameters.values()
     required = [each for each in parameters if each.default is each.empty and each.kind == each.POSITIONAL_OR_KEYWORD]
     return [", ".join(["f(3, 4)"] * len(required))]
@@ -264,6 +285,10 @@ def arguments(recipe, seed=0):
     def recurrence():
         return f(3, 1, 2), [f(1, 1, 2)], [f(2, 2), f(2, 2), f(2), f(2)], None, paddle.zeros([0], "uint8")
 
+    def drawn(expression):
+        inputs = lowering_cases.draw(expression, lowering_cases.RECORDED_SIZES, "float32", seed)
+        return eval(expression, lowering_cases.NAMESPACE | lowering_cases.as_tensors(inputs))
+
     makers = {
         "i": lambda stop, *shape: paddle.to_tensor(rng.integers(0, stop, shape)),
         "n": lambda *numbers: paddle.to_tensor(numbers, "int32"),
@@ -273,7 +298,7 @@ def arguments(recipe, seed=0):
         "sort": paddle.sort,
         "paddle": paddle,
     }
-    makers |= {maker.__name__: maker for maker in (f, boxes, spd, proposals, recurrence)}
+    makers |= {maker.__name__: maker for maker in (f, boxes, spd, proposals, recurrence, drawn)}
     return eval(f"[{recipe}]", makers)
 
 

@@ -1,4 +1,4 @@
-"""What a decomposition builds with, and how it refuses a call. Symbolic tensors and numbers write to `BUILDER`."""
+"""The builder that symbolic tensors and numbers write their primitives to, and how a decomposition refuses a call."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Refusal(Exception):
-    """Why a call is left as it is. Any other exception in the compiler is a fault, which is then its `fault`."""
+    """Says why a call is not lowered. If the cause is a fault in the compiler, `fault` holds that exception."""
 
     def __init__(self, reason: str, fault: Exception | None = None) -> None:
         super().__init__(reason)
@@ -56,7 +56,10 @@ BUILDER: ContextVar[Builder] = ContextVar("builder")
 
 
 def check(condition: Any, reason: str = "its arguments are of a form that is not covered") -> None:
-    """Cover only the calls, and the runs, in which the condition holds. The reason says what is so of the others."""
+    """Refuse the call unless the condition holds. `reason` tells the user what is so of the refused call.
+
+    A condition on run-time numbers is also checked in every run, which exits where it fails.
+    """
     if not condition:
         raise Refusal(reason)
 

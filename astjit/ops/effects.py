@@ -1,6 +1,4 @@
-"""What a node does besides computing its results, as its `OpDef` tells."""
-
-from __future__ import annotations
+"""Questions about what a node does besides computing its results, and the calls that astjit itself adds."""
 
 import numpy as np
 

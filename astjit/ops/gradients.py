@@ -1,7 +1,5 @@
 """Reverse-mode differentiation of primitives. It is written in primitives, so it can be applied to its own results."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -48,7 +46,7 @@ class _Gradient:
         return self.whole
 
     def _add_one_layer(self, x: Tensor, axis: int, parts: list[tuple[int, Tensor]]) -> list[tuple[int, Tensor]]:
-        """Gives the parts that overlap one that was used."""
+        """Add the parts that do not overlap, as one concatenation. Gives the others."""
         pieces: list[Tensor] = []
         overlapping: list[Any] = []
         end: Any = 0
@@ -93,7 +91,10 @@ def variable(x: Tensor) -> Tensor:
 
 
 def gradients(outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor | None]:
-    """As in eager, an input that the outputs do not depend on gets None, and one with no slope gets zeros."""
+    """The gradient of each input, given those of the outputs.
+
+    As in eager, an input that the outputs do not depend on gets None, and one with no slope gets zeros.
+    """
     order = history(outputs)
     leads_to_input = set(inputs).intersection(order)
     for tensor in reversed(order):

@@ -176,7 +176,12 @@ def argument(args: Sequence[Any], kwargs: Mapping[str, Any], position: int, keyw
 
 def first(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
     """The `writes` of an ordinary in-place operation."""
-    return args[:1] or [kwargs[name] for name in ("x", "input", "arr") if name in kwargs][:1]
+    return args[:1] or [kwargs[name] for name in ("input", "x", "arr") if name in kwargs][:1]
+
+
+def first_if(position: int, keyword: str) -> Writes:
+    """The `writes` of a function that works in place when a flag says so."""
+    return lambda args, kwargs: first(args, kwargs) if argument(args, kwargs, position, keyword) else []
 
 
 def given_at(position: int, keyword: str) -> Writes:

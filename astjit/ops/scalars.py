@@ -1,10 +1,7 @@
-"""Symbolic numbers and shapes.
+"""Symbolic numbers and shapes, in which decompositions compute sizes.
 
-A `Scalar` is a number known only at run time. Branching on one takes the way that the recording took, and makes the
-run exit if it would have gone the other way.
+Branching on a `Scalar` takes the way that the recording took, and makes the run exit if it would have gone the other.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -12,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from astjit.ops.builder import BUILDER, check
+from astjit.ops.builder import BUILDER, Refusal, check
 
 
 def _scalar_method(name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    def method(self: Scalar, other: Any) -> Any:
+    def method(self: Any, other: Any) -> Any:
         if not isinstance(other, Scalar | int | float):
             return NotImplemented
         return compute(name, other, self) if reflected else compute(name, self, other)
@@ -25,7 +22,7 @@ def _scalar_method(name: str, reflected: bool = False) -> Callable[[Any, Any], A
 
 
 class Scalar:
-    """`form` is the builder's canonical expression, equal for scalars that are certainly equal."""
+    """A number that is known only at run time. Those that are certainly equal have equal `form`s."""
 
     __slots__ = ("example", "form", "kind", "simplest_in")
 
@@ -56,15 +53,21 @@ class Scalar:
         return bool(pinned(compute("bool", self)))
 
 
+Number = float | Scalar
 Size = int | Scalar
 Shape = Sequence[Size]
 
 
 def compute(name: str, *operands: Any) -> Any:
-    return BUILDER.get().compute(name, *operands)
+    """Apply one of Python's functions of numbers, such as "min", to constants or `Scalar`s."""
+    try:
+        return BUILDER.get().compute(name, *operands)
+    except (ArithmeticError, ValueError) as error:
+        raise Refusal(f"a number is out of range: {error}") from None
 
 
 def example(number: Any) -> Any:
+    """The value that a number had when it was recorded."""
     return number.example if isinstance(number, Scalar) else number
 
 
@@ -96,7 +99,7 @@ def unify(a: Size, b: Size) -> Size:
         return a
     builder = BUILDER.get()
     equal = builder.compute("eq", a, b)
-    check(equal is not False)
+    check(equal is not False, "its operands' sizes differ")
     builder.expect(equal, True)
     return builder.resolve(a)
 
@@ -110,6 +113,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def replaced(shape: Shape, axis: int, *sizes: Size) -> tuple[Size, ...]:
+    """The shape with these sizes, or with none, in place of one axis."""
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
@@ -136,8 +140,9 @@ def _broadcast_sizes(a: Size, b: Size) -> Size:
 
 
 def kind_of(number: Any) -> type:
+    """The class of a number, at run time if it is a `Scalar`."""
     kind = number.kind if isinstance(number, Scalar) else type(number)
-    check(issubclass(kind, int | float | np.integer | np.floating | np.bool_))
+    check(issubclass(kind, int | float | np.integer | np.floating | np.bool_), "an argument is not a number")
     return kind
 
 
@@ -151,6 +156,6 @@ def python_number(number: Any) -> Any:
 
 
 def single(number: Any) -> float:
-    """Rounded to float32, as Paddle keeps most attributes whatever the tensor's dtype."""
-    number = float(pinned(number))
+    """A number as a constant, rounded to float32. Paddle keeps most attributes so, whatever the tensor's dtype."""
+    number = float(pinned(python_number(number)))
     return math.copysign(math.inf, number) if abs(number) >= 2.0**128 - 2.0**103 else float(np.float32(number))

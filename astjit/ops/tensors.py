@@ -44,7 +44,7 @@ class Source(NamedTuple):
 
 
 class Tensor:
-    """`value` is the builder's handle. Axes given to these methods are not negative."""
+    """A symbolic tensor, of which `value` is the builder's handle. Its methods take no negative axes."""
 
     __slots__ = ("_is_static", "_shape", "dtype", "elements", "location", "requires_grad", "source", "value")
     __array_ufunc__ = None  # a NumPy number on the left defers to the reflected method
@@ -77,7 +77,7 @@ class Tensor:
 
     @property
     def needs_grad(self) -> bool:
-        """Where it does not, a decomposition may choose a cheaper form whose gradient would be wrong."""
+        """Whether a gradient may flow into it. If not, a decomposition may choose a form whose gradient is wrong."""
         return self.requires_grad and BUILDER.get().differentiable
 
     __add__, __radd__ = _tensor_method("add"), _tensor_method("add", reflected=True)
@@ -100,9 +100,10 @@ class Tensor:
         return self.apply("not")
 
     def __bool__(self) -> bool:
-        raise Refusal("a tensor stands for a setting")
+        raise Refusal("a tensor is given for a flag")
 
     def apply(self, op: str) -> Tensor:
+        """Apply a unary primitive."""
         return emit(op, [self], self.dtype, self.shape)
 
     def cast(self, dtype: str) -> Tensor:
@@ -114,7 +115,7 @@ class Tensor:
         return BUILDER.get().emit("reshape", [self], {}, self.dtype, self.shape, detach=True)
 
     def reshape(self, shape: Shape) -> Tensor:
-        """The caller knows that the number of elements stays the same."""
+        """The same elements in another shape. The caller makes sure that their number stays the same."""
         shape = resolved(shape)
         return self if same_shape(shape, self.shape) else emit("reshape", [self], self.dtype, shape)
 
@@ -122,7 +123,7 @@ class Tensor:
         return self.reshape((*self.shape[:axis], 1, *self.shape[axis:]))
 
     def drop(self, *axes: int) -> Tensor:
-        """Without these axes, whose size is 1."""
+        """The same elements without these axes, whose size is 1."""
         return self.reshape([size for axis, size in enumerate(self.shape) if axis not in axes])
 
     def along(self, axis: int, rank: int) -> Tensor:
@@ -131,7 +132,7 @@ class Tensor:
 
     def transpose(self, perm: Iterable[int]) -> Tensor:
         perm, shape = tuple(perm), self.shape
-        check(sorted(perm) == list(range(self.ndim)))
+        check(sorted(perm) == list(range(self.ndim)), "its axes are no permutation of its operand's")
         if perm == tuple(range(self.ndim)):
             return self
         return emit("transpose", [self], self.dtype, [shape[axis] for axis in perm], perm=perm)
@@ -144,7 +145,7 @@ class Tensor:
     def broadcast(self, shape: Shape) -> Tensor:
         if same_shape(self.shape, shape):
             return self
-        check(len(shape) >= self.ndim)
+        check(len(shape) >= self.ndim, "an operand has more axes than the shape that it must take")
         x = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
         for axis, size in enumerate(shape):
             own = x.shape[axis]
@@ -158,8 +159,15 @@ class Tensor:
         size = unify(size, self.shape[axis])
         return self.reshape(replaced(self.shape, axis, size))
 
+    def shaped(self, shape: Shape) -> Tensor:
+        """The same tensor, whose type says the shape that eager requires it to have."""
+        check(self.ndim == len(shape), "its operands' ranks differ")
+        for axis, size in enumerate(shape):
+            self = self.resized(axis, size)
+        return self
+
     def slice(self, axis: int, start: Size, length: Size, step: int = 1) -> Tensor:
-        """The caller knows that it is in range."""
+        """A run of positions on one axis. The caller makes sure that it is in range."""
         if step == 1 and same(length, self.shape[axis]):
             return self
         starts = replaced([0] * self.ndim, axis, start)
@@ -170,21 +178,21 @@ class Tensor:
         return self.slice(axis, self.shape[axis] - 1, self.shape[axis], -1)
 
     def gather(self, index: Tensor, axis: int) -> Tensor:
-        """`index` has this tensor's rank, and is broadcast on the other axes."""
+        """Pick along an axis by an `index` that has this tensor's rank, and is broadcast on the other axes."""
         index = index.broadcast(replaced(self.shape, axis, index.shape[axis]))
         return emit("gather", [self, index], self.dtype, index.shape, axis=axis)
 
     def take(self, index: Tensor, axis: int) -> Tensor:
-        """The axis is replaced by those of `index`."""
+        """Pick whole slices along an axis, which is replaced by the axes of `index`."""
         return self.gather(index.along(axis, self.ndim), axis).reshape(replaced(self.shape, axis, *index.shape))
 
     def reduce(self, op: str, axes: Iterable[int]) -> Tensor:
-        """Reduced axes stay, with size 1."""
+        """Apply a reducing primitive. The axes stay, with size 1."""
         axes, shape = tuple(sorted(axes)), self.shape
         if not axes:
             return self
         if op != "reduce_sum":
-            check(all(shape[axis] > 0 for axis in axes))
+            check(all(shape[axis] > 0 for axis in axes), "an axis that it reduces is empty")
         dtype = "int64" if op in ("argmax", "argmin") else self.dtype
         return emit(op, [self], dtype, [1 if axis in axes else size for axis, size in enumerate(shape)], axes=axes)
 
@@ -197,6 +205,7 @@ class Tensor:
 
 
 def emit(op: str, args: Sequence[Any], dtype: str, shape: Shape, **attributes: Any) -> Tensor:
+    """Add one primitive of `astjit.ir.primitives`, whose result has this dtype and shape."""
     return BUILDER.get().emit(op, args, attributes, dtype, shape)
 
 
@@ -207,13 +216,15 @@ def full(shape: Shape, number: Any, dtype: str) -> Tensor:
     elif dtype_named(dtype).is_int:
         number = compute("int", number)
         limit = 2**31 if dtype == "int32" else 2**63
-        check((dtype == "int64" and isinstance(number, Scalar)) or -limit <= number < limit)
+        fits = (dtype == "int64" and isinstance(number, Scalar)) or -limit <= number < limit
+        check(fits, f"a number does not fit {dtype}")
     elif not isinstance(number, Scalar):
         number = single(number) if dtype == "float32" else float(number)
     return emit("full", [number], dtype, shape)
 
 
 def iota(shape: Shape, axis: int = 0, dtype: str = "int64") -> Tensor:
+    """A tensor in which each element is its own index along the axis."""
     return emit("iota", [], "int64", shape, axis=axis).cast(dtype)
 
 
@@ -223,19 +234,20 @@ def constant(array: np.ndarray) -> Tensor:
 
 def _aligned(operands: Sequence[Any], shape: Shape) -> list[Tensor]:
     dtypes = {x.dtype for x in operands if isinstance(x, Tensor)}
-    check(len(dtypes) == 1)
+    check(len(dtypes) == 1, "its operands' dtypes differ")
     dtype = dtypes.pop()
     return [x.broadcast(shape) if isinstance(x, Tensor) else full(shape, x, dtype) for x in operands]
 
 
 def elementwise(op: str, x: Any, y: Any) -> Tensor:
+    """Apply a binary primitive to tensors of one dtype, or to a tensor and a number."""
     shape = broadcast_shapes(*(operand.shape for operand in (x, y) if isinstance(operand, Tensor)))
     x, y = _aligned((x, y), shape)
     return emit(op, [x, y], "bool" if op in COMPARISONS else x.dtype, shape)
 
 
 def select(condition: Tensor, x: Any, y: Any) -> Tensor:
-    check(condition.dtype == "bool")
+    check(condition.dtype == "bool", "its condition does not hold bools")
     shape = broadcast_shapes(*(operand.shape for operand in (condition, x, y) if isinstance(operand, Tensor)))
     x, y = _aligned((x, y), shape)
     return emit("select", [condition.broadcast(shape), x, y], x.dtype, shape)
@@ -248,12 +260,11 @@ def gated(x: Tensor, condition: Tensor) -> Tensor:
 
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if not same(part.shape[axis], 0)]
-    check(parts and all(part.dtype == parts[0].dtype and part.ndim == parts[0].ndim for part in parts))
+    check(parts, "its operands are empty")
+    check(len({(part.dtype, part.ndim) for part in parts}) == 1, "its operands' dtypes or ranks differ")
     if len(parts) == 1:
         return parts[0]
-    for other in range(parts[0].ndim):
-        if other != axis:
-            parts = [part.resized(other, parts[0].shape[other]) for part in parts]
+    parts = [part.shaped(replaced(parts[0].shape, axis, part.shape[axis])) for part in parts]
     length = sum(part.shape[axis] for part in parts)
     return emit("concat", parts, parts[0].dtype, replaced(parts[0].shape, axis, length), axis=axis)
 
@@ -281,6 +292,6 @@ def with_slope(y: Tensor, x: Tensor, slope: Callable[[], Any]) -> Tensor:
 
 
 def require(condition: Tensor) -> None:
-    """Exit unless every element is true."""
+    """Make the run exit unless every element is true."""
     builder = BUILDER.get()
     builder.expect(builder.item(condition.reduce("reduce_min", range(condition.ndim)), True), True)

@@ -1,4 +1,4 @@
-"""Every row's declared facts against what eager Paddle does."""
+"""The facts of every definition against what eager Paddle does."""
 
 import numpy as np
 import paddle
@@ -89,7 +89,7 @@ def test_tensors_given_for_sizes_are_declared(name, recipe):
 
 
 @pytest.mark.parametrize(("name", "recipe"), [case for case in CASES if not CALLS[case[0]].fallible])
-def test_other_rows_accept_any_values(name, recipe):
+def test_other_operations_accept_any_values(name, recipe):
     for position, operand in enumerate(arguments(recipe)):
         if isinstance(operand, paddle.Tensor) and not CALLS[name].is_sized([0] * position + [1], {}, bool):
             for value in (0, -7, 99, *([float("nan")] if operand.is_floating_point() else [])):
@@ -97,7 +97,36 @@ def test_other_rows_accept_any_values(name, recipe):
                 assert attempt(name, args, {}) is not None, (position, value)
 
 
-def test_each_callable_has_one_row():
+def backward_raises_after_a_write(name, recipe, to_results):
+    args = arguments(recipe)
+    operands = [tensor for tensor in tensors_in(args) if tensor.is_floating_point()]
+    for tensor in operands:
+        tensor.stop_gradient = False
+    results = [result for result in tensors_in(function_named(name)(*args)) if result.is_floating_point()]
+    total = sum(result.sum() for result in results)
+    for tensor in results if to_results else operands:
+        tensor._bump_inplace_version()
+    try:
+        total.backward()
+    except RuntimeError as error:
+        return "inplace" in str(error)
+    return False
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [(name, recipe) for name, recipe in CASES if CALLS[name].saves != "unknown" and not CALLS[name].writes],
+)
+def test_what_autograd_saves_is_declared(name, recipe):
+    op, args = CALLS[name], arguments(recipe)
+    if any(tensor.is_floating_point() for tensor in tensors_in(args)):
+        saves = op.saves == "operands" or (op.saves == "factors" and len(tensors_in(args)) == 2)
+        assert backward_raises_after_a_write(name, recipe, to_results=False) == saves
+        if op.saves == "nothing" or not op.saves_result:
+            assert not backward_raises_after_a_write(name, recipe, to_results=True)
+
+
+def test_each_callable_has_one_definition():
     for name in PADDLE_ROWS:
         assert function_named(name) is not None, name
         if callable_named(name) is not None:
@@ -115,10 +144,10 @@ def test_each_callable_has_one_row():
         (paddle._C_ops.rnn, "_C_ops.rnn"),
     ],
 )
-def test_aliases_find_their_row(function, name):
+def test_aliases_find_their_definition(function, name):
     assert operation_of(function).name == name
 
 
 @pytest.mark.parametrize("function", [print, paddle.Tensor.tolist, paddle.seed, paddle.reshape_, np.ndarray.sort, []])
-def test_other_callables_have_no_row(function):
+def test_other_callables_have_no_definition(function):
     assert operation_of(function) is None

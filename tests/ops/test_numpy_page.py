@@ -8,7 +8,7 @@ from astjit.ops import CALLS
 
 PAGE = Path(__file__).parents[2] / "docs" / "numpy.md"
 LOWERED = sorted(name for name, op in CALLS.items() if op.on_arrays)
-ROWS = sorted(name for name in CALLS if name.startswith(("numpy.", "ndarray.")))
+NUMPY_CALLS = sorted(name for name in CALLS if name.startswith(("numpy.", "ndarray.")))
 
 
 def current_page():
@@ -16,8 +16,8 @@ def current_page():
         "Lowered operators": [name.removeprefix("operator.") for name in LOWERED if name.startswith("operator.")],
         "Lowered writes": [name.removeprefix("changed.") for name in LOWERED if name.startswith("changed.")],
         "Lowered conversions": [name for name in LOWERED if name.startswith(("paddle.", "Tensor."))],
-        "Lowered functions and methods": [name for name in ROWS if name in LOWERED],
-        "Through NumPy": [name for name in ROWS if name not in LOWERED],
+        "Lowered functions and methods": [name for name in NUMPY_CALLS if name in LOWERED],
+        "Through NumPy": [name for name in NUMPY_CALLS if name not in LOWERED],
     }
     lines = ["| Kind | Count | Names |", "|---|--:|---|"]
     for kind, names in groups.items():
@@ -29,8 +29,8 @@ def test_the_page_is_current():
     assert PAGE.read_text() == current_page()
 
 
-def test_every_row_names_something_in_numpy():
-    assert [name for name in ROWS if callable_named(name) is None] == ["ndarray.T", "ndarray.mT"]
+def test_every_definition_names_something_in_numpy():
+    assert [name for name in NUMPY_CALLS if callable_named(name) is None] == ["ndarray.T", "ndarray.mT"]
 
 
 if __name__ == "__main__":

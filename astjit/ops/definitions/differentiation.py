@@ -1,8 +1,10 @@
 """Gradients as operations: `paddle.grad`, and the backward pass of a whole segment."""
 
 import math
-from typing import Any
+from itertools import zip_longest
+from typing import Any, Literal
 
+from astjit.ops.arguments import tensor
 from astjit.ops.builder import check
 from astjit.ops.effects import GRAD
 from astjit.ops.gradients import gradients
@@ -17,7 +19,7 @@ define(ABSENT, fallible=True)
 
 
 @operation(BACKWARD, fallible=True)
-def _backward(outputs: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+def _backward(outputs: Any, inputs: Any) -> list[Tensor]:
     seeds = [emit(SEED, [], output.dtype, output.shape, number=number) for number, output in enumerate(outputs)]
     for seed in seeds:
         seed.requires_grad = True
@@ -33,28 +35,20 @@ def _grad(
     outputs: Any,
     inputs: Any,
     grad_outputs: Any = None,
-    retain_graph: bool | None = None,
+    retain_graph: Any = None,
     create_graph: bool = False,
-    only_inputs: bool = True,
+    only_inputs: Literal[True] = True,
     allow_unused: bool = False,
     no_grad_vars: Any = None,
 ) -> list[Tensor]:
-    """This sees no further back than the segment's inputs, and so holds only while `opaque_inputs` have no history."""
-    check(only_inputs and not no_grad_vars)
+    """Differentiate as far back as the segment's inputs, which is right only while `opaque_inputs` have no history."""
+    check(not _listed(no_grad_vars), "`no_grad_vars` is given")
     outputs, inputs = _listed(outputs), _listed(inputs)
-    given = [None] * len(outputs) if grad_outputs is None else _listed(grad_outputs)
-    seeds = [_seed_for(output, seed) for output, seed in zip(outputs, given, strict=True)]
+    pairs = zip_longest(outputs, _listed(grad_outputs))
+    seeds = [full(y.shape, 1, y.dtype) if seed is None else tensor(seed).shaped(y.shape) for y, seed in pairs]
+    check(all(seed.dtype == y.dtype for seed, y in zip(seeds, outputs)), "`grad_outputs` has another dtype")
     return [g for g in gradients(outputs, seeds, inputs) if g is not None]
 
 
 def _listed(tensors: Any) -> list[Any]:
-    return list(tensors) if isinstance(tensors, tuple | list) else [tensors]
-
-
-def _seed_for(output: Tensor, given: Tensor | None) -> Tensor:
-    if given is None:
-        return full(output.shape, 1, output.dtype)
-    check(given.dtype == output.dtype and given.ndim == output.ndim)
-    for axis, size in enumerate(output.shape):
-        given = given.resized(axis, size)
-    return given
+    return list(tensors) if isinstance(tensors, tuple | list) else [] if tensors is None else [tensors]

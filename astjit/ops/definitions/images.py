@@ -5,7 +5,7 @@ from typing import Any
 
 from astjit.ir.graph import Node
 from astjit.ir.rewrite import is_tensor
-from astjit.ops.arguments import floating, integer, integers, repeated
+from astjit.ops.arguments import Floats, Off, floating, integer, integers
 from astjit.ops.builder import check
 from astjit.ops.definitions.shapes import repeat_along
 from astjit.ops.registry import LAYER, after, declare, operation
@@ -17,21 +17,24 @@ _LOWEST = -(2 - 2.0**-23) * 2.0**127  # of float32, from which Paddle starts a m
 
 Pair = tuple[int, ...]
 
+_CONVOLUTION = {"saves": "operands", "calls": LAYER}
+_POOL = {"sized_by": after(1), "calls": LAYER}
+
 
 def _has_bias(node: Node) -> bool:
     return sum(map(is_tensor, node.operands)) == 3
 
 
 class Layout:
-    """Converts between the caller's axes and NCHW."""
+    """Converts a tensor between the caller's axes and NCHW, and reads the settings of its spatial axes."""
 
     def __init__(self, x: Tensor, data_format: str | None) -> None:
-        check(x.ndim in (3, 4))
+        check(x.ndim in (3, 4), "its operand does not have one or two spatial axes")
         self.rank = x.ndim - 2
         self.is_channel_last = str(data_format).upper() in ("NHWC", "NLC", "NWC")
 
     def image(self, x: Tensor) -> Tensor:
-        check(all(size > 0 for size in floating(x).shape))
+        check(all(size > 0 for size in floating(x).shape), "its operand is empty")
         return self.filter(x.move(x.ndim - 1, 1) if self.is_channel_last else x)
 
     def filter(self, weight: Tensor) -> Tensor:
@@ -42,10 +45,13 @@ class Layout:
         return x.move(1, x.ndim - 1) if self.is_channel_last else x
 
     def pair(self, argument: Any, neutral: int = 1) -> Pair:
-        return (neutral,) * (2 - self.rank) + repeated(argument, self.rank)
+        """A constant for rows and one for columns, given once for all spatial axes or for each."""
+        items = tuple(map(pinned, integers(argument)))
+        check(len(items) in (1, self.rank), "a setting does not have one number for each spatial axis")
+        return (neutral,) * (2 - self.rank) + items * (self.rank // len(items))
 
     def padding(self, padding: Any, sizes: Sequence[Size], window: Pair, strides: Pair) -> Pair:
-        """As (top, left, bottom, right)."""
+        """The padding as (top, left, bottom, right)."""
         if isinstance(padding, str):
             if padding.upper() == "VALID":
                 return (0, 0, 0, 0)
@@ -53,13 +59,15 @@ class Layout:
             return (*(total // 2 for total in totals), *(total - total // 2 for total in totals))
         if len(integers(padding)) != 2 * self.rank:
             return self.pair(padding, 0) * 2
-        sides = (0, 0) * (2 - self.rank) + repeated(padding, 2 * self.rank)
+        sides = (0, 0) * (2 - self.rank) + tuple(map(pinned, integers(padding)))
         return sides[::2] + sides[1::2]
 
 
 def window_counts(sizes: Sequence[Size], spans: Sequence[int], strides: Pair, padding: Pair) -> list[Size]:
+    """How many windows fit along each axis."""
     room = [size + before + after - span for size, span, before, after in zip(sizes, spans, padding, padding[2:])]
-    check(all(spare >= 0 for spare in room) and min(padding) >= 0)
+    check(min(padding) >= 0, "its padding is negative")
+    check(all(spare >= 0 for spare in room), "its window is larger than its image")
     return [spare // stride + 1 for spare, stride in zip(room, strides)]
 
 
@@ -67,8 +75,8 @@ def _with_bias(image: Tensor, bias: Tensor | None) -> Tensor:
     return image if bias is None else image + bias.along(1, 4)
 
 
-@operation("F.conv1d", saves="operands", calls=LAYER)
-@operation("F.conv2d", saves="operands", takes_none=_has_bias, calls=LAYER)
+@operation("F.conv1d", **_CONVOLUTION)
+@operation("F.conv2d", takes_none=_has_bias, **_CONVOLUTION)
 def conv(
     x: Tensor,
     weight: Tensor,
@@ -76,15 +84,16 @@ def conv(
     stride: Any = 1,
     padding: Any = 0,
     dilation: Any = 1,
-    groups: Any = 1,
+    groups: int = 1,
     data_format: str | None = None,
 ) -> Tensor:
-    layout, groups = Layout(x, data_format), pinned(groups)
+    layout = Layout(x, data_format)
     weight = layout.filter(weight)
     filters, depth, *window = map(pinned, weight.shape)
     image = layout.image(x).resized(1, depth * groups)
     strides, dilations = layout.pair(stride), layout.pair(dilation)
-    check(x.dtype == weight.dtype and (dilations == (1, 1) or not isinstance(padding, str)))
+    check(x.dtype == weight.dtype, "its operands' dtypes differ")
+    check(dilations == (1, 1) or not isinstance(padding, str), "it is dilated, and its padding is a string")
     margins = layout.padding(padding, image.shape[2:], tuple(window), strides)
     spans = [(size - 1) * gap + 1 for size, gap in zip(window, dilations)]
     shape = [image.shape[0], filters, *window_counts(image.shape[2:], spans, strides, margins)]
@@ -94,7 +103,7 @@ def conv(
     return layout.restore(_with_bias(result, bias))
 
 
-@operation("F.conv._conv_nd", sized_by=after(3), calls=LAYER)
+@operation("F.conv._conv_nd", sized_by=after(3), takes_none=_has_bias, **_CONVOLUTION)
 def conv_of_layer(
     x: Tensor,
     weight: Tensor,
@@ -103,18 +112,18 @@ def conv_of_layer(
     padding: Any = 0,
     padding_algorithm: str | None = None,
     dilation: Any = 1,
-    groups: Any = 1,
+    groups: int = 1,
     data_format: str = "NCHW",
     channel_dim: int = 1,
-    op_type: str = "conv2d",
-    use_cudnn: bool = True,
+    op_type: Any = "conv2d",
+    use_cudnn: Any = True,
 ) -> Tensor:
-    check(x.ndim == 4 and channel_dim == data_format.index("C"))
+    check(x.ndim == 4 and channel_dim == data_format.find("C"), "it is not a plain convolution of images")
     padding = padding_algorithm if padding_algorithm in ("SAME", "VALID") else padding
     return conv(x, weight, bias, stride, padding, dilation, groups, data_format)
 
 
-@operation("F.conv2d_transpose", sized_by=after(3), saves="operands", takes_none=_has_bias, calls=LAYER)
+@operation("F.conv2d_transpose", sized_by=after(3), takes_none=_has_bias, **_CONVOLUTION)
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -123,27 +132,30 @@ def conv_transpose(
     padding: Any = 0,
     output_padding: Any = 0,
     dilation: Any = 1,
-    groups: Any = 1,
-    output_size: Any = None,
+    groups: int = 1,
+    output_size: None = None,
     data_format: str | None = None,
 ) -> Tensor:
-    layout, groups = Layout(x, data_format), pinned(groups)
+    layout = Layout(x, data_format)
     weight = layout.filter(weight)
     channels, filters, *window = map(pinned, weight.shape)
     image = layout.image(x).resized(1, channels)
     strides, dilations, extra = layout.pair(stride), layout.pair(dilation), layout.pair(output_padding, 0)
-    check(x.dtype == weight.dtype and output_size is None and not isinstance(padding, str))
+    check(x.dtype == weight.dtype, "its operands' dtypes differ")
+    check(not isinstance(padding, str), "its padding is a string")
+    check(min(dilations) > 0, "a dilation is not positive")
     margins = layout.padding(padding, (), (), ())
     shape = [image.shape[0], filters * groups]
     for axis, size in enumerate(image.shape[2:]):
         span = (window[axis] - 1) * dilations[axis] + 1
         shape.append((size - 1) * strides[axis] + span - margins[axis] - margins[axis + 2] + extra[axis])
-        check(0 <= extra[axis] < strides[axis] and shape[-1] > 0)
+        check(0 <= extra[axis] < strides[axis], "`output_padding` is out of range")
+        check(shape[-1] > 0, "its result is empty")
     attributes = {"strides": strides, "padding": margins, "dilations": dilations, "groups": groups}
     return layout.restore(_with_bias(emit("conv_input_grad", [image, weight], x.dtype, shape, **attributes), bias))
 
 
-@operation("F.conv1d_transpose", sized_by=after(3), saves="operands", calls=LAYER)
+@operation("F.conv1d_transpose", sized_by=after(3), **_CONVOLUTION)
 def conv1d_transpose(
     x: Tensor,
     weight: Tensor,
@@ -151,45 +163,46 @@ def conv1d_transpose(
     stride: Any = 1,
     padding: Any = 0,
     output_padding: Any = 0,
-    groups: Any = 1,
+    groups: int = 1,
     dilation: Any = 1,
-    output_size: Any = None,
+    output_size: None = None,
     data_format: str | None = None,
 ) -> Tensor:
     return conv_transpose(x, weight, bias, stride, padding, output_padding, dilation, groups, output_size, data_format)
 
 
 def pool(x: Tensor, kind: str, size: Any, stride: Any, padding: Any, ceil_mode: bool, data_format: Any) -> Tensor:
+    """Pool by the `pool` primitive, of which `kind` is an attribute."""
     layout = Layout(x, data_format)
     image = layout.image(x)
     window, strides = layout.pair(size), layout.pair(size if stride is None else stride)
     margins = layout.padding(padding, image.shape[2:], window, strides)
     if kind == "avg_padded":  # Paddle counts as much padding at the end as there is at the start
-        check(not ceil_mode and margins[:2] == margins[2:])
+        check(not ceil_mode and margins[:2] == margins[2:], "it counts padding that is uneven")
     if ceil_mode:
         room = [n + margins[axis] + margins[axis + 2] - window[axis] for axis, n in enumerate(image.shape[2:])]
         margins = (*margins[:2], *(end + pinned(-n % s) for end, n, s in zip(margins[2:], room, strides)))
-    check(all(margin < size for margin, size in zip(margins, window * 2)))  # no window holds padding alone
+    check(all(margin < size for margin, size in zip(margins, window * 2)), "a window holds padding alone")
     shape = [*image.shape[:2], *window_counts(image.shape[2:], window, strides, margins)]
     return layout.restore(
         emit("pool", [image], x.dtype, shape, kind=kind, window=window, strides=strides, padding=margins)
     )
 
 
-@operation("F.max_pool1d", "F.max_pool2d", sized_by=after(1), saves="operands", calls=LAYER)
+@operation("F.max_pool1d", "F.max_pool2d", saves="operands", **_POOL)
 def max_pool(
     x: Tensor,
     kernel_size: Any,
     stride: Any = None,
     padding: Any = 0,
-    return_mask: bool = False,
+    return_mask: Off = False,
     ceil_mode: bool = False,
     data_format: str | None = None,
 ) -> Tensor:
     return pool(x, "max", kernel_size, stride, padding, ceil_mode, data_format)
 
 
-@operation("F.avg_pool2d", sized_by=after(1), saves="operands", calls=LAYER)
+@operation("F.avg_pool2d", saves="operands", **_POOL)
 def avg_pool2d(
     x: Tensor,
     kernel_size: Any,
@@ -200,11 +213,10 @@ def avg_pool2d(
     divisor_override: None = None,
     data_format: str | None = None,
 ) -> Tensor:
-    check(divisor_override is None)
     return pool(x, "avg" if exclusive else "avg_padded", kernel_size, stride, padding, ceil_mode, data_format)
 
 
-@operation("F.avg_pool1d", sized_by=after(1), saves="operands", calls=LAYER)
+@operation("F.avg_pool1d", saves="operands", **_POOL)
 def avg_pool1d(
     x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, exclusive: bool = True, ceil_mode: bool = False
 ) -> Tensor:
@@ -213,8 +225,10 @@ def avg_pool1d(
 
 def _adaptive_counts(layout: Layout, image: Tensor, output_size: Any) -> list[Size]:
     given = output_size if isinstance(output_size, tuple | list) else [output_size] * layout.rank
-    counts = [1] * (2 - layout.rank) + list(given)
-    return [size if count is None else integer(count) for size, count in zip(image.shape[2:], counts, strict=True)]
+    sizes = zip(image.shape[2:], [1] * (2 - layout.rank) + list(given))
+    counts = [size if count is None else integer(count) for size, count in sizes]
+    check(len(given) == layout.rank and all(count > 0 for count in counts), "`output_size` does not fit its image")
+    return counts
 
 
 def _averages(x: Tensor, axis: int, count: Size) -> Tensor:
@@ -225,12 +239,12 @@ def _averages(x: Tensor, axis: int, count: Size) -> Tensor:
     size, count = pinned(x.shape[axis]), pinned(count)
     if size % count == 0:
         return x.reshape(replaced(x.shape, axis, count, size // count)).mean([axis + 1]).drop(axis + 1)
-    check(count <= MAX_UNEVEN_WINDOWS)
+    check(count <= MAX_UNEVEN_WINDOWS, f"it has over {MAX_UNEVEN_WINDOWS} windows of uneven size")
     bounds = [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
     return concat([x.slice(axis, start, end - start).mean([axis]) for start, end in bounds], axis)
 
 
-@operation("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d", sized_by=after(1), calls=LAYER)
+@operation("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d", **_POOL)
 def adaptive_avg_pool(x: Tensor, output_size: Any, data_format: str | None = None) -> Tensor:
     layout = Layout(x, data_format)
     image = layout.image(x)
@@ -240,49 +254,48 @@ def adaptive_avg_pool(x: Tensor, output_size: Any, data_format: str | None = Non
     return layout.restore(_averages(_averages(image, 2, rows), 3, columns))
 
 
-@operation("F.adaptive_max_pool1d", "F.adaptive_max_pool2d", sized_by=after(1), calls=LAYER)
-def adaptive_max_pool(x: Tensor, output_size: Any, return_mask: bool = False) -> Tensor:
+@operation("F.adaptive_max_pool1d", "F.adaptive_max_pool2d", **_POOL)
+def adaptive_max_pool(x: Tensor, output_size: Any, return_mask: Off = False) -> Tensor:
     layout = Layout(x, None)
     image = layout.image(x)
     counts = _adaptive_counts(layout, image, output_size)
-    check(all(size % count == 0 for size, count in zip(image.shape[2:], counts)))
+    check(all(size % count == 0 for size, count in zip(image.shape[2:], counts)), "its windows are of uneven size")
     image = select(image > _LOWEST, image, _LOWEST)  # this kernel passes over NaN, which that of `max_pool` does not
     return layout.restore(max_pool(image, [size // count for size, count in zip(image.shape[2:], counts)]))
 
 
-@operation("F.interpolate", sized_by=after(1), sized_by_floats=True, calls=LAYER)
-@operation("F.upsample", sized_by=after(1), sized_by_floats=True)
+@operation("F.interpolate", "F.upsample", sized_by_floats=True, **_POOL)
 def interpolate(
-    x: Tensor,
+    x: Floats,
     size: Any = None,
     scale_factor: Any = None,
     mode: str = "nearest",
     align_corners: bool = False,
     align_mode: int = 0,
     data_format: str | None = None,
-    recompute_scale_factor: bool | None = None,
-    antialias: bool = False,
+    recompute_scale_factor: Off = None,
+    antialias: Off = False,
 ) -> Tensor:
-    check(not recompute_scale_factor and not antialias)
     mode = mode.lower()
-    if mode == "area":
+    if mode == "area" and size is not None:
         return adaptive_avg_pool(x, size)
-    check(mode in ("nearest", "linear", "bilinear") and type(align_mode) is int)
-    first = 1 if Layout(floating(x), data_format).is_channel_last else 2
+    check(mode in ("nearest", "linear", "bilinear"), f"`mode` is {mode!r}")
+    first = 1 if Layout(x, data_format).is_channel_last else 2
     axes = range(first, first + x.ndim - 2)
-    check(x.size > 0)
+    check(x.size > 0, "its operand is empty")
     if size is None:
         factors = scale_factor if isinstance(scale_factor, tuple | list) else [scale_factor] * len(axes)
         scales: list[Any] = [single(factor) for factor in factors]
-        check(all(scale * 64 % 1 == 0 for scale in scales))  # so that no rounding decides the size
+        check(all(scale * 64 % 1 == 0 for scale in scales), "a scale is no multiple of 1/64, so rounding may show")
         counts = [x.shape[axis] * int(scale * 64) // 64 for axis, scale in zip(axes, scales)]
     else:
         counts, scales = integers(size), [None] * len(axes)
+    check(len(counts) == len(scales) == len(axes), "it does not have one size or scale for each spatial axis")
     if all(count == x.shape[axis] for axis, count in zip(axes, counts)):
         return x
     # The last axis goes first, while the tensor is small: only along it are neighbours far apart in the result.
-    for axis, count, scale in reversed(list(zip(axes, counts, scales, strict=True))):
-        check(count > 1)
+    for axis, count, scale in reversed(list(zip(axes, counts, scales))):
+        check(count > 1, "its result has a size of 1")
         if mode == "nearest":
             x = _nearest(x, axis, count, scale)
         else:
@@ -304,7 +317,7 @@ def _nearest(x: Tensor, axis: int, count: Size, scale: float | None) -> Tensor:
 
 
 def _linear(x: Tensor, axis: int, count: Size, scale: float | None, align_corners: bool, align_mode: int) -> Tensor:
-    check(x.dtype == "float32")  # in double precision Paddle still finds some of the weights in single
+    check(x.dtype == "float32", "in float64, Paddle finds some of the weights in float32")
     size, target = x.shape[axis], iota([count], 0, x.dtype)
     if align_corners:
         source = target * _source_step(size - 1, count - 1, None, x.dtype)
@@ -319,12 +332,8 @@ def _linear(x: Tensor, axis: int, count: Size, scale: float | None, align_corner
 
 
 declare("F", "conv3d grid_sample temporal_shift")
-declare(
-    "F",
-    """adaptive_avg_pool3d adaptive_max_pool3d affine_grid avg_pool3d fold lp_pool1d lp_pool2d max_pool3d
-    pixel_unshuffle unfold""",
-    sized_by=after(1),
-)
+declare("F", "adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d lp_pool1d lp_pool2d max_pool3d", sized_by=after(1))
+declare("F", "affine_grid fold unfold", sized_by=after(1))
 declare("F", "conv3d_transpose", sized_by=after(3))
 declare("F", "max_unpool1d max_unpool2d max_unpool3d", fallible=True, sized_by=after(2))
 declare("F", "fractional_max_pool2d fractional_max_pool3d", random=True, sized_by=after(1))

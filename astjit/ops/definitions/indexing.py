@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from astjit.ir.graph import Node, subscript_items
-from astjit.ops.arguments import axis_of, fixed, integer, integers, is_constant
+from astjit.ops.arguments import axes_of, axis_of, fixed, indices, integer, integers, numeric, tensor
 from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.effects import has_one_array, is_numpy
 from astjit.ops.registry import Condition, after, argument, declare, operation
 from astjit.ops.scalars import Scalar, Size, broadcast_shapes, compute, example, pinned, product, replaced, same
 from astjit.ops.tensors import Tensor, constant, emit, iota, require, select
+
+_ALONG_AN_AXIS = {"fallible": True, "sized_by": (2, "axis", "dim"), "selects": True}
 
 
 @dataclass
@@ -26,22 +28,27 @@ class Run:
 
 
 def _bounded(position: Size, low: Size, high: Size) -> Size:
-    """Small constants, as in `x[1:]`, are taken to be in range, which keeps the sizes that follow simple."""
+    """A position, clipped to the bounds.
+
+    Small constants, as in `x[1:]`, are taken to be in range, which keeps the sizes that follow simple.
+    """
     if example(low) <= example(position) <= example(high) and any(
         isinstance(gap, int) and abs(gap) <= 2 for gap in (position, high - position)
     ):
-        check(low <= position <= high)
+        check(low <= position <= high, "a bound of a slice is out of range")
         return position
     return compute("min", compute("max", position, low), high)
 
 
 def run_of(item: Any, size: Size) -> Run:
+    """What an integer or a slice picks on an axis of this size."""
     if not isinstance(item, slice):
         index = integer(item)
         index = index + size if index < 0 else index
-        check(0 <= index < size)
+        check(0 <= index < size, "an index is out of range")
         return Run(index, 1, is_integer=True)
     step = 1 if item.step is None else fixed(item.step)
+    check(0 < abs(step) < 2**31, "the step of a slice is out of range")
     low, high = (0, size) if step > 0 else (-1, size - 1)
     ends = [low, high] if step > 0 else [high, low]
     for which, given in enumerate((item.start, item.stop)):
@@ -57,41 +64,35 @@ def run_of(item: Any, size: Size) -> Run:
 def expand_subscript(subscript: Any, rank: int) -> list[Any]:
     """One item for each axis, and None for each new axis."""
     items = list(subscript) if isinstance(subscript, tuple) else [subscript]
-    if not any(item is Ellipsis for item in items):
-        items.append(Ellipsis)
-    at = next(index for index, item in enumerate(items) if item is Ellipsis)
+    at, *more = [index for index, item in enumerate(items) if item is Ellipsis] or [len(items)]
     missing = rank - sum(item is not None and item is not Ellipsis for item in items)
-    check(missing >= 0)
+    check(missing >= 0 and not more, "its subscript has too many items")
     return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
 
 
 def wrapped(index: Tensor, size: Size) -> Tensor:
-    """Negative indices count from the end."""
+    """Indices into an axis of this size, in which negative ones count from the end."""
     index = indices(index)
     return select(index < 0, index + size, index)
-
-
-def indices(index: Any) -> Tensor:
-    check(isinstance(index, Tensor) and index.dtype.is_int)
-    return index.cast("int64")
 
 
 def _index_tensor(item: Any) -> Any:
     if not isinstance(item, list):
         return item
-    check(all(type(index) is int for index in item))
+    check(all(type(index) is int for index in item), "a list in its subscript holds more than constant integers")
     return constant(np.array(item, "int64"))
 
 
 def subscript_of(x: Tensor, subscript: Any) -> Tensor:
-    """Integers, slices, new axes, and index tensors on neighbouring axes."""
+    """`x[subscript]`, for integers, slices, new axes, and index tensors on neighbouring axes."""
     items = [_index_tensor(item) for item in expand_subscript(subscript, x.ndim)]
     advanced = [item for item in items if isinstance(item, Tensor)]
     if advanced:
-        check(all(operand.size > 0 for operand in (x, *advanced)))  # Paddle gives other shapes then
+        check(all(each.size > 0 for each in (x, *advanced)), "Paddle gives other shapes for empty tensors")
         # Paddle places the axes in its own way when anything stands between the indices, or a new axis before them.
         places = [at for at, item in enumerate(items) if item is not None and not isinstance(item, slice)]
-        check(places[-1] - places[0] == len(places) - 1 and not any(item is None for item in items[: places[0]]))
+        is_plain = places[-1] - places[0] == len(places) - 1 and not any(item is None for item in items[: places[0]])
+        check(is_plain, "its indices are apart, or follow a new axis")
     shape: list[Size] = []
     first = axis = 0
     for item in items:
@@ -122,14 +123,13 @@ def take_jointly(x: Tensor, coordinates: Sequence[Tensor], first: int) -> Tensor
 
 
 def _is_basic(node: Node) -> bool:
-    """An index array makes a new tensor, and for NumPy so does a list."""
+    """Whether a subscript gives a view. An index array makes a new tensor, and for NumPy so does a list."""
     has_list = any(isinstance(item, list) for item in subscript_items(node.args[1]))
     return has_one_array(node) and not (has_list and any(map(is_numpy, node.operands[:1])))
 
 
 @operation("operator.getitem", view=True, fallible=True, selects=True, view_when=_is_basic)
 def getitem(x: Tensor, subscript: Any) -> Tensor:
-    check(isinstance(x, Tensor))
     result = subscript_of(x, subscript)
     if x.elements and x.ndim == 1 and not isinstance(subscript, tuple | list | Tensor) and result.ndim <= 1:
         run = run_of(expand_subscript(subscript, 1)[0], len(x.elements))
@@ -137,68 +137,64 @@ def getitem(x: Tensor, subscript: Any) -> Tensor:
     return result
 
 
-@operation("paddle.slice", view=True, sized_by=after(1), strides="picked", selects=True)
-def slice_axes(x: Tensor, axes: Any, starts: Any, ends: Any) -> Tensor:
-    return strided_slice(x, axes, starts, ends, [1] * len(integers(axes)))
-
-
-@operation("paddle.strided_slice", view=True, sized_by=after(1), strides="picked", selects=True)
-def strided_slice(x: Tensor, axes: Any, starts: Any, ends: Any, strides: Any) -> Tensor:
+@operation("paddle.slice", "paddle.strided_slice", view=True, sized_by=after(1), strides="picked", selects=True)
+def strided_slice(x: Tensor, axes: list[Size], starts: list[Size], ends: list[Size], strides: Any = None) -> Tensor:
+    steps = [1] * len(axes) if strides is None else integers(strides)
+    check(len(axes_of(axes, x.ndim)) == len(starts) == len(ends) == len(steps), "its lists differ in length")
     items = [slice(None)] * x.ndim
-    for axis, start, end, step in zip(*map(integers, (axes, starts, ends, strides)), strict=True):
-        check(step > 0)
+    for axis, start, end, step in zip(axes, starts, ends, steps):
+        check(step > 0, "a stride is not positive")
         items[axis_of(axis, x.ndim)] = slice(start, end, step)
     return subscript_of(x, tuple(items))
 
 
-@operation("paddle.index_select", fallible=True, sized_by=(2, "axis", "dim"), selects=True)
-def index_select(x: Tensor, index: Tensor, axis: Any = 0) -> Tensor:
+@operation("paddle.index_select", **_ALONG_AN_AXIS)
+def index_select(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
     axis = axis_of(axis, x.ndim)
-    check(isinstance(index, Tensor) and index.ndim == 1)
-    if x.needs_grad:  # Paddle misplaces the gradient of a negative index, so the run exits on one
-        return x.take(indices(index), axis)
-    return x.take(wrapped(index, x.shape[axis]), axis)
+    check(index.ndim == 1, "`index` is not a vector")
+    # Paddle misplaces the gradient of a negative index, so then the run exits on one.
+    return x.take(indices(index) if x.needs_grad else wrapped(index, x.shape[axis]), axis)
 
 
-@operation("paddle.gather", fallible=True, sized_by=(2, "axis", "dim"), selects=True)
+@operation("paddle.gather", **_ALONG_AN_AXIS)
 def gather(x: Tensor, index: Any, axis: Any = None, *, dim: Any = None) -> Tensor:
     if dim is not None:
-        return take_along_axis(x, index, dim, broadcast=False)
+        return take_along_axis(x, tensor(index), dim, broadcast=False)
     if not isinstance(index, Tensor):  # gather(input, dim, index)
-        return take_along_axis(x, axis, index, broadcast=False)
+        return take_along_axis(x, tensor(axis), index, broadcast=False)
     axis = axis_of(0 if axis is None else axis, x.ndim)
     if index.ndim == 2:
         index = index.resized(1, 1).drop(1)
-    check(index.ndim <= 1)
+    check(index.ndim <= 1, "`index` has several axes")
     return x.take(wrapped(index, x.shape[axis]), axis)
 
 
 @operation("paddle.gather_nd", fallible=True)
 def gather_nd(x: Tensor, index: Tensor) -> Tensor:
-    last = indices(index).ndim - 1
+    last = axis_of(-1, index.ndim)
     count = pinned(index.shape[last])
-    check(0 < count <= x.ndim)
+    check(0 < count <= x.ndim, "`index` has more coordinates than its operand has axes")
     return take_jointly(x, [index.slice(last, which, 1).drop(last) for which in range(count)], 0)
 
 
-@operation("paddle.take_along_axis", fallible=True, sized_by=(2, "axis", "dim"), selects=True)
-def take_along_axis(arr: Tensor, indices: Tensor, axis: Any, broadcast: bool = True) -> Tensor:
+@operation("paddle.take_along_axis", **_ALONG_AN_AXIS)
+def take_along_axis(arr: Tensor, indices: Tensor, axis: int = -1, broadcast: bool = True) -> Tensor:
     axis = axis_of(axis, arr.ndim)
-    check(isinstance(indices, Tensor) and indices.ndim == arr.ndim)
+    check(indices.ndim == arr.ndim, "its operands' ranks differ")
     if broadcast:
         common = broadcast_shapes(replaced(arr.shape, axis, 1), replaced(indices.shape, axis, 1))
         arr = arr.broadcast(replaced(common, axis, arr.shape[axis]))
     else:
         for other, size in enumerate(indices.shape):
             if other != axis and not same(size, arr.shape[other]):
-                check(size <= arr.shape[other])
+                check(size <= arr.shape[other], "`indices` is larger than its operand")
                 arr = arr.slice(other, 0, size)
     return arr.gather(wrapped(indices, arr.shape[axis]), axis)
 
 
 @operation("paddle.index_sample", fallible=True, selects=True)
 def index_sample(x: Tensor, index: Tensor) -> Tensor:
-    check(x.ndim == 2)
+    check(x.ndim == 2, "its operand is not a matrix")
     return x.gather(indices(index).resized(0, x.shape[0]), 1)
 
 
@@ -210,24 +206,25 @@ def _renormalised_weight(args: Sequence[Any], kwargs: Any) -> Sequence[Any]:
 def embedding(
     x: Tensor,
     weight: Tensor,
-    padding_idx: Any = None,
+    padding_idx: Size | None = None,
     max_norm: None = None,
-    norm_type: float = 2.0,
+    norm_type: Any = 2.0,
     sparse: bool = False,
     scale_grad_by_freq: bool = False,
 ) -> Tensor:
-    check(max_norm is None and weight.ndim == 2 and not (weight.needs_grad and (sparse or scale_grad_by_freq)))
-    check(weight.size > 0)  # or no index would be checked
+    check(weight.ndim == 2 and weight.size > 0, "`weight` is not a matrix with elements")  # or no index is checked
+    check(not (weight.needs_grad and (sparse or scale_grad_by_freq)), "its gradient is sparse or scaled")
     index = indices(x)
     rows = weight.take(index, 0)
     if padding_idx is None:
         return rows
-    check(-weight.shape[0] <= integer(padding_idx) < weight.shape[0])
-    padding = integer(padding_idx) % weight.shape[0]
-    return select(index.eq(padding).unsqueeze(index.ndim), 0, rows)
+    check(-weight.shape[0] <= padding_idx < weight.shape[0], "`padding_idx` is out of range")
+    return select(index.eq(padding_idx % weight.shape[0]).unsqueeze(index.ndim), 0, rows)
 
 
 def _omitted(position: int, keyword: str, default: Any = None) -> Condition:
+    """The `sized_when` of a function that finds a size in the data unless a parameter gives it."""
+
     def is_omitted(args: Sequence[Any], kwargs: Any) -> bool:
         given = argument(args, kwargs, position, keyword, default)
         return isinstance(given, type(default)) and given == default
@@ -236,33 +233,31 @@ def _omitted(position: int, keyword: str, default: Any = None) -> Condition:
 
 
 @operation("F.one_hot", fallible=True, sized_by=after(1), sized_when=_omitted(1, "num_classes", -1))
-def one_hot(x: Tensor, num_classes: Any) -> Tensor:
-    index, count = indices(x), integer(num_classes)
-    check(count > 0)
-    require((index >= 0) & (index < count))
-    return index.unsqueeze(index.ndim).eq(iota([count])).cast(recorded_dtype())
+def one_hot(x: Tensor, num_classes: Size) -> Tensor:
+    index = indices(x)
+    check(num_classes > 0, "the values decide the number of classes")
+    require((index >= 0) & (index < num_classes))
+    return index.unsqueeze(index.ndim).eq(iota([num_classes])).cast(recorded_dtype())
 
 
 def add_at(x: Tensor, index: Tensor, updates: Tensor, axis: int) -> Tensor:
     """Add the slices of `updates` along an axis to those that a vector of indices names."""
-    check(x.dtype == updates.dtype != "bool" and index.ndim == 1 and updates.ndim == x.ndim)
+    check(numeric(x).dtype == updates.dtype, "its operands' dtypes differ")
+    check(index.ndim == 1, "`index` is not a vector")
     shape = replaced(x.shape, axis, index.shape[0])
-    for other, size in enumerate(shape):
-        updates = updates.resized(other, size)
+    updates = updates.shaped(shape)
     spread = indices(index).along(axis, x.ndim).broadcast(shape)
     return emit("scatter_add", [x, spread, updates], x.dtype, x.shape, axis=axis)
 
 
 @operation("paddle.index_add", fallible=True)
-def index_add(x: Tensor, index: Tensor, axis: Any, value: Tensor, alpha: Any = 1) -> Tensor:
-    check(is_constant(alpha, 1) and isinstance(index, Tensor))
+def index_add(x: Tensor, index: Tensor, axis: int, value: Tensor, alpha: Literal[1] = 1) -> Tensor:
     return add_at(x, index, value, axis_of(axis, x.ndim))
 
 
 @operation("paddle.scatter", fallible=True)
 def scatter(x: Tensor, index: Tensor, updates: Tensor, overwrite: bool = True) -> Tensor:
-    check(isinstance(index, Tensor) and index.ndim == 1)
-    hits = add_at(iota(x.shape[:1]) * 0, index, indices(index) * 0 + 1, 0)
+    hits = add_at(iota([x.shape[axis_of(0, x.ndim)]]) * 0, index, indices(index) * 0 + 1, 0)
     if overwrite:
         require(hits <= 1)  # the last write wins, which a sum cannot say
     return add_at(select((hits > 0).along(0, x.ndim), 0, x), index, updates, 0)
@@ -270,24 +265,20 @@ def scatter(x: Tensor, index: Tensor, updates: Tensor, overwrite: bool = True) -
 
 @operation("paddle.scatter_nd_add", fallible=True)
 def scatter_nd_add(x: Tensor, index: Tensor, updates: Tensor) -> Tensor:
-    check(index.ndim == 2 and index.shape[1] == 1)
+    check(index.ndim == 2 and index.shape[1] == 1, "`index` is not a column")
     return add_at(x, index.drop(1), updates, 0)
 
 
 @operation("F.sequence_mask", sized_by=after(1), sized_when=_omitted(1, "maxlen"))
-def sequence_mask(x: Tensor, maxlen: Any, dtype: Any = "int64") -> Tensor:
-    check(integer(maxlen) > 0)
-    return (iota([integer(maxlen)]) < indices(x).unsqueeze(x.ndim)).cast(recorded_dtype())
+def sequence_mask(x: Tensor, maxlen: Size, dtype: Any = "int64") -> Tensor:
+    check(maxlen > 0, "`maxlen` is not positive")
+    return (iota([maxlen]) < indices(x).unsqueeze(x.ndim)).cast(recorded_dtype())
 
 
 declare("paddle", "diagonal_scatter")
 declare("Tensor", "fill_diagonal_tensor")
-declare(
-    "paddle",
-    """index_fill index_put masked_scatter multiplex put_along_axis scatter_add scatter_reduce select_scatter
-    shard_index slice_scatter take""",
-    fallible=True,
-)
+declare("paddle", "masked_scatter scatter_add scatter_reduce select_scatter slice_scatter", fallible=True)
+declare("paddle", "index_fill index_put multiplex put_along_axis shard_index take", fallible=True)
 declare("paddle", "scatter_nd", fallible=True, sized_by=(2, "shape"))
 declare("F", "gather_tree", fallible=True)
 declare("paddle.geometric", "segment_max segment_mean segment_min segment_sum", sized_by_values=True, fallible=True)

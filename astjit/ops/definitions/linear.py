@@ -1,25 +1,26 @@
 """Matrix products and their relatives."""
 
-import math
-from typing import Any
-
-from astjit.ops.arguments import floating, shaped_like, tensors
+from astjit.ops.arguments import Floats, Numeric, axis_of, floating
 from astjit.ops.builder import check
 from astjit.ops.definitions.shapes import swap_last
 from astjit.ops.effects import has_one_array
 from astjit.ops.registry import LAYER, after, declare, operation
-from astjit.ops.scalars import broadcast_shapes, product, same
+from astjit.ops.scalars import Number, broadcast_shapes, product, same
 from astjit.ops.tensors import Tensor, emit
 
+_PRODUCT = {"saves": "operands", "saves_result": False}
 
-@operation("paddle.matmul", "operator.matmul", saves="operands", saves_result=False, takes_none=True)
+
+@operation("paddle.matmul", "paddle.mm", "operator.matmul", takes_none=True, **_PRODUCT)
+@operation("paddle.mv", **_PRODUCT)
 def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
-    check(floating(x).dtype == floating(y).dtype and x.ndim > 0 and y.ndim > 0)
+    check(floating(x).dtype == y.dtype, "its operands' dtypes differ")
+    check(x.ndim > 0 and y.ndim > 0, "an operand has no axes")
     a = x.unsqueeze(0) if x.ndim == 1 else swap_last(x) if transpose_x else x
     b = y.unsqueeze(1) if y.ndim == 1 else swap_last(y) if transpose_y else y
     a = a.resized(a.ndim - 1, b.shape[-2])
     rows, depth, columns = a.shape[-2], a.shape[-1], b.shape[-1]
-    check(depth > 0)
+    check(depth > 0, "the axis that it sums over is empty")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     if all(same(size, 1) for size in b.shape[:-2]):
         # One tall product is faster than many short ones, and needs no copies of `b`.
@@ -30,7 +31,7 @@ def matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = 
     return result.reshape([*batch, *[rows][: x.ndim - 1], *[columns][: y.ndim - 1]])
 
 
-@operation("F.linear", saves="operands", saves_result=False, takes_none=True, calls=LAYER)
+@operation("F.linear", takes_none=True, calls=LAYER, **_PRODUCT)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if bias is None or bias.ndim != 1 or weight.ndim != 2 or x.ndim <= 2:
         return matmul(x, weight) if bias is None else matmul(x, weight) + bias
@@ -39,40 +40,34 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return flat.reshape([*x.shape[:-1], flat.shape[-1]])
 
 
-@operation("paddle.addmm", saves="operands")
-def addmm(input: Tensor, x: Tensor, y: Tensor, beta: Any = 1.0, alpha: Any = 1.0) -> Tensor:
-    check(beta != 0 and alpha != 0 and x.dtype == "float32")  # BLAS does not read what it scales by 0
-    check(abs(alpha) < math.inf)  # nor does it scale the finished product
+@operation("paddle.addmm", **_PRODUCT)
+def addmm(input: Tensor, x: Tensor, y: Tensor, beta: Number = 1.0, alpha: Number = 1.0) -> Tensor:
+    check(x.dtype == "float32", "its operands are not float32")
+    # BLAS does not read what it scales by 0, nor does it scale the finished product.
+    check(beta != 0 and alpha != 0 and abs(alpha) < 3e38, "`beta` is 0, or `alpha` is 0 or no finite float32")
     scaled = matmul(x, y) * alpha
     return input.broadcast(scaled.shape) * beta + scaled
 
 
-@operation("paddle.mm", saves="operands", takes_none=True)
-@operation("paddle.mv", saves="operands")
-def plain_product(x: Tensor, y: Tensor) -> Tensor:
-    return matmul(x, y)
-
-
-@operation("paddle.bmm", saves="operands")
+@operation("paddle.bmm", **_PRODUCT)
 def batched_product(x: Tensor, y: Tensor) -> Tensor:
     return matmul(x, y.resized(0, x.shape[0]))
 
 
-@operation("paddle.dot", saves="operands")
-def dot(x: Tensor, y: Tensor) -> Tensor:
-    check(x.ndim > 0 and x.dtype != "bool")
-    return (x * shaped_like(y, x)).sum([x.ndim - 1]).drop(x.ndim - 1)
+@operation("paddle.dot", **_PRODUCT)
+def dot(x: Numeric, y: Tensor) -> Tensor:
+    last = axis_of(-1, x.ndim)
+    return (x * y.shaped(x.shape)).sum([last]).drop(last)
 
 
 @operation("paddle.outer", takes_none=True)
-def outer(x: Tensor, y: Tensor) -> Tensor:
-    check(x.dtype != "bool" and x.size * y.size > 0)  # Paddle 3.2 raises on an empty one
+def outer(x: Numeric, y: Tensor) -> Tensor:
+    check(x.size * y.size > 0, "an operand is empty, at which Paddle 3.2 raises")
     return x.along(0, 2) * y.along(1, 2)
 
 
 @operation("paddle.einsum", view=True, strides="permuted", takes_list=True, view_when=has_one_array)
-def einsum(equation: str, *operands: Tensor) -> Tensor:
-    parts = [floating(part) for part in tensors(operands)]
+def einsum(equation: str, *parts: Floats) -> Tensor:
     inputs, output = _parse_equation(equation, [part.ndim for part in parts])
     x, labels = parts[0], inputs[0]
     for index in range(1, len(parts)):
@@ -84,16 +79,17 @@ def einsum(equation: str, *operands: Tensor) -> Tensor:
 def _parse_equation(equation: str, ranks: list[int]) -> tuple[list[str], str]:
     """The labels of each operand and of the result, with digits for the axes that an ellipsis stands for."""
     left, arrow, output = equation.replace(" ", "").partition("->")
-    check(equation == equation.lower() or arrow)
+    check(equation == equation.lower() or arrow, "its equation has capitals and no arrow")
+    check(left.count(",") + 1 == len(ranks), "its equation does not have one term for each operand")
     inputs, widest = [], ""
-    for labels, rank in zip(left.split(","), ranks, strict=True):
+    for labels, rank in zip(left.split(","), ranks):
         hidden = "9876543210"[10 - (rank - len(labels) + 3) :] if "..." in labels else ""
         widest = max(widest, hidden, key=len)
         inputs.append(labels.replace("...", hidden))
-        check(len(set(inputs[-1])) == len(inputs[-1]) == rank)
+        check(len(set(inputs[-1])) == len(inputs[-1]) == rank, "an operand has a label twice")
     if not arrow:
         output = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
-    check("..." in output or not widest)
+    check("..." in output or not widest, "it sums over an ellipsis")
     return inputs, output.replace("...", widest)
 
 
@@ -111,6 +107,8 @@ def _contract(x: Tensor, left: str, y: Tensor, right: str, needed: str) -> tuple
     columns = [label for label in right if label not in left]
     sizes = dict(zip(left, x.shape))
     for label, size in zip(right, y.shape):
+        if label in summed and (x.needs_grad or y.needs_grad):
+            check(sizes[label] == size, "Paddle's gradient is wrong where a summed axis is broadcast")
         (sizes[label],) = broadcast_shapes([sizes.get(label, 1)], [size])
 
     def matrices(operand: Tensor, labels: str, first: list[str], second: list[str]) -> Tensor:
@@ -127,12 +125,9 @@ declare("paddle", "baddbmm cross inner kron")
 declare("paddle", "tensordot vecdot", sized_by=after(2))
 declare("F", "bilinear")
 declare("paddle", "cholesky eigvalsh inverse", fallible=True)
-declare(
-    "paddle.linalg",
-    """cholesky_inverse cholesky_solve cond corrcoef cov det eig eigh eigvals lu lu_solve lu_unpack matrix_exp
-    matrix_power matrix_rank multi_dot pinv qr slogdet solve svd svdvals triangular_solve""",
-    fallible=True,
-)
+declare("paddle.linalg", "cholesky_inverse cholesky_solve lu_solve pinv solve triangular_solve", fallible=True)
+declare("paddle.linalg", "eig eigh eigvals lu lu_unpack qr svd svdvals", fallible=True)
+declare("paddle.linalg", "cond corrcoef cov det matrix_exp matrix_power matrix_rank multi_dot slogdet", fallible=True)
 declare("paddle.linalg", "matrix_norm", sized_by=after(1))
 declare("paddle.linalg", "lstsq", fallible=True, sized_by_values=True)
 declare("paddle.linalg", "pca_lowrank svd_lowrank", random=True, fallible=True, sized_by=(1, "q"))

@@ -10,13 +10,12 @@ from typing import Any
 
 from astjit.ir.graph import Value, subscript_items
 from astjit.ir.rewrite import is_tensor
-from astjit.ops.arguments import shaped_like
 from astjit.ops.builder import check
 from astjit.ops.definitions.arithmetic import through_double
 from astjit.ops.definitions.indexing import Run, expand_subscript, run_of
 from astjit.ops.gradients import variable
 from astjit.ops.registry import OPS, declare, define, first, pure_form
-from astjit.ops.scalars import example, same
+from astjit.ops.scalars import Number, example, same
 from astjit.ops.tensors import Tensor, concat, full, iota, select, with_gradient
 
 define("operator.setitem", writes=first, fallible=True, written_part=lambda x, where, _: subscript_items(where))
@@ -35,29 +34,27 @@ def _as_tensor(value: Any, like: Tensor) -> Tensor:
 
 
 @pure_form("Tensor.fill_")
-def fill(x: Tensor, value: Any) -> Tensor:
-    check(not isinstance(value, Tensor))
+def fill(x: Tensor, value: Number) -> Tensor:
     return _as_tensor(value, x).broadcast(x.shape)
 
 
-@pure_form("Tensor.zero_")
-def zero(x: Tensor) -> Tensor:
-    return fill(x, 0)
+pure_form("Tensor.zero_")(functools.partial(fill, value=0))
 
 
 @pure_form("operator.setitem")
 def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
     value = _as_tensor(value, x)
     if isinstance(subscript, Tensor) and subscript.dtype == "bool":
-        check(value.ndim == 0 and subscript.ndim <= x.ndim and not value.needs_grad)  # as in `masked_fill`
+        check(value.ndim == 0 and subscript.ndim <= x.ndim, "it writes a tensor with axes through a mask")
+        check(not value.needs_grad, "Paddle gives a value that is trained a wrong gradient")
         for axis in range(subscript.ndim):
             subscript = subscript.resized(axis, x.shape[axis])
         return select(subscript.reshape([*subscript.shape, *[1] * (x.ndim - subscript.ndim)]), value, x)
     items = expand_subscript(subscript, x.ndim)
-    check(not any(item is None or isinstance(item, Tensor) for item in items))
+    check(not any(item is None or isinstance(item, Tensor) for item in items), "its subscript holds a tensor or None")
     runs = [run_of(item, size) for item, size in zip(items, x.shape)]
     if any(example(run.length) == 0 for run in runs):
-        check(any(run.length == 0 for run in runs) and value.ndim == 0)
+        check(any(run.length == 0 for run in runs) and value.ndim == 0, "it writes a tensor into an empty slice")
         return _instead_of(value, x)
     value = value.broadcast([run.length for run in runs if not run.is_integer])
     value = value.reshape([run.length for run in runs])
@@ -93,17 +90,12 @@ def _overwritten(x: Tensor, runs: list[Run], value: Tensor, axis: int = 0) -> Te
 
 
 def _keeping_shape(twin: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """In place, broadcasting cannot make the first operand grow."""
-
-    @functools.wraps(twin)
-    def in_place(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return shaped_like(twin(x, *args, **kwargs), x)
-
-    return in_place
+    """The decomposition in place, where broadcasting cannot make the first operand grow."""
+    return functools.wraps(twin)(lambda *args, **kwargs: twin(*args, **kwargs).shaped(first(args, kwargs)[0].shape))
 
 
 def _in_place(namespace: str, stems: str, **facts: Any) -> None:
-    """`x.add_(y)` writes what `x.add(y)` gives, so the one is native if the other is."""
+    """Add operations such as `add_`, which writes what `add` gives, and so is native if that is."""
     for stem in stems.split():
         twins = [f"{each}.{stem}" for each in (("F",) if namespace == "F" else ("paddle", "Tensor", "F"))]
         twin = next(filter(OPS.__contains__, twins), f"Tensor.{stem}")

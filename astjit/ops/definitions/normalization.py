@@ -1,29 +1,36 @@
 """Batch, layer, group and instance normalisation, and scaling by a norm."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from astjit.ir.graph import Node, Value
-from astjit.ops.arguments import axis_of, floating, integers
+from astjit.ops.arguments import Floats, axis_of, integers
 from astjit.ops.builder import check, is_old_paddle
 from astjit.ops.definitions.reductions import p_norm
 from astjit.ops.definitions.shapes import reshape_to
 from astjit.ops.definitions.unary import clip, sqrt
 from astjit.ops.registry import LAYER, after, argument, declare, operation, pure_form
-from astjit.ops.scalars import kind_of, pinned, product, single
+from astjit.ops.scalars import Number, product, single
 from astjit.ops.tensors import Tensor, elementwise, full, select, with_gradient
+
+_NORM = {"saves": "operands", "calls": LAYER}
 
 
 def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """The mean and the biased variance."""
-    check(floating(x).size > 0)
+    check(x.size > 0, "its operand is empty")
     mean = x.mean(axes)
     centred = x - mean
     return mean, (centred * centred).mean(axes)
 
 
 def standardized(x: Tensor, axes: Sequence[int], epsilon: Any, weight: Tensor | None = None) -> Tensor:
-    """Times `weight`, which is the same all along the axes, so that the two gradients share their sums."""
+    """`x` with mean 0 and variance 1 over the axes, times `weight`.
+
+    The weight is the same all along the axes, so that the two gradients share their sums.
+    """
+    check(single(epsilon) < math.inf, "`epsilon` is infinite")
     mean, variance = moments(x, axes)
     centred, inverse = x - mean, 1 / sqrt(variance + single(epsilon))
     scale = inverse if weight is None else inverse * weight
@@ -39,25 +46,29 @@ def standardized(x: Tensor, axes: Sequence[int], epsilon: Any, weight: Tensor | 
 
 
 def per_channel(vector: Tensor, x: Tensor, axis: int) -> Tensor:
-    check(vector.ndim == 1)
-    return vector.resized(0, x.shape[axis]).along(axis, x.ndim)
+    """Lay a vector along the channel axis of `x`."""
+    return vector.shaped([x.shape[axis]]).along(axis, x.ndim)
 
 
 def affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, axis: int) -> Tensor:
+    """Scale and shift each channel."""
     if weight is not None:
         x = x * per_channel(weight, x, axis)
     return x if bias is None else x + per_channel(bias, x, axis)
 
 
 def _check_trained_together(weight: Tensor | None, bias: Tensor | None) -> None:
-    """Where only one of the two needs a gradient, these kernels of Paddle's give it none."""
-    check((weight is not None and weight.needs_grad) == (bias is not None and bias.needs_grad))
+    is_alike = (weight is not None and weight.needs_grad) == (bias is not None and bias.needs_grad)
+    check(is_alike, "only one of weight and bias is trained, and Paddle gives it no gradient")
 
 
 def _by_statistics(
     x: Tensor, mean: Tensor, inverse: Tensor, weight: Tensor | None, bias: Tensor | None, axis: int
 ) -> Tensor:
-    """One product and one sum. The weight's gradient is taken about the mean, or it would be a difference of sums."""
+    """Normalise by given statistics, in one product and one sum.
+
+    The weight's gradient is taken about the mean, or it would be a difference of sums.
+    """
     scale = inverse if weight is None else weight * inverse
     y = affine(x, scale, (0 if bias is None else bias) - mean * scale, axis)
     if weight is None or bias is None or not weight.needs_grad:
@@ -80,28 +91,29 @@ def _running_statistics(args: Sequence[Any], kwargs: Any) -> Sequence[Any]:
     return [argument(args, kwargs, 1, "running_mean"), argument(args, kwargs, 2, "running_var")] if updates else []
 
 
-@operation("F.batch_norm", writes=_running_statistics, keeps_statistics=True, saves="operands", calls=LAYER)
+@operation("F.batch_norm", writes=_running_statistics, keeps_statistics=True, **_NORM)
 def batch_norm(
-    x: Tensor,
+    x: Floats,
     running_mean: Tensor,
     running_var: Tensor,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
     momentum: Any = 0.9,
-    epsilon: Any = 1e-5,
+    epsilon: float = 1e-5,
     data_format: str = "NCHW",
     use_global_stats: bool | None = None,
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """Where it would update the running statistics, it gives their new values too."""
-    axis = 1 if data_format[1] == "C" else floating(x).ndim - 1
-    running_mean, running_var = running_mean.detach(), running_var.detach()
+    axis = axis_of(1 if data_format[1] == "C" else -1, x.ndim)
+    running_mean, running_var = (each.detach().shaped([x.shape[axis]]) for each in (running_mean, running_var))
+    weight, bias = (None if each is None else each.shaped([x.shape[axis]]) for each in (weight, bias))
     _check_trained_together(weight, bias)
     if not training if use_global_stats is None else use_global_stats:
         return _by_statistics(x, running_mean, 1 / sqrt(running_var + single(epsilon)), weight, bias, axis)
-    check(training or not x.needs_grad)  # otherwise eager differentiates as if it had used the running statistics
-    check(product(size for other, size in enumerate(x.shape) if other != axis) > 1)  # one sample passes unchanged
+    check(training or not x.needs_grad, "Paddle differentiates it as if it had used the running statistics")
     axes = [other for other in range(x.ndim) if other != axis]
+    check(product(x.shape[other] for other in axes) > 1, "Paddle passes a single sample unchanged")
     y = standardized(x, axes, epsilon, None if weight is None else per_channel(weight, x, axis))
     mean, variance = (moment.detach().reshape([x.shape[axis]]) for moment in moments(x, axes))
     kept = single(momentum)
@@ -112,58 +124,58 @@ def batch_norm(
     )
 
 
-@operation("F.layer_norm", saves="operands", calls=LAYER)
+@operation("F.layer_norm", **_NORM)
 def layer_norm(
-    x: Tensor, normalized_shape: Any, weight: Tensor | None = None, bias: Tensor | None = None, epsilon: Any = 1e-5
+    x: Floats, normalized_shape: Any, weight: Tensor | None = None, bias: Tensor | None = None, epsilon: float = 1e-5
 ) -> Tensor:
-    check(weight is None or weight.needs_grad or not x.needs_grad)  # Paddle leaves a frozen weight out of the gradient
+    check(weight is None or weight.needs_grad or not x.needs_grad, "Paddle leaves a frozen weight out of the gradient")
     sizes = integers(normalized_shape)
-    axes = range(x.ndim - len(sizes), x.ndim)
-    for axis, size in zip(axes, sizes):
-        x = x.resized(axis, size)
-    x = standardized(x, axes, epsilon)
+    first = axis_of(-len(sizes), x.ndim)
+    x = standardized(x.shaped([*x.shape[:first], *sizes]), range(first, x.ndim), epsilon)
     if weight is not None:
         x = x * reshape_to(weight, sizes)
     return x if bias is None else x + reshape_to(bias, sizes)
 
 
-@operation("F.instance_norm", saves="operands", calls=LAYER)
+@operation("F.instance_norm", **_NORM)
 def instance_norm(
-    x: Tensor,
+    x: Floats,
     running_mean: Any = None,
     running_var: Any = None,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    use_input_stats: bool = True,
+    use_input_stats: Any = True,
     momentum: Any = 0.9,
-    epsilon: Any = 1e-5,
-    data_format: str = "NCHW",
+    epsilon: float = 1e-5,
+    data_format: Any = "NCHW",
 ) -> Tensor:
-    check(x.ndim > 2)  # eager takes no notice of the statistics or of the format
-    check(x.needs_grad or weight is None or not weight.needs_grad)  # or eager's backward raises
+    """Paddle takes no notice of the statistics or of the format."""
+    check(x.ndim > 2, "its operand has no spatial axis")
+    check(x.needs_grad or weight is None or not weight.needs_grad, "Paddle's backward raises if `x` is not trained")
     _check_trained_together(weight, bias)
     gain = None if weight is None else per_channel(weight, x, 1).broadcast([*x.shape[:2], *[1] * (x.ndim - 2)])
     return affine(standardized(x, range(2, x.ndim), epsilon, gain), None, bias, 1)
 
 
-@operation("F.group_norm", saves="operands", calls=LAYER)
+@operation("F.group_norm", **_NORM)
 def group_norm(
-    x: Tensor,
-    num_groups: Any,
-    epsilon: Any = 1e-5,
+    x: Floats,
+    num_groups: int,
+    epsilon: float = 1e-5,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     data_format: str = "NCHW",
 ) -> Tensor:
-    check(kind_of(epsilon) is float and data_format[1] == "C")  # anything else in third place is the weight
-    groups = reshape_to(x, [x.shape[0], pinned(num_groups), -1, *x.shape[2:]])
+    check(type(epsilon) is float, "`epsilon` is not a float")  # Paddle takes anything else there for the weight
+    check(data_format[1] == "C" and x.ndim > 1, "its channels are not its second axis")
+    groups = reshape_to(x, [x.shape[0], num_groups, -1, *x.shape[2:]])
     axes = range(2, groups.ndim)
     by_group = [1, *groups.shape[1:3], *[1] * (x.ndim - 2)]
     gain = full((), 1, x.dtype) if weight is None else per_channel(weight, x, 1).reshape(by_group)
     shift = full((), -0.0, x.dtype) if bias is None else per_channel(bias, x, 1).reshape(by_group)
-    check(weight is not None or not x.needs_grad)  # Paddle then leaves a term out of the gradient
+    check(weight is not None or not x.needs_grad, "without a weight, Paddle leaves a term out of the gradient")
     mean, variance = moments(groups, axes)
-    inverse = 1 / sqrt(variance + (single(epsilon) if is_old_paddle() else pinned(epsilon)))
+    inverse = 1 / sqrt(variance + (single(epsilon) if is_old_paddle() else epsilon))
     y = (groups - mean) * inverse * gain + shift
 
     # Paddle finds the standardised values from the result, so in a channel whose weight is zero it finds zeros.
@@ -182,14 +194,14 @@ def group_norm(
 
 
 @operation("F.normalize", takes_none=True, calls=LAYER)
-def normalize(x: Tensor, p: Any = 2, axis: Any = 1, epsilon: Any = 1e-12) -> Tensor:
+def normalize(x: Floats, p: float = 2, axis: int = 1, epsilon: float = 1e-12) -> Tensor:
     return x / elementwise("maximum", p_norm(x, p, [axis_of(axis, x.ndim)], epsilon), epsilon)
 
 
 @operation("F.cosine_similarity", sized_by=after(2), takes_none=True)
-def cosine_similarity(x1: Tensor, x2: Tensor, axis: Any = 1, epsilon: Any = 1e-8) -> Tensor:
-    axis = axis_of(axis, floating(x1).ndim)
-    check(x1.ndim == x2.ndim and x1.shape[axis] == x2.shape[axis] and x1.shape[axis] > 0)
+def cosine_similarity(x1: Floats, x2: Floats, axis: int = 1, epsilon: Number = 1e-8) -> Tensor:
+    axis = axis_of(axis, x1.ndim)
+    check(x1.ndim == x2.ndim and x1.shape[axis] == x2.shape[axis] > 0, "its operands differ in rank or along `axis`")
     squares = (x1 * x1).sum([axis]) * (x2 * x2).sum([axis])
     return ((x1 * x2).sum([axis]) / sqrt(clip(squares, min=epsilon * epsilon))).drop(axis)
 
@@ -200,7 +212,7 @@ def _kernel_statistics(args: Sequence[Any], kwargs: Any) -> Sequence[Any]:
 
 
 def _as_functional(node: Node, used: set[Value]) -> None:
-    """`nn.BatchNorm` calls its kernel itself, and drops all that it gives but the first result."""
+    """Respell the kernel as `F.batch_norm`. `nn.BatchNorm` calls it, and drops all but the first result."""
     *tensors, is_test, momentum, epsilon, layout, use_global_stats, trainable_statistics = node.args
     is_plain = all(type(flag) is bool for flag in (is_test, use_global_stats)) and trainable_statistics is False
     if is_plain and layout in ("NCHW", "NHWC") and used.isdisjoint(node.results[1:]):

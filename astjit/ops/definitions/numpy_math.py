@@ -1,22 +1,22 @@
 """NumPy's arithmetic, reductions and products, on tensors that stand for arrays.
 
 NumPy warns of an overflow, a division by zero or an invalid operation only where a result is not finite. So the
-array forms that may warn take `checked=True`, and then the run exits at a result that is not.
+array forms that may warn are called with `checked=True`, and then the run exits at a result that is not.
 """
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from astjit.ir.dtypes import dtype_named
-from astjit.ops.arguments import axes_of, floating, is_constant
+from astjit.ops.arguments import Converted, Real, axes_of, floating, is_constant, numeric
 from astjit.ops.builder import check, recorded_dtype
-from astjit.ops.definitions import distances, linear, reductions, trigonometry, unary
+from astjit.ops.definitions import linear, reductions, trigonometry, unary
 from astjit.ops.registry import OPS, Function, Kind, after, argument, define, given_at
-from astjit.ops.scalars import kind_of, product
+from astjit.ops.scalars import Number, kind_of, product
 from astjit.ops.tensors import Tensor, elementwise, full, require, select
 
 _SIZE_KEYWORDS = """
@@ -38,19 +38,15 @@ def declare_numpy(names: str, data: int | None = None, out: int | None = None, *
 
 
 def lowers(names: str, warns: tuple[int, ...] | None = None) -> Callable[[Function], Function]:
-    """Give operations an array form, with the decorated function as its decomposition."""
+    """Give operations an array form, with the decorated function as its decomposition.
+
+    `warns` is None if NumPy never warns, or else the positions of the operands that are finite if the result is.
+    """
 
     def register(function: Function) -> Function:
-        @functools.wraps(function)
-        def lowering(*args: Any, checked: bool = False, **kwargs: Any) -> Any:
-            result = function(*args, **kwargs)
-            if checked:
-                require(unary.isfinite(result))
-            return result
-
         for name in names.split():
             op = OPS[name if "." in name else f"numpy.{name}"]
-            facts: Any = {"decomposition": lowering, "original": op, "warns": warns, "fallible": True}
+            facts: Any = {"decomposition": function, "original": op, "warns": warns, "fallible": True}
             op.on_arrays = define(f"array.{op.name}", Kind.ARRAY, **facts)
         return function
 
@@ -90,65 +86,60 @@ declare_numpy("argwhere bincount flatnonzero nonzero unique", sized_by_values=Tr
 declare_numpy("einsum", view=True, strides="permuted")
 
 
+def fitting(number: Any, dtype: str) -> Any:
+    """A number that NumPy converts to that dtype with no warning."""
+    if dtype == "float32" and issubclass(kind_of(number), int | float):
+        fits = is_constant(number, math.inf, -math.inf) or not abs(number) > float(np.finfo(dtype).max)
+        check(fits, "a number does not fit float32")
+    return number
+
+
 def converted(x: Any, dtype: str) -> Tensor:
     """An array or a number as an operand of that dtype."""
-    if isinstance(x, Tensor):
-        return x.cast(dtype)
-    if dtype == "float32" and issubclass(kind_of(x), int | float):
-        check(is_constant(x, math.inf, -math.inf) or not abs(x) > float(np.finfo(dtype).max))
-    return full((), x, dtype)
+    return x.cast(dtype) if isinstance(x, Tensor) else full((), fitting(x, dtype), dtype)
 
 
 def operands(*given: Any) -> list[Tensor]:
-    """In the result's dtype, which is the one that most functions compute in."""
+    """Arrays or numbers in the result's dtype, which is the one that most functions compute in."""
     return [converted(x, recorded_dtype()) for x in given]
 
 
 def common(*given: Any) -> list[Tensor]:
-    """In the dtype that NumPy promotes them to."""
+    """Arrays or numbers in the dtype that NumPy promotes them to."""
     samples = [x.dtype if isinstance(x, Tensor) else kind_of(x)(0) for x in given]
     return [converted(x, np.result_type(*samples).name) for x in given]
 
 
-def _register_arithmetic(op: str, names: str, warns: tuple[int, ...] | None, on_bool: str = "") -> None:
-    @lowers(names, warns)
-    def arithmetic(x: Any, y: Any) -> Tensor:
-        chosen = on_bool if recorded_dtype() == "bool" else op
-        check(chosen)
-        return elementwise(chosen, *operands(x, y))
+def arithmetic(op: str, x: Any, y: Any, *out: Any) -> Tensor:
+    check(not out, "`out` is given by position, of which NumPy may warn")
+    if recorded_dtype() == "bool":
+        op = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}.get(op, op)
+    return elementwise(op, *operands(x, y))
 
 
-_register_arithmetic("add", "operator.add add", (0, 1), on_bool="or")
-_register_arithmetic("sub", "operator.sub subtract", (0, 1))
-_register_arithmetic("mul", "operator.mul multiply", (0, 1), on_bool="and")
-_register_arithmetic("div", "operator.truediv divide true_divide", (0,))
-_register_arithmetic("floordiv", "operator.floordiv floor_divide", ())
-_register_arithmetic("maximum", "maximum", None, on_bool="or")
-_register_arithmetic("minimum", "minimum", None, on_bool="and")
-_register_arithmetic("and", "operator.and_ bitwise_and", None, on_bool="and")
-_register_arithmetic("or", "operator.or_ bitwise_or", None, on_bool="or")
-_register_arithmetic("xor", "operator.xor bitwise_xor", None, on_bool="xor")
+def comparison(op: str, x: Any, y: Any) -> Tensor:
+    return elementwise(op, *(side.cast("int32") if side.dtype == "bool" else side for side in common(x, y)))
 
 
-def _register_comparison(op: str, name: str) -> None:
-    @lowers(f"operator.{op} {name}")
-    def comparison(x: Any, y: Any) -> Tensor:
-        x, y = common(x, y)
-        return elementwise(op, *(side.cast("int32") if side.dtype == "bool" else side for side in (x, y)))
+def ignoring_nan(wins: str, x: Any, y: Any) -> Tensor:
+    """`fmax` or `fmin`, given the comparison by which the first operand wins."""
+    x, y = map(floating, operands(x, y))
+    return select(elementwise(wins, x, y) | y.ne(y), x, y)
 
 
-for _op, _name in zip(
-    ("eq", "ne", "lt", "le", "gt", "ge"), ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-):
-    _register_comparison(_op, _name)
-
-
-def _register_logic(op: str) -> None:
-    lowers(f"logical_{op}")(lambda x, y: elementwise(op, *operands(x, y)))
-
-
-for _op in ("and", "or", "xor"):
-    _register_logic(_op)
+lowers("operator.add add", (0, 1))(partial(arithmetic, "add"))
+lowers("operator.sub subtract", (0, 1))(partial(arithmetic, "sub"))
+lowers("operator.mul multiply", (0, 1))(partial(arithmetic, "mul"))
+lowers("operator.truediv divide true_divide", (0,))(partial(arithmetic, "div"))
+lowers("operator.floordiv floor_divide", ())(partial(arithmetic, "floordiv"))
+lowers("maximum")(partial(arithmetic, "maximum"))
+lowers("minimum")(partial(arithmetic, "minimum"))
+lowers("fmax")(partial(ignoring_nan, "ge"))
+lowers("fmin")(partial(ignoring_nan, "le"))
+for _op, _name in {"and": "and_", "or": "or_", "xor": "xor"}.items():
+    lowers(f"operator.{_name} bitwise_{_op} logical_{_op}")(partial(arithmetic, _op))
+for _op, _name in zip("eq ne lt le gt ge".split(), "equal not_equal less less_equal greater greater_equal".split()):
+    lowers(f"operator.{_op} {_name}")(partial(comparison, _op))
 
 
 @lowers("operator.mod mod remainder", warns=())
@@ -167,52 +158,31 @@ def power(x: Any, y: Any) -> Tensor:
     return floating(base).apply("sqrt") if is_constant(y, 0.5) else elementwise("pow", floating(base), exponent)
 
 
-@lowers("fmax")
-def fmax(x: Any, y: Any) -> Tensor:
-    x, y = map(floating, operands(x, y))
-    return select((x >= y) | y.ne(y), x, y)
-
-
-@lowers("fmin")
-def fmin(x: Any, y: Any) -> Tensor:
-    x, y = map(floating, operands(x, y))
-    return select((x <= y) | y.ne(y), x, y)
-
-
 def _register_unary(names: str, function: Callable[[Tensor], Tensor], warns: tuple[int, ...] | None = None) -> None:
     lowers(names, warns)(lambda x: function(*operands(x)))
 
 
-def _register_primitive(op: str, warns: tuple[int, ...] | None) -> None:
-    _register_unary(op, lambda x: floating(x).apply(op), warns)
-
-
-def _register_rounding(op: str, names: str) -> None:
-    _register_unary(names, lambda x: x.apply(op) if x.is_float else x)
-
-
 for _op in ("sqrt", "log", "log1p", "sin", "cos"):
-    _register_primitive(_op, (0,))
-_register_primitive("exp", ())
-_register_primitive("expm1", ())
-_register_primitive("tanh", None)
-_register_rounding("floor", "floor")
-_register_rounding("ceil", "ceil")
-_register_rounding("trunc", "trunc")
-_register_rounding("round", "rint round around")
+    _register_unary(_op, partial(unary.primitive, _op), (0,))
+for _op in ("exp", "expm1"):
+    _register_unary(_op, partial(unary.primitive, _op), ())
+for _op in ("floor", "ceil", "trunc"):
+    _register_unary(_op, partial(unary.rounding, _op))
+_register_unary("rint round around", partial(unary.rounding, "round"))
+_register_unary("tanh", unary.tanh)
 _register_unary("operator.neg negative", lambda x: -x)
 _register_unary("operator.pos positive", lambda x: x)
-_register_unary("operator.abs abs absolute fabs", unary.absolute)
+_register_unary("operator.abs abs absolute fabs", lambda x: abs(numeric(x)))
 _register_unary("operator.invert invert bitwise_not logical_not", lambda x: ~x)
 _register_unary("sign", unary.sign)
 _register_unary("square", unary.square, (0,))
 _register_unary("reciprocal", lambda x: 1 / floating(x), ())
 _register_unary("deg2rad radians", lambda x: x * (math.pi / 180))
 _register_unary("rad2deg degrees", lambda x: x * (180 / math.pi), (0,))
-_register_unary("tan", lambda x: floating(x).apply("sin") / x.apply("cos"), (0,))
+_register_unary("tan", trigonometry.tan, (0,))
 _register_unary("exp2", lambda x: elementwise("pow", 2, floating(x)), ())
-_register_unary("log2", lambda x: unary.logarithm(x, 2), (0,))
-_register_unary("log10", lambda x: unary.logarithm(x, 10), (0,))
+_register_unary("log2", partial(unary.logarithm, 2), (0,))
+_register_unary("log10", partial(unary.logarithm, 10), (0,))
 _register_unary("arctan", trigonometry.atan)
 _register_unary("arcsin", trigonometry.asin, (0,))
 _register_unary("arccos", trigonometry.acos, (0,))
@@ -233,9 +203,8 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
 
 
 @lowers("clip")
-def clip(x: Tensor, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Tensor:
-    check(recorded_dtype() != "bool")
-    (x,) = operands(x)
+def clip(x: Converted, min: Any = None, max: Any = None, *, a_min: Any = None, a_max: Any = None) -> Tensor:
+    check(x.dtype != "bool", "its operands hold bools")
     bounds = a_min if min is None else min, a_max if max is None else max
     # Between two scalar bounds, NumPy keeps the sign of a zero that equals one of them.
     keeps_zeros = not any(bound is None or (isinstance(bound, Tensor) and bound.ndim) for bound in bounds)
@@ -247,7 +216,7 @@ def clip(x: Tensor, min: Any = None, max: Any = None, *, a_min: Any = None, a_ma
 
 
 def cast(x: Tensor, dtype: str) -> Tensor:
-    """As `astype` does, which warns of a value that does not fit."""
+    """Convert as `astype` does. The run exits at a value that does not fit, of which NumPy warns."""
     if x.is_float and dtype_named(dtype).is_int:
         require(abs(x) < (2.0**31 if dtype == "int32" else 2.0**63))
     elif (x.dtype, dtype) == ("float64", "float32"):
@@ -255,87 +224,73 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return x.cast(dtype)
 
 
-def reduced_axes(x: Any, axis: Any) -> tuple[int, ...]:
-    check(isinstance(x, Tensor) and not (isinstance(axis, tuple) and not axis))  # no axes are not all axes
+def reduced_axes(x: Tensor, axis: Any) -> tuple[int, ...]:
+    check(not isinstance(axis, tuple) or axis, "`axis` is empty")  # which for Paddle means all axes
     return axes_of(axis, x.ndim)
 
 
-def _register_total(op: str, name: str, warns: tuple[int, ...]) -> None:
-    @lowers(name, warns)
-    def total(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdim: bool = False) -> Tensor:
-        axes = reduced_axes(x, axis)
-        check(recorded_dtype() != "bool")
-        return reductions.finish(cast(x, recorded_dtype()).reduce(op, axes), axes, keepdim)
+def total(op: str, x: Tensor, axis: Any = None, dtype: Any = None, *, keepdim: bool = False) -> Tensor:
+    return reductions.reduce(op, numeric(cast(x, recorded_dtype())), reduced_axes(x, axis), keepdim)
 
 
-def _register_extremum(op: str, names: str) -> None:
-    @lowers(names)
-    def extremum(x: Tensor, axis: Any = None, *, keepdim: bool = False) -> Tensor:
-        axes = reduced_axes(x, axis)
-        return reductions.finish(x.cast(recorded_dtype()).reduce(op, axes), axes, keepdim)
+def extremum(op: str, x: Converted, axis: Any = None, *, keepdim: bool = False) -> Tensor:
+    return reductions.reduce(op, x, reduced_axes(x, axis), keepdim)
 
 
-def _register_position(op: str) -> None:
-    lowers(op)(lambda x, axis=None, *, keepdim=False: reductions.position(op, x, axis, keepdim))
-
-
-_register_total("reduce_sum", "sum", (0,))
-_register_total("reduce_prod", "prod", (0,))
-_register_extremum("reduce_max", "max amax any")
-_register_extremum("reduce_min", "min amin all")
-_register_position("argmax")
-_register_position("argmin")
+lowers("sum", (0,))(partial(total, "reduce_sum"))
+lowers("prod", (0,))(partial(total, "reduce_prod"))
+lowers("max amax any")(partial(extremum, "reduce_max"))
+lowers("min amin all")(partial(extremum, "reduce_min"))
+lowers("argmax")(partial(reductions.position, "argmax"))
+lowers("argmin")(partial(reductions.position, "argmin"))
+lowers("diff", warns=())(reductions.diff)
 
 
 @lowers("count_nonzero")
 def count_nonzero(x: Tensor, axis: Any = None, *, keepdim: bool = False) -> Tensor:
-    axes = reduced_axes(x, axis)
-    return reductions.finish(x.cast("bool").cast("int64").sum(axes), axes, keepdim)
+    return total("reduce_sum", x.cast("bool"), axis, keepdim=keepdim)
 
 
 @lowers("mean", warns=(0,))
 def mean(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdim: bool = False) -> Tensor:
     axes = reduced_axes(x, axis)
-    check(product(x.shape[axis] for axis in axes) > 0)
-    return reductions.finish(floating(cast(x, recorded_dtype())).mean(axes), axes, keepdim)
+    check(product(x.shape[axis] for axis in axes) > 0, "it is a mean of nothing, of which NumPy warns")
+    return reductions.mean(floating(cast(x, recorded_dtype())), axes, keepdim)
 
 
 @lowers("var", warns=(0,))
-def var(x: Tensor, axis: Any = None, *, ddof: Any = 0, keepdim: bool = False) -> Tensor:
-    return reductions.variance(x.cast(recorded_dtype()), reduced_axes(x, axis), ddof, keepdim)
+def var(x: Real, axis: Any = None, *, ddof: Number = 0, keepdim: bool = False) -> Tensor:
+    return reductions.var(x, reduced_axes(x, axis), keepdim=keepdim, correction=ddof)
 
 
 @lowers("std", warns=(0,))
-def std(x: Tensor, axis: Any = None, *, ddof: Any = 0, keepdim: bool = False) -> Tensor:
+def std(x: Real, axis: Any = None, *, ddof: Number = 0, keepdim: bool = False) -> Tensor:
     return unary.sqrt(var(x, axis, ddof=ddof, keepdim=keepdim))
 
 
 @lowers("numpy.linalg.norm", warns=(0,))
-def norm(x: Tensor, p: Any = None, axis: Any = None, keepdim: bool = False) -> Tensor:
+def norm(x: Real, p: Any = None, axis: Any = None, keepdim: bool = False) -> Tensor:
     axes = reduced_axes(x, axis)
-    check(p is None or len(axes) == 1)  # otherwise it is a norm of matrices
-    return reductions.finish(reductions.p_norm(x.cast(recorded_dtype()), 2 if p is None else p, axes), axes, keepdim)
+    check(p is None or len(axes) == 1, "it is a norm of matrices")
+    return reductions.finish(reductions.p_norm(x, 2 if p is None else p, axes), axes, keepdim)
 
 
 @lowers("cumsum", warns=(0,))
-def cumsum(x: Tensor, axis: Any = None, dtype: Any = None) -> Tensor:
-    return reductions.running_sum(cast(x, recorded_dtype()), axis)
-
-
-lowers("diff", warns=())(distances.diff)
+def cumsum(x: Tensor, axis: int | None = None, dtype: Any = None) -> Tensor:
+    return reductions.cumsum(cast(x, recorded_dtype()), axis)
 
 
 @lowers("operator.matmul matmul", warns=())
-def matmul(x: Tensor, y: Tensor) -> Tensor:
-    return linear.plain_product(*operands(x, y))
+def matmul(x: Converted, y: Converted) -> Tensor:
+    return linear.matmul(x, y)
 
 
 @lowers("dot", warns=())
-def dot(x: Tensor, y: Tensor) -> Tensor:
-    check(isinstance(y, Tensor) and y.ndim <= 2)
-    return matmul(x, y)
+def dot(x: Converted, y: Converted) -> Tensor:
+    check(y.ndim <= 2, "its second operand has over two axes")
+    return linear.matmul(x, y)
 
 
 @lowers("outer", warns=(0, 1))
-def outer(x: Tensor, y: Tensor) -> Tensor:
-    return linear.outer(*operands(x, y))
+def outer(x: Converted, y: Converted) -> Tensor:
+    return linear.outer(numeric(x), y)

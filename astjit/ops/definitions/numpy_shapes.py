@@ -1,18 +1,17 @@
 """NumPy's constructors, conversions, subscripts and changes of shape, on tensors that stand for arrays."""
 
 from itertools import pairwise
-from typing import Any
+from typing import Any, Literal
 
-import numpy as np
 from numpy import _core  # which keeps the functions that a library replaces in `numpy`
 
 from astjit.ir.graph import Node
-from astjit.ops.arguments import axis_of, integers, spread, tensors
+from astjit.ops.arguments import axis_of, call, flat_unless, integers, tensor
 from astjit.ops.builder import check, recorded_dtype
-from astjit.ops.definitions import creation, indexing, shapes
-from astjit.ops.definitions.numpy_math import cast, converted, declare_numpy, lowers, operands
+from astjit.ops.definitions import creation, indexing, shapes, unary
+from astjit.ops.definitions.numpy_math import cast, converted, declare_numpy, fitting, lowers, operands
 from astjit.ops.registry import define
-from astjit.ops.scalars import kind_of, pinned
+from astjit.ops.scalars import Size, kind_of, pinned
 from astjit.ops.tensors import Tensor, constant
 
 
@@ -37,24 +36,25 @@ declare_numpy("diag diagonal moveaxis rot90 swapaxes transpose", data=1, view=Tr
 declare_numpy("ndarray.T ndarray.mT", view=True, strides="permuted")
 declare_numpy("array_split split", data=1, view=True, strides="picked")
 
-lowers("Tensor.numpy")(lambda x: x)
-lowers("copy")(lambda x: converted(x, recorded_dtype()))
+lowers("Tensor.numpy copy")(unary.copy)
 lowers("ndarray.T")(shapes.reverse_axes)
 lowers("ndarray.mT")(shapes.swap_last)
 lowers("moveaxis")(shapes.moveaxis)
-lowers("roll")(lambda x, shift, axis=None: shapes.roll(x, shift, axis))
-lowers("swapaxes")(lambda x, axis1, axis2: shapes.swap(x, axis1, axis2))
-lowers("tril")(lambda x, k=0: shapes.tril(x, k))
-lowers("triu")(lambda x, k=0: shapes.triu(x, k))
-lowers("tile")(lambda x, reps: shapes.tile(x, reps))
+lowers("roll")(shapes.roll)
+lowers("swapaxes")(shapes.swap)
+lowers("tril")(shapes.tril)
+lowers("triu")(shapes.triu)
+lowers("tile")(shapes.tile)
 lowers("repeat")(shapes.repeat_interleave)
-lowers("ravel ndarray.flatten")(lambda x: x.reshape([x.size]))
-lowers("eye")(lambda rows, columns=None, *, dtype=None: creation.eye(rows, columns))
+lowers("ravel ndarray.flatten")(lambda x: shapes.flatten(tensor(x)))
+lowers("reshape")(shapes.view)
+lowers("operator.getitem")(indexing.subscript_of)
+lowers("take_along_axis")(indexing.take_along_axis)
+lowers("eye")(lambda rows, columns=None, *, dtype=None: call(creation.eye, (rows, columns), {}))
 
 
 @lowers("paddle.to_tensor")
-def to_tensor(data: Tensor, dtype: Any = None, place: Any = None, stop_gradient: bool = True) -> Tensor:
-    check(stop_gradient is True and isinstance(data, Tensor))
+def to_tensor(data: Tensor, dtype: Any = None, place: Any = None, stop_gradient: Literal[True] = True) -> Tensor:
     return cast(data, recorded_dtype())
 
 
@@ -62,44 +62,43 @@ def to_tensor(data: Tensor, dtype: Any = None, place: Any = None, stop_gradient:
 def array(x: Any, dtype: Any = None, *, copy: Any = True) -> Tensor:
     if isinstance(x, Tensor):
         return cast(x, recorded_dtype())
-    check(recorded_dtype() != "float32" or isinstance(x, tuple | list))
+    check(recorded_dtype() != "float32" or isinstance(x, tuple | list), "it rounds a single number to float32")
     return creation.from_numbers(x, recorded_dtype())
 
 
-def _filled(shape: Any, value: Any) -> Tensor:
-    check(all(size >= 0 for size in shape))
-    element = cast(value, recorded_dtype()) if isinstance(value, Tensor) else converted(value, recorded_dtype())
-    return element.broadcast(shape)
+@lowers("full")
+def full(shape: list[Size], fill_value: Any, dtype: Any = None) -> Tensor:
+    check(all(size >= 0 for size in shape), "a size is negative")
+    fill = cast if isinstance(fill_value, Tensor) else converted
+    return fill(fill_value, recorded_dtype()).broadcast(shape)
 
 
-def _register_filling(name: str, value: int) -> None:
-    lowers(name)(lambda shape, dtype=None: _filled(integers(shape), value))
-    lowers(f"{name}_like")(lambda x, dtype=None: _filled(tensors([x])[0].shape, value))
+@lowers("full_like")
+def full_like(x: Tensor, fill_value: Any, dtype: Any = None) -> Tensor:
+    return full(list(x.shape), fill_value)
 
 
-_register_filling("zeros", 0)
-_register_filling("ones", 1)
-lowers("full")(lambda shape, fill_value, dtype=None: _filled(integers(shape), fill_value))
-lowers("full_like")(lambda x, fill_value, dtype=None: _filled(tensors([x])[0].shape, fill_value))
+lowers("zeros")(lambda shape, dtype=None: full(integers(shape), 0))
+lowers("ones")(lambda shape, dtype=None: full(integers(shape), 1))
+lowers("zeros_like")(lambda x, dtype=None: full_like(tensor(x), 0))
+lowers("ones_like")(lambda x, dtype=None: full_like(tensor(x), 1))
+lowers("broadcast_to")(lambda x, shape: full(integers(shape), x))
 
 
 @lowers("arange")
 def arange(*bounds: Any, dtype: Any = None) -> Tensor:
+    check(len(bounds) <= 3, "it is given further arguments")
     if all(kind_of(bound) is int for bound in bounds):
         return creation.arange(*bounds)
-    return constant(_core.arange(*map(pinned, bounds), dtype=recorded_dtype()))
+    with creation.refusing_warnings():
+        return constant(_core.arange(*map(pinned, bounds), dtype=recorded_dtype()))
 
 
 @lowers("linspace")
-def linspace(start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None) -> Tensor:
-    check(all(kind_of(number) in (int, float) for number in (start, stop, num)))
-    with np.errstate(all="raise"):
-        return constant(_core.linspace(pinned(start), pinned(stop), pinned(num), endpoint, dtype=recorded_dtype()))
-
-
-@lowers("reshape")
-def reshape(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
-    return shapes.reshape_to(tensors([x])[0], spread(sizes, shape))
+def linspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, *, dtype: Any = None) -> Tensor:
+    check(kind_of(start) in (int, float) and kind_of(stop) in (int, float), "a bound is a bool or a NumPy number")
+    with creation.refusing_warnings():
+        return constant(_core.linspace(pinned(start), pinned(stop), num, endpoint, dtype=recorded_dtype()))
 
 
 @lowers("transpose")
@@ -112,88 +111,74 @@ def squeeze(x: Tensor, axis: Any = None) -> Tensor:
     if axis is None:
         return shapes.squeeze(x)
     axes = [axis_of(position, x.ndim) for position in integers(axis)]
-    check(all(x.shape[position] == 1 for position in axes))
+    check(all(x.shape[position] == 1 for position in axes), "an axis does not have size 1")
     return x.drop(*axes)
 
 
 @lowers("expand_dims")
-def expand_dims(x: Tensor, axis: Any) -> Tensor:
-    given = integers(axis)
-    return shapes.unsqueeze(x, sorted(axis_of(position, x.ndim + len(given)) for position in given))
-
-
-@lowers("broadcast_to")
-def broadcast_to(x: Tensor, shape: Any) -> Tensor:
-    return _filled(integers(shape), x)
+def expand_dims(x: Tensor, axis: list[Size]) -> Tensor:
+    return shapes.unsqueeze(x, sorted(axis_of(position, x.ndim + len(axis)) for position in axis))
 
 
 @lowers("flip")
 def flip(x: Tensor, axis: Any = None) -> Tensor:
-    return shapes.flip(x, list(range(x.ndim)) if axis is None else axis)
+    return shapes.flip(x, list(range(x.ndim)) if axis is None else integers(axis))
 
 
 @lowers("concatenate")
-def concatenate(arrays: Any, axis: Any = 0) -> Tensor:
-    return shapes.concatenate(operands(*tensors(arrays)), axis)
+def concatenate(arrays: list[Tensor], axis: int = 0) -> Tensor:
+    return shapes.concatenate(operands(*arrays), axis)
 
 
 @lowers("stack")
-def stack(arrays: Any, axis: Any = 0) -> Tensor:
-    return shapes.stack(operands(*tensors(arrays)), axis)
+def stack(arrays: list[Tensor], axis: int = 0) -> Tensor:
+    return shapes.stack(operands(*arrays), axis)
 
 
 @lowers("hstack")
-def hstack(arrays: Any) -> Tensor:
-    return concatenate(arrays, min(tensors(arrays)[0].ndim - 1, 1))
+def hstack(arrays: list[Tensor]) -> Tensor:
+    return concatenate(arrays, min(arrays[0].ndim - 1, 1))
 
 
 @lowers("vstack")
-def vstack(arrays: Any) -> Tensor:
-    return concatenate([x.unsqueeze(0) if x.ndim == 1 else x for x in tensors(arrays)])
+def vstack(arrays: list[Tensor]) -> Tensor:
+    return concatenate([x.unsqueeze(0) if x.ndim == 1 else x for x in arrays])
 
 
 @lowers("column_stack")
-def column_stack(arrays: Any) -> Tensor:
-    return concatenate([x.unsqueeze(1) if x.ndim == 1 else x for x in tensors(arrays)], 1)
+def column_stack(arrays: list[Tensor]) -> Tensor:
+    return concatenate([x.unsqueeze(1) if x.ndim == 1 else x for x in arrays], 1)
 
 
 @lowers("split")
-def split(x: Tensor, indices_or_sections: Any, axis: Any = 0) -> list[Tensor]:
+def split(x: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     if not isinstance(indices_or_sections, tuple | list):
         return shapes.split(x, indices_or_sections, axis)
     cuts = [0, *integers(indices_or_sections), x.shape[axis_of(axis, x.ndim)]]
     lengths = [end - start for start, end in pairwise(cuts)]
-    check(all(length > 0 for length in lengths))
+    check(all(length > 0 for length in lengths), "its cuts are not in order within the axis")
     return shapes.split(x, lengths, axis)
 
 
 @lowers("meshgrid")
 def meshgrid(*vectors: Tensor, indexing: str = "xy") -> list[Tensor]:
-    grids = shapes.meshgrid(tensors(vectors))
-    return [shapes.swap(grid, 0, 1) for grid in grids] if indexing == "xy" else grids
+    grids = shapes.meshgrid(vectors)
+    return [shapes.swap(grid, 0, 1) for grid in grids] if indexing == "xy" and len(grids) > 1 else grids
 
 
 @lowers("pad")
 def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
-    check(mode in ("constant", "edge", "reflect"))
-    is_nested = isinstance(pad_width, tuple | list) and isinstance(pad_width[0], tuple | list)
-    for axis, given in zip(range(x.ndim), pad_width if is_nested else [pad_width] * x.ndim, strict=True):
-        widths = integers(given)
-        x = shapes.pad_axis(x, axis, widths[0], widths[-1], mode.replace("edge", "replicate"), constant_values)
+    check(mode in ("constant", "edge", "reflect"), f"`mode` is {mode!r}")
+    is_nested = isinstance(pad_width, tuple | list) and any(isinstance(item, tuple | list) for item in pad_width)
+    pairs = [integers(given) for given in (pad_width if is_nested else [pad_width] * x.ndim)]
+    check(len(pairs) == x.ndim, "`pad_width` does not have one item for each axis")
+    mode, value = mode.replace("edge", "replicate"), fitting(constant_values, x.dtype)
+    for axis, widths in enumerate(pairs):
+        x = shapes.pad_axis(x, axis, widths[0], widths[-1], mode, value)
     return x
 
 
-@lowers("operator.getitem")
-def getitem(x: Tensor, subscript: Any) -> Tensor:
-    return indexing.subscript_of(x, subscript)
-
-
 @lowers("take")
-def take(x: Tensor, indices: Tensor, axis: Any = None) -> Tensor:
-    x, axis = (x.reshape([x.size]), 0) if axis is None else (x, axis_of(axis, x.ndim))
+def take(x: Tensor, indices: Tensor, axis: int | None = None) -> Tensor:
+    x, axis = flat_unless(x, axis)
     return x.take(indexing.wrapped(indices, x.shape[axis]), axis)
-
-
-@lowers("take_along_axis")
-def take_along_axis(arr: Tensor, indices: Tensor, axis: Any = -1) -> Tensor:
-    return indexing.take_along_axis(arr, indices, axis)

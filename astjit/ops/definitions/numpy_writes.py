@@ -29,29 +29,19 @@ for _name in "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor 
 def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return mutation.setitem(x, subscript, cast(value, x.dtype))
-    check(
-        kind_of(value) is bool
-        or (x.is_float and kind_of(value) is float)
-        or (type(value) is int and abs(value) < 2**24)
-    )
+    is_plain = kind_of(value) in ((bool, float) if x.is_float else (bool,))
+    check(is_plain or (type(value) is int and abs(value) < 2**24), "NumPy may round or reject the number")
     return mutation.setitem(x, subscript, converted(value, x.dtype))
 
 
-def _register_in_place(name: str, primitive: str = "") -> None:
-    """Only an operator that is one primitive may also compute in a wider dtype than the array's."""
-    out_of_place: Any = OPS[f"array.operator.{name}"].decomposition
-
-    @lowers(f"changed.i{name.rstrip('_')}", warns=())
-    def in_place(x: Tensor, y: Any) -> Tensor:
-        if np.result_type(x.dtype, y.dtype if isinstance(y, Tensor) else kind_of(y)(0)) == x.dtype:
-            result: Tensor = out_of_place(x, y)
-        else:
-            check(primitive and x.is_float)
-            result = elementwise(primitive, *common(x, y)).cast(x.dtype)
-        return result.broadcast(x.shape)
+def in_place(name: str, x: Tensor, y: Any) -> Tensor:
+    """An operator such as `+=`. Only one that is a single primitive may compute in a wider dtype than the array's."""
+    if np.result_type(x.dtype, y.dtype if isinstance(y, Tensor) else kind_of(y)(0)) == x.dtype:
+        out_of_place: Any = OPS[f"array.operator.{name}"].decomposition
+        return out_of_place(x, y).broadcast(x.shape)
+    check(name in ("add", "sub", "mul", "truediv") and x.is_float, "it computes in a wider dtype than the array's")
+    return elementwise(name.removeprefix("true"), *common(x, y)).cast(x.dtype).broadcast(x.shape)
 
 
-for _name, _primitive in {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div"}.items():
-    _register_in_place(_name, _primitive)
-for _name in ("floordiv", "mod", "pow", "and_", "or_", "xor"):
-    _register_in_place(_name)
+for _name in "add sub mul truediv floordiv mod pow and_ or_ xor".split():
+    lowers(f"changed.i{_name.rstrip('_')}", warns=())(functools.partial(in_place, _name))

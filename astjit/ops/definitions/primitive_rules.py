@@ -12,14 +12,11 @@ from typing import Any
 
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ir.primitives import ARITHMETIC, COMPARISONS, PRIMITIVES, SCALAR_CALL, SCALARS
+from astjit.ops.definitions.shapes import swap_last
 from astjit.ops.gradients import zeros_like
 from astjit.ops.registry import define
 from astjit.ops.scalars import same
 from astjit.ops.tensors import Tensor, elementwise, emit, full, gated, iota, select
-
-
-def _transposed(x: Tensor) -> Tensor:
-    return x.move(x.ndim - 1, x.ndim - 2)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -100,7 +97,7 @@ _GRADIENTS: dict[str, Any] = {
     "reduce_max": (_extremum,),
     "reduce_min": (_extremum,),
     "cumsum": (_reverse_cumsum,),
-    "matmul": (lambda g, y, a, b: _product(g, _transposed(b)), lambda g, y, a, b: _product(_transposed(a), g)),
+    "matmul": (lambda g, y, a, b: _product(g, swap_last(b)), lambda g, y, a, b: _product(swap_last(a), g)),
     "conv": (
         lambda g, y, x, w, **window: _like("conv_input_grad", x, [g, w], window),
         lambda g, y, x, w, **window: _like("conv_weight_grad", w, [x, g], window),
@@ -122,7 +119,7 @@ def _divides_integers(node: Node) -> bool:
 
 
 def _mixes_kinds(node: Node) -> bool:
-    """An int may be too large for a float."""
+    """Whether its operands are of several classes, in which case an int may be too large for a float."""
     return len({arg.type if isinstance(arg, Value) else ScalarType(type(arg)) for arg in node.args}) > 1
 
 

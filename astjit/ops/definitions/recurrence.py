@@ -8,19 +8,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Literal
 
 from astjit.ir.graph import Blank, Node, Value
-from astjit.ops.arguments import fixed, floating, tensors
+from astjit.ops.arguments import Floats, indices
 from astjit.ops.builder import BUILDER, check
 from astjit.ops.definitions.activations import relu, sigmoid
-from astjit.ops.definitions.indexing import indices
 from astjit.ops.definitions.linear import linear, matmul
 from astjit.ops.definitions.shapes import split, swap_last
 from astjit.ops.definitions.unary import tanh
 from astjit.ops.gradients import gradients, variable
 from astjit.ops.registry import operation
-from astjit.ops.scalars import Scalar, pinned
+from astjit.ops.scalars import Number, Scalar, pinned
 from astjit.ops.tensors import Tensor, concat, full, iota, require, scan, select, with_gradient
 
 # (the gates from the input, the gates from the hidden state, the state) -> the next state. Leading axes are batches.
@@ -58,6 +57,8 @@ def _at(sequence: Tensor, time: Any) -> Tensor:
 
 @dataclass
 class _Recurrence:
+    """One layer in one direction: its steps forward, and its backward pass."""
+
     cell: Cell
     given: Tensor  # [time, batch, gates]
     is_live: Tensor | None  # [time, batch, 1]; elsewhere the state stays as it is
@@ -95,7 +96,7 @@ class _Recurrence:
         return gradients([self.advance(given, recalled, state, time)], [g], variables)
 
     def as_eager_saved(self, before: Tensor) -> Tensor:
-        """Eager's gradients read hidden states off the outputs, which are zeros where a sequence is padded."""
+        """The states as eager's backward sees them. It reads them off the outputs, which are zeros in the padding."""
         if self.is_live is None:
             return before
         first = full([1, *self.is_live.shape[1:]], True, "bool")
@@ -103,7 +104,7 @@ class _Recurrence:
         return select(was_live | (iota(before.shape[2:]) >= self.weight.shape[1]), before, 0)
 
     def backward(self, g: Tensor, states: Tensor) -> list[Tensor]:
-        """A loop back through time finds the whole gradient of each state, from which the others follow at once."""
+        """The gradients of the operands of `states`. A loop back through time finds those of the states first."""
         count = self.given.shape[0]
         before = states.slice(0, 0, count)
         operands = (self.given, self.recall(before), self.as_eager_saved(before))
@@ -133,14 +134,13 @@ def _run_direction(
 
 
 def _live_steps(lengths: Tensor, x: Tensor) -> Tensor:
-    check(lengths.ndim == 1)
-    lengths = indices(lengths).resized(0, x.shape[1])
+    lengths = indices(lengths).shaped([x.shape[1]])
     require((lengths >= 0) & (lengths <= x.shape[0]))
     return iota([x.shape[0], 1, 1]) < lengths.along(1, 3)
 
 
 def _drop_dropout_state(node: Node, used: set[Value]) -> None:
-    """The state of its dropout is a tensor of bytes, which no kernel could take, and which on a CPU it never reads."""
+    """Leave out the state of its dropout, a tensor of bytes that no kernel could take and that a CPU never reads."""
     output, dropout_state, states = node.result
     if output.tensor.device == "cpu" and dropout_state not in used:
         node.args = (*node.args[:4], Blank.TENSOR, *node.args[5:])
@@ -157,26 +157,29 @@ def _drop_dropout_state(node: Node, used: set[Value]) -> None:
     respell=_drop_dropout_state,
 )
 def rnn(
-    x: Tensor,
-    initial_states: Any,
-    parameters: Any,
+    x: Floats,
+    initial_states: list[Tensor],
+    parameters: list[Tensor],
     lengths: Tensor | None,
     dropout_state: Any,
-    dropout: Any,
+    dropout: Number,
     is_bidirectional: bool,
     input_size: Any,
     hidden_size: Any,
-    layer_count: Any,
-    mode: str,
+    layers: int,
+    mode: Literal["LSTM", "GRU", "RNN_TANH", "RNN_RELU"],
     seed: Any,
     is_test: bool,
 ) -> list[Tensor]:
     """`parameters` holds two weights for each layer and direction, and then as many biases."""
-    layers, directions = fixed(layer_count), 1 + is_bidirectional
-    check(floating(x).ndim == 3 and x.shape[0] > 0 and (layers == 1 or is_test or dropout == 0))
-    check(len(tensors(parameters)) == 4 * layers * directions and not (is_test and BUILDER.get().differentiable))
-    check(not BUILDER.get().differentiable or all(x.requires_grad for x in parameters))  # or eager's backward raises
-    check(len(tensors(initial_states)) == 1 + (mode == "LSTM"))
+    directions = 1 + is_bidirectional
+    check(x.ndim == 3 and x.shape[0] > 0, "its operand is not a batch of sequences")
+    check(layers == 1 or is_test or dropout == 0, "it draws random numbers")
+    counts = len(parameters), len(initial_states)
+    check(counts == (4 * layers * directions, 1 + (mode == "LSTM")), "it has other weights or states than usual")
+    if BUILDER.get().differentiable:
+        is_trained = not is_test and all(each.requires_grad for each in parameters)
+        check(is_trained, "Paddle's backward raises in eval mode, or with a frozen weight")
     weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
     is_live = None if lengths is None else _live_steps(lengths, x)
     initial = concat([state.resized(0, layers * directions).resized(1, x.shape[1]) for state in initial_states], 2)

@@ -1,6 +1,37 @@
-"""Draws from Paddle's random stream."""
+"""Dropout, and the other draws from Paddle's random stream."""
 
-from astjit.ops.registry import after, declare
+from typing import Any
+
+from astjit.ops.arguments import Floats, Off
+from astjit.ops.builder import check
+from astjit.ops.registry import after, declare, first_if, operation, pure_form
+from astjit.ops.scalars import Number, single
+from astjit.ops.tensors import Tensor, select
+
+
+@operation("F.dropout", random=True, writes=first_if(4, "inplace"), saves="factors")
+def dropout(
+    x: Floats,
+    p: Number = 0.5,
+    axis: Any = None,
+    training: bool = True,
+    inplace: Off = False,
+    mode: str = "upscale_in_train",
+) -> Tensor:
+    check(p == 0 or (not training and 0 < p <= 1), "it draws random numbers")
+    return x if mode == "upscale_in_train" else x * single(1 - single(p))
+
+
+@pure_form("F.dropout")
+def masked(x: Tensor, mask: Tensor) -> Tensor:
+    """Dropout by a mask, whose draw `astjit.passes.draws` has made a call of its own."""
+    return select(mask.eq(0), 0, x * mask)
+
+
+@operation("F.dropout2d", "F.dropout3d", random=True)
+def dropout_channels(x: Floats, p: Number = 0.5, training: bool = True, data_format: Any = None) -> Tensor:
+    return dropout(x, p, training=training)
+
 
 declare("paddle", "rand randn randperm standard_normal uniform", random=True, sized_by=after(0))
 declare("paddle", "log_normal normal randint", random=True, sized_by=(2, "shape", "size"))

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from astjit.ops.arguments import axis_of, floating
-from astjit.ops.builder import check, recorded_dtype
+from astjit.ops.arguments import Floats, Real, axis_of
+from astjit.ops.builder import check
 from astjit.ops.definitions.linear import matmul
 from astjit.ops.definitions.shapes import offsets, repeat_along
 from astjit.ops.definitions.unary import exp, log
 from astjit.ops.registry import LAYER, operation
-from astjit.ops.scalars import pinned, same
+from astjit.ops.scalars import Number, pinned, same
 from astjit.ops.tensors import Tensor, full, iota, select, with_gradient
 
 LOWEST_LOGIT = -64.0  # Paddle raises to this whatever is further below the largest logit
@@ -21,14 +21,14 @@ def _floored(shifted: Tensor) -> Tensor:
 
 
 class Logits:
-    """The rows of a softmax, less their peaks and raised to the floor, as Paddle's kernel does it.
+    """The terms of a softmax: its rows less their peaks and raised to the floor, as Paddle's kernel computes them.
 
     Along a last axis of float32 that kernel works in vectors. There the peak passes over a NaN unless it comes first,
     and in whole vectors the floor takes NaN too. So a row that is all -inf is uniform if it has no tail.
     """
 
     def __init__(self, x: Tensor, axis: int) -> None:
-        self.x, self.axis = floating(x), axis
+        self.x, self.axis = x, axis
         self.is_in_vectors = x.dtype == "float32" and all(same(size, 1) for size in x.shape[axis + 1 :])
         self.places = iota([x.shape[axis]], dtype="int32").along(axis, x.ndim)
         plain = x.detach()  # the result does not depend on what is subtracted
@@ -57,37 +57,41 @@ class Logits:
         return log(self.total) - shifted
 
 
-@operation("F.softmax", "paddle.softmax")
-def softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
+@operation("F.softmax")
+def softmax(x: Real, axis: int = -1, dtype: Any = None) -> Tensor:
     axis = axis_of(axis, x.ndim)
-    x = x if dtype is None else x.cast(recorded_dtype())
     y = Logits(x, axis).probabilities()
     return with_gradient(y, (x, lambda g: y * (g - (g * y).sum([axis]))))
 
 
+@operation("paddle.softmax")
+def softmax_with_implied_axis(x: Real, axis: int | None = None, dtype: Any = None) -> Tensor:
+    return softmax(x, int(x.ndim not in (0, 1, 3)) if axis is None else axis)
+
+
 @operation("F.log_softmax")
-def log_softmax(x: Tensor, axis: Any = -1, dtype: Any = None) -> Tensor:
+def log_softmax(x: Real, axis: int = -1, dtype: Any = None) -> Tensor:
     axis = axis_of(axis, x.ndim)
-    x = x if dtype is None else x.cast(recorded_dtype())
-    shifted = _floored(x - floating(x).detach().reduce("reduce_max", [axis]))
+    shifted = _floored(x - x.detach().reduce("reduce_max", [axis]))
     y = shifted - log(exp(shifted).sum([axis]))
     return with_gradient(y, (x, lambda g: g - exp(y) * g.sum([axis])))  # eager's takes no notice of the floor
 
 
 @operation("F.scaled_dot_product_attention", random=True, calls=LAYER)
 def attention(
-    query: Tensor,
+    query: Floats,
     key: Tensor,
     value: Tensor,
     attn_mask: Tensor | None = None,
-    dropout_p: Any = 0.0,
+    dropout_p: Number = 0.0,
     is_causal: bool = False,
     training: bool = True,
     backend: None = None,
-    scale: Any = None,
+    scale: Number | None = None,
     enable_gqa: bool = True,
 ) -> Tensor:
-    check(backend is None and query.ndim == 4 and (not training or dropout_p == 0))
+    check(not training or dropout_p == 0, "it draws random numbers")
+    check(query.ndim == 4, "`query` does not have four axes")
     query, key, value = (x.transpose([0, 2, 1, 3]) for x in (query, key, value))
     if not same(query.shape[1], key.shape[1]):
         group = pinned(query.shape[1]) // pinned(key.shape[1])

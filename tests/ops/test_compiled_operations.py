@@ -1,4 +1,4 @@
-"""Every row, compiled whole, against eager: results, written operands and the random stream, over several calls."""
+"""Every operation, compiled whole, against eager over several calls: results, written operands, random stream."""
 
 import numpy as np
 import paddle
@@ -26,7 +26,7 @@ def observe(runner, name, recipe, seed):
 
 
 @pytest.mark.parametrize(("name", "recipe"), CASES)
-def test_row_compiles_to_what_eager_does(name, recipe):
+def test_operation_compiles_to_what_eager_does(name, recipe):
     compiled = astjit.compile(call, full_graph=True)
     for seed in range(3):
         actual, expected = observe(compiled, name, recipe, seed), observe(call, name, recipe, seed)
