@@ -199,6 +199,13 @@ def tanhshrink(x: Floats) -> Tensor:
     return with_slope(x - bent, x, lambda: bent * bent)
 
 
-declare("F", "hardshrink softshrink thresholded_relu")
+@operation("F.softshrink", saves="operands")
+def softshrink(x: Floats, threshold: float = 0.5) -> Tensor:
+    width = single(threshold)
+    y = gated(x - width, x > width) + gated(x + width, x < -width)
+    return with_gradient(y, (x, lambda g: gated(g, abs(x) > width)))
+
+
+declare("F", "hardshrink thresholded_relu")
 declare("F", "maxout", sized_by=after(1))
 declare("paddle.incubate.nn.functional", "swiglu")
