@@ -104,7 +104,7 @@ def holds_integers(value):
 
 
 def public_functions():
-    """The rows of the operation table, and the other functions of the namespaces that it covers."""
+    """The operations that astjit defines, and the other functions of their namespaces."""
     yield from PADDLE_ROWS
     namespaces = {"paddle": paddle, "F": paddle.nn.functional, "Tensor": paddle.Tensor}
     namespaces |= {f"paddle.{name}": getattr(paddle, name) for name in ("linalg", "geometric")}
@@ -208,7 +208,7 @@ def verdict(eager, compiled):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="only these functions, as the operation table spells them")
+    parser.add_argument("names", nargs="*", help="only these functions, as their definitions spell them")
     parser.add_argument("--check-only", action="store_true", help="go through the operand check without compiling")
     parser.add_argument("--verbose", action="store_true", help="also list the calls that astjit refused")
     options = parser.parse_args()

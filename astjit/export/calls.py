@@ -18,8 +18,8 @@ from astjit.ops.effects import ITSELF
 from astjit.ops.registry import Kind
 
 # Like the calls whose `OpDef` has `converts`, these change at most the dtype: a static value needs no copy.
-_METHODS = "clone detach contiguous numpy byte char short half int8 int16 float16"
-_COPIES = {"paddle.clone", "paddle.positive", "operator.pos", ITSELF, *(f"Tensor.{n}" for n in _METHODS.split())}
+_COPIES = {"paddle.clone", "paddle.positive", "operator.pos", ITSELF}
+_COPIES |= {"Tensor.clone", "Tensor.detach", "Tensor.contiguous", "Tensor.numpy"}
 _CONVERTERS = frozenset({"paddle.to_tensor", "paddle.as_tensor", "paddle.asarray", "paddle.assign"})
 
 

@@ -23,7 +23,7 @@ class State:
 
     def check(self, recorder: Recorder, otherwise: Location | None) -> None:
         """Add a recording's reads and writes, and raise StateError if any read meets a write."""
-        for cell, _, before, stack in recorder.cells.values():
+        for cell, _, before, stack in recorder.changes.cells.values():
             if kinds.cell_contents(cell) is not before:
                 raise _kept_state(location_of(stack) if stack else otherwise)
         for key, entry in recorder.outside.entries.items():
@@ -55,8 +55,8 @@ def _is_replaced_unused(recorder: Recorder, entry: Entry, key: Any) -> bool:
 
 
 def _writer(recorder: Recorder, thing: Any) -> Stack:
-    stacks = [stack for namespace, _, stack in recorder.globals_written.values() if namespace is thing]
-    for effect in recorder.effects:
+    stacks = [stack for namespace, _, stack in recorder.changes.globals_written.values() if namespace is thing]
+    for effect in recorder.changes.effects:
         if any(owner is thing or getattr(owner, "__dict__", None) is thing for owner in effect.args[:1]):
             stacks.append(effect.stack)
     return stacks[0] if stacks else ()

@@ -155,4 +155,5 @@ def assign(x: Tensor, output: None = None) -> Tensor:
 declare("paddle", "angle deg2rad frexp isneginf isposinf isreal rad2deg sgn signbit")
 declare("paddle", "digamma erfinv gammaln i0 i0e i1 i1e lgamma logit multigammaln polygamma sinc stanh")
 declare("paddle", "conj imag positive real", view=True)
-declare("Tensor", "bfloat16 byte cdouble cfloat char complex128 complex64 float16 half int16 int8 short", view=True)
+declare("Tensor", "byte char float16 half int16 int8 short", view=True, converts=True)
+declare("Tensor", "bfloat16 cdouble cfloat complex128 complex64", view=True)

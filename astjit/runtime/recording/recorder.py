@@ -85,8 +85,7 @@ class Recorder:
         self.handlers = Handlers()  # what would react to an interruption
         self.outside = Outside(guards, values, self.sharing, position, lessons.varied, options.freeze, free_axes or {})
         self.classes = Classes(self.outside, self.made)  # what it found in classes
-        self.changes = changes = Changes(self.outside, position.stack)  # what it changed
-        self.effects, self.cells, self.globals_written = changes.effects, changes.cells, changes.globals_written
+        self.changes = Changes(self.outside, position.stack)  # what it changed
 
         self._lessons = lessons
         self._is_part = is_part
