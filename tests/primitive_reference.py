@@ -80,6 +80,13 @@ def _scatter_add(x, index, updates, axis):
     return result
 
 
+def _update(x, value, distances=0, *, offset, strides):
+    positions = offset + sum(index * stride for index, stride in zip(np.indices(value.shape), strides)) + distances
+    result = x.copy()
+    result.reshape(-1)[positions] = value
+    return result
+
+
 def _reduce(function):
     return lambda x, axes: function(_wide(x), axis=tuple(axes), keepdims=True)
 
@@ -199,6 +206,7 @@ PLAIN = {
     "concat": lambda *xs, axis: np.concatenate(xs, axis),
     "gather": lambda x, index, axis: x[_along(x, index, axis)],
     "scatter_add": _scatter_add,
+    "update": _update,
     "reduce_sum": _reduce(np.sum),
     "reduce_prod": _reduce(np.prod),
     "reduce_max": _reduce(np.max),

@@ -1,14 +1,11 @@
 """Pass many small tensors out of a native call as one, since making a tensor takes longer than filling a small one."""
 
-from __future__ import annotations
-
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from astjit.ir.graph import Block, Graph, Node, Return, TensorType, Value
-from astjit.ir.rewrite import end_operands, is_tensor
+from astjit.ir.rewrite import count_elements, end_operands, is_tensor
 from astjit.ir.verify import verified
 
 SMALL = 4096  # elements, which take less time to copy a few times than a tensor of their own costs
@@ -16,16 +13,16 @@ SMALL = 4096  # elements, which take less time to copy a few times than a tensor
 
 @verified
 def bundle_saved(forward: Graph, backward: Graph, saved: Sequence[Value]) -> None:
-    """`saved` ends the forward's results, and stands in that order among the backward's inputs."""
+    """Join the small tensors among `saved`, which end the forward's results and are inputs of the backward."""
     small: dict[str, list[Value]] = defaultdict(list)
     for value in saved:
-        if is_tensor(value) and value.tensor.is_static and 0 < _count(value) <= SMALL:
+        if is_tensor(value) and value.tensor.is_static and 0 < count_elements([value]) <= SMALL:
             small[value.tensor.dtype].append(value)
     results = end_operands(forward.body.end)
     outputs, kept = results[: len(results) - len(saved)], results[len(results) - len(saved) :]
     for parts in small.values():
         if len(parts) > 2:
-            bundle = _joined(forward.body, [_reshaped(forward.body, part, _count(part)) for part in parts])
+            bundle = _joined(forward.body, [_flattened(forward.body, part) for part in parts])
             backward.body.nodes[:0] = _parted(bundle, parts)
             for values in (kept, backward.inputs):
                 values[:] = [bundle if value is parts[0] else value for value in values if value not in parts[1:]]
@@ -39,12 +36,12 @@ def bundle_results(graph: Graph, bundles: Sequence[Sequence[int]]) -> None:
     graph.body.end = Return(0, tuple(_joined(graph.body, [results[at] for at in bundle]) for bundle in bundles))
 
 
-def _count(value: Value) -> int:
-    return math.prod(value.tensor.example_shape)
+def _flat_type(value: Value) -> TensorType:
+    return TensorType(value.tensor.dtype, (count_elements([value]),))
 
 
-def _reshaped(block: Block, value: Value, *shape: int) -> Value:
-    block.nodes.append(Node("reshape", (value,), result=Value(TensorType(value.tensor.dtype, shape))))
+def _flattened(block: Block, value: Value) -> Value:
+    block.nodes.append(Node("reshape", (value,), result=Value(_flat_type(value))))
     return block.nodes[-1].result
 
 
@@ -59,8 +56,8 @@ def _joined(block: Block, parts: Sequence[Value]) -> Value:
 def _parted(bundle: Value, parts: Sequence[Value]) -> list[Node]:
     nodes, start = [], 0
     for part in parts:
-        flat = Value(TensorType(part.tensor.dtype, (_count(part),)))
+        flat = Value(_flat_type(part))
         nodes.append(Node("slice", (bundle,), {"starts": (start,), "steps": (1,)}, flat))
         nodes.append(Node("reshape", (flat,), result=part))
-        start += _count(part)
+        start += count_elements([part])
     return nodes

@@ -1,9 +1,7 @@
-"""A block with differentiable outputs, as a forward graph and a backward graph.
+"""Turn a block with differentiable outputs into a forward graph and a backward graph.
 
 The two are lowered and simplified as one graph, and then cut apart at the values that are worth saving.
 """
-
-from __future__ import annotations
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -22,7 +20,7 @@ _MOST_READS = 2  # recomputing a value from more large ones than this moves more
 
 
 class Split(NamedTuple):
-    """`forward` returns the segment's outputs and then what it saves.
+    """The two graphs of a differentiated block. `forward` returns the segment's outputs and then what it saves.
 
     `backward` takes the outputs' gradients, the inputs `read_inputs`, the saved values and perhaps the output,
     and returns the gradients of the inputs `reached_inputs`. Inputs are given by position.
@@ -46,7 +44,7 @@ def opaque_inputs(graph: Graph) -> list[int]:
 
 @verified
 def with_backward(graph: Graph) -> Graph:
-    """The recorded graph of one block, which also returns a gradient for each input that requires one."""
+    """Extend a recorded graph of one block, so that it also returns a gradient for each input that requires one."""
     assert isinstance(graph.body.end, Return)
     inputs = list(filter(requires_grad, graph.inputs))
     outputs = list(filter(requires_grad, end_operands(graph.body.end)))
@@ -86,7 +84,7 @@ def split(joint: Graph, output_position: int | None = None) -> Split:
 
 @verified
 def without_saving(joint: Graph) -> Split:
-    """A backward that reads every input and computes the rest again, from a `joint` that need not be simplified."""
+    """Like `split`, but the backward reads every input and computes the rest again. `joint` need not be simplified."""
     nodes = [node for node in joint.body.nodes if node.op not in PLACEHOLDERS]
     found = _results_of(joint)[1]
     backward = Graph([*_seeds_of(joint), *joint.inputs], Block(nodes, Return(0, tuple(found.values()))), "backward")

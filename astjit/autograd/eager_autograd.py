@@ -1,7 +1,5 @@
 """What eager's autograd does with the calls of a recorded graph, where a program can tell."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterable
@@ -43,14 +41,13 @@ def free_to_change(graph: Graph, read: Container[int]) -> list[int]:
 
 def takes_none_for_zeros(graph: Graph, output: Value) -> bool:
     """Whether the call that made the output goes on if a `PyLayer` gives it no gradient. The others raise, or crash."""
-    jumps = (block.end for block in graph.blocks() if isinstance(block.end, Jump))
-    last = {output, *(dict(zip(jump.loop.params, jump.values)).get(output) for jump in jumps)}
+    last = {output, *(dict(block.bindings).get(output) for block in graph.blocks() if isinstance(block.end, Jump))}
     answers = ((OPS[node.op].takes_none, node) for node in graph.nodes() if not last.isdisjoint(node.results))
     return any(answer(node) if callable(answer) else answer for answer, node in answers)
 
 
 def visited_with(graph: Graph, wanted: Iterable[Value]) -> set[Value]:
-    """What a `paddle.grad` by these inputs goes into. It leaves out the others, but not among the members of a list."""
+    """The values that a `paddle.grad` by these inputs visits: those that lead from them, and all members of a list."""
     visited = set(wanted)
     leading = set(visited)
     for node in graph.nodes():

@@ -1,10 +1,8 @@
-"""Stands between `backward` or `paddle.grad` and Paddle's autograd engine, once a segment has joined autograd.
+"""Wrappers around the entry points of Paddle's autograd engine, for `backward` and for `paddle.grad`.
 
 The engine tells a hook nothing of the pass that runs it, turns a hook's exception into an `OSError`, and prunes a
-`paddle.grad` only between nodes of its own. Wrapping its two entry points makes up for all three.
+`paddle.grad` only between nodes of its own. The wrappers make up for all three.
 """
-
-from __future__ import annotations
 
 import threading
 import weakref
@@ -36,7 +34,7 @@ class Join(Protocol):
     gradients: dict[int, Tensor]  # those that the engine has yet to fetch
 
     def prepare(self, needed: set[int], excluded: Sequence[Tensor], creates_graph: bool) -> list[Tensor]:
-        """What a `paddle.grad` must not go into, given the nodes that lead to its inputs and its `no_grad_vars`."""
+        """The tensors that a `paddle.grad` must stop at, given the nodes leading to its inputs, and `no_grad_vars`."""
 
 
 class _Running(threading.local):
@@ -52,7 +50,7 @@ _BACKWARD = {retains: Pass(frees_graph=not retains) for retains in (False, True)
 
 @cache
 def install(retrying: Callable[[], Callable[..., Any]]) -> Callable[[Hook], Hook]:
-    """Gives what to wrap a hook in, so that its exception reaches the caller of the pass unchanged.
+    """Wrap the engine. Gives a wrapper for hooks, with which an exception reaches the pass's caller unchanged.
 
     Eager's pass runs no Python, so a signal's handler runs only after it, with all gradients in place. Hence a hook
     that raises is run once more, and must bear that. If it raises again, the pass ends there. `retrying` makes
@@ -73,7 +71,7 @@ def _file(table: dict[int, weakref.ref[Join]], key: int, join: Join) -> None:
 
 
 def _place_joins() -> None:
-    """Finding a join's node is put off until now, since it would slow every step of ordinary training."""
+    """File each new join under its node. Doing so when it is made would slow every step of ordinary training."""
     for key, reference in _unplaced.copy().items():
         if join := reference():
             _file(_joins, node_of(join.taps[0]).node_ptr(), join)

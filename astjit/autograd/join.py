@@ -1,4 +1,4 @@
-"""A native forward and backward as an ordinary part of eager autograd.
+"""Make a native forward and backward an ordinary part of eager autograd.
 
 A `PyLayer` cannot serve: Paddle frees its context after one backward, and crashes on the next even under
 `retain_graph=True`. So the output is joined to the inputs by a few of Paddle's own operations on dummy numbers, whose
@@ -8,10 +8,9 @@ hooks swap in the real gradients:
     small inputs -> tap -+-> concat -> view = output
 
 A tap is a view of one input, or a concatenation of several, which costs less than a node and a hook for each.
-Paddle then does the bookkeeping. Whether an unusual pass is an error is also Paddle's to say, in a *rehearsal*.
+So Paddle itself sums the gradients, calls the user's hooks and frees the graph. To learn whether an unusual pass is an
+error, it is *rehearsed*: run as Paddle calls on tensors of our own.
 """
-
-from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -36,7 +35,7 @@ _CHANGED = "a tensor needed for this gradient has been modified by an in-place o
 
 @dataclass(eq=False)
 class Differentiated:
-    """Called like a native function. The positions are those of `astjit.autograd.differentiate.Split`."""
+    """A native function whose output joins autograd. The positions are those of `differentiate.Split`."""
 
     forward: Function
     graph: Graph  # as it was recorded
@@ -52,7 +51,7 @@ class Differentiated:
     native_backward: Callable[[], Function]  # gives the gradient of each tap
     paddle_backward: Callable[[], Function]  # takes the output's gradient and every input
     paddle_forward: Callable[[], Function]
-    stays_in_paddle: bool = False
+    stays_in_paddle: bool = False  # as after `create_graph`, whose backward would have to run the forward again
     native_backward_runs: int = 0
 
     def __post_init__(self) -> None:
@@ -66,15 +65,13 @@ class Differentiated:
         )
 
     def __call__(self, *inputs: Any) -> Sequence[Any] | None:
-        if self.stays_in_paddle:  # as after `create_graph`, whose backward would have to run the forward again
-            return self.paddle_forward()(*inputs)
-        if not self.can_join(inputs):
+        if self.stays_in_paddle or not self.can_join(inputs):
             return self.paddle_forward()(*inputs)
         results = self.forward(*inputs)
         return results and self.joined(inputs, *keep(inputs, self.copied_inputs), results)
 
     def can_join(self, inputs: Sequence[Any]) -> bool:
-        """Not if the graph itself has set `stop_gradient`, or an input is empty: autograd drops an empty gradient."""
+        """Whether each input takes a gradient. The graph may have stopped one, and autograd drops an empty one."""
         is_stopped = any(inputs[at].stop_gradient for at in self.reached_inputs)
         return not (is_stopped or any(0 in inputs[at].shape for at in self.varying_inputs))
 
@@ -98,7 +95,7 @@ class Differentiated:
         return [concat(list(map(at, bundle)), 0) if len(bundle) > 1 else at(bundle[0]) for bundle in self.bundles]
 
     def joined(self, inputs: Sequence[Any], stand_ins: list[Any], kept: list[Any], results: Sequence[Any]) -> list[Any]:
-        """What the forward gave, less what it saved, and with a history for the differentiable output."""
+        """The forward's results for its caller: without what it saved, and with a history for the output."""
         count = 1 + len(self.outputs)
         outputs = list(results[:count])
         run = _Run(self, stand_ins, kept, results[1:count], results[count:])
@@ -145,25 +142,20 @@ def _origin(stand_in: Tensor) -> int | None:
     return _address(paddle_tensors.nodes_after(node)[0] if _is_alias(stand_in) else node)
 
 
+@dataclass(eq=False)
 class _Run:
     """One run of the forward: what its backward needs, and the state that this was in."""
 
-    def __init__(
-        self,
-        segment: Differentiated,
-        stand_ins: list[Any],
-        kept: list[Any],
-        outputs: Sequence[Any],
-        values: Sequence[Any],
-    ) -> None:
-        self.segment = segment
-        self.stand_ins = stand_ins
-        self.kept = kept
-        self.outputs = outputs
-        self.values = values
-        self.watched = [thing for thing in (*stand_ins, *outputs) if isinstance(thing, Tensor)]
+    segment: Differentiated
+    stand_ins: list[Any]
+    kept: list[Any]
+    outputs: Sequence[Any]
+    values: Sequence[Any]
+
+    def __post_init__(self) -> None:
+        self.watched = [thing for thing in (*self.stand_ins, *self.outputs) if isinstance(thing, Tensor)]
         self.versions = list(map(inplace_version, self.watched))
-        self.read = [kept[at] for at in segment.read_inputs]
+        self.read = [self.kept[at] for at in self.segment.read_inputs]
         self.addresses = self.addresses_now()
         self.taps: list[Tensor] = []
         self.gradients: dict[int, Tensor] = {}  # by the number of the tap, until that takes it
@@ -172,7 +164,7 @@ class _Run:
         return [thing.data_ptr() for thing in self.read if isinstance(thing, Tensor)]
 
     def attach(self, inputs: Sequence[Any]) -> Tensor:
-        """The differentiable output, with a history."""
+        """Give the differentiable output a history that leads to the inputs."""
         segment, output = self.segment, self.outputs[self.segment.output_position]
         for number, bundle in enumerate(segment.bundles):
             first = inputs[bundle[0]]
@@ -240,7 +232,7 @@ class _Run:
         run_pass(results[1 + self.segment.output_position], inputs)
 
     def backward(self, seed: Tensor, current: engine.Pass) -> Sequence[Tensor]:
-        """The gradient of each tap."""
+        """Compute the gradient of each tap: natively, or as Paddle calls if the pass is unusual."""
         segment, output = self.segment, self.outputs[self.segment.output_position]
         if segment.takes_none_for_zeros:
             seed = reshape(seed, seed.shape[1:])
@@ -272,7 +264,7 @@ class _Run:
 
 
 class _Hook:
-    """Autograd owns this for as long as the output lives, so it lets go of the run."""
+    """The hook that runs a backward. Autograd keeps it while the output lives, so it drops a finished run."""
 
     __slots__ = ("dummy", "run")
 
@@ -281,7 +273,7 @@ class _Hook:
         self.dummy = run.segment.joint_dummy
 
     def on_seed(self, seed: Tensor) -> Tensor:
-        """May be interrupted anywhere, and called again."""
+        """Compute the taps' gradients from the output's. It may be interrupted anywhere, and called again."""
         if run := self.run:
             current = engine.running.current
             run.gradients.update(enumerate(run.backward(seed, current)))

@@ -4,8 +4,6 @@ Each block of the segment is a native call. A run notes on a tape which blocks i
 its backward runs theirs from last to first. So the whole segment joins autograd once, however many rounds it takes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -18,7 +16,7 @@ from astjit import worker
 from astjit.autograd.differentiate import Split, restricted, sources_of
 from astjit.autograd.eager_autograd import free_to_change
 from astjit.autograd.join import Differentiated, keep
-from astjit.ir.graph import Block, Graph, Jump, Loop, Return, Switch, Value
+from astjit.ir.graph import Block, Graph, Return, Switch, Value
 from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
 from astjit.watch import is_outdated
 
@@ -27,7 +25,7 @@ Compiler = Callable[[Graph], Function]
 
 
 class _Backward(NamedTuple):
-    """`function` takes the gradients of `given` and then what was saved, and gives those of `reached`."""
+    """A piece's backward, which takes the gradients of `given` and what was saved, and gives those of `reached`."""
 
     function: Callable[[], Function]
     given: list[Value]
@@ -35,7 +33,7 @@ class _Backward(NamedTuple):
 
 
 class Piece:
-    """One block's nodes. `halves` is None if no output requires a gradient."""
+    """One block's forward, and its backwards. `halves` is None if no output requires a gradient."""
 
     def __init__(self, recorded: Graph, forward: Function, halves: Split | None, compile_backward: Compiler) -> None:
         self.recorded = recorded
@@ -48,7 +46,7 @@ class Piece:
         self.backwards: dict[frozenset[Value], _Backward] = {}
 
     def backward(self, having_gradients: frozenset[Value]) -> _Backward:
-        """An output without a gradient must take no part, as zero times an infinite slope would be NaN."""
+        """The backward for just these values. Zeros for the others would give NaN at an infinite slope."""
         if having_gradients not in self.backwards:
             assert self.halves
             seeds = [at for at, output in enumerate(self.seeded) if output in having_gradients]
@@ -71,7 +69,7 @@ Rewind = list[Moves | tuple[_Backward, list[Any]]]
 
 @dataclass(eq=False)
 class Taped:
-    """Called like a native function."""
+    """A segment with control flow and gradients, which is called like a native function."""
 
     graph: Graph
     pieces: Pieces
@@ -108,7 +106,7 @@ class Taped:
         return free_to_change(self.graph, [at for at, value in enumerate(self.graph.inputs) if value in read])
 
     def join(self, end: Return, output: Value, read: Sequence[int], reached: Sequence[int]) -> Differentiated:
-        """What autograd is told depends on the path: an input that was not on it gets no gradient, and not zeros."""
+        """Make the join to autograd for one kind of path. An input that is not on it gets no gradient, not zeros."""
         variables = [self.graph.inputs[at] for at in reached]
 
         def backward(seed: Tensor, *operands: Any) -> list[Any] | None:
@@ -151,7 +149,7 @@ def _choose(arms: list[Block | None], switch: Switch, subject: Any) -> Block | N
 def _run(
     graph: Graph, pieces: Pieces, inputs: Sequence[Any], choose: Callable[[Switch, Any], Block | None]
 ) -> tuple[Return | None, dict[Value, Any], Tape]:
-    """The Return is None after an exit."""
+    """Run a graph piece by piece. Gives the Return that it reached or None, every value, and the tape."""
     values = dict(zip(graph.inputs, inputs))
     tape: Tape = []
     block: Block | None = graph.body
@@ -167,12 +165,11 @@ def _run(
         end = block.end
         if isinstance(end, Switch):
             block = choose(end, values[end.subject])
-        elif isinstance(end, Loop | Jump):
-            loop, passed = (end, end.initial) if isinstance(end, Loop) else (end.loop, end.values)
-            values.update(zip(loop.params, [values[value] for value in passed]))
-            tape.append(list(zip(loop.params, passed)))
+        elif loop := block.loop:
+            tape.append(moves := block.bindings)
+            values.update([(param, values[value]) for param, value in moves])
             block = None if is_outdated() else loop.body
-        else:
+        elif isinstance(end, Return):
             return end, values, tape
     return None, values, tape
 
@@ -182,7 +179,7 @@ def _differentiable_output(end: Return) -> Value | None:
 
 
 def _outputs(end: Return, values: dict[Value, Any], taken: set[int]) -> list[Any]:
-    """The caller may change a tensor in place, so it gets a copy of one that is also something else."""
+    """The results, with a copy of each that is also an input, saved or given twice: the caller may write to it."""
     outputs = []
     for value in end.values:
         output: Any = value and values[value]
@@ -213,7 +210,7 @@ def _plan_rewind(tape: Tape, output: Value | None) -> tuple[Rewind, set[Value]]:
 
 
 def _rewound(rewind: Rewind, gradients: dict[Value, Tensor], variables: list[Value]) -> list[Any] | None:
-    """Gives what a native backward does."""
+    """Run the backwards of a rewind. Like a native backward, it gives `[0, *gradients]`, or None after an exit."""
     for step in rewind:
         if isinstance(step, list):
             for value, gradient in [(value, gradients.pop(param)) for param, value in step]:

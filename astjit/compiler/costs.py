@@ -1,4 +1,4 @@
-"""Which work costs more in a native call than it does outside."""
+"""The cost model: it finds the work that takes longer in a native call than outside."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -18,6 +18,7 @@ _NUMPY_ELEMENT = 0.0003
 _CONVERSION = 3.0
 _CONVERTED_ELEMENT = 3 * _NUMPY_ELEMENT  # the copy reads and writes it, and so does a kernel once more
 _NATIVE_CALL = 5.0
+_JOURNAL = 8.0  # with the test for overlap, around a native call that writes
 _BACKWARD_FACTOR = 4.0
 _JOINING_AUTOGRAD = 140.0
 _JOINING_AN_INPUT = 5.0
@@ -27,7 +28,7 @@ _LARGE = 1 << 17  # elements, over which one pass takes longer than a call of `s
 
 
 def unprofitable(outer: Graph, segments: Iterable[Segment]) -> Iterator[tuple[Node, str]]:
-    """What to give back to Python, and why. The rest of its segment is weighed again without it."""
+    """The nodes to give back to Python, each with its reason. The rest of their segment is weighed again."""
     nodes = list(outer.nodes())
     converted = {node.result for node in nodes if node.op == effects.FROM_NUMPY}
     converted.update(node.args[0] for node in nodes if node.op == effects.TO_NUMPY)
@@ -36,16 +37,16 @@ def unprofitable(outer: Graph, segments: Iterable[Segment]) -> Iterator[tuple[No
         copied = [value for value in segment.graph.inputs if value in converted or value.is_strided]
         reads = [node for whole in copied for node in _sparse_reads(segment.graph, whole)]
         borders = converted.intersection((*segment.graph.inputs, *segment.call.results))
-        if sparse := [*reads, *filter(_is_sparse_write, work)]:
+        if sparse := [*reads, *(node for node in work if _is_sparse_write(node, segment))]:
             yield from ((node, "it touches only a small part of a large tensor") for node in sparse)
         elif not _pays(segment, work, borders, is_alone=len(nodes) == 1):
             yield from ((node, "too little work to repay a native call") for node in _dearest_part(work, bool(borders)))
 
 
 def _dearest_part(work: list[Node], has_borders: bool) -> list[Node]:
-    """Of a segment that does not pay. Work that needs no conversion, or no gradient, may yet find a place."""
-    on_arrays = [node for node in work if has_borders and OPS[node.op].kind is Kind.ARRAY]
-    return on_arrays or [node for node in work if any(map(requires_grad, node.results))] or work
+    """What to give back first of a segment that does not pay: writes, conversions or gradients. The rest yet may."""
+    costly = [node for node in work if node.writes or (has_borders and OPS[node.op].kind is Kind.ARRAY)]
+    return costly or [node for node in work if any(map(requires_grad, node.results))] or work
 
 
 def _sparse_reads(graph: Graph, whole: Value) -> set[Node]:
@@ -70,20 +71,23 @@ def _picks(node: Node) -> bool:
     return _selects(call) or effects.is_view(call)
 
 
-def _is_sparse_write(node: Node) -> bool:
-    """A kernel passes over all of a tensor to write a little of it. So does Paddle, but only to find a gradient."""
-    if node.op not in ("pure.operator.setitem", "array.changed.setitem") or any(map(requires_grad, node.results)):
+def _is_sparse_write(node: Node, segment: Segment) -> bool:
+    """Whether a large tensor or array would be copied to write a little of it, as Paddle does only for a gradient."""
+    is_copied = node.op == "pure.operator.setitem" and node.args[0] in segment.graph.inputs
+    if not (is_copied or node.op == "array.changed.setitem") or any(map(requires_grad, node.results)):
         return False
     return count_elements(node.results) > max(_LARGE, 8 * count_elements(node.operands[1:]))
 
 
 def _pays(segment: Segment, work: list[Node], borders: set[Value], is_alone: bool) -> bool:
-    """A segment that is alone in its graph also spares the Python function around it."""
+    """Whether a segment saves more than its call costs. One that is alone also spares the Python around it."""
     if all(map(effects.is_view, work)):
         return False
-    if segment.loops:
+    if segment.graph.loops():
         return True
     saving = sum(map(_cost_as_a_call, work)) - sum(map(_cost_of_converting, borders))
+    if segment.call.writes:
+        return saving > _NATIVE_CALL + _JOURNAL
     if not segment.differentiable_outputs:
         return is_alone or saving > _NATIVE_CALL
     tracked = sum(map(requires_grad, segment.graph.inputs))
@@ -100,6 +104,8 @@ def _cost_as_a_call(node: Node) -> float:
     if effects.is_view(node):
         return _PADDLE_CALL
     op = OPS[node.op]
+    if node.writes:  # less what native code spends on a backup
+        return _PADDLE_CALL - _PADDLE_ELEMENT * count_elements(node.operands[1:] if op.assignment else node.writes)
     passes = 2 if (op.original or op).namespace in ("F", "F.conv") else 1  # those are made of several kernels
     return op.calls * _PADDLE_CALL + passes * _PADDLE_ELEMENT * count_elements((*node.operands, *node.results))
 

@@ -1,15 +1,16 @@
-"""What of a segment native code covers, which only lowering it can tell for sure."""
+"""Find what native code cannot do: first from each node alone, and then by lowering whole segments."""
 
-from __future__ import annotations
+from collections import Counter
 
 from astjit.autograd import differentiate
 from astjit.bridge.paddle_internals import IS_OLD
-from astjit.ir.graph import Graph, Jump, Loop, Node, ScalarType, Value
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, ScalarType, Value
 from astjit.ir.primitives import DTYPES
-from astjit.ir.rewrite import end_operands, is_scalar_node, is_tensor, requires_grad
+from astjit.ir.rewrite import end_operands, is_scalar_node, is_tensor, repeated_blocks, requires_grad
 from astjit.ops import OPS
 from astjit.ops.builder import Refusal
 from astjit.ops.definitions.differentiation import PLACEHOLDERS
+from astjit.passes.aliases import Aliases, written_owners
 from astjit.passes.lower import Lowered, lower
 from astjit.passes.outline import Segment
 from astjit.targets import cpu
@@ -24,17 +25,37 @@ def has_native_type(value: Value) -> bool:
 
 
 def obstacle(node: Node) -> str:
-    """Why a node cannot be native, or "" if it may be. Only lowering can tell whether its arguments are covered."""
-    if node.writes:
-        return "it writes into a tensor that must stay where it is"
-    if not (cpu.supports(node) if is_scalar_node(node) else OPS[node.op].decomposition):
+    """Why a node cannot be native, or "" if it may be. Lowering may still refuse its arguments."""
+    op = OPS[node.op]
+    if node.writes and op.written_part and not op.assignment:
+        return "native code would pass over all of a tensor to write a part"
+    if not (cpu.supports(node) if is_scalar_node(node) else op.pure if node.writes else op.decomposition):
         return "it has no native form"
     is_covered = all(map(has_native_type, (*node.operands, *node.results)))
     return "" if is_covered else "native code lacks its dtype or device"
 
 
+def unfit_writes(segment: Segment, aliases: Aliases) -> Refusals:
+    """The writes that a segment cannot make, or the loops that keep it from making them."""
+    graph, owners = segment.graph, written_owners(segment.graph)
+    sharers = Counter(map(aliases.class_of, graph.inputs))
+    unfit = {value for value in segment.call.writes if value.is_strided or sharers[aliases.class_of(value)] > 1}
+    writes = (node for node in graph.nodes() if node.writes and owners[node.writes[0]] in unfit)
+    refusals: Refusals = dict.fromkeys(
+        writes, Refusal("it writes into a strided tensor, or one that Paddle has viewed")
+    )
+    for loop in graph.loops() if owners else ():
+        body, repeated = Graph(body=loop.body), repeated_blocks(loop)
+        made = {value for node in body.nodes() for value in node.results}
+        for block in body.blocks():
+            for node in block.nodes:
+                if node.writes and owners[node.writes[0]] not in made:
+                    refusals[loop if block in repeated else node] = Refusal("it writes into what is older than a loop")
+    return refusals
+
+
 def lower_segment(segment: Segment) -> tuple[list[Graph], Refusals]:
-    """Each piece in primitives, with its backward if it has one; and what has to stay in Python, if anything."""
+    """Lower each piece of a segment, with its backward if it has one. Also gives what has to stay in Python."""
     outputs = set(segment.differentiable_outputs)
     makers = [node for node in segment.graph.nodes() if not outputs.isdisjoint(node.results)]
     if len(outputs) > 1 and not segment.is_taped:
@@ -42,7 +63,7 @@ def lower_segment(segment: Segment) -> tuple[list[Graph], Refusals]:
     tracked = (*outputs, *filter(requires_grad, segment.graph.inputs))
     if IS_OLD and outputs and len({value.tensor.dtype for value in tracked}) > 1:
         refusal = Refusal("Paddle 3.2 refuses a hook that changes a gradient's dtype")
-        return [], dict.fromkeys([*_differentiated(segment.graph), *segment.loops], refusal)
+        return [], dict.fromkeys([*_differentiated(segment.graph), *segment.graph.loops()], refusal)
     pieces: list[Graph] = []
     refusals: Refusals = {}
     for graph in segment.pieces.values():
@@ -52,8 +73,8 @@ def lower_segment(segment: Segment) -> tuple[list[Graph], Refusals]:
             refusals.update(own.items())
         elif left:
             refusals.update(dict.fromkeys(_differentiated(graph), left.popitem()[1]))
-        elif any(_changes_shape(block.end) for block in lowered.blocks() if isinstance(block.end, Jump)):
-            refusals.update(dict.fromkeys(segment.loops, Refusal("a tensor changes its shape from round to round")))
+        elif any(_changes_shape(block) for block in lowered.blocks() if isinstance(block.end, Jump)):
+            refusals.update(dict.fromkeys(graph.loops(), Refusal("a tensor changes its shape from round to round")))
     return pieces, refusals
 
 
@@ -70,6 +91,5 @@ def _differentiated(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes() if any(map(requires_grad, node.results))]
 
 
-def _changes_shape(jump: Jump) -> bool:
-    pairs = zip(jump.loop.params, jump.values)
-    return any(is_tensor(param) and param.tensor.example_shape != new.tensor.example_shape for param, new in pairs)
+def _changes_shape(block: Block) -> bool:
+    return any(is_tensor(old) and old.tensor.example_shape != new.tensor.example_shape for old, new in block.bindings)

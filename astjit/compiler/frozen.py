@@ -4,8 +4,6 @@ A packed form is one more input of a native function, so new weights need no new
 variants share it, and it is freed with the weight.
 """
 
-from __future__ import annotations
-
 import weakref
 from functools import partial
 from typing import Any

@@ -3,8 +3,6 @@
 What only an unusual run needs, such as a backward pass or a fallback, is planned and linked when it is first called.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -24,6 +22,7 @@ from astjit.bridge.paddle_internals import SavedTensorsHooks
 from astjit.compiler import statistics
 from astjit.compiler.coverage import has_backward, lower_natively
 from astjit.compiler.frozen import FrozenFunction
+from astjit.compiler.overlap import overlap_test
 from astjit.compiler.pipeline import plan_graph
 from astjit.compiler.plan import NativeBlock, NativeCall, Plan, Settings
 from astjit.diagnostics.errors import FallbackWarning
@@ -43,7 +42,7 @@ Function = Callable[..., Any]
 
 @dataclass(eq=False)
 class Executable:
-    """`run(*inputs)` gives `(index, *values)` of the Return that it reached, or None after an exit."""
+    """A linked plan. `run(*inputs)` gives `(index, *values)` of the Return that it reached, or None after an exit."""
 
     plan: Plan
     checked: Checked | None
@@ -57,14 +56,18 @@ class Executable:
             stores = (node for node in plan.graph.nodes() if node.op == effects.STORE)
             given = {**self.natives, **{node: statistics.compile_store(node) for node in stores}}
             self.run, self.source = compile_python(plan.graph, settings.grad_enabled, self.checked, given)
+        if any(node.writes for node in self.natives):
+            in_paddle = partial(compile_graph, plan.recorded, replace(settings, lowers_writes=False), self.checked)
+            self.run = partial(_either, self.run, overlap_test(plan.graph), worker.once(lambda: in_paddle().run))
         if any(OPS[node.op].kind is Kind.ARRAY for call in plan.natives.values() for node in call.recorded.nodes()):
             through_numpy = partial(compile_graph, plan.recorded, replace(settings, lowers_arrays=False), self.checked)
             self.run = _or_else(self.run, worker.once(through_numpy))
         if any(requires_grad(value) for node in plan.recorded.nodes() for value in node.results):
-            verbatim = partial(compile_python, plan.recorded, settings.grad_enabled, self.checked)
-            self.run = _unless_hooked(self.run, worker.once(verbatim))
+            # `saved_tensors_hooks` must see what eager saves, in its order: recomputation pairs two runs by position.
+            verbatim = worker.once(lambda: compile_python(plan.recorded, settings.grad_enabled, self.checked)[0])
+            self.run = partial(_either, self.run, lambda _: not SavedTensorsHooks.are_active, verbatim)
 
-    def wrapping_natives(self, wrap: Callable[[Function], Function]) -> Executable:
+    def wrapping_natives(self, wrap: Callable[[Function], Function]) -> "Executable":
         """The same plan and code, with each native call made through a wrapper such as a stopwatch."""
         return replace(self, natives={node: wrap(function) for node, function in self.natives.items()})
 
@@ -81,13 +84,13 @@ def link(plan: Plan, checked: Checked | None = None) -> Executable:
     return Executable(plan, checked, {node: _link_call(node, call, checked) for node, call in plan.natives.items()})
 
 
-def _unless_hooked(compiled: Function, verbatim: Callable[[], tuple[Function, str]]) -> Function:
-    """`saved_tensors_hooks` must see what eager saves, in its order: recomputation pairs two runs by position."""
-    return lambda *inputs: (verbatim()[0] if SavedTensorsHooks.are_active else compiled)(*inputs)
+def _either(usual: Function, test: Callable[[Any], bool], otherwise: Callable[[], Function], *inputs: Any) -> Any:
+    """Call the usual function if the inputs pass the test, and else the one that `otherwise` makes."""
+    return (usual if test(inputs) else otherwise())(*inputs)
 
 
 def _or_else(lowered: Function, through_numpy: Callable[[], Executable]) -> Function:
-    """Lowered NumPy arithmetic exits at any infinity or NaN, also at one that NumPy passes on without a word."""
+    """Try again through NumPy after an exit: its lowered arithmetic exits even at a NaN that NumPy passes on."""
     return lambda *inputs: lowered(*inputs) or through_numpy().run(*inputs)
 
 
@@ -102,12 +105,9 @@ def _link_call(node: Node, call: NativeCall, checked: Checked | None) -> Functio
         function = (
             FrozenFunction(block.primitives, block.program).run if block.program.packed else cpu.load(block.program)
         )
-    opaque = differentiate.opaque_inputs(call.recorded)
-    return partial(_run_on_leaves, function, in_paddle, opaque) if opaque else function
-
-
-def _run_on_leaves(function: Function, in_paddle: Callable[[], Function], positions: list[int], *inputs: Any) -> Any:
-    return (function if all(inputs[at].is_leaf for at in positions) else in_paddle())(*inputs)
+    if opaque := differentiate.opaque_inputs(call.recorded):
+        return partial(_either, function, lambda inputs: all(inputs[at].is_leaf for at in opaque), in_paddle)
+    return function
 
 
 def _link_differentiated(
@@ -154,7 +154,7 @@ def _link_taped(call: NativeCall, in_paddle: Callable[[], Function]) -> Taped:
 
 
 def _link_backward(block: NativeBlock, graph: Graph) -> Function:
-    """This happens inside the user's `backward`, long after a region could have fallen back."""
+    """Compile a backward graph. A fault gives one that always exits, as it is too late for a region to fall back."""
     try:
         separate_outputs(graph)
         block.backwards.append(cpu.compile_program(graph))
@@ -165,5 +165,5 @@ def _link_backward(block: NativeBlock, graph: Graph) -> Function:
 
 
 def _halves_for_paddle(graph: Graph) -> differentiate.Split:
-    """Not simplified, since that takes no notice of where gradients stop."""
+    """The backward to run as Paddle calls. It is not simplified, as that takes no notice of where gradients stop."""
     return differentiate.without_saving(lower_natively(differentiate.with_backward(graph)).graph)

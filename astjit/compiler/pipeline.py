@@ -1,7 +1,5 @@
 """From a recorded graph to a `Plan`: tidy it, place its nodes, and compile each native segment."""
 
-from __future__ import annotations
-
 from astjit.autograd import differentiate
 from astjit.autograd.bundles import bundle_saved
 from astjit.compiler.coverage import has_backward
@@ -14,7 +12,7 @@ from astjit.passes.outputs import separate_outputs
 from astjit.passes.simplify import hoist_expectations, remove_dead_code, simplify
 from astjit.passes.spelling import respell, write_in_place
 from astjit.passes.strides import retake_returned_views
-from astjit.targets.cpu import compile_program
+from astjit.targets.cpu import compile_program, with_log
 
 
 def plan_graph(recorded: Graph, settings: Settings) -> Plan:
@@ -42,6 +40,7 @@ def _plan_segment(segment: Segment, pieces: list[Graph], frozen: set[Value]) -> 
             separate_outputs(halves.forward if halves else lowered)
         forward = halves.forward if halves else lowered
         weights = [at for at, value in enumerate(recorded.inputs) if value in frozen]
+        forward = with_log(forward) if segment.call.writes else forward
         program = compile_program(forward, frozen=() if segment.differentiable_outputs else weights)
         blocks[block] = NativeBlock(recorded, forward, program, halves)
     return NativeCall(segment.graph, blocks, segment.is_taped)

@@ -1,19 +1,18 @@
 """Decide which nodes run natively: assume that all do, and give back to Python what turns out not to fit."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from astjit.compiler.costs import unprofitable
-from astjit.compiler.coverage import Refusals, has_native_type, lower_segment, obstacle
+from astjit.compiler.coverage import Refusals, has_native_type, lower_segment, obstacle, unfit_writes
 from astjit.compiler.plan import Settings
 from astjit.ir.graph import Graph, Jump, Loop, Node, Return
-from astjit.ir.rewrite import end_operands, is_tensor
+from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
 from astjit.ops import OPS
 from astjit.ops.builder import Refusal
 from astjit.ops.registry import Kind
+from astjit.passes.aliases import Aliases
 from astjit.passes.numpy_calls import stand_in_tensors
 from astjit.passes.outline import Segment, outline
 from astjit.passes.outputs import keep_carried_inputs, sharing_culprits
@@ -26,6 +25,8 @@ _FEW_VALUES = 3  # for each channel of a BatchNorm
 
 @dataclass
 class Placement:
+    """Where each node of a graph runs."""
+
     graph: Graph  # what runs in Python, and calls the segments
     segments: dict[Segment, list[Graph]] = field(default_factory=dict)  # each with its pieces, in primitives
     is_one_call: bool = False  # whether the only segment takes the graph's inputs and gives its results
@@ -38,12 +39,8 @@ Refused = dict[Hashable, Refusal]  # by nodes of the recorded graph, and by the 
 
 def place(graph: Graph, settings: Settings) -> Placement:
     """Cut a graph into native segments, in primitives, and the Python graph that calls them."""
-    refused: Refused = {
-        **dict.fromkeys(
-            _bit_exact_nodes(graph), Refusal("it leads to statistics of so few values that rounding shows")
-        ),
-        **dict.fromkeys(exposed_views(graph), Refusal("the program can tell how this view lies in memory")),
-    }
+    reason = "it leads to statistics of so few values that rounding shows"
+    refused: Refused = dict.fromkeys(_bit_exact_nodes(graph), Refusal(reason))
     placement = Placement(graph)
     for _ in range(_MOST_ROUNDS):
         if isinstance(outcome := _try_placing(graph, refused, settings), Placement):
@@ -55,7 +52,7 @@ def place(graph: Graph, settings: Settings) -> Placement:
 
 
 def _bit_exact_nodes(graph: Graph) -> set[Node]:
-    """The calls that magnify rounding errors and all that leads to them, for which only eager's own bits will do."""
+    """The calls that must give eager's very bits: those that magnify rounding errors, and all that leads to them."""
     nodes = set(filter(_magnifies_noise, graph.nodes()))
     if not nodes:
         return nodes
@@ -70,7 +67,7 @@ def _bit_exact_nodes(graph: Graph) -> set[Node]:
 
 
 def _magnifies_noise(node: Node) -> bool:
-    """Normalising a few close values divides their rounding errors by their spread."""
+    """Whether it normalises so few values that it may divide their rounding errors by a tiny spread."""
     if not (OPS[node.op].keeps_statistics and OPS[node.op].pure and node.writes):
         return False
     values, channels = (math.prod(value.tensor.example_shape) for value in (node.operands[0], node.writes[0]))
@@ -78,20 +75,28 @@ def _magnifies_noise(node: Node) -> bool:
 
 
 def _try_placing(graph: Graph, refused: Refused, settings: Settings) -> Placement | Refused:
-    """A placement, or else more to refuse. Lowering takes the most time, so it waits until nothing else objects."""
+    """Place all but the refused, or find more to refuse. Lowering is slow, so it waits until nothing else objects."""
+    no_writes = _obstacle_to_writes(graph, settings)
+    in_paddle = (node for node in graph.nodes() if node.writes and (no_writes or node in refused or obstacle(node)))
+    exposed = exposed_views(graph, [value for node in in_paddle for value in node.writes])
+    refused = {**dict.fromkeys(exposed, Refusal("the program can tell how this view lies in memory")), **refused}
     pure, originals = purify(graph, refused)
     stand_ins = stand_in_tensors(pure, lambda node: settings.lowers_arrays and originals[node] not in refused)
     originals.update({node: originals[call] for node, call in stand_ins.items()})
 
     def reason(node: Node) -> str:
-        return refused[originals[node]].reason if originals[node] in refused else obstacle(node)
+        if originals[node] in refused:
+            return refused[originals[node]].reason
+        return no_writes if node.writes and no_writes else obstacle(node)
 
     reasons = {node: reason(node) for node in pure.nodes()}
     outer, segments = outline(pure, lambda node: not reasons[node], lambda loop: loop.params not in refused)
-    loops = {loop: loop.params for segment in segments for loop in segment.loops}
+    loops = {loop: loop.params for segment in segments for loop in segment.graph.loops()}
     stranded = (node for node in outer.nodes() if OPS[node.op].kind in (Kind.PURE, Kind.ARRAY))
     found: Refusals = {node: Refusal(reasons[node] or "its neighbours are not native") for node in stranded}
+    aliases = Aliases(pure, inputs_apart=True)
     for segment in segments:
+        found.update(unfit_writes(segment, aliases))
         found.update(dict.fromkeys(sharing_culprits(segment), Refusal("its result shares memory with another tensor")))
     if not found and not settings.however_small:
         found.update((node, Refusal(why)) for node, why in unprofitable(outer, segments))
@@ -108,8 +113,15 @@ def _try_placing(graph: Graph, refused: Refused, settings: Settings) -> Placemen
     return Placement(outer, lowered, is_one_call, {node: reasons[node] for node in outer.nodes() if node in reasons})
 
 
+def _obstacle_to_writes(graph: Graph, settings: Settings) -> str:
+    """Why no segment of the graph may write in place, or "" if one may."""
+    if any(requires_grad(value) for node in graph.nodes() for value in node.results):
+        return "it writes in place where gradients are recorded"
+    return "" if settings.lowers_writes else "an input that is written is strided, or overlaps another"
+
+
 def _take_over(outer: Graph, segment: Segment) -> bool:
-    """If the outer graph only passes the segment's results on, let the segment stand for it."""
+    """Let the segment stand for the outer graph if that only passes its results on, and tell whether it does."""
     ends = [block.end for block in segment.onward or [outer.body]]
     returns = [end for end in ends if isinstance(end, Return)]
     if list(outer.nodes()) != [segment.call] or segment.caller is not outer.body or len(returns) != len(ends):
@@ -119,7 +131,7 @@ def _take_over(outer: Graph, segment: Segment) -> bool:
         values = [value for value in end.values if value is not None]
         if segment.differentiable_outputs or not made.issuperset(values) or len(set(values)) != len(values):
             return False
-    if not all(map(has_native_type, outer.inputs)):
+    if segment.call.writes or not all(map(has_native_type, outer.inputs)):  # writes need a journal around the call
         return False
     for inner in segment.returns:
         inner.values = returns[inner.index].values

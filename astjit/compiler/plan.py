@@ -1,7 +1,5 @@
 """`Plan`: all that compiling has decided about a graph, as plain data. Linking it gives something that runs."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -14,13 +12,14 @@ from astjit.targets.steps import Step
 
 @dataclass(frozen=True)
 class Settings:
-    """What a plan is made for, besides its graph."""
+    """The options that a plan is made under."""
 
     native: bool = True
     frozen: frozenset[int] = frozenset()  # the positions of the inputs that are worth packing ahead
     grad_enabled: bool = False  # the mode that the graph is entered in
     however_small: bool = False  # make native calls even where they cost more than they save
     lowers_arrays: bool = True  # NumPy's calls may run natively
+    lowers_writes: bool = True  # native code may write into its inputs
 
 
 @dataclass(eq=False)
@@ -36,7 +35,7 @@ class NativeBlock:
 
 @dataclass(eq=False)
 class NativeCall:
-    """A segment. Its recorded graph serves the runs that native code cannot."""
+    """A compiled segment. Its recorded graph serves the runs that native code cannot."""
 
     recorded: Graph
     blocks: dict[Block, NativeBlock]
@@ -49,6 +48,8 @@ class NativeCall:
 
 @dataclass(eq=False)
 class Plan:
+    """How a graph runs: a graph of Python calls, some of which are calls of native code."""
+
     recorded: Graph  # from which the plans for unusual runs are made when first needed
     settings: Settings
     graph: Graph  # what runs from Python: calls, branches, loops, and a node for each of the `natives`
@@ -76,7 +77,7 @@ class Plan:
 
     @property
     def native_operations(self) -> int:
-        """How many of those no longer run as calls."""
+        """How many of the recorded calls run natively."""
         return self.operations - sum(map(effects.is_recorded, self.graph.nodes())) if self.natives else 0
 
     @property

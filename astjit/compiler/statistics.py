@@ -7,20 +7,20 @@ from typing import Any
 from astjit.bridge.callees import function_of
 from astjit.ir.graph import Node, TensorType, Value
 from astjit.ops.scalars import single
-from astjit.passes.lower import build
+from astjit.passes.lower import build_update
 from astjit.targets import cpu
 from astjit.targets.cpu.llvm import target
 
 
 def compile_store(node: Node) -> Callable[..., Any]:
-    """What to call for a `STORE` node. A kernel this small keeps the GIL, which Paddle gives up."""
+    """The function that runs a `STORE` node: a kernel so small that it keeps the GIL, which Paddle gives up."""
     kind, momentum, in_paddle = node.args[0].tensor, node.args[2], function_of(node)
     if isinstance(momentum, Value) or not kind.is_static:
         return in_paddle
     blend = _blend(TensorType(kind.dtype, kind.shape), momentum, target.current())
 
     def store(statistic: Any, share: Any, momentum: float) -> None:
-        if not (statistic.is_contiguous() and blend(statistic, share)):
+        if not blend(statistic, share):
             in_paddle(statistic, share, momentum)
 
     return store
@@ -28,6 +28,7 @@ def compile_store(node: Node) -> Callable[..., Any]:
 
 @lru_cache(64)
 def _blend(kind: TensorType, momentum: float, _: target.Target) -> Callable[..., Any]:
-    inputs = [Value(kind), Value(kind)]
-    graph = build(inputs, lambda old, share: [old * single(momentum) + share], "blend")
-    return cpu.compile_native(graph, overwritten=inputs[:1])
+    graph = build_update(
+        [Value(kind), Value(kind)], lambda old, share: [(old, old * single(momentum) + share)], "blend"
+    )
+    return cpu.compile_native(graph)

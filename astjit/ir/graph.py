@@ -58,6 +58,8 @@ class ScalarType:
 
 @dataclass(eq=False)
 class Value:
+    """A tensor or a number: an input, a loop's parameter or a node's result. It is defined once."""
+
     type: TensorType | ScalarType
     example: Any = None  # what a scalar was when recorded
     name: str = ""  # the user's name for an input or a loop variable
@@ -103,7 +105,7 @@ class Node:
         return [self.result] if type(self.result) is Value else values_in(self.result)
 
     def copy(self) -> Node:
-        """In a fifth of the time that `dataclasses.replace` takes."""
+        """A shallow copy, made in a fifth of the time that `dataclasses.replace` takes."""
         node = object.__new__(Node)
         node.__dict__.update(self.__dict__)
         return node
@@ -111,7 +113,7 @@ class Node:
 
 @dataclass(eq=False)
 class Return:
-    """The run gives `(index, *values)`. The index tells the caller which path it took."""
+    """End the run, which gives `(index, *values)`. The index tells the caller which path it took."""
 
     index: int
     values: tuple[Value | None, ...]
@@ -149,6 +151,8 @@ End = Return | Switch | Loop | Jump
 
 @dataclass(eq=False)
 class Block:
+    """Nodes that run in order, and the terminator that says where the run goes on."""
+
     nodes: list[Node] = field(default_factory=list)
     end: End | None = None  # None only while the block is being built
 
@@ -157,6 +161,19 @@ class Block:
         if isinstance(self.end, Switch):
             return list(self.end.arms.values())
         return [self.end.body] if isinstance(self.end, Loop) else []
+
+    @property
+    def loop(self) -> Loop | None:
+        """The loop that its end enters or jumps back to."""
+        return self.end.loop if isinstance(self.end, Jump) else self.end if isinstance(self.end, Loop) else None
+
+    @property
+    def bindings(self) -> list[tuple[Value, Value]]:
+        """Each parameter of that loop, with the value that this block gives it."""
+        match self.end:
+            case (Loop(initial=values) as loop) | Jump(loop, values):
+                return list(zip(loop.params, values))
+        return []
 
 
 @dataclass(eq=False)
@@ -176,6 +193,9 @@ class Graph:
     def nodes(self) -> Iterator[Node]:
         return (node for block in self.blocks() for node in block.nodes)
 
+    def loops(self) -> list[Loop]:
+        return [block.end for block in self.blocks() if isinstance(block.end, Loop)]
+
 
 _LEAVES = frozenset({int, float, bool, str, type(None)})  # most arguments, which every pass has to get past
 
@@ -185,6 +205,7 @@ def subscript_items(subscript: Any) -> tuple[Any, ...]:
 
 
 def values_in(tree: Any) -> list[Value]:
+    """The Values in nested arguments, in order."""
     return _collect((tree,), [])
 
 

@@ -1,23 +1,19 @@
 """Which values are still needed where."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterable
-
-from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Value
+from astjit.ir.graph import Block, Graph, Value
 from astjit.ir.rewrite import end_operands
 
 
 class Liveness:
     """For each block, the values needed on `entry`, and those needed `after` its terminator has read its own."""
 
-    def __init__(self, graph: Graph, reads: Callable[[Node], Iterable[Value]] = lambda node: node.operands) -> None:
+    def __init__(self, graph: Graph) -> None:
         blocks = list(graph.blocks())
         self.entry: dict[Block, set[Value]] = {}
         self.after: dict[Block, set[Value]] = {}
         defined = {block: {value for node in block.nodes for value in node.results} for block in blocks}
         for block in blocks:
-            used = {value for node in block.nodes for value in reads(node)}
+            used = {value for node in block.nodes for value in node.operands}
             self.entry[block] = used.union(end_operands(block.end)) - defined[block]
 
         changed = True
@@ -33,7 +29,6 @@ class Liveness:
         return self.after[block].union(end_operands(block.end))
 
     def _needed_by_successors(self, block: Block) -> set[Value]:
-        loop = block.end.loop if isinstance(block.end, Jump) else block.end
-        if isinstance(loop, Loop):
+        if loop := block.loop:
             return self.entry[loop.body].difference(loop.params)
         return {value for child in block.children for value in self.entry[child]}

@@ -3,6 +3,9 @@
 A primitive node has one result, whose type says what to compute. Tensor operands are in `args` and attributes in
 `kwargs`. Nothing is implicit: elementwise operands have the result's shape and one dtype, and axes are not negative.
 A size is an int or a scalar Value of kind int. Primitives are pure: views are values, and alias nothing.
+
+An `update` whose node has `writes` gives the next *version* of that input, and a run leaves the last version on its
+path in the input's memory. Earlier versions stay values that may be read.
 """
 
 import math
@@ -51,6 +54,9 @@ MOVEMENTS = frozenset(
         "concat",  # (*xs, axis=)
         "gather",  # (x, index, axis=): np.take_along_axis at the index's shape; exits unless 0 <= index < size
         "scatter_add",  # (x, index, updates, axis=): x plus the transpose of `gather`, with the same check
+        # (x, value, *distances, offset=, strides=): x with value[i] at the row-major position offset + i . strides,
+        # plus distances[i] if that is given; known to be in range, and the last of several at one position wins
+        "update",
     }
 )
 

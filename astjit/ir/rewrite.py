@@ -1,7 +1,5 @@
 """Copying and walking graphs, for the passes that rewrite them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -27,7 +25,17 @@ def copy_graph(graph: Graph) -> Graph:
     return Graph(list(graph.inputs), blocks[graph.body], graph.name)
 
 
+def repeated_blocks(loop: Loop) -> set[Block]:
+    """The blocks in a loop's body that lead back to its start."""
+    found: set[Block] = set()
+    for block in reversed(list(Graph(body=loop.body).blocks())):
+        if block.loop is loop or not found.isdisjoint(block.children):
+            found.add(block)
+    return found
+
+
 def end_operands(end: End | None) -> list[Value]:
+    """The values that a terminator reads."""
     match end:
         case Return(values=values) | Jump(values=values) | Loop(initial=values):
             return [value for value in values if value is not None]

@@ -20,6 +20,7 @@ from astjit.ir.primitives import ARITHMETIC
 Term = tuple[tuple[int, ...], int]  # the atoms that are multiplied, in descending order, and their factor
 
 _TYPICAL_SIZE = 64
+_MOST_FACTORS = 16  # a longer product stays an atom, or a number that is squared again and again would fill the memory
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def evaluate(extent: Extent, value_of: Callable[[int], Any], add: Any = operator
 
 
 def estimate(extent: Extent) -> int:
-    """What an extent is taken to be when choosing between schedules. It never affects a result."""
+    """A typical value of an extent, for choosing between schedules. It never affects a result."""
     if isinstance(extent, int):
         return extent
     return max(2, sum(factor * _TYPICAL_SIZE ** len(atoms) for atoms, factor in extent.terms))
@@ -163,7 +164,8 @@ class Extents:
                         self._known[node.result] = self.shape(tensor)[axis]
                 elif node.op in ("scalar.mul", "scalar.floordiv") and all(map(_is_integer, node.args)):
                     exact = (operator.mul if node.op == "scalar.mul" else quotient)(*map(self.of, node.args))
-                    self._known[node.result] = self.of(node.result) if exact is None else exact
+                    if exact is not None and len(atoms_of(exact)) <= _MOST_FACTORS:
+                        self._known[node.result] = exact
             if isinstance(block.end, Loop):
                 for param, initial in zip(block.end.params, block.end.initial):
                     if isinstance(param.type, TensorType):
@@ -187,7 +189,7 @@ class Extents:
         return product(self.shape(value))
 
     def scalars(self, value: Value) -> list[Value]:
-        """Those that a tensor's shape is computed from."""
+        """The scalar Values that a tensor's shape is computed from."""
         return [self.atoms[number] for number in atoms_of(*self.shape(value))]
 
     def as_size(self, extent: Any, nodes: list[Node]) -> Any:

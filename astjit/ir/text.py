@@ -1,7 +1,5 @@
 """A graph as text: for people to read, or in a canonical form to hash."""
 
-from __future__ import annotations
-
 import hashlib
 import keyword
 import re
@@ -75,7 +73,7 @@ def format_graph(graph: Graph) -> str:
 
 
 def canonical_text(graph: Graph) -> str:
-    """All that decides what a graph computes, the same in every process: no name, source line or example is in it."""
+    """The text of what a graph computes, the same in every process: no name, source line or example is in it."""
     return _CanonicalPrinter(Names(keeps_names=False)).print(graph, "")
 
 

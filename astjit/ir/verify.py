@@ -1,16 +1,13 @@
 """The verifier: every value is defined once and in scope, and primitives are well typed."""
 
-from __future__ import annotations
-
 import functools
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 from astjit.ir import primitives
 from astjit.ir.dtypes import ROW_MAJOR, DType
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, ScalarType, Size, Switch, TensorType, Value
-from astjit.ir.rewrite import end_operands, is_scalar_node, size_values
+from astjit.ir.rewrite import count_elements, end_operands, is_scalar_node, size_values
 
 Pass = TypeVar("Pass", bound=Callable[..., Any])
 
@@ -18,7 +15,7 @@ checks_passes = False  # the tests turn it on
 
 
 class InvalidGraph(Exception):
-    pass
+    """A graph breaks a rule of the IR, which is a fault of the pass that made it."""
 
 
 def verified(run_pass: Pass) -> Pass:
@@ -44,7 +41,7 @@ def _graphs_in(thing: Any) -> list[Graph]:
 
 
 def verify(graph: Graph) -> None:
-    """Raise `InvalidGraph` at the first fault."""
+    """Check a graph's scopes and types, and raise `InvalidGraph` at the first fault."""
     scope: set[Value | Loop] = set()
     pending: list[tuple[Block, Sequence[Value | Loop]] | list[Value | Loop]] = [(graph.body, graph.inputs)]
     while pending:
@@ -135,6 +132,8 @@ def _dtypes_fit(op: str, dtypes: list[DType], result: DType) -> bool:
         return result == "int64"
     if op in ("gather", "scatter_add"):
         return dtypes[1].is_int and set(dtypes[::2]) == {result}
+    if op == "update":
+        return dtypes in ([result, result], [result, result, "int64"])
     arity = 1 if op in primitives.UNARY else 2 if op in primitives.BINARY else len(dtypes)
     return op == "cast" or dtypes == [result] * arity
 
@@ -149,7 +148,9 @@ def _shapes_fit(node: Node, types: list[TensorType], result: TensorType) -> bool
         case "broadcast":
             return _agree(shape, result.shape, but=(axis for axis, size in enumerate(shape) if size == 1))
         case "reshape":
-            return not (types[0].is_static and result.is_static) or _count(types[0]) == _count(result)
+            return not (types[0].is_static and result.is_static) or count_elements(node.args) == count_elements(
+                node.results
+            )
         case "transpose":
             return _agree([shape[axis] for axis in attributes["perm"]], result.shape)
         case "concat":
@@ -158,11 +159,10 @@ def _shapes_fit(node: Node, types: list[TensorType], result: TensorType) -> bool
             return _agree(types[1].shape, result.shape)
         case "scatter_add":
             return _agree(shape, result.shape) and _agree(types[1].shape, types[2].shape)
+        case "update":
+            has_strides = len(attributes["strides"]) == len(types[1].shape)
+            return has_strides and _agree(shape, result.shape) and _agree(types[1].shape, types[-1].shape)
         case "matmul":
             other = types[1].shape
             return _agree(shape[-1:], other[-2:-1]) and _agree((*shape[:-1], other[-1]), result.shape)
     return len(shape) == len(result.shape)
-
-
-def _count(type: TensorType) -> int:
-    return math.prod(type.example_shape)

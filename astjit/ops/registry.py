@@ -54,6 +54,7 @@ class OpDef:
     # Results that share memory with the first tensor operand
     view: bool = False  # a result may
     view_when: Callable[[Node], bool] | None = None  # ... but only for these nodes
+    shares: bool = False  # ... and surely does, wherever strides can describe it
     converts: bool = False  # ... but only if the dtype stays
     strides: Literal["", "permuted", "picked"] = ""  # why the view may not be contiguous
     reads_strides: bool = False  # its result, or whether it raises, depends on how its operand lies in memory
@@ -85,6 +86,7 @@ class OpDef:
 
     # Its other forms
     pure: OpDef | None = None  # writes nothing, and gives its results and then the new value of each written operand
+    assignment: Callable[..., Any] | None = None  # gives the `Write` that it makes, if that is to a part of its operand
     on_arrays: OpDef | None = None
     original: OpDef | None = None  # what a pure or an array form stands for
     out_of_place: str = ""  # the function that gives what this one writes

@@ -2,20 +2,32 @@
 
 from itertools import pairwise
 
-from astjit.ir.graph import Graph, Jump, Loop, Value
+from astjit.ir.graph import Graph, Value
 from astjit.ir.rewrite import is_tensor
 from astjit.ops.effects import CHOOSE, STORE, base_of
 
 
-class Aliases:
-    """Classes of tensors that may share memory. Inputs are in one class, since the caller may pass views."""
+def written_owners(graph: Graph) -> dict[Value, Value]:
+    """For each tensor that a call writes, the one that owns its memory: itself, or what it may be a view of."""
+    owners: dict[Value, Value] = {}
+    for node in graph.nodes():
+        if base := base_of(node):
+            owners.update(dict.fromkeys(node.results, owners.get(base, base)))
+    return {value: owners.get(value, value) for node in graph.nodes() for value in node.writes}
 
-    def __init__(self, graph: Graph) -> None:
+
+class Aliases:
+    """Classes of tensors that may share memory. Inputs are in one class, since the caller may pass views.
+
+    With `inputs_apart` they are not, and whoever relies on that must check it at run time.
+    """
+
+    def __init__(self, graph: Graph, inputs_apart: bool = False) -> None:
         self._parent: dict[Value, Value] = {}
         # Running statistics are taken to overlap no other input, or each update would hold up every later layer.
         statistics = {node.args[0] for node in graph.nodes() if node.op == STORE and node.args[0].is_weight}
         inputs = list(filter(is_tensor, graph.inputs))
-        for first, second in pairwise(value for value in inputs if value not in statistics):
+        for first, second in pairwise(value for value in inputs if value not in statistics and not inputs_apart):
             self._unite(first, second)
         for block in graph.blocks():
             for node in block.nodes:
@@ -24,10 +36,9 @@ class Aliases:
                         self._unite(result, base)
                 for candidate in node.args[2].values() if node.op == CHOOSE else ():
                     self._unite(node.result, candidate)
-            if isinstance(block.end, Loop):
-                self._bind(block.end, block.end.initial)
-            elif isinstance(block.end, Jump):
-                self._bind(block.end.loop, block.end.values)
+            for param, value in block.bindings:
+                if is_tensor(param):
+                    self._unite(param, value)
         self._outside = set(map(self.class_of, inputs))
 
     def class_of(self, value: Value) -> Value:
@@ -39,12 +50,8 @@ class Aliases:
         return root
 
     def is_outside(self, value: Value) -> bool:
+        """Whether the tensor may share memory with an input."""
         return self.class_of(value) in self._outside
-
-    def _bind(self, loop: Loop, values: tuple[Value, ...]) -> None:
-        for param, value in zip(loop.params, values):
-            if is_tensor(param):
-                self._unite(param, value)
 
     def _unite(self, first: Value, second: Value) -> None:
         first, second = self.class_of(first), self.class_of(second)

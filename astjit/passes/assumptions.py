@@ -61,11 +61,12 @@ class Numbers:
         return [atom(at) - _form(known) for at, known in self._known.items() if at < count and _kind(known) is int]
 
     def expect_zero(self, form: Extent) -> None:
+        """Make the run exit unless the extent is 0."""
         lead = collect(terms_of(form)[:1])
         self.expect(self.compute("eq", self._integer(lead), self._integer(lead - form)), True)
 
     def atom(self, value: Value, natural: bool = False) -> Scalar:
-        """A new number of which nothing is known, except that a `natural` one is never negative."""
+        """Add a number of which nothing is known, except that a `natural` one is never negative."""
         assert isinstance(value.type, ScalarType)
         number = len(self._atoms)
         self._atoms.append(value)
@@ -100,7 +101,7 @@ class Numbers:
         return value
 
     def compute(self, name: str, *operands: Any, recorded: Value | None = None) -> Any:
-        """Python's operation `name`. `recorded` is the result that the program got, if it is the program's own."""
+        """Apply Python's operation `name`. `recorded` is its result in the program, if it is the program's own."""
         operands = tuple(map(self.resolve, operands))
         if not any(isinstance(operand, Scalar) for operand in operands):
             return ARITHMETIC[name](*operands)
@@ -120,7 +121,7 @@ class Numbers:
             self.learn(number, constant)
 
     def learn(self, number: Any, constant: Any) -> None:
-        """From here on the number equals the constant."""
+        """Assume for the rest of the path that the number equals the constant."""
         number = self.resolve(number)
         if not isinstance(number, Scalar) or _kind(constant) is not number.kind:
             return

@@ -9,7 +9,7 @@ from astjit.ops.registry import argument
 
 
 def without_draw(node: Node) -> list[Node]:
-    """Nodes that do what the call does, or none if it is no dropout that draws from its operand's shape alone."""
+    """A dropout as a draw of its mask and a product. Empty for any call whose draw needs more than a shape."""
     if node.op not in ("F.dropout", "F.dropout2d", "F.dropout3d") or node.writes or not 0 < len(node.args) <= 4:
         return []
     x, p, (axes, training) = node.args[0], argument(node.args, node.kwargs, 1, "p", 0.5), _options(node)

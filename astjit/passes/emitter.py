@@ -11,6 +11,7 @@ from astjit.ir.graph import Block, Graph, Node, Return, ScalarType, TensorType, 
 from astjit.ir.primitives import DTYPES, SCALARS
 from astjit.ir.rewrite import size_values
 from astjit.ops.builder import BUILDER, check
+from astjit.ops.places import Write, updated
 from astjit.ops.scalars import Scalar, Shape, Size, example, same_shape
 from astjit.ops.tensors import Source, Tensor
 from astjit.passes.assumptions import Numbers
@@ -19,7 +20,7 @@ Predicate = Callable[[Node], bool]
 
 
 class Emitter:
-    """The `Builder` that decompositions write to."""
+    """Collects the nodes that decompositions write. It implements `astjit.ops.builder.Builder`."""
 
     is_old_paddle = IS_OLD
 
@@ -72,7 +73,7 @@ class Emitter:
         try:
             before = Tensor(state, initial.dtype, initial.shape, self.differentiable)
             after = step(self.numbers.atom(index, natural=True), before)
-            check(after.dtype == initial.dtype and same_shape(after.shape, initial.shape))
+            check(after.dtype == initial.dtype and same_shape(after.shape, initial.shape), "its state changes its type")
             body = Block(self.nodes, Return(0, (self.operand(after),)))
             self.check_supported(body.nodes)
         finally:
@@ -87,9 +88,16 @@ class Emitter:
         shape = (count + 1, *initial.shape)
         return self.primitive("scan", [initial, count, *captured], attributes, initial.dtype, shape, after.needs_grad)
 
+    def overwrite(self, given: Value, version: Tensor, write: Write) -> Tensor:
+        """The next version of an input, after a write into a view of its latest."""
+        result, node = updated(version, write), self.nodes[-1]
+        node.args, node.writes = (version.value, *node.args[1:]), (given,)  # the version itself, and not `renamed`
+        return result
+
     def primitive(
         self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, requires_grad: bool
     ) -> Tensor:
+        """Add a node without the checks of `emit`."""
         result = Value(TensorType(dtype, self.operand(tuple(shape)), requires_grad))
         keywords = {name: self.operand(attribute) for name, attribute in attributes.items()}
         self.add(Node(op, tuple(map(self.operand, args)), keywords, result))
@@ -105,7 +113,7 @@ class Emitter:
         return self.numbers.argument(term) if isinstance(term, Scalar) else term
 
     def renamed(self, tensor: Tensor) -> Value:
-        """The tensor, with a type that names each size as it is known now that others have been found equal to it."""
+        """The tensor's Value, reshaped where a size has since been found equal to another, whose name it takes."""
         value: Value = tensor.value
         shape = tensor.shape
         for axis, size in enumerate(value.tensor.shape):

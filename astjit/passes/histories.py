@@ -4,8 +4,6 @@ A tensor that leaves ends a segment, and a native gradient cannot see past the s
 gradient as long as eager's would not flow through that tensor, which it does only if autograd has saved it.
 """
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 from astjit.ir.graph import Node, Value, map_values, values_in

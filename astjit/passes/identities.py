@@ -1,7 +1,5 @@
 """Identities on primitives that hold exactly, for NaN, infinities and signed zeros too."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -61,7 +59,7 @@ class Facts:
 
 
 def rewrite(node: Node, facts: Facts) -> Node | Value | None:
-    """The simplest node that has this one's result, or a value equal to it, or None if it does nothing."""
+    """Simplify a node: give another with the same result, or a value equal to that, or None if it does nothing."""
     if is_scalar_node(node):
         return _fold_scalar(node, facts)
     while True:
@@ -171,7 +169,7 @@ def _fold_movement(node: Node, facts: Facts) -> Node | Value | None:
 
 
 def _piece_of(concat: Node, part: Node) -> Node | None:
-    """A slice that lies within one operand of a concatenation is a slice of that operand."""
+    """A slice of a concatenation as a slice of one of its operands, if it lies within that."""
     axis = concat.kwargs["axis"]
     starts, length = list(part.kwargs["starts"]), part.result.tensor.shape[axis]
     if part.kwargs["steps"][axis] != 1 or not isinstance(starts[axis], int) or not isinstance(length, int):

@@ -1,35 +1,22 @@
 """Replace calls by their decompositions, and every `Varying` size by an int or a scalar Value."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from typing import Any, NamedTuple
 
-from astjit.ir.graph import (
-    Block,
-    Graph,
-    Jump,
-    Loop,
-    Node,
-    Return,
-    ScalarType,
-    Switch,
-    TensorType,
-    Value,
-    Varying,
-    map_values,
-    values_in,
-)
-from astjit.ir.primitives import ARITHMETIC, DTYPES, PRIMITIVES, SCALARS
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value, map_values
+from astjit.ir.primitives import ARITHMETIC, DTYPES, SCALARS
 from astjit.ir.rewrite import is_tensor, requires_grad
 from astjit.ir.sizes import Extent
 from astjit.ir.verify import verified
-from astjit.ops import CALLS, OPS, arguments, effects
+from astjit.ops import OPS, arguments, effects
 from astjit.ops.builder import Refusal, check
+from astjit.ops.places import Write, place_of, retaken, updated
 from astjit.ops.scalars import Scalar, example, kind_of
 from astjit.ops.tensors import Tensor
 from astjit.passes.emitter import Emitter, Predicate
+from astjit.passes.purify import has_pure_form, reads_while_writing
 
 
 class Lowered(NamedTuple):
@@ -37,11 +24,21 @@ class Lowered(NamedTuple):
     refusals: dict[Node, Refusal]  # the calls of the old graph that stay, and why
 
 
+class _Origin(NamedTuple):
+    """Where a tensor's elements lie."""
+
+    owner: Value  # of the memory
+    version: Tensor  # what the owner held when the tensor was taken of it
+    is_sure: bool = True  # or else the tensor may be a copy
+
+
 @verified
 def lower(graph: Graph, supported: Predicate = lambda node: True) -> Lowered:
     """A new graph, in which each call that has a decomposition into `supported` primitives is replaced by it.
 
     Inputs keep their order. An input, or the result of a node that stays, is the same Value if its sizes are static.
+    A write gives the owner of the memory a new version, of which its views are taken again when they are next read. So
+    the result of a graph that writes is right only if nothing is refused.
     """
     first = _Lowering(supported)
     lowered = first.run(graph)
@@ -53,31 +50,25 @@ def lower(graph: Graph, supported: Predicate = lambda node: True) -> Lowered:
 
 
 @verified
-def build(inputs: list[Value], function: Callable[..., Any], name: str) -> Graph:
-    """The primitives that a function of symbolic terms writes, as a decomposition does, for inputs of static sizes."""
+def build_update(inputs: list[Value], function: Callable[..., Iterable[tuple[Tensor, Tensor]]], name: str) -> Graph:
+    """A graph that overwrites inputs of static sizes. The function takes their terms, and pairs old with new."""
     lowering = _Lowering(lambda node: True)
     with lowering.building():
-        results = tuple(result.value for result in function(*map(lowering.term, lowering.define(inputs))))
-    return Graph(inputs, Block(lowering.nodes, Return(0, results)), name)
-
-
-def _has_static_results(node: Node) -> bool:
-    """Whether nothing that decides a call's sizes is left to run time, whatever the recorder had to assume."""
-    op, operands = CALLS.get(node.op), node.operands
-    if op is None or not all(isinstance(x.type, TensorType) and x.type.is_static for x in operands):
-        return False
-    if node.op == "operator.getitem":  # by a mask, or by a slice whose bounds are tensors
-        return len(operands) == 1
-    return not op.is_sized(node.args, node.kwargs, lambda argument: any(values_in(argument)))
+        for old, new in function(*map(lowering.term, lowering.define(inputs))):
+            lowering.overwrite(old.value, old, Write(old, new))
+    return Graph(inputs, Block(lowering.nodes, Return(0, ())), name)
 
 
 class _Lowering(Emitter):
-    """Walks the graph once."""
+    """One walk over a graph, which writes the lowered one."""
 
     def __init__(self, supported: Predicate) -> None:
         super().__init__(supported)
         self.refusals: dict[Node, Refusal] = {}
         self.terms: dict[Value, Any] = {}  # the Tensor, Scalar or constant that each old Value has become
+        self.inputs: set[Value] = set()
+        self.origins: dict[Value, _Origin] = {}  # of views
+        self.versions: dict[Value, tuple[Tensor, Node]] = {}  # on this path, what each owner's last write left in it
         self.loops: dict[Loop, Loop] = {}
         self.branched = False  # whether the examples in sight may come from different runs
         self.input_facts: list[Extent] = []  # expressions in the inputs' sizes and numbers that must be 0
@@ -88,13 +79,13 @@ class _Lowering(Emitter):
 
     def lower_graph(self, graph: Graph, facts: Sequence[Extent]) -> Graph:
         body = Block(self.nodes)
-        inputs = self.define(graph.inputs)
+        inputs, self.inputs = self.define(graph.inputs), set(graph.inputs)
         input_atoms = self.numbers.atom_count
         for zero in facts:
             self.numbers.expect_zero(zero)
-        pending: list[tuple[Block, Block, Any, Any]] = [(graph.body, body, self.numbers.mark(), None)]
+        pending: list[tuple[Block, Block, Any, Any, Any]] = [(graph.body, body, None, self.numbers.mark(), {})]
         while pending:
-            old, new, mark, fact = pending.pop()
+            old, new, fact, mark, self.versions = pending.pop()
             self.numbers.forget_since(mark)
             self.nodes = new.nodes
             self.branched = old is not graph.body
@@ -104,11 +95,12 @@ class _Lowering(Emitter):
             if new is body:
                 self.input_facts = self.numbers.zeros_among(input_atoms)
             children = self.lower_end(old, new)
-            pending += [(below, copy, self.numbers.mark(), fact) for below, copy, fact in reversed(children)]
+            mark = self.numbers.mark()
+            pending += [(below, copy, fact, mark, dict(self.versions)) for below, copy, fact in reversed(children)]
         return replace(graph, inputs=inputs, body=body)
 
     def lower_nodes(self, block: Block) -> Block:
-        """Also goes on through Switches that are decided. Gives the block at which it stopped."""
+        """Lower a block's nodes, and those past each Switch that is decided. Gives the block at which it stopped."""
         while True:
             for node in block.nodes:
                 self.lower_node(node)
@@ -121,7 +113,7 @@ class _Lowering(Emitter):
             self.branched = True
 
     def lower_end(self, old: Block, new: Block) -> list[tuple[Block, Block, Any]]:
-        """Gives the blocks below, old and new, and what is known on entering each."""
+        """Lower a terminator. Gives the blocks below, old and new, and what is known on entering each."""
         end = old.end
         if isinstance(end, Return):
             new.end = replace(end, values=map_values(self.value, end.values))
@@ -135,7 +127,7 @@ class _Lowering(Emitter):
             initial = self.passed(end.initial, end.params)
             body = Block()
             self.nodes = body.nodes
-            params = tuple(self.define(end.params, trust_sizes=False))
+            params = tuple(self.define(end.params))
             new.end = self.loops[end] = replace(end, params=params, initial=initial, body=body)
             return [(end.body, body, None)]
         return []
@@ -153,9 +145,7 @@ class _Lowering(Emitter):
         self.location, self.grad_enabled = node.location, node.grad_enabled
         if node.op in SCALARS and self.fold(node):
             return
-        if node.op in PRIMITIVES and node.op not in SCALARS:
-            self.copy_primitive(node)
-        elif not effects.is_call(node):
+        if not effects.is_call(node):
             self.keep(node)
         elif refusal := self.try_decomposing(node):
             self.refusals[node] = refusal
@@ -175,7 +165,7 @@ class _Lowering(Emitter):
             self.terms[node.result] = args[0]
         elif name in ARITHMETIC and not node.kwargs:
             try:
-                check(all(kind_of(arg) in (int, float, bool) for arg in args))
+                check(all(kind_of(arg) in (int, float, bool) for arg in args), "a number is one of NumPy's")
                 self.terms[node.result] = self.numbers.compute(name, *args, recorded=node.result)
             except (Refusal, ArithmeticError, ValueError):
                 return False
@@ -184,49 +174,31 @@ class _Lowering(Emitter):
         return True
 
     def keep(self, node: Node) -> None:
+        """Copy a node that is not lowered."""
         args, kwargs = map_values(self.argument, (node.args, node.kwargs))
         for written in node.writes:
             self.terms[written].elements = None
         kept = replace(node, args=args, kwargs=kwargs, writes=tuple(map(self.value, node.writes)))
-        results = dict(zip(node.results, self.define(node.results, by=kept, static=_has_static_results(kept))))
+        results = dict(zip(node.results, self.define(node.results, by=kept)))
         kept.result = map_values(results.__getitem__, node.result)
 
-    def copy_primitive(self, node: Node) -> None:
-        declared = node.result.tensor
-        self.differentiable = declared.requires_grad
-        shape = [self.terms[size] if isinstance(size, Value) else size for size in declared.shape]
-        args, kwargs = map_values(self.term, (node.args, node.kwargs))
-        self.terms[node.result] = self.primitive(node.op, args, kwargs, declared.dtype, shape, declared.requires_grad)
-
-    def define(
-        self, values: Sequence[Value], by: Node | None = None, trust_sizes: bool = True, static: bool = False
-    ) -> list[Value]:
+    def define(self, values: Sequence[Value], by: Node | None = None) -> list[Value]:
         """Bring in values that no primitive computes, and read those of their sizes that are not known."""
         defined = {value: value for value in values}
-        for value in values:
-            if isinstance(value.type, ScalarType):
-                self.terms[value] = self.numbers.atom(value)
+        for value in filterfalse(is_tensor, values):
+            self.terms[value] = self.numbers.atom(value)
         reads = []
-        for value in values:
-            if not isinstance(value.type, TensorType):
-                continue
-            shape: list[Any] = list(value.type.shape)
-            if not value.type.is_static:
+        for value in filter(is_tensor, values):
+            kind = value.tensor
+            shape: list[Any] = list(kind.shape)
+            if not kind.is_static:
                 defined[value] = replace(value)
-            for axis, size in enumerate(shape):
-                if static and isinstance(size, Varying):
-                    shape[axis] = size.example
-                elif trust_sizes and size in self.terms:
-                    shape[axis] = self.terms[size]
-                elif not isinstance(size, int):
-                    read = Value(ScalarType(int), size.example)
-                    reads.append(Node("size", (defined[value], axis), result=read))
-                    shape[axis] = self.numbers.atom(read, natural=True)
-                    if isinstance(size, Value):
-                        self.terms.setdefault(size, shape[axis])
-            if not value.type.is_static:
-                defined[value].type = replace(value.type, shape=tuple(map(self.numbers.argument, shape)))
-            self.terms[value] = Tensor(defined[value], value.type.dtype, shape, value.type.requires_grad)
+                for axis, size in enumerate(shape):
+                    if not isinstance(size, int):
+                        reads.append(Node("size", (defined[value], axis), result=Value(ScalarType(int), size.example)))
+                        shape[axis] = self.numbers.atom(reads[-1].result, natural=True)
+                defined[value].type = replace(kind, shape=tuple(map(self.numbers.argument, shape)))
+            self.terms[value] = Tensor(defined[value], kind.dtype, shape, kind.requires_grad)
         if by is not None:
             self.nodes.append(by)
         for node in reads:
@@ -237,7 +209,9 @@ class _Lowering(Emitter):
         """Add the call's primitives, or else nothing. A fault costs only this call, and is passed on in the refusal."""
         start, mark = len(self.nodes), self.numbers.mark()
         try:
-            self.decompose(node)
+            types = [value.tensor for value in (*node.operands, *node.results) if is_tensor(value)]
+            check(all(each.dtype in DTYPES and each.device == "cpu" for each in types), "native code lacks its dtype")
+            (self.write if node.writes else self.decompose)(node)
             return None
         except Exception as error:
             del self.nodes[start:]
@@ -249,10 +223,8 @@ class _Lowering(Emitter):
 
     def decompose(self, node: Node) -> None:
         function, results = OPS[node.op].decomposition, node.results
-        if function is None or node.writes or not results:
+        if function is None or not results:
             raise Refusal("it has no native form")
-        types = [value.type for value in node.operands + results if isinstance(value.type, TensorType)]
-        check(all(each.dtype in DTYPES and each.device == "cpu" for each in types), "native code lacks its dtype")
         check(all(map(is_tensor, results)), "it gives a number")
         self.dtype, self.shape = results[0].tensor.dtype, results[0].tensor.example_shape
         self.differentiable = any(map(requires_grad, results))
@@ -264,9 +236,32 @@ class _Lowering(Emitter):
         terms = [self.as_recorded(term, value, made) for term, value in zip(terms, results)]
         self.check_supported(self.nodes[start:])
         self.terms.update(zip(results, terms))
+        if base := effects.base_of(node):
+            owner, _, is_sure = self.origin(base)
+            origin = _Origin(owner, self.term(owner), is_sure and OPS[node.op].shares)
+            self.origins.update(dict.fromkeys(results, origin))
+
+    def write(self, node: Node) -> None:
+        """Lower a call that works in place, to the next version of the tensor that owns the memory."""
+        op, target, start = OPS[node.op], node.writes[0], len(self.nodes)
+        if not (op.pure and op.pure.decomposition and has_pure_form(node)):
+            raise Refusal("it has no native form")
+        owner, _, is_sure = self.origin(target)
+        check(is_sure, "it writes into what may be a copy")
+        check(not any(map(requires_grad, node.operands)), "an operand requires a gradient")
+        check(not reads_while_writing(node, lambda x: self.origin(x).owner), "it reads the memory that it writes")
+        self.dtype, self.shape, self.differentiable = target.tensor.dtype, target.tensor.example_shape, False
+        write = arguments.call(op.assignment or op.pure.decomposition, *map_values(self.term, (node.args, node.kwargs)))
+        write = write if op.assignment else Write(self.term(target), write)
+        check(write.value.dtype == self.dtype, "eager gives another dtype")
+        check(write.index is None or not target.is_strided, "Paddle misplaces indices into a strided tensor")
+        old = self.term(owner)
+        new = self.overwrite(self.terms[owner].value, old, write) if owner in self.inputs else updated(old, write)
+        self.check_supported(self.nodes[start:])
+        self.versions[owner] = new, node
 
     def as_recorded(self, term: Tensor, recorded: Value, made: set[Value]) -> Tensor:
-        """A result of its own, if it has the type that eager gave."""
+        """Check that a result has the type that eager gave, and give it a node of its own if it has none."""
         check(isinstance(term, Tensor) and term.dtype == recorded.tensor.dtype, "eager gives another dtype")
         check(term.ndim == len(recorded.tensor.shape), "eager gives another shape")
         for size, seen in zip(term.shape, recorded.tensor.example_shape):
@@ -280,13 +275,26 @@ class _Lowering(Emitter):
         made.discard(term.value)
         return term
 
+    def origin(self, value: Value) -> _Origin:
+        return self.origins.get(value) or _Origin(value, self.terms[value])
+
     def term(self, value: Value) -> Any:
-        return self.resolve(self.terms[value])
+        """What a Value of the old graph is at this point: a tensor shows the writes so far."""
+        term = self.resolve(self.terms[value])
+        if not self.versions or (origin := self.origin(value)).owner not in self.versions:
+            return term
+        latest, write = self.versions[origin.owner]
+        if latest is origin.version:
+            return term
+        if origin.is_sure and place_of(term, origin.version):
+            return retaken(term, origin.version, latest)
+        self.refusals[write] = Refusal("a tensor that may be a view or a copy is read after it")
+        return term
 
     def argument(self, value: Value) -> Any:
-        term = self.terms[value]
+        term = self.term(value)
         return term.value if isinstance(term, Tensor) else self.numbers.argument(term)
 
     def value(self, value: Value) -> Value:
-        term = self.terms[value]
+        term = self.term(value)
         return term.value if isinstance(term, Tensor) else self.numbers.value(term)

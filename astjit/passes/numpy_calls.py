@@ -4,8 +4,6 @@ Such a call becomes a pseudo-operation on cpu tensors. Conversions are put at th
 something else made, and after it, of a result that something else reads.
 """
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -55,7 +53,7 @@ def stand_in_tensors(graph: Graph, wanted: Callable[[Node], bool]) -> dict[Node,
 
 
 def array_form(node: Node) -> OpDef | None:
-    """How a NumPy call runs on tensors, if it can."""
+    """The operation that does a NumPy call's work on tensors, if there is one."""
     if node.op == SCALAR_CALL:  # as arithmetic on NumPy's numbers is recorded
         return _ON_NUMBERS.get(function_of(node))
     return OPS[node.op].on_arrays
@@ -66,6 +64,7 @@ def _arrays(node: Node) -> list[Value]:
 
 
 def tensor_type(value: Value) -> TensorType:
+    """The type of the tensor that stands for an array or a number."""
     if isinstance(value.type, ScalarType):
         return TensorType(np.dtype(value.type.kind).name, ())
     return replace(value.type, device="cpu") if effects.is_numpy(value) else value.type

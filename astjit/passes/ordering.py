@@ -3,8 +3,6 @@
 Nodes get *phases*: even ones run in Python and odd ones natively. Each node first takes the earliest phase that it can.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,12 +18,15 @@ Needs = dict[Node, list[Node]]
 
 @dataclass(eq=False)
 class Run:
+    """Neighbouring nodes that all run natively, or all in Python."""
+
     is_native: bool
     nodes: list[Node] = field(default_factory=list)
     is_differentiated: bool = False  # whether a result that requires a gradient is used after the run
 
 
 def schedule(nodes: list[Node], live_out: set[Value], is_native: IsNative, aliases: Aliases) -> list[Run]:
+    """Order a block's nodes into runs. `live_out` is what is used after the block."""
     phases = _assign_phases(nodes, _dependencies(nodes, aliases), is_native)
     runs: list[Run] = []
     for node in sorted(nodes, key=phases.__getitem__):
@@ -110,7 +111,7 @@ def _postpone(movable: set[Node], needs: Needs, earliest: dict[Node, int]) -> di
 
 
 def _split_by_gradient(nodes: list[Node], used_later: set[Value]) -> list[Run]:
-    """Runs, last first, from each of which gradients come back through one node only.
+    """Cut native nodes into runs, last first, into each of which gradients come back through one node only.
 
     Autograd may start from, stop at, hook or never reach any tensor that leaves a run. So each such tensor ends a run,
     which holds just the nodes whose gradients all pass through it.

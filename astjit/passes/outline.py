@@ -1,23 +1,21 @@
 """Cut a graph into segments that run natively, and the Python graph that calls them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from astjit.ir.graph import Block, End, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.ir.liveness import Liveness
-from astjit.ir.rewrite import end_operands, is_scalar_node, requires_grad
+from astjit.ir.rewrite import end_operands, is_scalar_node, repeated_blocks, requires_grad
 from astjit.ir.verify import verified
 from astjit.ops.effects import GRAD, NATIVE
-from astjit.passes.aliases import Aliases
+from astjit.passes.aliases import Aliases, written_owners
 from astjit.passes.ordering import IsNative, Run, schedule
 
 
 @dataclass(eq=False)
 class Segment:
-    """A pure graph of recorded nodes, and the node that calls it.
+    """A graph of recorded nodes, and the node that calls it, whose `writes` are the inputs that the graph writes.
 
     The call gives `(index, *slots)`. A Return fills the slots that are needed after it, and leaves None in the others.
     """
@@ -30,10 +28,6 @@ class Segment:
     @property
     def returns(self) -> list[Return]:
         return [block.end for block in self.graph.blocks() if isinstance(block.end, Return)]
-
-    @property
-    def loops(self) -> list[Loop]:
-        return [block.end for block in self.graph.blocks() if isinstance(block.end, Loop)]
 
     @property
     def differentiable_outputs(self) -> list[Value]:
@@ -61,7 +55,7 @@ class Segment:
 
 @verified
 def outline(graph: Graph, is_native: IsNative, may_loop: Callable[[Loop], bool]) -> tuple[Graph, list[Segment]]:
-    """`graph` is left as it is, and shares its nodes with the results."""
+    """Give the graph that runs in Python, and the segments that it calls. They share `graph`'s nodes."""
     blocks, liveness, aliases = list(graph.blocks()), Liveness(graph), Aliases(graph)
     runs = {block: schedule(block.nodes, liveness.at_end(block), is_native, aliases) for block in blocks}
     # A native `paddle.grad` could not see past the start of its block.
@@ -74,50 +68,42 @@ def outline(graph: Graph, is_native: IsNative, may_loop: Callable[[Loop], bool])
         untaped |= outliner.overreaching
 
 
+@dataclass
 class _Outliner:
-    """Gradients may flow through the control flow of a segment, but not to or from a block that is `untaped`."""
+    """One attempt at an outline. Gradients may flow through a segment's control flow, but past no `untaped` block."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        liveness: Liveness,
-        runs: dict[Block, list[Run]],
-        untaped: set[Block],
-        may_loop: Callable[[Loop], bool],
-    ) -> None:
-        self.graph = graph
-        self.liveness = liveness
-        self.runs = runs
-        self.untaped = untaped
+    graph: Graph
+    liveness: Liveness
+    runs: dict[Block, list[Run]]
+    untaped: set[Block]
+    may_loop: Callable[[Loop], bool]
+
+    def __post_init__(self) -> None:
         self.overreaching: set[Block] = set()  # after these, a segment would give several tensors that need gradients
         self.segments: list[Segment] = []
         self.loops: dict[Loop, Loop] = {}
         self.pending: list[tuple[Block, Block]] = []  # old blocks that run in Python, and the new ones to fill
-        self.native_blocks = {block for block in runs if all(self.may_absorb(block, run) for run in runs[block])}
+        self.native_blocks = {
+            block for block, runs in self.runs.items() if all(self.may_absorb(block, run) for run in runs)
+        }
         self.native_loops: set[Loop] = set()
         self.has_work: dict[Block, bool] = {}  # whether a segment that took in the block would gain tensor work
-        self.survey(list(runs), may_loop)
+        self.survey()
 
     def may_absorb(self, block: Block, run: Run) -> bool:
         return run.is_native and not (run.is_differentiated and block in self.untaped)
 
-    def survey(self, blocks: list[Block], may_loop: Callable[[Loop], bool]) -> None:
-        """A loop is native if every path from its start to a jump back is."""
-        reached: dict[Block, set[Loop]] = {}
-        spoilt: dict[Block, set[Loop]] = {}
-        for block in reversed(blocks):
-            end = block.end
-            own = {end.loop} if isinstance(end, Jump) else set()
-            reached[block] = own.union(*(reached[child] for child in block.children))
-            spoilt[block] = set().union(*(spoilt[child] for child in block.children))
-            if isinstance(end, Loop):
+    def survey(self) -> None:
+        """Find the native loops, in which every block on a way back to the start is native, and blocks with work."""
+        for block in reversed(self.runs):
+            if isinstance(end := block.end, Loop):
                 cuts_gradients = block in self.untaped and any(map(requires_grad, end.params))
-                if end not in spoilt[block] and may_loop(end) and not cuts_gradients:
+                if self.may_loop(end) and not cuts_gradients and all(map(self.is_all_native, repeated_blocks(end))):
                     self.native_loops.add(end)
-                reached[block].discard(end)
-            if block not in self.native_blocks or (isinstance(end, Loop) and end not in self.native_loops):
-                spoilt[block] = reached[block]
             self.has_work[block] = not all(map(is_scalar_node, block.nodes)) or self.has_work_below(block)
+
+    def is_all_native(self, block: Block) -> bool:
+        return block in self.native_blocks and (not isinstance(block.end, Loop) or block.end in self.native_loops)
 
     def absorbable(self, block: Block) -> list[Block]:
         """The blocks that a segment goes on into from the end of this one."""
@@ -175,7 +161,7 @@ class _Outliner:
         return new
 
     def tree_segment(self, nodes: list[Node], start: Block, caller: Block) -> None:
-        """The nodes at the end of a block, with every branch and loop below them that is native."""
+        """Make one segment of the nodes at the end of a block, and every native branch and loop below them."""
         root = Block(list(nodes))
         loops: dict[Loop, Loop] = {}
         defined: dict[Value, None] = {}
@@ -219,6 +205,7 @@ class _Outliner:
         location = next((node.location for node in graph.nodes()), None)
         call = Node(NATIVE, tuple(graph.inputs), result=(index, *slots), location=location)
         call.grad_enabled = any(map(requires_grad, slots))
+        call.writes = tuple(filter(set(written_owners(graph).values()).__contains__, graph.inputs))
         caller.nodes.append(call)
         self.segments.append(Segment(graph, call, caller, onward))
         return call

@@ -1,6 +1,4 @@
-"""Tensors that leave a segment are new and share no memory. Find, or make up for, where eager's would not be."""
-
-from __future__ import annotations
+"""Keep the aliasing of a segment's results as eager has it, although native code gives only fresh tensors."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -27,11 +25,10 @@ class _Sharing:
                     for result in node.results:
                         self.parents[result].append(base)
                         self.makers[result] = node
-            if loop := _loop_entered_by(block):
-                for param, value in zip(loop.params, end_operands(block.end)):
-                    if is_tensor(param):
-                        self.parents[param].append(value)
-                        self.makers[param] = loop
+            for param, value in block.bindings:
+                if block.loop and is_tensor(param):
+                    self.parents[param].append(value)
+                    self.makers[param] = block.loop
 
     def ancestry(self, values: Iterable[Value]) -> set[Value]:
         found = set(values)
@@ -42,11 +39,6 @@ class _Sharing:
                     found.add(parent)
                     pending.append(parent)
         return found
-
-
-def _loop_entered_by(block: Block) -> Loop | None:
-    loop = block.end.loop if isinstance(block.end, Jump) else block.end
-    return loop if isinstance(loop, Loop) else None
 
 
 def sharing_culprits(segment: Segment) -> set[Node | Loop]:
@@ -71,15 +63,15 @@ def sharing_culprits(segment: Segment) -> set[Node | Loop]:
 
 @verified
 def keep_carried_inputs(segment: Segment) -> None:
-    """A loop that never replaces a tensor gives back the very one that it was given.
+    """Make a loop that never replaces a tensor give back the very one that it was given.
 
-    So each parameter that may be an input is paired with an int that says which, and the caller picks by it.
+    Each parameter that may be an input is paired with an int that says which, and the caller picks by it.
     """
     sharing, inputs = _Sharing(segment.graph), segment.graph.inputs
     index, *slots = segment.call.result
     carried = [slot for slot in slots if not sharing.ancestry([slot]).isdisjoint(inputs)]
     origins = {value: Value(ScalarType(int), _NEW) for value in sharing.ancestry(carried) if value in sharing.makers}
-    params = {loop: [param for param in loop.params if param in origins] for loop in segment.loops}
+    params = {loop: [param for param in loop.params if param in origins] for loop in segment.graph.loops()}
 
     def origin_of(value: Value, block: Block) -> Value:
         if value in origins:
@@ -92,8 +84,8 @@ def keep_carried_inputs(segment: Segment) -> None:
         end = block.end
         if isinstance(end, Return):
             end.values += tuple(origins[slot] if slot in end.values else None for slot in carried)
-        elif loop := _loop_entered_by(block):
-            given = dict(zip(loop.params, end_operands(end)))
+        elif loop := block.loop:
+            given = dict(block.bindings)
             extra = tuple(origin_of(given[param], block) for param in params[loop])
             if isinstance(end, Jump):
                 end.values += extra
@@ -112,7 +104,7 @@ def keep_carried_inputs(segment: Segment) -> None:
 
 @verified
 def separate_outputs(graph: Graph) -> None:
-    """Simplifying may have made an output equal to an input, or to another output. Each gets a tensor of its own."""
+    """Give each output a tensor of its own, as simplifying may have made it equal to an input or to another."""
     for block in graph.blocks():
         if isinstance(block.end, Return):
             taken = set(graph.inputs)

@@ -1,9 +1,7 @@
 """Take the effects out of calls, so that their arithmetic can run natively."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Container, Hashable
+from collections.abc import Callable, Container, Hashable
 from dataclasses import replace
 from functools import partial
 
@@ -97,7 +95,8 @@ def _private_writes(graph: Graph, same: dict[Value, Value], unchanged: Container
             for target in () if _changes_nothing(node) else node.writes:
                 writes[aliases.class_of(target)].append(node)
                 is_local = birthplaces.get(same.get(target, target)) is block
-                if node in unchanged or not is_local or not _has_pure_form(node):
+                is_racy = reads_while_writing(node, aliases.class_of)
+                if node in unchanged or not is_local or is_racy or not has_pure_form(node):
                     spoilt.add(aliases.class_of(target))
             for value in filter(is_tensor, node.results):
                 if effects.is_view(node) and value not in same:
@@ -109,7 +108,15 @@ def _private_writes(graph: Graph, same: dict[Value, Value], unchanged: Container
     return {node for memory, nodes in writes.items() if memory not in spoilt for node in nodes}
 
 
-def _has_pure_form(node: Node) -> bool:
+def reads_while_writing(node: Node, memory_of: Callable[[Value], Value]) -> bool:
+    """Whether a call such as `x.add_(x[0])` may read elements that it has written. An assignment copies them first."""
+    target = node.writes[0]
+    others = (value for value in node.operands if is_tensor(value) and value is not target)
+    return not OPS[node.op].assignment and memory_of(target) in map(memory_of, others)
+
+
+def has_pure_form(node: Node) -> bool:
+    """Whether the new value of what a call writes can be computed as a result."""
     if node.op == effects.SET_STOP_GRADIENT:
         return node.args[1] is True
     if not OPS[node.op].pure or len(node.writes) != 1 or node.results or effects.is_random(node):
@@ -125,7 +132,7 @@ def _as_value(node: Node) -> Node:
 
 
 def _without_statistics(node: Node) -> list[Node]:
-    """From statistics of zero, the call gives this batch's share. The old ones are read only as that is added."""
+    """A BatchNorm as a pure call on statistics of zero, which gives this batch's share, and a `STORE` to add each."""
     op = OPS[node.op]
     if not (op.keeps_statistics and op.pure) or len(set(node.writes)) != 2 or any(map(requires_grad, node.writes)):
         return []

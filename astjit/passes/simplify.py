@@ -1,7 +1,5 @@
 """Passes that make a graph smaller and leave every result as it was, to the last bit. They work in place."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import Any
@@ -34,6 +32,7 @@ def simplify(graph: Graph) -> None:
 
 @verified
 def remove_dead_code(graph: Graph) -> None:
+    """Drop the nodes whose results are unused, unless they write, draw or may fail."""
     used = {size for value in graph.inputs for size in size_values(value)}
     for block in reversed(list(graph.blocks())):
         used.update(end_operands(block.end))
@@ -50,7 +49,7 @@ def remove_dead_code(graph: Graph) -> None:
 
 @verified
 def hoist_expectations(graph: Graph) -> None:
-    """Start with the scalar work that needs only inputs, so that a run that will exit does so before it has begun."""
+    """Move the scalar work that needs only inputs to the start, so that a run that will exit does so at once."""
     early, late = [], []
     available = set(graph.inputs)
     for node in graph.body.nodes:
@@ -116,7 +115,7 @@ class _Simplifier:
 def _key_of(node: Node) -> Hashable:
     kind = node.result and node.result.type
     result = (kind.dtype, kind.shape) if isinstance(kind, TensorType) else kind  # whether it needs a gradient is past
-    return node.op, node.callee, _hashable(node.args), _hashable(node.kwargs.items()), result
+    return node.op, node.callee, node.writes, _hashable(node.args), _hashable(node.kwargs.items()), result
 
 
 def _hashable(items: Iterable[Any]) -> Hashable:
@@ -124,7 +123,7 @@ def _hashable(items: Iterable[Any]) -> Hashable:
 
 
 def _key_of_constant(constant: Any) -> Hashable:
-    """Numbers are told apart by type and sign, which `==` ignores."""
+    """A key that tells numbers apart by type and sign too, which `==` ignores."""
     if isinstance(constant, (tuple, list)):
         return _hashable(constant)
     return constant.tobytes() if isinstance(constant, np.ndarray) else (type(constant).__name__, repr(constant))

@@ -20,7 +20,7 @@ def respell(graph: Graph) -> None:
 
 @verified
 def write_in_place(graph: Graph) -> None:
-    """A write into an array was recorded as a changed copy. Spare the copy where the old contents are not read again.
+    """Let NumPy write into an array itself, and not into the recorded copy, where the old contents are not read again.
 
     The graph is then no longer pure, so this comes last.
     """

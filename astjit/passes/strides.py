@@ -1,10 +1,10 @@
-"""A kernel's results are contiguous. Where eager's would not be and a later call could tell, Paddle takes the view."""
+"""Find the strided views that Paddle must take, because a later call could tell a kernel's contiguous result."""
 
 from dataclasses import replace
 from typing import Any
 
 from astjit.bridge.paddle_internals import IS_OLD
-from astjit.ir.graph import Graph, Loop, Node, Return, Value, map_values, subscript_items
+from astjit.ir.graph import Graph, Node, Return, Value, map_values, subscript_items
 from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
 from astjit.ir.verify import verified
 from astjit.ops import OPS, effects
@@ -39,8 +39,8 @@ def retake_returned_views(graph: Graph) -> None:
             block.end.values = tuple(value and retaken(value, block.nodes, done) for value in block.end.values)
 
 
-def exposed_views(graph: Graph) -> set[Node]:
-    """The calls that give a strided tensor which is returned or written, or from which such a tensor may be a view.
+def exposed_views(graph: Graph, written: list[Value]) -> set[Node]:
+    """The calls that give a strided tensor which is returned or `written` by Paddle, or of which that may be a view.
 
     With them come the subscripts that Paddle gets wrong on such a tensor, so that every call gives the same elements.
     """
@@ -49,14 +49,12 @@ def exposed_views(graph: Graph) -> set[Node]:
     if not any(map(_is_strided_view, views.values())):
         return misread
     carried: dict[Value, list[Value]] = {}
-    pending = [value for node in graph.nodes() for value in node.writes]
-    pending += [node.operands[0] for node in (*views.values(), *misread) if reads_strides(node)]
+    pending = written + [node.operands[0] for node in (*views.values(), *misread) if reads_strides(node)]
     for block in graph.blocks():
         if isinstance(block.end, Return):
             pending += end_operands(block.end)
-        elif loop := block.end if isinstance(block.end, Loop) else getattr(block.end, "loop", None):
-            for param, value in zip(loop.params, end_operands(block.end)):
-                carried.setdefault(param, []).append(value)
+        for param, value in block.bindings:
+            carried.setdefault(param, []).append(value)
     exposed: set[Value] = set()
     while pending:
         if (value := pending.pop()) not in exposed:

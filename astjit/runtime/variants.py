@@ -12,8 +12,9 @@ from astjit.compiler import Executable, compile_graph
 from astjit.compiler.plan import Settings
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import AstjitError, FallbackWarning
-from astjit.ir.graph import Graph, TensorType, Value
-from astjit.ops.effects import base_of, is_call
+from astjit.ir.graph import Graph, TensorType
+from astjit.ops.effects import is_call
+from astjit.passes.aliases import written_owners
 from astjit.runtime import events
 from astjit.runtime.guards import Guards
 from astjit.runtime.operands import checked_node
@@ -147,9 +148,7 @@ class Variant:
     def _frozen_weights(self) -> frozenset[int]:
         """The positions of the weights to pack. One that is written or trained would be packed again for every call."""
         weights = {value for value in self.graph.inputs if value.is_weight and self.home.options.freeze}
-        written: set[Value | None] = set()
-        for node in reversed(list(self.graph.nodes())):
-            written.update(node.writes, [base_of(node)] * (not written.isdisjoint(node.results)))
+        written = set(written_owners(self.graph).values())
         frozen = {value for value in weights - written if not (self.grad_enabled and value.tensor.requires_grad)}
         return frozenset(at for at, value in enumerate(self.graph.inputs) if value in frozen)
 

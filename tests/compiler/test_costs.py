@@ -65,15 +65,17 @@ def test_arrays_are_converted_only_for_work_that_repays_it():
     assert executable_of(agree(every_step_escapes, (MATRIX,))).plan.native_calls == 0
 
 
-def test_a_few_rows_of_a_large_tensor_are_written_by_paddle():
+@pytest.mark.parametrize(("make", "left"), [(lambda: paddle.zeros([N, N]), 0), (lambda: paddle.ones([N, N]).sort(), 1)])
+def test_a_large_tensor_is_not_copied_to_write_a_few_rows(make, left):
     def function(x):
-        out = paddle.zeros([N, N])
+        out = make()
         out[0], out[7] = paddle.tanh(x) * 2 + 1, paddle.exp(x) * 2 - 1
         return out
 
     executable = executable_of(agree(function, (ROW,)))
-    assert [node.op for node in executable.plan.graph.nodes()].count("operator.setitem") == 2
-    assert executable.plan.native_calls == 1
+    assert [node.op for node in executable.plan.graph.nodes()].count("operator.setitem") == left
+    (program,) = next(iter(executable.plan.natives.values())).programs
+    assert not any("copy" in step.label for step in program.steps[1:]) and program.arena_bytes < 16 * N
 
 
 def test_writes_that_numpy_makes_do_not_copy_the_array():
@@ -127,18 +129,24 @@ def test_a_call_that_may_give_its_operand_is_not_written_into_as_if_fresh():
     assert array.tolist() == [1] * 20
 
 
-def test_a_write_into_a_cache_backs_up_only_its_row(monkeypatch):
+@pytest.mark.parametrize(("dtype", "backup"), [("float32", "journal.log"), ("complex64", "journal.save_part")])
+def test_a_write_into_a_cache_backs_up_only_its_row(dtype, backup, monkeypatch):
     def step(cache, x, i):
-        cache[i] += paddle.tanh(x) * 2
-        return x * 2 if (cache[i] * x).sum() > 0 else x * 3
+        cache[i] += (paddle.tanh(x) * 2).astype(dtype)
+        return x * 2 if (cache[i].astype("float32") * x).sum() > 0 else x * 3
 
     def run(function):
-        cache = paddle.to_tensor(MATRIX)
+        cache = paddle.to_tensor(MATRIX, dtype)
         outputs = [function(cache, ROW, i) for i in (1, 2, 3, 4)]
-        cache[5] = -9 * ROW  # so that the next call leaves the graph after its write
+        cache[5] = (-9 * ROW).astype(dtype)  # so that the next call leaves the graph after its write
         return cache, outputs, function(cache, ROW, 5)
 
     monkeypatch.setattr(Journal, "save_contents", lambda *_: pytest.fail("the whole cache was copied"))
     compiled = astjit.compile(step, full_graph=True)
     assert_same(run(step), run(compiled))
-    assert any("save_part" in variant.source for variant in variants(compiled))
+    assert any(backup in variant.source for variant in variants(compiled))
+
+
+def test_a_write_whose_backup_costs_more_than_it_saves_is_left_to_paddle():
+    compiled = agree(lambda x, y: x.add_(y).ndim, (paddle.zeros([N, N]), paddle.ones([N, N])))
+    assert executable_of(compiled).plan.native_calls == 0

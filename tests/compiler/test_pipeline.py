@@ -117,14 +117,14 @@ def test_writes_to_a_private_tensor_become_values():
     assert isinstance(check(g).run, types.BuiltinFunctionType)
 
 
-def test_a_write_that_a_view_sees_stays_a_write():
+def test_views_of_a_private_tensor_see_its_writes():
     g = Sketch(paddle.ones([3, 4]))
     y = g("paddle.exp", g.inputs[0])
     row, column = g("operator.getitem", y, 0), g("operator.getitem", y, (slice(None), 1))
     g("Tensor.scale_", y, 2.0)
     g("Tensor.scale_", column, 5.0)
     g.finish(g("paddle.sin", row), g("paddle.cos", y))
-    assert calls_left(check(g)).count("paddle.scale_") == 2
+    assert not calls_left(check(g))
 
 
 def test_training_batch_norm_and_dropout_fuse_into_one_call():

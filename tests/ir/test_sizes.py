@@ -5,7 +5,8 @@ import pickle
 from hypothesis import given
 from hypothesis import strategies as st
 
-from astjit.ir.sizes import atom, evaluate, quotient
+from astjit.ir.graph import Graph, ScalarType, Value
+from astjit.ir.sizes import Extents, add_scalar, atom, atoms_of, evaluate, quotient
 
 _EXTENTS = st.recursive(
     st.integers(-4, 4) | st.builds(atom, st.integers(0, 2)),
@@ -30,3 +31,15 @@ def test_equal_extents_have_one_form(a, b):
 def test_a_quotient_is_found_just_when_it_is_exact(a, b):
     assert quotient(a * b, b) == (None if b == 0 else a)
     assert b in (1, -1) or quotient(a * b + 1, b) is None
+
+
+def test_repeated_squaring_stays_small():
+    graph = Graph([Value(ScalarType(int), 1)])
+    powers = [graph.inputs[0]]
+    for _ in range(20):
+        powers.append(add_scalar(graph.body.nodes, "mul", powers[-1], powers[-1]))
+    extents = Extents(graph)
+    assert extents.of(powers[2]) == atom(0) * atom(0) * atom(0) * atom(0)
+    assert max(len(atoms_of(extents.of(power))) for power in powers) <= 16
+    numbers = [2 ** powers.index(each) for each in extents.atoms]
+    assert [sum(numbers[at] for at in atoms_of(extents.of(power))) for power in powers] == [2**n for n in range(21)]

@@ -50,6 +50,13 @@ def test_effects_are_declared(name, recipe):
                 assert not any(each._is_shared_buffer_with(tensor) for each in fresh), "aliases an operand"
 
 
+@pytest.mark.parametrize(("name", "recipe"), [case for case in CASES if CALLS[case[0]].shares])
+def test_a_view_that_surely_shares_memory_does(name, recipe):
+    x, *others = arguments(recipe)
+    for result in tensors_in(function_named(name)(x, *others)):
+        assert result._is_shared_buffer_with(x) or any(other.ndim for other in tensors_in(others))
+
+
 @pytest.mark.parametrize(("name", "recipe"), CASES)
 def test_shapes_follow_values_only_if_declared(name, recipe):
     function = function_named(name)

@@ -37,6 +37,13 @@ def chunks(g, x):
     return g("operator.mul", g("operator.mul", a, c), g("operator.getitem", x, (ALL, slice(2, 4))))
 
 
+def assigned(g, x, y):
+    z = g("paddle.sin", x)
+    g("operator.setitem", z, (ALL, slice(1, None, 2)), y)
+    g("operator.setitem", z, 0, g("operator.getitem", x, 1))
+    return g("paddle.exp", z)
+
+
 def batch_norm(training):
     def build(g, x, weight, bias):
         mean, variance = g("paddle.zeros", [4], "float64"), g("paddle.ones", [4], "float64")
@@ -65,6 +72,7 @@ CASES = {
     "slice": ([IMAGE], lambda g, x: g("paddle.sin", g("operator.getitem", x, (slice(1, None), 2, slice(1, 6, 2))))),
     "rows": ([ROWS], lambda g, x: g("operator.mul", *(g("operator.getitem", x, row) for row in (0, 1)))),
     "chunks": ([ROWS], chunks),
+    "assigned": ([ROWS, (2,)], assigned),
     "concat": ([ROWS, (2, 5)], lambda g, x, y: g("paddle.concat", [x, y, x])),
     "embedding": ([ROWS, (5, 3)], lambda g, x, table: g("F.embedding", classes(g, x, 1), table)),
     "index_add": ([ROWS, (5, 5)], lambda g, x, y: g("paddle.index_add", y, classes(g, x, 1), 0, x)),

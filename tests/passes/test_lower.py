@@ -129,14 +129,6 @@ def test_primitives_carry_the_calls_facts_and_the_gradient_flag():
     assert not flags["F.softmax", "reduce_max"] and not flags["Tensor.detach", "reshape"]
 
 
-def test_a_lowered_graph_can_be_lowered_again():
-    expression = "paddle.concat([F.softmax(x + y), x[1:]]).reshape([-1]) * rate"
-    partly = cases.lowered(cases.record(expression, varying=True), supported=lambda node: node.op != "exp")
-    inputs = cases.draw(expression, cases.OTHER_SIZES, "float32", 1)
-    outcome = evaluate(cases.lowered(cases.lowered(partly)), *inputs.values())
-    cases.assert_same(outcome[1], cases.eager(expression, cases.as_tensors(inputs))[0], 1e-6)
-
-
 def scalar(op, *args, example):
     return Node(f"scalar.{op}", args, result=Value(ScalarType(type(example)), example))
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from astjit.ir.graph import Node, subscript_items
 from astjit.ops.arguments import axes_of, axis_of, fixed, indices, integer, integers, numeric, tensor
-from astjit.ops.builder import check, recorded_dtype
+from astjit.ops.builder import BUILDER, check, recorded_dtype
 from astjit.ops.effects import has_one_array, is_numpy
 from astjit.ops.registry import Condition, after, argument, declare, operation
 from astjit.ops.scalars import Scalar, Size, broadcast_shapes, compute, example, pinned, product, replaced, same
-from astjit.ops.tensors import Tensor, constant, emit, iota, require, select
+from astjit.ops.tensors import Tensor, constant, elementwise, emit, iota, require, select
 
 _ALONG_AN_AXIS = {"fallible": True, "sized_by": (2, "axis", "dim"), "selects": True}
+_SELECTING_VIEW = {"view": True, "shares": True, "selects": True}
 
 
 @dataclass
@@ -76,6 +77,34 @@ def wrapped(index: Tensor, size: Size) -> Tensor:
     return select(index < 0, index + size, index)
 
 
+def with_numbers(subscript: Any, x: Tensor, picked: Sequence[int]) -> tuple[Any, ...]:
+    """One item for each axis, with a number for each tensor that is a position. `picked` is the result's shape."""
+    items, sizes, lengths = [], list(x.shape), list(picked)
+    for item in reversed(expand_subscript(subscript, x.ndim)):
+        size = 1 if item is None else sizes.pop()
+        if isinstance(item, Tensor) and item.ndim == 0:
+            item = integer(item) if item.elements else BUILDER.get().item(wrapped(item, size), 0)
+        elif item is None or isinstance(item, slice | Tensor):
+            length = lengths.pop() if lengths else 1
+            item = _with_bounds(item, size, length) if isinstance(item, slice) else item
+        items.append(item)
+    return tuple(items[::-1])
+
+
+def _with_bounds(run: slice, size: Size, length: int) -> slice:
+    """A slice with numbers for bounds. A tensor's value is not recorded, so it is taken to give this length."""
+
+    def number(bound: Any, guess: int) -> Any:
+        if not isinstance(bound, Tensor) or bound.elements:
+            return None if bound is None else integer(bound)
+        check(run.step is None and bound.size == 1, "a slice has a step and a tensor for a bound")
+        return BUILDER.get().item(elementwise("maximum", wrapped(bound, size), 0), guess)
+
+    positions, end = range(example(size)), None if isinstance(run.stop, Tensor) else example(number(run.stop, 0))
+    start = number(run.start, len(positions[:end]) - length)
+    return slice(start, number(run.stop, positions[example(start) :].start + length), run.step)
+
+
 def _index_tensor(item: Any) -> Any:
     if not isinstance(item, list):
         return item
@@ -128,16 +157,16 @@ def _is_basic(node: Node) -> bool:
     return has_one_array(node) and not (has_list and any(map(is_numpy, node.operands[:1])))
 
 
-@operation("operator.getitem", view=True, fallible=True, selects=True, view_when=_is_basic)
+@operation("operator.getitem", fallible=True, view_when=_is_basic, **_SELECTING_VIEW)
 def getitem(x: Tensor, subscript: Any) -> Tensor:
-    result = subscript_of(x, subscript)
+    result = subscript_of(x, items := with_numbers(subscript, x, BUILDER.get().shape))
     if x.elements and x.ndim == 1 and not isinstance(subscript, tuple | list | Tensor) and result.ndim <= 1:
-        run = run_of(expand_subscript(subscript, 1)[0], len(x.elements))
+        run = run_of(items[0], len(x.elements))
         result.elements = x.elements[pinned(run.start) :: run.step][: pinned(run.length)]
     return result
 
 
-@operation("paddle.slice", "paddle.strided_slice", view=True, sized_by=after(1), strides="picked", selects=True)
+@operation("paddle.slice", "paddle.strided_slice", sized_by=after(1), strides="picked", **_SELECTING_VIEW)
 def strided_slice(x: Tensor, axes: list[Size], starts: list[Size], ends: list[Size], strides: Any = None) -> Tensor:
     steps = [1] * len(axes) if strides is None else integers(strides)
     check(len(axes_of(axes, x.ndim)) == len(starts) == len(ends) == len(steps), "its lists differ in length")

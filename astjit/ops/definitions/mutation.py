@@ -12,13 +12,13 @@ from astjit.ir.graph import Value, subscript_items
 from astjit.ir.rewrite import is_tensor
 from astjit.ops.builder import check
 from astjit.ops.definitions.arithmetic import through_double
-from astjit.ops.definitions.indexing import Run, expand_subscript, run_of
-from astjit.ops.gradients import variable
+from astjit.ops.definitions.indexing import run_of, subscript_of, with_numbers, wrapped
+from astjit.ops.gradients import variable, zeros_like
+from astjit.ops.places import Write, retaken, updated
 from astjit.ops.registry import OPS, declare, define, first, pure_form
-from astjit.ops.scalars import Number, example, same
-from astjit.ops.tensors import Tensor, concat, full, iota, select, with_gradient
+from astjit.ops.scalars import Number, example, replaced
+from astjit.ops.tensors import Tensor, full, require, select, with_gradient
 
-define("operator.setitem", writes=first, fallible=True, written_part=lambda x, where, _: subscript_items(where))
 declare("Tensor", "fill_ zero_", writes=first)
 declare("paddle", "increment", writes=first)
 declare("Tensor", "set_stop_gradient", writes=first, untracked=True)
@@ -41,25 +41,48 @@ def fill(x: Tensor, value: Number) -> Tensor:
 pure_form("Tensor.zero_")(functools.partial(fill, value=0))
 
 
-@pure_form("operator.setitem")
-def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
+def _assignment(x: Tensor, subscript: Any, value: Any) -> Write:
     value = _as_tensor(value, x)
     if isinstance(subscript, Tensor) and subscript.dtype == "bool":
         check(value.ndim == 0 and subscript.ndim <= x.ndim, "it writes a tensor with axes through a mask")
         check(not value.needs_grad, "Paddle gives a value that is trained a wrong gradient")
         for axis in range(subscript.ndim):
             subscript = subscript.resized(axis, x.shape[axis])
-        return select(subscript.reshape([*subscript.shape, *[1] * (x.ndim - subscript.ndim)]), value, x)
-    items = expand_subscript(subscript, x.ndim)
-    check(not any(item is None or isinstance(item, Tensor) for item in items), "its subscript holds a tensor or None")
-    runs = [run_of(item, size) for item, size in zip(items, x.shape)]
-    if any(example(run.length) == 0 for run in runs):
-        check(any(run.length == 0 for run in runs) and value.ndim == 0, "it writes a tensor into an empty slice")
-        return _instead_of(value, x)
-    value = value.broadcast([run.length for run in runs if not run.is_integer])
-    value = value.reshape([run.length for run in runs])
-    result = _overwritten(x, runs, value)
-    return _instead_of(x, value) if result is value else result
+        return Write(x, select(subscript.reshape([*subscript.shape, *[1] * (x.ndim - subscript.ndim)]), value, x))
+    items = with_numbers(subscript, x, list(map(example, value.shape)))
+    check(not any(item is None for item in items), "its subscript holds None")
+    plain = tuple(slice(None) if isinstance(item, Tensor) else item for item in items)
+    lengths = [run_of(item, size).length for item, size in zip(plain, x.shape)]
+    if value.ndim == 0 and 0 in map(example, lengths) and 0 in lengths:
+        return Write(x, _instead_of(value, x))
+    check(value.ndim == 0 or all(length > 0 for length in lengths), "it writes a tensor into an empty slice")
+    view = subscript_of(x, plain)
+    while value.ndim > view.ndim:
+        value = value.resized(0, 1).drop(0)
+    kept = [item for item in items if isinstance(item, slice | Tensor)]
+    axes = [axis for axis, item in enumerate(kept) if isinstance(item, Tensor)]
+    return _at_indices(view, value, kept[axes[0]], *axes) if axes else Write(view, value.broadcast(view.shape))
+
+
+def _at_indices(view: Tensor, value: Tensor, index: Any, axis: int, *others: int) -> Write:
+    check(index.ndim == 1 and not others, "its subscript holds more than one vector of indices")
+    check(not (view.needs_grad or value.needs_grad), "it has a gradient and a vector of indices")
+    index = wrapped(index, view.shape[axis])
+    require((index >= 0) & (index < view.shape[axis]))
+    return Write(view, value.broadcast(replaced(view.shape, axis, index.shape[0])), index, axis)
+
+
+def _subscript(x: Any, subscript: Any, value: Any) -> tuple[Any, ...]:
+    return subscript_items(subscript)
+
+
+define("operator.setitem", writes=first, fallible=True, written_part=_subscript, assignment=_assignment)
+
+
+@pure_form("operator.setitem")
+def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
+    write = _assignment(x, subscript, value)
+    return _instead_of(x, write.value) if write.view is x and write.index is None else _overwritten(x, write)
 
 
 def _instead_of(lost: Tensor, kept: Tensor) -> Tensor:
@@ -69,24 +92,16 @@ def _instead_of(lost: Tensor, kept: Tensor) -> Tensor:
     return with_gradient(variable(kept), (kept, lambda g: g), (lost, lambda g: full(lost.shape, 0, lost.dtype)))
 
 
-def _overwritten(x: Tensor, runs: list[Run], value: Tensor, axis: int = 0) -> Tensor:
-    if axis == len(runs):
-        return value
-    run, size = runs[axis], x.shape[axis]
-    inner = _overwritten(x.slice(axis, run.start, run.length, run.step), runs, value, axis + 1)
-    if run.step == 1 and same(run.length, size):
-        return inner
-    if run.step == 1 and all(isinstance(number, int) for number in (run.start, run.length, size)):
-        end = run.start + run.length
-        spans = ((0, run.start), (end, size - end))
-        before, after = ([x.slice(axis, start, length)] if length else [] for start, length in spans)
-        return concat([*before, inner, *after], axis)
-    offset = iota([size]) - run.start
-    if run.is_integer:
-        return select(offset.eq(0).along(axis, x.ndim), inner, x)
-    source = offset // run.step
-    is_written = (source * run.step).eq(offset) & (source >= 0) & (source < run.length)
-    return select(is_written.along(axis, x.ndim), inner.take(select(is_written, source, 0), axis), x)
+def _overwritten(x: Tensor, write: Write) -> Tensor:
+    """`updated`, with its gradients."""
+
+    def part(g: Tensor) -> Tensor:
+        return retaken(write.view, x, g)
+
+    def rest(g: Tensor) -> Tensor:
+        return _overwritten(g, Write(part(g), zeros_like(write.value)))
+
+    return with_gradient(updated(x, write), (x, rest), (write.value, part))
 
 
 def _keeping_shape(twin: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from astjit.ir.graph import subscript_items
 from astjit.ops.builder import check
 from astjit.ops.definitions import mutation
 from astjit.ops.definitions.numpy_math import cast, common, converted, declare_numpy, lowers
@@ -27,6 +28,8 @@ for _name in "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor 
 
 @lowers("changed.setitem")
 def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
+    has_indices = any(isinstance(item, Tensor) and item.dtype != "bool" for item in subscript_items(subscript))
+    check(not has_indices, "its subscript holds an array of indices")
     if isinstance(value, Tensor):
         return mutation.setitem(x, subscript, cast(value, x.dtype))
     is_plain = kind_of(value) in ((bool, float) if x.is_float else (bool,))

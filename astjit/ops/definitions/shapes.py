@@ -11,7 +11,8 @@ from astjit.ops.scalars import Number, Shape, Size, pinned, product, replaced, s
 from astjit.ops.tensors import Tensor, concat, full, iota, select
 
 _VIEW = {"view": True, "sized_by": after(1)}
-_PERMUTED = {**_VIEW, "strides": "permuted"}
+_SHARED = {**_VIEW, "shares": True}
+_PERMUTED = {**_SHARED, "strides": "permuted"}
 _PICKED = {**_VIEW, "strides": "picked"}
 
 
@@ -36,7 +37,7 @@ def _skip_wrapper(node: Node, used: set[Value]) -> None:
                 node.callee = "_C_ops.reshape"
 
 
-@operation("paddle.reshape", "_C_ops.reshape", respell=_skip_wrapper, **_VIEW)
+@operation("paddle.reshape", "_C_ops.reshape", respell=_skip_wrapper, **_SHARED)
 def reshape(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     own = x.shape
     wanted = result_sizes(sizes, shape)
@@ -48,14 +49,14 @@ def reshape(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     return reshape_to(x, wanted)
 
 
-@operation("paddle.view", reads_strides=True, **_VIEW)
+@operation("paddle.view", reads_strides=True, **_SHARED)
 def view(x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
     wanted = spread(sizes, shape)
     check(all(size != 0 for size in wanted), "its shape has a size of 0")
     return reshape_to(x, wanted)
 
 
-@operation("paddle.flatten", "paddle.ravel", **_VIEW)
+@operation("paddle.flatten", "paddle.ravel", **_SHARED)
 def flatten(x: Tensor, start_axis: int = 0, stop_axis: int = -1) -> Tensor:
     if x.ndim == 0:
         return x.reshape([1])
@@ -63,17 +64,17 @@ def flatten(x: Tensor, start_axis: int = 0, stop_axis: int = -1) -> Tensor:
     return x.reshape([*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]])
 
 
-@operation("paddle.unflatten", **_VIEW)
+@operation("paddle.unflatten", **_SHARED)
 def unflatten(x: Tensor, axis: int, shape: list[Size]) -> Tensor:
     return reshape(x, replaced(x.shape, axis_of(axis, x.ndim), *shape))
 
 
-@operation("paddle.squeeze", **_VIEW)
+@operation("paddle.squeeze", **_SHARED)
 def squeeze(x: Tensor, axis: Any = None) -> Tensor:
     return x.drop(*[axis for axis in axes_of(axis, x.ndim) if x.shape[axis] == 1])
 
 
-@operation("paddle.unsqueeze", **_VIEW)
+@operation("paddle.unsqueeze", **_SHARED)
 def unsqueeze(x: Tensor, axis: list[Size]) -> Tensor:
     sizes = list(x.shape)
     for position in axis:
@@ -98,12 +99,12 @@ def permute(x: Tensor, *axes: Any, axis: Any = None) -> Tensor:
     return x.transpose([axis_of(position, x.ndim) for position in spread(axes, axis)])
 
 
-@operation("Tensor.T", "paddle.t", view=True, strides="permuted")
+@operation("Tensor.T", "paddle.t", view=True, shares=True, strides="permuted")
 def reverse_axes(x: Tensor) -> Tensor:
     return x.transpose(reversed(range(x.ndim)))
 
 
-@operation("Tensor.mT", "paddle.matrix_transpose", view=True, strides="permuted")
+@operation("Tensor.mT", "paddle.matrix_transpose", view=True, shares=True, strides="permuted")
 def swap_last(x: Tensor) -> Tensor:
     return swap(x, -1, -2)
 
@@ -187,7 +188,7 @@ def split(x: Tensor, num_or_sections: Any, axis: int = 0) -> list[Tensor]:
     return parts
 
 
-@operation("paddle.unbind", takes_none=True, **_PICKED)
+@operation("paddle.unbind", takes_none=True, shares=True, **_PICKED)
 @operation("paddle.unstack", sized_by=after(1))
 def unbind(x: Tensor, axis: int = 0) -> list[Tensor]:
     axis = axis_of(axis, x.ndim)

@@ -141,7 +141,8 @@ operation("Tensor.type_as", view=True, converts=True)(lambda x, y: cast(x))
 
 
 @operation("Tensor.clone", "paddle.clone", "operator.pos")
-@operation("Tensor.contiguous", "Tensor.detach", view=True)
+@operation("Tensor.contiguous", view=True)
+@operation("Tensor.detach", view=True, shares=True)
 def copy(x: Tensor) -> Tensor:
     """The operand itself. Lowering then gives the result a node of its own, with the recorded `stop_gradient`."""
     return x

@@ -1,7 +1,7 @@
 """The arithmetic of an optimizer's step, in primitives.
 
 All that can exit, and all that is read of more than one element, goes first and yields scalars. What follows is
-elementwise, and reads an old value only on the way to the one that replaces it, so it can be done in place.
+elementwise and cannot exit, so its writes need no undoing.
 """
 
 import math
@@ -15,7 +15,7 @@ from astjit.ir.graph import ScalarType, TensorType, Value
 from astjit.ops.builder import BUILDER, check
 from astjit.ops.scalars import Scalar, compute, single
 from astjit.ops.tensors import Tensor, elementwise
-from astjit.passes.lower import build
+from astjit.passes.lower import build_update
 from astjit.targets.cpu.loading import compile_native
 
 _LARGEST_FLOAT32 = 3.4e38
@@ -28,9 +28,7 @@ def compile_update(groups: tuple[Group, ...]) -> Callable[..., Any]:
         for member in group.members:
             counts = [math.prod(shape) for shape in group.rule.shapes(member.shape)]
             inputs += [Value(TensorType("float32", (count,))) for count in counts]
-    overwritten: list[Value] = []
-    graph = build(inputs, partial(_update, groups, overwritten), "update")
-    return compile_native(graph, overwritten)
+    return compile_native(build_update(inputs, partial(_update, groups), "update"))
 
 
 def changed_gradients(groups: tuple[Group, ...]) -> Iterator[int]:
@@ -49,7 +47,7 @@ def _clips_in_place(group: Group, member: Member) -> bool:
     return member.is_clipped and group.clip[0] == "global norm" and bool(member.shape)
 
 
-def _update(groups: tuple[Group, ...], overwritten: list[Value], rate: Scalar, *tensors: Tensor) -> Iterator[Tensor]:
+def _update(groups: tuple[Group, ...], rate: Scalar, *tensors: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     remaining, prepared = iter(tensors), []
     for group in groups:
         inputs = [list(islice(remaining, 2 + len(group.rule.accumulators))) for _ in group.members]
@@ -63,16 +61,14 @@ def _update(groups: tuple[Group, ...], overwritten: list[Value], rate: Scalar, *
         elif member.is_clipped:
             unclipped, gradient = gradient, gradient * scale
             if _clips_in_place(group, member):
-                overwritten.append(unclipped.value)
-                yield gradient
+                yield unclipped, gradient
         if member.l1:
             gradient += ((weight > 0).cast("float32") - (weight < 0).cast("float32")) * member.l1
         if member.l2:
             gradient += weight * member.l2
         decayed = weight - weight * (own_rate * member.decay) if member.decay else weight
         for old, new in _writes(group.rule, decayed, gradient, *state, *numbers):
-            overwritten.append((weight if old is decayed else old).value)
-            yield new
+            yield weight if old is decayed else old, new
 
 
 def _scalars(rule: Rule, rate: Scalar, state: list[Tensor]) -> tuple[Any, ...]:

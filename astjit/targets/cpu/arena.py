@@ -44,7 +44,7 @@ class MemoryPlan:
         self._jumps = Counter(block.end.loop for block in schedule.steps if isinstance(block.end, Jump))
         graph = schedule.graph
         given = [*graph.inputs, *(node.result for node in graph.nodes() if node.op == "constant")]
-        given += [param for block in schedule.steps if isinstance(block.end, Loop) for param in block.end.params]
+        given += [param for loop in graph.loops() for param in loop.params]
         self._given = {schedule.buffers[value] for value in given if value in schedule.buffers}
 
         for block in schedule.steps:

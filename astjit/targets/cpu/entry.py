@@ -90,10 +90,11 @@ class _Writer:
         code.clear(self._run, 8 * RUN_WORDS)
         code.clear(self._owned, 8 * self._owned_count)
         code.exit_if(count.compare("ne", len(self._inputs)))
-        kinds = list(map(self._kind_of_input, self._inputs))
+        written = {value for node in self._schedule.graph.nodes() for value in node.writes}
+        kinds = ["written" if value in written else self._kind_of_input(value) for value in self._inputs]
         code.exit_if(~call(code, "unbox", self._arguments, self._kinds(kinds), len(kinds), self._words, self._owned))
         for (value, number), kind in zip(self._inputs.items(), kinds):
-            if kind not in ("tensor", "unused"):
+            if kind not in ("tensor", "written", "unused"):
                 self._scalars[value] = code.load(word(self._words, number), kind)
         for size, (tensor, axis) in self._schedule.extents.measured.items():
             code.exit_if(~call(code, "measure", self._input_object(tensor), axis, self._frame))
@@ -108,7 +109,7 @@ class _Writer:
     def _kind_of_input(self, value: Value) -> str:
         if isinstance(value.type, TensorType):
             return "tensor" if value in self._buffers else "unused"
-        return dtype_of(value)
+        return "unused" if value.type.kind is list else dtype_of(value)  # the log is passed on as it is
 
     def _leave(self, result: Register) -> None:
         self._code.ret(call(self._code, "finish", self._run, self._owned, self._owned_count, result))
@@ -151,6 +152,8 @@ class _Writer:
                 self._addresses[buffer] = self._link(np.asarray(node.args[0], buffer.dtype, order="C"))
         elif node.op == "expect":
             code.exit_if(~compare("eq", *map(self._scalar, node.args)))
+        elif node.op == "backup":
+            self._back_up(node)
         elif node.op == "item":
             buffer = self._buffers[node.args[0]]
             self._scalars[node.result] = cast(code.load(self._address(buffer), buffer.dtype), dtype_of(node.result))
@@ -159,6 +162,14 @@ class _Writer:
             self._scalars[node.result] = compute_scalar(name, dtype_of(node.result), *map(self._scalar, node.args))
         elif node.result not in self._scalars:
             self._scalars[node.result] = code.constant(self._extent(self._schedule.extents.of(node.result)))
+
+    def _back_up(self, node: Node) -> None:
+        buffers = [self._buffers[value] for value in node.args]
+        old, *distances = [(self._address(buffer), self._size(buffer.bytes)) for buffer in buffers]
+        place = [self._extent(self._schedule.extents.of(number)) for number in node.kwargs["place"]]
+        self._fill_frame([*old, *(distances[0] if distances else (0, 0)), word(self._frame, 6), 8 * len(place), *place])
+        log, tensor = map(self._input_object, (node.kwargs["log"], *node.writes))
+        self._code.exit_if(~call(self._code, "log", self._run, log, tensor, self._frame))
 
     def _launch(self, launch: Launch) -> None:
         code, kernel = self._code, launch.kernel

@@ -1,7 +1,7 @@
 """From a `Program` to a builtin function: have its code compiled, and fill in the addresses that it needs."""
 
 import ctypes
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary
@@ -11,7 +11,7 @@ import paddle
 
 from astjit.bridge import paddle_tensors
 from astjit.ir.dtypes import DType
-from astjit.ir.graph import Graph, TensorType, Value
+from astjit.ir.graph import Graph, TensorType
 from astjit.targets.cpu import support
 from astjit.targets.cpu.abi import Symbol
 from astjit.targets.cpu.kernels.kernel import Kernel
@@ -30,9 +30,9 @@ def load(program: Program) -> Callable[..., tuple[Any, ...] | None]:
     return jit.builtin(program.name, code.address("entry"), kept)
 
 
-def compile_native(graph: Graph, overwritten: Sequence[Value] = ()) -> Callable[..., tuple[Any, ...] | None]:
+def compile_native(graph: Graph) -> Callable[..., tuple[Any, ...] | None]:
     """`compile_program` and `load` at once."""
-    return load(compile_program(graph, overwritten=overwritten))
+    return load(compile_program(graph))
 
 
 def address_of(link: Any, kept: list[Any]) -> int:

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -17,7 +17,7 @@ from astjit.targets.cpu.kernels.kernel import Kernel
 from astjit.targets.cpu.kernels.nests import write_kernel
 from astjit.targets.cpu.llvm.assembly import Module
 from astjit.targets.cpu.scans import expand_scans
-from astjit.targets.cpu.schedule import schedule, write_in_place
+from astjit.targets.cpu.schedule import schedule
 from astjit.targets.steps import Step
 
 _NEED_FLOATS = TRANSCENDENTAL | {"sqrt", "div", "pow"}
@@ -45,19 +45,16 @@ class Program:
         return list(dict.fromkeys(link for link in self.links if isinstance(link, Kernel)))
 
 
-def compile_program(graph: Graph, frozen: Collection[int] = (), overwritten: Sequence[Value] = ()) -> Program:
+def compile_program(graph: Graph, frozen: Collection[int] = ()) -> Program:
     """Choose routines, fuse the rest into kernels, plan memory, and write the function that calls them all.
 
-    `frozen` gives the positions of the inputs that may be packed ahead. With `overwritten`, the results replace those
-    inputs instead. These must be dense and overlap no other, and each may be read only by `item`, or element by element
-    on the way to its own replacement.
+    `frozen` gives the positions of the inputs that may be packed ahead. An input that is written must overlap no other,
+    and a run exits unless it is contiguous. An exit undoes no write; see `with_log`.
     """
     graph, packed = expand_scans(graph), []
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
         graph, packed = routines_module("selection").select_routines(graph, frozen)
     steps = schedule(graph)
-    if overwritten:
-        write_in_place(steps, overwritten)
     text, links, is_hot, arena_bytes = write_entry(steps)
     return Program(graph.name, text, tuple(links), is_hot, tuple(steps.listed()), arena_bytes, tuple(packed))
 

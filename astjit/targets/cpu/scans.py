@@ -5,12 +5,9 @@ from typing import Any
 
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, ScalarType, Switch, Value, map_values, values_in
 from astjit.ir.rewrite import copy_graph, end_operands, is_tensor, map_end_operands
-from astjit.ir.sizes import Extents, add_scalar
+from astjit.ir.sizes import Extents, add_scalar, dense_strides
 from astjit.ir.verify import verified
 from astjit.passes.simplify import simplify
-from astjit.targets.cpu.abi import Routine, Symbol
-
-_STORE_ROW = Routine("store_row", Symbol("rows", ("float32",)))
 
 
 @verified
@@ -34,16 +31,19 @@ def _end_with_loop(block: Block, scan: Node, rest: Block, extents: Extents) -> N
     index, state = step.inputs[:2]
     (new_state,) = end_operands(step.body.end)
 
-    row_bytes = extents.as_size(extents.count(initial) * initial.tensor.dtype.bytes, block.nodes)
-    block.nodes.append(Node("routine", (initial,), {"routine": _STORE_ROW, "sizes": (0, row_bytes)}, scan.result))
+    row, *strides = (extents.as_size(stride, block.nodes) for stride in dense_strides(extents.shape(scan.result)))
+    empty, begun = Value(scan.result.type), Value(scan.result.type)
+    first = Node(
+        "update", (empty, initial), {"offset": 0, "strides": strides}, begun, "", scan.location, writes=(empty,)
+    )
+    block.nodes += [Node("empty", result=empty), first]
     zero = Value(ScalarType(int), 0)
     block.nodes.append(Node("scalar.constant", (0,), result=zero))
     block.end = loop = Loop((index, state), (zero, initial), step.body, scan.location)
 
     done = add_scalar(loop.body.nodes, "add", index, 1)
-    loop.body.nodes.append(
-        Node("routine", (new_state, scan.result), {"routine": _STORE_ROW, "sizes": (done, row_bytes)})
-    )
+    place = {"offset": add_scalar(loop.body.nodes, "mul", done, row), "strides": strides}
+    loop.body.nodes.append(replace(first, args=(begun, new_state), kwargs=place, result=scan.result))
     goes_on = add_scalar(loop.body.nodes, "lt", done, count)
     loop.body.end = Switch(goes_on, {True: Block([], Jump(loop, (done, new_state))), False: rest})
 

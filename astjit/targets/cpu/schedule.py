@@ -1,11 +1,12 @@
 """From a graph to the steps that run it: kernel launches, calls of routines and scalar nodes, block by block."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from astjit.ir.graph import Block, Graph, Loop, Node, Return, Switch, TensorType, Value
-from astjit.ir.primitives import SCALARS
+from astjit.ir.graph import Block, Graph, Loop, Node, Switch, TensorType, Value
+from astjit.ir.primitives import SCALARS, VIEWS
+from astjit.ir.rewrite import copy_graph
 from astjit.ir.sizes import Extents, product
 from astjit.targets.cpu.kernels.demand import stored_values
 from astjit.targets.cpu.kernels.expansions import expand
@@ -13,7 +14,10 @@ from astjit.targets.cpu.kernels.fusion import Fuser, Group
 from astjit.targets.cpu.kernels.inlining import Inliner
 from astjit.targets.cpu.kernels.kernel import Launch, launch_of
 from astjit.targets.cpu.kernels.stages import Affine, Buffer, Instruction, Stage
+from astjit.targets.cpu.updates import IN_PLACE, make_room
 from astjit.targets.steps import Step
+
+_CALLS = ("routine", "backup")
 
 
 @dataclass(frozen=True)
@@ -51,22 +55,27 @@ def passed_on(block: Block) -> list[Value]:
 
 def in_memory(node: Node) -> list[Value]:
     """The tensors that a node reads from memory because it is no part of any kernel."""
-    return tensors(node.args) if node.op in ("routine", "item") else []
+    return tensors(node.args) if node.op in (*_CALLS, "item") else []
 
 
 def schedule(graph: Graph) -> Schedule:
     """Choose the values to store, make a stage of each, and fuse the stages into kernels."""
-    extents = Extents(graph)
-    nodes = {block: list(expand(block.nodes)) for block in graph.blocks()}
-    in_order = [node for block in nodes for node in nodes[block]]
+    graph = copy_graph(graph)
+    for block in graph.blocks():
+        block.nodes = list(expand(block.nodes))
+    make_room(graph)
+    extents, nodes, in_order = Extents(graph), {block: block.nodes for block in graph.blocks()}, list(graph.nodes())
+    updates = [node for node in in_order if node.op in IN_PLACE]
     exported = [value for block in nodes for value in passed_on(block)]
     exported += [value for node in in_order for value in in_memory(node)]
+    exported += [node.result for node in updates]
     inliner = Inliner(in_order, stored_values(nodes, set(exported), extents), extents)
+    for node in updates:
+        inliner.buffers[node.result] = inliner.buffer(node.args[0])
     for value in (*exported, *(value for node in in_order if node.op == "routine" for value in node.results)):
         inliner.buffer(value)
-    computed = (
-        node for node in reversed(in_order) if node.op not in SCALARS and node.op not in ("routine", "constant")
-    )
+    not_computed = SCALARS.union(_CALLS, ["constant", "empty"])
+    computed = (node for node in reversed(in_order) if node.op not in not_computed)
     stages = {node: inliner.stages(node) for node in computed}
     groups = {block: _fuse(nodes[block], stages, inliner.buffers) for block in nodes}
 
@@ -86,15 +95,6 @@ def schedule(graph: Graph) -> Schedule:
     return Schedule(graph, extents, inliner.buffers, steps)
 
 
-def write_in_place(plan: Schedule, overwritten: Sequence[Value]) -> None:
-    """Compute what a graph of one block would return straight into these inputs, and return nothing."""
-    end = plan.graph.body.end
-    assert isinstance(end, Return)
-    for result, given in zip(tensors(end.values), overwritten, strict=True):
-        plan.buffers[result].base = plan.buffers[given]
-    end.values = ()
-
-
 def _mentioned(group: Group) -> set[Buffer]:
     return {each.detail for stage in group.members for each in stage.body if isinstance(each.detail, Buffer)}
 
@@ -104,13 +104,13 @@ def _fuse(nodes: list[Node], stages: dict[Node, list[Stage]], buffers: dict[Valu
     early = _early_nodes(nodes)
     for node in nodes:
         reads = [buffers[value].root for value in in_memory(node)]
-        if node.op == "routine":
-            fuser.add_call(node, reads, [buffers[value] for value in node.results])
+        if node.op in _CALLS:
+            fuser.add_call(node, reads, [buffers[value] for value in (*node.results, *node.writes)])
         elif node.op in SCALARS and node not in early:
             fuser.add_barrier(node, reads)
         for stage in stages.get(node, ()):
             stage.body = [_through_alias(instruction) for instruction in stage.body]
-            if node.op == "scatter_add" or not _became_alias(stage):
+            if not ((node.op in VIEWS or node.op == "overwritten") and _became_alias(stage)):
                 fuser.add_stage(stage)
     return [*early, *fuser.work()]
 

@@ -35,7 +35,7 @@ LEAST_MAPPED_BYTES = 32 << 20  # from this size on, glibc gives every block fres
 WORK_BETWEEN_POLLS = 1 << 28  # some milliseconds
 
 # How a word relates to a Python object.
-KINDS = {"unused": 0, "tensor": 1, "int64": 2, "float64": 3, "bool": 4, "object": 5}
+KINDS = {"unused": 0, "tensor": 1, "written": 2, "int64": 3, "float64": 4, "bool": 5, "object": 6}
 
 _OBJECTS = {
     "none": None,
@@ -48,6 +48,7 @@ _OBJECTS = {
     "clone": paddle.Tensor.clone,  # `contiguous` works in place, and would part the caller's view from its base
     "empty": paddle_tensors.empty,  # DLPack would be faster, but Paddle deadlocks freeing a tensor imported twice over
     "copy_to": paddle_tensors.copy_to,
+    "bump_version": paddle_tensors.bump_inplace_version,
     "place": paddle.CPUPlace(),
     "is_outdated": watch.is_outdated,
 }
@@ -149,18 +150,18 @@ def _is_dense(code: Module, tensor: Register) -> Register:
 
 @_function("bool", "ptr", "ptr", "int64", "ptr", "ptr")
 def _unbox(code: Module, args: Register, kinds: Register, count: Register, words: Register, owned: Register) -> Index:
-    """Put each argument's number or address in `words`. A strided tensor is copied, and `owned` holds the copy."""
+    """Put each argument's number or address in `words`. A strided tensor is copied into `owned`, if only read."""
     for number in code.loop(0, count):
         argument, kind = code.load(word(args, number), "ptr"), code.load(code.advance(kinds, "int8", number), "int8")
-        with code.when(kind.compare("eq", KINDS["tensor"])):
+        with code.when((kind > KINDS["unused"]) & (kind <= KINDS["written"])):
             dense = Variable(argument)
             with code.when(~call(code, "is_dense", argument), dense):
-                code.exit_if(~is_null(code.call("ptr", "PyErr_Occurred")))
+                code.exit_if(~is_null(code.call("ptr", "PyErr_Occurred")) | kind.compare("eq", KINDS["written"]))
                 dense.value = required(_call_python(code, "clone", argument))
                 code.store(word(owned, number), dense.value)
                 code.exit_if(~call(code, "is_dense", dense.value))
             code.store(word(words, number), required(call(code, "data", dense.value)))
-        with code.when(kind > KINDS["tensor"]):
+        with code.when(kind > KINDS["written"]):
             for dtype, function in (("int64", "PyLong_AsLongLong"), ("float64", "PyFloat_AsDouble")):
                 with code.when(kind.compare("eq", KINDS[dtype])):
                     code.store(word(words, number), code.call(dtype, function, argument))
@@ -234,6 +235,20 @@ def _pack(code: Module, run: Register, words: Register, kinds: Register, count: 
             _release(result)
         code.call("int32", "PyTuple_SetItem", result, number, required(item.value))
     return result
+
+
+@_function("bool", "ptr", "ptr", "ptr", "ptr")
+def _log(code: Module, run: Register, log: Register, tensor: Register, parts: Register) -> Index:
+    """Append three runs of memory and a tensor to a list, and bump its version. Each part is an address and a size."""
+    call(code, "hold_gil", run)
+    for part in code.loop(0, 6, 2):
+        start, size = code.load(word(parts, part), "ptr"), code.load(word(parts, part + 1), "int64")
+        contents = required(code.call("ptr", "PyBytes_FromStringAndSize", start, size))
+        status = code.call("int32", "PyList_Append", log, contents)
+        _release(contents)
+        code.exit_if(status < 0)
+    _release(required(_call_python(code, "bump_version", tensor)))
+    return code.call("int32", "PyList_Append", log, tensor) >= 0
 
 
 @_function("void", "ptr")

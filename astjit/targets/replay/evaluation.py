@@ -1,7 +1,5 @@
 """Primitives as Paddle calls. Unlike a native backward, one that runs this way can itself be differentiated."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -44,6 +42,7 @@ def _run(op: str, declared: TensorType, shape: Shape, *operands: Any, **attribut
 
 
 def evaluate(op: str, dtype: str, shape: Shape, *operands: Any, **attributes: Any) -> Tensor:
+    """Compute one primitive, whose result has this dtype and shape."""
     if op in _BY_OPERANDS:
         return _BY_OPERANDS[op](*operands, **attributes)
     return _BY_RESULT[op](shape, dtype, *operands, **attributes)
@@ -67,6 +66,19 @@ def _slice(shape: Shape, dtype: str, x: Tensor, starts: Shape, steps: Shape) -> 
     return x
 
 
+def _update(
+    shape: Shape, dtype: str, x: Tensor, value: Tensor, *distances: Tensor, offset: Any, strides: Any
+) -> Tensor:
+    ones = paddle.ones_like(value, "int64")
+    positions = sum(((ones.cumsum(axis) - ones) * stride for axis, stride in enumerate(strides)), ones * offset)
+    flat = (x.flatten(), sum(distances, positions).flatten(), value.flatten())
+    return (
+        paddle.scatter(*(each.astype("int32") if each.dtype == paddle.bool else each for each in flat))
+        .astype(dtype)
+        .reshape(shape)
+    )
+
+
 def _conv(x: Tensor, weight: Tensor, padding: Shape, strides: Shape, dilations: Shape, groups: int) -> Tensor:
     top, left, bottom, right = padding
     return F.conv2d(x, weight, None, list(strides), [top, bottom, left, right], list(dilations), groups)
@@ -75,7 +87,7 @@ def _conv(x: Tensor, weight: Tensor, padding: Shape, strides: Shape, dilations: 
 def _patches(
     x: Tensor, window: Shape, strides: Shape, padding: Shape, dilations: Shape = (1, 1), fill: float = 0
 ) -> Tensor:
-    """[image, channel and place in the window, place in the result]"""
+    """An image's windows, on the axes [image, channel and place in the window, place in the result]."""
     top, left, bottom, right = padding
     padded = F.pad(x, [left, right, top, bottom], value=fill) if any(padding) else x
     return F.unfold(padded, list(window), list(strides), 0, list(dilations))
@@ -162,6 +174,7 @@ _BY_RESULT: dict[str, Callable[..., Tensor]] = {
     "broadcast": lambda shape, dtype, x: x.expand(shape),
     "reshape": lambda shape, dtype, x: x.reshape(shape),
     "slice": _slice,
+    "update": _update,
     "conv_input_grad": _conv_input_grad,
     "conv_weight_grad": _conv_weight_grad,
     "pool": _pool,

@@ -1,6 +1,4 @@
-"""What a run has changed so far, so that an exit leaves no trace."""
-
-from __future__ import annotations
+"""Undo what a run has changed so far, so that an exit leaves no trace."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,14 +21,15 @@ class Exit(Exception):
 
 
 class Journal:
-    """Made afresh for each run of a graph that has effects."""
+    """The steps that would undo one run of a graph, which adds to them before each effect."""
 
-    __slots__ = ("_committed", "_room", "_saved", "_steps")
+    __slots__ = ("_committed", "_log", "_room", "_saved", "_steps")
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
         self._saved: set[int] = set()
         self._room: dict[int, int] = {}  # how many more elements of a tensor may be saved in parts
+        self._log: list[Any] = []  # of the last native call
         self._committed = False
 
     def save_random_state(self) -> None:
@@ -40,7 +39,7 @@ class Journal:
         self._steps.append(partial(setattr, tensor, "stop_gradient", tensor.stop_gradient))
 
     def save_contents(self, tensor: Any) -> None:
-        """Steps are undone last to first, so only the first write to a tensor needs a copy."""
+        """Back up a whole tensor or array. Steps are undone last to first, so only its first write needs that."""
         if id(tensor) in self._saved:
             return
         self._saved.add(id(tensor))
@@ -53,20 +52,35 @@ class Journal:
             self._steps.append(partial(_restore, tensor, tensor.detach().clone()))
 
     def save_part(self, tensor: Any, subscript: tuple[Any, ...]) -> None:
-        """Before a write to `tensor[subscript]`, which may be a row of a large cache. Parts never outgrow the whole."""
+        """Back up `tensor[subscript]`, which may be a row of a large cache. Parts never outgrow the whole."""
         if id(tensor) in self._saved:
             return
         if found := _part_of(tensor, subscript):
             subscript, part = found
-            self._room[id(tensor)] = self._room.get(id(tensor), prod(tensor.shape)) - max(part.size, _LEAST_PART)
+            self._spend(tensor, part.size)
             if self._room[id(tensor)] > 0:
                 self.save_stop_gradient(tensor)
                 self._steps.append(partial(_restore_part, tensor, subscript, part.copy()))
                 return
         self.save_contents(tensor)
 
+    def log(self, *tensors: paddle.Tensor) -> list[Any]:
+        """A list in which a native call notes what it overwrites in these tensors. Logs never outgrow the whole."""
+        for old, _, _, tensor in _entries(self._log):
+            self._spend(tensor, len(old) // tensor.element_size())
+        for tensor in tensors:
+            if self._room.get(id(tensor), 1) <= 0:
+                self.save_contents(tensor)
+        self._log = []
+        if not self._saved.issuperset(map(id, tensors)):
+            self._steps.append(partial(_restore_logged, self._log))
+        return self._log
+
+    def _spend(self, tensor: paddle.Tensor, count: int) -> None:
+        self._room[id(tensor)] = self._room.get(id(tensor), prod(tensor.shape)) - max(count, _LEAST_PART)
+
     def commit(self) -> None:
-        """Nothing further on is expected to fail, so writes from here on are not backed up."""
+        """Note a write that was not backed up, as nothing after it is expected to fail."""
         self._committed = True
 
     def undo(self, cause: BaseException) -> None:
@@ -79,7 +93,7 @@ class Journal:
 
 
 def _rewind(draws: dict[int, int], state: object) -> None:
-    """Another thread would be given its numbers a second time. Then the order of the draws is anyone's guess anyway."""
+    """Restore the random stream, unless another thread has drawn and would be given its numbers a second time."""
     if not paddle_watch.others_have_drawn(draws):
         paddle.set_rng_state(state)
 
@@ -109,6 +123,23 @@ def _as_numpy_takes_it(item: Any) -> Any:
     raise TypeError
 
 
+def _entries(log: list[Any]) -> list[tuple[bytes, bytes, bytes, paddle.Tensor]]:
+    """Each write in a log, as `astjit.targets.cpu.updates.with_log` describes it."""
+    return list(zip(log[::4], log[1::4], log[2::4], log[3::4]))
+
+
+def _restore_logged(log: list[Any]) -> None:
+    for old, distances, place, tensor in reversed(_entries(log)):
+        offset, *numbers = np.frombuffer(place, "int64")
+        positions = np.array([offset])
+        for size, stride in zip(numbers[::2], numbers[1::2]):
+            positions = np.add.outer(positions, np.arange(size) * stride).ravel()
+        if positions.size and (memory := memory_of(tensor)) is not None:
+            memory.reshape(-1)[positions + np.frombuffer(distances or bytes(8), "int64")] = np.frombuffer(
+                old, memory.dtype
+            )
+
+
 def _restore_part(tensor: paddle.Tensor, subscript: tuple[Any, ...], contents: np.ndarray) -> None:
     memory = memory_of(tensor)
     assert memory is not None
@@ -120,6 +151,6 @@ def _restore(tensor: paddle.Tensor, contents: paddle.Tensor) -> None:
 
 
 def _restore_with_history(tensor: paddle.Tensor, contents: paddle.Tensor) -> None:
-    """Autograd cannot forget a write, but overwriting the whole tensor routes its gradient past that write."""
+    """Restore a tensor so that its gradient goes past the write, which autograd cannot forget."""
     with paddle.enable_grad():
         tensor[...] = contents

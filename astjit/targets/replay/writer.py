@@ -1,6 +1,4 @@
-"""A graph as one flat Python function, which makes each node's call."""
-
-from __future__ import annotations
+"""Write a graph as one flat Python function, which makes each node's call."""
 
 import itertools
 import linecache
@@ -66,7 +64,7 @@ def compile_python(
 
 
 class _Writer:
-    """Python limits nesting and a graph does not, so loops lie side by side and the largest arm is not indented."""
+    """Writes the source. Python limits nesting, so loops lie side by side and the largest arm is not indented."""
 
     def __init__(self, graph: Graph, grad_enabled: bool, checked: Checked, given: Given) -> None:
         self.graph = graph
@@ -87,7 +85,7 @@ class _Writer:
         self.switches_mode = False
 
         blocks = list(graph.blocks())
-        self.sections = [block.end.body for block in blocks if isinstance(block.end, Loop)]
+        self.sections = [loop.body for loop in graph.loops()]
         if self.sections and not isinstance(graph.body.end, Loop):
             self.sections.insert(0, graph.body)
         self.weights: dict[Block, int] = {}
@@ -158,18 +156,17 @@ class _Writer:
 
         if isinstance(end, Return):
             self.emit(indent, f"return {format_tree((end.index, *end.values), self.spell)}")
-        elif isinstance(end, Loop | Jump):
+        elif block.loop:
             self.set_mode(indent, mode, self.grad_enabled)
-            self.jump(block, end if isinstance(end, Loop) else end.loop, indent)
+            self.jump(block, block.loop, indent)
         else:
             self.emit(indent, "raise Exit")
 
     def jump(self, block: Block, loop: Loop, indent: str) -> None:
-        values = end_operands(block.end)
-        if moves := [(param, value) for param, value in zip(loop.params, values) if param is not value]:
+        if moves := [(param, value) for param, value in block.bindings if param is not value]:
             targets, sources = zip(*moves)
             self.emit(indent, f"{format_items(targets, self.names)} = {format_items(sources, self.names)}")
-        self.release(indent, set(values).difference(self.liveness.after[block], loop.params))
+        self.release(indent, set(end_operands(block.end)).difference(self.liveness.after[block], loop.params))
         if len(self.sections) > 1:
             self.emit(indent, f"section = {self.sections.index(loop.body)}")
         if isinstance(block.end, Jump):
@@ -194,16 +191,16 @@ class _Writer:
         if node.op == "expect":
             self.exit_if(indent, self.test(node.args[0], node.args[1], False))
             return
-        if node in self.undoable:
-            for value in self.outside_writes[node]:
-                self.emit(indent, self.backup(node, self.names(value)))
+        written = [] if node.op == effects.NATIVE else self.outside_writes[node]  # native code keeps a log itself
+        for value in written if node in self.undoable else ():
+            self.emit(indent, self.backup(node, self.names(value)))
         call = self.call(node)
         if node.results or node.op == effects.NATIVE:  # unpacking the None of an exit raises
             call = f"{format_tree(node.result, lambda value: self.names(value) if value else '_')} = {call}"
         if node.location:
             call += f"  # {repr(os.path.basename(node.location.path))[1:-1]}:{node.location.line}"
         self.emit(indent, call)
-        if self.outside_writes[node] and node not in self.undoable:
+        if written and node not in self.undoable:
             self.emit(indent, "journal.commit()")
         self.check_results(node, indent)
 
@@ -218,10 +215,14 @@ class _Writer:
         if id(target) in _INFIX and len(node.args) == 2:
             left, right = (format_tree(arg, self.spell) for arg in node.args)
             return f"{left} {_INFIX[id(target)]} {right}"
-        return f"{self.bind(target, OPS[node.op].attribute)}({format_arguments(node, self.spell)})"
+        arguments = format_arguments(node, self.spell)
+        if node.op == effects.NATIVE and node.writes:
+            outside = format_items(self.outside_writes[node], self.names)
+            arguments += f", journal.log({outside})" if outside else ", []"
+        return f"{self.bind(target, OPS[node.op].attribute)}({arguments})"
 
     def check_results(self, node: Node, indent: str) -> None:
-        """Later nodes were recorded for these ranks and kinds. Unpacking has already checked the number of results."""
+        """Exit unless the results have the ranks and kinds that later nodes were recorded for."""
         if node.op in _KIND_DEPENDS_ON_VALUES and isinstance(node.result, Value):
             kind = node.result.type.kind  # type: ignore[union-attr]
             self.exit_if(indent, f"type({self.names(node.result)}) is not {self.bind(kind, kind.__name__)}")
@@ -271,7 +272,7 @@ class _Writer:
 
 
 def _keeps_rank(node: Node) -> bool:
-    """The ranks of an operator's operands settle that of its result, as do those of an index."""
+    """Whether the ranks of its operands settle that of its result, as for an operator or a subscript."""
     return OPS[node.op].kind is Kind.OPERATOR
 
 

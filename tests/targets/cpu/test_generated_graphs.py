@@ -48,7 +48,7 @@ class Generator:
 
     def grow(self, length):
         moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
-        moves += [self.move_binary, self.move_normalise, self.move_reshape, self.move_loop]
+        moves += [self.move_binary, self.move_normalise, self.move_reshape, self.move_loop, self.move_update]
         for _ in range(length):
             result = self.pick(moves)(self.pick(self.values[-3:] if self.pick(range(5)) else self.values))
             if result is not None and self.count(result.type.shape) <= MOST_ELEMENTS:
@@ -186,6 +186,18 @@ class Generator:
             return self.sketch.node("gather", x.type.dtype, shape, x, index, axis=axis)
         updates = self.tensor_input(shape, x.type.dtype)
         return self.sketch.node("scatter_add", x.type.dtype, x.type.shape, x, index, updates, axis=axis)
+
+    def move_update(self, x):
+        """Of every other element along one axis, from the last backwards, or of all. The value may come from `x`."""
+        if (axis := self.axis(x)) is None or not isinstance(size := x.type.shape[axis], int) or not size:
+            return None
+        shape, strides = x.type.shape, [1]
+        for extent in reversed(shape[1:]):
+            strides.insert(0, self.combined("mul", strides[0], extent))
+        start, step = self.pick([(0, 1), (size - 1, -2)])
+        offset, strides[axis] = (self.combined("mul", strides[axis], number) for number in (start, step))
+        value = self.sketch.slice(self.pick([x, self.partner(x)]), axis, 0, len(range(size)[start::step]))
+        return self.sketch.node("update", x.type.dtype, shape, x, value, offset=offset, strides=tuple(strides))
 
     def move_loop(self, x):
         """The test comes before or after the work, and the body may branch, each arm with a jump of its own."""

@@ -5,6 +5,7 @@ value for it. A member may read what another wrote only at the very position jus
 handed over without leaving the row.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -44,7 +45,8 @@ class Group:
         if any(stage.is_ordered for stage in stages):
             return None
         group = self._common_nest(later)
-        return group if group and group._hands_over(self.members, later.members) else None
+        fits = group and all(group._may_overwrite(stage) for stage in stages if stage.overwrites)
+        return group if group and fits and group._hands_over(self.members, later.members) else None
 
     def _common_nest(self, later: "Group") -> "Group | None":
         main, other = (later, self) if any(later.reduced) and not any(self.reduced) else (self, later)
@@ -73,6 +75,14 @@ class Group:
         columns = self.loops[len(self.reduced) - self.reduced[::-1].index(True) :]
         height = product(extent for extent, reduced in zip(self.loops, self.reduced) if reduced)
         return estimate(product(columns)) <= _WIDEST_STRIP or estimate(height) <= _MOST_STREAMS
+
+    def _may_overwrite(self, writer: Stage) -> bool:
+        """Whether each element that a member replaces is read only just before, and written by no other member."""
+        if any(self.reduced) or any(stage.output is writer.output for stage in self.members if stage is not writer):
+            return False
+        loads = ((stage, load) for stage in self.members for load in stage.loads() if load.detail is writer.output)
+        place = writer.body[-1].at and self.position(writer, writer.body[-1].at)
+        return all(load.at and not load.args and self.position(stage, load.at) == place for stage, load in loads)
 
     def _hands_over(self, writers: Iterable[Stage], readers: Iterable[Stage]) -> bool:
         written = {stage.output: stage for stage in writers}
@@ -106,6 +116,7 @@ class Fuser:
         self._writers: dict[Buffer, list[_Item]] = {}
         self._homes: dict[_Item, _Job] = {}
         self._last_reader: dict[Buffer, Stage] = {}
+        self._readers: defaultdict[Buffer, list[_Item]] = defaultdict(list)  # since it was last overwritten
         self._barrier: _Job | None = None
 
     def work(self) -> list[Group | Node]:
@@ -113,6 +124,7 @@ class Fuser:
 
     def add_call(self, node: Node, reads: list[Buffer], writes: list[Buffer]) -> None:
         self._append(node, node, self._writing(reads), writes)
+        self._note_reader(node, reads)
 
     def add_barrier(self, node: Node, reads: list[Buffer]) -> None:
         """Add work that whatever comes later may rely on, such as a size or a check of one."""
@@ -120,8 +132,9 @@ class Fuser:
 
     def add_stage(self, stage: Stage) -> None:
         reads = [load.detail for load in stage.loads()]
-        writers = self._writing([*reads, stage.output] if stage.is_ordered else reads)
-        job = self._append(stage, Group(stage.loops, stage.reduced, {stage: False}), writers, [stage.output])
+        writers = self._writing([*reads, stage.output] if stage.overwrites else reads)
+        after = [*writers, *(self._readers.pop(stage.output, ()) if stage.overwrites else ())]
+        job = self._append(stage, Group(stage.loops, stage.reduced, {stage: False}), after, [stage.output])
         # Stages that read the same large buffer gain from merging too, though neither feeds the other.
         shared = [buffer for buffer in reads if buffer.count == product(stage.loops) and buffer in self._last_reader]
         candidates = [*writers, *(self._last_reader[buffer] for buffer in shared)]
@@ -129,6 +142,11 @@ class Fuser:
             if self._homes[candidate] is not job:
                 job = self._merge(*sorted((self._homes[candidate], job), key=lambda each: each.time)) or job
         self._last_reader.update(dict.fromkeys(reads, stage))
+        self._note_reader(stage, reads)
+
+    def _note_reader(self, item: _Item, buffers: list[Buffer]) -> None:
+        for buffer in buffers:
+            self._readers[buffer].append(item)
 
     def _writing(self, buffers: list[Buffer]) -> list[_Item]:
         """What writes these buffers. One job stands for all the parts of a buffer, or reading would be quadratic."""

@@ -5,6 +5,7 @@ is cut in two; where no cut helps, the value under the reshape is stored.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,9 +49,10 @@ class Inliner:
                 stages += self._build(shape(part), _Nest.write_part, node, part, start)
                 start += shape(part)[node.kwargs["axis"]]
             return stages
-        if node.op == "scatter_add":
-            copy = self._build(shape(value), _Nest.write_copy, value, node.args[0])
-            return copy + self._build(shape(node.args[1]), _Nest.write_scatter, node)
+        if node.op in ("update", "scatter_add"):
+            write = _Nest.write_update if node.op == "update" else _Nest.write_scatter
+            stages = self._build(shape(node.args[1]), write, node)
+            return [replace(stage, overwrites=stage is stages[-1]) for stage in stages]
         if node.op in COMBINERS and 0 in shape(node.args[0]):
             return self._build(shape(value), _Nest.write_identity, node)
         if node.op in COMBINERS or node.op == "cumsum":
@@ -109,9 +111,6 @@ class _Nest:
         assert computed is not None
         self._access("store", node.result, self._here, computed)
 
-    def write_copy(self, value: Value, source: Value) -> None:
-        self._access("store", value, self._here, self._element(source, self._here))
-
     def write_part(self, node: Node, part: Value, start: Extent) -> None:
         axis = node.kwargs["axis"]
         there = _with_axis(self._here, axis, self._here[axis]._replace(offset=start))
@@ -139,6 +138,18 @@ class _Nest:
         distance = self._distance(index, self._here, shape[axis], dense_strides(shape)[axis])
         there = _with_axis(self._here, axis, self._zero)
         self._access("scatter", node.result, there, self._element(updates, self._here), distance)
+
+    def write_update(self, node: Node) -> None:
+        operands = [self._element(operand, self._here) for operand in node.args[1:]]
+        self._access("put" if operands[1:] else "store", node.result, self._place(node), *operands)
+
+    def _place(self, update: Node) -> Affine:
+        """Where an update puts the element that the loops are at."""
+        extent = self._inliner.extents.of
+        position = self._zero._replace(offset=extent(update.kwargs["offset"]))
+        for index, stride in zip(self._here, update.kwargs["strides"]):
+            position = position.plus(index, extent(stride))
+        return position
 
     def _counter(self, axis: int) -> Affine:
         sizes = [extent if own == axis else 1 for own, extent in zip(self._axes, self._loops)]
@@ -182,7 +193,10 @@ class _Nest:
         if node.op == "checked":
             size = self._extent(self._inliner.extents.of(node.kwargs["size"]))
             return self._add("checked", dtype, self._element(node.args[0], element), size)
-        if node.op == "reshape":
+        if node.op == "overwritten":
+            distances = (self._element(operand, element) for operand in node.args[1:])
+            return self._access("load", node.args[0], self._place(node), *distances)
+        if node.op in ("reshape", "copy"):
             return self._element(node.args[0], self._reshaped(element, shape, self._shape(node.args[0])))
         indices = self._indices(element, shape) if isinstance(element, Affine) else element
         if indices is None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from astjit.targets.cpu.kernels.expansions import COMBINERS
 from astjit.targets.cpu.kernels.fusion import Group
-from astjit.targets.cpu.kernels.stages import Body, Buffer, Instruction, Stage
+from astjit.targets.cpu.kernels.stages import INDEXED, Body, Buffer, Instruction, Stage
 
 _CHEAP = 3  # a value of at most so many instructions is computed again in a later sweep rather than kept
 
@@ -56,13 +56,13 @@ class _Linker:
         for op, dtype, args, detail, at in stage.body:
             at = at and self._group.position(stage, at)
             instruction = Instruction(op, dtype, tuple(numbers[arg] for arg in args), detail, at)
-            if instruction.may_exit or op in COMBINERS or op in ("store", "scatter"):
+            if instruction.may_exit or op in COMBINERS or op in ("store", *INDEXED):
                 self._effects.append((phase, is_swept, instruction))
             if op in COMBINERS:
                 phase, is_swept = phase + 1, False
             if op == "store":
                 self._results[detail] = _Result(numbers[-1], phase, is_swept)
-            elif op != "scatter":
+            elif op not in INDEXED:
                 numbers.append(self._add(instruction, phase, is_swept))
 
     def _add(self, instruction: Instruction, phase: int, is_swept: bool) -> int:

@@ -13,7 +13,7 @@ from astjit.ir.graph import Value
 from astjit.ir.sizes import Extent, Polynomial, Shape, atom, dense_strides, estimate, product
 from astjit.targets.cpu.kernels.fusion import Group
 from astjit.targets.cpu.kernels.joining import Phase, link
-from astjit.targets.cpu.kernels.stages import Affine, Buffer, Instruction, reindexed, weight_of
+from astjit.targets.cpu.kernels.stages import INDEXED, Affine, Buffer, Instruction, reindexed, weight_of
 from astjit.targets.cpu.kernels.vectorization import lane_count, tile_loop, vector_loop
 
 LARGE_WORK = 1 << 19  # elements times instructions: some tens of microseconds, which pays for waking threads
@@ -103,7 +103,7 @@ def launch_of(group: Group, needed: set[Buffer], label: str, location: Location 
         phases=phases,
         arguments=tuple(map(_dtype_of, naming.arguments)),
         scratch=tuple(buffer.dtype for buffer in scratch),
-        splits=rows > 0 and body[-1].op != "scatter" and not (isinstance(work, int) and work < LARGE_WORK),
+        splits=rows > 0 and body[-1].op not in INDEXED and not (isinstance(work, int) and work < LARGE_WORK),
     )
     return Launch(kernel, tuple(naming.arguments), loops, label, location)
 

@@ -237,8 +237,8 @@ class _Writer:
             return self._load(instruction, at, *operands)
         pointer, stride = self._pointer(instruction, self._position(instruction)), self._lane_stride(at)
         lanes, value = self._lanes_for(instruction) if stride != 0 else Lanes(self._code, 1, 1), operands[0]
+        pointer = self._code.advance(pointer, dtype, operands[1] if op != "store" else 0)
         if op == "scatter":
-            pointer = self._code.advance(pointer, dtype, operands[1])
             value = compute("add", dtype, lanes.load(pointer, dtype, 1), value)
         lanes.store(pointer, value, stride)
         return None

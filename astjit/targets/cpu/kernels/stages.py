@@ -8,6 +8,8 @@ from astjit.ir.dtypes import DType
 from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.llvm.arithmetic import COSTS
 
+INDEXED = ("put", "scatter")
+
 
 class Affine(NamedTuple):
     """A position `offset + sum(stride * i)`, where each `i` counts one loop of a nest."""
@@ -59,7 +61,7 @@ class Instruction(NamedTuple):
     - "literal": `detail` is the constant's text;  "scalar": `detail` is a scalar Value;  "index": the value of `at`
     - "checked": its first argument, after making sure that it is in `range(second argument)`
     - "load": `detail` is a Buffer, read at `at` plus the argument, if there is one
-    - "store" and "scatter": put the first argument in `detail` at `at`, or add it at `at` plus the second
+    - "store": put the first argument in `detail` at `at`;  "put" and "scatter": put or add it at `at` plus the second
     """
 
     op: str
@@ -102,6 +104,7 @@ class Stage:
     loops: Shape
     reduced: tuple[bool, ...]
     body: list[Instruction]
+    overwrites: bool = False  # whether its buffer holds an older value, which others may have to read first
 
     @property
     def output(self) -> Buffer:
@@ -110,7 +113,7 @@ class Stage:
     @property
     def is_ordered(self) -> bool:
         """Whether what it writes for one element depends on what it wrote for others."""
-        return self.body[-1].op == "scatter" or (len(self.body) > 1 and self.body[-2].op == "cumsum")
+        return self.body[-1].op in INDEXED or (len(self.body) > 1 and self.body[-2].op == "cumsum")
 
     def loads(self) -> Iterator[Instruction]:
         return (instruction for instruction in self.body if instruction.op == "load")

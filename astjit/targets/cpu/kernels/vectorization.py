@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from astjit.ir.sizes import Extent, estimate, product
 from astjit.targets.cpu.kernels.expansions import COMBINERS
 from astjit.targets.cpu.kernels.fusion import Group
-from astjit.targets.cpu.kernels.stages import Buffer, Instruction, weight_of
+from astjit.targets.cpu.kernels.stages import INDEXED, Buffer, Instruction, weight_of
 from astjit.targets.cpu.llvm import target
 from astjit.targets.cpu.llvm.lanes import MOST_SHUFFLED_STRIDE
 
@@ -22,7 +22,7 @@ def loops_of(body: Sequence[Instruction], kept: int, every: int) -> list[int]:
         mask = sum(1 << loop for loop, stride in enumerate(at.strides) if stride != 0) if at else 0
         for arg in args:
             mask |= masks[arg]
-        masks.append(kept if op in COMBINERS else every if op in ("cumsum", "scatter") else mask)
+        masks.append(kept if op in COMBINERS else every if op in ("cumsum", *INDEXED) else mask)
     return masks
 
 
@@ -67,8 +67,8 @@ def vector_loop(group: Group, body: list[Instruction], lanes: int) -> int | None
 def _access_cost(op: str, stride: Extent | None, lanes: int) -> float:
     if stride == 1:
         return 1
-    if op == "scatter":
-        return math.inf  # two lanes might add to one place
+    if op in INDEXED:
+        return math.inf  # two lanes might write to one place
     if op == "load" and isinstance(stride, int) and 0 < abs(stride) <= MOST_SHUFFLED_STRIDE:
         return 2 * abs(stride)
     # Lanes that are far apart each need a cache line of their own.
@@ -85,5 +85,5 @@ def tile_loop(group: Group, body: list[Instruction], vector: int | None, lanes: 
         if each.op == "load" and not each.args and each.at and each.at.strides[vector] not in (0, 1):
             for loop, stride in enumerate(each.at.strides):
                 if stride == 1 and min(estimate(group.loops[loop]), estimate(group.loops[vector])) >= lanes:
-                    return None if body[-1].op == "scatter" else loop
+                    return None if body[-1].op in INDEXED else loop
     return None

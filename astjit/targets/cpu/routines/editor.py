@@ -1,6 +1,6 @@
 """What the passes that choose routines know about a graph's values, and how they add nodes to it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,28 +26,10 @@ def _is_thin(depth: Size, columns: Size) -> bool:
 
 class Editor:
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._definitions: dict[Value, Node] = {}
+        self._definitions = {value: node for node in graph.nodes() for value in node.results}
         self._added: list[Node] = []
         self.extents = Extents(graph)
         self.shape = self.extents.shape
-
-    def stretches(self) -> Iterator[list[Node]]:
-        """Runs of nodes within which no tensor changes, so that a read may move. The caller edits each in place."""
-        has_writes = any(node.writes for node in self._graph.nodes())
-        for block in self._graph.blocks():
-            stretches: list[list[Node]] = [[]]
-            for node in block.nodes:
-                if node.writes:
-                    stretches += [[node], []]
-                else:
-                    stretches[-1].append(node)
-            for stretch in stretches:
-                if has_writes:
-                    self._definitions.clear()
-                self._definitions.update((value, node) for node in stretch for value in node.results)
-                yield stretch
-            block.nodes = [node for stretch in stretches for node in stretch]
 
     def definition(self, value: Value) -> Node | None:
         return self._definitions.get(value)

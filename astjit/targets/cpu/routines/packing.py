@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from astjit.ir.dtypes import Layout
-from astjit.ir.graph import Block, Graph, Jump, Node, TensorType, Value
+from astjit.ir.graph import Graph, Node, TensorType, Value
+from astjit.ir.rewrite import repeated_blocks
 from astjit.ir.sizes import atoms_of
 from astjit.targets.cpu.routines import winograd
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, ceil_div
@@ -62,39 +63,24 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
     editor = Editor(graph)
     inputs = set(graph.inputs)
     readers: defaultdict[_Matrix, list[Node]] = defaultdict(list)
-    for nodes in editor.stretches():
-        for node in nodes:
-            if node.op == "matmul" and node.result.tensor.dtype.is_float:
-                matrix = _Matrix.of(editor.view(node.args[1]))
-                if matrix and matrix.base in inputs:
-                    readers[matrix].append(node)
+    for node in graph.nodes():
+        if node.op == "matmul" and node.result.tensor.dtype.is_float:
+            matrix = _Matrix.of(editor.view(node.args[1]))
+            if matrix and matrix.base in inputs:
+                readers[matrix].append(node)
 
-    repeated = {node for block in _repeated_blocks(graph) for node in block.nodes}
-    has_writes = any(node.writes for node in graph.nodes())
+    repeated = {node for loop in graph.loops() for block in repeated_blocks(loop) for node in block.nodes}
     for matrix, nodes in readers.items():
         is_reused = len(nodes) >= _LEAST_USES or not repeated.isdisjoint(nodes)
         if matrix.base in frozen:
             panels = _frozen_panels(frozen, matrix)
-        elif is_reused and not has_writes and matrix.is_whole and matrix.depth * matrix.columns <= _MOST_LIVE_ELEMENTS:
+        elif is_reused and matrix.is_whole and matrix.depth * matrix.columns <= _MOST_LIVE_ELEMENTS:
             panels = _live_panels(editor, matrix)
         else:
             continue
         for node in nodes:
             node.args = (*node.args, panels)
     graph.body.nodes[:0] = editor.added()
-
-
-def _repeated_blocks(graph: Graph) -> set[Block]:
-    """The blocks in a loop's body that lead back to its start."""
-    blocks = list(graph.blocks())
-    parents = {child: block for block in blocks for child in block.children}
-    repeated = set()
-    for block in blocks:
-        if isinstance(jump := block.end, Jump):
-            while block.end is not jump.loop:
-                repeated.add(block)
-                block = parents[block]
-    return repeated
 
 
 def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection
-from itertools import chain
+from itertools import chain, takewhile
 
 from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Graph, Node, Value, values_in
@@ -17,6 +17,7 @@ from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.packing import Frozen, pack_weights
 from astjit.targets.cpu.routines.unfolding import operands
 from astjit.targets.cpu.routines.views import View
+from astjit.targets.cpu.updates import IN_PLACE, make_room
 
 _ABSORBED = VIEWS | epilogue.OPERATIONS | {"full"}
 _FUSION_REACH = 256  # nodes, which keeps the pass linear
@@ -37,6 +38,7 @@ def select_routines(graph: Graph, weights: Collection[int] = ()) -> tuple[Graph,
     `weights` are the positions of the frozen inputs.
     """
     graph, frozen = copy_graph(graph), Frozen({graph.inputs[at] for at in weights})
+    make_room(graph)  # or a routine would read a view of an old version, and all of that would have to be kept
     _restate(graph, frozen)
     pack_weights(graph, frozen)
     graph.inputs = [*graph.inputs, *frozen.forms.values()]
@@ -47,23 +49,23 @@ def select_routines(graph: Graph, weights: Collection[int] = ()) -> tuple[Graph,
 
 def _restate(graph: Graph, frozen: Frozen) -> None:
     editor = Editor(graph)
-    for nodes in editor.stretches():
-        restated = [canonical.rewrite(editor, node, frozen) if supports(node) else [node] for node in nodes]
-        nodes[:] = chain.from_iterable(restated)
+    for block in graph.blocks():
+        restated = [canonical.rewrite(editor, node, frozen) if supports(node) else [node] for node in block.nodes]
+        block.nodes = list(chain.from_iterable(restated))
 
 
 def _replace_by_calls(graph: Graph) -> None:
-    """Put each call in the place of the last node that it fuses, where all its operands exist."""
+    """Put each call in the place of the last node that it fuses, where all its operands exist, but past no update."""
     editor = Editor(graph)
     uses = _count_uses(graph)
-    for nodes in editor.stretches():
+    for nodes in (block.nodes for block in graph.blocks()):
         replacements: dict[Node, list[Node]] = {}
         for position, node in enumerate(nodes):
             if not supports(node):
                 continue
             call = plan(editor, node)
             later = (other for other in nodes[position + 1 : position + _FUSION_REACH] if other not in replacements)
-            fusion = fuse(editor, node, call.axes, later, uses)
+            fusion = fuse(editor, node, call.axes, takewhile(lambda other: other.op not in IN_PLACE, later), uses)
             _add_call(editor, call, fusion)
             # An operand may be a view of a later contraction's result, which then has to stay in memory.
             uses.update(view.base for view in fusion.operands)
