@@ -334,7 +334,7 @@ def clips_twice(x):
     return x.clip(0.1, 0.7).clip(0.2, 0.3)  # in float64 these are decomposed, as static mode would round the bounds
 
 
-def slip(*args, **kwargs):
+def slip(*args):
     raise TypeError("a slip")
 
 
