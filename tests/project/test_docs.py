@@ -69,3 +69,14 @@ def test_links_lead_somewhere(page):
 def test_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_modules_that_are_named_exist(page):
+    paths = re.findall(r"`((?:\w+/)+\w+\.py)`", page.read_text(encoding="utf-8"))
+    modules = [
+        path.as_posix()
+        for folder in ("astjit", "tests", "benchmarks", "examples")
+        for path in (ROOT / folder).rglob("*.py")
+    ]
+    assert [path for path in paths if not any(module.endswith(f"/{path}") for module in modules)] == []
