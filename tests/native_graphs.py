@@ -23,7 +23,15 @@ class Wide(target.Target):
     vector_bytes = 64
 
 
-CPUS = {"baseline": target.BASELINE, "avx2": target.AVX2, "avx512": target.AVX512, "wide": Wide(**vars(target.host()))}
+AVX2 = target.Target(target.BASELINE.triple, "x86-64-v3", frozenset({"sse4.2", "avx", "avx2", "fma"}))
+AVX512 = target.Target(AVX2.triple, "x86-64-v4", AVX2.features | {"avx512f", "avx512vl", "avx512bw", "avx512dq"})
+AARCH64 = target.Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
+CPUS = {"baseline": target.BASELINE, "avx2": AVX2, "avx512": AVX512, "wide": Wide(**vars(target.host()))}
+
+
+def can_run(cpu):
+    host = target.host()
+    return cpu.triple.split("-")[0] == host.triple.split("-")[0] and cpu.features <= host.features
 
 
 class Sketch:

@@ -22,7 +22,9 @@ def bundle_saved(forward: Graph, backward: Graph, saved: Sequence[Value]) -> Non
     outputs, kept = results[: len(results) - len(saved)], results[len(results) - len(saved) :]
     for parts in small.values():
         if len(parts) > 2:
-            bundle = _joined(forward.body, [_flattened(forward.body, part) for part in parts])
+            flattened = [Node("reshape", (part,), result=Value(_flat_type(part))) for part in parts]
+            forward.body.nodes += flattened
+            bundle = _joined(forward.body, [node.result for node in flattened])
             backward.body.nodes[:0] = _parted(bundle, parts)
             for values in (kept, backward.inputs):
                 values[:] = [bundle if value is parts[0] else value for value in values if value not in parts[1:]]
@@ -38,11 +40,6 @@ def bundle_results(graph: Graph, bundles: Sequence[Sequence[int]]) -> None:
 
 def _flat_type(value: Value) -> TensorType:
     return TensorType(value.tensor.dtype, (count_elements([value]),))
-
-
-def _flattened(block: Block, value: Value) -> Value:
-    block.nodes.append(Node("reshape", (value,), result=Value(_flat_type(value))))
-    return block.nodes[-1].result
 
 
 def _joined(block: Block, parts: Sequence[Value]) -> Value:

@@ -10,10 +10,8 @@ from astjit.ops import OPS, effects
 
 
 def _saves_operands(node: Node) -> bool:
-    saves = OPS[node.op].saves == "operands" or (
-        OPS[node.op].saves == "factors" and sum(map(is_tensor, node.operands)) == 2
-    )
-    return saves and any(map(requires_grad, node.results))
+    saves_factors = OPS[node.op].saves == "factors" and sum(map(is_tensor, node.operands)) == 2
+    return (OPS[node.op].saves == "operands" or saves_factors) and any(map(requires_grad, node.results))
 
 
 def free_to_change(graph: Graph, read: Container[int]) -> list[int]:

@@ -204,7 +204,8 @@ class _Run:
         wanted = [at for at, origin in origins.items() if origin in needed and at not in barred]
         # Some of Paddle's operations have no second derivative, and some cannot give only part of their gradients.
         if wanted and ((form := (creates_graph, *wanted)) not in segment.rehearsed or self.changed()):
-            self.rehearse(lambda y, inputs: _grad(y, [inputs[at] for at in wanted], creates_graph))
+            grad = partial(paddle.grad, create_graph=creates_graph, allow_unused=True)
+            self.rehearse(lambda y, inputs: grad(y, [inputs[at] for at in wanted]))
             segment.rehearsed.add(form)
         if not needed.isdisjoint(origins.values()):  # or else the pass comes here only where it prunes nothing
             visited = eager_autograd.visited_with(segment.graph, (variables[at] for at in wanted))
@@ -218,7 +219,7 @@ class _Run:
                 tensors += filter(_is_alias, (self.stand_ins[at] for at in barred.intersection(bundle)))
         return tensors
 
-    def rehearse(self, run_pass: Callable[[Tensor, list[Any]], None]) -> None:
+    def rehearse(self, run_pass: Callable[[Tensor, list[Any]], object]) -> None:
         """Raise what eager would, by running the forward as Paddle calls on tensors of our own, and then a pass."""
         inputs = [_twin(thing) if isinstance(thing, Tensor) else thing for thing in self.kept]
         changed = self.changed()
@@ -286,7 +287,3 @@ def _twin(tensor: Tensor) -> Tensor:
     twin = paddle_tensors.twin_of(tensor)
     twin.stop_gradient = tensor.stop_gradient
     return twin
-
-
-def _grad(output: Tensor, inputs: list[Tensor], create_graph: bool) -> None:
-    paddle.grad(output, inputs, create_graph=create_graph, allow_unused=True)

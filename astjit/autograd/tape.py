@@ -15,12 +15,11 @@ from paddle import Tensor
 from astjit import worker
 from astjit.autograd.differentiate import Split, restricted, sources_of
 from astjit.autograd.eager_autograd import free_to_change
-from astjit.autograd.join import Differentiated, keep
+from astjit.autograd.join import Differentiated, Function, keep
 from astjit.ir.graph import Block, Graph, Return, Switch, Value
 from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
 from astjit.watch import is_outdated
 
-Function = Callable[..., Any]
 Compiler = Callable[[Graph], Function]
 
 
@@ -86,7 +85,7 @@ class Taped:
         end, values, tape = _run(self.graph, self.pieces, kept, partial(_choose, arms))
         if end is None:
             return None
-        output = _differentiable_output(end)
+        output = next(filter(requires_grad, end_operands(end)), None)
         rewind, reached = _plan_rewind(tape, output)
         saved = {id(item) for step in rewind if isinstance(step, tuple) for item in step[1]}
         results = (end.index, *_outputs(end, values, {*saved, *map(id, kept)}))
@@ -172,10 +171,6 @@ def _run(
         elif isinstance(end, Return):
             return end, values, tape
     return None, values, tape
-
-
-def _differentiable_output(end: Return) -> Value | None:
-    return next(filter(requires_grad, end_operands(end)), None)
 
 
 def _outputs(end: Return, values: dict[Value, Any], taken: set[int]) -> list[Any]:

@@ -41,9 +41,8 @@ def unfit_writes(segment: Segment, aliases: Aliases) -> Refusals:
     sharers = Counter(map(aliases.class_of, graph.inputs))
     unfit = {value for value in segment.call.writes if value.is_strided or sharers[aliases.class_of(value)] > 1}
     writes = (node for node in graph.nodes() if node.writes and owners[node.writes[0]] in unfit)
-    refusals: Refusals = dict.fromkeys(
-        writes, Refusal("it writes into a strided tensor, or one that Paddle has viewed")
-    )
+    reason = "it writes into a strided tensor, or one that Paddle has viewed"
+    refusals: Refusals = dict.fromkeys(writes, Refusal(reason))
     for loop in graph.loops() if owners else ():
         body, repeated = Graph(body=loop.body), repeated_blocks(loop)
         made = {value for node in body.nodes() for value in node.results}

@@ -28,7 +28,5 @@ def compile_store(node: Node) -> Callable[..., Any]:
 
 @lru_cache(64)
 def _blend(kind: TensorType, momentum: float, _: target.Target) -> Callable[..., Any]:
-    graph = build_update(
-        [Value(kind), Value(kind)], lambda old, share: [(old, old * single(momentum) + share)], "blend"
-    )
-    return cpu.compile_native(graph)
+    inputs = [Value(kind), Value(kind)]
+    return cpu.compile_native(build_update(inputs, lambda old, share: [(old, old * single(momentum) + share)], "blend"))

@@ -13,12 +13,51 @@ import paddle
 from astjit.bridge import paddle_static
 from astjit.bridge.paddle_static import Static
 from astjit.export.errors import pinned, refusal
-from astjit.export.loops import Structure
 from astjit.export.memory import Memory
 from astjit.export.nodes import Nodes
 from astjit.export.numbers import dtype_of, static_dtype, typed
-from astjit.ir.graph import Block, Graph, Jump, Loop, Return, ScalarType, Switch, Value
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.ir.liveness import Liveness
+from astjit.ops import effects
+
+
+@dataclass
+class _Structure:
+    """Where a Loop ends and what it writes. Its body also holds whatever follows it, unlike a `while`'s."""
+
+    exits: list[Block]  # the blocks at which the loop is over
+    repeats: bool  # whether any path jumps back to its head
+    defined: list[Value]  # its parameters, and the values of its body
+    written: set[Value]  # the tensors that it changes in place, and whatever those may be views of
+
+    @classmethod
+    def of(cls, loop: Loop) -> "_Structure":
+        blocks = list(Graph(body=loop.body).blocks())
+        inner = [loop, *(block.end for block in blocks if isinstance(block.end, Loop))]
+        targets: dict[Block, set[Loop]] = {}  # the enclosing loops that each block may jump to
+        for block in reversed(blocks):
+            own = {block.end.loop} if isinstance(block.end, Jump) else set()
+            targets[block] = own.union(*(targets[child] for child in block.children)) - {block.end}
+
+        exits, pending = [], [loop.body]
+        while pending:
+            block = pending.pop()
+            if targets[block].isdisjoint(inner):
+                exits.append(block)
+            else:
+                pending += block.children
+        nodes = [node for block in blocks for node in block.nodes]
+        defined = [param for each in inner for param in each.params] + [v for node in nodes for v in node.results]
+        return cls(exits, loop in targets[loop.body], defined, _written(nodes))
+
+
+def _written(nodes: list[Node]) -> set[Value]:
+    written: set[Value] = set()
+    for node in reversed(nodes):
+        written.update(node.writes if node.op != effects.SET_STOP_GRADIENT else ())
+        if not written.isdisjoint(node.results) and (base := effects.base_of(node)):
+            written.add(base)
+    return written
 
 
 @dataclass
@@ -26,7 +65,7 @@ class _Round:
     """One round of the innermost `while` that is being built."""
 
     loop: Loop
-    structure: Structure
+    structure: _Structure
     carried: dict[Value, Static]  # with what each was when the round began
     written: list[Value]  # the tensors from before the loop that it changes
     lasting: set[Value]  # whatever outlives a round
@@ -75,7 +114,7 @@ class Control:
         return _branch(subject, if_true, if_false, switch)
 
     def _loop(self, loop: Loop, memory: Memory, within: _Round | None) -> list[Static]:
-        structure = Structure.of(loop)
+        structure = _Structure.of(loop)
         if not structure.repeats:
             memory.terms.update({param: memory.terms[value] for param, value in zip(loop.params, loop.initial)})
             return self.block(loop.body, memory, within)

@@ -79,7 +79,7 @@ class Memory:
             target = chain[-1].base
         moves = [view for view in reversed(chain) if not calls.is_cast(view.node)]
         if moves or index is not ...:
-            places = _element_numbers(old_owner)
+            places = paddle.arange(paddle.numel(old_owner), dtype="int64").reshape(_sizes(old_owner))
             for view in moves:
                 if dtype_of(view.base) != dtype_of(view.node.results[0]):
                     problem = "a tensor is written through this view of another dtype"
@@ -119,10 +119,6 @@ class Memory:
 
 def _sizes(x: Static) -> list[Any]:
     return [size_of(x, axis) for axis in range(x.ndim)]
-
-
-def _element_numbers(x: Static) -> Static:
-    return paddle.arange(paddle.numel(x), dtype="int64").reshape(_sizes(x))
 
 
 def _shaped_like(x: Static, update: Static) -> Static:

@@ -20,7 +20,7 @@ from astjit.export.paths import sources_of
 from astjit.export.recording import Capture
 from astjit.ir.graph import Node, Return, Value, map_values
 from astjit.ir.primitives import PRIMITIVES
-from astjit.ir.rewrite import end_operands, is_scalar_node
+from astjit.ir.rewrite import count_uses, is_scalar_node
 from astjit.ops import OPS, effects
 from astjit.ops.builder import Refusal
 from astjit.ops.registry import argument
@@ -37,9 +37,7 @@ class Nodes:
         self.faults = faults
         self.weights = set(capture.constants)
         graph = capture.graph
-        read = {value for block in graph.blocks() for value in end_operands(block.end)}
-        read.update(value for node in graph.nodes() for value in node.operands)
-        self.unused = {value for node in graph.nodes() for value in node.results} - read
+        self.unused = {value for node in graph.nodes() for value in node.results}.difference(count_uses(graph))
         # A size that follows from those of the inputs may be taken for a constant, if it was one while they changed.
         from_sizes = {value for value, sources in sources_of(graph).items() if not sources} - capture.from_data
         self.pinnable = from_sizes if all(each.is_exercised for each in capture.inputs) else set()

@@ -43,9 +43,7 @@ def holder_of_tensors(nest: Any) -> str:
 
 def fresh(example: Example) -> Example:
     """The same arguments with tensors of their own, which a call may change, rename or find to be distinct."""
-    return tuple(
-        paddle.utils.map_structure(lambda leaf: leaf.detach().clone() if kinds.is_tensor(leaf) else leaf, example)
-    )
+    return tuple(paddle.utils.map_structure(lambda x: x.detach().clone() if kinds.is_tensor(x) else x, example))
 
 
 def parameter_names(target: Any, count: int) -> list[str]:
@@ -62,9 +60,7 @@ def parameter_names(target: Any, count: int) -> list[str]:
 
 def inputs_of(names: Sequence[str], examples: Sequence[Example], dynamic: Dynamic) -> list[Input]:
     """One input for each tensor of an example. Raises ExportError if the examples do not fit together."""
-    first, *others = (
-        [pair for name, argument in zip(names, each) for pair in _leaves(name, argument)] for each in examples
-    )
+    first, *others = ([pair for named in zip(names, each) for pair in _leaves(*named)] for each in examples)
     if any([name for name, _ in other] != [name for name, _ in first] for other in others):
         raise refusal(None, "the examples differ in structure", "give each the same arguments, lists and keys")
 

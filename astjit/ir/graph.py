@@ -204,6 +204,11 @@ def subscript_items(subscript: Any) -> tuple[Any, ...]:
     return subscript if isinstance(subscript, tuple) else (subscript,)
 
 
+def leaves_of(tree: Any) -> list[Any]:
+    """The items of nested tuples and lists, in order. Anything else is its own only leaf."""
+    return [leaf for item in tree for leaf in leaves_of(item)] if isinstance(tree, tuple | list) else [tree]
+
+
 def values_in(tree: Any) -> list[Value]:
     """The Values in nested arguments, in order."""
     return _collect((tree,), [])

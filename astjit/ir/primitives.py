@@ -27,38 +27,27 @@ BINARY = frozenset({"add", "sub", "mul", "div", "floordiv", "mod", "pow", "maxim
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
-ELEMENTWISE = (
-    UNARY
-    | BINARY
-    | COMPARISONS
-    | {
-        "select",  # (condition, if_true, if_false)
-        "cast",  # (x): as C++ converts on the host; to bool is `x != 0`
-    }
-)
+# `select` takes (condition, if_true, if_false). `cast` converts as C++ does on the host, and to bool is `x != 0`.
+ELEMENTWISE = UNARY | BINARY | COMPARISONS | {"select", "cast"}
 
-SOURCES = frozenset(
-    {
-        "full",  # (number or scalar Value)
-        "iota",  # (axis=): each element is its index along the axis
-        "constant",  # (ndarray)
-    }
-)
+SOURCES = {
+    "full",  # (number or scalar Value)
+    "iota",  # (axis=): each element is its index along the axis
+    "constant",  # (ndarray)
+}
 
-MOVEMENTS = frozenset(
-    {
-        "broadcast",  # (x): same rank; axes whose size is the constant 1 grow
-        "reshape",  # (x): row-major
-        "transpose",  # (x, perm=)
-        "slice",  # (x, starts=, steps=): result[i] = x[start + i * step] on each axis; known to be in range
-        "concat",  # (*xs, axis=)
-        "gather",  # (x, index, axis=): np.take_along_axis at the index's shape; exits unless 0 <= index < size
-        "scatter_add",  # (x, index, updates, axis=): x plus the transpose of `gather`, with the same check
-        # (x, value, *distances, offset=, strides=): x with value[i] at the row-major position offset + i . strides,
-        # plus distances[i] if that is given; known to be in range, and the last of several at one position wins
-        "update",
-    }
-)
+MOVEMENTS = {
+    "broadcast",  # (x): same rank; axes whose size is the constant 1 grow
+    "reshape",  # (x): row-major
+    "transpose",  # (x, perm=)
+    "slice",  # (x, starts=, steps=): result[i] = x[start + i * step] on each axis; known to be in range
+    "concat",  # (*xs, axis=)
+    "gather",  # (x, index, axis=): np.take_along_axis at the index's shape; exits unless 0 <= index < size
+    "scatter_add",  # (x, index, updates, axis=): x plus the transpose of `gather`, with the same check
+    # (x, value, *distances, offset=, strides=): x with value[i] at the row-major position offset + i . strides,
+    # plus distances[i] if that is given; known to be in range, and the last of several at one position wins
+    "update",
+}
 
 VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})  # each element is at an affine place in the operand
 
@@ -73,16 +62,14 @@ SCANS = frozenset({"cumsum"})  # (x, axis=)
 LOOPS = frozenset({"scan"})
 
 # These become `routine` nodes before kernels are scheduled. Images are NCHW; padding is (top, left, bottom, right).
-CONTRACTIONS = frozenset(
-    {
-        "matmul",  # (a, b): [..., M, K] by [..., K, N], with equal leading axes
-        "conv",  # (x, weight, strides=, padding=, dilations=, groups=): weight is [O, I / groups, H, W]
-        "conv_input_grad",  # (dy, weight, same attributes): also a transposed convolution
-        "conv_weight_grad",  # (x, dy, same attributes)
-        "pool",  # (x, kind="max" | "avg" | "avg_padded", window=, strides=, padding=): "avg" does not count padding
-        "pool_grad",  # (x, dy, same attributes)
-    }
-)
+CONTRACTIONS = {
+    "matmul",  # (a, b): [..., M, K] by [..., K, N], with equal leading axes
+    "conv",  # (x, weight, strides=, padding=, dilations=, groups=): weight is [O, I / groups, H, W]
+    "conv_input_grad",  # (dy, weight, same attributes): also a transposed convolution
+    "conv_weight_grad",  # (x, dy, same attributes)
+    "pool",  # (x, kind="max" | "avg" | "avg_padded", window=, strides=, padding=): "avg" does not count padding
+    "pool_grad",  # (x, dy, same attributes)
+}
 
 # Scalar nodes have Python's meaning, so either target runs them. Native code keeps int, float and bool in 64 bits, and
 # exits where Python would raise or an int would overflow.
@@ -91,15 +78,13 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in sorted(COMPARISONS)},
     **{function.__name__: function for function in (abs, min, max, int, float, bool, math.floor, math.ceil, math.sqrt)},
 }
-SCALARS = frozenset(
-    {
-        *(f"scalar.{name}" for name in ARITHMETIC),
-        "scalar.constant",  # (number)
-        "size",  # (x, axis)
-        "item",  # (x): the one element of x, as the Python number of its dtype
-        "expect",  # (scalar, constant): no result; exits unless they are equal
-    }
-)
+SCALARS = {
+    *(f"scalar.{name}" for name in ARITHMETIC),
+    "scalar.constant",  # (number)
+    "size",  # (x, axis)
+    "item",  # (x): the one element of x, as the Python number of its dtype
+    "expect",  # (scalar, constant): no result; exits unless they are equal
+}
 SCALAR_CALL = "scalar.call"  # (*numbers): the node's callee, which only Python can run
 
 PRIMITIVES = ELEMENTWISE | SOURCES | MOVEMENTS | REDUCTIONS | SCANS | LOOPS | CONTRACTIONS | SCALARS

@@ -1,6 +1,7 @@
 """Copying and walking graphs, for the passes that rewrite them."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -42,6 +43,13 @@ def end_operands(end: End | None) -> list[Value]:
         case Switch(subject=subject):
             return [subject]
     return []
+
+
+def count_uses(graph: Graph) -> Counter[Value]:
+    """How often each value is read, by nodes and by terminators."""
+    uses = Counter(value for node in graph.nodes() for value in node.operands)
+    uses.update(value for block in graph.blocks() for value in end_operands(block.end))
+    return uses
 
 
 def map_end_operands(function: Callable[[Value], Value], end: End | None) -> None:

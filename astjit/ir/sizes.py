@@ -110,7 +110,7 @@ def quotient(dividend: Extent, divisor: Extent) -> Extent | None:
     return collect(terms)
 
 
-def dense_strides(shape: Sequence[Extent]) -> Shape:
+def dense_strides(shape: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 

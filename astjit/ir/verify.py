@@ -148,9 +148,8 @@ def _shapes_fit(node: Node, types: list[TensorType], result: TensorType) -> bool
         case "broadcast":
             return _agree(shape, result.shape, but=(axis for axis, size in enumerate(shape) if size == 1))
         case "reshape":
-            return not (types[0].is_static and result.is_static) or count_elements(node.args) == count_elements(
-                node.results
-            )
+            is_static = types[0].is_static and result.is_static
+            return not is_static or count_elements(node.args) == count_elements(node.results)
         case "transpose":
             return _agree([shape[axis] for axis in attributes["perm"]], result.shape)
         case "concat":

@@ -1,17 +1,12 @@
 """The builder that symbolic tensors and numbers write their primitives to, and how a decomposition refuses a call."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from astjit.diagnostics.diagnostic import Location
 from astjit.ir.dtypes import DType
 
 if TYPE_CHECKING:
-    from astjit.ops.scalars import Scalar, Shape, Size
-    from astjit.ops.tensors import Tensor
+    from astjit.ops.emitter import Emitter
 
 
 class Refusal(Exception):
@@ -22,37 +17,7 @@ class Refusal(Exception):
         self.reason, self.fault = reason, fault
 
 
-class Builder(Protocol):
-    """What `astjit.passes.emitter` provides while a decomposition runs."""
-
-    location: Location | None  # of the user's line
-    dtype: DType  # of the call's first recorded result
-    shape: tuple[int, ...]  # likewise, as it was when recorded
-    differentiable: bool  # whether a recorded result requires a gradient
-    is_old_paddle: bool  # 3.2, whose kernels round a few things otherwise
-
-    def emit(
-        self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, detach: bool = False
-    ) -> Tensor:
-        """Add a primitive that gives a tensor."""
-
-    def item(self, x: Tensor, example: Any) -> Scalar:
-        """The one element of a tensor."""
-
-    def scan(self, step: Callable[[Scalar, Tensor], Tensor], initial: Tensor, count: Size) -> Tensor:
-        """`initial`, and each of the `count` states that `step(index, state)` makes of the one before, stacked."""
-
-    def compute(self, name: str, *operands: Any) -> Any:
-        """Apply the primitive `scalar.<name>`."""
-
-    def resolve(self, number: Any) -> Any:
-        """The simplest form of a number, given what has been assumed so far."""
-
-    def expect(self, number: Any, constant: Any) -> None:
-        """Exit unless they are equal."""
-
-
-BUILDER: ContextVar[Builder] = ContextVar("builder")
+BUILDER: ContextVar["Emitter"] = ContextVar("builder")  # set while a decomposition runs
 
 
 def check(condition: Any, reason: str = "its arguments are of a form that is not covered") -> None:

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from astjit.ir.sizes import dense_strides
 from astjit.ops.builder import Refusal
-from astjit.ops.scalars import Shape, Size, product, replaced, same, same_shape
+from astjit.ops.scalars import Shape, Size, replaced, same, same_shape
 from astjit.ops.tensors import Source, Tensor, emit
 
 
@@ -39,7 +40,7 @@ def retaken(view: Tensor, base: Tensor, other: Tensor) -> Tensor:
 def place_of(view: Tensor, base: Tensor) -> tuple[Size, Shape] | None:
     """The offset and the strides of a view in its contiguous base. None if Paddle might have made a copy."""
     offset: Size = 0
-    strides: Shape = _dense_strides(base.shape)
+    strides: Shape = dense_strides(base.shape)
     for (op, (x, *_), attributes), shape in _steps(view, base):
         if op == "slice":
             offset += sum(start * stride for start, stride in zip(attributes["starts"], strides))
@@ -49,8 +50,8 @@ def place_of(view: Tensor, base: Tensor) -> tuple[Size, Shape] | None:
         elif op == "reshape" and same_shape(_long(x.shape, x.shape), _long(shape, shape)):
             kept = iter(_long(x.shape, strides))
             strides = [0 if same(size, 1) else next(kept) for size in shape]
-        elif op == "reshape" and same_shape(_long(x.shape, strides), _long(x.shape, _dense_strides(x.shape))):
-            strides = _dense_strides(shape)
+        elif op == "reshape" and same_shape(_long(x.shape, strides), _long(x.shape, dense_strides(x.shape))):
+            strides = dense_strides(shape)
         else:
             return None
     return offset, strides
@@ -63,10 +64,6 @@ def _steps(view: Tensor, base: Tensor) -> list[tuple[Source, Shape]]:
         steps.append((view.source, view.shape))
         view = view.source.operands[0]
     return steps[::-1]
-
-
-def _dense_strides(shape: Shape) -> Shape:
-    return [product(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
 def _long(shape: Shape, numbers: Shape) -> Shape:

@@ -12,23 +12,9 @@ import numpy as np
 
 from astjit.ir.dtypes import dtype_named
 from astjit.ir.primitives import COMPARISONS
+from astjit.ops import scalars
 from astjit.ops.builder import BUILDER, Refusal, check
-from astjit.ops.scalars import (
-    Scalar,
-    Shape,
-    Size,
-    broadcast_shapes,
-    compute,
-    example,
-    product,
-    python_number,
-    replaced,
-    resolved,
-    same,
-    same_shape,
-    single,
-    unify,
-)
+from astjit.ops.scalars import Scalar, Shape, Size, broadcast_shapes, product, replaced, resolved, same, same_shape
 
 
 def _tensor_method(op: str, reflected: bool = False) -> Callable[[Any, Any], Tensor]:
@@ -150,13 +136,13 @@ class Tensor:
         for axis, size in enumerate(shape):
             own = x.shape[axis]
             if not (same(own, 1) or same(own, size)):
-                x = x.resized(axis, 1 if example(own) == 1 and example(size) != 1 else size)
+                x = x.resized(axis, 1 if scalars.example(own) == 1 and scalars.example(size) != 1 else size)
         shape = resolved(shape)
         return x if same_shape(x.shape, shape) else emit("broadcast", [x], x.dtype, shape)
 
     def resized(self, axis: int, size: Size) -> Tensor:
         """The same tensor, whose type says `size` for an axis that eager requires to have it."""
-        size = unify(size, self.shape[axis])
+        size = scalars.unify(size, self.shape[axis])
         return self.reshape(replaced(self.shape, axis, size))
 
     def shaped(self, shape: Shape) -> Tensor:
@@ -210,16 +196,16 @@ def emit(op: str, args: Sequence[Any], dtype: str, shape: Shape, **attributes: A
 
 
 def full(shape: Shape, number: Any, dtype: str) -> Tensor:
-    number = python_number(number)
+    number = scalars.python_number(number)
     if dtype == "bool":
-        number = compute("bool", number)
+        number = scalars.compute("bool", number)
     elif dtype_named(dtype).is_int:
-        number = compute("int", number)
+        number = scalars.compute("int", number)
         limit = 2**31 if dtype == "int32" else 2**63
         fits = (dtype == "int64" and isinstance(number, Scalar)) or -limit <= number < limit
         check(fits, f"a number does not fit {dtype}")
     elif not isinstance(number, Scalar):
-        number = single(number) if dtype == "float32" else float(number)
+        number = scalars.single(number) if dtype == "float32" else float(number)
     return emit("full", [number], dtype, shape)
 
 

@@ -8,29 +8,21 @@ from typing import Any
 import numpy as np
 
 from astjit.ir.graph import Node, ScalarType, Value
-from astjit.ir.primitives import ARITHMETIC, REDUCTIONS, SCALAR_CALL, VIEWS
+from astjit.ir.primitives import ARITHMETIC, COMPARISONS, REDUCTIONS, SCALAR_CALL, VIEWS
 from astjit.ir.rewrite import is_scalar_node
 from astjit.ops import OPS
 
 # What NumPy computes just as a kernel would. Transcendental functions may differ in the last bit.
 _EXACT: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("abs", "floor", "sqrt", "add")},
+    **{name: ARITHMETIC[name] for name in COMPARISONS},
     "neg": np.negative,
-    "abs": np.abs,
     "not": np.invert,
-    "floor": np.floor,
-    "sqrt": np.sqrt,
-    "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
     "div": np.divide,
     "and": np.bitwise_and,
     "or": np.bitwise_or,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
     "cast": np.asarray,
 }
 

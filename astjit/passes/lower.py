@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import filterfalse
 from typing import Any, NamedTuple
 
+from astjit.bridge.paddle_internals import IS_OLD
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value, map_values
 from astjit.ir.primitives import ARITHMETIC, DTYPES, SCALARS
 from astjit.ir.rewrite import is_tensor, requires_grad
@@ -12,10 +13,10 @@ from astjit.ir.sizes import Extent
 from astjit.ir.verify import verified
 from astjit.ops import OPS, arguments, effects
 from astjit.ops.builder import Refusal, check
+from astjit.ops.emitter import Emitter, Predicate
 from astjit.ops.places import Write, place_of, retaken, updated
 from astjit.ops.scalars import Scalar, example, kind_of
 from astjit.ops.tensors import Tensor
-from astjit.passes.emitter import Emitter, Predicate
 from astjit.passes.purify import has_pure_form, reads_while_writing
 
 
@@ -63,7 +64,7 @@ class _Lowering(Emitter):
     """One walk over a graph, which writes the lowered one."""
 
     def __init__(self, supported: Predicate) -> None:
-        super().__init__(supported)
+        super().__init__(supported, IS_OLD)
         self.refusals: dict[Node, Refusal] = {}
         self.terms: dict[Value, Any] = {}  # the Tensor, Scalar or constant that each old Value has become
         self.inputs: set[Value] = set()
@@ -80,7 +81,7 @@ class _Lowering(Emitter):
     def lower_graph(self, graph: Graph, facts: Sequence[Extent]) -> Graph:
         body = Block(self.nodes)
         inputs, self.inputs = self.define(graph.inputs), set(graph.inputs)
-        input_atoms = self.numbers.atom_count
+        input_atoms = len(self.numbers.atoms)
         for zero in facts:
             self.numbers.expect_zero(zero)
         pending: list[tuple[Block, Block, Any, Any, Any]] = [(graph.body, body, None, self.numbers.mark(), {})]

@@ -43,7 +43,8 @@ def stand_in_tensors(graph: Graph, wanted: Callable[[Node], bool]) -> dict[Node,
             if node in chosen:
                 made = _rewrite(node, tensors, checked=node.results[0] not in vouched)
                 if node not in replayed:
-                    made += [_to_numpy(node, tensors[value], value) for value in _arrays(node) if value in needed]
+                    leaving = filter(needed.__contains__, _arrays(node))
+                    made += [_added(node, effects.TO_NUMPY, (tensors[x], not is_tensor(x)), x) for x in leaving]
                 originals.update(dict.fromkeys(made, node))
                 block.nodes += made
             if node not in chosen or node in replayed:
@@ -152,10 +153,6 @@ def _rewrite(node: Node, tensors: dict[Value, Value], checked: bool) -> list[Nod
     if checked and form.warns is not None and result.tensor.dtype.is_float:
         kwargs[CHECKED] = True
     return [*nodes, replace(node, op=form.name, args=args, kwargs=kwargs, result=result)]
-
-
-def _to_numpy(node: Node, tensor: Value, value: Value) -> Node:
-    return _added(node, effects.TO_NUMPY, (tensor, not is_tensor(value)), value)
 
 
 def _added(call: Node, op: str, args: tuple[Any, ...], result: Value) -> Node:

@@ -109,7 +109,7 @@ class _Outliner:
         """The blocks that a segment goes on into from the end of this one."""
         if isinstance(block.end, Loop) and block.end not in self.native_loops:
             return []
-        if isinstance(block.end, Switch) and not _has_plain_keys(block.end):
+        if isinstance(block.end, Switch) and block.end.subject.type not in (ScalarType(bool), ScalarType(int)):
             return []
         return [child for child in block.children if child in self.native_blocks]
 
@@ -209,10 +209,6 @@ class _Outliner:
         caller.nodes.append(call)
         self.segments.append(Segment(graph, call, caller, onward))
         return call
-
-
-def _has_plain_keys(switch: Switch) -> bool:
-    return switch.subject.type in (ScalarType(bool), ScalarType(int))
 
 
 def _closed(body: Block, name: str) -> Graph:

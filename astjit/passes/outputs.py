@@ -1,6 +1,6 @@
 """Keep the aliasing of a segment's results as eager has it, although native code gives only fresh tensors."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -47,10 +47,7 @@ def sharing_culprits(segment: Segment) -> set[Node | Loop]:
     culprits: set[Node | Loop] = set()
     for end in segment.returns:
         lines = [sharing.ancestry([value]) for value in end_operands(end) if is_tensor(value)]
-        descendants: dict[Value, int] = defaultdict(int)
-        for line in lines:
-            for value in line - inputs:
-                descendants[value] += 1
+        descendants = Counter(value for line in lines for value in line - inputs)
         for line in lines:
             makers = {sharing.makers[value] for value in line if value in sharing.makers}
             views = {maker for maker in makers if isinstance(maker, Node)}

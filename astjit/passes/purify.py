@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Hashable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from astjit.ir.graph import Block, Graph, Node, Value, map_values
+from astjit.ir.graph import Block, Graph, Node, ScalarType, Value, map_values, values_in
 from astjit.ir.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
 from astjit.ir.verify import verified
 from astjit.ops import OPS, effects
 from astjit.ops.registry import argument
 from astjit.passes.aliases import Aliases
-from astjit.passes.draws import without_draw
-from astjit.passes.histories import with_own_history
 
 
 @verified
@@ -41,9 +40,9 @@ def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[No
             elif original in unchanged:
                 forms = []
             elif node.op == effects.GRAD:
-                forms = with_own_history(node, block.nodes, leaving)
+                forms = _with_own_history(node, block.nodes, leaving)
             else:
-                forms = _without_statistics(node) or without_draw(node)
+                forms = _without_statistics(node) or _without_draw(node)
             block.nodes += forms or [node]
             originals.update(dict.fromkeys(forms or [node], original))
         map_end_operands(latest, block.end)
@@ -145,3 +144,73 @@ def _without_statistics(node: Node) -> list[Node]:
     pairs = zip(node.writes, pure.results[1:])
     stores = [made(op=effects.STORE, args=(x, share, momentum), writes=(x,)) for x, share in pairs]
     return [*zeros, pure, *stores]
+
+
+def _without_draw(node: Node) -> list[Node]:
+    """A dropout as Paddle's draw of its mask, and a product. Empty for any call whose draw needs more than a shape."""
+    if node.op not in ("F.dropout", "F.dropout2d", "F.dropout3d") or node.writes or not 0 < len(node.args) <= 4:
+        return []
+    x, p, (axes, training) = node.args[0], argument(node.args, node.kwargs, 1, "p", 0.5), _dropout_options(node)
+    if training is not True or node.kwargs.get("mode", "upscale_in_train") != "upscale_in_train":
+        return []
+    if type(p) is not float or not 0 < p < 1 or x.tensor.device != "cpu" or not all(type(n) is int for n in axes or ()):
+        return []
+    drawn = [size if axes is None or axis in axes else 1 for axis, size in enumerate(x.tensor.shape)]
+    sizes = {
+        axis: Node("size", (x, axis), result=Value(ScalarType(int), size.example))
+        for axis, size in enumerate(drawn)
+        if not isinstance(size, int)
+    }
+    shape = [sizes[axis].result if axis in sizes else size for axis, size in enumerate(drawn)]
+    mask = Value(replace(x.tensor, shape=tuple(drawn), requires_grad=False))
+    made = partial(replace, node, kwargs={}, callee="")
+    draw = made(op=effects.DROPOUT_MASK, args=(shape, x.tensor.dtype, p, axes), result=mask)
+    return [*sizes.values(), draw, made(op="pure.F.dropout" if axes is None else "operator.mul", args=(x, mask))]
+
+
+def _dropout_options(node: Node) -> tuple[list[Any] | None, Any]:
+    """The axes along which the mask varies, if not all; and whether the call is in training mode."""
+    if node.op == "F.dropout":
+        axis = argument(node.args, node.kwargs, 2, "axis")
+        axes = None if axis is None else list(axis) if isinstance(axis, tuple | list) else [axis]
+        return axes, argument(node.args, node.kwargs, 3, "training", True)
+    is_channel_last = argument(node.args, node.kwargs, 3, "data_format", "").endswith("C")
+    channel = len(node.result.tensor.shape) - 1 if is_channel_last else 1
+    return [0, channel], argument(node.args, node.kwargs, 2, "training", True)
+
+
+def _with_own_history(call: Node, earlier: list[Node], leaving: set[Value]) -> list[Node]:
+    """A `paddle.grad` after its own copy of the calls that it differentiates. Empty if needless, or not exact.
+
+    A tensor that leaves the graph ends a segment, and a native gradient cannot see past the start of its own. The copy
+    changes no gradient as long as eager's would not flow through that tensor, which it does only if autograd saved it.
+    """
+    shared = set(values_in(argument(call.args, call.kwargs, 1, "inputs")))
+    needed = set(filter(requires_grad, call.operands)) - shared
+    history = []
+    for node in reversed(earlier):
+        if not needed.isdisjoint(node.results):
+            history.append(node)
+            needed.update(value for value in node.operands if requires_grad(value) and value not in shared)
+    leaving = leaving.intersection(value for node in history for value in node.results) - shared
+    if not leaving or any(not leaving.isdisjoint(_saved_by(node)) for node in (call, *history)):
+        return []
+    if any(node.writes for node in earlier) or any(map(effects.is_random, history)):
+        return []
+
+    copies: dict[Value, Value] = {}
+    nodes = []
+    for node in (*reversed(history), call):
+        args, kwargs = map_values(lambda value: copies.get(value, value), (node.args, node.kwargs))
+        result = node.result if node is call else map_values(replace, node.result)
+        copies.update(pair for pair in zip(node.results, values_in(result)) if pair[0] not in shared)
+        nodes.append(replace(node, args=args, kwargs=kwargs, result=result))
+    return nodes
+
+
+def _saved_by(node: Node) -> list[Value]:
+    if node.op == effects.GRAD:
+        return list(values_in(argument(node.args, node.kwargs, 2, "grad_outputs")))
+    if OPS[node.op].saves == "nothing" or effects.is_view(node):
+        return []
+    return [*node.operands, *node.results] if OPS[node.op].saves_result else node.operands

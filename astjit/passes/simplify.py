@@ -25,7 +25,8 @@ def simplify(graph: Graph) -> None:
         if isinstance(step, Block):
             pending += [simplifier.visit(step), *step.children]
         else:
-            simplifier.forget(step)
+            for key in step:
+                del simplifier.computed[key]
     remove_dead_code(graph)
     hoist_expectations(graph)
 
@@ -89,10 +90,6 @@ class _Simplifier:
         for param in block.end.params if isinstance(block.end, Loop) else ():
             self.resize(param)
         return keys
-
-    def forget(self, keys: list[Hashable]) -> None:
-        for key in keys:
-            del self.computed[key]
 
     def current(self, value: Value) -> Value:
         return self.replacements.get(value, value)

@@ -2,7 +2,7 @@
 
 from astjit.ir.graph import Graph
 from astjit.ir.liveness import Liveness
-from astjit.ir.rewrite import end_operands
+from astjit.ir.rewrite import count_uses
 from astjit.ir.verify import verified
 from astjit.ops import OPS, effects
 from astjit.passes.aliases import Aliases
@@ -11,8 +11,7 @@ from astjit.passes.aliases import Aliases
 @verified
 def respell(graph: Graph) -> None:
     """Apply each operation's own `respell`."""
-    used = {value for node in graph.nodes() for value in node.operands}
-    used.update(value for block in graph.blocks() for value in end_operands(block.end))
+    used = set(count_uses(graph))
     for node in graph.nodes():
         if edit := OPS[node.op].respell:
             edit(node, used)

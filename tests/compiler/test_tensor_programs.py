@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from agreement import load
 from native_backward import counting_native_backwards
-from native_graphs import CPUS
+from native_graphs import CPUS, can_run
 from rounding import difference, shaken
 from tensor_programs import Program
 
@@ -17,7 +17,7 @@ from astjit.targets import cpu as cpu_target
 from astjit.targets.cpu.llvm import target
 
 # Seeds take these in turn. Poison shows a lane that leaks, but zeros are what LLVM folds, so both are needed.
-RUNNABLE = [cpu for cpu in CPUS.values() if target.can_run(cpu)]
+RUNNABLE = [cpu for cpu in CPUS.values() if can_run(cpu)]
 SETTINGS = list(itertools.product(RUNNABLE, [False, True], [False, True], [False, True]))
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:32").split(":")))
 

@@ -11,8 +11,8 @@ from primitive_reference import evaluate
 from astjit.bridge.callees import function_of
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value, Varying
 from astjit.ir.primitives import ARITHMETIC
+from astjit.ops.assumptions import Numbers
 from astjit.ops.scalars import Scalar
-from astjit.passes.assumptions import Numbers
 from astjit.passes.lower import lower
 from astjit.passes.purify import in_pure_form
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from astjit.ir.dtypes import DType
-from astjit.ir.graph import Node, Value
+from astjit.ir.graph import Node, Value, leaves_of
 from astjit.ir.rewrite import is_tensor
 from astjit.ops.arguments import integer, is_constant, result_sizes, spread
 from astjit.ops.builder import check, recorded_dtype
@@ -108,13 +108,9 @@ def eye(num_rows: Size, num_columns: Size | None = None, dtype: Any = None) -> T
     return iota(shape, 0).eq(iota(shape, 1)).cast(recorded_dtype())
 
 
-def _leaves(data: Any) -> list[Any]:
-    return [leaf for item in data for leaf in _leaves(item)] if isinstance(data, tuple | list) else [data]
-
-
 def from_numbers(data: Any, dtype: DType) -> Tensor:
     """A tensor of a number, or of nested lists of numbers."""
-    leaves = _leaves(data)
+    leaves = leaves_of(data)
     kinds = {kind_of(leaf) for leaf in leaves}
     if not isinstance(data, tuple | list):
         result = full((), data, dtype)

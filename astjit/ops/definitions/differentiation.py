@@ -4,6 +4,7 @@ import math
 from itertools import zip_longest
 from typing import Any, Literal
 
+from astjit.ir.graph import leaves_of
 from astjit.ops.arguments import tensor
 from astjit.ops.builder import check
 from astjit.ops.effects import GRAD
@@ -42,13 +43,9 @@ def _grad(
     no_grad_vars: Any = None,
 ) -> list[Tensor]:
     """Differentiate as far back as the segment's inputs, which is right only while `opaque_inputs` have no history."""
-    check(not _listed(no_grad_vars), "`no_grad_vars` is given")
-    outputs, inputs = _listed(outputs), _listed(inputs)
-    pairs = zip_longest(outputs, _listed(grad_outputs))
+    check(no_grad_vars is None or not leaves_of(no_grad_vars), "`no_grad_vars` is given")
+    outputs, inputs = leaves_of(outputs), leaves_of(inputs)
+    pairs = zip_longest(outputs, leaves_of(grad_outputs))
     seeds = [full(y.shape, 1, y.dtype) if seed is None else tensor(seed).shaped(y.shape) for y, seed in pairs]
     check(all(seed.dtype == y.dtype for seed, y in zip(seeds, outputs)), "`grad_outputs` has another dtype")
     return [g for g in gradients(outputs, seeds, inputs) if g is not None]
-
-
-def _listed(tensors: Any) -> list[Any]:
-    return list(tensors) if isinstance(tensors, tuple | list) else [] if tensors is None else [tensors]

@@ -97,10 +97,8 @@ def conv(
     margins = layout.padding(padding, image.shape[2:], tuple(window), strides)
     spans = [(size - 1) * gap + 1 for size, gap in zip(window, dilations)]
     shape = [image.shape[0], filters, *window_counts(image.shape[2:], spans, strides, margins)]
-    result = emit(
-        "conv", [image, weight], x.dtype, shape, strides=strides, padding=margins, dilations=dilations, groups=groups
-    )
-    return layout.restore(_with_bias(result, bias))
+    attributes = {"strides": strides, "padding": margins, "dilations": dilations, "groups": groups}
+    return layout.restore(_with_bias(emit("conv", [image, weight], x.dtype, shape, **attributes), bias))
 
 
 @operation("F.conv._conv_nd", sized_by=after(3), takes_none=_has_bias, **_CONVOLUTION)
@@ -184,9 +182,8 @@ def pool(x: Tensor, kind: str, size: Any, stride: Any, padding: Any, ceil_mode: 
         margins = (*margins[:2], *(end + pinned(-n % s) for end, n, s in zip(margins[2:], room, strides)))
     check(all(margin < size for margin, size in zip(margins, window * 2)), "a window holds padding alone")
     shape = [*image.shape[:2], *window_counts(image.shape[2:], window, strides, margins)]
-    return layout.restore(
-        emit("pool", [image], x.dtype, shape, kind=kind, window=window, strides=strides, padding=margins)
-    )
+    pooled = emit("pool", [image], x.dtype, shape, kind=kind, window=window, strides=strides, padding=margins)
+    return layout.restore(pooled)
 
 
 @operation("F.max_pool1d", "F.max_pool2d", saves="operands", **_POOL)

@@ -138,11 +138,8 @@ _in_place(
     hypot i0 ldexp lgamma log log10 log1p log2 logit masked_fill multigammaln multiply nan_to_num neg polygamma
     renorm scale sin sinc sinh square subtract tan tanh tril triu trunc""",
 )
-_in_place(
-    "paddle",
-    "divide floor_divide gammainc gammaincc gcd index_fill lcm masked_scatter mod pow scatter_add",
-    fallible=True,
-)
+_in_place("paddle", "divide floor_divide gammainc gammaincc gcd lcm mod pow", fallible=True)
+_in_place("paddle", "index_fill masked_scatter scatter_add", fallible=True)
 _in_place("paddle", "scatter", fallible=True, written_part=_rows)
 _in_place("paddle", "index_put", fallible=True, written_part=_indices)
 _in_place("paddle", "index_add", fallible=True, written_part=_along_axis)

@@ -25,6 +25,7 @@ from astjit.ops.tensors import Tensor, concat, full, iota, require, scan, select
 # (the gates from the input, the gates from the hidden state, the state) -> the next state. Leading axes are batches.
 # A state starts with the hidden state, and an LSTM's goes on with the cell state.
 Cell = Callable[[Tensor, Tensor, Tensor], Tensor]
+_AUTOGRAD = {"saves": "operands", "takes_none": True}
 
 
 def _lstm(given: Tensor, recalled: Tensor, state: Tensor) -> Tensor:
@@ -147,15 +148,7 @@ def _drop_dropout_state(node: Node, used: set[Value]) -> None:
         node.result = output, None, states
 
 
-@operation(
-    "_C_ops.rnn",
-    random=True,
-    fallible=True,
-    saves="operands",
-    takes_none=True,
-    calls=math.inf,
-    respell=_drop_dropout_state,
-)
+@operation("_C_ops.rnn", random=True, fallible=True, calls=math.inf, respell=_drop_dropout_state, **_AUTOGRAD)
 def rnn(
     x: Floats,
     initial_states: list[Tensor],

@@ -24,7 +24,7 @@ def dropout(
 
 @pure_form("F.dropout")
 def masked(x: Tensor, mask: Tensor) -> Tensor:
-    """Dropout by a mask, whose draw `astjit.passes.draws` has made a call of its own."""
+    """Dropout by a mask, whose draw `astjit.passes.purify` has made a call of its own."""
     return select(mask.eq(0), 0, x * mask)
 
 

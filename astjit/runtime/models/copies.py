@@ -62,9 +62,8 @@ def _require_plain_instance(recorder: Recorder, thing: Any) -> None:
     if type(thing) is types.SimpleNamespace:
         return
     is_plain = not kinds.is_tensor_or_array(thing) and type(thing).__dictoffset__
-    if not is_plain or any(
-        recorder.classes.special(thing, n) is not vars(object).get(n, MISSING) for n in _PROTOCOL.split()
-    ):
+    inherits = (recorder.classes.special(thing, name) is vars(object).get(name, MISSING) for name in _PROTOCOL.split())
+    if not (is_plain and all(inherits)):
         raise HostWork("AJ203", f"a `{type(thing).__name__}` is copied in a way of its own")
 
 

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from astjit.ir.graph import Node, Value
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING, is_python
-from astjit.runtime.models import arrays, iteration, tensors
+from astjit.runtime.models import dispatch, iteration, tensors
 from astjit.runtime.models.containers import SEQUENCES
 from astjit.runtime.models.dispatch import Action, by_special, call, given, later, model, operate, plain, pure, truth
-from astjit.runtime.recording import scalars
+from astjit.runtime.recording import layouts, scalars
 from astjit.runtime.recording.context import HostWork
-from astjit.runtime.recording.operations import op_named
+from astjit.runtime.recording.operations import Operation, op_named
 from astjit.runtime.recording.recorder import Recorder
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul lshift rshift and_ or_ xor".split()
@@ -91,10 +92,8 @@ def _equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Actio
     if all(kinds.is_a(side, list) for side in (left, right)) or all(kinds.is_a(side, tuple) for side in (left, right)):
         recorder.outside.expand(left)
         recorder.outside.expand(right)
-        pairs = zip(left, right)
-        return lambda: (
-            wanted == (len(left) == len(right) and all(a is b or truth(call(operator.eq, a, b)) for a, b in pairs))
-        )
+        matches = (a is b or truth(call(operator.eq, a, b)) for a, b in zip(left, right))
+        return lambda: wanted == (len(left) == len(right) and all(matches))
     if any(side is None or type(side).__eq__ is object.__eq__ for side in (left, right)):
         return identity(recorder, function, left, right)
     return pure(recorder, function, left, right)
@@ -119,7 +118,7 @@ def in_place(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Act
     if method is MISSING:  # as for a tensor, which is rebound
         return binary(recorder, IN_PLACE[function], left, right) or later(function, left, right)
     if kinds.is_array(left):
-        return arrays.change(recorder, function, left, right)
+        return _change_array(recorder, function, left, right)
     if is_python(method):
         return lambda: _or_else(call(method, left, right), IN_PLACE[function], left, right)
     return later(call, method, left, right)
@@ -141,9 +140,8 @@ def unary(recorder: Recorder, function: Any, operand: Any, /) -> Action:
 
 @model(builtins.pow)
 def power(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
-    return (
-        later(call, operator.pow, *args) if len(args) == 2 and not kwargs else pure(recorder, function, *args, **kwargs)
-    )
+    is_operator = len(args) == 2 and not kwargs
+    return later(call, operator.pow, *args) if is_operator else pure(recorder, function, *args, **kwargs)
 
 
 @model(operator.is_, operator.is_not)
@@ -188,7 +186,7 @@ def false(recorder: Recorder, _: Any, thing: Any, /) -> Action:
 @model(operator.getitem, operator.setitem, operator.delitem)
 def subscript(recorder: Recorder, function: Any, owner: Any, /, *args: Any) -> Action:
     if kinds.is_array(owner) and function is operator.setitem and not recorder.folds_arrays:
-        return arrays.change(recorder, function, owner, *args)
+        return _change_array(recorder, function, owner, *args)
     if kinds.is_tensor_or_array(owner):
         tensors.require_own(recorder, owner, _dunder(function))
         return operate(op_named(f"operator.{function.__name__}"), recorder, function, owner, *args)
@@ -268,3 +266,38 @@ def order(recorder: Recorder, function: Any, /, *args: Any, key: Any = None, **o
         return function(*items, key=lambda item: Link(item if key is None else call(key, item)), **options)
 
     return action
+
+
+def _change_array(recorder: Recorder, function: Any, array: Any, /, *args: Any) -> Action:
+    """The model of `array[index] = x` and of `array += x`. The graph gets a call that does the same to a copy."""
+    arrays = recorder.arrays
+    scalars.require_quiet_underflow(recorder)
+    memory = arrays.memory_to_write(array)
+    node = Operation(recorder, op_named(f"changed.{function.__name__}"), function, (array, *args), {}).node
+    if node.op == "changed.setitem" and isinstance(node.args[2], Value):
+        source = arrays.subscripts.get(node.args[2])
+        if source and source[0] is memory and memory.owner() is array and kinds.same(source[1], node.args[1]):
+            return lambda: function(array, *args)  # the end of `array[index] += x`, which stores what is there
+
+    def add(op: str, operands: tuple[Any, ...], like: Value) -> Value:
+        value: Value = recorder.add(Node(op, operands, {}, Value(like.type))).result
+        value.is_strided = like.is_strided or not layouts.is_contiguous(memory.owner())
+        recorder.lineage.note_derived(value, [like])
+        return value
+
+    def finish(result: Any) -> Any:
+        recorder.changes.note()
+        before, owner = node.args[0], memory.owner()
+        after = add(node.op, node.args, before)
+        if owner is array:
+            arrays.rebind(memory, after)
+            return result
+        whole, index = recorder.value_of(owner), arrays.subscripts[before][1]
+        whole = add("changed.setitem", (whole, index, after), whole)
+        arrays.rebind(memory, whole)
+        view = add("operator.getitem", (whole, index), before)
+        recorder.values.bind(array, view)
+        arrays.note_view(array, view, {memory}, index)
+        return result
+
+    return dispatch.then(recorder, lambda: function(array, *args), finish)

@@ -35,10 +35,9 @@ def require_own(recorder: Recorder, tensor: Any, *names: str) -> None:
         return
     cls, replaced = type(tensor), paddle_setup.current().replaced
     bases = [base for base in cls.__mro__ if base in paddle_setup.TENSOR_CLASSES]
+    own = bases[0]
     for name in names:
-        is_overridden = cls is not bases[0] and recorder.classes.attribute(cls, name) is not kinds.lookup(
-            bases[0], name
-        )
+        is_overridden = cls is not own and recorder.classes.attribute(cls, name) is not kinds.lookup(own, name)
         if is_overridden or any(f"{base.__name__}.{name}" in replaced for base in bases):
             raise HostWork("AJ203", f"`{cls.__name__}.{name}` is not Paddle's own, so the graph is split here")
 

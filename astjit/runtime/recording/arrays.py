@@ -4,15 +4,13 @@ An array is followed by its identity, so binding it to another Value is a write 
 miss that, and are forgotten: a later use of one is host work.
 """
 
-from __future__ import annotations
-
 import weakref
 from dataclasses import dataclass, field
+from types import EllipsisType, NoneType
 from typing import Any
 
 from astjit.ir.graph import Node, TensorType, Value, subscript_items, values_in
 from astjit.ops import effects
-from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.values import Values
@@ -78,8 +76,4 @@ def _is_plain(index: Any) -> bool:
     """Whether a subscript gives a view."""
     parts = subscript_items(index)
     has_array = any(isinstance(value.type, TensorType) or value.type.kind is not int for value in values_in(index))
-    return not has_array and all(kinds.is_a(part, slice | Value) or _is_plain_constant(part) for part in parts)
-
-
-def _is_plain_constant(part: Any) -> bool:
-    return part is None or part is ... or type(part) is int
+    return not has_array and all(type(part) in (slice, Value, int, NoneType, EllipsisType) for part in parts)

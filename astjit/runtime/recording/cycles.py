@@ -155,7 +155,7 @@ class Cycle:
         return all(_admits(param.type, kind) for param, kind in zip(form.loop.params, kinds_now))
 
     def _is_unchanged(self, old: Any, new: Any) -> bool:
-        if isinstance(old, _Parameter | _Sequence):
+        if isinstance(old, _Parameter | _Tuple):
             return type(new) is type(old) and old == new
         is_followed = self.recorder.values.get(old) or self.recorder.values.get(new)
         return old is new or (not is_followed and kinds.is_constant(old) and kinds.same(old, new))
@@ -178,8 +178,7 @@ class _Parameter:
 
 
 @dataclass(frozen=True)
-class _Sequence:
-    kind: type
+class _Tuple:
     length: int
 
 
@@ -193,7 +192,7 @@ def _admits(parameter: Any, kind: Any) -> bool:
 def _flatten(things: Iterable[Any]) -> Iterator[Any]:
     for thing in things:
         if type(thing) is tuple:
-            yield _Sequence(tuple, len(thing))
+            yield _Tuple(len(thing))
             yield from _flatten(thing)
         else:
             yield thing

@@ -5,7 +5,6 @@ from typing import Any
 from astjit.ir.graph import Node, Value, subscript_items
 from astjit.ops.registry import OpDef
 from astjit.runtime import kinds
-from astjit.runtime.guards import Guards, Slot
 from astjit.runtime.recording.recorder import Recorder
 
 
@@ -36,17 +35,13 @@ def guard(recorder: Recorder, thing: Any) -> None:
     """Guard the layout of a tensor or an array, if it comes from outside."""
     if (entry := recorder.outside.entry(thing)) is None or recorder.outside.is_replaced(thing):
         return
-    guards = recorder.guards
-    if is_contiguous(thing):
-        guards.test_same(_contiguity(guards, entry.slot, thing), True, "the strides of")
+    guards, slot = recorder.guards, entry.slot
+    if not is_contiguous(thing):
+        guards.test_same(guards.load(slot.label, _layout, slot), _layout(thing), "the strides of")
+    elif kinds.is_array(thing):
+        guards.test_same(guards.attribute(guards.attribute(slot, "flags"), "c_contiguous"), True, "the strides of")
     else:
-        guards.test_same(guards.load(entry.slot.label, _layout, entry.slot), _layout(thing), "the strides of")
-
-
-def _contiguity(guards: Guards, slot: Slot, thing: Any) -> Slot:
-    if kinds.is_array(thing):
-        return guards.attribute(guards.attribute(slot, "flags"), "c_contiguous")
-    return guards.load(slot.label, type(thing).is_contiguous, slot)
+        guards.test_same(guards.load(slot.label, type(thing).is_contiguous, slot), True, "the strides of")
 
 
 def _layout(thing: Any) -> str:

@@ -1,13 +1,13 @@
 """Recording one call of an operation as a node."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from astjit.bridge import paddle_internals, paddle_setup
 from astjit.bridge.callees import name_of
-from astjit.ir.graph import Node, TensorType, Value, subscript_items, values_in
+from astjit.ir.graph import Node, TensorType, Value, leaves_of, subscript_items, values_in
 from astjit.ops import CALLS, effects
 from astjit.ops.registry import Kind, OpDef
 from astjit.passes.strides import reads_strides
@@ -28,7 +28,7 @@ class Operation:
         callee = "" if op.python else name_of(function, op.name)
         self.node = Node(op.name, self._translate(args), self._translate(kwargs), callee=callee)
         self.written = [thing for thing in op.writes(args, kwargs) if thing is not None] if op.writes else []
-        self.node.writes = tuple(recorder.value_of(thing) for thing in _flatten(self.written))
+        self.node.writes = tuple(recorder.value_of(thing) for thing in leaves_of(self.written))
         self._check(kwargs)
         self._guard_layouts()
 
@@ -109,7 +109,7 @@ class Operation:
             scalars.require_quiet_underflow(recorder)
         if kinds.is_constant(result) and result is not None:
             return self._finish_scalar(result)
-        leaves = list(_flatten([result]))
+        leaves = leaves_of(result)
         if not all(leaf is None or kinds.is_tensor_or_array(leaf) for leaf in leaves):
             raise HostWork("AJ205", f"`{self.op.name}` gives Python values")
         known = [leaf for leaf in leaves if leaf is not None and recorder.values.get(leaf) is not None]
@@ -118,7 +118,7 @@ class Operation:
         node.result = self._mirror(result)
         node = recorder.add(node)
         from_data = self.is_sized or any(map(recorder.lineage.is_from_data, node.operands))
-        for leaf, value in zip(leaves, _flatten([node.result])):
+        for leaf, value in zip(leaves, leaves_of(node.result)):
             if value is None:
                 continue
             value.is_strided |= layouts.may_be_strided(recorder, self.op, node, self.tensors, leaf, self.varies)
@@ -132,7 +132,7 @@ class Operation:
                 if kinds.is_array(leaf):
                     recorder.arrays.note(node, leaf, value)
         recorder.lineage.note_writes(node)
-        for tensor in _flatten(self.written):
+        for tensor in leaves_of(self.written):
             self._retype(tensor)
         return result
 
@@ -221,11 +221,3 @@ def _selects_by_value(index: Any) -> bool:
         for part in subscript_items(index)
         for value in values_in(part)
     )
-
-
-def _flatten(things: Any) -> Iterator[Any]:
-    for thing in things:
-        if isinstance(thing, tuple | list):
-            yield from _flatten(thing)
-        else:
-            yield thing

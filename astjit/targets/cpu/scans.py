@@ -33,9 +33,8 @@ def _end_with_loop(block: Block, scan: Node, rest: Block, extents: Extents) -> N
 
     row, *strides = (extents.as_size(stride, block.nodes) for stride in dense_strides(extents.shape(scan.result)))
     empty, begun = Value(scan.result.type), Value(scan.result.type)
-    first = Node(
-        "update", (empty, initial), {"offset": 0, "strides": strides}, begun, "", scan.location, writes=(empty,)
-    )
+    place = {"offset": 0, "strides": strides}
+    first = Node("update", (empty, initial), place, begun, location=scan.location, writes=(empty,))
     block.nodes += [Node("empty", result=empty), first]
     zero = Value(ScalarType(int), 0)
     block.nodes.append(Node("scalar.constant", (0,), result=zero))

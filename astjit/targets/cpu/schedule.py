@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from astjit.ir.graph import Block, Graph, Loop, Node, Switch, TensorType, Value
 from astjit.ir.primitives import SCALARS, VIEWS
-from astjit.ir.rewrite import copy_graph
+from astjit.ir.rewrite import copy_graph, end_operands
 from astjit.ir.sizes import Extents, product
 from astjit.targets.cpu.kernels.demand import stored_values
 from astjit.targets.cpu.kernels.expansions import expand
@@ -47,10 +47,7 @@ def tensors(values: Iterable[object]) -> list[Value]:
 
 def passed_on(block: Block) -> list[Value]:
     """The tensors that a block's end takes."""
-    assert block.end is not None
-    if isinstance(block.end, Switch):
-        return []
-    return tensors(block.end.initial if isinstance(block.end, Loop) else block.end.values)
+    return tensors(end_operands(block.end))
 
 
 def in_memory(node: Node) -> list[Value]:

@@ -33,10 +33,8 @@ def _logged(update: Node, log: Value) -> list[Node]:
     x, value, *distances = update.args
     read = replace(update, op="overwritten", args=(x, *distances), result=Value(value.type), writes=())
     place = update.kwargs["offset"], *chain.from_iterable(zip(value.tensor.shape, update.kwargs["strides"]))
-    note = replace(
-        update, op="backup", args=(read.result, *distances), kwargs={"log": log, "place": place}, result=None
-    )
-    return [read, note, update]
+    attributes = {"log": log, "place": place}
+    return [read, replace(update, op="backup", args=(read.result, *distances), kwargs=attributes, result=None), update]
 
 
 @verified

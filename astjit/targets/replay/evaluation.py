@@ -72,11 +72,8 @@ def _update(
     ones = paddle.ones_like(value, "int64")
     positions = sum(((ones.cumsum(axis) - ones) * stride for axis, stride in enumerate(strides)), ones * offset)
     flat = (x.flatten(), sum(distances, positions).flatten(), value.flatten())
-    return (
-        paddle.scatter(*(each.astype("int32") if each.dtype == paddle.bool else each for each in flat))
-        .astype(dtype)
-        .reshape(shape)
-    )
+    numbers = (each.astype("int32") if each.dtype == paddle.bool else each for each in flat)
+    return paddle.scatter(*numbers).astype(dtype).reshape(shape)
 
 
 def _conv(x: Tensor, weight: Tensor, padding: Shape, strides: Shape, dilations: Shape, groups: int) -> Tensor:

@@ -135,9 +135,8 @@ def _restore_logged(log: list[Any]) -> None:
         for size, stride in zip(numbers[::2], numbers[1::2]):
             positions = np.add.outer(positions, np.arange(size) * stride).ravel()
         if positions.size and (memory := memory_of(tensor)) is not None:
-            memory.reshape(-1)[positions + np.frombuffer(distances or bytes(8), "int64")] = np.frombuffer(
-                old, memory.dtype
-            )
+            positions = positions + np.frombuffer(distances or bytes(8), "int64")
+            memory.reshape(-1)[positions] = np.frombuffer(old, memory.dtype)
 
 
 def _restore_part(tensor: paddle.Tensor, subscript: tuple[Any, ...], contents: np.ndarray) -> None:

@@ -5,6 +5,7 @@ import stat
 from unittest import mock
 
 import pytest
+from native_graphs import can_run
 
 from astjit.targets.cpu.llvm import disk_cache, jit, target
 
@@ -32,7 +33,7 @@ def test_an_entry_is_private_and_saves_the_next_compilation(folder, compilations
     assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (folder, *folder.iterdir())} == {0}
 
 
-@pytest.mark.skipif(not target.can_run(target.BASELINE), reason="needs x86-64")
+@pytest.mark.skipif(not can_run(target.BASELINE), reason="needs x86-64")
 def test_each_cpu_has_its_own_entry(folder, compilations):
     answer()
     with target.targeting(target.BASELINE):

@@ -14,7 +14,7 @@ import paddle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from native_graphs import CPUS, Sketch, check, launches
+from native_graphs import AARCH64, AVX512, CPUS, Sketch, can_run, check, launches
 from primitive_reference import evaluate
 
 from astjit.ir.graph import Value
@@ -236,13 +236,13 @@ def test_generated_graphs_match_the_reference(batch):
 @pytest.mark.parametrize("cpu", CPUS.values(), ids=CPUS)
 @given(seed=st.integers(0, 2**30))
 def test_generated_graphs_match_with_features_masked(cpu, seed):
-    if not target.can_run(cpu):
+    if not can_run(cpu):
         pytest.skip("this CPU lacks the features")
     with target.targeting(cpu):
         check_generated(seed)
 
 
-@pytest.mark.parametrize(("cpu", "machine"), [(target.AVX512, 62), (target.AARCH64, 183)], ids=["avx512", "aarch64"])
+@pytest.mark.parametrize(("cpu", "machine"), [(AVX512, 62), (AARCH64, 183)], ids=["avx512", "aarch64"])
 @given(seed=st.integers(0, 2**30))
 def test_code_is_emitted_for_other_cpus(cpu, machine, seed):
     generator = Generator(seed)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from native_graphs import CPUS, Sketch, check
+from native_graphs import CPUS, Sketch, can_run, check
 
 from astjit.targets.cpu.llvm import target
 
@@ -18,7 +18,7 @@ def poisons(request):
 
 @pytest.fixture(params=CPUS.values(), ids=CPUS, autouse=True)
 def cpu(request, poisons):
-    if not target.can_run(request.param):
+    if not can_run(request.param):
         pytest.skip("this CPU lacks the features")
     with target.targeting(replace(request.param, poisons=poisons)):
         yield

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from native_graphs import Sketch, check, run
+from native_graphs import Sketch, can_run, check, run
 from primitive_reference import PLAIN
 
 from astjit.ir.primitives import TRANSCENDENTAL
@@ -12,7 +12,7 @@ from astjit.targets.cpu.loading import compile_native
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -3.0, 2.0, 1e-40, -1e-40, 88.7, -103.0, 709.7, -745.0, 3e38]
 SPECIAL += [np.inf, -np.inf, np.nan]
-CPUS = [cpu for cpu in (target.host(), target.BASELINE) if target.can_run(cpu)]
+CPUS = [cpu for cpu in (target.host(), target.BASELINE) if can_run(cpu)]
 
 
 def compute(op, *arrays):

@@ -14,10 +14,9 @@ from astjit.ir.dtypes import dtype_named
 from astjit.ir.graph import Node, Value
 from astjit.ir.primitives import ELEMENTWISE
 from astjit.ir.sizes import Extent, Extents, Shape, dense_strides, estimate, product, quotient
-from astjit.targets.cpu.kernels.copies import packed
 from astjit.targets.cpu.kernels.demand import may_exit
 from astjit.targets.cpu.kernels.expansions import COMBINERS
-from astjit.targets.cpu.kernels.stages import Affine, Body, Buffer, Instruction, Stage
+from astjit.targets.cpu.kernels.stages import Affine, Body, Buffer, Instruction, Stage, packed
 from astjit.targets.cpu.llvm.registers import literal
 
 # An element of a value: its index on each axis, or its row-major position.

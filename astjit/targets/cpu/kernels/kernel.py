@@ -11,13 +11,21 @@ from astjit.diagnostics.diagnostic import Location
 from astjit.ir.dtypes import DType
 from astjit.ir.graph import Value
 from astjit.ir.sizes import Extent, Polynomial, Shape, atom, dense_strides, estimate, product
+from astjit.targets.cpu.kernels.expansions import COMBINERS
 from astjit.targets.cpu.kernels.fusion import Group
-from astjit.targets.cpu.kernels.joining import Phase, link
-from astjit.targets.cpu.kernels.stages import INDEXED, Affine, Buffer, Instruction, reindexed, weight_of
+from astjit.targets.cpu.kernels.stages import INDEXED, Affine, Body, Buffer, Instruction, Stage, reindexed, weight_of
 from astjit.targets.cpu.kernels.vectorization import lane_count, tile_loop, vector_loop
 
 LARGE_WORK = 1 << 19  # elements times instructions: some tens of microseconds, which pays for waking threads
 MOST_COPIES = 4
+_CHEAP = 3  # a value of at most so many instructions is computed again in a later sweep rather than kept
+
+
+class Phase(NamedTuple):
+    """The instructions to run for their effect: once for the row, and then for each element of it."""
+
+    once: tuple[int, ...]
+    sweep: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -77,7 +85,7 @@ class Launch:
 
 def launch_of(group: Group, needed: set[Buffer], label: str, location: Location | None) -> Launch:
     """Make a kernel of a group. Of the buffers that it writes, only the `needed` ones are read by anything else."""
-    body, phases, spilled = link(group, needed)
+    body, phases, spilled = _Linker(group).link(needed)
     lanes = lane_count(body)
     vector = vector_loop(group, body, lanes)
     tile = tile_loop(group, body, vector, lanes)
@@ -140,3 +148,61 @@ class _Naming:
 
     def _number(self, argument: Argument) -> int:
         return self.arguments.setdefault(argument, len(self.arguments))
+
+
+class _Result(NamedTuple):
+    number: int
+    phase: int  # the first in which it can be read
+    is_swept: bool
+
+
+class _Linker:
+    """Joins the stages of a group into one body, in which what one writes reaches the next in a register."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._body = Body()
+        self._costs: list[int] = []
+        self._results: dict[Buffer, _Result] = {}
+        self._spilled: dict[Buffer, None] = {}
+        self._effects: list[tuple[int, bool, Instruction]] = []
+
+    def link(self, needed: set[Buffer]) -> tuple[list[Instruction], tuple[Phase, ...], list[Buffer]]:
+        """The body, its phases, and the buffers that one sweep leaves for another. Just `needed` outlive it."""
+        for stage in self._group.members:
+            self._add_stage(stage)
+        phases: dict[tuple[int, bool], dict[int, None]] = {}
+        for phase, is_swept, effect in self._effects:
+            if effect.op != "store" or effect.detail in needed or effect.detail in self._spilled:
+                phases.setdefault((phase, is_swept), {})[self._body.add(effect)] = None
+        count = 1 + max((phase for phase, _ in phases), default=-1)
+        listed = (Phase(*(tuple(phases.get((phase, swept), ())) for swept in (False, True))) for phase in range(count))
+        return self._body, tuple(listed), list(self._spilled)
+
+    def _add_stage(self, stage: Stage) -> None:
+        is_swept = any(self._group.reduced) and not self._group.members[stage]
+        read = (self._results[load.detail] for load in stage.loads() if load.detail in self._results)
+        phase = max((result.phase for result in read), default=0)
+        numbers: list[int] = []
+        for op, dtype, args, detail, at in stage.body:
+            at = at and self._group.position(stage, at)
+            instruction = Instruction(op, dtype, tuple(numbers[arg] for arg in args), detail, at)
+            if instruction.may_exit or op in COMBINERS or op in ("store", *INDEXED):
+                self._effects.append((phase, is_swept, instruction))
+            if op in COMBINERS:
+                phase, is_swept = phase + 1, False
+            if op == "store":
+                self._results[detail] = _Result(numbers[-1], phase, is_swept)
+            elif op not in INDEXED:
+                numbers.append(self._add(instruction, phase, is_swept))
+
+    def _add(self, instruction: Instruction, phase: int, is_swept: bool) -> int:
+        if instruction.op == "load" and (result := self._results.get(instruction.detail)):
+            if result.phase == phase or not result.is_swept or self._costs[result.number] <= _CHEAP:
+                return result.number
+            self._spilled[instruction.detail] = None
+        number = self._body.add(instruction)
+        if number == len(self._costs):
+            cost = instruction.cost + sum(self._costs[arg] for arg in set(instruction.args))
+            self._costs.append(min(cost, _CHEAP + 1) if is_swept else 0)
+        return number

@@ -1,15 +1,16 @@
 """Writing a kernel as LLVM IR. Each instruction is placed in the outermost loop where its inputs are known."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from astjit.ir.dtypes import DType
 from astjit.ir.sizes import Extent, evaluate
-from astjit.targets.cpu.kernels.accumulator import Accumulator
 from astjit.targets.cpu.kernels.expansions import COMBINERS
 from astjit.targets.cpu.kernels.kernel import MOST_COPIES, Kernel
 from astjit.targets.cpu.kernels.stages import Affine, Instruction
 from astjit.targets.cpu.kernels.vectorization import loops_of
-from astjit.targets.cpu.llvm.arithmetic import compute, exit_where
+from astjit.targets.cpu.llvm.arithmetic import cast, compute, exit_where, least
 from astjit.targets.cpu.llvm.assembly import Module
 from astjit.targets.cpu.llvm.lanes import Lanes
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable, required, word
@@ -29,6 +30,56 @@ class _Span(NamedTuple):
     is_ragged: bool = False
 
 
+class _Accumulator:
+    """The running result of a reduction or a scan.
+
+    Elements go into a `partial` result, which is `flush`ed into the `total` after a short run. Float sums so stay as
+    accurate as pairwise ones: the runs are short, and the total of a long float32 sum is a float64.
+    """
+
+    def __init__(self, code: Module, op: str, dtype: DType, lanes: int, is_long: bool) -> None:
+        self._is_scan = op == "cumsum"
+        self._combiner = "add" if self._is_scan else COMBINERS[op]
+        self.is_float_sum = op == "reduce_sum" and dtype.is_float
+        identity = _identity(self._combiner, dtype)
+        self._identity = code.constant(identity, dtype, lanes)
+        self.partial = Variable(self._identity)
+        self.total = Variable(code.constant(identity, "float64" if is_long and self.is_float_sum else dtype, lanes))
+
+    def begin(self) -> None:
+        self.partial.value = self.total.value if self._is_scan else self._identity
+
+    def add(self, element: Register, active: Register | None) -> Register:
+        element = element.spread(self._identity.lanes)
+        if active:
+            element = active.select(element, self._identity)
+        self.partial.value = self._combine(self.partial.value, element)
+        return self.partial.value
+
+    def flush(self, copies: int | None) -> None:
+        """Add the partial result to the total: so many `copies` of it to one, or if None each to its own."""
+        parts = [self.partial.value.copy(number) for number in range(copies)] if copies else [self.partial.value]
+        while len(parts) > 1:
+            parts = [*parts[2:], self._combine(parts[0], parts[1])]
+        part = cast(parts[0], self.total.value.dtype)
+        self.total.value = part if self._is_scan else self._combine(self.total.value, part)
+
+    def result(self, across_lanes: bool) -> Register:
+        total = self.total.value.fold(self._combine) if across_lanes else self.total.value
+        return cast(total, self._identity.dtype)
+
+    def _combine(self, a: Register, b: Register) -> Register:
+        return b if a is self._identity else compute(self._combiner, a.dtype, a, b)
+
+
+def _identity(combiner: str, dtype: DType) -> float:
+    if combiner in ("add", "mul") or dtype == "bool":
+        return int(combiner in ("mul", "minimum"))
+    if dtype.is_float:
+        return -math.inf if combiner == "maximum" else math.inf
+    return least(dtype) if combiner == "maximum" else ~least(dtype)
+
+
 def write_kernel(code: Module, name: str, kernel: Kernel) -> None:
     """Add a kernel to a module, as the function `name`."""
     with code.function(name, "void", "ptr", "int64", "int64") as parameters:
@@ -45,7 +96,7 @@ class _Writer:
         self._masks = loops_of(kernel.body, (1 << kernel.rows) - 1, (1 << len(kernel.loops)) - 1)
         self._sweeps_lanes = kernel.vector is not None and kernel.vector >= kernel.rows
         self._scratch: list[Register] = []
-        self._accumulators: dict[int, Accumulator] = {}
+        self._accumulators: dict[int, _Accumulator] = {}
         # What is known at the point being written:
         self._counters: list[Index] = []
         self._values: dict[int, Register | None] = {}
@@ -99,11 +150,10 @@ class _Writer:
     def _accumulate(self, effects: Sequence[int]) -> None:
         kernel = self._kernel
         length, *others = kernel.loops[kernel.rows :]
-        is_short = (
-            not others and isinstance(length, int) and length <= _RUN**2 * (kernel.lanes if self._sweeps_lanes else 1)
-        )
+        lanes = kernel.lanes if self._sweeps_lanes else 1
+        is_short = not others and isinstance(length, int) and length <= _RUN**2 * lanes
         self._accumulators = {
-            number: Accumulator(self._code, op, dtype, kernel.lanes, not is_short)
+            number: _Accumulator(self._code, op, dtype, kernel.lanes, not is_short)
             for number, (op, dtype, *_) in enumerate(kernel.body)
             if op == "cumsum" or (op in COMBINERS and number in effects and number not in self._values)
         }
@@ -111,7 +161,7 @@ class _Writer:
         for number, accumulator in self._accumulators.items():
             self._values[number] = accumulator.result(self._sweeps_lanes)
 
-    def _sweep(self, effects: Sequence[int], accumulators: list[Accumulator]) -> None:
+    def _sweep(self, effects: Sequence[int], accumulators: list[_Accumulator]) -> None:
         loop = len(self._counters)
         totals = [accumulator.total for accumulator in accumulators]
         self._evaluate(effects)
@@ -128,7 +178,7 @@ class _Writer:
                 for accumulator in accumulators:
                     accumulator.flush(span.copies if self._sweeps_lanes else None)
 
-    def _runs(self, span: _Span, accumulators: list[Accumulator]) -> Iterator[_Span]:
+    def _runs(self, span: _Span, accumulators: list[_Accumulator]) -> Iterator[_Span]:
         """Loop over the short runs of a span, after each of which a float sum is flushed."""
         length = span.step * _RUN
         is_short = isinstance(span.stop, int) and span.stop <= length

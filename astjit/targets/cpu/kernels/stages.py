@@ -1,14 +1,15 @@
-"""A stage: one loop nest that computes one expression and writes it to one buffer."""
+"""A stage: one loop nest that computes one expression and writes it to one buffer, and how to tidy it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from astjit.ir.dtypes import DType
-from astjit.ir.sizes import Extent, Shape, product
+from astjit.ir.sizes import Extent, Shape, dense_strides, estimate, product
 from astjit.targets.cpu.llvm.arithmetic import COSTS
 
 INDEXED = ("put", "scatter")
+_WORTH_PACKING = 8  # both for how often an element is read, and for how many lie side by side afterwards
 
 
 class Affine(NamedTuple):
@@ -121,7 +122,13 @@ class Stage:
     def coalesced(self) -> "Stage":
         """The same stage, with each run of loops that every position walks as one loop made one."""
         positions = [instruction.at for instruction in self.body if instruction.at]
-        runs = _contiguous_runs(self.loops, self.reduced, positions)
+        runs: list[list[int]] = []
+        for loop, extent in enumerate(self.loops):
+            continues = loop and self.reduced[loop - 1] == self.reduced[loop]
+            if continues and all(at.strides[loop - 1] == at.strides[loop] * extent for at in positions):
+                runs[-1].append(loop)
+            else:
+                runs.append([loop])
         if len(runs) == len(self.loops):
             return self
         return replace(
@@ -132,16 +139,40 @@ class Stage:
         )
 
 
-def _contiguous_runs(loops: Shape, reduced: tuple[bool, ...], positions: list[Affine]) -> list[list[int]]:
-    runs: list[list[int]] = []
-    for loop, extent in enumerate(loops):
-        continues = loop and reduced[loop - 1] == reduced[loop]
-        if continues and all(at.strides[loop - 1] == at.strides[loop] * extent for at in positions):
-            runs[-1].append(loop)
-        else:
-            runs.append([loop])
-    return runs
-
-
 def reindexed(body: list[Instruction], function: Callable[[Affine], Affine]) -> list[Instruction]:
     return [each._replace(at=function(each.at)) if each.at else each for each in body]
+
+
+def packed(stage: Stage) -> list[Stage]:
+    """Dense copies of what a stage rereads with gaps, such as a broadcast column, and then the stage, reading them."""
+    along = _likely_vector_loop(stage)
+    if along is None:
+        return [stage]
+    order = sorted(range(len(stage.loops)), key=lambda loop: loop == along)
+    copies = []
+    for number, load in enumerate(stage.body):
+        if load.op != "load" or not load.at or load.at.strides[along] in (0, 1) or not _is_reread(stage, load):
+            continue
+        used = [loop for loop in order if load.at.strides[loop] != 0]
+        loops = tuple(stage.loops[loop] for loop in used)
+        buffer, strides = Buffer(load.dtype, product(loops)), dense_strides(loops)
+        read = load._replace(at=Affine(load.at.offset, tuple(load.at.strides[loop] for loop in used)))
+        write = Instruction("store", load.dtype, (0,), buffer, Affine(0, strides))
+        copies.append(Stage(loops, (False,) * len(loops), [read, write]).coalesced())
+        new_strides = tuple(strides[used.index(loop)] if loop in used else 0 for loop in range(len(stage.loops)))
+        stage.body[number] = load._replace(detail=buffer, at=Affine(0, new_strides))
+    return [*copies, stage]
+
+
+def _is_reread(stage: Stage, load: Instruction) -> bool:
+    assert load.at is not None
+    repeats = product(extent for extent, stride in zip(stage.loops, load.at.strides) if stride == 0)
+    return not load.args and estimate(repeats) >= _WORTH_PACKING
+
+
+def _likely_vector_loop(stage: Stage) -> int | None:
+    """The last. But where any layout can be had cheaply, as for pairwise distances, a long, unreduced one."""
+    loops = list(range(len(stage.loops)))
+    if all(_is_reread(stage, load) for load in stage.loads()):
+        loops.sort(key=lambda loop: (estimate(stage.loops[loop]) >= _WORTH_PACKING, not stage.reduced[loop]))
+    return loops[-1] if loops and estimate(stage.loops[loops[-1]]) >= _WORTH_PACKING else None

@@ -70,12 +70,9 @@ def _at_most(x: Register, limit: float) -> Register:
     return (x > limit).select(limit, x)
 
 
-def _at_least(x: Register, limit: float) -> Register:
-    return (x < limit).select(limit, x)
-
-
 def _clamped(x: Register, limit: float) -> Register:
-    return _at_least(_at_most(x, limit), -limit)
+    x = _at_most(x, limit)
+    return (x < -limit).select(-limit, x)
 
 
 def _split_exponential(x: Register) -> tuple[Register, Register]:

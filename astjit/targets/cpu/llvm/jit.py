@@ -59,9 +59,8 @@ class Method(ctypes.Structure):
     )
 
 
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(Method), ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
+_PROTOTYPE = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.POINTER(Method), ctypes.py_object, ctypes.c_void_p)
+_new_builtin = _PROTOTYPE(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
 def builtin(name: str, address: int, kept: object, *owned: Any, flags: int = _METH_FASTCALL) -> Callable[..., Any]:
@@ -103,9 +102,8 @@ def _new_machine(cpu: target.Target, effort: int) -> llvm.TargetMachine:
         features = [llvm.get_host_cpu_features().flatten()]
     # The default for a JIT is the large code model. The small one would need a module's sections to lie together, and
     # the memory manager that promises this aborts the process when it has underestimated them.
-    return llvm.Target.from_triple(cpu.triple).create_target_machine(
-        cpu=cpu.cpu, features=",".join(features), opt=effort, jit=True
-    )
+    architecture = llvm.Target.from_triple(cpu.triple)
+    return architecture.create_target_machine(cpu=cpu.cpu, features=",".join(features), opt=effort, jit=True)
 
 
 _machine = cache(_new_machine)

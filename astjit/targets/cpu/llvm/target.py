@@ -34,13 +34,7 @@ class Target:
         return "fma" in self.features or not self.is_x86
 
 
-_X86 = "x86_64-unknown-linux-gnu"
-_AVX2 = frozenset({"sse4.2", "avx", "avx2", "fma"})
-
-BASELINE = Target(_X86, "x86-64", frozenset())
-AVX2 = Target(_X86, "x86-64-v3", _AVX2)
-AVX512 = Target(_X86, "x86-64-v4", _AVX2 | {"avx512f", "avx512vl", "avx512bw", "avx512dq"})
-AARCH64 = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
+BASELINE = Target("x86_64-unknown-linux-gnu", "x86-64", frozenset())
 
 _overrides: list[Target] = []
 
@@ -53,10 +47,6 @@ def host() -> Target:
 
 def current() -> Target:
     return _overrides[-1] if _overrides else host()
-
-
-def can_run(target: Target) -> bool:
-    return target.triple.split("-")[0] == host().triple.split("-")[0] and target.features <= host().features
 
 
 @contextmanager

@@ -8,9 +8,8 @@ from typing import NamedTuple
 from astjit.ir.graph import Node, Value
 from astjit.ir.primitives import COMPARISONS
 from astjit.ir.sizes import Shape
-from astjit.targets.cpu.routines.editor import Editor
+from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.epilogue import OPERATIONS, Epilogue, Level, Term
-from astjit.targets.cpu.routines.views import View
 
 _MOST_TERMS = 32
 _MOST_OPERANDS = 8
@@ -85,7 +84,7 @@ class _Chain:
         return None if view is None else self._read(view, _DEEPEST_PRODUCER)
 
     def _read(self, view: View, depth: int) -> int | None:
-        producer = self._editor.definition(view.base)
+        producer = self._editor.definitions.get(view.base)
         number = self._number(view.base)
         if number is not None:
             return self._term("number", number.hex())
@@ -102,7 +101,7 @@ class _Chain:
         return self._term("operand", self.operands.index(view), level)
 
     def _number(self, value: Value) -> float | None:
-        producer = self._editor.definition(self._editor.view(value).base)
+        producer = self._editor.definitions.get(self._editor.view(value).base)
         if producer is None or producer.op != "full" or value.tensor.dtype != self._dtype:
             return None
         return None if isinstance(producer.args[0], Value) else float(producer.args[0])

@@ -11,9 +11,8 @@ from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.abi import Symbol
 from astjit.targets.cpu.routines import matmul, rolling, sliding, stencils
 from astjit.targets.cpu.routines.code import Code
-from astjit.targets.cpu.routines.editor import Editor
+from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.unfolding import operands
-from astjit.targets.cpu.routines.views import View
 from astjit.targets.cpu.routines.windows import Window
 
 

@@ -1,7 +1,8 @@
-"""What routines need beyond `assembly`: typed pointers, masks, and a grid of parallel tasks."""
+"""What routines need beyond `assembly`: typed pointers, masks, a grid of parallel tasks, and subroutines."""
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ LINE_BYTES = 64
 _LEAST_PARALLEL_WORK = 1 << 20  # multiply-adds
 
 Record = TypeVar("Record", bound=NamedTuple)
+_linked: list[jit.MachineCode] = []  # two threads may both miss the cache, and callers hold only a name
 
 
 def ceil_div(size: Any, step: Any) -> Any:
@@ -93,6 +95,12 @@ class Code(Module):
     def invoke(self, function: str | Register, *arguments: Index | Pointer) -> Register:
         """Call a routine or a subroutine, and give its status."""
         return self.call("int32", function, *(x.address if isinstance(x, Pointer) else x for x in arguments))
+
+    def subroutine(self, write: Callable[..., None], *arguments: Index | Pointer | None) -> None:
+        """Call the shared function whose body is `write(code, *arguments)`. It is specialised on which are None."""
+        kinds = tuple(item.dtype if isinstance(item, Pointer) else None if item is None else int for item in arguments)
+        name, _ = load_subroutine(self.cpu, self.dtype, write, kinds)
+        self.invoke(name, *(item for item in arguments if item is not None))
 
     def variable(self, initial: int, slots: int = 1) -> Pointer:
         """Integers on the stack, of which the first is set."""
@@ -196,3 +204,18 @@ def compiled(write: Callable[..., None]) -> Callable[..., jit.MachineCode]:
         return code.compile()
 
     return load
+
+
+@cache
+def load_subroutine(cpu: target.Target, dtype: str, write: Any, kinds: tuple[Any, ...]) -> tuple[str, jit.MachineCode]:
+    """Compile a subroutine, once in a process, to its name and code. A kind is `int`, a pointer's dtype, or None."""
+    code = Code(dtype)
+    dtypes = ["int64" if kind is int else "ptr" for kind in kinds if kind]
+    with code.function("subroutine", "int32", *dtypes) as parameters:
+        given = iter(parameters)
+        write(code, *(kind and (next(given) if kind is int else Pointer(next(given), kind)) for kind in kinds))
+    _linked.append(machine_code := code.compile())
+    # Named by its text, so that the text of its callers is the same in every process, and found in the disk cache.
+    digest = hashlib.sha256(f"{cpu.cpu}{sorted(cpu.features)}{code.text}".encode()).hexdigest()
+    jit.define_symbol(name := f"astjit_subroutine_{digest[:16]}", machine_code.address("subroutine"))
+    return name, machine_code

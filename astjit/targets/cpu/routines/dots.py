@@ -3,7 +3,6 @@
 from typing import Any
 
 from astjit.targets.cpu.llvm.registers import Register
-from astjit.targets.cpu.routines import subroutines
 from astjit.targets.cpu.routines.code import Code, Pointer
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Strip
 
@@ -29,7 +28,7 @@ def gather(code: Code, strip: Strip, spare: Register, columns: Pointer) -> None:
 def multiply(code: Code, strip: Strip, spare: Register, columns: Pointer) -> None:
     """Compute the `spare` columns of a strip, from the copy of them that `gather` made."""
     with code.when(spare > 0):
-        subroutines.call(code, _multiply, spare, columns, *strip)
+        code.subroutine(_multiply, spare, columns, *strip)
 
 
 def _multiply(code: Code, spare: Register, columns: Pointer, *fields: Any) -> None:

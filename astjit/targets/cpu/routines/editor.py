@@ -1,19 +1,72 @@
 """What the passes that choose routines know about a graph's values, and how they add nodes to it."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from astjit.ir.graph import Graph, Node, Size, TensorType, Value
 from astjit.ir.primitives import VIEWS
-from astjit.ir.sizes import Extent, Extents
-from astjit.targets.cpu.routines.views import View
+from astjit.ir.sizes import Extent, Extents, Shape, dense_strides, quotient
 
 _SHALLOW = 4
 _FEW_COLUMNS = 8
 _FEW_TERMS = 64
 _NARROW = 32
 _LARGE = 1 << 16
+
+
+@dataclass(frozen=True)
+class View:
+    """A chain of views as strides: `index` is at `offset + index . strides` in dense `base`. Size 1 has stride 0."""
+
+    base: Value
+    shape: Shape
+    strides: Shape
+    offset: Extent = 0
+
+    @classmethod
+    def dense(cls, base: Value, shape: Shape) -> "View":
+        return cls(base, shape, tuple(0 if size == 1 else step for size, step in zip(shape, dense_strides(shape))))
+
+    def is_contiguous_along(self, axis: int) -> bool:
+        return self.strides[axis] == 1 or self.shape[axis] == 1
+
+    def transposed(self, order: Sequence[int]) -> "View":
+        shape, strides = (tuple(sizes[axis] for axis in order) for sizes in (self.shape, self.strides))
+        return View(self.base, shape, strides, self.offset)
+
+    def sliced(self, starts: Iterable[Extent], steps: Iterable[Extent], shape: Shape) -> "View":
+        offset = self.offset + sum(start * stride for start, stride in zip(starts, self.strides))
+        strides = tuple(0 if size == 1 else stride * step for size, stride, step in zip(shape, self.strides, steps))
+        return View(self.base, shape, strides, offset)
+
+    def reshaped(self, shape: Shape) -> "View | None":
+        """The same elements in another shape, or None if that takes a copy."""
+        runs = self._runs()
+        strides: list[Extent] = []
+        for size in reversed(shape):
+            if size == 1 or not runs:
+                strides.append(0)
+                continue
+            length, stride = runs.pop()
+            strides.append(stride)
+            rest = quotient(length, size)
+            if rest is None and runs:
+                return None
+            # The last run holds all that is left, however its length is spelt.
+            if rest != 1 or not runs:
+                runs.append((1 if rest is None else rest, stride * size))
+        return replace(self, shape=shape, strides=tuple(strides[::-1]))
+
+    def _runs(self) -> list[tuple[Extent, Extent]]:
+        """The axes as (length, stride), with neighbours that step evenly merged."""
+        runs: list[tuple[Extent, Extent]] = []
+        for size, stride in zip(self.shape, self.strides):
+            if runs and runs[-1][1] == size * stride:
+                runs[-1] = runs[-1][0] * size, stride
+            elif size != 1:
+                runs.append((size, stride))
+        return runs
 
 
 def _is_thin(depth: Size, columns: Size) -> bool:
@@ -26,13 +79,10 @@ def _is_thin(depth: Size, columns: Size) -> bool:
 
 class Editor:
     def __init__(self, graph: Graph) -> None:
-        self._definitions = {value: node for node in graph.nodes() for value in node.results}
+        self.definitions = {value: node for node in graph.nodes() for value in node.results}
         self._added: list[Node] = []
         self.extents = Extents(graph)
         self.shape = self.extents.shape
-
-    def definition(self, value: Value) -> Node | None:
-        return self._definitions.get(value)
 
     def add(self, op: str, like: Value, shape: Sequence[Size | Extent], *args: Any, **kwargs: Any) -> Value:
         """Add a primitive whose result has the dtype of `like`, and give that result."""
@@ -62,11 +112,9 @@ class Editor:
             return self.add("matmul", a, (*batch, rows, columns), a, b)
         # An outer product, dot products, or too few terms for a tile: a fused kernel does these better.
         shape = (*batch, rows, columns, depth)
-        factors = (
-            self.reshaped(a, (*batch, rows, 1, depth)),
-            self.reshaped(self.swapped(b), (*batch, 1, columns, depth)),
-        )
-        terms = self.add("mul", a, shape, *(self.add("broadcast", a, shape, factor) for factor in factors))
+        left = self.reshaped(a, (*batch, rows, 1, depth))
+        right = self.reshaped(self.swapped(b), (*batch, 1, columns, depth))
+        terms = self.add("mul", a, shape, *(self.add("broadcast", a, shape, factor) for factor in (left, right)))
         return self.reshaped(self.add("reduce_sum", a, (*shape[:-1], 1), terms, axes=(len(shape) - 1,)), shape[:-1])
 
     def _is_better_transposed(self, a: Value, b: Value) -> bool:
@@ -77,7 +125,7 @@ class Editor:
 
     def append(self, node: Node) -> None:
         self._added.append(node)
-        self._definitions[node.result] = node
+        self.definitions[node.result] = node
 
     def added(self) -> list[Node]:
         added, self._added = self._added, []
@@ -87,7 +135,7 @@ class Editor:
         """Hand over the nodes added so far, and make the last give the result of `replaced`."""
         added = self.added()
         added[-1].result = replaced.result
-        self._definitions[replaced.result] = added[-1]
+        self.definitions[replaced.result] = added[-1]
         for node in added:
             node.location = replaced.location
         return added
@@ -101,7 +149,7 @@ class Editor:
 
     def view(self, value: Value) -> View:
         """`value` as a view of the earliest tensor that it can be one of."""
-        node = self.definition(value)
+        node = self.definitions.get(value)
         if node is None or node.op not in VIEWS:
             return self.dense(value)
         source, shape = self.view(node.args[0]), self.shape(value)

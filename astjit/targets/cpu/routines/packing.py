@@ -15,8 +15,7 @@ from astjit.ir.rewrite import repeated_blocks
 from astjit.ir.sizes import atoms_of
 from astjit.targets.cpu.routines import winograd
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, ceil_div
-from astjit.targets.cpu.routines.editor import Editor
-from astjit.targets.cpu.routines.views import View
+from astjit.targets.cpu.routines.editor import Editor, View
 
 _LEAST_USES = 4
 _MOST_LIVE_ELEMENTS = 1 << 20  # a larger weight waits on memory however it is laid out

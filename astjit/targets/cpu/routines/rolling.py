@@ -134,10 +134,8 @@ class _Rolling:
             masks = [code.within(left + offset, planes.width) for offset in self.offsets]
             for channel in code.loop(0, block.channels):
                 factors = self._factors(block.weights and block.weights + channel * self.taps)
-                column = _Column(
-                    block.source + (channel * planes.height * planes.width + left), block.outside, masks, factors
-                )
-                for line, values in self._roll(column, block.top, block.lines):
+                source = block.source + (channel * planes.height * planes.width + left)
+                for line, values in self._roll(_Column(source, block.outside, masks, factors), block.top, block.lines):
                     (sums + (channel * length + x) + line * planes.result_width).store(values)
                     # The CPU cannot foresee this order, so the result and the next block are fetched in theirs.
                     done = (back * block.channels + channel * lanes) * block.lines + line * lanes

@@ -1,22 +1,20 @@
 """The pass that replaces contractions by calls of routines."""
 
-from collections import Counter
 from collections.abc import Collection
 from itertools import chain, takewhile
 
 from astjit.ir.dtypes import Layout
-from astjit.ir.graph import Graph, Node, Value, values_in
+from astjit.ir.graph import Graph, Node, values_in
 from astjit.ir.primitives import CONTRACTIONS, VIEWS
-from astjit.ir.rewrite import copy_graph, end_operands
+from astjit.ir.rewrite import copy_graph, count_uses
 from astjit.ir.verify import verified
 from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.routines import canonical, epilogue
 from astjit.targets.cpu.routines.absorption import Fusion, fuse
 from astjit.targets.cpu.routines.choices import Call, plan
-from astjit.targets.cpu.routines.editor import Editor
+from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.packing import Frozen, pack_weights
 from astjit.targets.cpu.routines.unfolding import operands
-from astjit.targets.cpu.routines.views import View
 from astjit.targets.cpu.updates import IN_PLACE, make_room
 
 _ABSORBED = VIEWS | epilogue.OPERATIONS | {"full"}
@@ -57,7 +55,7 @@ def _restate(graph: Graph, frozen: Frozen) -> None:
 def _replace_by_calls(graph: Graph) -> None:
     """Put each call in the place of the last node that it fuses, where all its operands exist, but past no update."""
     editor = Editor(graph)
-    uses = _count_uses(graph)
+    uses = count_uses(graph)
     for nodes in (block.nodes for block in graph.blocks()):
         replacements: dict[Node, list[Node]] = {}
         for position, node in enumerate(nodes):
@@ -92,14 +90,8 @@ def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
     editor.append(Node("routine", buffers, {"routine": routine, "sizes": numbers}, result))
 
 
-def _count_uses(graph: Graph) -> Counter[Value]:
-    uses = Counter(value for node in graph.nodes() for value in node.operands)
-    uses.update(value for block in graph.blocks() for value in end_operands(block.end))
-    return uses
-
-
 def _remove_absorbed(graph: Graph) -> None:
-    uses = _count_uses(graph)
+    uses = count_uses(graph)
     for block in reversed(list(graph.blocks())):
         kept = []
         for node in reversed(block.nodes):

@@ -13,7 +13,7 @@ from astjit.targets.cpu.routines import stencils, tiles
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Strip
-from astjit.targets.cpu.routines.windows import Blocks, Limits, Slide
+from astjit.targets.cpu.routines.windows import Blocks, Slide
 
 DENSE = "dense"
 _DEPTH = 144  # so that the weights, the table and the stage of one call fit the first-level cache
@@ -147,7 +147,7 @@ class _Sliding(ABC):
 
 class _Dense(_Sliding):
     def __init__(self, code: Code, slide: Slide, finish: Finisher, source: Pointer, weights: Pointer) -> None:
-        blocks = Blocks(code, slide, Limits(_STAGE_BYTES // code.max(slide.channels, 1)))
+        blocks = Blocks(code, slide, _STAGE_BYTES // code.max(slide.channels, 1))
         super().__init__(blocks, finish, [source], DENSE, slide.channels, slide.channels)
         self.weights = weights
         # A stage that outgrows the cache is taken a part at a time, by several strips.
@@ -194,7 +194,7 @@ class _Stencils(_Sliding):
     ) -> None:
         self.unrolled_taps = unrolled_taps
         self.weights = operands.pop() if kind == "weighted" else None
-        blocks = Blocks(code, slide, Limits(_STENCIL_BYTES))
+        blocks = Blocks(code, slide, _STENCIL_BYTES)
         super().__init__(blocks, finish, operands, kind, 1, STRIP_ROWS)
 
     def strips(self, task: _Task, first: Register, last: Register) -> Iterator[tuple[Register, Register]]:

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from astjit.targets.cpu.llvm.registers import Register, Variable
-from astjit.targets.cpu.routines import subroutines
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div
 
 STRIP_ROWS = 6
@@ -104,7 +103,7 @@ def listed(code: Code, fetches: Sequence[Fetch]) -> Fetches:
 
 def multiply(code: Code, strip: Strip, fetches: Fetches | None = None) -> None:
     """Write a call of the subroutine that computes a strip."""
-    subroutines.call(code, _multiply, *(fetches or (strip.c.to("int64"), 0)), *strip)
+    code.subroutine(_multiply, *(fetches or (strip.c.to("int64"), 0)), *strip)
 
 
 def _multiply(code: Code, words: Pointer, length: Register, *strip: Any) -> None:

@@ -3,8 +3,7 @@
 from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.llvm.lanes import transposed
 from astjit.targets.cpu.llvm.registers import Register
-from astjit.targets.cpu.routines import subroutines
-from astjit.targets.cpu.routines.code import Code, Pointer, round_up
+from astjit.targets.cpu.routines.code import Code, Pointer, load_subroutine, round_up
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS
 
 GATHERED_STRIPS = 4
@@ -15,7 +14,7 @@ _SQUARE = 8
 def subroutine(cpu: target.Target, dtype: str, name: str) -> jit.MachineCode:
     """The code of `gather_strips` or `pack_columns`, which a product is given only if it needs them."""
     copy = {"gather_strips": gather_strips, "pack_columns": pack_columns}[name]
-    return subroutines.load(cpu, dtype, copy, (dtype, dtype, int, int, int))[1]
+    return load_subroutine(cpu, dtype, copy, (dtype, dtype, int, int, int))[1]
 
 
 def panel_distance(code: Code, depth: Register) -> Register:

@@ -67,12 +67,8 @@ class _Folding:
         self._images = images
         self._size = math.prod(x[1:])
         down, across, channel, *taps = np.indices((*y[2:], *weight[1:]), sparse=True)
-        line, column = (
-            position * node.kwargs["strides"][axis]
-            + tap * node.kwargs["dilations"][axis]
-            - node.kwargs["padding"][axis]
-            for axis, (position, tap) in enumerate(zip((down, across), taps))
-        )
+        axes = zip((down, across), taps, node.kwargs["strides"], node.kwargs["dilations"], node.kwargs["padding"])
+        line, column = (position * stride + tap * dilation - margin for position, tap, stride, dilation, margin in axes)
         is_inside = (line >= 0) & (line < x[2]) & (column >= 0) & (column < x[3])
         self._index = np.where(is_inside, (channel * x[2] + line) * x[3] + column, self._size).reshape(1, -1)
         self._is_identity = np.array_equal(self._index[0], np.arange(self._size))

@@ -6,11 +6,11 @@ A task owns a part of the weights and passes over the whole batch, so threads ne
 from collections.abc import Iterator
 
 from astjit.targets.cpu.llvm.registers import Index, Register
-from astjit.targets.cpu.routines import subroutines, tiles
+from astjit.targets.cpu.routines import tiles
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.tiles import Strip
 from astjit.targets.cpu.routines.transposing import pack_columns, panel_distance
-from astjit.targets.cpu.routines.windows import Blocks, Limits, Slide
+from astjit.targets.cpu.routines.windows import Blocks, Slide
 
 _STAGE_BYTES = 160 << 10
 _BLOCK_ROWS = 128
@@ -35,7 +35,7 @@ def _emit_dense(
     """Write it as a product, whose rows are channels and taps, whose depth is positions, and columns filters."""
     block_channels = code.even_part(ceil_div(slide.channels, workers), _BLOCK_TAPS // slide.tap_count)
     block_rows = code.even_part(slide.rows, _BLOCK_ROWS, code.panel)
-    blocks = Blocks(code, slide, Limits(_STAGE_BYTES // (block_channels + block_rows)))
+    blocks = Blocks(code, slide, _STAGE_BYTES // (block_channels + block_rows))
     positions = round_up(blocks.lines * blocks.columns, 8)
     pitch = block_rows + code.lanes
     sums_size = block_channels * slide.tap_count * pitch
@@ -54,7 +54,7 @@ def _emit_dense(
         for gradient, lines, columns in _staged_blocks(blocks, x, dy, staged, group, first_channel, channels):
             plane = slide.result_height * slide.result_width
             depth = lines * columns
-            subroutines.call(code, pack_columns, panels, gradient + first_row * plane, plane, depth, rows)
+            code.subroutine(pack_columns, panels, gradient + first_row * plane, plane, depth, rows)
             b_panel = panel_distance(code, depth)
             for first, height in tiles.strips(code, 0, channels * slide.tap_count):
                 strip = Strip(height, rows, depth, staged, 0, panels, b_panel, sums + first * pitch, pitch)
@@ -69,7 +69,7 @@ def _emit_dense(
 def _emit_depthwise(
     code: Code, slide: Slide, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
 ) -> None:
-    blocks = Blocks(code, slide, Limits(_STAGE_BYTES))
+    blocks = Blocks(code, slide, _STAGE_BYTES)
     sums_size = (slide.tap_count + _TAPS_AT_ONCE) * code.lanes
     for (group,), (staged, sums) in code.tasks([slide.groups], workers, blocks.channel, sums_size):
         code.clear(sums.address, sums_size * code.itemsize)

@@ -13,7 +13,7 @@ from astjit.targets.cpu.routines import tiles
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.tiles import Strip
-from astjit.targets.cpu.routines.windows import Blocks, Limits, Slide
+from astjit.targets.cpu.routines.windows import Blocks, Slide
 
 _POINTS = 16
 _BLOCK_TILES = 128
@@ -61,7 +61,7 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> N
 def _emit(code: Code, slide: Slide, factors: Pointer, source: Pointer, finish: Finisher, all_finite: Pointer) -> None:
     tiled = slide._replace(result_height=ceil_div(slide.result_height, 2), result_width=ceil_div(slide.result_width, 2))
     tiled = tiled._replace(halo_y=1, halo_x=1, stride_y=2, stride_x=2, phases_y=2, phases_x=2, result_phases_x=1)
-    blocks = Blocks(code, tiled, Limits(0, _BLOCK_TILES, _BLOCK_TILES))
+    blocks = Blocks(code, tiled, 0, _BLOCK_TILES, _BLOCK_TILES)
     grid, block_rows, workers = blocks.share_out(slide.channels * _POINTS)
     pitch = round_up(blocks.lines * blocks.columns, code.lanes) + code.lanes
     # The extra vectors keep the sixteen planes out of each other's cache sets.
@@ -111,9 +111,7 @@ def _transform_source(blocks: Blocks, staged: Pointer, lines: Register, points: 
         for column in code.loop(0, blocks.columns, code.lanes):
             corner = staged + (line * blocks.pitch + column)
             starts = [corner + blocks.plane * (y % 2 * 2) + blocks.pitch * (y // 2) for y in range(4)]
-            square = [
-                [(start + blocks.plane * (x % 2) + x // 2).load(code.lanes) for x in range(4)] for start in starts
-            ]
+            square = [[(row + blocks.plane * (x % 2) + x // 2).load(code.lanes) for x in range(4)] for row in starts]
             across = [combine(*values) for values in square]
             address = points + (line * blocks.columns + column)
             for values in zip(*(combine(*values) for values in zip(*across))):

@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from native_graphs import AARCH64, AVX512, can_run
 from paddle.base import core
 from routine_runner import Primitives, run
 
@@ -68,14 +69,14 @@ HOST = target.host()
     ids=["baseline", "wide", "narrow"],
 )
 def test_other_vector_widths(cpu):
-    if not target.can_run(cpu):
+    if not can_run(cpu):
         pytest.skip("another architecture")
     graph, results = every_routine()
     with target.targeting(cpu):
         graph.check(*results)
 
 
-@pytest.mark.parametrize("cpu", [target.AARCH64, target.AVX512], ids=["aarch64", "avx512"])
+@pytest.mark.parametrize("cpu", [AARCH64, AVX512], ids=["aarch64", "avx512"])
 def test_code_is_emitted_for_cpus_that_cannot_run_here(cpu):
     objects = []
 

@@ -34,7 +34,7 @@ class Numbers:
 
     def __init__(self, add: Callable[[Node], None]) -> None:
         self._add = add
-        self._atoms: list[Value] = []
+        self.atoms: list[Value] = []
         self._natural: set[int] = set()  # atoms that are never negative
         self._equalities: dict[int, tuple[Extent, bool]] = {}  # when this atom has that truth, the extent is 0
         # These two only grow along a path, so going back is dropping their last entries.
@@ -52,10 +52,6 @@ class Numbers:
             while len(facts) > length:
                 facts.popitem()
 
-    @property
-    def atom_count(self) -> int:
-        return len(self._atoms)
-
     def zeros_among(self, count: int) -> list[Extent]:
         """What has been learnt of the first so many atoms, as extents that are 0."""
         return [atom(at) - _form(known) for at, known in self._known.items() if at < count and _kind(known) is int]
@@ -68,8 +64,8 @@ class Numbers:
     def atom(self, value: Value, natural: bool = False) -> Scalar:
         """Add a number of which nothing is known, except that a `natural` one is never negative."""
         assert isinstance(value.type, ScalarType)
-        number = len(self._atoms)
-        self._atoms.append(value)
+        number = len(self.atoms)
+        self.atoms.append(value)
         if natural:
             self._natural.add(number)
         return Scalar(value.type.kind, atom(number), self._example(number))
@@ -146,7 +142,7 @@ class Numbers:
         self.epoch += 1
 
     def _example(self, at: int) -> Any:
-        value = self._atoms[at]
+        value = self.atoms[at]
         return value.type.kind(1) if value.example is None else value.example  # type: ignore[union-attr]
 
     def _integer(self, form: Extent) -> Scalar | int:
@@ -205,7 +201,7 @@ class Numbers:
             is_natural = any(natural) if name == "max" else all(natural) and name in ("floordiv", "mod", "min")
             self._made[key] = self.atom(value, is_natural)
             if on_integers and name in ("eq", "ne"):
-                self._equalities[len(self._atoms) - 1] = (_form(operands[0]) - _form(operands[1]), name == "eq")
+                self._equalities[len(self.atoms) - 1] = (_form(operands[0]) - _form(operands[1]), name == "eq")
         return self.resolve(self._made[key])
 
     def _evaluate(self, form: Extent) -> Any:
@@ -214,7 +210,7 @@ class Numbers:
             return form
         (atoms, factor), *rest = form.terms
         if not rest and factor == 1 and len(atoms) == 1:
-            return self._atoms[atoms[0]]
+            return self.atoms[atoms[0]]
         if form not in self._made:
             if rest:
                 name, parts = "add", (collect([(atoms, factor)]), collect(rest))

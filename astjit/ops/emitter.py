@@ -4,31 +4,29 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from astjit.bridge.paddle_internals import IS_OLD
 from astjit.diagnostics.diagnostic import Location
 from astjit.ir.dtypes import dtype_named
 from astjit.ir.graph import Block, Graph, Node, Return, ScalarType, TensorType, Value
 from astjit.ir.primitives import DTYPES, SCALARS
 from astjit.ir.rewrite import size_values
+from astjit.ops.assumptions import Numbers
 from astjit.ops.builder import BUILDER, check
 from astjit.ops.places import Write, updated
 from astjit.ops.scalars import Scalar, Shape, Size, example, same_shape
 from astjit.ops.tensors import Source, Tensor
-from astjit.passes.assumptions import Numbers
 
 Predicate = Callable[[Node], bool]
 
 
 class Emitter:
-    """Collects the nodes that decompositions write. It implements `astjit.ops.builder.Builder`."""
+    """Collects the nodes that decompositions write. They find it in `BUILDER`."""
 
-    is_old_paddle = IS_OLD
-
-    def __init__(self, supported: Predicate) -> None:
+    def __init__(self, supported: Predicate, is_old_paddle: bool) -> None:
         self.supported = supported
-        self.dtype = dtype_named("float32")
-        self.shape: tuple[int, ...] = ()
-        self.differentiable = False
+        self.is_old_paddle = is_old_paddle  # 3.2, whose kernels round a few things otherwise
+        self.dtype = dtype_named("float32")  # of the call's first recorded result
+        self.shape: tuple[int, ...] = ()  # likewise, as it was when recorded
+        self.differentiable = False  # whether a recorded result requires a gradient
         self.numbers = Numbers(self.add)
         self.compute = self.numbers.compute
         self.resolve = self.numbers.resolve
@@ -53,6 +51,7 @@ class Emitter:
     def emit(
         self, op: str, args: Sequence[Any], attributes: dict[str, Any], dtype: str, shape: Shape, detach: bool = False
     ) -> Tensor:
+        """Add a primitive that gives a tensor."""
         tensors = [arg for arg in args if type(arg) is Tensor]
         # Paddle treats empty tensors operation by operation, and there is no time to be saved on them.
         shapes = (shape, *(x.shape for x in tensors if x.source is None))
@@ -62,11 +61,13 @@ class Emitter:
         return self.primitive(op, args, attributes, dtype, shape, flows and any(x.requires_grad for x in tensors))
 
     def item(self, x: Tensor, example: Any) -> Scalar:
+        """The one element of a tensor."""
         element = Value(ScalarType(type(example)), example)
         self.add(Node("item", (x.value,), result=element))
         return self.numbers.atom(element)
 
     def scan(self, step: Callable[[Scalar, Tensor], Tensor], initial: Tensor, count: Size) -> Tensor:
+        """`initial`, and each of the `count` states that `step(index, state)` makes of the one before, stacked."""
         index = Value(ScalarType(int), 0)
         state = Value(TensorType(initial.dtype, self.operand(initial.shape), self.differentiable))
         around, mark, self.nodes = self.nodes, self.numbers.mark(), []
