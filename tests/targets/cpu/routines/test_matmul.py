@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from routine_runner import Primitives, assert_close, run
 
-from astjit.ir.graph import Node
 from astjit.targets.cpu import supports
 
 SIZES = [(1, 1, 1), (1, 70, 600), (2, 9, 70), (5, 5, 13), (7, 33, 17), (13, 300, 45), (40, 700, 531), (1100, 20, 9)]
@@ -126,9 +125,12 @@ def test_nothing_moves_past_a_write():
     x = graph.input(9, 9)
     swapped = graph("transpose", (9, 9), x, perm=(1, 0))
     y = graph("matmul", (9, 9), x, x)
-    graph.graph.body.nodes.append(Node("Tensor.zero_", (x,), writes=(x,)))
+    graph("update", (9, 9), x, graph.input(9, 9), offset=0, strides=(9, 1))
+    graph.graph.body.nodes[-1].writes = (x,)
     selected = graph.select(graph("neg", (9, 9), y), graph("matmul", (9, 9), swapped, x))
-    assert [node.op for node in selected.nodes()] == ["transpose", "routine", "Tensor.zero_", "neg", "routine"]
+    # The last product reads the old `x` and its transpose, so both are copied before the write.
+    ops = [node.op for node in selected.nodes()]
+    assert ops == ["transpose", "routine", "copy", "copy", "update", "neg", "routine"]
 
 
 @pytest.mark.parametrize("transposed", [False, True])
