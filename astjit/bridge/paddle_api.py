@@ -57,6 +57,13 @@ _HOMES = {
     "_C_ops": ("paddle.base.libpaddle.pir.ops", "paddle.base.libpaddle.eager.ops"),
     "_legacy_C_ops": ("paddle.base.libpaddle.eager.ops.legacy",),
 }
+# Where the functions live that hand their arguments to kernels.
+API_MODULES = (
+    *("paddle.tensor.", "paddle.nn.functional.", "paddle.fft", "paddle.signal", "paddle.vision.ops", "paddle.compat"),
+    *("paddle.geometric.", "paddle.sparse.", "paddle.audio.functional.", "paddle.incubate.nn.functional."),
+    *("paddle.incubate.operators.", "paddle.incubate.tensor.", "paddle.base.libpaddle.pir.ops"),
+    *("paddle.base.libpaddle.eager.ops", "paddle.base.dygraph.generated_tensor", "paddle.base.dygraph.math_op_patch"),
+)
 _WATCHER = "astjit.bridge.paddle_watch"  # its wrappers change nothing
 _DECORATORS = (_WATCHER, "paddle.base.wrapped_decorator", "paddle.utils.decorator_utils", "paddle.utils.deprecated")
 _DEFINED_AS = {

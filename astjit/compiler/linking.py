@@ -49,6 +49,7 @@ class Executable:
     natives: Mapping[Node, Function]
 
     def __post_init__(self) -> None:
+        """Build `run`, with the fallbacks for overlapping inputs, NumPy's warnings and `saved_tensors_hooks`."""
         plan, settings = self.plan, self.plan.settings
         if plan.is_one_call:
             (self.run,), self.source = self.natives.values(), f"# {plan.graph.name} is one native call\n"
@@ -57,11 +58,11 @@ class Executable:
             given = {**self.natives, **{node: statistics.compile_store(node) for node in stores}}
             self.run, self.source = compile_python(plan.graph, settings.grad_enabled, self.checked, given)
         if any(node.writes for node in self.natives):
-            in_paddle = partial(compile_graph, plan.recorded, replace(settings, lowers_writes=False), self.checked)
-            self.run = partial(_either, self.run, overlap_test(plan.graph), worker.once(lambda: in_paddle().run))
+            self.run = partial(_either, self.run, overlap_test(plan.graph), self._other_plan(lowers_writes=False))
         if any(OPS[node.op].kind is Kind.ARRAY for call in plan.natives.values() for node in call.recorded.nodes()):
-            through_numpy = partial(compile_graph, plan.recorded, replace(settings, lowers_arrays=False), self.checked)
-            self.run = _or_else(self.run, worker.once(through_numpy))
+            # Lowered arithmetic exits even at a NaN that NumPy passes on.
+            lowered, through_numpy = self.run, self._other_plan(lowers_arrays=False)
+            self.run = lambda *inputs: lowered(*inputs) or through_numpy()(*inputs)
         if any(requires_grad(value) for node in plan.recorded.nodes() for value in node.results):
             # `saved_tensors_hooks` must see what eager saves, in its order: recomputation pairs two runs by position.
             verbatim = worker.once(lambda: compile_python(plan.recorded, settings.grad_enabled, self.checked)[0])
@@ -70,6 +71,18 @@ class Executable:
     def wrapping_natives(self, wrap: Callable[[Function], Function]) -> "Executable":
         """The same plan and code, with each native call made through a wrapper such as a stopwatch."""
         return replace(self, natives={node: wrap(function) for node, function in self.natives.items()})
+
+    def _other_plan(self, **changes: Any) -> Callable[[], Function]:
+        """Gives what runs the graph under other settings, which is compiled when it is first asked for."""
+        plan, checked = self.plan, self.checked
+
+        def make() -> Function:
+            other = compile_graph(plan.recorded, replace(plan.settings, **changes), checked)
+            if faults := set(other.plan.faults).difference(plan.faults):
+                raise RuntimeError(*faults)
+            return other.run
+
+        return worker.once(partial(_exiting_at_a_fault, plan.graph.name, make))
 
 
 def compile_graph(graph: Graph, settings: Settings, checked: Checked | None = None) -> Executable:
@@ -89,9 +102,13 @@ def _either(usual: Function, test: Callable[[Any], bool], otherwise: Callable[[]
     return (usual if test(inputs) else otherwise())(*inputs)
 
 
-def _or_else(lowered: Function, through_numpy: Callable[[], Executable]) -> Function:
-    """Try again through NumPy after an exit: its lowered arithmetic exits even at a NaN that NumPy passes on."""
-    return lambda *inputs: lowered(*inputs) or through_numpy().run(*inputs)
+def _exiting_at_a_fault(name: str, make: Callable[[], Function]) -> Function:
+    """`make()`, or after a fault a function that always exits, as it is too late for a region to fall back."""
+    try:
+        return make()
+    except Exception as error:
+        warnings.warn(f"internal fault while compiling {name}: {error!r}", FallbackWarning, stacklevel=1)
+        return lambda *inputs: None
 
 
 def _link_call(node: Node, call: NativeCall, checked: Checked | None) -> Function:
@@ -154,14 +171,12 @@ def _link_taped(call: NativeCall, in_paddle: Callable[[], Function]) -> Taped:
 
 
 def _link_backward(block: NativeBlock, graph: Graph) -> Function:
-    """Compile a backward graph. A fault gives one that always exits, as it is too late for a region to fall back."""
-    try:
+    def make() -> Function:
         separate_outputs(graph)
         block.backwards.append(cpu.compile_program(graph))
         return cpu.load(block.backwards[-1])
-    except Exception as error:
-        warnings.warn(f"internal fault while compiling {graph.name}: {error!r}", FallbackWarning, stacklevel=1)
-        return lambda *operands: None
+
+    return _exiting_at_a_fault(graph.name, make)
 
 
 def _halves_for_paddle(graph: Graph) -> differentiate.Split:

@@ -41,7 +41,7 @@ def place(graph: Graph, settings: Settings) -> Placement:
     """Cut a graph into native segments, in primitives, and the Python graph that calls them."""
     reason = "it leads to statistics of so few values that rounding shows"
     refused: Refused = dict.fromkeys(_bit_exact_nodes(graph), Refusal(reason))
-    placement = Placement(graph)
+    placement = Placement(graph, reasons=dict.fromkeys(graph.nodes(), "no way to cut the graph was found"))
     for _ in range(_MOST_ROUNDS):
         if isinstance(outcome := _try_placing(graph, refused, settings), Placement):
             placement = outcome

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from astjit.bridge.paddle_api import PADDLE_FOLDER
 from astjit.diagnostics.diagnostic import Location
 from astjit.explanation import report
 from astjit.explanation.boxes import boxes_of
@@ -17,7 +18,6 @@ from astjit.ops.effects import is_recorded
 from astjit.runtime import events
 from astjit.runtime.api import compiled_of
 from astjit.runtime.functions import CallPath
-from astjit.runtime.recording.context import PADDLE_FOLDER
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.regions import Region
 from astjit.runtime.variants import Variant

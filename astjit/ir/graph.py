@@ -63,7 +63,7 @@ class Value:
     type: TensorType | ScalarType
     example: Any = None  # what a scalar was when recorded
     name: str = ""  # the user's name for an input or a loop variable
-    is_weight: bool = False  # an input that is a Layer's parameter or buffer, which `freeze=True` may fold
+    is_weight: bool = False  # an input that is a Layer's parameter or buffer, which `freeze=True` may pack
     is_strided: bool = False  # eager's may not be contiguous; for an input tensor only a hint, as no guard holds it
 
     @property

@@ -47,6 +47,13 @@ def has_one_array(node: Node) -> bool:
     return not any(value.tensor.shape for value in list(filter(is_tensor, node.operands))[1:])
 
 
+def picks_elements(item: object) -> bool:
+    """Whether one item of a subscript is an array of indices or a mask."""
+    if isinstance(item, Value):
+        return is_tensor(item) and bool(item.tensor.shape or item.tensor.dtype == "bool")
+    return isinstance(item, list | tuple)
+
+
 def base_of(node: Node) -> Value | None:
     """The operand whose memory the node's results may share."""
     return next(filter(is_tensor, node.operands), None) if is_view(node) else None

@@ -94,7 +94,7 @@ def _fold_fills(node: Node, facts: Facts) -> Node | None:
     try:
         with np.errstate(all="raise"):
             fill = _EXACT[node.op](*(facts.fills[arg] for arg in node.args)).astype(node.result.tensor.dtype)
-    except (FloatingPointError, TypeError):
+    except (FloatingPointError, TypeError):  # NumPy neither negates nor subtracts bools
         return None
     return _full(node, fill.item())
 

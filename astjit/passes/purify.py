@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from astjit.ir.graph import Block, Graph, Node, ScalarType, Value, map_values, values_in
+from astjit.ir.graph import Block, Graph, Node, ScalarType, Value, map_values, subscript_items, values_in
 from astjit.ir.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
 from astjit.ir.verify import verified
 from astjit.ops import OPS, effects
@@ -108,10 +108,15 @@ def _private_writes(graph: Graph, same: dict[Value, Value], unchanged: Container
 
 
 def reads_while_writing(node: Node, memory_of: Callable[[Value], Value]) -> bool:
-    """Whether a call such as `x.add_(x[0])` may read elements that it has written. An assignment copies them first."""
-    target = node.writes[0]
-    others = (value for value in node.operands if is_tensor(value) and value is not target)
-    return not OPS[node.op].assignment and memory_of(target) in map(memory_of, others)
+    """Whether a call may read elements that it has written, as `x.add_(x[0])` and `x[indices] = x[:2]` do."""
+    target, others = node.writes[0], list(filter(is_tensor, node.operands))
+    if not OPS[node.op].assignment:
+        others = [value for value in others if value is not target]
+    elif any(map(effects.picks_elements, subscript_items(node.args[1]))):
+        others.remove(target)
+    else:  # Paddle copies the value first
+        others = []
+    return memory_of(target) in map(memory_of, others)
 
 
 def has_pure_form(node: Node) -> bool:

@@ -1,7 +1,6 @@
 """Find the strided views that Paddle must take, because a later call could tell a kernel's contiguous result."""
 
 from dataclasses import replace
-from typing import Any
 
 from astjit.bridge.paddle_internals import IS_OLD
 from astjit.ir.graph import Graph, Node, Return, Value, map_values, subscript_items
@@ -83,8 +82,4 @@ def _misreads_strides(node: Node) -> bool:
     if node.op != "operator.getitem" or effects.is_numpy(node.args[0]):
         return False
     items = subscript_items(node.args[1])
-    return any(map(_is_array, items)) and (IS_OLD or not _is_array(items[0]))
-
-
-def _is_array(item: Any) -> bool:
-    return bool(is_tensor(item) and item.tensor.shape) if isinstance(item, Value) else isinstance(item, list | tuple)
+    return any(map(effects.picks_elements, items)) and (IS_OLD or not effects.picks_elements(items[0]))

@@ -15,8 +15,9 @@ from astjit import worker
 from astjit.analysis import forecast
 from astjit.analysis.scopes import mangle, names_in, walk_scope
 from astjit.analysis.source import FunctionSource, find_source
+from astjit.bridge.paddle_api import PADDLE_FOLDER
 from astjit.runtime import kinds
-from astjit.runtime.recording.context import OWN_FOLDER, PADDLE_FOLDER, is_standard
+from astjit.runtime.recording.context import OWN_FOLDER, is_standard
 from astjit.transformers import Rewritten, Unconvertible, rewrite
 from astjit.transformers.linking import compile_tree, link
 

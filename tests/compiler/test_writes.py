@@ -14,6 +14,7 @@ from paddle import nn
 
 import astjit
 from astjit.compiler import frozen
+from astjit.targets.replay import undo
 from astjit.targets.replay.undo import Journal
 
 ROW = paddle.linspace(-1, 1, 6)
@@ -23,6 +24,14 @@ T = paddle.to_tensor
 @pytest.fixture(autouse=True)
 def _however_small(monkeypatch):
     monkeypatch.setattr("astjit.compiler.placement.unprofitable", lambda *_: ())
+
+
+@pytest.fixture
+def undone(monkeypatch):
+    """The native writes that have been undone."""
+    writes, restore = [], undo._restore_logged
+    monkeypatch.setattr(undo, "_restore_logged", lambda log: writes.extend(log[3::4]) or restore(log))
+    return writes
 
 
 def table(rows=5):
@@ -85,16 +94,16 @@ def later_segment(cache, x, n, index):
 @pytest.mark.parametrize(
     "function", [failed_check, index_out_of_range, write_out_of_range, later_paddle_call, later_segment]
 )
-def test_an_exit_undoes_every_write(function):
+def test_an_exit_undoes_every_write(function, undone):
     compiled = compared(function, lambda: (table(), ROW, 1, T([2])))
     assert writing_calls(compiled) == 1 + (function is later_segment)
     cache, executable = table(), executable_of(compiled)
     assert executable.run(*inputs_of(executable, cache=cache, x=-ROW, index=T([7]))) is None
-    assert cache.inplace_version >= 3, "it exits before its writes"
+    assert len(undone) >= 3, "it exits before its writes"
     assert_same(table(), cache)
 
 
-def test_a_signal_during_the_native_call_undoes_every_write():
+def test_a_signal_during_the_native_call_undoes_every_write(undone):
     class Deadline(Exception):
         pass
 
@@ -111,7 +120,7 @@ def test_a_signal_during_the_native_call_undoes_every_write():
             interrupted.run(*inputs_of(executable, cache=cache, x=ROW))
     finally:
         signal.signal(signal.SIGALRM, previous)
-    assert cache.inplace_version == 3
+    assert (len(undone), cache.inplace_version) == (3, 0)
     assert_same(table(), cache)
 
 
@@ -310,3 +319,61 @@ def test_threads_that_write_their_own_rows_lose_nothing():
         thread.join()
     np.testing.assert_array_equal(cache.numpy(), 99)
     assert writing_calls(compiled) == 1
+
+
+def busy(row):
+    return ((row * 2 + 1) * 3 - row) * 2 + row * row
+
+
+def from_itself(cache, rows):
+    cache[rows] = cache[:2]
+    return busy(ROW)
+
+
+def permuted(cache, rows):
+    cache[paddle.concat([rows, T([0, 4, 3])])] = cache
+    return busy(ROW)
+
+
+def masked_by_itself(cache, rows):
+    flags = cache > -1
+    flags[1:][flags[:-1]] = False
+    return flags, busy(ROW)
+
+
+def through_one_flag(cache, rows):
+    cache[rows[0] < 0] = ROW.sum()
+    return busy(ROW)
+
+
+@pytest.mark.parametrize("function", [from_itself, permuted, masked_by_itself])
+def test_an_indexed_write_that_reads_its_own_target_is_eagers(function):
+    assert executable_of(compared(function, lambda: (table(), T([1, 2])))).natives
+
+
+def test_a_mask_with_no_axis_is_left_to_paddle():
+    compared(through_one_flag, lambda: (table(), T([-1])), lambda: (table(), T([-1])), lambda: (table(), T([1])))
+
+
+def test_a_write_that_eager_never_reaches_leaves_the_version_alone():
+    def late(cache, rows):
+        picked = nn.functional.embedding(rows, ROW[:, None])
+        cache[0] = busy(ROW)
+        return picked + cache[0].sum()
+
+    compiled, cache = compared(late, lambda: (table(), T([1]))), table()
+    assert outcome(compiled, cache, T([9])) == outcome(late, table(), T([9]))
+    assert writing_calls(compiled) and cache.inplace_version == 0
+
+
+def test_a_fault_in_the_plan_for_overlapping_inputs_warns_once(monkeypatch):
+    def store(target, source):
+        target[0] = busy(source[1])
+
+    compiled, whole, wanted = compared(store, lambda: (table(4), table(4))), table(), table()
+    monkeypatch.setattr("astjit.compiler.pipeline.simplify", None)
+    with pytest.warns(astjit.FallbackWarning, match="TypeError") as caught:
+        compiled(whole[:4], whole[1:])
+    store(wanted[:4], wanted[1:])
+    assert len(caught) == 1
+    assert_same(wanted, whole)

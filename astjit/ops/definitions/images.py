@@ -25,7 +25,7 @@ def _has_bias(node: Node) -> bool:
     return sum(map(is_tensor, node.operands)) == 3
 
 
-class Layout:
+class ImageFormat:
     """Converts a tensor between the caller's axes and NCHW, and reads the settings of its spatial axes."""
 
     def __init__(self, x: Tensor, data_format: str | None) -> None:
@@ -87,18 +87,19 @@ def conv(
     groups: int = 1,
     data_format: str | None = None,
 ) -> Tensor:
-    layout = Layout(x, data_format)
-    weight = layout.filter(weight)
+    """A 1-d or 2-d convolution as the primitive `conv` on NCHW, plus its bias."""
+    form = ImageFormat(x, data_format)
+    weight = form.filter(weight)
     filters, depth, *window = map(pinned, weight.shape)
-    image = layout.image(x).resized(1, depth * groups)
-    strides, dilations = layout.pair(stride), layout.pair(dilation)
+    image = form.image(x).resized(1, depth * groups)
+    strides, dilations = form.pair(stride), form.pair(dilation)
     check(x.dtype == weight.dtype, "its operands' dtypes differ")
     check(dilations == (1, 1) or not isinstance(padding, str), "it is dilated, and its padding is a string")
-    margins = layout.padding(padding, image.shape[2:], tuple(window), strides)
+    margins = form.padding(padding, image.shape[2:], tuple(window), strides)
     spans = [(size - 1) * gap + 1 for size, gap in zip(window, dilations)]
     shape = [image.shape[0], filters, *window_counts(image.shape[2:], spans, strides, margins)]
     attributes = {"strides": strides, "padding": margins, "dilations": dilations, "groups": groups}
-    return layout.restore(_with_bias(emit("conv", [image, weight], x.dtype, shape, **attributes), bias))
+    return form.restore(_with_bias(emit("conv", [image, weight], x.dtype, shape, **attributes), bias))
 
 
 @operation("F.conv._conv_nd", sized_by=after(3), takes_none=_has_bias, **_CONVOLUTION)
@@ -134,15 +135,15 @@ def conv_transpose(
     output_size: None = None,
     data_format: str | None = None,
 ) -> Tensor:
-    layout = Layout(x, data_format)
-    weight = layout.filter(weight)
+    form = ImageFormat(x, data_format)
+    weight = form.filter(weight)
     channels, filters, *window = map(pinned, weight.shape)
-    image = layout.image(x).resized(1, channels)
-    strides, dilations, extra = layout.pair(stride), layout.pair(dilation), layout.pair(output_padding, 0)
+    image = form.image(x).resized(1, channels)
+    strides, dilations, extra = form.pair(stride), form.pair(dilation), form.pair(output_padding, 0)
     check(x.dtype == weight.dtype, "its operands' dtypes differ")
     check(not isinstance(padding, str), "its padding is a string")
     check(min(dilations) > 0, "a dilation is not positive")
-    margins = layout.padding(padding, (), (), ())
+    margins = form.padding(padding, (), (), ())
     shape = [image.shape[0], filters * groups]
     for axis, size in enumerate(image.shape[2:]):
         span = (window[axis] - 1) * dilations[axis] + 1
@@ -150,7 +151,7 @@ def conv_transpose(
         check(0 <= extra[axis] < strides[axis], "`output_padding` is out of range")
         check(shape[-1] > 0, "its result is empty")
     attributes = {"strides": strides, "padding": margins, "dilations": dilations, "groups": groups}
-    return layout.restore(_with_bias(emit("conv_input_grad", [image, weight], x.dtype, shape, **attributes), bias))
+    return form.restore(_with_bias(emit("conv_input_grad", [image, weight], x.dtype, shape, **attributes), bias))
 
 
 @operation("F.conv1d_transpose", sized_by=after(3), **_CONVOLUTION)
@@ -171,10 +172,10 @@ def conv1d_transpose(
 
 def pool(x: Tensor, kind: str, size: Any, stride: Any, padding: Any, ceil_mode: bool, data_format: Any) -> Tensor:
     """Pool by the `pool` primitive, of which `kind` is an attribute."""
-    layout = Layout(x, data_format)
-    image = layout.image(x)
-    window, strides = layout.pair(size), layout.pair(size if stride is None else stride)
-    margins = layout.padding(padding, image.shape[2:], window, strides)
+    form = ImageFormat(x, data_format)
+    image = form.image(x)
+    window, strides = form.pair(size), form.pair(size if stride is None else stride)
+    margins = form.padding(padding, image.shape[2:], window, strides)
     if kind == "avg_padded":  # Paddle counts as much padding at the end as there is at the start
         check(not ceil_mode and margins[:2] == margins[2:], "it counts padding that is uneven")
     if ceil_mode:
@@ -183,7 +184,7 @@ def pool(x: Tensor, kind: str, size: Any, stride: Any, padding: Any, ceil_mode: 
     check(all(margin < size for margin, size in zip(margins, window * 2)), "a window holds padding alone")
     shape = [*image.shape[:2], *window_counts(image.shape[2:], window, strides, margins)]
     pooled = emit("pool", [image], x.dtype, shape, kind=kind, window=window, strides=strides, padding=margins)
-    return layout.restore(pooled)
+    return form.restore(pooled)
 
 
 @operation("F.max_pool1d", "F.max_pool2d", saves="operands", **_POOL)
@@ -220,11 +221,11 @@ def avg_pool1d(
     return avg_pool2d(x, kernel_size, stride, padding, ceil_mode, exclusive)
 
 
-def _adaptive_counts(layout: Layout, image: Tensor, output_size: Any) -> list[Size]:
-    given = output_size if isinstance(output_size, tuple | list) else [output_size] * layout.rank
-    sizes = zip(image.shape[2:], [1] * (2 - layout.rank) + list(given))
+def _adaptive_counts(form: ImageFormat, image: Tensor, output_size: Any) -> list[Size]:
+    given = output_size if isinstance(output_size, tuple | list) else [output_size] * form.rank
+    sizes = zip(image.shape[2:], [1] * (2 - form.rank) + list(given))
     counts = [size if count is None else integer(count) for size, count in sizes]
-    check(len(given) == layout.rank and all(count > 0 for count in counts), "`output_size` does not fit its image")
+    check(len(given) == form.rank and all(count > 0 for count in counts), "`output_size` does not fit its image")
     return counts
 
 
@@ -243,22 +244,22 @@ def _averages(x: Tensor, axis: int, count: Size) -> Tensor:
 
 @operation("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d", **_POOL)
 def adaptive_avg_pool(x: Tensor, output_size: Any, data_format: str | None = None) -> Tensor:
-    layout = Layout(x, data_format)
-    image = layout.image(x)
-    rows, columns = _adaptive_counts(layout, image, output_size)
+    form = ImageFormat(x, data_format)
+    image = form.image(x)
+    rows, columns = _adaptive_counts(form, image, output_size)
     if same(rows, 1) and same(columns, 1):
-        return layout.restore(image.mean([2, 3]))
-    return layout.restore(_averages(_averages(image, 2, rows), 3, columns))
+        return form.restore(image.mean([2, 3]))
+    return form.restore(_averages(_averages(image, 2, rows), 3, columns))
 
 
 @operation("F.adaptive_max_pool1d", "F.adaptive_max_pool2d", **_POOL)
 def adaptive_max_pool(x: Tensor, output_size: Any, return_mask: Off = False) -> Tensor:
-    layout = Layout(x, None)
-    image = layout.image(x)
-    counts = _adaptive_counts(layout, image, output_size)
+    form = ImageFormat(x, None)
+    image = form.image(x)
+    counts = _adaptive_counts(form, image, output_size)
     check(all(size % count == 0 for size, count in zip(image.shape[2:], counts)), "its windows are of uneven size")
     image = select(image > _LOWEST, image, _LOWEST)  # this kernel passes over NaN, which that of `max_pool` does not
-    return layout.restore(max_pool(image, [size // count for size, count in zip(image.shape[2:], counts)]))
+    return form.restore(max_pool(image, [size // count for size, count in zip(image.shape[2:], counts)]))
 
 
 @operation("F.interpolate", "F.upsample", sized_by_floats=True, **_POOL)
@@ -277,7 +278,7 @@ def interpolate(
     if mode == "area" and size is not None:
         return adaptive_avg_pool(x, size)
     check(mode in ("nearest", "linear", "bilinear"), f"`mode` is {mode!r}")
-    first = 1 if Layout(x, data_format).is_channel_last else 2
+    first = 1 if ImageFormat(x, data_format).is_channel_last else 2
     axes = range(first, first + x.ndim - 2)
     check(x.size > 0, "its operand is empty")
     if size is None:

@@ -44,7 +44,7 @@ pure_form("Tensor.zero_")(functools.partial(fill, value=0))
 def _assignment(x: Tensor, subscript: Any, value: Any) -> Write:
     value = _as_tensor(value, x)
     if isinstance(subscript, Tensor) and subscript.dtype == "bool":
-        check(value.ndim == 0 and subscript.ndim <= x.ndim, "it writes a tensor with axes through a mask")
+        check(value.ndim == 0 and 0 < subscript.ndim <= x.ndim, "its value has axes, or its mask has none")
         check(not value.needs_grad, "Paddle gives a value that is trained a wrong gradient")
         for axis in range(subscript.ndim):
             subscript = subscript.resized(axis, x.shape[axis])

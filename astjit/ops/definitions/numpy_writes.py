@@ -43,7 +43,7 @@ def in_place(name: str, x: Tensor, y: Any) -> Tensor:
         out_of_place: Any = OPS[f"array.operator.{name}"].decomposition
         return out_of_place(x, y).broadcast(x.shape)
     check(name in ("add", "sub", "mul", "truediv") and x.is_float, "it computes in a wider dtype than the array's")
-    return elementwise(name.removeprefix("true"), *common(x, y)).cast(x.dtype).broadcast(x.shape)
+    return elementwise("div" if name == "truediv" else name, *common(x, y)).cast(x.dtype).broadcast(x.shape)
 
 
 for _name in "add sub mul truediv floordiv mod pow and_ or_ xor".split():

@@ -8,9 +8,10 @@ from typing import Any
 import gast
 
 from astjit.analysis.scopes import names_in, walk_scope
+from astjit.bridge.paddle_api import PADDLE_FOLDER
 from astjit.runtime import kinds, sources
 from astjit.runtime.models.dispatch import Action, attempt, inline, later, model
-from astjit.runtime.recording.context import PADDLE_FOLDER, GiveUp, current, is_library, key_of, locals_of
+from astjit.runtime.recording.context import GiveUp, current, is_library, key_of, locals_of
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.sharing import Mark, is_accumulated
 from astjit.signals import is_interruption

@@ -134,7 +134,7 @@ def watched(recorder: Recorder, function: Any, real: Callable[[], Any], finish: 
 
 
 def operate(op: OpDef, recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
-    """The model of every operation."""
+    """Record one call of an operation: give the action that runs it with checked operands, and then adds its node."""
     operation = Operation(recorder, op, function, args, kwargs)
     return watched(recorder, function, functools.partial(checked(function), *args, **kwargs), operation.finish)
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from astjit.bridge.paddle_api import Index, callable_named, own_methods
-from astjit.runtime.recording.context import PADDLE_FOLDER, frames
+from astjit.bridge.paddle_api import PADDLE_FOLDER, Index, callable_named, own_methods
+from astjit.runtime.recording.context import frames
 
 Call = Any  # has each argument as an attribute, under its parameter's name, and the positional ones in `args`
 Test = Callable[[Call], Any]

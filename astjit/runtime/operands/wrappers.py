@@ -9,7 +9,7 @@ from typing import Any
 from paddle import Tensor
 
 from astjit.bridge.callees import function_of
-from astjit.bridge.paddle_api import operation_of, own_functional, own_methods
+from astjit.bridge.paddle_api import API_MODULES, operation_of, own_functional, own_methods
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ops import OPS
 from astjit.ops.registry import Kind
@@ -20,14 +20,6 @@ from astjit.runtime.operands.losses import nll_loss
 from astjit.runtime.operands.rules import MALFORMED, FatalOperand, Parameters, Reads, check_call, rules_of
 
 Function = Callable[..., Any]
-
-# Where the functions live that hand their arguments to kernels.
-_API_MODULES = (
-    *("paddle.tensor.", "paddle.nn.functional.", "paddle.fft", "paddle.signal", "paddle.vision.ops", "paddle.compat"),
-    *("paddle.geometric.", "paddle.sparse.", "paddle.audio.functional.", "paddle.incubate.nn.functional."),
-    *("paddle.incubate.operators.", "paddle.incubate.tensor.", "paddle.base.libpaddle.pir.ops"),
-    *("paddle.base.libpaddle.eager.ops", "paddle.base.dygraph.generated_tensor", "paddle.base.dygraph.math_op_patch"),
-)
 
 # These take arrays as data, and long lists that are not worth searching.
 _CONVERTERS = frozenset({"to_tensor", "tensor", "as_tensor", "asarray", "from_numpy", "assign"})
@@ -50,7 +42,7 @@ def checked(function: Any) -> Any:
     wrapper = _wrappers.get(function)
     if wrapper is not None:
         return wrapper
-    if not str(getattr(function, "__module__", "")).startswith(_API_MODULES) or function.__name__ in _CONVERTERS:
+    if not str(getattr(function, "__module__", "")).startswith(API_MODULES) or function.__name__ in _CONVERTERS:
         return function
     return _wrappers.setdefault(function, _wrap(function))
 

@@ -19,7 +19,7 @@ from astjit.runtime.recording.values import type_of
 
 
 class Operation:
-    """One call. It is made first, while the arguments are as the call will find them; `finish` adds the node."""
+    """One call being recorded. Create it before the call changes its arguments; `finish` adds its node."""
 
     def __init__(self, recorder: Recorder, op: OpDef, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.recorder = recorder

@@ -37,7 +37,7 @@ class _Path(NamedTuple):
 
 
 def write_entry(schedule: Schedule) -> tuple[str, list[Any], bool, int]:
-    """The `text`, `links`, `is_hot` and `arena_bytes` of the schedule's `Program`."""
+    """Write the entry function. Gives the `text`, `links`, `is_hot` and `arena_bytes` of a `Program`."""
     code = Module()
     with code.function("entry", "ptr", "ptr", "ptr", "int64") as (_, arguments, count):
         writer = _Writer(code, schedule, arguments)

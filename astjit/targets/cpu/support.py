@@ -48,7 +48,6 @@ _OBJECTS = {
     "clone": paddle.Tensor.clone,  # `contiguous` works in place, and would part the caller's view from its base
     "empty": paddle_tensors.empty,  # DLPack would be faster, but Paddle deadlocks freeing a tensor imported twice over
     "copy_to": paddle_tensors.copy_to,
-    "bump_version": paddle_tensors.bump_inplace_version,
     "place": paddle.CPUPlace(),
     "is_outdated": watch.is_outdated,
 }
@@ -239,7 +238,7 @@ def _pack(code: Module, run: Register, words: Register, kinds: Register, count: 
 
 @_function("bool", "ptr", "ptr", "ptr", "ptr")
 def _log(code: Module, run: Register, log: Register, tensor: Register, parts: Register) -> Index:
-    """Append three runs of memory and a tensor to a list, and bump its version. Each part is an address and a size."""
+    """Append three runs of memory and a tensor to a list. Each part is an address and a size."""
     call(code, "hold_gil", run)
     for part in code.loop(0, 6, 2):
         start, size = code.load(word(parts, part), "ptr"), code.load(word(parts, part + 1), "int64")
@@ -247,7 +246,6 @@ def _log(code: Module, run: Register, log: Register, tensor: Register, parts: Re
         status = code.call("int32", "PyList_Append", log, contents)
         _release(contents)
         code.exit_if(status < 0)
-    _release(required(_call_python(code, "bump_version", tensor)))
     return code.call("int32", "PyList_Append", log, tensor) >= 0
 
 

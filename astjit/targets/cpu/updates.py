@@ -20,7 +20,7 @@ def with_log(graph: Graph) -> Graph:
     """The graph with a list as one more input, in which it notes each write into an input before making it.
 
     It appends three `bytes`: the old elements; the `distances`, if any; and the offset, then each size and its stride.
-    Last comes the tensor, whose version it bumps. The numbers are int64.
+    Last comes the tensor. The numbers are int64.
     """
     graph, log = copy_graph(graph), Value(ScalarType(list), name="log")
     graph.inputs.append(log)

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 
 from astjit.bridge import paddle_watch
-from astjit.bridge.paddle_tensors import memory_of
+from astjit.bridge.paddle_tensors import bump_inplace_version, memory_of
 from astjit.signals import raise_if_interruption
 
 _LEAST_PART = 256  # elements that a part counts as, for the step that holds it
@@ -23,13 +23,14 @@ class Exit(Exception):
 class Journal:
     """The steps that would undo one run of a graph, which adds to them before each effect."""
 
-    __slots__ = ("_committed", "_log", "_room", "_saved", "_steps")
+    __slots__ = ("_committed", "_log", "_room", "_saved", "_steps", "_written")
 
     def __init__(self) -> None:
         self._steps: list[Callable[[], object]] = []
         self._saved: set[int] = set()
         self._room: dict[int, int] = {}  # how many more elements of a tensor may be saved in parts
         self._log: list[Any] = []  # of the last native call
+        self._written: list[paddle.Tensor] = []  # once for each write in the earlier logs
         self._committed = False
 
     def save_random_state(self) -> None:
@@ -68,6 +69,7 @@ class Journal:
         """A list in which a native call notes what it overwrites in these tensors. Logs never outgrow the whole."""
         for old, _, _, tensor in _entries(self._log):
             self._spend(tensor, len(old) // tensor.element_size())
+            self._written.append(tensor)
         for tensor in tensors:
             if self._room.get(id(tensor), 1) <= 0:
                 self.save_contents(tensor)
@@ -87,9 +89,15 @@ class Journal:
         """Undo the run. Raise `cause` if it is an interrupt, or if an eager run would now repeat a write."""
         if self._committed:
             raise cause
+        self._log, self._written = [], []
         while self._steps:
             self._steps.pop()()
         raise_if_interruption(cause)
+
+    def close(self) -> None:
+        """Count the logged writes in their tensors' versions. That waits until now, as it cannot be undone."""
+        for tensor in self._written + self._log[3::4]:
+            bump_inplace_version(tensor)
 
 
 def _rewind(draws: dict[int, int], state: object) -> None:

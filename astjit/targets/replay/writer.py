@@ -119,8 +119,9 @@ class _Writer:
         if draws or self.writes_outside:
             prologue = ["journal = Journal()", *["journal.save_random_state()"] * draws]
             handler = ["except BaseException as error:", f"{_INDENT}return journal.undo(error)"]
-        if self.switches_mode:
-            handler += ["finally:", f"{_INDENT}set_grad_enabled({self.grad_enabled})"]
+        logs = any(node.op == effects.NATIVE and written for node, written in self.outside_writes.items())
+        last = ["journal.close()"] * logs + [f"set_grad_enabled({self.grad_enabled})"] * self.switches_mode
+        handler += ["finally:"] * bool(last) + [_INDENT + line for line in last]
         head = [f"def {self.name}({self.parameters}):", *(_INDENT + line for line in (*prologue, "try:"))]
         return "\n".join([*head, *self.lines, *(_INDENT + line for line in handler)]) + "\n"
 

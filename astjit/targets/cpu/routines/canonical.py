@@ -1,4 +1,4 @@
-"""Contractions that are better computed as others, and those that take more than one routine."""
+"""Restates products, convolutions and pooling in the forms that routines compute."""
 
 from typing import Any
 

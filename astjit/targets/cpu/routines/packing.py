@@ -13,6 +13,7 @@ from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Graph, Node, TensorType, Value
 from astjit.ir.rewrite import repeated_blocks
 from astjit.ir.sizes import atoms_of
+from astjit.ir.verify import verified
 from astjit.targets.cpu.routines import winograd
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor, View
@@ -57,6 +58,7 @@ class _Matrix(NamedTuple):
         return self.base.tensor.shape == shapes.get(self.strides)
 
 
+@verified
 def pack_weights(graph: Graph, frozen: Frozen) -> None:
     """Give each product whose right operand is worth packing that operand's panels as a third."""
     editor = Editor(graph)
@@ -80,6 +82,7 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
         for node in nodes:
             node.args = (*node.args, panels)
     graph.body.nodes[:0] = editor.added()
+    graph.inputs = [*graph.inputs, *frozen.forms.values()]
 
 
 def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:

@@ -39,7 +39,6 @@ def select_routines(graph: Graph, weights: Collection[int] = ()) -> tuple[Graph,
     make_room(graph)  # or a routine would read a view of an old version, and all of that would have to be kept
     _restate(graph, frozen)
     pack_weights(graph, frozen)
-    graph.inputs = [*graph.inputs, *frozen.forms.values()]
     _replace_by_calls(graph)
     _remove_absorbed(graph)
     return graph, [(graph.inputs.index(weight), layout) for weight, layout in frozen.forms]

@@ -26,7 +26,7 @@ _TWO_OPERANDS = (DENSE, "weighted", "route")
 def routine(
     code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, kind: str, unrolled_taps: int | None
 ) -> None:
-    """A convolution if `kind` is DENSE, or else that stencil, whose channels are the rows of a single group."""
+    """Write the code that slides a window: a convolution if `kind` is DENSE, or else the stencil that it names."""
     slide = sizes.read(Slide)
     operands = [buffers.follow(index, code.dtype) for index in range(2 if kind in _TWO_OPERANDS else 1)]
     finish = Finisher(code, context[0], buffers + len(operands), sizes + len(slide))
