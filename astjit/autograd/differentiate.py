@@ -105,24 +105,22 @@ def restricted(backward: Graph, seed_count: int, given: list[int], wanted: list[
     defined: set[Value] = set()
     nodes = []
 
-    def define(zero: Value) -> None:
-        defined.add(zero)
-        nodes.append(Node("full", (-0.0,), result=zero))  # adding a negative zero is simplified away
+    def define_zeros(values: list[Value]) -> None:
+        for value in values:
+            if value in zeros and value not in defined:
+                defined.add(value)
+                nodes.append(Node("full", (-0.0,), result=value))  # adding a negative zero is simplified away
 
     for node in backward.body.nodes:
         if zeros.isdisjoint(node.operands) or not varying.isdisjoint(node.operands):
-            for operand in node.operands:
-                if operand in zeros and operand not in defined:
-                    define(operand)
+            define_zeros(node.operands)
             varying.update(() if varying.isdisjoint(node.operands) else node.results)
             nodes.append(node.copy())
         else:
             zeros.add(node.result)
 
     results = end_operands(backward.body.end)
-    for at in wanted:
-        if results[at] in zeros and results[at] not in defined:
-            define(results[at])
+    define_zeros([results[at] for at in wanted])
     terms = [replace(results[at]) for at in summed]
     for at, term in zip(summed, terms):
         nodes.append(Node("add", (results[at], term), result=replace(term)))

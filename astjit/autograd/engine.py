@@ -15,6 +15,7 @@ from paddle import Tensor
 
 from astjit.bridge import paddle_internals
 from astjit.bridge.paddle_tensors import node_of, nodes_after
+from astjit.ir.rewrite import reachable
 
 Hook = Callable[[Tensor], Tensor]
 
@@ -87,7 +88,8 @@ def _grad(engine: Callable[..., Any], *arguments: Any) -> Any:
     _place_joins()
     readers = _readers(outputs) if _joins else {}
     joins = [join for node in readers if (reference := _joins.get(node)) and (join := reference())]
-    needed = _leading_to(inputs, readers)
+    targets = [node.node_ptr() for node in map(node_of, inputs) if node is not None]
+    needed = reachable(targets, lambda node: readers.get(node, ()))
     barred = [tensor for join in joins for tensor in join.prepare(needed, excluded, creates_graph)]
     try:
         partial_pass = Pass(is_partial=True, creates_graph=creates_graph)
@@ -125,13 +127,3 @@ def _readers(outputs: Iterable[Tensor]) -> dict[int, list[int]]:
                 pending.append((key, earlier))
             readers[key].append(address)
     return readers
-
-
-def _leading_to(inputs: Iterable[Tensor], readers: dict[int, list[int]]) -> set[int]:
-    pending = [node.node_ptr() for node in map(node_of, inputs) if node is not None]
-    found = set(pending)
-    while pending:
-        new = set(readers.get(pending.pop(), ())) - found
-        found |= new
-        pending += new
-    return found

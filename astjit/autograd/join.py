@@ -221,7 +221,7 @@ class _Run:
 
     def rehearse(self, run_pass: Callable[[Tensor, list[Any]], object]) -> None:
         """Raise what eager would, by running the forward as Paddle calls on tensors of our own, and then a pass."""
-        inputs = [_twin(thing) if isinstance(thing, Tensor) else thing for thing in self.kept]
+        inputs = [paddle_tensors.twin_of(x, not x.stop_gradient) if isinstance(x, Tensor) else x for x in self.kept]
         changed = self.changed()
         with paddle.enable_grad():
             results = self.segment.replay(self.values, *inputs)
@@ -281,9 +281,3 @@ class _Hook:
             if current.frees_graph:
                 self.run = None
         return self.dummy
-
-
-def _twin(tensor: Tensor) -> Tensor:
-    twin = paddle_tensors.twin_of(tensor)
-    twin.stop_gradient = tensor.stop_gradient
-    return twin

@@ -100,12 +100,9 @@ def layers_of(function: Any) -> list[Any]:
 
 def is_replacement(thing: Any) -> bool:
     """Whether it runs code that came with neither Paddle, NumPy nor Python, whatever `functools.wraps` says of it."""
-    kind = type(thing)
-    if kind is property:
+    if type(thing) is property:
         return is_replacement(thing.fget) or is_replacement(thing.fset)
-    if kind is types.FunctionType:
-        return any(map(_is_foreign, layers_of(thing)))
-    return _is_foreign(thing)
+    return any(map(_is_foreign, layers_of(thing)))
 
 
 def _is_foreign(thing: Any) -> bool:

@@ -91,8 +91,9 @@ def memory_of(tensor: paddle.Tensor) -> np.ndarray | None:
     return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
-def twin_of(tensor: paddle.Tensor) -> paddle.Tensor:
+def twin_of(tensor: paddle.Tensor, requires_grad: bool = False) -> paddle.Tensor:
     """A tensor over the same memory. Unlike `detach`'s it has a version of its own, so autograd misses its writes."""
     twin = paddle.Tensor()
     twin.get_tensor()._share_data_with(tensor.get_tensor())
+    twin.stop_gradient = not requires_grad
     return twin

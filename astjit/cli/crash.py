@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -93,7 +94,5 @@ def users_place(paths: Sequence[str]) -> int:
 
 def _frames(innermost: FrameType) -> list[FrameType]:
     """The user's frame, and the innermost one where that is another."""
-    frames = [innermost]
-    while frames[-1].f_back:
-        frames.append(frames[-1].f_back)
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)]
     return list(dict.fromkeys([frames[users_place([frame.f_code.co_filename for frame in frames])], innermost]))

@@ -18,10 +18,7 @@ _PURE_CALLS = (
     *("astype", "cast", "copy", "cpu", "detach", "flatten", "numpy", "ravel", "reshape", "squeeze", "to_tensor"),
     *("tolist", "transpose", "unsqueeze", "zeros"),
 )
-
-
-class _Lost:
-    """Stands for a value that only running more of the user's code could give again."""
+_LOST = object()  # stands for a value that only running more of the user's code could give again
 
 
 def describe_frame(frame: FrameType, recompute: bool) -> dict[str, Any]:
@@ -69,7 +66,7 @@ class _Reader:
     def attempt(self, node: ast.expr) -> Any:
         with contextlib.suppress(Exception):
             return self._value(node)
-        return _Lost()
+        return _LOST
 
     def _value(self, node: ast.expr) -> Any:
         if isinstance(node, ast.Name):
@@ -118,7 +115,7 @@ def _attribute(owner: object, name: str) -> Any:
 def summary(value: Any, depth: int = 2) -> str:
     """A value's type and shape."""
     kind = type(value)
-    if kind is _Lost:
+    if value is _LOST:
         return "computed in the call"
     if value is None or kind in (bool, int, float, complex, str):
         return f"{kind.__name__} {value!r:.40}" if value is not None else "None"

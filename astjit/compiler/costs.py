@@ -53,7 +53,8 @@ def _sparse_reads(graph: Graph, whole: Value) -> set[Node]:
     """The views and selections of an input that must be copied, if the parts that they pick are cheaper to copy."""
     picking, picked = set(), {whole}
     for node in graph.body.nodes:
-        if not picked.isdisjoint(node.operands[:1]) and _picks(node):
+        call = None if picked.isdisjoint(node.operands[:1]) else _as_called(node)
+        if call and (_selects(call) or effects.is_view(call)):
             picking.add(node)
             picked.update(node.results)
     used = {value for block in graph.blocks() for value in end_operands(block.end)}
@@ -64,11 +65,6 @@ def _sparse_reads(graph: Graph, whole: Value) -> set[Node]:
     is_cheaper = sum(map(_cost_of_converting, parts)) < _cost_of_converting(whole)
     may_grow = not whole.tensor.is_static
     return picking if is_sparse and (is_cheaper or may_grow) else set()
-
-
-def _picks(node: Node) -> bool:
-    call = _as_called(node)
-    return _selects(call) or effects.is_view(call)
 
 
 def _is_sparse_write(node: Node, segment: Segment) -> bool:

@@ -13,6 +13,7 @@ from astjit.bridge.paddle_static import Static
 from astjit.export.numbers import dtype_of, size_of, static_dtype, typed
 from astjit.ir.graph import Node, ScalarType, Value, subscript_items
 from astjit.ir.primitives import COMPARISONS
+from astjit.ir.rewrite import is_tensor
 from astjit.ops import OPS
 from astjit.ops.effects import ITSELF
 from astjit.ops.registry import Kind
@@ -26,7 +27,7 @@ _CONVERTERS = frozenset({"paddle.to_tensor", "paddle.as_tensor", "paddle.asarray
 def is_cast(node: Node) -> bool:
     """Whether the call gives its tensor's values as they are, at most in another dtype."""
     if node.op in _CONVERTERS:
-        return bool(node.args) and _is_tensor(node.args[0])
+        return bool(node.args) and is_tensor(node.args[0])
     return node.op in _COPIES or (OPS[node.op].converts and OPS[node.op].kind is Kind.PADDLE)
 
 
@@ -128,17 +129,13 @@ def _operator(node: Node, name: str, args: Sequence[Any]) -> Static:
 
 
 def _compared_as(node: Node) -> str:
-    tensors = [given.tensor for given in node.args if _is_tensor(given)]
+    tensors = [given.tensor for given in node.args if is_tensor(given)]
     deciding = [each.dtype for each in tensors if each.shape] or [each.dtype for each in tensors]
     dtypes = list(map(dtype_of, node.args))
     if any(dtype.is_float for dtype in dtypes):
         floats = (dtype for dtype in deciding if dtype.is_float)
         return max(floats, key=lambda dtype: dtype.bytes, default="float32")
     return str(np.result_type(*dtypes).name) if len(tensors) == 2 or deciding == ["bool"] else deciding[0]
-
-
-def _is_tensor(given: Any) -> bool:
-    return isinstance(given, Value) and not isinstance(given.type, ScalarType)
 
 
 def _plain(tree: Any) -> Any:
@@ -160,7 +157,7 @@ def matched(recorded: Any, result: Any, used: Container[Value]) -> dict[Value, S
         return {value: term for pair in zip(recorded, result) for value, term in matched(*pair, used).items()}
     if recorded is None:
         return {}
-    dtype, rank = dtype_of(recorded), len(recorded.tensor.shape) if _is_tensor(recorded) else 0
+    dtype, rank = dtype_of(recorded), len(recorded.tensor.shape) if is_tensor(recorded) else 0
     if paddle_static.is_present(result):
         if static_dtype(result) != dtype:
             paddle_static.mend_dtype(result, dtype)

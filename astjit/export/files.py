@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,12 +13,10 @@ SUFFIXES = (".json", ".pdiparams")
 def staged(path: Path) -> Iterator[str]:
     """Give a prefix to write to, whose files replace those of `path` only if the block ends normally."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    folder = tempfile.mkdtemp(prefix=".astjit-export-", dir=path.parent)  # on the same disk, so that moves are atomic
-    try:
+    # On the same disk, so that moves are atomic.
+    with tempfile.TemporaryDirectory(prefix=".astjit-export-", dir=path.parent, ignore_cleanup_errors=True) as folder:
         yield os.path.join(folder, "new")
         _move_in(folder, path)
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _move_in(folder: str, path: Path) -> None:

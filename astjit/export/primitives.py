@@ -18,6 +18,7 @@ from astjit.passes.numpy_calls import array_form, tensor_type
 from astjit.targets.replay.evaluation import evaluate
 
 Shape = Sequence[int | Static]
+_NOT_PORTABLE = CONTRACTIONS - {"matmul", "conv"}
 
 
 def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[Any]]:
@@ -44,16 +45,12 @@ def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[
     call = replace(node, op=form.name, args=args, kwargs=kwargs, result=result)
     body = Block([call], Return(0, tuple(call.results)))
     try:
-        graph, refusals = lower(Graph(list(inputs.values()), body), _is_portable)
+        graph, refusals = lower(Graph(list(inputs.values()), body), lambda node: node.op not in _NOT_PORTABLE)
     except Exception as error:
         raise Refusal(f"internal fault while lowering `{node.op}`: {error!r}", error) from None
     if refusals:
         raise refusals[call]
     return graph, list(map(term_of, inputs))
-
-
-def _is_portable(node: Node) -> bool:
-    return node.op not in CONTRACTIONS or node.op in ("matmul", "conv")
 
 
 def emit(op: str, dtype: str, shape: Shape, args: Sequence[Any], attributes: dict[str, Any]) -> Static:

@@ -20,15 +20,13 @@ class Liveness:
         while changed:
             changed = False
             for block in reversed(blocks):
-                self.after[block] = self._needed_by_successors(block)
+                if loop := block.loop:
+                    self.after[block] = self.entry[loop.body].difference(loop.params)
+                else:
+                    self.after[block] = {value for child in block.children for value in self.entry[child]}
                 more = self.after[block] - defined[block] - self.entry[block]
                 self.entry[block] |= more
                 changed |= bool(more)
 
     def at_end(self, block: Block) -> set[Value]:
         return self.after[block].union(end_operands(block.end))
-
-    def _needed_by_successors(self, block: Block) -> set[Value]:
-        if loop := block.loop:
-            return self.entry[loop.body].difference(loop.params)
-        return {value for child in block.children for value in self.entry[child]}

@@ -29,6 +29,9 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
 # `select` takes (condition, if_true, if_false). `cast` converts as C++ does on the host, and to bool is `x != 0`.
 ELEMENTWISE = UNARY | BINARY | COMPARISONS | {"select", "cast"}
+# Those that are the same operator of Python's on Paddle's tensors and on a target's registers.
+OPERATORS: dict[str, Any] = {name: getattr(operator, name) for name in ("add", "sub", "mul", "xor")}
+OPERATORS |= {"div": operator.truediv, "not": operator.invert, "and": operator.and_, "or": operator.or_}
 
 SOURCES = {
     "full",  # (number or scalar Value)

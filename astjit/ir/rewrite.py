@@ -4,9 +4,22 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 from astjit.ir.graph import Block, End, Graph, Jump, Loop, Node, Return, Switch, TensorType, Value
 from astjit.ir.primitives import SCALAR_CALL, SCALARS
+
+T = TypeVar("T")
+
+
+def reachable(roots: Iterable[T], successors: Callable[[T], Iterable[T]]) -> set[T]:
+    """The roots, and all that they lead to."""
+    found, pending = set(), list(roots)
+    while pending:
+        if (item := pending.pop()) not in found:
+            found.add(item)
+            pending += successors(item)
+    return found
 
 
 def copy_graph(graph: Graph) -> Graph:
@@ -14,16 +27,18 @@ def copy_graph(graph: Graph) -> Graph:
     blocks = {block: Block([node.copy() for node in block.nodes]) for block in graph.blocks()}
     loops: dict[Loop, Loop] = {}
     for old, new in blocks.items():
-        match old.end:
-            case Return() as end:
-                new.end = replace(end)
-            case Switch() as end:
-                new.end = replace(end, arms={key: blocks[arm] for key, arm in end.arms.items()})
-            case Loop() as end:
-                new.end = loops[end] = replace(end, body=blocks[end.body])
-            case Jump() as end:
-                new.end = Jump(loops[end.loop], end.values)
+        new.end = copy_end(old.end, blocks.__getitem__, loops)
     return Graph(list(graph.inputs), blocks[graph.body], graph.name)
+
+
+def copy_end(end: End | None, copy_of: Callable[[Block], Block], loops: dict[Loop, Loop]) -> End | None:
+    """A terminator that leads to the copies of its blocks. `loops` keeps the copy of each loop, for its jumps."""
+    if isinstance(end, Switch):
+        return replace(end, arms={key: copy_of(arm) for key, arm in end.arms.items()})
+    if isinstance(end, Loop):
+        loops[end] = replace(end, body=copy_of(end.body))
+        return loops[end]
+    return Jump(loops[end.loop], end.values) if isinstance(end, Jump) else end and replace(end)
 
 
 def repeated_blocks(loop: Loop) -> set[Block]:
@@ -54,10 +69,8 @@ def count_uses(graph: Graph) -> Counter[Value]:
 
 def map_end_operands(function: Callable[[Value], Value], end: End | None) -> None:
     match end:
-        case Return():
+        case Return() | Jump():
             end.values = tuple(value and function(value) for value in end.values)
-        case Jump():
-            end.values = tuple(map(function, end.values))
         case Loop():
             end.initial = tuple(map(function, end.initial))
         case Switch():
@@ -66,17 +79,15 @@ def map_end_operands(function: Callable[[Value], Value], end: End | None) -> Non
 
 def size_values(value: Value) -> list[Value]:
     """The scalars that give the run-time sizes of a tensor."""
-    if not isinstance(value.type, TensorType):
-        return []
-    return [size for size in value.type.shape if isinstance(size, Value)]
+    return [size for size in value.type.shape if isinstance(size, Value)] if isinstance(value.type, TensorType) else []
 
 
 def is_scalar_node(node: Node) -> bool:
     return node.op in SCALARS or node.op == SCALAR_CALL
 
 
-def is_tensor(value: Value) -> bool:
-    return isinstance(value.type, TensorType)
+def is_tensor(value: object) -> bool:
+    return isinstance(value, Value) and isinstance(value.type, TensorType)
 
 
 def requires_grad(value: Value) -> bool:

@@ -48,6 +48,7 @@ class Polynomial:
 
 Extent = int | Polynomial
 Shape = tuple[Extent, ...]
+product: Callable[[Iterable[Any]], Extent] = math.prod
 
 
 def atom(number: int) -> Polynomial:
@@ -84,10 +85,6 @@ def estimate(extent: Extent) -> int:
     if isinstance(extent, int):
         return extent
     return max(2, sum(factor * _TYPICAL_SIZE ** len(atoms) for atoms, factor in extent.terms))
-
-
-def product(extents: Iterable[Any]) -> Extent:
-    return math.prod(extents)
 
 
 def quotient(dividend: Extent, divisor: Extent) -> Extent | None:

@@ -25,10 +25,6 @@ def _kind(number: Any) -> type:
     return number.kind if isinstance(number, Scalar) else type(number)
 
 
-def _key(number: Any) -> Any:
-    return number.form if isinstance(number, Scalar) else repr(number)  # `repr` tells 1 from 1.0, and 0.0 from -0.0
-
-
 class Numbers:
     """What is known about the numbers on the path being lowered. New nodes go to `add`."""
 
@@ -191,7 +187,8 @@ class Numbers:
         return None
 
     def _call(self, name: str, operands: tuple[Any, ...], recorded: Value | None = None) -> Any:
-        key = (name, *map(_key, operands))
+        # `repr` tells 1 from 1.0, and 0.0 from -0.0.
+        key = (name, *(operand.form if isinstance(operand, Scalar) else repr(operand) for operand in operands))
         if key not in self._made:
             outcome = ARITHMETIC[name](*map(example, operands)) if recorded is None else recorded.example
             value = Value(ScalarType(type(outcome)) if recorded is None else recorded.type, outcome)

@@ -56,6 +56,7 @@ class Scalar:
 Number = float | Scalar
 Size = int | Scalar
 Shape = Sequence[Size]
+product: Callable[[Iterable[Size]], Size] = math.prod
 
 
 def compute(name: str, *operands: Any) -> Any:
@@ -106,10 +107,6 @@ def unify(a: Size, b: Size) -> Size:
 
 def resolved(shape: Shape) -> tuple[Size, ...]:
     return tuple(map(BUILDER.get().resolve, shape) if Scalar in map(type, shape) else shape)
-
-
-def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)
 
 
 def replaced(shape: Shape, axis: int, *sizes: Size) -> tuple[Size, ...]:

@@ -140,7 +140,7 @@ def _fold_movement(node: Node, facts: Facts) -> Node | Value | None:
     keeps_shape = x.tensor.shape == node.result.tensor.shape
     inner = facts.made_by(node.op, x)
     match node.op:
-        case "reshape" | "broadcast" if keeps_shape:
+        case "reshape" | "broadcast" | "reduce_max" | "reduce_min" | "reduce_prod" if keeps_shape:
             return x
         case "reshape" | "broadcast" if inner:
             return replace(node, args=inner.args)
@@ -154,8 +154,6 @@ def _fold_movement(node: Node, facts: Facts) -> Node | Value | None:
         case "slice" if whole := facts.made_by("concat", x):
             return _piece_of(whole, node)
         case "concat" if len(node.args) == 1:
-            return x
-        case "reduce_max" | "reduce_min" | "reduce_prod" if keeps_shape:
             return x
     return None
 

@@ -76,29 +76,26 @@ class _Lowering(Emitter):
 
     def run(self, graph: Graph, facts: Sequence[Extent] = ()) -> Lowered:
         with self.building():
-            return Lowered(self.lower_graph(graph, facts), self.refusals)
-
-    def lower_graph(self, graph: Graph, facts: Sequence[Extent]) -> Graph:
-        body = Block(self.nodes)
-        inputs, self.inputs = self.define(graph.inputs), set(graph.inputs)
-        input_atoms = len(self.numbers.atoms)
-        for zero in facts:
-            self.numbers.expect_zero(zero)
-        pending: list[tuple[Block, Block, Any, Any, Any]] = [(graph.body, body, None, self.numbers.mark(), {})]
-        while pending:
-            old, new, fact, mark, self.versions = pending.pop()
-            self.numbers.forget_since(mark)
-            self.nodes = new.nodes
-            self.branched = old is not graph.body
-            if fact is not None:
-                self.numbers.learn(*fact)
-            old = self.lower_nodes(old)
-            if new is body:
-                self.input_facts = self.numbers.zeros_among(input_atoms)
-            children = self.lower_end(old, new)
-            mark = self.numbers.mark()
-            pending += [(below, copy, fact, mark, dict(self.versions)) for below, copy, fact in reversed(children)]
-        return replace(graph, inputs=inputs, body=body)
+            body = Block(self.nodes)
+            inputs, self.inputs = self.define(graph.inputs), set(graph.inputs)
+            input_atoms = len(self.numbers.atoms)
+            for zero in facts:
+                self.numbers.expect_zero(zero)
+            pending: list[tuple[Block, Block, Any, Any, Any]] = [(graph.body, body, None, self.numbers.mark(), {})]
+            while pending:
+                old, new, fact, mark, self.versions = pending.pop()
+                self.numbers.forget_since(mark)
+                self.nodes = new.nodes
+                self.branched = old is not graph.body
+                if fact is not None:
+                    self.numbers.learn(*fact)
+                old = self.lower_nodes(old)
+                if new is body:
+                    self.input_facts = self.numbers.zeros_among(input_atoms)
+                children = self.lower_end(old, new)
+                mark = self.numbers.mark()
+                pending += [(below, copy, fact, mark, dict(self.versions)) for below, copy, fact in reversed(children)]
+        return Lowered(replace(graph, inputs=inputs, body=body), self.refusals)
 
     def lower_nodes(self, block: Block) -> Block:
         """Lower a block's nodes, and those past each Switch that is decided. Gives the block at which it stopped."""

@@ -6,6 +6,7 @@ Nodes get *phases*: even ones run in Python and odd ones natively. Each node fir
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from astjit.ir.graph import Node, Value
 from astjit.ir.rewrite import is_scalar_node, is_tensor, requires_grad
@@ -28,12 +29,8 @@ class Run:
 def schedule(nodes: list[Node], live_out: set[Value], is_native: IsNative, aliases: Aliases) -> list[Run]:
     """Order a block's nodes into runs. `live_out` is what is used after the block."""
     phases = _assign_phases(nodes, _dependencies(nodes, aliases), is_native)
-    runs: list[Run] = []
-    for node in sorted(nodes, key=phases.__getitem__):
-        native = phases[node] % 2 == 1
-        if not runs or runs[-1].is_native != native:
-            runs.append(Run(native))
-        runs[-1].nodes.append(node)
+    groups = groupby(sorted(nodes, key=phases.__getitem__), lambda node: phases[node] % 2 == 1)
+    runs = [Run(native, list(group)) for native, group in groups]
     if runs and not runs[0].is_native and all(map(is_native, runs[0].nodes)):  # only scalars, which go either way
         runs[:2] = [Run(True, [node for run in runs[:2] for node in run.nodes])]
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from astjit.ir.graph import Block, End, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.ir.liveness import Liveness
-from astjit.ir.rewrite import end_operands, is_scalar_node, repeated_blocks, requires_grad
+from astjit.ir.rewrite import copy_end, end_operands, is_scalar_node, repeated_blocks, requires_grad
 from astjit.ir.verify import verified
 from astjit.ops.effects import GRAD, NATIVE
 from astjit.passes.aliases import Aliases, written_owners
@@ -143,18 +143,9 @@ class _Outliner:
                 new.nodes += run.nodes
 
         if tail is None:
-            new.end = self.python_end(old)
+            new.end = copy_end(old.end, self.later, self.loops)
         else:
             self.tree_segment(tail, old, new)
-
-    def python_end(self, old: Block) -> End | None:
-        end = old.end
-        if isinstance(end, Switch):
-            return replace(end, arms={key: self.later(arm) for key, arm in end.arms.items()})
-        if isinstance(end, Loop):
-            self.loops[end] = replace(end, body=self.later(end.body))
-            return self.loops[end]
-        return Jump(self.loops[end.loop], end.values) if isinstance(end, Jump) else end
 
     def later(self, old: Block) -> Block:
         self.pending.append((old, new := Block()))
@@ -178,7 +169,7 @@ class _Outliner:
             if isinstance(end, Jump) and end.loop in loops:
                 new.end = Jump(loops[end.loop], end.values)
             elif not inside:
-                exits.append((new, self.liveness.at_end(old), Block([], self.python_end(old))))
+                exits.append((new, self.liveness.at_end(old), Block([], copy_end(end, self.later, self.loops))))
             elif isinstance(end, Loop):
                 defined.update(dict.fromkeys(end.params))
                 new.end = loops[end] = replace(end, body=inside[end.body])

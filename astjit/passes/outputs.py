@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Value
-from astjit.ir.rewrite import end_operands, is_tensor
+from astjit.ir.rewrite import end_operands, is_tensor, reachable
 from astjit.ir.verify import verified
 from astjit.ops.effects import CHOOSE, base_of
 from astjit.passes.outline import Segment
@@ -31,14 +31,7 @@ class _Sharing:
                     self.makers[param] = block.loop
 
     def ancestry(self, values: Iterable[Value]) -> set[Value]:
-        found = set(values)
-        pending = list(found)
-        while pending:
-            for parent in self.parents.get(pending.pop(), ()):
-                if parent not in found:
-                    found.add(parent)
-                    pending.append(parent)
-        return found
+        return reachable(values, lambda value: self.parents.get(value, ()))
 
 
 def sharing_culprits(segment: Segment) -> set[Node | Loop]:

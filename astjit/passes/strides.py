@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from astjit.bridge.paddle_internals import IS_OLD
 from astjit.ir.graph import Graph, Node, Return, Value, map_values, subscript_items
-from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
+from astjit.ir.rewrite import end_operands, is_tensor, reachable, requires_grad
 from astjit.ir.verify import verified
 from astjit.ops import OPS, effects
 from astjit.passes.aliases import Aliases
@@ -47,20 +47,17 @@ def exposed_views(graph: Graph, written: list[Value]) -> set[Node]:
     views = {value: node for node in graph.nodes() if effects.is_view(node) for value in node.results}
     if not any(map(_is_strided_view, views.values())):
         return misread
-    carried: dict[Value, list[Value]] = {}
-    pending = written + [node.operands[0] for node in (*views.values(), *misread) if reads_strides(node)]
+    sources: dict[Value, list[Value]] = {}  # the tensors whose layout shows in each
+    for value, node in views.items():
+        if (value.is_strided or OPS[node.op].reads_strides) and (base := effects.base_of(node)):
+            sources[value] = [base]
+    seen = written + [node.operands[0] for node in (*views.values(), *misread) if reads_strides(node)]
     for block in graph.blocks():
         if isinstance(block.end, Return):
-            pending += end_operands(block.end)
+            seen += end_operands(block.end)
         for param, value in block.bindings:
-            carried.setdefault(param, []).append(value)
-    exposed: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in exposed:
-            exposed.add(value)
-            pending += carried.get(value, ())
-            if value in views and (value.is_strided or OPS[views[value].op].reads_strides):
-                pending += filter(None, [effects.base_of(views[value])])
+            sources.setdefault(param, []).append(value)
+    exposed = reachable(seen, lambda value: sources.get(value, ()))
     return misread | {views[value] for value in exposed if value in views and _is_strided_view(views[value])}
 
 

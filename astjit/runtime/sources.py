@@ -16,6 +16,7 @@ from astjit.analysis import forecast
 from astjit.analysis.scopes import mangle, names_in, walk_scope
 from astjit.analysis.source import FunctionSource, find_source
 from astjit.bridge.paddle_api import PADDLE_FOLDER
+from astjit.ir.rewrite import reachable
 from astjit.runtime import kinds
 from astjit.runtime.recording.context import OWN_FOLDER, is_standard
 from astjit.transformers import Rewritten, Unconvertible, rewrite
@@ -130,12 +131,9 @@ def instantiate(code: types.CodeType, function: types.FunctionType) -> types.Fun
 
 def live_names(function: types.FunctionType) -> dict[str, Any]:
     """The objects behind the globals, builtins and closure variables that a function mentions."""
-    code, pending = function.__code__, [function.__code__]
-    mentioned: set[str] = set()
-    while pending:
-        inner = pending.pop()
-        mentioned.update(inner.co_names)
-        pending += [constant for constant in inner.co_consts if isinstance(constant, types.CodeType)]
+    code = function.__code__
+    nested = reachable([code], lambda outer: filter(inspect.iscode, outer.co_consts))
+    mentioned = {name for inner in nested for name in inner.co_names}
     scopes = (getattr(function, "__builtins__", {}), function.__globals__)
     live = {name: scope[name] for scope in scopes for name in mentioned - set(code.co_varnames) if name in scope}
     cells = zip(code.co_freevars, map(kinds.cell_contents, function.__closure__ or ()))

@@ -33,7 +33,7 @@ def verify(
     after = paddle_internals.random_state(), paddle_internals.has_grad()
     try:
         for tensor, contents in reversed(originals.values()):
-            _fill(tensor, contents)
+            twin_of(tensor)[...] = contents
         paddle_internals.set_random_state(random_state)
         paddle_internals.set_has_grad(variant.grad_enabled)
         results = executable.run(*(twins[value] for value in variant.graph.inputs))
@@ -47,22 +47,14 @@ def verify(
             _compare(f"{variant.location}: `{value.name}`, after the writes in place,", want, twins[value])
     finally:
         for value, contents in written.items():
-            _fill(inputs[value], contents)
+            twin_of(inputs[value])[...] = contents
         paddle_internals.set_random_state(after[0])
         paddle_internals.set_has_grad(after[1])
 
 
 def _twin(thing: Any, value: Value) -> Any:
     """The input as the region found it, with nothing in common with the caller's autograd."""
-    if not kinds.is_tensor(thing):
-        return thing
-    twin = twin_of(thing)
-    twin.stop_gradient = not value.tensor.requires_grad
-    return twin
-
-
-def _fill(tensor: Any, contents: Any) -> None:
-    twin_of(tensor)[...] = contents
+    return twin_of(thing, value.tensor.requires_grad) if kinds.is_tensor(thing) else thing
 
 
 def _compare(what: str, want: Any, got: Any) -> None:
@@ -86,10 +78,8 @@ def _dtype(thing: Any) -> str:
 
 
 def _describe(thing: Any) -> str:
-    if kinds.is_tensor(thing):
-        return f"a {_dtype(thing)} tensor of shape {list(thing.shape)}"
-    if kinds.is_array(thing):
-        return f"a {_dtype(thing)} array of shape {list(thing.shape)}"
+    if kinds.is_tensor_or_array(thing):
+        return f"a {_dtype(thing)} {'array' if kinds.is_array(thing) else 'tensor'} of shape {list(thing.shape)}"
     return "an int" if type(thing) in (int, kinds.TensorSize) else f"a {type(thing).__name__}"
 
 

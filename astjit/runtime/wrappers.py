@@ -17,7 +17,7 @@ from astjit import pickles
 from astjit.bridge.paddle_api import operation_of
 from astjit.front import is_set
 from astjit.runtime import kinds
-from astjit.runtime.functions import CallPath, Partition
+from astjit.runtime.functions import CallPath
 from astjit.runtime.recording.context import key_of
 from astjit.runtime.recording.recorder import Options
 
@@ -89,7 +89,7 @@ def wrap(function: types.FunctionType, compiled: Compiled) -> Any:
         if compiled.is_disabled:
             return function(*args, **kwargs)
         if root is not compiled.root or function.__code__ is not partition.original:
-            partition, twin = _partition_of(compiled.root, function), None
+            partition, twin = compiled.root.child(key_of(function.__code__)).partition(function), None
             root = compiled.root
         chosen = twin
         is_current = chosen is not None and not partition.is_stale and chosen.__code__ is partition.code
@@ -151,10 +151,6 @@ def is_importable(function: Any) -> bool:
     for name in function.__qualname__.split("."):
         found = getattr(found, "__dict__", {}).get(name)
     return (found.__func__ if isinstance(found, staticmethod) else found) is function
-
-
-def _partition_of(root: CallPath, function: types.FunctionType) -> Partition:
-    return root.child(key_of(function.__code__)).partition(function)
 
 
 def _arguments(function: types.FunctionType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

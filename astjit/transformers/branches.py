@@ -3,6 +3,7 @@
 import gast
 
 from astjit.transformers.base import Transformer
+from astjit.transformers.state import dotted_names
 from astjit.transformers.syntax import hook, is_hook, name, place, template
 
 
@@ -63,11 +64,8 @@ class Branches(Transformer):
 
 def _lazily(dotted: gast.Attribute) -> gast.AST:
     """`Mode.FAST` as `(lambda: Mode, "FAST")`, since Python looks it up only if the case is reached."""
-    path: list[str] = []
-    while isinstance(dotted, gast.Attribute):
-        path.insert(0, dotted.attr)
-        dotted = dotted.value
-    return template(f"(lambda: root), {'.'.join(path)!r}", dotted, root=name(dotted.id, dotted))[0].value
+    root, *path = next(dotted_names(dotted))
+    return template(f"(lambda: root), {'.'.join(path)!r}", dotted, root=name(root, dotted))[0].value
 
 
 class BooleanOperators(Transformer):

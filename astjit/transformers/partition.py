@@ -73,11 +73,9 @@ class Partition(Transformer):
             if is_eager:
                 for block in (block for node in run for block in _blocks(node)):
                     block[:] = self.divide(block)
-                result += run
             elif self.is_whole or any(isinstance(node, _WORK) for node in walk_scope(run)):
-                result += self.region(run)
-            else:
-                result += run
+                run = self.region(run)
+            result += run
         return result
 
     def region(self, run: list[gast.AST]) -> list[gast.AST]:

@@ -57,7 +57,7 @@ class NonLocalState(Transformer):
         paths = [
             ".".join(mangle(part, self.facts.class_name) for part in path)
             for annotation in annotations
-            for path in _dotted_names(annotation)
+            for path in dotted_names(annotation)
         ]
         return [*[statement(hook("annotates", *dict.fromkeys(paths), at=node))] * bool(paths), self.generic_visit(node)]
 
@@ -67,14 +67,14 @@ class NonLocalState(Transformer):
         return [statement(hook("unconverted", "a class statement", at=node)), node]
 
 
-def _dotted_names(node: gast.AST, attributes: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def dotted_names(node: gast.AST, attributes: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     if isinstance(node, gast.Name):
         yield node.id, *attributes
     elif isinstance(node, gast.Attribute):
-        yield from _dotted_names(node.value, (node.attr, *attributes))
+        yield from dotted_names(node.value, (node.attr, *attributes))
     else:
         for child in gast.iter_child_nodes(node):
-            yield from _dotted_names(child)
+            yield from dotted_names(child)
 
 
 class Attributes(Transformer):

@@ -79,9 +79,8 @@ def _is_one(atom: Atom, wanted: Atom | None) -> bool | None:
     if not all(one in (A_TENSOR, A_NUMBER) or isinstance(one, Array | Plain | Container) for one in (atom, wanted)):
         return None
     if atom == A_NUMBER or (isinstance(atom, Array) and not atom.sure):
-        if wanted == A_NUMBER or wanted in FLOAT or (isinstance(wanted, Array) and atom != A_NUMBER):
-            return None
-        return False
+        may_be = wanted == A_NUMBER or wanted in FLOAT or (isinstance(wanted, Array) and atom != A_NUMBER)
+        return None if may_be else False
     if isinstance(atom, Plain) and isinstance(wanted, Plain):
         return issubclass(atom.kind, wanted.kind)
     if isinstance(atom, Container) and isinstance(wanted, Container):

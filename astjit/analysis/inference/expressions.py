@@ -36,6 +36,7 @@ from astjit.analysis.inference.presumptions import presumed
 from astjit.analysis.inference.program import Facts, Function, Scope
 from astjit.analysis.scopes import parameters
 
+_FIXED_TYPES = {gast.JoinedStr: STR, gast.Slice: SLICE}  # whatever their parts are
 _CONVERTERS = {"astjit.compile": False, "paddle.jit.to_static": True, "paddle.jit.api.to_static": True}
 _BINDINGS = ("builtins.classmethod", "builtins.property", "builtins.staticmethod")
 _TRANSPARENT = ("paddle.no_grad", "paddle.enable_grad", "paddle.jit.not_to_static", "functools.wraps")
@@ -75,7 +76,7 @@ class Expressions:
         for child in gast.iter_child_nodes(node):
             if isinstance(child, gast.expr | gast.Slice):
                 self.evaluate(child)
-        return UNKNOWN
+        return _FIXED_TYPES.get(type(node), UNKNOWN)
 
     # Names and targets
 
@@ -133,14 +134,6 @@ class Expressions:
 
     def _Constant(self, node: gast.Constant) -> Type:
         return literal(node.value)
-
-    def _JoinedStr(self, node: gast.JoinedStr) -> Type:
-        self._anything(node)
-        return STR
-
-    def _Slice(self, node: gast.Slice) -> Type:
-        self._anything(node)
-        return SLICE
 
     def _Starred(self, node: gast.Starred) -> Type:
         return library_rules.element(self.evaluate(node.value))

@@ -153,17 +153,15 @@ def constant(type_: Type | None) -> Any:
     return atom.value if isinstance(atom, Plain) else None
 
 
-def container(kind: str, element: Type = UNKNOWN) -> Type:
-    return _container(kind, element, None, None)
-
-
 def record(kind: str, items: Iterable[Type], keys: tuple[Any, ...] | None = None) -> Type:
     """A container whose items are known one by one."""
     known = tuple(items)
-    return container(kind, join(*known)) if len(known) > MOST_ITEMS else _container(kind, join(*known), known, keys)
+    return container(kind, join(*known)) if len(known) > MOST_ITEMS else container(kind, join(*known), known, keys)
 
 
-def _container(kind: str, element: Type, items: tuple[Type, ...] | None, keys: tuple[Any, ...] | None) -> Type:
+def container(
+    kind: str, element: Type = UNKNOWN, items: tuple[Type, ...] | None = None, keys: tuple[Any, ...] | None = None
+) -> Type:
     parts = items or (element,)
     depth = 1 + max((atom.depth for part in parts for atom in part if isinstance(atom, Container)), default=0)
     is_too_deep = depth > _DEEPEST_CONTAINER

@@ -141,11 +141,8 @@ def call(callee: Atom, arguments: Arguments) -> Type:
         return _function(callee.path, arguments)
     if isinstance(callee, Member):
         return _method(callee.owner, callee.name, arguments)
-    return TENSOR if _is_tensor_layer(callee) else UNKNOWN
-
-
-def _is_tensor_layer(atom: Atom | None) -> bool:
-    return isinstance(atom, Made) and atom.path.startswith("paddle.nn.") and str(atom) in _TENSOR_LAYERS
+    is_layer = isinstance(callee, Made) and callee.path.startswith("paddle.nn.")
+    return TENSOR if is_layer and str(callee) in _TENSOR_LAYERS else UNKNOWN
 
 
 def _function(path: str, arguments: Arguments) -> Type:

@@ -107,9 +107,10 @@ class _Object(Atom):
             found = next((store[name] for store in stores if name in store), own) if found is own else found
         if found is own:
             return UNKNOWN
+        is_descriptor = inspect.getattr_static(type(found), "__get__", None) is not None
         if own.get(name) is not found and not is_class and type(found) is types.FunctionType:
             found = types.MethodType(found, value)
-        elif own.get(name) is not found and ("builtins", "type") not in _lineage(type(found)) and _is_descriptor(found):
+        elif own.get(name) is not found and ("builtins", "type") not in _lineage(type(found)) and is_descriptor:
             return UNKNOWN
         return lasting(classify(found, self._program))
 
@@ -187,16 +188,10 @@ def _lineage(class_: Any) -> list[tuple[str, str]]:
 
 
 def _own_attributes(value: object) -> dict[str, Any]:
-    if isinstance(inspect.getattr_static(type(value), "__dict__", None), property):
-        return {}
-    try:
-        return object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return {}
-
-
-def _is_descriptor(value: object) -> bool:
-    return inspect.getattr_static(type(value), "__get__", None) is not None
+    if not isinstance(inspect.getattr_static(type(value), "__dict__", None), property):
+        with contextlib.suppress(AttributeError):
+            return object.__getattribute__(value, "__dict__")
+    return {}
 
 
 def _public_name(value: object) -> str:

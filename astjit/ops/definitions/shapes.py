@@ -1,6 +1,7 @@
 """Operations that only move elements: views, splitting and joining, repeating and padding."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, Literal
 
 from astjit.ir.graph import Node, Value
@@ -181,11 +182,7 @@ def split(x: Tensor, num_or_sections: Any, axis: int = 0) -> list[Tensor]:
         lengths = [total // count] * count
     check(all(length > 0 for length in lengths), "a part is empty")
     unify(total, sum(lengths))
-    parts, start = [], 0
-    for length in lengths:
-        parts.append(x.slice(axis, start, length))
-        start += length
-    return parts
+    return [x.slice(axis, start, length) for start, length in zip(accumulate(lengths, initial=0), lengths)]
 
 
 @operation("paddle.unbind", takes_none=True, shares=True, **_PICKED)

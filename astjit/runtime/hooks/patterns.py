@@ -21,16 +21,13 @@ def unpacked(thing: Any, pattern: Any) -> Any:
     if not isinstance(pattern, tuple) or current.recorder is None:
         return thing
     source = iterable(thing)
-    if not any(isinstance(part, tuple) for part in pattern) or not _is_iterable(source):
+    is_iterable = hasattr(type(source), "__iter__") or hasattr(type(source), "__getitem__")
+    if not any(isinstance(part, tuple) for part in pattern) or not is_iterable:
         return source
     if ... in pattern:
         source, star = list(source), pattern.index(...)
         pattern = (*pattern[:star], *[None] * (len(source) - len(pattern) + 1), *pattern[star + 1 :])
     return (unpacked(part, pattern[index] if index < len(pattern) else None) for index, part in enumerate(source))
-
-
-def _is_iterable(thing: Any) -> bool:
-    return hasattr(type(thing), "__iter__") or hasattr(type(thing), "__getitem__")
 
 
 @observing

@@ -102,7 +102,10 @@ def updating(place: Any) -> Any:
 
 
 class _Context:
-    def __init__(self, recorder: Recorder, manager: Any, enter: Any, leave: Any) -> None:
+    def __init__(self, recorder: Recorder, manager: Any) -> None:
+        enter, leave = (recorder.classes.special(manager, name) for name in ("__enter__", "__exit__"))
+        if not (is_python(enter) and is_python(leave)):
+            raise HostWork("AJ203", f"`with` on a `{type(manager).__name__}` is not modelled")
         self.recorder = recorder
         self.enter = functools.partial(call, enter, manager)
         self.leave = functools.partial(call, leave, manager)
@@ -125,14 +128,7 @@ class _Context:
         return kind is not None and truth(suppressed)
 
 
-def _open(recorder: Recorder, manager: Any) -> Any:
-    methods = [recorder.classes.special(manager, name) for name in ("__enter__", "__exit__")]
-    if not all(map(is_python, methods)):
-        raise HostWork("AJ203", f"`with` on a `{type(manager).__name__}` is not modelled")
-    return _Context(recorder, manager, *methods)
-
-
 def context(manager: Any) -> Any:
     recorder = current.recorder
-    opened = attempt(recorder, _open, recorder, manager) if recorder else MISSING
+    opened = attempt(recorder, _Context, recorder, manager) if recorder else MISSING
     return manager if opened is MISSING else opened

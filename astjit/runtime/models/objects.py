@@ -73,10 +73,8 @@ def _generated(recorder: Recorder, function: Any) -> Any:
         return None
     if function.__name__ == "__new__" and "_tuple_new" in function.__globals__:
         return modelled(allocate, function)
-    if function.__name__ == "__init__" and function.__code__.co_filename == "<string>":
-        return modelled(_initialise_fields, function)
-    if function.__name__ == "__eq__" and function.__code__.co_filename == "<string>":
-        return modelled(_compare_fields, function)
+    if function.__name__ in ("__init__", "__eq__") and function.__code__.co_filename == "<string>":
+        return modelled(_initialise_fields if function.__name__ == "__init__" else _compare_fields, function)
     return None
 
 

@@ -117,11 +117,9 @@ def convert(recorder: Recorder, function: Any, tensor: Any) -> Action:
     def finish(result: Any) -> Any:
         value = scalars.item(recorder, tensor)
         element = read_item(tensor)
-        if type(result) is type(element):
-            return scalars.deliver(recorder, value, result)
-        if type(result) is bool:  # to Paddle a negative number is false, and so is NaN
+        if type(result) is bool and type(element) is not bool:  # to Paddle a negative number is false, and so is NaN
             value = scalars.node(recorder, "scalar.gt" if kinds.is_tensor(tensor) else "scalar.ne", (value, 0), result)
-        else:
+        elif type(result) is not type(element):
             value = scalars.node(recorder, f"scalar.{type(result).__name__}", (value,), result)
         return scalars.deliver(recorder, value, result)
 

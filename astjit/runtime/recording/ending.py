@@ -167,11 +167,8 @@ class Ending:
             self.lines.append(f"{self._names[id(stored)][0]}.update({{{items}}})")
         members = (member for base in type(thing).__mro__ for member in vars(base).values())
         for member in members:
-            if type(member) is types.MemberDescriptorType and member.__name__ != "__dict__":
-                try:
-                    item = member.__get__(thing)
-                except AttributeError:
-                    continue
+            is_slot = type(member) is types.MemberDescriptorType and member.__name__ != "__dict__"
+            if is_slot and (item := kinds.read_stored(member, thing)) is not MISSING:
                 self.lines.append(f"{self.literal(member)}.__set__({name}, {self._expression(item)})")
 
     def _listed(self, things: Iterable[Any]) -> str:

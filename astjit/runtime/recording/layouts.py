@@ -23,12 +23,9 @@ def may_be_strided(recorder: Recorder, op: OpDef, node: Node, operands: list[Any
     if not varies or not op.view:
         return False
     if op.name == "operator.getitem":
-        return any(_is_partial(item) for item in subscript_items(node.args[1])[1:])
+        inner = subscript_items(node.args[1])[1:]
+        return any(item != slice(None) if type(item) is slice else type(item) in (int, Value) for item in inner)
     return op.strides == "picked" or (op.strides == "permuted" and min(operands[0].shape, default=2) < 2)
-
-
-def _is_partial(item: Any) -> bool:
-    return item != slice(None) if type(item) is slice else type(item) in (int, Value)
 
 
 def guard(recorder: Recorder, thing: Any) -> None:

@@ -10,6 +10,7 @@ from paddle import Tensor
 from astjit.bridge.paddle_api import own_functional as F
 from astjit.bridge.paddle_api import own_paddle as paddle
 from astjit.ir.graph import Graph, Node, TensorType
+from astjit.ir.primitives import COMPARISONS, OPERATORS
 from astjit.ir.rewrite import copy_graph, is_scalar_node
 from astjit.targets.replay.writer import compile_python
 
@@ -139,15 +140,11 @@ def _pool_grad(shape: Shape, dtype: str, x: Tensor, dy: Tensor, kind: str, **win
 _SAME_NAME = (
     "neg abs floor ceil round trunc sqrt exp expm1 log log1p tanh erf sin cos atan pow maximum minimum matmul cumsum"
 )
-_OPERATORS = "add sub mul floordiv mod xor eq ne lt le gt ge"
 
 _BY_OPERANDS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(paddle, name) for name in _SAME_NAME.split()},
-    **{name: getattr(operator, name) for name in _OPERATORS.split()},
-    "not": operator.invert,
-    "and": operator.and_,
-    "or": operator.or_,
-    "div": operator.truediv,
+    **{name: getattr(operator, name) for name in ("floordiv", "mod", *COMPARISONS)},
+    **OPERATORS,
     "select": paddle.where,
     "constant": paddle.to_tensor,
     "transpose": lambda x, perm: x.transpose(list(perm)),

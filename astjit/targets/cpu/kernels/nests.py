@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from astjit.ir.dtypes import DType
+from astjit.ir.rewrite import reachable
 from astjit.ir.sizes import Extent, evaluate
 from astjit.targets.cpu.kernels.expansions import COMBINERS
 from astjit.targets.cpu.kernels.kernel import MOST_COPIES, Kernel
@@ -99,7 +100,7 @@ class _Writer:
         self._accumulators: dict[int, _Accumulator] = {}
         # What is known at the point being written:
         self._counters: list[Index] = []
-        self._values: dict[int, Register | None] = {}
+        self._values: dict[int, Register] = {}
         self._lanes = Lanes(code, 1, 1)
         self._copied: int | None = None  # the loop along which copies lie
 
@@ -248,27 +249,17 @@ class _Writer:
     def _evaluate(self, effects: Sequence[int]) -> None:
         """Compute as much of what `effects` need as the loops entered so far allow."""
         body, entered = self._kernel.body, len(self._counters)
-        wanted, pending = set(), list(effects)
-        while pending:
-            number = pending.pop()
-            if number not in wanted and number not in self._values:
-                wanted.add(number)
-                pending += body[number].args
-        for number in sorted(wanted):
+        wanted = reachable(effects, lambda number: () if number in self._values else body[number].args)
+        for number in sorted(wanted.difference(self._values)):
             op, _, args, *_ = instruction = body[number]
             if op in COMBINERS or op == "cumsum":
                 if entered == len(self._kernel.loops):
                     active = self._lanes.mask if self._sweeps_lanes else None
-                    self._values[number] = self._accumulators[number].add(self._value(args[0]), active)
+                    self._values[number] = self._accumulators[number].add(self._values[args[0]], active)
             elif self._masks[number] >> entered == 0:
-                self._values[number] = self._execute(instruction, [self._value(arg) for arg in args])
+                self._values[number] = self._execute(instruction, [self._values[arg] for arg in args])
 
-    def _value(self, number: int) -> Register:
-        register = self._values[number]
-        assert register is not None
-        return register
-
-    def _execute(self, instruction: Instruction, operands: list[Register]) -> Register | None:
+    def _execute(self, instruction: Instruction, operands: list[Register]) -> Register:
         op, dtype, _, detail, at = instruction
         if op == "literal":
             return self._code.constant(detail, dtype)
@@ -291,7 +282,7 @@ class _Writer:
         if op == "scatter":
             value = compute("add", dtype, lanes.load(pointer, dtype, 1), value)
         lanes.store(pointer, value, stride)
-        return None
+        return value
 
     def _load(self, load: Instruction, at: Affine, distance: Register | None = None) -> Register:
         stride, lanes, tile = self._lane_stride(at), self._lanes_for(load), self._kernel.tile

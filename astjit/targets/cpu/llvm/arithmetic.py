@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 from astjit.ir.dtypes import dtype_named
-from astjit.ir.primitives import COMPARISONS, TRANSCENDENTAL
+from astjit.ir.primitives import COMPARISONS, OPERATORS, TRANSCENDENTAL
 from astjit.targets.cpu.llvm import elementary, target
 from astjit.targets.cpu.llvm.registers import Register, literal, suffix_of
 
@@ -121,11 +121,8 @@ _POWERS: dict[float, Callable[[Register], Register]] = {
 
 _FUNCTIONS: dict[str, Callable[..., Register]] = {
     **{name: getattr(elementary, name) for name in TRANSCENDENTAL},
-    **{name: getattr(operator, name) for name in ("neg", "abs", "add", "sub", "mul", "xor")},
-    "not": operator.invert,
-    "and": operator.and_,
-    "or": operator.or_,
-    "div": operator.truediv,
+    **{name: getattr(operator, name) for name in ("neg", "abs")},
+    **OPERATORS,
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "pow": _power,
     "maximum": _extreme("gt"),

@@ -7,7 +7,7 @@ which lets a NaN pass every clamp and come out at the end.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -173,7 +173,7 @@ def erf(x: Register) -> Register:
     return _bounded_expm1(magnitude * _polynomial(magnitude, negated)).intrinsic("copysign", x)
 
 
-def _sine(x: Register, quarter_turns: int, name: str) -> Register:
+def _sine(quarter_turns: int, name: str, x: Register) -> Register:
     form = _FORMATS[x.dtype]
     r = x if x.dtype == "float64" or target.current().has_fma else x.convert("fpext", "float64")
     rounder = _FORMATS[r.dtype].rounder
@@ -195,12 +195,7 @@ def _sine(x: Register, quarter_turns: int, name: str) -> Register:
     return result.value
 
 
-def sin(x: Register) -> Register:
-    return _sine(x, 0, "sin")
-
-
-def cos(x: Register) -> Register:
-    return _sine(x, 1, "cos")
+sin, cos = partial(_sine, 0, "sin"), partial(_sine, 1, "cos")
 
 
 def atan(x: Register) -> Register:

@@ -28,7 +28,8 @@ class MachineCode:
     def __init__(self, text: str, cpu: target.Target | None = None, *, effort: int = 2) -> None:
         """Compile and load the text. `effort` is LLVM's level for code generation: 0 compiles fastest."""
         cpu = cpu or target.current()
-        key = _key(text, cpu, effort)
+        compiler = (_FORMAT, effort, llvm.llvm_version_info, cpu.triple, cpu.cpu, sorted(cpu.features))
+        key = hashlib.sha256(f"{compiler}{text}".encode()).hexdigest()
         code = disk_cache.load(key)
         if code is None:
             code = emit_object(text, cpu, effort)
@@ -88,11 +89,6 @@ def emit_object(text: str, cpu: target.Target, effort: int = 2) -> bytes:
         module.data_layout = str(machine.target_data)
         module.verify()
         return machine.emit_object(module)
-
-
-def _key(text: str, cpu: target.Target, effort: int) -> str:
-    compiler = (_FORMAT, effort, llvm.llvm_version_info, cpu.triple, cpu.cpu, sorted(cpu.features))
-    return hashlib.sha256(f"{compiler}{text}".encode()).hexdigest()
 
 
 def _new_machine(cpu: target.Target, effort: int) -> llvm.TargetMachine:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 from astjit.ir.dtypes import dtype_named
@@ -184,11 +185,9 @@ class Code(Module):
         with self.when(is_null(memory)):
             failed.store(1)
         self.return_if(is_null(memory))
-        buffers = [(Pointer(memory, "int8") + (-memory.convert("ptrtoint", "int64") & LINE_BYTES - 1)).to(self.dtype)]
-        self.fresh(buffers[0].address, size)
-        for length in lengths[:-1]:
-            buffers.append(buffers[-1] + length)
-        yield buffers
+        first = (Pointer(memory, "int8") + (-memory.convert("ptrtoint", "int64") & LINE_BYTES - 1)).to(self.dtype)
+        self.fresh(first.address, size)
+        yield list(accumulate(lengths[:-1], initial=first))
         self.call("void", "free", memory)
 
 

@@ -42,10 +42,6 @@ class Epilogue:
 
     terms: tuple[Term, ...] = (Term("product"),)
 
-    @property
-    def operand_count(self) -> int:
-        return sum(term.op == "operand" for term in self.terms)
-
     def levels(self) -> list[Level]:
         levels: list[Level] = []
         for op, arguments in self.terms:
@@ -109,10 +105,11 @@ class Finisher:
 def finish(cpu: target.Target, dtype: str, epilogue: Epilogue) -> jit.MachineCode:
     """The code that applies an epilogue to a `Patch` and stores the result, as a `Finisher` calls it."""
     code = Code(dtype)
+    operands = sum(term.op == "operand" for term in epilogue.terms)
     integers = ["int64"] * (len(Patch._fields) - 1)
     with code.function("finish", "int32", "ptr", "ptr", "ptr", *integers) as (buffers, layouts, values, *fields):
         patch = Patch(Pointer(values, dtype), *fields)
-        views = [_View.at(patch, buffers, layouts, index) for index in range(epilogue.operand_count + 1)]
+        views = [_View.at(patch, buffers, layouts, index) for index in range(operands + 1)]
         _Loops(code, epilogue, patch, views).emit()
     return code.compile()
 

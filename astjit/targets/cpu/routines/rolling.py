@@ -133,7 +133,9 @@ class _Rolling:
             left = planes.left + x * self.footprint.stride_x
             masks = [code.within(left + offset, planes.width) for offset in self.offsets]
             for channel in code.loop(0, block.channels):
-                factors = self._factors(block.weights and block.weights + channel * self.taps)
+                weights = block.weights and block.weights + channel * self.taps
+                factors = [weights and weights[tap].spread(lanes) for tap in range(self.taps)]
+                factors = factors[::-1] if self.footprint.is_flipped else factors
                 source = block.source + (channel * planes.height * planes.width + left)
                 for line, values in self._roll(_Column(source, block.outside, masks, factors), block.top, block.lines):
                     (sums + (channel * length + x) + line * planes.result_width).store(values)
@@ -142,10 +144,6 @@ class _Rolling:
                     (block.result + done).prefetch()
                     for offset in range(0, stride * lanes, LINE_BYTES // code.itemsize):
                         (following + done * stride + offset).prefetch()
-
-    def _factors(self, weights: Pointer | None) -> list[Any]:
-        factors = [weights and weights[tap].spread(self.code.lanes) for tap in range(self.taps)]
-        return factors[::-1] if self.footprint.is_flipped else factors
 
     def _roll(self, column: _Column, top: Register, lines: Register) -> Iterator[tuple[Register, Register]]:
         """Loop over lines of results. A step begins one window and ends another, at the last line that it reads."""

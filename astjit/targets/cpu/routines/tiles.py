@@ -110,13 +110,12 @@ def _multiply(code: Code, words: Pointer, length: Register, *strip: Any) -> None
     _Tiles(code, Strip(*strip), Fetches(words, length)).emit()
 
 
-class _Tiles:
+class _Tiles(NamedTuple):
     """Writes a strip as tiles. One that is too high repeats the last row, so few shapes serve and compile quickly."""
 
-    def __init__(self, code: Code, strip: Strip, fetches: Fetches) -> None:
-        self.code = code
-        self.strip = strip
-        self.fetches = fetches
+    code: Code
+    strip: Strip
+    fetches: Fetches
 
     def emit(self) -> None:
         """Cover the columns with the flattest tiles that serve, and what is left with single vectors."""
