@@ -23,7 +23,7 @@ def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
 
 
-def _run_time() -> Any:
+def run_time() -> Any:
     """The module `runtime.api`, or None if astjit is off."""
     global _was_off
     with collector.paused():
@@ -53,7 +53,7 @@ def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = Fals
         return functools.partial(compile, **options)
     if not callable(target) and not isinstance(target, classmethod):
         raise TypeError(f"astjit.compile takes a function, a method or a Layer, not {type(target).__name__}")
-    api = _run_time()
+    api = run_time()
     return api.compile(target, api.Options(**options)) if api else target
 
 
@@ -61,7 +61,7 @@ def eager(function: Target) -> Target:
     """Never compile this function or Layer: a statement that calls it runs as Python, and so does all that it calls."""
     if not callable(function):
         raise TypeError(f"astjit.eager takes a function or a Layer, not {type(function).__name__}")
-    api = _run_time()
+    api = run_time()
     return api.eager(function) if api else function
 
 

@@ -2,7 +2,6 @@
 
 import ast
 
-import astor
 import gast
 import numpy as np
 
@@ -21,7 +20,7 @@ def transformed(transformer, text, eager_lines=()):
 
 
 def show(transformer, body, eager_lines=()):
-    """Print the statements of a function of `x`. astor's text is the same on every Python, unlike `ast.unparse`'s."""
+    """Print the statements of a function of `x`."""
     text = "def f(x):\n" + "".join(f"    {line}\n" for line in body.splitlines())
-    for statement in transformed(transformer, text, [line + 1 for line in eager_lines]).body:
-        print(astor.to_source(statement, pretty_source="".join).strip())
+    function = transformed(transformer, text, [line + 1 for line in eager_lines])
+    print(unparse(gast.ast_to_gast(ast.Module(function.body, []))))

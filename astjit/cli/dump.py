@@ -4,7 +4,7 @@ import difflib
 import os
 import re
 import textwrap
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -28,11 +28,10 @@ _DEFINITIONS = (gast.FunctionDef, gast.AsyncFunctionDef)
 
 @dataclass(frozen=True)
 class Definition:
-    """A function in a file's tree, with the scopes around it and the block that holds it."""
+    """A function in a file's tree, with the scopes around it."""
 
     node: gast.FunctionDef
     enclosing: tuple[gast.AST, ...]  # classes and functions
-    block: list[gast.AST]
 
     @property
     def name(self) -> str:
@@ -68,10 +67,10 @@ def dump(target: str, after: str | None, diff: bool, types: bool) -> str:
         return _with_types(source, [module, *facts.values()], chosen if wanted else None)
 
     tree = gast.Module([_standing_alone(one) for one in chosen], []) if wanted else source.tree
-    before = unparse(tree) if diff else ""
+    before = unparse(tree, source.lines) if diff else ""
     work = {one.node: host_work(facts[one.node]) if one.node in facts else [] for one in chosen}
     notes = {one.node: _rewrite(one, facts.get(one.node), work[one.node], passes) for one in chosen}
-    rewritten = _with_notes(tree, notes)
+    rewritten = unparse(tree, source.lines, dict(ChainMap(*notes.values())))
     if not diff:
         return rewritten
     labels = printable(target), printable(f"{target} after {after or 'all passes'}")
@@ -93,10 +92,9 @@ def _inferred(scope: Facts) -> Iterator[Facts]:
 
 def _definitions(node: gast.AST, enclosing: tuple[gast.AST, ...]) -> Iterator[Definition]:
     for label in ("body", "handlers", "cases", "orelse", "finalbody"):
-        block = getattr(node, label, [])
-        for child in block:
+        for child in getattr(node, label, []):
             if isinstance(child, _DEFINITIONS):
-                yield Definition(child, enclosing, block)
+                yield Definition(child, enclosing)
             opens_scope = isinstance(child, (*_DEFINITIONS, gast.ClassDef))
             yield from _definitions(child, (*enclosing, child) if opens_scope else enclosing)
 
@@ -131,8 +129,8 @@ def _standing_alone(definition: Definition) -> gast.AST:
     return outer
 
 
-def _rewrite(definition: Definition, facts: Facts | None, found: list[HostWork], passes: Passes) -> list[str]:
-    """Rewrite a function in place, and give the comments that go above it."""
+def _rewrite(definition: Definition, facts: Facts | None, found: list[HostWork], passes: Passes) -> dict[int, str]:
+    """Rewrite a function in place, and give the comments to add, by line."""
     node = definition.node
     eager = {work.node.lineno: work for work in reversed(found) if work.certain}
     class_name = next((scope.name for scope in definition.enclosing[::-1] if isinstance(scope, gast.ClassDef)), "")
@@ -140,21 +138,8 @@ def _rewrite(definition: Definition, facts: Facts | None, found: list[HostWork],
     try:
         rewrite(node, eager_lines=eager, numpy_calls=numpy_calls, free=free, class_name=class_name, passes=passes)
     except Unconvertible as obstacle:
-        return [f"line {obstacle.line}: {obstacle.code} {obstacle}, so the function is not converted"]
-    return [f"line {line}: {work.code} {work.message}" for line, work in sorted(eager.items())]
-
-
-def _with_notes(tree: gast.Module, notes: dict[gast.AST, list[str]]) -> str:
-    """The tree as text with comments. A tree holds none, so each goes in as a name that is then replaced."""
-    comments: list[str] = []
-    for definition in list(_definitions(tree, ())):
-        for note in notes.get(definition.node, ()):
-            marker = gast.parse(f"__astjit_note_{len(comments)}__").body[0]
-            definition.block.insert(definition.block.index(definition.node), marker)
-            comments.append(f"# {printable(note)}")
-    marked = re.compile(r"^( *)__astjit_note_(\d+)__\n+", re.MULTILINE)
-    text = re.sub(r"(?<!__\n)(?<=\n)(?= *__astjit_note_)", "\n", unparse(tree))
-    return marked.sub(lambda match: f"{match[1]}{comments[int(match[2])]}\n", text)
+        return {node.lineno: f"line {obstacle.line}: {obstacle.code} {obstacle}, so the function is not converted"}
+    return {line: f"line {line}: {work.code} {work.message}" for line, work in eager.items()}
 
 
 def _with_types(source: SourceFile, scopes: list[Facts], chosen: list[Definition] | None) -> str:

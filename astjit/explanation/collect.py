@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import linecache
 import time
 from collections import defaultdict
@@ -34,7 +35,7 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """
     if not callable(target):
         raise TypeError(f"astjit.explain takes a function, a method or a Layer, not {type(target).__name__}")
-    name = getattr(target, "__qualname__", type(target).__name__)
+    name = _name_of(target)
     compiled = compiled_of(target)
     if compiled is None:
         target = compiled = Compiled(target, Options())
@@ -73,6 +74,12 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     )
 
 
+def _name_of(target: Any) -> str:
+    if type(target) in (Compiled, functools.partial):
+        return _name_of(target.func if type(target) is functools.partial else target.callable())
+    return getattr(target, "__qualname__", type(target).__name__)
+
+
 def _regions(root: CallPath) -> list[Region]:
     return [region for path in root.walk() for partition in path.partitions.values() for region in partition.regions]
 
@@ -103,7 +110,7 @@ def _timing_native_calls(root: CallPath) -> Iterator[list[float]]:
 
 
 def _described(region: Region) -> report.Region:
-    return report.Region(region.location, region.plan.lines, tuple(map(_described_variant, region.variants[::-1])))
+    return report.Region(region.location, region.lines, tuple(map(_described_variant, region.variants[::-1])))
 
 
 def _described_variant(variant: Variant) -> report.Variant:

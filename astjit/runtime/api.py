@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import inspect
+import linecache
 import types
 from typing import Any
 
 from paddle.nn import Layer
 
+from astjit import worker
 from astjit.bridge import paddle_internals
 from astjit.compiler.frozen import forget_packed_weights
 from astjit.runtime import kinds, sources, wrappers
+from astjit.runtime.decorators import unwrapped
 from astjit.runtime.functions import CallPath, Partition
 from astjit.runtime.layers import CompiledForward, compile_layer
 from astjit.runtime.models import dispatch
@@ -110,22 +113,27 @@ def source(target: Any) -> str:
     function = entry_function(target)
     if function is None:
         raise TypeError(f"astjit.source takes something written in Python, not {type(target).__name__}")
-    path = (compiled.root if compiled else CallPath(Options())).child(key_of(function.__code__))
+    root, key = compiled.root if compiled else CallPath(Options()), key_of(function.__code__)
+    path = next((path for path in root.walk() if path.key == key), None) or CallPath(root.options, key)
+    lines = linecache.getlines(key[0], function.__globals__)
     try:
-        return unparse(Partition(path, function).rewritten(function, {}).tree)
+        tree = Partition(path, function).rewritten(function, {}).tree
+        notes = {line: f"line {line}: {why.code} {why.message}" for line, why in path.python_lines.items() if why}
+        return worker.run(unparse, tree, lines, notes)  # a deep tree needs a whole stack
     except Unconvertible as reason:
         with contextlib.suppress(Unconvertible):
-            return f"# Runs as it was written: {reason}\n{unparse(sources.original_of(function).tree())}"
+            return f"# Runs as it was written: {reason}\n{unparse(sources.original_of(function).tree(), lines)}"
         raise ValueError(f"`{kinds.describe(function)}` cannot be rewritten: {reason}") from None
 
 
 def entry_function(target: Any) -> types.FunctionType | None:
-    """The Python function that a call of the target reaches first."""
+    """The Python function that a call of the target reaches first, not counting decorators' wrappers."""
     if compiled := compiled_of(target):
         return entry_function(compiled.callable())
     if isinstance(target, Layer):
         return entry_function(target.forward)
     if isinstance(target, types.MethodType | functools.partial):
         return entry_function(target.func if isinstance(target, functools.partial) else target.__func__)
-    function = target if type(target) is types.FunctionType else type(target).__call__
-    return function if type(function) is types.FunctionType else None
+    function: Any = target if kinds.is_python(target) else getattr(target, "__dict__", {}).get("__wrapped__")
+    function = function if kinds.is_python(function) else type(target).__call__
+    return unwrapped(function) if kinds.is_python(function) else None

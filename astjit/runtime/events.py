@@ -53,14 +53,18 @@ def emit(event: Event) -> None:
         text = render.text(event.diagnostic) if event.diagnostic else f"{event.location}: {event.message}"
         if event.topic == "graphs":
             text += f"\n{event.variant.source}"
-        print(f"astjit [{event.topic}] {text}", file=sys.stderr)
+        _log(f"astjit [{event.topic}] {text}")
+
+
+def _log(text: str) -> None:
+    print(f"{text}\n", end="", file=sys.stderr)  # in one write, or another thread's could come before the newline
 
 
 @functools.cache
 def _topics_in(setting: str) -> frozenset[str]:
     named = frozenset(setting.replace(",", " ").split())
     for unknown in sorted(named - _TOPICS - {"all"}):
-        print(f"astjit: ASTJIT_LOG has no topic {unknown!r}; try {', '.join(sorted(_TOPICS))} or all", file=sys.stderr)
+        _log(f"astjit: ASTJIT_LOG has no topic {unknown!r}; try {', '.join(sorted(_TOPICS))} or all")
     return _TOPICS if "all" in named else named
 
 

@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from paddle.nn import Layer
 from paddle.optimizer import Optimizer
 
 from astjit import worker
@@ -26,6 +25,9 @@ from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
 from astjit.runtime import checkpoints, events, hooks, kinds, sources
+from astjit.runtime.decorators import unwrapped, wrapped_by
+from astjit.runtime.hooks.places import methods_by
+from astjit.runtime.interception import LAYER_CALL, call_layer
 from astjit.runtime.models import dispatch
 from astjit.runtime.operands import checked
 from astjit.runtime.recording.context import FunctionKey, Stack, current, key_of
@@ -37,7 +39,9 @@ from astjit.transformers import Rewritten, Unconvertible
 MAX_RECURSION = 3  # appearances of one function on a path; deeper calls share the last
 _CALLED_AS_THEY_ARE = frozenset({type, np.ufunc, type(np.sum)})
 _optimizers = worker.once(functools.partial(importlib.import_module, "astjit.runtime.optimizers"))
-_CALL_OF_A_LAYER = None if is_replacement(Layer.__call__) else Layer.__call__
+_CALL_OF_A_LAYER = None if is_replacement(LAYER_CALL) else LAYER_CALL
+
+_Callee = tuple[types.CodeType, "Partition | None"]
 
 
 class CallPath:
@@ -49,8 +53,10 @@ class CallPath:
         self.parent = parent
         self.children: dict[FunctionKey, CallPath] = {}
         self.python_lines: dict[int, Diagnostic | None] = {}  # with no diagnostic, Python control or too little work
-        self.partitions: dict[int, Partition] = {}  # by the id of the code; two lambdas may share a line
-        self._callees: dict[int, tuple[types.CodeType, Partition | None]] = {}
+        self.partitions: dict[tuple[int, int], Partition] = {}
+        self._callees: dict[int, _Callee] = {}  # by the id of the code
+        # A decorator gives many functions one code, and each its own `__wrapped__`, so these are known one by one.
+        self._wrappers: weakref.WeakKeyDictionary[Any, _Callee] = weakref.WeakKeyDictionary()
         self._reference = weakref.ref(self)
 
     def child(self, key: FunctionKey) -> CallPath:
@@ -81,6 +87,7 @@ class CallPath:
         for path in list(self.walk()):
             path.partitions.clear()
             path._callees.clear()
+            path._wrappers.clear()
 
     def enter(self) -> None:
         """Make this the path of the calls that a recording leaves behind when it ends early."""
@@ -107,10 +114,13 @@ class CallPath:
         if kind is types.FunctionType:
             if function in checkpoints.RECOMPUTES:
                 return checkpoints.compiling(function, self.callee)
-            known = None if function.__dict__ else self._callees.get(id(function.__code__))
-            partition = known[1] if known else self._meet(function)
+            code = function.__code__
+            known = self._wrappers.get(function) if function.__dict__ else self._callees.get(id(code))
+            partition = known[1] if known and known[0] is code else self._meet(function)
             return partition.instantiate(function) if partition and not current.is_waiting else checked(function)
         if kind is types.MethodType and not kinds.is_tensor(function.__self__):
+            if function.__func__ is call_layer:
+                function = types.MethodType(LAYER_CALL, function.__self__)
             if function.__func__ is _CALL_OF_A_LAYER and runs_forward_only(function.__self__):
                 return self.callee(function.__self__.forward)
             may_fuse = kinds.is_a(function.__self__, Optimizer) and not self.options.verify
@@ -125,20 +135,24 @@ class CallPath:
         return checked(function)
 
     def _meet(self, function: types.FunctionType) -> Partition | None:
-        if operation_of(function):
-            return None
-        code = function.__code__
-        is_wanted = self.parent is None or runs_hooks(function) or sources.is_worth_compiling(function)
-        if not is_wanted or code.co_filename.startswith(sources.OWN_FOLDER):
-            partition = None
-        else:
-            partition = self.child(key_of(code)).partition(function)
-        if not function.__dict__:  # a decorator gives many functions one code, and each its own `__wrapped__`
+        code, is_operation = function.__code__, operation_of(function) is not None
+        is_compiled = not is_operation and self._wants(function)
+        partition = self.child(key_of(code)).partition(function) if is_compiled else None
+        if function.__dict__:
+            self._wrappers[function] = code, partition
+        elif not is_operation:  # another function with this code may be none
             self._callees[id(code)] = code, partition
         return partition
 
+    def _wants(self, function: types.FunctionType) -> bool:
+        if function.__code__.co_filename.startswith(sources.OWN_FOLDER):
+            return False
+        leads_to_forward = function is LAYER_CALL or runs_hooks(function)
+        return self.parent is None or leads_to_forward or sources.is_worth_compiling(function)
+
     def partition(self, function: types.FunctionType) -> Partition:
-        key = id(function.__code__)
+        """The partition of the function's code. Two lambdas may share a line, and two wrappers their code."""
+        key = id(function.__code__), id(unwrapped(function).__code__)
         return self.partitions.get(key) or self.partitions.setdefault(key, Partition(self, function))
 
 
@@ -148,13 +162,15 @@ class Partition:
     def __init__(self, path: CallPath, function: types.FunctionType) -> None:
         self.path = path
         self.original = function.__code__
+        self._innermost = unwrapped(function).__code__  # held, since its id is a part of this partition's key
         self.code = self.original
         self.regions: list[Region] = []
         self.is_stale = True
         self.reason: Diagnostic | None = None  # why the function runs as it was written
         self._is_inferred = False
         self._runtime = types.ModuleType("rt")
-        vars(self._runtime).update(vars(hooks), callee=path.callee, numpy=path.callee)
+        on = methods_by(path.callee)
+        vars(self._runtime).update(vars(hooks), call=path.callee, call_numpy=path.callee, on=on, numpy=on)
 
     def instantiate(self, function: types.FunctionType, arguments: dict[str, Any] | None = None) -> Any:
         """The function with the rewritten code, which is brought up to date first."""
@@ -188,7 +204,10 @@ class Partition:
         key = key_of(self.original)
         rewritten = self.rewritten(function, arguments)
         earlier = {region.plan: region for region in self.regions if region.variants or not region.is_closed}
-        regions = [earlier.pop(plan) if plan in earlier else Region(self.path, key, plan) for plan in rewritten.regions]
+        regions = [
+            earlier.pop(plan) if plan in earlier else Region(self.path, key, plan, wrapped_by(function, plan))
+            for plan in rewritten.regions
+        ]
         named = {f"region_{number}": region for number, region in enumerate(regions)}
         self.code = sources.original_of(function).compile(rewritten, {"rt": self._runtime, **named})
         self.regions = regions

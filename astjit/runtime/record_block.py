@@ -41,10 +41,10 @@ class Outcome:
 
 
 class RecordBlock:
-    def __init__(self, region: Region, frame: types.FrameType, inputs: tuple[Any, ...]) -> None:
+    def __init__(self, region: Region, frame: types.FrameType, closure: tuple[Any, ...]) -> None:
         self.region = region
         self.frame = frame
-        self.inputs = inputs
+        self.closure = closure  # a function over the cells that the region mentions, if there are any
         self.recorder: Recorder | None = None
         self.base: Variant | None = None  # the variant whose graph this recording follows
         self.base_inputs: dict[Value, Any] = {}  # for `verify`: its inputs, some of which this path may never read
@@ -54,8 +54,8 @@ class RecordBlock:
 
     def __enter__(self) -> tuple[Any, ...]:
         """Start recording, and give the region's named inputs back, with copies for the numbers that are symbolic."""
-        region, inputs, self.inputs = self.region, self.inputs, ()
-        named = inputs[: len(region.plan.inputs)]
+        region, named = self.region, self._read(self.region.plan.inputs)
+        inputs, self.closure = named + self.closure, ()
         if current.recorder:  # reached from C code that a recording called
             current.recorder.abandon()
         region.owner.enter()
@@ -81,6 +81,11 @@ class RecordBlock:
             raise
         return named if adopted is MISSING else adopted
 
+    def _read(self, names: tuple[str, ...]) -> tuple[Any, ...]:
+        """What these variables of the region's frame hold."""
+        variables = locals_of(self.frame) if names else {}
+        return tuple([variables.get(name, UNBOUND) for name in names])
+
     def _take_turn(self) -> bool:
         """Whether this thread may record. Beside another it would only repeat that one's work, or disturb it."""
         other = self.region.recording()
@@ -97,7 +102,8 @@ class RecordBlock:
         if misses and not fitting:
             self.miss = min((miss for _, miss in misses), key=lambda miss: (miss.varied is None, len(miss.reasons)))
             region.lessons.varied.update(self.miss.varied or ())
-            region.last_miss = "; ".join(self.miss.reasons[:3])
+            reasons = "; ".join(self.miss.reasons[:3])
+            region.last_miss = region.wrapped.translate(reasons) if region.wrapped else reasons
             events.emit(events.Event("recompiles", region.location, region.last_miss))
         # A graph is specialised by its examples, so a call with other sizes starts one of its own.
         for variant, miss in () if region.starts_afresh else fitting:
@@ -109,9 +115,10 @@ class RecordBlock:
         if self.base:
             guards, graph = self.base.guards.copy(), copy_graph(self.base.graph)
         else:
-            labels = [*region.plan.inputs, *["the closure"] * region.plan.shares_cells]
-            guards, graph = Guards.over(labels), Graph(name=region.function[2].strip("<>"))
-        recorder = Recorder(self.frame, guards, graph, region.lessons, region.options, is_part=region.owner.is_divided)
+            labels = [*region.plan.inputs, *["the closure"] * bool(region.plan.cells)]
+            guards, graph = Guards.over(labels), Graph(name=region.location.function.strip("<>"))
+        is_part, wrapped = region.owner.is_divided, region.wrapped.location if region.wrapped else None
+        recorder = Recorder(self.frame, guards, graph, region.lessons, region.options, is_part=is_part, wrapped=wrapped)
         recorder.changes.may_bind_cells(region.plan.rebinds)
         if self.base:
             recorder.sharing.inherit(self.base.hazards)
@@ -124,7 +131,7 @@ class RecordBlock:
         recorder.guard_query("the default dtype", getattr, *paddle_internals.DEFAULT_DTYPE)
         if paddle_internals.HAS_DEVICES:
             recorder.guard_query("the device or the precision", paddle_internals.device_state)
-        if self.region.plan.shares_cells:
+        if self.region.plan.cells:
             recorder.changes.adopt_cells(inputs[count], guards.parameters[count])
         pairs = zip(inputs[:count], guards.parameters)
         return tuple(recorder.outside.adopt(thing, slot, replaceable=True) for thing, slot in pairs)
@@ -157,10 +164,10 @@ class RecordBlock:
     def _finish(self, recorder: Recorder) -> tuple[Variant, int, list[Any]]:
         """The variant that holds this path, the path's index in it, and the real values of its results."""
         region, plan, guards = self.region, self.region.plan, recorder.guards
-        variables = locals_of(self.frame) if plan.outputs else {}
+        outputs = self._read(plan.outputs)
         blame = [((region.function, max(lines, default=plan.lines.start)),) for lines in plan.bound_at]
         recorder.finish()
-        ending = write_ending(recorder, [(variables.get(name, UNBOUND), at) for name, at in zip(plan.outputs, blame)])
+        ending = write_ending(recorder, list(zip(outputs, blame)))
         endings = list(self.base.endings) if self.base else []
         index = recorder.trace.finish(len(endings), tuple(ending.outputs)).index
         results = list(ending.outputs.values())

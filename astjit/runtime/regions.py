@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from typing import Any, Protocol
 
 from astjit.diagnostics import render
@@ -10,6 +11,7 @@ from astjit.diagnostics.errors import GraphBreakError
 from astjit.ops import OPS
 from astjit.ops.registry import Kind
 from astjit.runtime import events
+from astjit.runtime.decorators import Wrapped
 from astjit.runtime.record_block import Outcome, RecordBlock
 from astjit.runtime.recording.context import FunctionKey, Stack, location_of
 from astjit.runtime.recording.recorder import Lessons, Options, Stop
@@ -44,13 +46,17 @@ class Owner(Protocol):
 class Region:
     """Rewritten code calls `replay` with its inputs, and if that gives None, runs the statements under `record`."""
 
-    def __init__(self, owner: Owner, function: FunctionKey, plan: RegionPlan) -> None:
+    def __init__(self, owner: Owner, function: FunctionKey, plan: RegionPlan, wrapped: Wrapped | None) -> None:
         self.owner = owner
         self.options = owner.options
         self.has_threshold = not (self.options.full_graph or self.options.verify)
         self.function = function
         self.plan = plan
-        self.location = Location(function[0], plan.lines.start, function=function[2])
+        # Reports know a region of a decorator's wrapper as the function that it wraps.
+        self.wrapped = wrapped
+        self.lines = wrapped.lines if wrapped else plan.lines
+        home = wrapped.location if wrapped else Location(function[0], function[1], function=function[2])
+        self.location = replace(home, line=self.lines.start)
         self.variants: list[Variant] = []
         self.lessons = Lessons()
         self.replay: Callable[..., Any] = _first_that_fits([])
@@ -63,8 +69,8 @@ class Region:
         self._spared_lines = frozenset(owner.python_lines).intersection(plan.lines)
         self._slips: set[str] = set()
 
-    def record(self, *inputs: Any) -> RecordBlock:
-        return RecordBlock(self, sys._getframe(1), inputs)
+    def record(self, *closure: Any) -> RecordBlock:
+        return RecordBlock(self, sys._getframe(1), closure)
 
     def admit(self, outcome: Outcome) -> None:
         """Keep what a finished recording made, unless it shows that the region should be divided or given up."""

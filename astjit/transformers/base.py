@@ -34,7 +34,7 @@ class RegionPlan:
     lines: range
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    shares_cells: bool  # whether a closure over the frame's cells follows the inputs
+    cells: tuple[str, ...]  # the frame's cells that it mentions; if there are any, a closure follows the inputs
     rebinds: tuple[str, ...]  # those cells that it may bind
     bound_at: tuple[tuple[int, ...], ...]  # for each output, the lines that bind it
 

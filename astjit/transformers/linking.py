@@ -8,13 +8,21 @@ from typing import Any
 import gast
 
 from astjit.analysis.source import FunctionSource
-from astjit.transformers.syntax import OUTCOME
+from astjit.transformers.syntax import OUTCOME, OUTCOME_PARTS, RUNTIME
 
 _PLACEHOLDER = "\0astjit "
 
 
 class _ToPlaceholders(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        """Spell `rt(x)` as `rt.__call__(x)`: a module, whose attributes Python reads fastest, cannot be called."""
+        if isinstance(node.func, ast.Name) and node.func.id == RUNTIME:
+            node.func = ast.copy_location(ast.Attribute(node.func, "__call__", ast.Load()), node.func)
+        return self.generic_visit(node)
+
     def visit_Name(self, node: ast.Name) -> ast.AST:
+        if node.id in OUTCOME_PARTS:
+            return ast.copy_location(ast.Constant(OUTCOME_PARTS.index(node.id)), node)
         if node.id.startswith("$") and node.id != OUTCOME:
             return ast.copy_location(ast.Constant(_PLACEHOLDER + node.id[1:]), node)
         return node

@@ -64,8 +64,8 @@ class Loops(Transformer):
 class Iteration(Transformer):
     """Shows the recorder whatever is iterated or unpacked, so that it guards a list and records a tensor's rows.
 
-    >>> show(Iteration, "a, b = pair\\nfor key, (low, high) in table:\\n    f(*rows, **options)")
-    a, b = rt.iterable(pair)
+    >>> show(Iteration, "[a, b] = pair\\nfor key, (low, high) in table:\\n    f(*rows, **options)")
+    [a, b] = rt.iterable(pair)
     for key, (low, high) in rt.each(table, (None, (None, None))):
         f(*rt.iterable(rows), **rt.mapping(options))
     """

@@ -5,9 +5,9 @@ from typing import Any
 import gast
 
 from astjit.transformers.base import Transformer
-from astjit.transformers.syntax import hook, name, place
+from astjit.transformers.syntax import hook, is_view, name, place, view
 
-HOOKS = {
+ARITHMETIC = {
     gast.Add: "add",
     gast.Sub: "sub",
     gast.Mult: "mul",
@@ -21,19 +21,6 @@ HOOKS = {
     gast.BitAnd: "and_",
     gast.BitOr: "or_",
     gast.BitXor: "xor",
-    gast.USub: "neg",
-    gast.UAdd: "pos",
-    gast.Invert: "invert",
-    gast.Eq: "eq",
-    gast.NotEq: "ne",
-    gast.Lt: "lt",
-    gast.LtE: "le",
-    gast.Gt: "gt",
-    gast.GtE: "ge",
-    gast.Is: "is_",
-    gast.IsNot: "is_not",
-    gast.In: "in_",
-    gast.NotIn: "not_in",
 }
 
 # On integer tensors these can kill or hang the process, so even an eager statement has them checked.
@@ -44,7 +31,7 @@ class Subscripts(Transformer):
     """Reads, writes and deletes items through a view of their container, which also checks a tensor's indices.
 
     >>> show(Subscripts, "y[0, 1:] = x[picks]")
-    rt.items(y)[0, 1:] = rt.items(x)[picks]
+    rt(y)[0, 1:] = rt(x)[picks]
     """
 
     name = "subscripts"
@@ -52,18 +39,18 @@ class Subscripts(Transformer):
 
     def visit_Subscript(self, node: gast.Subscript) -> gast.AST:
         self.generic_visit(node)
-        node.value = hook("items", node.value, at=node)
+        node.value = view(node.value, at=node)
         return node
 
 
 class Operators(Transformer):
-    """Turns each operator into a call, so that the recorder sees both operands before Paddle does.
+    """Applies each operator to a view of one operand, so that the recorder sees both before Paddle does.
 
-    It does the same for the other uses that look inside a value: formatting it, and hashing it as a key.
+    It also marks the other uses that look inside a value: formatting it, and hashing it as a key.
 
-    >>> show(Operators, "y = -x * 2 + 1\\ny += b\\nok = 0 < n <= 9")
-    y = rt.add(rt.mul(rt.neg(x), 2), 1)
-    y = rt.iadd(y, b)
+    >>> show(Operators, "y = x * 2 + -z\\ny += b ** 2\\nok = 0 < n <= 9")
+    y = rt(rt(x) * 2) + -rt(z)
+    y = rt.iadd(y, rt.pow(b, 2))
     ok = rt.chosen(rt.link(0) < rt.link(n) <= rt.link(9))
     """
 
@@ -77,22 +64,27 @@ class Operators(Transformer):
         self.generic_visit(node)
         if not self.wants(node.op) or _is_literal(node):
             return node
-        return hook(HOOKS[type(node.op)], node.left, node.right, at=node)
+        if isinstance(node.op, _DANGEROUS):  # the tensor may be either operand
+            return hook(ARITHMETIC[type(node.op)], node.left, node.right, at=node)
+        node.left = view(node.left, at=node)
+        return node
 
     def visit_UnaryOp(self, node: gast.UnaryOp) -> gast.AST:
         self.generic_visit(node)
-        if not self.recorded or isinstance(node.op, gast.Not) or _is_literal(node):
-            return node
-        return hook(HOOKS[type(node.op)], node.operand, at=node)
+        if self.recorded and not isinstance(node.op, gast.Not) and not _is_literal(node):
+            node.operand = view(node.operand, at=node)
+        return node
 
     def visit_AugAssign(self, node: gast.AugAssign) -> gast.AST:
         self.generic_visit(node)
         if not self.wants(node.op):
             return node
         if not isinstance(node.target, gast.Name):
-            node.target.value = hook("updating", node.target.value, at=node)
+            owner = node.target.value
+            node.target.value = hook("updating", owner.args[0] if is_view(owner) else owner, at=node)
             return node
-        value = hook("i" + HOOKS[type(node.op)].rstrip("_"), name(node.target.id, node.target), node.value, at=node)
+        function = "i" + ARITHMETIC[type(node.op)].rstrip("_")
+        value = hook(function, name(node.target.id, node.target), node.value, at=node)
         return place(gast.Assign([node.target], value, None), node)
 
     def visit_Compare(self, node: gast.Compare) -> gast.AST:
@@ -102,7 +94,7 @@ class Operators(Transformer):
         if not self.recorded or (is_identity and any(map(_is_settled_by_type, operands)) and len(operands) == 2):
             return node
         if len(operands) == 2:
-            return hook(HOOKS[type(node.ops[0])], *operands, at=node)
+            return _compared(node)
         if is_identity:
             node.left = hook("unconverted", "a chain of comparisons with `is`", node.left, at=node)
             return node
@@ -139,6 +131,18 @@ class Operators(Transformer):
             node.value = hook("keys", node.value, at=node)
             return node
         return hook("key", node, at=node)
+
+
+def _compared(node: gast.Compare) -> gast.AST:
+    """A comparison of two values. Python asks the right one about `in`, and neither about `is`."""
+    (op,), (right,) = node.ops, node.comparators
+    if isinstance(op, gast.Is | gast.IsNot):
+        return hook("is_" if isinstance(op, gast.Is) else "is_not", node.left, right, at=node)
+    if isinstance(op, gast.In | gast.NotIn):
+        node.comparators = [view(right, at=node)]
+    else:
+        node.left = view(node.left, at=node)
+    return node
 
 
 def _is_literal(node: gast.AST) -> bool:

@@ -7,16 +7,7 @@ import gast
 
 from astjit.analysis.scopes import FUNCTIONS, mangle, names_in, walk_scope
 from astjit.transformers.base import RegionPlan, Transformer
-from astjit.transformers.syntax import constant, hook, name, names, statement, template
-
-REGION = """
-outcome = replay
-if outcome is None:
-    with record as inputs:
-        body
-else:
-    resume
-"""
+from astjit.transformers.syntax import hook, name, names, statement, template
 
 _WORK = (gast.Call, gast.BinOp, gast.UnaryOp, gast.Compare, gast.Subscript, gast.AugAssign)
 _EXITS = {gast.Return: "return", gast.Break: "break", gast.Continue: "continue"}
@@ -29,13 +20,11 @@ class Partition(Transformer):
     are recorded. A compound statement that holds an eager one stays Python control around regions.
 
     >>> show(Partition, "y = x * 2\\nprint(y)", eager_lines=[2])
-    outcome = region_0.replay(x)
-    if outcome is None:
-        with region_0.record(x) as (x,):
-            y = x * 2
-            rt.leave('next')
+    if outcome := region_0.replay(x):
+        (y,) = outcome[OUTPUTS]
     else:
-        y, = outcome[2]
+        with region_0.record() as (x,):
+            y = x * 2
     print(y)
     """
 
@@ -82,7 +71,7 @@ class Partition(Transformer):
         """The statements that replay a run of the user's, or else run and record it."""
         scope, flow, liveness = self.facts.scope, self.facts.flow, self.facts.liveness
         at, used = run[0], names_in(run)
-        entry, exits = flow.spans[at].entry, flow.exits(run)
+        entry, exits = flow.spans[at].entry, flow.exits(run) - {flow.points[0]}  # no name outlives the function's end
         mentioned = used.read | used.written
         # Closures made by other statements share the frame's cells, so there the cells are state, not locals.
         cells = mentioned & (scope.free if self.is_whole else scope.free | scope.captured) - {"__class__"}
@@ -92,34 +81,27 @@ class Partition(Transformer):
             inputs, outputs = [local for local in inputs if local in scope.parameters], []
         else:
             needed = (local for local in own if any(liveness.is_live(local, point) for point in exits))
-            outputs = sorted(used.written.intersection(needed) | used.deleted.intersection(inputs))
+            outputs = sorted(used.written.intersection(needed) | used.deleted.intersection(inputs if exits else ()))
 
         unsure = [local for local in inputs if liveness.may_be_unbound(local, entry)]
         owner = f"$region_{len(self.facts.regions)}"
         self.facts.regions.append(self.plan(run, inputs, outputs, cells))
 
-        def call(method: str) -> gast.Call:
-            arguments = [hook("local", self.stored(n), at=at) if n in unsure else name(n, at) for n in inputs]
-            if cells:
-                arguments.append(template("lambda: cells", at, cells=names(sorted(cells), at))[0].value)
-            return hook(method, *arguments, at=at, owner=owner)
+        def call(method: str, arguments: list[gast.AST]) -> gast.Call:
+            closure = [template("lambda: cells", at, cells=names(sorted(cells), at))[0].value] if cells else []
+            return hook(method, *arguments, *closure, at=at, owner=owner)
 
         marker = _MarkExits()
         body = [*_unbind(unsure, at), *marker.mark(run)]
+        bound = names(inputs, at, gast.Store) if inputs else None
+        record = template("with start as inputs: body", at, start=call("record", []), inputs=bound, body=body)
+        self.facts.recordings.update(record)
+
+        replay = call("replay", [hook("local", self.stored(n), at=at) if n in unsure else name(n, at) for n in inputs])
         unsure_after = [n for n in outputs if any(liveness.may_be_unbound(n, point) for point in exits)]
-        resume = template("outputs = outcome[2]", at, outputs=names(outputs, at, gast.Store)) if outputs else []
+        resume = template("outputs = outcome[OUTPUTS]", at, outputs=names(outputs, at, gast.Store)) if outputs else []
         resume += _unbind(unsure_after, at) + _resume(marker.kinds, at)
-        made = template(
-            REGION,
-            at,
-            replay=call("replay"),
-            record=call("record"),
-            inputs=names(inputs, at, gast.Store) if inputs else None,
-            body=body,
-            resume=resume,
-        )
-        self.facts.recordings.add(made[1].body[0])
-        return made
+        return template(_layout(resume), at, replay=replay, resume=resume, record=record)
 
     def plan(self, run: list[gast.AST], inputs: list[str], outputs: list[str], cells: Set[str]) -> RegionPlan:
         lines: dict[str, list[int]] = {output: [] for output in outputs}
@@ -132,7 +114,7 @@ class Partition(Transformer):
             range(first, run[-1].end_lineno + 1),
             tuple(map(self.stored, inputs)),
             tuple(map(self.stored, outputs)),
-            bool(cells),
+            tuple(map(self.stored, sorted(cells))),
             tuple(sorted(map(self.stored, cells & names_in(run).written))),
             tuple(map(tuple, lines.values())),
         )
@@ -151,22 +133,25 @@ class _MarkExits(gast.NodeTransformer):
     def mark(self, run: list[gast.AST]) -> list[gast.AST]:
         marked = self.generic_visit(gast.Module(list(run), [])).body
         if type(run[-1]) not in (*_EXITS, gast.Raise):
-            marked.append(statement(self.leave("next", run[-1])))
+            # Reaching the end goes without saying, unless a `finally` or a manager may have called off another exit.
+            if self.kinds and any(isinstance(node, gast.Try | gast.TryStar | gast.With) for node in walk_scope(run)):
+                marked.append(statement(hook("leave", "next", at=run[-1])))
+            self.kinds.append("next")
         return marked
-
-    def leave(self, kind: str, at: gast.AST, *value: gast.AST) -> gast.Call:
-        self.kinds.append(kind)
-        return hook("leave", kind, *value, at=at)
 
     def visit(self, node: gast.AST) -> object:
         return node if isinstance(node, (*FUNCTIONS, gast.expr)) else super().visit(node)
 
     def visit_Return(self, node: gast.Return) -> gast.Return:
-        node.value = self.leave("return", node, node.value or constant(None, node))
+        self.kinds.append("return")
+        node.value = hook("result", node.value, at=node)
         return node
 
     def visit_Break(self, node: gast.AST) -> list[gast.AST]:
-        return [node] if self.loop_depth else [statement(self.leave(_EXITS[type(node)], node)), node]
+        if self.loop_depth:
+            return [node]
+        self.kinds.append(kind := _EXITS[type(node)])
+        return [statement(hook("leave", kind, at=node)), node]
 
     visit_Continue = visit_Break
 
@@ -180,13 +165,22 @@ class _MarkExits(gast.NodeTransformer):
     visit_For = visit_While
 
 
+def _layout(resume: list[gast.AST]) -> str:
+    """The plainest template for a region, given the statements that follow its replay."""
+    if not resume:
+        return "if not (outcome := replay): record"
+    if type(resume[-1]) in _EXITS:
+        return "if outcome := replay: resume\nrecord"
+    return "if outcome := replay: resume\nelse: record"
+
+
 def _resume(kinds: list[str], at: gast.AST) -> list[gast.AST]:
     """Leave a replayed region the way that its statements would have."""
     ways = dict.fromkeys(kinds)
     result = []
     for kind in (kind for kind in ways if kind != "next"):
-        action = "return outcome[1]" if kind == "return" else kind
-        result += template(action if len(ways) == 1 else f"if outcome[0] == {kind!r}: {action}", at)
+        action = "return outcome[RESULT]" if kind == "return" else kind
+        result += template(action if len(ways) == 1 else f"if outcome[EXIT] == {kind!r}: {action}", at)
     return result
 
 

@@ -6,7 +6,7 @@ import gast
 
 from astjit.analysis.scopes import mangle, names_in, parameters
 from astjit.transformers.base import Transformer
-from astjit.transformers.syntax import hook, name, place, statement
+from astjit.transformers.syntax import hook, is_hook, name, place, statement, view
 
 
 class NonLocalState(Transformer):
@@ -16,8 +16,8 @@ class NonLocalState(Transformer):
     found the same way, from the function that is called.
 
     >>> show(NonLocalState, "global calls\\ncalls += 1\\ny = x * GAIN")
-    rt.reads('GAIN', 'calls')
-    rt.writes('calls')
+    rt.reads("GAIN", "calls")
+    rt.writes("calls")
     global calls
     calls += 1
     y = x * GAIN
@@ -83,13 +83,15 @@ class Attributes(Transformer):
     Python's own syntax stays, and with it the order of evaluation and the mangling of private names.
 
     >>> show(Attributes, "self.last = self.head.weight")
-    rt.attributes(self).last = rt.attributes(rt.attributes(self).head).weight
+    rt(self).last = rt(rt(self).head).weight
     """
 
     name = "attributes"
 
     def visit_Attribute(self, node: gast.Attribute) -> gast.AST:
-        node.value = hook("attributes", self.visit(node.value), at=node)
+        self.generic_visit(node)
+        if not is_hook(node.value, "on", "numpy"):  # those read the attribute too
+            node.value = view(node.value, at=node)
         return node
 
     def visit_With(self, node: gast.With) -> gast.With:

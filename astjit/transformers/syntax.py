@@ -11,17 +11,23 @@ import gast
 
 RUNTIME = "$rt"
 OUTCOME = "$outcome"  # the one generated name that is a local variable
+OUTCOME_PARTS = ("$EXIT", "$RESULT", "$OUTPUTS")  # each stands for its index in an outcome
+
+_IN_TEMPLATES = {generated[1:]: generated for generated in (RUNTIME, OUTCOME, *OUTCOME_PARTS)}
 
 
 def is_generated(node: gast.AST) -> bool:
     """Whether an expression is a generated name, or a call, attribute or item of one."""
-    if isinstance(node, gast.Call):
-        return isinstance(node.func, gast.Attribute) and is_generated_name(node.func.value)
+    node = node.func if isinstance(node, gast.Call) else node
     return is_generated_name(node.value if isinstance(node, gast.Attribute | gast.Subscript) else node)
 
 
-def is_hook(node: gast.AST, function: str) -> bool:
-    return isinstance(node, gast.Call) and is_generated(node) and node.func.attr == function
+def is_hook(node: gast.AST, *functions: str) -> bool:
+    return isinstance(node, gast.Call) and is_generated(node) and getattr(node.func, "attr", None) in functions
+
+
+def is_view(node: gast.AST) -> bool:
+    return isinstance(node, gast.Call) and is_generated_name(node.func)
 
 
 def is_generated_name(node: gast.AST) -> bool:
@@ -44,7 +50,9 @@ def names(identifiers: Iterable[str], at: gast.AST, context: type = gast.Load) -
     return place(gast.Tuple([name(identifier, at, context) for identifier in identifiers], context()), at)
 
 
-def constant(value: Any, at: gast.AST) -> gast.Constant:
+def constant(value: Any, at: gast.AST) -> gast.AST:
+    if isinstance(value, tuple):
+        return place(gast.Tuple([constant(item, at) for item in value], gast.Load()), at)
     return place(gast.Constant(value, None), at)
 
 
@@ -54,17 +62,22 @@ def hook(function: str, *arguments: Any, at: gast.AST, owner: str = RUNTIME) -> 
     return place(gast.Call(place(gast.Attribute(name(owner, at), function, gast.Load()), at), nodes, []), at)
 
 
+def view(owner: gast.AST, at: gast.AST) -> gast.Call:
+    """`rt(owner)`, which shows the run time the one attribute, subscript or operator that is applied to it."""
+    return place(gast.Call(name(RUNTIME, at), [owner], []), at)
+
+
 def statement(expression: gast.AST) -> gast.Expr:
     return place(gast.Expr(expression), expression)
 
 
 def template(text: str, at: gast.AST, **holes: Any) -> list[gast.AST]:
-    """Statements from text, where `rt` and `outcome` are generated names and each hole is a node or statements.
+    """Statements from text, where generated names have no `$` and each hole is a node or statements.
 
     >>> from astjit.transformers.display import unparse
     >>> user = gast.parse("total").body[0].value
-    >>> print(unparse(template("outcome = rt.neg(operand)", user, operand=user)[0]))
-    outcome = rt.neg(total)
+    >>> print(unparse(template("outcome = rt.truth(operand)", user, operand=user)[0]))
+    outcome = rt.truth(total)
     """
 
     class Fill(gast.NodeTransformer):
@@ -73,7 +86,7 @@ def template(text: str, at: gast.AST, **holes: Any) -> list[gast.AST]:
             return filling if isinstance(filling, list) else self.generic_visit(node)
 
         def visit_Name(self, node: gast.Name) -> gast.AST:
-            node.id = {"rt": RUNTIME, "outcome": OUTCOME}.get(node.id, node.id)
+            node.id = _IN_TEMPLATES.get(node.id, node.id)
             return holes.get(node.id, node)
 
     module = gast.parse(text)

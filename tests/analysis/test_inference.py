@@ -198,7 +198,7 @@ class Net(paddle.nn.Layer):
     def forward(self, input):
         return paddle.tanh(self.body(input)) * self.gain * len(input)
 astjit.compile(Net())(paddle.ones([2, 2]))
-unwanted = "astjit.analysis.inference", "astjit.diagnostics.rules", "astjit.export", "astjit.explanation", "astor"
+unwanted = "astjit.analysis.inference", "astjit.diagnostics.rules", "astjit.export", "astjit.explanation", "ruff"
 print("astjit.transformers" in sys.modules, [name for name in unwanted if name in sys.modules])
 """
     (tmp_path / "script.py").write_text(script)

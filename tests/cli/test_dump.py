@@ -35,15 +35,16 @@ def test_output_is_python(target, options):
 
 def test_eager_statements_are_explained_and_the_signature_is_kept():
     lines = astjit("dump", write("model.py", MODEL) + ":Net.forward").stdout.splitlines()
-    assert lines[0].startswith("# line 9: AJ204") and lines[1].startswith("# line 10: AJ202")
-    assert lines[2:4] == ["@astjit.compile", "def forward(self, x: paddle.Tensor, scale=1 + 1):"]
+    assert lines[:2] == ["@astjit.compile", "def forward(self, x: paddle.Tensor, scale=1 + 1):"]
+    assert lines[2].startswith("    # line 9: AJ204") and lines[3].startswith("    noise = ")
+    assert lines[4].startswith("    # line 10: AJ202") and lines[5] == "    return x * scale + noise"
 
 
 def test_after_and_diff():
     target = write("model.py", "def f(x):\n    return x + 1") + ":f"
     assert "x + 1" in astjit("dump", target, "--after", PASSES[0].name).stdout
     diff = astjit("dump", target, "--diff").stdout
-    assert "\n-    return x + 1\n" in diff and "rt.add(x, 1)" in diff
+    assert "\n-    return x + 1\n" in diff and "rt(x) + 1" in diff
 
 
 def test_types():

@@ -2,13 +2,16 @@
 
 from astjit.runtime.hooks.concurrency import caught, polled, polling, protects, updates
 from astjit.runtime.hooks.expressions import OPERATORS, chosen, formatted
-from astjit.runtime.hooks.frames import annotates, imported, imports, leave, local, reads, unconverted, writes
+from astjit.runtime.hooks.frames import annotates, imported, imports, leave, local, reads, result, unconverted, writes
 from astjit.runtime.hooks.loops import carried, counted, head, loop
 from astjit.runtime.hooks.patterns import each, mapping, shared, sharing, subject, unpacked
-from astjit.runtime.hooks.places import attributes, context, items, updating
+from astjit.runtime.hooks.places import context, on, updating
+from astjit.runtime.hooks.places import on as numpy
+from astjit.runtime.hooks.places import view as __call__
 from astjit.runtime.kinds import UNBOUND
-from astjit.runtime.models.dispatch import callee, truth
-from astjit.runtime.models.dispatch import callee as numpy
+from astjit.runtime.models.dispatch import callee as call
+from astjit.runtime.models.dispatch import callee as call_numpy
+from astjit.runtime.models.dispatch import truth
 from astjit.runtime.models.iteration import as_key as key
 from astjit.runtime.models.iteration import iterable, keys
 from astjit.runtime.models.operators import Link as link

@@ -1,4 +1,4 @@
-"""The hooks for operators, and for values that Python compares, tests or formats."""
+"""The hooks for the operators that no view can take, and for values that Python compares, tests or formats."""
 
 import functools
 import operator
@@ -8,7 +8,6 @@ from astjit.runtime.models import operators
 from astjit.runtime.models.dispatch import call, perform
 from astjit.runtime.operands import checked
 from astjit.runtime.recording.context import current
-from astjit.transformers.operators import HOOKS
 
 
 def _dangerous(function: Any, modeller: Any) -> Any:
@@ -17,22 +16,12 @@ def _dangerous(function: Any, modeller: Any) -> Any:
     return lambda left, right: perform(modeller, function, left, right) if current.recorder else safe(left, right)
 
 
-def in_(member: Any, container: Any) -> Any:
-    return call(operator.contains, container, member)
-
-
-def not_in(member: Any, container: Any) -> bool:
-    return not in_(member, container)
-
-
-_FUNCTIONS = [*(getattr(operator, name) for name in HOOKS.values() if hasattr(operator, name)), *operators.IN_PLACE]
-
 OPERATORS = {
-    **{function.__name__: functools.partial(call, function) for function in _FUNCTIONS},
+    **{function.__name__: functools.partial(perform, operators.in_place, function) for function in operators.IN_PLACE},
     **{name: _dangerous(getattr(operator, name), operators.binary) for name in ("floordiv", "mod", "pow")},
     **{name: _dangerous(getattr(operator, name), operators.in_place) for name in ("ifloordiv", "imod", "ipow")},
-    "in_": in_,
-    "not_in": not_in,
+    "is_": functools.partial(perform, operators.identity, operator.is_),
+    "is_not": functools.partial(perform, operators.identity, operator.is_not),
 }
 
 

@@ -34,10 +34,16 @@ def local(name: str) -> Any:
     return locals_of(sys._getframe(1)).get(name, UNBOUND)
 
 
-def leave(kind: str, value: Any = None) -> Any:
-    """Note how the region is left, such as by `return`, and with what value."""
+def leave(kind: str) -> None:
+    """Note how the region is left: by "break", by "continue", or for the "next" statement."""
     if recorder := current.recorder:
-        recorder.changes.leave(kind, value)
+        recorder.changes.leave(kind, None)
+
+
+def result(value: Any) -> Any:
+    """Note that the region is left by returning this value."""
+    if recorder := current.recorder:
+        recorder.changes.leave("return", value)
     return value
 
 

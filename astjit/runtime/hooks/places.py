@@ -1,7 +1,8 @@
-"""The hooks for attributes, items and `with`: views of an object that turn Python's syntax into calls."""
+"""The hooks for attributes, items, operators and `with`: views of an object that turn Python's syntax into calls."""
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,57 +10,82 @@ import numpy as np
 from astjit.runtime import kinds
 from astjit.runtime.hooks.concurrency import caught, reacts_to_exceptions
 from astjit.runtime.kinds import MISSING, is_python
-from astjit.runtime.models import operators
-from astjit.runtime.models.dispatch import attempt, call, perform, truth
+from astjit.runtime.models import attributes, operators
+from astjit.runtime.models.dispatch import Model, attempt, call, callee, perform, truth
+from astjit.runtime.operands import checked
 from astjit.runtime.recording.context import HostWork, current
 from astjit.runtime.recording.recorder import Recorder
 
 
-class _Attributes:
+class _View:
+    """Stands for its owner in one attribute, subscript or operator, and passes that to its model."""
+
     __slots__ = ("owner",)
+
+
+_owner, _set_owner = vars(_View)["owner"].__get__, vars(_View)["owner"].__set__
+
+
+def _passing_on(modeller: Model, function: Any) -> Any:
+    """A method of the view. Eager statements call it too, so without a recorder it takes the shortest way."""
+    safe = checked(function)
+
+    def method(self: _View, *operands: Any) -> Any:
+        if current.recorder:
+            return perform(modeller, function, _owner(self), *operands)
+        return safe(_owner(self), *operands)
+
+    return method
+
+
+def _add_operators(modeller: Model, names: str) -> None:
+    for name in names.split():
+        setattr(_View, f"__{name}__", _passing_on(modeller, getattr(operator, f"__{name}__")))
+
+
+_add_operators(operators.subscript, "getitem setitem delitem")
+_add_operators(operators.binary, "add sub mul truediv matmul lshift rshift and or xor eq ne lt le gt ge")
+_add_operators(operators.unary, "neg pos invert")
+_add_operators(operators.contains, "contains")
+_View.__getattribute__ = _passing_on(attributes.get, getattr)  # type: ignore[method-assign]
+_View.__setattr__ = _passing_on(attributes.change, setattr)  # type: ignore[method-assign]
+_View.__delattr__ = _passing_on(attributes.change, delattr)  # type: ignore[method-assign]
+
+_COMMON = frozenset({list, tuple, dict, np.ndarray, int, float})  # quicker to rule out than to test for a tensor
+
+
+def view(owner: Any) -> Any:
+    """`rt(owner)`. With no recording under way only a tensor gets a view, for the check of its subscripts."""
+    if current.recorder is None and (type(owner) in _COMMON or not kinds.is_tensor(owner)):
+        return owner
+    _set_owner(made := _View(), owner)
+    return made
+
+
+class _Methods:
+    """Stands for its owner in a call of an attribute, and gives what to call in the attribute's place."""
+
+    __slots__ = ("parts",)
 
     def __getattribute__(self, name: str) -> Any:
-        return call(getattr, _OWNER.__get__(self), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        call(setattr, _OWNER.__get__(self), name, value)
-
-    def __delattr__(self, name: str) -> None:
-        call(delattr, _OWNER.__get__(self), name)
+        owner, choose = _parts(self)
+        return choose(perform(attributes.get, getattr, owner, name) if current.recorder else getattr(owner, name))
 
 
-_OWNER = vars(_Attributes)["owner"]
+_parts, _set_parts = vars(_Methods)["parts"].__get__, vars(_Methods)["parts"].__set__
 
 
-def attributes(owner: Any) -> Any:
-    if current.recorder is None:
-        return owner
-    _OWNER.__set__(view := _Attributes(), owner)
-    return view
+def methods_by(choose: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """The hook `on`, for code whose callees are chosen by this function."""
+
+    def on(owner: Any) -> Any:
+        _set_parts(made := _Methods(), (owner, choose))
+        return made
+
+    return on
 
 
-class _Items:
-    __slots__ = ("owner",)
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-
-    def __getitem__(self, key: Any) -> Any:
-        return perform(operators.subscript, operator.getitem, self.owner, key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        perform(operators.subscript, operator.setitem, self.owner, key, value)
-
-    def __delitem__(self, key: Any) -> None:
-        perform(operators.subscript, operator.delitem, self.owner, key)
-
-
-_COMMON = frozenset({list, tuple, dict, np.ndarray})  # ruling these out is quicker than testing for a tensor
-
-
-def items(owner: Any) -> Any:
-    is_watched = current.recorder or (type(owner) not in _COMMON and kinds.is_tensor(owner))
-    return _Items(owner) if is_watched else owner
+on = methods_by(callee)
 
 
 class _Updating:
@@ -94,11 +120,11 @@ for _function in operators.IN_PLACE:
     setattr(_Augend, f"__{_function.__name__}__", lambda self, other, f=_function: call(f, self.value, other))
 
 
-def updating(place: Any) -> Any:
+def updating(owner: Any) -> Any:
     if recorder := current.recorder:
         recorder.sharing.set_updating(True)
-    _PLACE.__set__(view := _Updating(), place)
-    return view
+    _PLACE.__set__(made := _Updating(), view(owner))
+    return made
 
 
 class _Context:

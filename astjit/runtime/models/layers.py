@@ -10,16 +10,29 @@ from paddle.nn import Layer
 from astjit.bridge import paddle_internals
 from astjit.bridge.paddle_internals import LAYER_BUILD, LAYER_HOOKS, LAYER_REGISTERS
 from astjit.runtime import kinds
+from astjit.runtime.interception import LAYER_CALL, call_layer
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models.attributes import get_generically, namespace_of, own_attribute
-from astjit.runtime.models.dispatch import Action, call, deferred, given, inline, later, model, plain, unseen
+from astjit.runtime.models.dispatch import (
+    Action,
+    call,
+    deferred,
+    given,
+    inline,
+    later,
+    model,
+    plain,
+    resolve,
+    resolver,
+    unseen,
+)
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
 _CELLS = (paddle.nn.SimpleRNNCell, paddle.nn.GRUCell, paddle.nn.LSTMCell)
 
 
-@model(Layer.__call__)
+@model(LAYER_CALL)
 def run_layer(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Action:
     hooks = [own_attribute(recorder, layer, name) for name in LAYER_HOOKS]
     for table in hooks:
@@ -28,6 +41,11 @@ def run_layer(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kw
     if any(hooks) or builds or MISSING in hooks:
         return later(inline(recorder, function), layer, *args, **kwargs)
     return lambda: call(call(getattr, layer, "forward"), *args, **kwargs)
+
+
+@resolver
+def _skip_interception(recorder: Recorder, function: Any) -> Any:
+    return resolve(recorder, LAYER_CALL) if function is call_layer else None
 
 
 @model(Layer.__getattr__)

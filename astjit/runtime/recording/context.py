@@ -103,9 +103,11 @@ class Position:
         self.frame = None
 
 
-def location_of(stack: Stack) -> Location:
-    """The innermost line that the user wrote."""
+def location_of(stack: Stack, wrapped: Location | None = None) -> Location:
+    """The innermost line that the user wrote. A stack within a library's wrapper stands for the function `wrapped`."""
     own = [entry for entry in stack if not is_library(entry[0][0])]
+    if wrapped and not own and not is_library(wrapped.path):
+        return wrapped
     (path, _, function), line = (own or stack or [(("<call>", 0, ""), 0)])[-1]
     return Location(path, line, function=function)
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from astjit.bridge import paddle_internals
 from astjit.diagnostics import render
-from astjit.diagnostics.diagnostic import Diagnostic
+from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import AstjitError, GraphBreakError
 from astjit.ir.graph import Graph, Node, Value
 from astjit.ops import effects
@@ -68,6 +68,7 @@ class Recorder:
         options: Options,
         *,
         is_part: bool = False,  # of a function that was divided
+        wrapped: Location | None = None,  # the function that the region's own wraps
         free_axes: Mapping[int, Collection[int]] | None = None,
     ) -> None:
         self.options = options
@@ -89,6 +90,7 @@ class Recorder:
 
         self._lessons = lessons
         self._is_part = is_part
+        self._wrapped = wrapped
         self._cycles: dict[tuple[int, int], Any] = {}
 
     # Building the graph
@@ -189,7 +191,7 @@ class Recorder:
             stack, code, message = error.stack or self.position.stack(), error.code, str(error)
         else:
             stack, code, message = self.position.stack(), "AJ901", f"internal fault while recording: {error!r}"
-        diagnostic = Diagnostic(code, message, location_of(stack))
+        diagnostic = Diagnostic(code, message, location_of(stack, self._wrapped))
         # That an object cannot pass from one region to the next is the division's doing, not the program's.
         is_refused = self.options.full_graph and not (self._is_part and code == "AJ207")
         return Stop(stack, diagnostic, GraphBreakError(render.text(diagnostic)) if is_refused else None)
