@@ -122,8 +122,10 @@ def rule(
 
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    script: Annotated[str, Argument(help="A Python file.")],
+    script: Annotated[str, Argument(help="A Python file, or with -m a module.")],
     arguments: Annotated[list[str] | None, Argument(help="Passed to the script.")] = None,
+    is_module: Annotated[bool, Option("-m", help="Run a module, as `python -m` does.")] = False,
+    compiles: Annotated[bool, Option("--compile", help="Compile each outermost Layer that it calls.")] = False,
     verify: Annotated[bool, Option("--verify", help="Compare every region with its eager run.")] = False,
     max_breaks: Annotated[
         int | None, Option(min=0, metavar="N", help="Fail if over N statements leave the graph.")
@@ -136,4 +138,4 @@ def run(
     from astjit.cli import run
 
     with _usage_errors():
-        raise typer.Exit(run.run(script, arguments or [], verify, max_breaks))
+        raise typer.Exit(run.run(script, arguments or [], is_module, compiles, verify, max_breaks))

@@ -14,9 +14,8 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import astjit
@@ -38,30 +37,11 @@ class CrashReporter:
         self._process = os.getpid()
         self._handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._on_signal)
         self._memory = ctypes.create_string_buffer(_SIGNAL_STACK_BYTES)
-
-    def install(self) -> None:
-        self._arm()
-        sys.meta_path.insert(0, self)
         if os.name == "posix":
             os.register_at_fork(after_in_child=faulthandler.disable)
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        """Have the fatal signals taken back after Paddle's import, which takes them.
-
-        Paddle cannot be imported first, because the script may set its environment.
-        """
-        spec = PathFinder.find_spec(name, path) if name == "paddle" else None
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_arm(module: ModuleType) -> None:
-                execute(module)
-                self._arm()
-
-            spec.loader.exec_module = execute_and_arm  # type: ignore[method-assign]
-        return spec
-
-    def _arm(self) -> None:
+    def arm(self) -> None:
+        """Take the fatal signals, from whoever has them."""
         faulthandler.disable()
         for name in _FATAL if os.name == "posix" else ():
             ctypes.CDLL(None).signal(getattr(signal, name), self._handler)

@@ -29,21 +29,26 @@ _FRAME = re.compile(r'File "(?P<path>.*)", line (?P<line>\d+) in (?P<function>.*
 Record = dict[str, Any]
 
 
-def run(script: str, arguments: list[str], verify: bool, max_breaks: int | None) -> int:
-    """Run the script, print the report, and give the exit status."""
-    if not os.path.isfile(script) or not os.access(script, os.R_OK):
-        raise UsageError(f"{script}: there is no such readable file")
+def run(
+    target: str, arguments: list[str], is_module: bool, compiles: bool, verify: bool, max_breaks: int | None
+) -> int:
+    """Run the script or the module, print the report, and give the exit status."""
+    if not is_module and not (os.path.isfile(target) and os.access(target, os.R_OK)):
+        raise UsageError(f"{target}: there is no such readable file")
+    switches = " ".join([child.MODULE] * is_module + [child.COMPILE] * compiles)
     with tempfile.TemporaryDirectory(prefix="astjit-run-") as folder:
         events_file, stack_file = Path(folder, child.EVENTS), Path(folder, child.STACK)
         events_file.touch()
         stack_file.touch()
-        command = [sys.executable, "-m", child.__name__, folder, script, *arguments]
+        command = [sys.executable, "-m", child.__name__, folder, switches, target, *arguments]
         environment = os.environ | ({"ASTJIT_VERIFY": "1"} if verify else {})
         status = _wait(subprocess.Popen(command, env=environment), stack_file)
         *lines, _unfinished = events_file.read_text().split("\n")
         records = list(map(json.loads, lines))
         stack = stack_file.read_text(errors="replace")
 
+    if mistake := next((record["message"] for record in records if record["topic"] == "usage"), None):
+        raise UsageError(mistake)
     eager = _diagnostics(records)
     statements = len({(diagnostic.location.path, diagnostic.location.line) for diagnostic in eager})
     paragraphs = [_rendered(diagnostic) for diagnostic in eager]
