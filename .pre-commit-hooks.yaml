@@ -3,5 +3,5 @@
   description: Report code that will not convert, and hazards under paddle.jit.to_static.
   entry: astjit check
   language: python
-  types: [python]
+  types_or: [python, jupyter]
   require_serial: true

@@ -1,25 +1,21 @@
-"""The functions of a file, and which of them are converted: by a decorator, by a call, or as a Layer's `forward`."""
+"""The functions of a scope, and which of them are converted: by a decorator, by a call, or as a Layer's `forward`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from astjit.analysis.inference.definitions import Class, Converter, Instance, called_function
 from astjit.analysis.inference.expressions import converted, converter
-from astjit.analysis.inference.lattice import TENSOR, UNKNOWN, Arguments, Array, Made, Type, only, single
-from astjit.analysis.inference.names import scan
-from astjit.analysis.inference.presumptions import presume_tensors
-from astjit.analysis.inference.program import Facts, Function, matched
+from astjit.analysis.inference.lattice import TENSOR, UNKNOWN, Array, Made, Type, only, single
+from astjit.analysis.inference.program import Facts, Function
+from astjit.analysis.inference.signatures import presumed_parameters
 from astjit.analysis.scopes import parameters
 
 DEFAULT = Converter(to_static=False, full_graph=False)
 
-Entry = tuple[Function, Converter]
-
 
 def infer_converted(function: Function, how: Converter = DEFAULT) -> Facts | None:
     """The facts of a function that is given tensors."""
-    program = function.outer.program
-    types = presume_tensors(function, scan(function.node, program.names), matched(function, Arguments(open=True)))
+    program, types = function.outer.program, presumed_parameters(function)
     facts = program.infer(function, types)
     if facts and how.to_static:  # it turns array arguments into tensors
         names = (name for name in parameters(function.node) if any(isinstance(a, Array) for a in facts.types[name]))
@@ -33,23 +29,14 @@ def functions(scope: Facts, owner: Class | None = None) -> Iterator[Function]:
         if isinstance(definition, Class):
             yield from functions(definition.body, definition)
         elif isinstance(definition, Function):
-            yield _as_member(definition, owner)
+            yield as_method(definition, owner, Instance(owner)) if owner else definition
 
 
-def entries(scope: Facts, owner: Class | None = None, *, search: bool = True) -> Iterator[Entry]:
-    """The converted functions in and below a scope. Without `search`, functions are searched only for classes."""
-    program = scope.program
+def conversions(scope: Facts) -> Iterator[tuple[Function, Converter]]:
+    """The functions that the decorators and calls in a scope's own statements convert."""
     for callee, arguments in list(scope.applications.values()):
         if how := converter(single(callee), arguments):
-            for function in targets(converted(arguments) or UNKNOWN):
-                yield _as_member(function, owner if function.node in scope.definitions else None), how
-    for definition in map(single, list(scope.definitions.values())):
-        if isinstance(definition, Class):
-            yield from entries(definition.body, definition, search=search)
-            yield from _forward(definition)
-        elif isinstance(definition, Function) and (search or scan(definition.node, program.names).defines_classes):
-            inner = program.infer_alone(_as_member(definition, owner))
-            yield from entries(inner, search=search) if inner else ()
+            yield from ((function, how) for function in targets(converted(arguments) or UNKNOWN))
 
 
 def targets(callee: Type) -> Iterator[Function]:
@@ -61,20 +48,20 @@ def targets(callee: Type) -> Iterator[Function]:
             yield function
 
 
-def _forward(class_: Class) -> Iterator[Entry]:
+def forward_of(layer: Instance) -> Function | None:
+    """The `forward` of an object, if it is a Layer and that is not marked eager."""
+    class_ = layer.class_
     if not class_.is_layer:
-        return
-    found = single(class_.member("forward", only(Instance(class_))))
+        return None
+    found = single(class_.member("forward", only(layer)))
     if not isinstance(found, Function):  # it is behind a decorator that inference cannot see through
         methods = (method for method in functions(class_.body, class_) if method.owner is class_)
-        found = next((method for method in methods if method.node.name == "forward"), None)
-    if found and not found.eager:
-        yield found, DEFAULT
+        found = next((as_method(one, class_, layer) for one in methods if one.node.name == "forward"), None)
+    return found if found and not found.eager else None
 
 
-def _as_member(function: Function, owner: Class | None) -> Function:
-    if owner is None:
-        return function
+def as_method(function: Function, owner: Class, instance: Instance) -> Function:
+    """A function in the body of `owner`, as it is called on an object."""
     decorators = {getattr(node, "id", "") for node in getattr(function.node, "decorator_list", ())}
-    receiver = None if "staticmethod" in decorators else only(owner if "classmethod" in decorators else Instance(owner))
-    return replace(function, receiver=receiver, owner=owner)
+    receiver = instance.class_ if "classmethod" in decorators else instance
+    return replace(function, receiver=None if "staticmethod" in decorators else only(receiver), owner=owner)

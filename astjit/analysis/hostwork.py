@@ -23,7 +23,8 @@ from astjit.analysis.inference.lattice import (
 )
 from astjit.analysis.inference.library_rules import COMPARISONS
 from astjit.analysis.inference.program import Facts
-from astjit.diagnostics.diagnostic import Diagnostic, Location
+from astjit.analysis.replacements import help_for, replacement
+from astjit.diagnostics.diagnostic import Diagnostic, Location, character_column
 from astjit.ops import CALLS
 
 _HOST_MODULES = ("time.", "logging.", "sys.stdout.", "sys.stderr.", "subprocess.", "shutil.", "cv2.", "pickle.")
@@ -48,11 +49,11 @@ class HostWork:
     certain: bool = True  # whenever the node runs; otherwise unless an array has no axes, or on some paths only
 
     def diagnostic(self, path: str, function: str, lines: Sequence[str]) -> Diagnostic:
-        """The finding at its place. The tree counts columns in bytes of UTF-8, and a Location in characters."""
+        """The finding at its place in the file of these lines."""
         node = self.node
-        line = lines[node.lineno - 1].encode(errors="replace") if node.lineno <= len(lines) else b""
-        end = node.end_col_offset if node.end_lineno == node.lineno else len(line.rstrip())
-        column, end_column = (len(line[:offset].decode(errors="replace")) + 1 for offset in (node.col_offset, end))
+        line = lines[node.lineno - 1] if node.lineno <= len(lines) else ""
+        column, is_one_line = character_column(line, node.col_offset), node.end_lineno == node.lineno
+        end_column = character_column(line, node.end_col_offset) if is_one_line else len(line.rstrip()) + 1
         return Diagnostic(self.code, self.message, Location(path, node.lineno, column, end_column, function), self.help)
 
 
@@ -80,14 +81,14 @@ def _examine(node: gast.AST, facts: Facts) -> Iterator[HostWork]:
         yield from _mixture(node, [types[node.left], types[node.comparators[0]]])
     elif isinstance(node, gast.AugAssign):
         yield from _mixture(node, [types[node], types[node.value]])
-        if _is_array(types[node]) and not isinstance(node.target, gast.Subscript) and not _is_local(node.target, facts):
+        if is_array(types[node]) and not isinstance(node.target, gast.Subscript) and not _is_local(node.target, facts):
             yield HostWork(node, "AJ208", "this writes into a NumPy array, so the graph is split here")
     elif isinstance(node, gast.Subscript) and not isinstance(node.ctx, gast.Del):
         stored = [types[node]] if isinstance(node.ctx, gast.Store) else []
-        if stored and _is_array(types[node.value]) and not _is_local(node.value, facts):
+        if stored and is_array(types[node.value]) and not _is_local(node.value, facts):
             yield HostWork(node, "AJ208", "this writes into a NumPy array, so the graph is split here")
-        elif types[node.value] == TENSOR or _is_array(types[node.value]):
-            yield from _mixture(node, [types[node.value], *_spread([types[node.slice]]), *stored])
+        elif types[node.value] == TENSOR or is_array(types[node.value]):
+            yield from _mixture(node, [types[node.value], *spread([types[node.slice]]), *stored])
     elif isinstance(node, gast.FormattedValue) and types[node.value] == TENSOR:
         yield HostWork(node.value, "AJ205", "formatting a tensor reads its values, so the graph is split here")
     elif isinstance(node, gast.ClassDef):
@@ -117,17 +118,17 @@ def _mixture(node: gast.AST, operands: list[Type]) -> Iterator[HostWork]:
 
 
 def _call(node: gast.Call, callee: Atom, arguments: Arguments, result: Type) -> HostWork | None:
-    name = _spelling(node.func)
+    name = spelling(node.func)
     function = called_function(callee)
     if function and function.eager:
         return HostWork(node, "AJ209", f"`{name}` is marked `astjit.eager`, so the graph is split here")
     path = callee.path if isinstance(callee, Named) else ""
     if path.startswith("paddle.") and path not in (*_AUTOGRAD, *_INPUT_AND_OUTPUT, "paddle.to_tensor"):
-        return next(_mixture(node, _spread(arguments.all())), None)
+        return next(_mixture(node, spread(arguments.all())), None)
     code = _method_code(callee) if isinstance(callee, Member) else _function_code(path, arguments, result)
     if not code:
         is_tensor_method = isinstance(callee, Member) and callee.owner == A_TENSOR
-        return next(_mixture(node, [TENSOR, *_spread(arguments.all())]), None) if is_tensor_method else None
+        return next(_mixture(node, [TENSOR, *spread(arguments.all())]), None) if is_tensor_method else None
     what = {
         "AJ102": "can read any variable",
         "AJ201": "runs on the host",
@@ -137,14 +138,14 @@ def _call(node: gast.Call, callee: Atom, arguments: Arguments, result: Type) -> 
         "AJ206": "acts on Paddle's autograd",
         "AJ208": "writes into a NumPy array",
     }[code]
-    return HostWork(node, code, f"`{name}` {what}, so the graph is split here", _rewrite(code, callee))
+    return HostWork(node, code, f"`{name}` {what}, so the graph is split here", _help(code, callee))
 
 
 def _function_code(path: str, arguments: Arguments, result: Type) -> str:
     """The code of the rule that a call of this library function draws. Empty if there is none."""
-    operands, name = _spread(arguments.all()), path.removeprefix("numpy.")
+    operands, name = spread(arguments.all()), path.removeprefix("numpy.")
     takes_tensors = name not in numpy_rules.ELEMENTWISE
-    has_data = (takes_tensors and TENSOR in operands) or any(map(_is_array, operands))
+    has_data = (takes_tensors and TENSOR in operands) or any(map(is_array, operands))
     if path.startswith(("numpy.random.", "random.")):
         return "AJ204" if _is_draw(Named(path)) else "AJ203"
     if path.startswith(_HOST_MODULES) or path in _INPUT_AND_OUTPUT or name in _NUMPY_FILES:
@@ -154,9 +155,9 @@ def _function_code(path: str, arguments: Arguments, result: Type) -> str:
     if path.startswith("numpy.") and path not in _SHAPE_READERS:
         if path in CALLS:
             return "AJ208" if numpy_rules.writes_out(name, arguments) and has_data else ""
-        if name in numpy_rules.DELEGATING and not _is_array(arguments.get(0) or NONE):
-            return "AJ201" if _is_array(result) else ""
-        return "AJ201" if has_data or _is_array(result) or numpy_rules.makes_arrays(name) else ""
+        if name in numpy_rules.DELEGATING and not is_array(arguments.get(0) or NONE):
+            return "AJ201" if is_array(result) else ""
+        return "AJ201" if has_data or is_array(result) or numpy_rules.makes_arrays(name) else ""
     if path in _FRAME_READERS:
         return "AJ102"
     if path in _FORMATTERS and arguments.get(0) == TENSOR:
@@ -192,29 +193,29 @@ def _is_draw(callee: Atom) -> bool:
     return name.islower() and name not in _STREAM_CONTROLS
 
 
-def _rewrite(code: str, callee: Atom) -> str:
-    """Help that names Paddle's function of the same meaning, if there is one."""
-    name = str(callee).rpartition(".")[2]
-    if code in ("AJ201", "AJ204") and not str(callee).startswith(("scipy.", "random.", "Random.")):
-        name = {"concatenate": "concat", "permutation": "randperm", "random": "rand"}.get(name, name)
-        for twin in (f"paddle.{name}", f"paddle.linalg.{name}"):
-            if twin in CALLS:
-                return f"`{twin}` on tensors keeps one graph"
-    return ""
+def _help(code: str, callee: Atom) -> str:
+    """Help that names Paddle's replacement for a function that computes, or says that there is none."""
+    if isinstance(callee, Member):
+        draws = "numpy.random" if callee.owner == numpy_rules.STREAM else "random"
+        path = f"{draws if code == 'AJ204' else 'numpy'}.{callee.name}"
+    else:
+        path = str(callee)
+    return help_for(path) if code in ("AJ201", "AJ204") or (path.startswith("cv2.") and replacement(path)) else ""
 
 
-def _spread(operands: list[Type]) -> list[Type]:
+def spread(operands: list[Type]) -> list[Type]:
     """The operands, and the items of those that are lists and tuples."""
     inner = (atom.items or () for atom in map(single, operands) if isinstance(atom, Container))
     return [*operands, *(item for items in inner for item in items)]
 
 
-def _is_array(type_: Type) -> bool:
+def is_array(type_: Type) -> bool:
+    """Whether it is surely an array, unless it is None."""
     atom = single(type_ - NONE)
     return isinstance(atom, Array) and atom.sure
 
 
-def _spelling(callee: gast.AST) -> str:
+def spelling(callee: gast.AST) -> str:
     """A callee as the user wrote it, or just the method's name where the receiver is more than a dotted name."""
     parts = []
     while isinstance(callee, gast.Attribute):

@@ -100,6 +100,14 @@ def parameters(function: gast.AST) -> list[gast.Name]:
     return [parameter for parameter in listed if parameter is not None]
 
 
+def defaults_of(function: gast.AST) -> dict[str, gast.AST]:
+    """The expression of each parameter that has a default."""
+    signature = function.args
+    positional = [*signature.posonlyargs, *signature.args]
+    written = [*zip(positional[::-1], signature.defaults[::-1]), *zip(signature.kwonlyargs, signature.kw_defaults)]
+    return {parameter.id: value for parameter, value in written if value}
+
+
 def _parameter_names(function: gast.AST) -> frozenset[str]:
     return frozenset(parameter.id for parameter in parameters(function))
 

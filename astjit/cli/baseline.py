@@ -6,8 +6,9 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from astjit.cli.terminal import UsageError
+from astjit.cli.terminal import UsageError, shown
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 
 VERSION = 1
@@ -16,20 +17,34 @@ _FIELDS = ("path", "function", "code", "severity", "source")
 Key = tuple[str, ...]
 
 
+class Unused(NamedTuple):
+    """An entry that accepted nothing, and the note that it draws if its file was checked."""
+
+    path: str
+    code: str
+    note: Diagnostic
+
+
 class Baseline:
     def __init__(self, file: Path, line_at: Callable[[Location], str]) -> None:
         self._file = file
         self._line_at = line_at
 
-    def new_among(self, findings: list[Diagnostic]) -> list[Diagnostic]:
-        """The findings that the baseline does not accept."""
+    def compare(self, findings: list[Diagnostic]) -> tuple[list[Diagnostic], list[Unused]]:
+        """The findings that the baseline does not accept, and its entries that accept more than was found."""
         accepted, new = self.read(), []
         for finding in findings:
             key = self._key(finding)
             accepted[key] -= 1
             if accepted[key] < 0:
                 new.append(finding)
-        return new
+        return new, [self._unused(key, count) for key, count in accepted.items() if count > 0]
+
+    def _unused(self, key: Key, count: int) -> Unused:
+        path, function, code, _, source = key
+        path, times = shown(str(self._file.parent / path)), f", {count} times" if count > 1 else ""
+        message = f"stale baseline entry{times}: {code} is not found at `{source}` in {function} of {path}"
+        return Unused(path, code, Diagnostic("AJ004", message, Location(shown(str(self._file)), 1), severity="note"))
 
     def read(self) -> Counter[Key]:
         try:
@@ -37,7 +52,7 @@ class Baseline:
             if (version := document["version"]) != VERSION:
                 raise UsageError(f"{self._file}: baseline version {version!r} is not {VERSION}; upgrade astjit")
             key_of = operator.itemgetter(*_FIELDS)
-            return Counter({key_of(entry): int(entry["count"]) for entry in document["findings"]})
+            return Counter({tuple(map(str, key_of(entry))): int(entry["count"]) for entry in document["findings"]})
         except OSError as error:
             raise UsageError(f"{self._file}: {error.strerror}; --write-baseline makes a baseline") from None
         except (ValueError, LookupError, TypeError):

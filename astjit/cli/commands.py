@@ -56,7 +56,7 @@ def start(
 
 @app.command()
 def check(
-    paths: Annotated[list[Path], Argument(readable=False, help="Files and folders.")],
+    paths: Annotated[list[str], Argument(metavar="PATH[:FUNCTION]", help="Files, notebooks and folders.")],
     output_format: Annotated[Format, Option("--format", help="How to print the findings.")] = Format.text,
     strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,
     ignore: Annotated[list[str] | None, Option(metavar="CODES", help="Leave out these codes, comma-separated.")] = None,
@@ -65,6 +65,8 @@ def check(
     config: Annotated[Path | None, Option(metavar="FILE", help="Read [tool.astjit] from FILE.")] = None,
 ) -> None:
     """Report what will not convert, without running anything.
+
+    FILE:FUNCTION, as in assigner.py:Assigner.assign, checks that function as if it were compiled.
 
     Exit status: 1 for errors, 2 for bad usage or a file that cannot be read, otherwise 0.
     """

@@ -69,7 +69,7 @@ def dump(target: str, after: str | None, diff: bool, types: bool) -> str:
     tree = gast.Module([_standing_alone(one) for one in chosen], []) if wanted else source.tree
     before = unparse(tree, source.lines) if diff else ""
     work = {one.node: host_work(facts[one.node]) if one.node in facts else [] for one in chosen}
-    notes = {one.node: _rewrite(one, facts.get(one.node), work[one.node], passes) for one in chosen}
+    notes = {one.node: _rewrite(one, facts.get(one.node), work[one.node], passes, source) for one in chosen}
     rewritten = unparse(tree, source.lines, dict(ChainMap(*notes.values())))
     if not diff:
         return rewritten
@@ -129,7 +129,9 @@ def _standing_alone(definition: Definition) -> gast.AST:
     return outer
 
 
-def _rewrite(definition: Definition, facts: Facts | None, found: list[HostWork], passes: Passes) -> dict[int, str]:
+def _rewrite(
+    definition: Definition, facts: Facts | None, found: list[HostWork], passes: Passes, source: SourceFile
+) -> dict[int, str]:
     """Rewrite a function in place, and give the comments to add, by line."""
     node = definition.node
     eager = {work.node.lineno: work for work in reversed(found) if work.certain}
@@ -138,8 +140,10 @@ def _rewrite(definition: Definition, facts: Facts | None, found: list[HostWork],
     try:
         rewrite(node, eager_lines=eager, numpy_calls=numpy_calls, free=free, class_name=class_name, passes=passes)
     except Unconvertible as obstacle:
-        return {node.lineno: f"line {obstacle.line}: {obstacle.code} {obstacle}, so the function is not converted"}
-    return {line: f"line {line}: {work.code} {work.message}" for line, work in eager.items()}
+        return {
+            node.lineno: f"{source.name_of(obstacle.line)}: {obstacle.code} {obstacle}, so the function is not converted"
+        }
+    return {line: f"{source.name_of(line)}: {work.code} {work.message}" for line, work in eager.items()}
 
 
 def _with_types(source: SourceFile, scopes: list[Facts], chosen: list[Definition] | None) -> str:

@@ -1,82 +1,141 @@
 """What `astjit check` finds: the host work in converted functions and their helpers, and how serious it is there."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 
 import gast
 
-from astjit.analysis.entries import entries, infer_converted, targets
-from astjit.analysis.hostwork import HostWork, host_work
+from astjit.analysis.codebase import Codebase
+from astjit.analysis.entries import infer_converted
+from astjit.analysis.files import Unreadable
+from astjit.analysis.hostwork import HostWork
 from astjit.analysis.inference.definitions import Converter
-from astjit.analysis.inference.lattice import NONE, TENSOR, Array, Made, single
-from astjit.analysis.inference.program import Facts, Function, matched
+from astjit.analysis.inference.lattice import NONE, TENSOR, Array, single
+from astjit.analysis.inference.program import Facts, Function
 from astjit.analysis.inference.project import Project
-from astjit.cli.terminal import shown
+from astjit.analysis.splits import Division, Divisions
+from astjit.analysis.survey import Entry, Survey
+from astjit.cli.selection import Selection
+from astjit.cli.settings import Settings
+from astjit.cli.terminal import UsageError, shown, with_progress
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.transformers.pipeline import Unconvertible, check_convertible
 
 _BITWISE = (gast.BitAnd, gast.BitOr, gast.BitXor, gast.LShift, gast.RShift)
+_REPLACED_BY = {"AJ202": ("AJ401",), "AJ204": ("AJ402",), "AJ210": ("AJ202", "AJ401")}
 
 
 class Checker:
-    """Collects the findings of one file after another."""
+    """Collects the findings of some files and functions.
 
-    def __init__(self) -> None:
-        self.project = Project(presumes=True)
-        self._visited: set[tuple[Facts, Converter]] = set()
+    Those of their own entry points count wherever they are. The project's other entry points are followed too, if they
+    may lead into the files, and their findings count only there.
+    """
+
+    def __init__(self, codebase: Codebase, settings: Settings) -> None:
+        self.project = Project(codebase, presumes=True)
+        self.failures: dict[str, Unreadable] = {}  # what stopped the check of a file
+        self.analysed: set[gast.AST] = set()
+        self._selection = Selection(self.project, settings)
+        self._divisions = Divisions()
+        self._whole: set[str] = set()
+        self._given: set[str] = set()  # those, and the files of the functions that are asked for
+        self._visited: set[tuple[Division, Converter, bool]] = set()
         self._obstacle = functools.cache(_obstacle)
         self._found: dict[tuple[str, int, str], Diagnostic] = {}
 
-    def check(self, path: str) -> None:
-        """Add the findings of a file's converted functions, and of all that they call. Raises Unreadable."""
-        module = self.project.load(path)
-        text = self.project.sources[module.path].text
-        for function, how in entries(module, search="astjit" in text or "to_static" in text):
-            self._follow(function, how)
+    def check(self, files: list[str], functions: list[tuple[str, str]]) -> None:
+        """Check whole files, and functions given by their files and names. Raises UsageError."""
+        given = list(dict.fromkeys([*files, *(path for path, _ in functions)]))
+        self._whole, self._given = set(map(os.path.abspath, files)), set(map(os.path.abspath, given))
+        self._selection.require_matches()
+        for path, name in functions:
+            with self._guard(path):
+                self._selection.ask_for(path, name)
+        survey = Survey(self.project, self._selection.is_named, self._guard)
+        users = self.project.codebase.users_of(self._given)
+        for path in with_progress([*given, *users], "Checking"):
+            with self._guard(path):
+                survey.search(self.project.load(path), users.get(path))
+        for entry in survey.entries():
+            with self._guard(entry.origin):
+                self._follow(entry)
 
     def findings(self) -> list[Diagnostic]:
-        """One finding for each line and code. A hazard under `to_static` replaces the warning about the same work."""
-        found, hazards = self._found, {"AJ202": "AJ401", "AJ204": "AJ402"}
-        return [one for (path, line, code), one in found.items() if (path, line, hazards.get(code)) not in found]
+        """One finding for each line and code. A surer or graver one replaces the warning about the same work."""
+        return [
+            finding
+            for (path, line, code), finding in self._found.items()
+            if not any((path, line, other) in self._found for other in _REPLACED_BY.get(code, ()))
+        ]
 
-    def _follow(self, function: Function, how: Converter) -> None:
-        if not how.to_static and (function.eager or self._is_obstructed(function, "error", inline=False)):
+    @contextlib.contextmanager
+    def _guard(self, path: str) -> Iterator[None]:
+        """Go on after whatever stops the work on a file. That is a failure if the file was given."""
+        location = Location(shown(path), 1)
+        try:
+            yield
+        except UsageError:
+            raise
+        except Exception as error:
+            if isinstance(error, Unreadable):
+                failure = error
+                failure.diagnostic = _in_file(error.diagnostic, location.path)
+            elif isinstance(error, RecursionError):
+                failure = Unreadable("AJ302", "the file and its imports are nested too deeply", location)
+            else:
+                failure = Unreadable("AJ901", f"astjit failed on this file: {error!r}", location)
+            if os.path.abspath(path) in self._given:
+                self.failures.setdefault(location.path, failure)
+
+    def _follow(self, entry: Entry) -> None:
+        """Report the host work of an entry point and its helpers: `anywhere`, or else only in the checked files."""
+        function, how = entry.function, entry.how
+        anywhere = entry.origin in self._whole or self._selection.is_asked_for(function)
+        if not (anywhere or self._whole) or (function.eager and not how.to_static):
             return
-        pending = [infer_converted(function, how)]
-        while pending:
-            facts = pending.pop()
-            if facts is None or (facts, how) in self._visited:
-                continue
-            self._visited.add((facts, how))
-            for work in host_work(facts):
-                self._report(_judged(work, facts, how, self.project.sources[facts.path].lines))
-            pending += self._callees(facts, how)
-
-    def _callees(self, facts: Facts, how: Converter) -> Iterator[Facts | None]:
+        if not how.to_static and self._is_obstructed(function, "error", anywhere, inline=False):
+            return
         severity = "error" if how.full_graph and not how.to_static else "warning"
-        for callee, arguments in list(facts.applications.values()):
-            for function in targets(callee):
-                if function.eager or self._is_obstructed(function, severity, inline=True):
-                    continue
-                if any(isinstance(atom, Made) for atom in callee):
-                    yield infer_converted(function)
-                else:
-                    yield self.project.infer(function, matched(function, arguments))
+        facts = infer_converted(function, how)
+        pending = [self._divisions.of(facts) if facts else None]
+        while pending:
+            division = pending.pop()
+            if division is None or (division, how, anywhere) in self._visited:
+                continue
+            self._visited.add((division, how, anywhere))
+            facts = division.facts
+            if anywhere or facts.path in self._whole:
+                self.analysed.add(facts.node)
+                for work in division.work:
+                    self._report(_judged(work, facts, how, self.project.sources[facts.path].lines))
+            for callee, inner in (pair for pairs in division.callees.values() for pair in pairs):
+                if not self._is_obstructed(callee, severity, anywhere, inline=True):
+                    pending.append(inner)
 
-    def _is_obstructed(self, function: Function, severity: str, *, inline: bool) -> bool:
-        if found := self._obstacle(function.node, inline):
-            line = self.project.sources[function.outer.path].lines[found.line - 1]
+    def _is_obstructed(self, function: Function, severity: str, anywhere: bool, *, inline: bool) -> bool:
+        found, path = self._obstacle(function.node, inline), function.outer.path
+        if found and (anywhere or path in self._whole):
+            line = self.project.sources[path].lines[found.line - 1]
             column = len(line) - len(line.lstrip()) + 1
-            location = Location(shown(function.outer.path), found.line, column, 0, function.qualified_name)
+            location = Location(shown(path), found.line, column, 0, function.qualified_name)
             message = f"{found}, so the function is not converted"
+            self.analysed.add(function.node)
             self._report(Diagnostic(found.code, message, location, severity=severity))
         return found is not None
 
     def _report(self, diagnostic: Diagnostic) -> None:
+        """Keep the gravest finding of a line and code, and of those the first in the line."""
         key = diagnostic.location.path, diagnostic.location.line, diagnostic.code
-        if key not in self._found or (diagnostic.severity, self._found[key].severity) == ("error", "warning"):
-            self._found[key] = diagnostic
+        rivals = [diagnostic, self._found.get(key, diagnostic)]
+        self._found[key] = min(rivals, key=lambda one: (one.severity != "error", one.location.column, one.message))
+
+
+def _in_file(diagnostic: Diagnostic, path: str) -> Diagnostic:
+    return replace(diagnostic, location=replace(diagnostic.location, path=path))
 
 
 def _obstacle(function: gast.AST, inline: bool) -> Unconvertible | None:

@@ -24,15 +24,17 @@ class Settings:
     per_file_ignores: dict[str, tuple[str, ...]] = field(default_factory=dict)
     strict: bool = False
     baseline: Path | None = None
+    entry_points: tuple[tuple[str, str], ...] = ()  # patterns of a file and of a function
+    is_from_a_file: bool = False
 
     def excludes(self, path: str) -> bool:
-        return any(self._matches(path, pattern) for pattern in self.exclude)
+        return any(self.matches(path, pattern) for pattern in self.exclude)
 
     def ignores(self, path: str, code: str) -> bool:
         patterns = (pattern for pattern, codes in self.per_file_ignores.items() if code in codes)
-        return code in self.ignore or any(self._matches(path, pattern) for pattern in patterns)
+        return code in self.ignore or any(self.matches(path, pattern) for pattern in patterns)
 
-    def _matches(self, path: str, pattern: str) -> bool:
+    def matches(self, path: str, pattern: str) -> bool:
         """Whether a pattern matches the file or a folder above it, by its path from the root or by its name alone."""
         relative = Path(os.path.relpath(path, self.root))
         pattern = pattern.removeprefix("./").rstrip("/")
@@ -40,7 +42,7 @@ class Settings:
         return any(fnmatchcase(text, pattern) for part in parts for text in (part.as_posix(), part.name))
 
 
-def find(paths: list[Path], config: Path | None) -> Settings:
+def find(paths: list[str], config: Path | None) -> Settings:
     """The settings in `config`, or else in the nearest pyproject.toml above the paths that has any."""
     if config:
         return _parsed(config, _table(config) or {})
@@ -86,6 +88,12 @@ def _parsed(file: Path, table: Any) -> Settings:
             raise UsageError(f"{source} {key} must be a list of strings")
         return value
 
+    def entry_point(text: str) -> tuple[str, str]:
+        pattern, _, function = text.rpartition(":")
+        if not pattern or not function:
+            raise UsageError(f'{source} entry-points: {text!r} is not FILE:FUNCTION, as in "assigner.py:*.assign"')
+        return pattern, function
+
     root, baseline = Path(os.path.abspath(file)).parent, take("baseline", "", "a path")
     per_file = take("per-file-ignores", {}, "a table")
     settings = Settings(
@@ -95,8 +103,10 @@ def _parsed(file: Path, table: Any) -> Settings:
         per_file_ignores={pattern: known_codes(strings(codes, pattern), source) for pattern, codes in per_file.items()},
         strict=take("strict", False, "true or false"),
         baseline=root / baseline if baseline else None,
+        entry_points=tuple(map(entry_point, strings(remaining.pop("entry-points", []), "entry-points"))),
+        is_from_a_file=True,
     )
     for key in remaining:
-        known = "baseline, exclude, ignore, per-file-ignores and strict"
+        known = "baseline, entry-points, exclude, ignore, per-file-ignores and strict"
         raise UsageError(f"{source} has no setting {key!r}; it takes {known}")
     return settings

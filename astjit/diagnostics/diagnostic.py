@@ -12,9 +12,15 @@ class Location:
     column: int = 0
     end_column: int = 0
     function: str = ""
+    cell: int = 0  # of a notebook, among all its cells; `line` then counts within the cell
+
+    @property
+    def line_in_words(self) -> str:
+        return (f"cell {self.cell}, " if self.cell else "") + f"line {self.line}"
 
     def __str__(self) -> str:
-        return f"{self.path}:{self.line}" + (f":{self.column}" if self.column else "")
+        cell = f":cell {self.cell}" if self.cell else ""
+        return f"{self.path}{cell}:{self.line}" + (f":{self.column}" if self.column else "")
 
 
 @dataclass(frozen=True)
@@ -23,4 +29,9 @@ class Diagnostic:
     message: str
     location: Location
     help: str = ""  # when empty, the general advice of the code's rule is shown
-    severity: str = "warning"
+    severity: str = "warning"  # or "error", or "note" for what is no finding and fails nothing
+
+
+def character_column(line: str, offset: int) -> int:
+    """The column of a syntax tree's offset, which counts bytes of UTF-8 from 0."""
+    return len(line.encode(errors="replace")[:offset].decode(errors="replace")) + 1

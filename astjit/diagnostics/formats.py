@@ -2,12 +2,13 @@
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from astjit.diagnostics.diagnostic import Diagnostic
+from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.render import advice, printable
 from astjit.diagnostics.rules import RULES
 
@@ -18,6 +19,7 @@ def as_json(diagnostics: Sequence[Diagnostic]) -> str:
             "code": diagnostic.code,
             "severity": diagnostic.severity,
             "path": diagnostic.location.path,
+            **({"cell": diagnostic.location.cell} if diagnostic.location.cell else {}),
             "line": diagnostic.location.line,
             "column": diagnostic.location.column or 1,
             "message": diagnostic.message,
@@ -33,11 +35,10 @@ def as_github(diagnostics: Sequence[Diagnostic]) -> str:
         return printable("".join(f"%{ord(c):02X}" if c in f"%\r\n{special}" else c for c in str(words)))
 
     def command(diagnostic: Diagnostic) -> str:
-        location = diagnostic.location
+        location, message = _annotation(diagnostic)
         fields = {"file": location.path, "line": location.line, "col": location.column or 1, "title": diagnostic.code}
         properties = ",".join(f"{name}={escaped(value, ':,')}" for name, value in fields.items())
-        message = f"{diagnostic.message}\nhelp: {advice(diagnostic)}"
-        return f"::{diagnostic.severity} {properties}::{escaped(message)}"
+        return f"::{diagnostic.severity.replace('note', 'notice')} {properties}::{escaped(message)}"
 
     return "\n".join(map(command, diagnostics))
 
@@ -46,9 +47,9 @@ def as_sarif(diagnostics: Sequence[Diagnostic], version: str) -> str:
     rules = [
         {
             "id": rule.code,
-            "shortDescription": {"text": rule.title},
-            "fullDescription": {"text": rule.reason},
-            "help": {"text": rule.advice},
+            "shortDescription": _sarif_text(rule.title),
+            "fullDescription": _sarif_text(rule.reason),
+            "help": _sarif_text(rule.advice),
         }
         for rule in RULES.values()
     ]
@@ -62,7 +63,8 @@ def as_sarif(diagnostics: Sequence[Diagnostic], version: str) -> str:
 
 
 def _sarif_result(diagnostic: Diagnostic) -> dict[str, Any]:
-    location, path = diagnostic.location, Path(diagnostic.location.path)
+    location, message = _annotation(diagnostic)
+    path = Path(location.path)
     region = {"startLine": location.line, "startColumn": location.column or 1}
     if location.end_column > location.column:
         region["endColumn"] = location.end_column
@@ -70,6 +72,20 @@ def _sarif_result(diagnostic: Diagnostic) -> dict[str, Any]:
     return {
         "ruleId": diagnostic.code,
         "level": diagnostic.severity,
-        "message": {"text": f"{diagnostic.message}\nhelp: {advice(diagnostic)}"},
+        "message": _sarif_text(message),
         "locations": [{"physicalLocation": {"artifactLocation": {"uri": uri}, "region": region}}],
     }
+
+
+def _sarif_text(words: str) -> dict[str, str]:
+    """A message that stays text: to SARIF, `{0}` is a placeholder and `[words](target)` a link."""
+    unlinked = re.sub(r"\[(.*?)\](?=\()", r"\\[\1\\]", words)
+    return {"text": unlinked.replace("{", "{{").replace("}", "}}")}
+
+
+def _annotation(diagnostic: Diagnostic) -> tuple[Location, str]:
+    """The place and the text of a mark on a file. A line in a cell is no line of the file, so it goes into the text."""
+    location, message = diagnostic.location, f"{diagnostic.message}\nhelp: {advice(diagnostic)}"
+    if location.cell:
+        return Location(location.path, 1), f"{location.line_in_words}: {message}"
+    return location, message

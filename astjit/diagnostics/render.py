@@ -6,7 +6,7 @@ import unicodedata
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 
 _WIDEST_EXCERPT = 160
-_STYLES = {"error": "1;31", "warning": "1;33", "frame": "1;34", "help": "1;36"}
+_STYLES = {"error": "1;31", "warning": "1;33", "note": "1", "frame": "1;34", "help": "1;36"}
 
 
 def text(diagnostic: Diagnostic, *, colour: bool = False, line: str | None = None) -> str:
@@ -17,7 +17,7 @@ def text(diagnostic: Diagnostic, *, colour: bool = False, line: str | None = Non
 
     location = diagnostic.location
     gutter = " " * len(str(location.line))
-    label = diagnostic.code + (" error:" if diagnostic.severity == "error" else "")
+    label = diagnostic.code + ("" if diagnostic.severity == "warning" else f" {diagnostic.severity}:")
     place = str(location) + (f" in {location.function}" if location.function else "")
     rows = [f"{paint(diagnostic.severity, label)} {printable(diagnostic.message)}"]
     rows.append(f"{gutter}{paint('frame', '-->')} {printable(place)}")

@@ -40,7 +40,8 @@ _TO_STATIC = "paddle.jit.to_static(full_graph=True)"
 _rule(
     "AJ001",
     "The file cannot be read",
-    "The path is missing or not readable, or its bytes are not text in the encoding that the file declares.",
+    "The path is missing or not readable, the file is neither Python nor a well-formed notebook of nbformat 4, or its "
+    "bytes are not text in the encoding that it declares.",
     "save the file as UTF-8, or name its encoding on the first line, as in `# coding: gbk`",
 )
 _rule(
@@ -50,6 +51,20 @@ _rule(
     "fix the syntax, or run astjit under the Python version that the file is written for",
     _step("return (x + 1"),
     _step("return x + 1"),
+)
+_rule(
+    "AJ003",
+    "An ignore comment is unused",
+    "An `# astjit: ignore` comment, or one of its codes, leaves out no finding, and would hide a new one. This is a "
+    "note, which never changes the exit status.",
+    "remove the comment, or that code from it",
+)
+_rule(
+    "AJ004",
+    "A baseline entry is stale",
+    "The baseline accepts a finding that is gone, and would hide it if it came back. This is a note, which never "
+    "changes the exit status.",
+    "run `astjit check` with `--write-baseline`",
 )
 _rule(
     "AJ101",
@@ -73,9 +88,10 @@ _rule(
 _rule(
     "AJ201",
     "A NumPy call runs on the host",
-    "Only NumPy calls with a provably equal graph form are lowered. Any other runs as Python between two graphs, "
-    "which cannot be fused across it.",
-    "use the Paddle function of the same meaning, or compute the array outside the compiled function",
+    "Only NumPy calls with a provably equal graph form are lowered, and only on arrays and numbers. Any other, and any "
+    "call of SciPy, runs as Python between two graphs, which cannot be fused across it.",
+    "give the call a statement of its own, or move it out of the compiled function; `astjit check` names Paddle's "
+    "replacement, or says that there is none",
     _step("spread = np.percentile(x.numpy(), 50)", "return x - spread"),
     _step("spread = paddle.sort(x)[1]", "return x - spread"),
 )
@@ -138,7 +154,8 @@ _rule(
     "AJ208",
     "A change of state cannot be deferred or undone",
     "A region either runs whole or leaves no trace. A write into a NumPy array from outside, or to other state that "
-    "astjit can neither put off nor take back, runs as Python.",
+    "astjit can neither put off nor take back, runs as Python. An array that was made before a split is from outside "
+    "to the region after it.",
     "build a new value instead of writing in place, or keep the state in a tensor",
     _step("COUNTS[0] += 1", "return x + 1", before="COUNTS = np.zeros(3)"),
     _step("COUNTS[0] += 1", "return x + 1", before="COUNTS = [0, 0, 0]"),

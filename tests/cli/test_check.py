@@ -249,3 +249,52 @@ def test_an_import_is_no_error_where_a_run_accepts_it():
     source = "@astjit.compile(full_graph=True)\ndef f(x):\n    from paddle import tanh\n    return tanh(x)\n"
     assert codes(write("model.py", source)) == []
     assert runpy.run_path(str(Path("model.py").absolute()))["f"](paddle.zeros([1])).item() == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "gbk"])
+@pytest.mark.parametrize("statement", ["break", "nonlocal s", "return", "$", "'open", ")"])
+def test_the_column_of_a_syntax_error_counts_characters(statement, encoding):
+    declaration = "# coding: gbk" if encoding == "gbk" else ""
+    Path("bad.py").write_text(f'{declaration}\ns = "名字名字"; {statement}\n', encoding)
+    assert [(one["code"], one["line"], one["column"]) for one in findings("bad.py")] == [("AJ002", 2, 13)]
+
+
+def test_sarif_messages_hold_no_placeholder_and_no_link():
+    write("bad.py", "x = {"), write("[a](b){0}.txt", "")
+    log = json.loads(astjit("check", "[a](b){0}.txt", "bad.py", "--format", "sarif").stdout)
+    refusal, error = (result["message"]["text"] for result in log["runs"][0]["results"])
+    assert refusal.startswith(r"\[a\](b){{0}}.txt is neither") and error.startswith("'{{' was never closed")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "note"),
+    [
+        ("(x):", "(x):  # astjit: ignore", "nothing is found here"),
+        ("rand(3)", "rand(3)  # astjit: ignore[AJ204, AJ210]", "no AJ210 is found here"),
+        ("@astjit", "# astjit: ignore-file[AJ205]\n@astjit", "no AJ205 is found in this file"),
+        ("rand(3)", "rand(3)  # astjit: ignore[AJ204]", None),
+    ],
+)
+def test_an_unused_comment_draws_a_note_and_fails_nothing(old, new, note):
+    command = "check", write("model.py", NOISY.replace(old, new)), "--strict", "--ignore", ",".join(NOISY_CODES)
+    done, as_json = astjit(*command), astjit(*command, "--format", "json")
+    assert done.exit_code == as_json.exit_code == 0 and as_json.stdout == "[]\n"
+    for output in (done.stdout, as_json.stderr, astjit(*command, "--format", "github").stdout):
+        assert f"unused ignore comment: {note}" in output if note else "AJ003" not in output
+    assert "AJ003" not in astjit(*command, "--ignore", "AJ003").stdout + astjit("check", "model.py:step").stdout
+
+
+def test_a_stale_entry_draws_a_note_only_where_its_file_is_checked():
+    def stale(*arguments):
+        done = astjit("check", *arguments, "--strict", "--baseline", "accepted.json")
+        assert done.exit_code == 0
+        return [line.rpartition(" ")[2] for line in done.stdout.splitlines() if line.startswith("AJ004")]
+
+    for name in ("model.py", "other.py", "gone.py"):
+        write(name, NOISY)
+    assert stale(".", "--write-baseline") == stale(".", "--ignore", "AJ203") == []
+    write("model.py", NOISY.replace("print", "len"))
+    Path("gone.py").unlink()
+    assert stale("other.py") == stale("model.py:step") == []
+    assert stale("model.py") == ["model.py"] and stale(".") == [*["gone.py"] * 3, "model.py"]
+    assert stale(".", "--write-baseline") == stale(".") == []

@@ -20,7 +20,7 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGE, re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("line", blocks("console")[0].splitlines())
+@pytest.mark.parametrize("line", "".join(blocks("console")[:2]).splitlines())
 def test_a_command_runs(line):
     write("model.py", MODEL)
     done = astjit(*shlex.split(line, comments=True)[2:])

@@ -41,7 +41,7 @@ def truth(type_: Type) -> bool | None:
     atom = single(type_)
     if isinstance(atom, Plain) and (atom.value is not None or atom.kind is NoneType):
         return bool(atom.value)
-    return None
+    return True if atom and atom.is_own and atom.attribute("__len__") == atom.attribute("__bool__") == UNKNOWN else None
 
 
 def outcome(type_: Type, classes: Type) -> Type:
@@ -76,6 +76,8 @@ def _is_instance(atom: Atom, classes: Type) -> bool | None:
 
 
 def _is_one(atom: Atom, wanted: Atom | None) -> bool | None:
+    if atom.is_own and isinstance(wanted, Plain):
+        return False
     if not all(one in (A_TENSOR, A_NUMBER) or isinstance(one, Array | Plain | Container) for one in (atom, wanted)):
         return None
     if atom == A_NUMBER or (isinstance(atom, Array) and not atom.sure):

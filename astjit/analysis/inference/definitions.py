@@ -3,6 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+import gast
+
 from astjit.analysis.inference.lattice import (
     NEVER,
     UNKNOWN,
@@ -19,7 +21,8 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.names import scan
-from astjit.analysis.inference.program import Facts, Function
+from astjit.analysis.inference.program import Facts, Function, matched
+from astjit.analysis.scopes import parameters
 
 LAYER_METHODS = frozenset(
     {"add_parameter", "add_sublayer", "create_parameter", "register_forward_post_hook", "register_forward_pre_hook"}
@@ -58,6 +61,10 @@ class Class(Atom):
     body: Facts
     bases: tuple[Type, ...]
 
+    @property
+    def is_own(self) -> bool:
+        return self.body.program.presumes
+
     @cached_property
     def lineage(self) -> list[Atom | None]:
         """The classes in the order that attributes are looked up. None stands for one that is unknown."""
@@ -86,7 +93,7 @@ class Class(Atom):
         return None
 
     def _bound(self, owner: "Class", instance: Type | None, atom: Atom) -> Type:
-        if isinstance(atom, Instance):  # it may be a descriptor
+        if isinstance(atom, Instance) and (not atom.is_own or atom.class_.member("__get__", None)):  # a descriptor
             return UNKNOWN
         if not isinstance(atom, Function):
             return resolved(only(atom))
@@ -110,6 +117,40 @@ class Instance(Atom):
     """An object of one of the user's classes. An attribute has every type that the methods store in it."""
 
     class_: Class
+    given: frozenset[tuple[str, Type]] = frozenset()  # what is known of its constructor's arguments
+
+    @property
+    def is_own(self) -> bool:
+        return self.class_.is_own
+
+    @property
+    def initializer(self) -> Function | None:
+        found = single(self.class_.member("__init__", only(self)))
+        return found if isinstance(found, Function) else None
+
+    def construction(self) -> list[Facts]:
+        """The run of `__init__` on the given arguments, and those of the methods that it calls on this object."""
+        program, given, itself = self.class_.body.program, dict(self.given), only(self)
+        if not program.presumes or not (initializer := self.initializer):
+            return []
+        if runs := program.constructions.get(self):
+            return runs
+        rest = getattr(single(given.pop("*", None)), "items", None) or ()
+        taken = {parameter.id for parameter in parameters(initializer.node)}
+        passed_on = {name: type_ for name, type_ in given.items() if name not in taken}
+        runs, pending = [], [(initializer, Arguments((), given, open=True))]
+        for function, arguments in pending:
+            facts = program.infer(function, matched(function, arguments))
+            if facts is None or facts in runs:
+                continue
+            runs.append(facts)
+            for callee, call in list(facts.applications.values()):
+                if isinstance(method := single(callee), Function) and itself in (method.receiver, call.get(0)):
+                    forwarded = Arguments(call.positional + rest, passed_on | call.keywords, open=True)
+                    pending.append((method, forwarded if call.open else call))
+        if all(facts.done for facts in runs):
+            program.constructions[self] = runs
+        return runs
 
     def attribute(self, name: str) -> Type:
         classes = [class_ for class_ in self.class_.lineage if isinstance(class_, Class)]
@@ -117,6 +158,8 @@ class Instance(Atom):
         if any(name in class_.body.foreign_attributes for class_ in classes):
             return member if isinstance(single(member), Function) and member else UNKNOWN
         stores = [type_ for class_ in classes for type_ in self._stores(class_, name)]
+        if self.given and (field := dict(self.given).get(name)) and not self.initializer:
+            stores, member = [*stores, field], None
         if stores:
             dynamic = any({"setattr", "__dict__"} & class_.body.names.mentioned for class_ in classes)
             return UNKNOWN if dynamic else lasting(join(*stores, member or NEVER))
@@ -136,17 +179,27 @@ class Instance(Atom):
             sites = scan(method.node, program.names).attribute_sites.get(name)
             if not sites:
                 continue
+            if runs := [facts for facts in self.construction() if facts.node is method.node]:
+                inner = (scan(node, program.names) for facts in runs for node in facts.definitions)
+                is_stored_later = any(name in names.attribute_sites for names in inner)
+                stores += [UNKNOWN] if is_stored_later else [_left_by(facts, name, sites) for facts in runs]
+                continue
             facts = program.infer_alone(replace(method, receiver=only(self), owner=class_))
             if facts is None or (facts.done and any(site not in facts.types for site in sites)):
                 stores.append(UNKNOWN)
-            elif facts.done and method.node.name == "__init__" and f"self.{name}" in facts.final:
-                stores.append(facts.final[f"self.{name}"])
             else:
-                stores.append(facts.stored(sites))
+                stores.append(_left_by(facts, name, sites))
         return stores
 
     def __str__(self) -> str:
         return self.class_.body.qualified_name
+
+
+def _left_by(facts: Facts, name: str, sites: list[gast.AST]) -> Type:
+    """What a method leaves in an attribute. Of the values that `__init__` stores, nobody sees any but the last."""
+    if facts.done and facts.node.name == "__init__" and f"self.{name}" in facts.final:
+        return facts.final[f"self.{name}"]
+    return facts.stored(sites)
 
 
 @dataclass(frozen=True)

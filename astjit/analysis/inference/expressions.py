@@ -7,6 +7,7 @@ import gast
 
 from astjit.analysis.inference import conditions, library_rules
 from astjit.analysis.inference.bindings import Bindings
+from astjit.analysis.inference.construction import constructed
 from astjit.analysis.inference.definitions import Class, Converter, Instance, Super, called_function, resolved
 from astjit.analysis.inference.lattice import (
     BOOL,
@@ -32,9 +33,8 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.names import registered_name
-from astjit.analysis.inference.presumptions import presumed
 from astjit.analysis.inference.program import Facts, Function, Scope
-from astjit.analysis.scopes import parameters
+from astjit.analysis.scopes import defaults_of, parameters
 
 _FIXED_TYPES = {gast.JoinedStr: STR, gast.Slice: SLICE}  # whatever their parts are
 _CONVERTERS = {"astjit.compile": False, "paddle.jit.to_static": True, "paddle.jit.api.to_static": True}
@@ -69,7 +69,7 @@ class Expressions:
     def evaluate(self, node: gast.AST) -> Type:
         type_ = self.facts.types[node] = getattr(self, f"_{type(node).__name__}", self._anything)(node)
         if type_ == UNKNOWN and self.facts.program.presumes:
-            type_ = self.facts.types[node] = presumed(node, self.facts.types)
+            type_ = self.facts.types[node] = self.facts.program.presumed(node, self.facts)
         return type_
 
     def _anything(self, node: gast.AST) -> Type:
@@ -185,10 +185,7 @@ class Expressions:
         return only(self.define(node, "<lambda>"))
 
     def define(self, node: gast.AST, name: str) -> Function:
-        signature = node.args
-        positional = [*signature.posonlyargs, *signature.args]
-        written = [*zip(positional[::-1], signature.defaults[::-1]), *zip(signature.kwonlyargs, signature.kw_defaults)]
-        defaults = tuple((parameter.id, shared(self.evaluate(value))) for parameter, value in written if value)
+        defaults = tuple((name, shared(self.evaluate(value))) for name, value in defaults_of(node).items())
         return Function(node, self.closure(), self.qualified(name), defaults)
 
     def closure(self) -> Scope:
@@ -317,7 +314,7 @@ class Expressions:
         if function := called_function(callee):
             return self.facts.program.result(function, arguments)
         if isinstance(callee, Class):
-            return UNKNOWN if callee.member("__new__", None) else only(Instance(callee))
+            return UNKNOWN if callee.member("__new__", None) else only(constructed(callee, arguments))
         if conversion := converter(callee, arguments):
             return converted(arguments) or only(conversion)
         path = callee.path if isinstance(callee, Named) else ""

@@ -13,6 +13,11 @@ _DEEPEST_CONTAINER = 4
 class Atom:
     """One thing that a value may be."""
 
+    @property
+    def is_own(self) -> bool:
+        """Whether it is one of the user's functions, classes or objects, in a program that presumes."""
+        return False
+
     def attribute(self, name: str) -> "Type":
         """Atoms that stand for the user's modules, classes and objects know their own attributes."""
         return UNKNOWN
@@ -198,12 +203,15 @@ def each(type_: Type, rule: Callable[[Any], Type]) -> Type:
 
 
 def shared(type_: Type) -> Type:
-    """What is still known of a value once other code can reach it: nothing about what its lists and dicts hold."""
+    """What is still known of a value once other code can reach it: nothing about what its lists and dicts hold.
+
+    One that holds only the user's own callables and objects is presumed to go on holding those.
+    """
 
     def forget(atom: Atom) -> Type:
         if not isinstance(atom, Container):
             return only(atom)
-        if atom.kind in ("list", "dict", "set"):
+        if atom.kind in ("list", "dict", "set") and not (atom.element and all(one.is_own for one in atom.element)):
             return container(atom.kind)
         return held(atom)
 

@@ -9,6 +9,7 @@ from astjit.analysis.scopes import FUNCTIONS, evaluated_parts, parameters
 
 _SCOPES = (*FUNCTIONS, gast.ClassDef)
 _COMPREHENSIONS = (gast.ListComp, gast.SetComp, gast.DictComp, gast.GeneratorExp)
+_TESTS = (gast.BoolOp, gast.Compare, gast.If, gast.IfExp, gast.UnaryOp)
 _READING_CALLS = frozenset({"enumerate", "isinstance", "len", "list", "max", "min", "sorted", "sum", "tuple", "zip"})
 _READING_METHODS = frozenset({"append", "get", "items", "keys", "values"})  # inference follows `append` itself
 
@@ -23,6 +24,7 @@ class Names:
     mentioned: set[str] = field(default_factory=set)  # names and attributes, here or in an inner scope
     foreign_attributes: set[str] = field(default_factory=set)  # stored on something other than `self`
     doubtful: set[str] = field(default_factory=set)  # tested by `isinstance` or counted by `range`: maybe no tensor
+    tested: set[str] = field(default_factory=set)  # compared, or taken for true or false
     yields: bool = False
     defines_classes: bool = False
 
@@ -56,6 +58,8 @@ def scan(scope: gast.AST, known: dict[gast.AST, Names]) -> Names:
 
 def _note_name(names: Names, node: gast.Name, parent: gast.AST) -> None:
     names.mentioned.add(node.id)
+    if isinstance(parent, _TESTS):
+        names.tested.add(node.id)
     if not isinstance(node.ctx, gast.Load):
         names.sites[node.id].append(node)
     elif not _only_reads(node, parent):

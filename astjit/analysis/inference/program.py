@@ -99,6 +99,16 @@ class Function(Atom):
     owner: Atom | None = None  # the class, where `super()` starts from
     eager: bool = False
 
+    @property
+    def is_own(self) -> bool:
+        return self.outer.program.presumes
+
+    @property
+    def positional(self) -> list[str]:
+        """The parameters that a call can fill by position."""
+        signature = self.node.args
+        return [parameter.id for parameter in (*signature.posonlyargs, *signature.args)][self.receiver is not None :]
+
     def __str__(self) -> str:
         return f"function {self.qualified_name}"
 
@@ -109,15 +119,25 @@ Interpret = Callable[[Facts, Function | None, dict[str, Type]], Facts]
 class Program:
     """Runs each function once for each set of argument types, within fixed budgets."""
 
-    def __init__(self, interpret: Interpret, call_depth: int = 12, *, presumes: bool = False) -> None:
+    presumes = False  # whether it guesses where nothing is proved
+
+    def __init__(self, interpret: Interpret, call_depth: int = 12) -> None:
         self.interpret = interpret  # fills in a scope's facts, and comes back here for each call that it meets
-        self.presumes = presumes
         self.names: dict[gast.AST, Names] = {}
         self.scopes: dict[object, Scope] = {}  # one for each live function, so that its runs are shared
+        self.constructions: dict[Atom, list[Facts]] = {}  # the runs that make each object
         self._call_depth = call_depth
         self._facts: dict[object, Facts] = {}
         self._runs: Counter[object] = Counter()
         self._running: list[gast.AST] = []
+
+    def presumed(self, node: gast.AST, facts: Facts) -> Type:
+        """The type of an expression of which nothing is proved."""
+        return UNKNOWN
+
+    def renew_budgets(self) -> None:
+        """Let each function run again with the values of its arguments, however often it has run."""
+        self._runs.clear()
 
     def result(self, function: Function, arguments: Arguments) -> Type:
         facts = self.infer(function, matched(function, arguments))

@@ -2,23 +2,35 @@
 
 import builtins
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import gast
+
+from astjit.analysis.codebase import Codebase
 from astjit.analysis.files import SourceFile, Unreadable, read
 from astjit.analysis.inference import library_rules
 from astjit.analysis.inference.definitions import resolved
 from astjit.analysis.inference.lattice import STR, UNKNOWN, Atom, Named, Type, only, single
 from astjit.analysis.inference.names import scan
-from astjit.analysis.inference.program import Facts, Program, Scope
+from astjit.analysis.inference.presumptions import presumed
+from astjit.analysis.inference.program import Facts, Function, Program, Scope
+from astjit.analysis.inference.registry import Registry
 from astjit.analysis.inference.statements import interpret
+
+_STAR_IMPORT = re.compile(r"import[\s\\]*\*")
 
 
 class Project(Program):
     """A program whose modules are read from files. With `presumes`, it guesses as `presumptions` describes."""
 
-    def __init__(self, *, presumes: bool = False) -> None:
-        super().__init__(interpret, presumes=presumes)
+    def __init__(self, codebase: Codebase | None = None, *, presumes: bool = False) -> None:
+        super().__init__(self._run)
+        self.presumes = presumes
+        self.codebase = codebase or Codebase()
+        self.registry = Registry(self.codebase, self.load)
+        self.finished: list[Facts] = []  # every run of a module or a function, in the order in which they ended
         self.sources: dict[str, SourceFile] = {}
         self._modules: dict[str, Facts] = {}
         self.asking: set[tuple[Atom, str]] = set()  # imports can go round in a circle
@@ -29,8 +41,15 @@ class Project(Program):
         if key not in self._modules:
             source = self.sources[key] = read(path)
             facts = self._modules[key] = Facts(source.tree, _File(self, key), scan(source.tree, self.names))
-            interpret(facts, None, {})
+            self._run(facts, None, {})
         return self._modules[key]
+
+    def presumed(self, node: gast.AST, facts: Facts) -> Type:
+        return self.registry.created(node, facts) or presumed(node, facts)
+
+    def _run(self, facts: Facts, function: Function | None, arguments: dict[str, Type]) -> Facts:
+        self.finished.append(interpret(facts, function, arguments))
+        return facts
 
 
 class _File(Scope):
@@ -53,7 +72,7 @@ class _File(Scope):
             root = next((folder for folder in folders if not (folder / "__init__.py").is_file()), folders[0])
             installed = root.name.endswith("-packages")
             if not installed or Path(self.path).is_relative_to(root / parts[0]):
-                for folder in (root, *(() if installed else (folders[0], Path.cwd()))):
+                for folder in (root, *(() if installed else (folders[0], Path.cwd(), *self.program.codebase.roots))):
                     if found := _module_at(self.program, folder.joinpath(*parts)):
                         return found
         return only(Named(module))
@@ -66,11 +85,12 @@ class Module(Atom):
 
     def defined(self, name: str) -> Type | None:
         """The type of a name that the module binds or imports with `*`. None if it has no such name."""
-        if (self, name) in self.project.asking:
-            return None
+        text = self.project.codebase.text(path := _file_of(self.stem))
+        if (self, name) in self.project.asking or not (name in text or _STAR_IMPORT.search(text)):
+            return None  # the text alone spares parsing every module behind a package's star imports
         self.project.asking.add((self, name))
         try:
-            facts = self.project.load(_file_of(self.stem))
+            facts = self.project.load(path)
             if name not in facts.names.sites:
                 return _from_stars(facts, name)
             type_ = resolved(facts.lookup(name))
