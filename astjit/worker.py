@@ -11,6 +11,7 @@ import gc
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
@@ -45,15 +46,22 @@ def run(job: Callable[..., T], /, *args: Any) -> T:
         _thread_state.is_worker = False
         done.release()
 
+    start = time.perf_counter()
     done.acquire()
     if not _start(work):
         work()
     while not done.acquire(timeout=_SIGNAL_LATENCY):
         pass
     gc.collect(0)  # the job's garbage may refer to a model, which must not wait for a later collection
+    _thread_state.waited = seconds_waited() + time.perf_counter() - start
     if errors:
         raise errors.pop()
     return results.pop()
+
+
+def seconds_waited() -> float:
+    """How long this thread has waited for jobs so far."""
+    return getattr(_thread_state, "waited", 0.0)
 
 
 def once(make: Callable[[], T]) -> Callable[[], T]:

@@ -19,7 +19,7 @@ from astjit.autograd.join import Differentiated
 from astjit.autograd.tape import Piece, Taped
 from astjit.bridge import paddle_watch
 from astjit.bridge.paddle_internals import SavedTensorsHooks
-from astjit.compiler import statistics
+from astjit.compiler import profiler, statistics
 from astjit.compiler.coverage import has_backward, lower_natively
 from astjit.compiler.frozen import FrozenFunction
 from astjit.compiler.overlap import overlap_test
@@ -68,10 +68,6 @@ class Executable:
             verbatim = worker.once(lambda: compile_python(plan.recorded, settings.grad_enabled, self.checked)[0])
             self.run = partial(_either, self.run, lambda _: not SavedTensorsHooks.are_active, verbatim)
 
-    def wrapping_natives(self, wrap: Callable[[Function], Function]) -> "Executable":
-        """The same plan and code, with each native call made through a wrapper such as a stopwatch."""
-        return replace(self, natives={node: wrap(function) for node, function in self.natives.items()})
-
     def _other_plan(self, **changes: Any) -> Callable[[], Function]:
         """Gives what runs the graph under other settings, which is compiled when it is first asked for."""
         plan, checked = self.plan, self.checked
@@ -94,6 +90,7 @@ def link(plan: Plan, checked: Checked | None = None) -> Executable:
     """Make a plan runnable in this process. `checked` gives what to call for a node, with the checks that it needs."""
     if any(map(effects.is_random, plan.recorded.nodes())):
         paddle_watch.watch_draws()
+    profiler.install()
     return Executable(plan, checked, {node: _link_call(node, call, checked) for node, call in plan.natives.items()})
 
 

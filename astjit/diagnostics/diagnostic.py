@@ -1,6 +1,6 @@
 """One finding about the user's code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,7 @@ class Location:
     end_column: int = 0
     function: str = ""
     cell: int = 0  # of a notebook, among all its cells; `line` then counts within the cell
+    layer: str = field(default="", compare=False, repr=False)  # of a node: the guards' label for the Layer that made it
 
     @property
     def line_in_words(self) -> str:

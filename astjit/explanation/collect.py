@@ -1,19 +1,20 @@
 """Calling a target until it is warm, and reading what the run time then knows about it."""
 
-import ast
-import contextlib
 import functools
-import linecache
-import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from typing import Any
 
-from astjit.bridge.paddle_api import PADDLE_FOLDER
-from astjit.diagnostics.diagnostic import Location
+from astjit import worker
+from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.explanation import report
+from astjit.explanation.attribution import profile_of
 from astjit.explanation.boxes import boxes_of
-from astjit.explanation.report import Fate
+from astjit.explanation.listings import listings_of
+from astjit.explanation.outline import Outline
+from astjit.explanation.profile import Part
+from astjit.explanation.reasons import Reasons
+from astjit.explanation.stopwatch import Stopwatch
 from astjit.explanation.summary import Explanation
 from astjit.ops.effects import is_recorded
 from astjit.runtime import events
@@ -28,10 +29,10 @@ MAX_CALLS = 8
 
 
 def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
-    """Run the target, and report its regions, eager statements, guards and kernels.
+    """Run the target, and report where its time goes, and its regions, eager statements, guards and kernels.
 
     It is called, side effects and all, until a call records and compiles nothing: once if it is warm already, and at
-    most eight times. A target that was not compiled is left so.
+    most eight times. That last call is profiled. A target that was not compiled is left so.
     """
     if not callable(target):
         raise TypeError(f"astjit.explain takes a function, a method or a Layer, not {type(target).__name__}")
@@ -39,39 +40,79 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     compiled = compiled_of(target)
     if compiled is None:
         target = compiled = Compiled(target, Options())
-    seen: list[events.Event] = []
-    results: list[Any] = []
-    calls, is_warm = 0, False
-    with events.listen(seen.append):
-        while not is_warm and calls < MAX_CALLS:
-            before = len(seen), _recordings(compiled.root)
-            with _timing_native_calls(compiled.root) as native_seconds:
-                start = time.perf_counter()
-                result = target(*args, **kwargs)
-                seconds = time.perf_counter() - start
-            results = results or [result]
-            calls, is_warm = calls + 1, before == (len(seen), _recordings(compiled.root))
+    study = _Study(name, compiled, functools.partial(target, *args, **kwargs))
+    while True:
+        stopwatch = Stopwatch(is_patient=study.calls == MAX_CALLS - 1)
+        if (is_warm := study.call(stopwatch)) or study.calls == MAX_CALLS:
+            return study.explanation(stopwatch, 1, is_warm)
 
-    root = compiled.root
-    regions = [_described(region) for region in _regions(root) if region.variants]
-    reasons = [reason for path in root.walk() for reason in path.python_lines.values()]
-    reasons += [partition.reason for path in root.walk() for partition in path.partitions.values()]
-    reasons += [event.diagnostic for event in seen]
-    eager = {(reason.location.path, reason.location.line, reason.code): reason for reason in reasons if reason}
-    misses = [(event.location, event.message) for event in seen if event.topic == "recompiles"]
-    misses += [(region.location, region.last_miss) for region in _regions(root) if region.last_miss]
-    return Explanation(
-        name,
-        results[0],
-        calls,
-        is_warm,
-        seconds,
-        sum(native_seconds),
-        tuple(regions),
-        tuple(eager[key] for key in sorted(eager)),
-        tuple(report.Recompilation(*miss) for miss in dict.fromkeys(misses)),
-        tuple(_listings(root, regions)),
-    )
+
+class _Study:
+    """The calls that are made of one target, and what they have shown."""
+
+    def __init__(self, name: str, compiled: Compiled, call: Callable[[], Any]) -> None:
+        self.calls = 0
+        self._name = name
+        self._compiled = compiled
+        self._call = call
+        self._result: Any = None
+        self._seen: list[events.Event] = []
+
+    def call(self, stopwatch: Stopwatch) -> bool:
+        """Time one call, and tell whether it recorded and compiled nothing."""
+        warm_up = self._compiled.root.warm_up
+        before, counted, waited = self._progress(), warm_up.compiling, worker.seconds_waited()
+        with events.listen(self._seen.append):
+            result = stopwatch.time(self._call)
+        # Backward passes and optimizers are compiled where no target is known.
+        warm_up.compiling = max(warm_up.compiling, counted + worker.seconds_waited() - waited)
+        self._result = self._result if self.calls else result
+        self.calls += 1
+        return before == self._progress() and not stopwatch.gave_up
+
+    def _progress(self) -> tuple[object, ...]:
+        recordings = sum(region.recordings for region in _regions(self._compiled.root))
+        return len(self._seen), recordings, worker.seconds_waited()
+
+    def measure(self, calls: int) -> Explanation:
+        stopwatch = Stopwatch(is_patient=True)
+        are_warm = [self.call(stopwatch) for _ in range(calls)]
+        return self.explanation(stopwatch, calls, all(are_warm))
+
+    def explanation(self, stopwatch: Stopwatch, timed_calls: int, is_warm: bool) -> Explanation:
+        root, outline = self._compiled.root, functools.cache(Outline)
+        regions = tuple(_described(region, outline) for region in _regions(root) if region.variants)
+        reasons = Reasons(root, outline)
+        profile = profile_of(stopwatch, timed_calls, lambda location: str(reasons.line(location) or ""))
+        ran = {each.line for each in stopwatch.seconds if each.part is Part.PYTHON and not each.run}
+        python_lines = reasons.python_lines(
+            Location(file, line, function=name) for file, line, name in filter(None, ran)
+        )
+        misses = [(event.location, event.message) for event in self._seen if event.topic == "recompiles"]
+        misses += [(region.location, region.last_miss) for region in _regions(root) if region.last_miss]
+        return Explanation(
+            name=self._name,
+            result=self._result,
+            calls=self.calls,
+            is_warm=is_warm,
+            profile=profile,
+            recording_seconds=root.warm_up.recording,
+            compiling_seconds=root.warm_up.compiling,
+            regions=regions,
+            eager_statements=self._eager_statements(),
+            python_lines=python_lines,
+            recompilations=tuple(report.Recompilation(*miss) for miss in dict.fromkeys(misses)),
+            listings=tuple(listings_of(regions, python_lines, outline)),
+            _measure=self.measure,
+        )
+
+    def _eager_statements(self) -> tuple[Diagnostic, ...]:
+        paths = list(self._compiled.root.walk())
+        reasons: list[object] = [reason for path in paths for reason in path.python_lines.values()]
+        reasons += [partition.reason for path in paths for partition in path.partitions.values()]
+        reasons += [event.diagnostic for event in self._seen]
+        eager = {(one.location.path, one.location.line, one.code): one for one in reasons if type(one) is Diagnostic}
+        return tuple(eager[key] for key in sorted(eager))
 
 
 def _name_of(target: Any) -> str:
@@ -84,85 +125,40 @@ def _regions(root: CallPath) -> list[Region]:
     return [region for path in root.walk() for partition in path.partitions.values() for region in partition.regions]
 
 
-def _recordings(root: CallPath) -> int:
-    return sum(region.recordings for region in _regions(root))
+def _described(region: Region, outline: Callable[[str], Outline]) -> report.Region:
+    location = region.location
+    name = outline(location.path).name_at(location.line, location.function)
+    variants = tuple(_described_variant(variant, region) for variant in region.variants[::-1])
+    return report.Region(location, name, region.lines, variants)
 
 
-@contextlib.contextmanager
-def _timing_native_calls(root: CallPath) -> Iterator[list[float]]:
-    """Time every native call within the block, and add each duration to the list."""
-    durations: list[float] = []
-
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            start = time.perf_counter()
-            result = function(*args)
-            durations.append(time.perf_counter() - start)
-            return result
-
-        return call
-
-    with contextlib.ExitStack() as stack:
-        for variant in (variant for region in _regions(root) for variant in region.variants):
-            if variant.executable and variant.executable.natives:
-                stack.enter_context(variant.running(variant.executable.wrapping_natives(timed)))
-        yield durations
-
-
-def _described(region: Region) -> report.Region:
-    return report.Region(region.location, region.lines, tuple(map(_described_variant, region.variants[::-1])))
-
-
-def _described_variant(variant: Variant) -> report.Variant:
-    """A variant for the report. Guards on the user's own names come before those on Paddle's modes."""
-    tests = variant.guards.tests
+def _described_variant(variant: Variant, region: Region) -> report.Variant:
     executable = variant.executable
     plan = executable.plan if executable else None
+    spell = region.wrapped.spell if region.wrapped else str
+    boxes = boxes_of(
+        variant.graph, plan, {value: spell(slot.label) for slot, value in variant.guards.inputs.items()}, spell
+    )
     return report.Variant(
         operations=sum(map(is_recorded, variant.graph.nodes())),
         native_operations=plan.native_operations if plan else 0,
         native_calls=plan.native_calls if plan else 0,
         kernels=plan.kernels if plan else 0,
         is_compiled=executable is not None,
-        guards=tuple(sorted(dict.fromkeys(test.slot.label for test in tests), key=lambda label: " " in label)),
-        steps=boxes_of(variant.graph, plan),
+        guards=_guard_labels(variant, region),
+        steps=boxes,
         source=variant.source,
     )
 
 
-def _listings(root: CallPath, regions: list[report.Region]) -> Iterator[report.Listing]:
-    """The source of each function that took part, with the fate of its lines. Paddle's own come last."""
-    marks = [(region.location.path, line, Fate.SETTLED) for region in regions for line in region.lines]
-    telling = ([one for one in region.variants if one.is_compiled] or region.variants for region in regions)
-    boxes = (box for variants in telling for variant in variants for box in variant.steps)
-    marks += [(box.location.path, box.location.line, box.fate) for box in boxes if box.location and box.fate]
-    for path in root.walk():
-        marks += [
-            (path.key[0], line, Fate.EAGER if why else Fate.PYTHON)
-            for line, why in path.python_lines.items()
-            if path.key
-        ]
-    files: dict[str, dict[int, Fate]] = defaultdict(dict)
-    for file, line, fate in marks:
-        files[file][line] = max(fate, files[file].get(line, fate), key=list(Fate).index)
-    for file in sorted(files, key=lambda file: file.startswith(PADDLE_FOLDER)):
-        yield from _functions(file, files[file])
+def _guard_labels(variant: Variant, region: Region) -> tuple[str, ...]:
+    """What is guarded: the region's inputs and what they hold, then other names, then Paddle's modes."""
+    labels, inputs = [test.slot.label for test in variant.guards.tests], set(region.plan.inputs)
+    if wrapped := region.wrapped:
+        labels = [wrapped.spell(label) for label in labels if not wrapped.is_private(label)]
+        inputs.update(wrapped.parameters.values())
 
+    def rank(label: str) -> tuple[bool, ...]:
+        return label not in inputs, re.split(r"\W", label)[0] not in inputs, " " in label
 
-def _functions(file: str, fates: dict[int, Fate]) -> Iterator[report.Listing]:
-    """The innermost function around each marked line, unless it lies within another such function."""
-    lines = linecache.getlines(file)
-    try:
-        nodes = ast.walk(ast.parse("".join(lines)))
-    except SyntaxError:  # the file was edited meanwhile
-        return
-    functions = (node for node in nodes if isinstance(node, ast.FunctionDef | ast.Lambda))
-    spans = {range(node.lineno, (node.end_lineno or 0) + 1): getattr(node, "name", "<lambda>") for node in functions}
-    around = {min((span for span in spans if line in span), key=len, default=None) for line in fates}
-    end = 0
-    for span in sorted(filter(None, around), key=lambda span: (span.start, -len(span))):
-        if span.start >= end:
-            end = span.stop
-            text = tuple(line.rstrip() for line in lines[span.start - 1 : span.stop - 1])
-            marked = {line: fates[line] for line in span if line in fates}
-            yield report.Listing(Location(file, span.start, function=spans[span]), text, marked)
+    return tuple(sorted(dict.fromkeys(labels), key=rank))

@@ -76,7 +76,8 @@ def _box(box: Box, x: int, y: int) -> str:
         return escape(printable(words if len(words) <= _LETTERS else f"{words[: _LETTERS - 1]}…"))
 
     place = box.location and f"{os.path.basename(box.location.path)}:{box.location.line}"
-    title = "\n".join(printable(part) for part in (box.label, box.type, box.fate and box.fate.value, place) if part)
+    parts = box.label, box.type, box.fate and box.fate.value, box.reason, box.layer, place
+    title = "\n".join(printable(part) for part in parts if part)
     return (
         f'<g class="{box.fate.name.lower() if box.fate else "plain"}" transform="translate({x} {y})">'
         f'<title>{escape(title)}</title><rect width="{_WIDTH}" height="{_HEIGHT}" rx="6"/>'

@@ -7,6 +7,7 @@ from typing import Any
 
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.render import counted
+from astjit.explanation.profile import Profile, Times
 
 
 class Fate(Enum):
@@ -29,6 +30,8 @@ class Box:
     fate: Fate | None = None  # of operations only
     location: Location | None = None
     reason: str = ""  # why an operation was left to Paddle or NumPy
+    layer: str = ""  # the Layer that made it, by the region's own names: `self.encoder.0`
+    is_state: bool = False  # whether it is an input that some object holds, as running statistics are
 
 
 @dataclass(frozen=True)
@@ -53,12 +56,13 @@ class Variant:
 @dataclass(frozen=True)
 class Region:
     location: Location
+    name: str  # of its function, qualified
     lines: range
     variants: tuple[Variant, ...]
 
     def __str__(self) -> str:
         last = f"-{self.lines[-1]}" * (len(self.lines) > 1)
-        return f"{os.path.basename(self.location.path)}:{self.lines.start}{last} in {self.location.function}"
+        return f"{os.path.basename(self.location.path)}:{self.lines.start}{last} in {self.name}"
 
 
 @dataclass(frozen=True)
@@ -71,10 +75,23 @@ class Recompilation:
 
 
 @dataclass(frozen=True)
+class PythonLine:
+    """A line that runs as Python on every call."""
+
+    location: Location
+    reason: str
+    code: str = ""  # of the eager statement that it is or leads to, if any
+
+    def __str__(self) -> str:
+        return f"{self.code} {self.reason}".strip()
+
+
+@dataclass(frozen=True)
 class Listing:
     """One function's source."""
 
     location: Location
+    name: str  # qualified
     lines: tuple[str, ...]
     fates: dict[int, Fate]  # by line number
 
@@ -86,11 +103,13 @@ class Report:
     name: str
     result: Any  # of the first call
     calls: int
-    is_warm: bool  # whether the last call recorded and compiled nothing
-    seconds: float  # of the last call
-    native_seconds: float
+    is_warm: bool  # whether the profiled calls recorded and compiled nothing
+    profile: Profile
+    recording_seconds: float
+    compiling_seconds: float
     regions: tuple[Region, ...]
     eager_statements: tuple[Diagnostic, ...]
+    python_lines: tuple[PythonLine, ...]
     recompilations: tuple[Recompilation, ...]
     listings: tuple[Listing, ...]
 
@@ -111,11 +130,30 @@ class Report:
         return self._total("native_operations") / (self.operations or 1)
 
     @property
+    def seconds(self) -> float:
+        return self.profile.times.total
+
+    @property
+    def native_seconds(self) -> float:
+        return self.profile.times.native
+
+    @property
     def native_time_share(self) -> float:
-        """The part of the last call's time that went to native code."""
-        return self.native_seconds / self.seconds if self.seconds else 0.0
+        """The part of a profiled call's time that went to native code."""
+        return self.profile.share(self.native_seconds)
 
     @property
     def timing(self) -> str:
-        which = f"call {self.calls}" + ("" if self.is_warm else ", which was still recording")
-        return f"{self.seconds * 1e3:,.3f} ms ({which})"
+        first = self.calls - self.profile.calls + 1
+        which = f"call {first}" if first == self.calls else f"the mean of calls {first} to {self.calls}"
+        return f"{self.seconds * 1e3:,.3f} ms ({which}{'' if self.is_warm else ', still recording'})"
+
+    def cells(self, times: Times) -> dict[str, str]:
+        """A row of a table of times, by heading: its share of a call, and then milliseconds."""
+        columns = {"ms": times.total, "native": times.native, "Paddle": times.paddle, "Python": times.python}
+        columns["guards"] = times.guards
+        if self.profile.times.backward:
+            columns.update(forward=times.forward, backward=times.backward)
+        digits = 3 if self.seconds < 0.1 else 1
+        figures = {heading: f"{spent * 1e3:.{digits}f}" if spent else "-" for heading, spent in columns.items()}
+        return {"share": f"{self.profile.share(times.total):.1%}", **figures}

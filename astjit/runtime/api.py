@@ -118,7 +118,8 @@ def source(target: Any) -> str:
     lines = linecache.getlines(key[0], function.__globals__)
     try:
         tree = Partition(path, function).rewritten(function, {}).tree
-        notes = {line: f"line {line}: {why.code} {why.message}" for line, why in path.python_lines.items() if why}
+        blamed = {line: why for line, why in path.python_lines.items() if not isinstance(why, str)}
+        notes = {line: f"line {line}: {why.code} {why.message}" for line, why in blamed.items()}
         return worker.run(unparse, tree, lines, notes)  # a deep tree needs a whole stack
     except Unconvertible as reason:
         with contextlib.suppress(Unconvertible):

@@ -1,6 +1,7 @@
 """Seeing through a decorator's wrapper, so that reports speak of the function that the user wrote."""
 
 import inspect
+import re
 import types
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from astjit.runtime import kinds, sources
 from astjit.runtime.recording.context import is_library
 from astjit.transformers.base import RegionPlan
 
+_ITEM = re.compile(r"(?<![\w.])\w+\[[^\]]+\]")
+
 
 @dataclass(frozen=True)
 class Wrapped:
@@ -18,11 +21,14 @@ class Wrapped:
     location: Location  # of its first decorator
     lines: range  # of its body
     parameters: dict[str, str]  # by the wrapper's name for each, such as `args[0]`
+    private: frozenset[str]  # the names in a library's wrapper, which mean nothing to the user
 
-    def translate(self, message: str) -> str:
-        for theirs, own in self.parameters.items():
-            message = message.replace(f"`{theirs}", f"`{own}")
-        return message
+    def spell(self, label: str) -> str:
+        """A guard's label with the wrapped function's names for the parameters."""
+        return _ITEM.sub(lambda found: self.parameters.get(found[0], found[0]), label)
+
+    def is_private(self, label: str) -> bool:
+        return label == self.spell(label) and re.split(r"\W", label)[0] in self.private
 
 
 def unwrapped(function: types.FunctionType) -> types.FunctionType:
@@ -39,7 +45,9 @@ def wrapped_by(function: types.FunctionType, plan: RegionPlan) -> Wrapped | None
         return None
     code, body = inner.__code__, source.definition.body
     location = Location(code.co_filename, code.co_firstlineno, function=code.co_name)
-    return Wrapped(location, range(body[0].lineno, (body[-1].end_lineno or 0) + 1), _parameters(function, code))
+    lines, parameters = range(body[0].lineno, (body[-1].end_lineno or 0) + 1), _parameters(function, code)
+    private = (*plan.inputs, *plan.cells) if is_library(function.__code__.co_filename) else ()
+    return Wrapped(location, lines, parameters, frozenset(private))
 
 
 def _parameters(wrapper: types.FunctionType, inner: types.CodeType) -> dict[str, str]:
@@ -48,4 +56,6 @@ def _parameters(wrapper: types.FunctionType, inner: types.CodeType) -> dict[str,
     own = inspect.getargs(wrapper.__code__)
     if own.args or not all(is_library(each.__code__.co_filename) for each in wrappers):
         return {}
-    return {f"{own.varargs}[{at}]": name for at, name in enumerate(inner.co_varnames[: inner.co_argcount])}
+    names = inner.co_varnames[: inner.co_argcount + inner.co_kwonlyargcount]
+    by_position = {f"{own.varargs}[{at}]": name for at, name in enumerate(names[: inner.co_argcount])}
+    return by_position | {f"{own.varkw}[{name!r}]": name for name in names}

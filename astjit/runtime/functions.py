@@ -33,6 +33,7 @@ from astjit.runtime.operands import checked
 from astjit.runtime.recording.context import FunctionKey, Stack, current, key_of
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.regions import Region
+from astjit.runtime.warm_up import WarmUp
 from astjit.signals import raise_if_interruption
 from astjit.transformers import Rewritten, Unconvertible
 
@@ -52,7 +53,8 @@ class CallPath:
         self.key = key
         self.parent = parent
         self.children: dict[FunctionKey, CallPath] = {}
-        self.python_lines: dict[int, Diagnostic | None] = {}  # with no diagnostic, Python control or too little work
+        self.python_lines: dict[int, Diagnostic | str] = {}  # with the reason; mere words if nothing is to blame
+        self.warm_up: WarmUp = parent.warm_up if parent else WarmUp()
         self.partitions: dict[tuple[int, int], Partition] = {}
         self._callees: dict[int, _Callee] = {}  # by the id of the code
         # A decorator gives many functions one code, and each its own `__wrapped__`, so these are known one by one.
@@ -93,15 +95,19 @@ class CallPath:
         """Make this the path of the calls that a recording leaves behind when it ends early."""
         current.path, current.is_waiting = self._reference, False
 
-    def keep_in_python(self, stack: Stack, reason: Diagnostic | None = None) -> None:
+    def keep_in_python(self, stack: Stack, reason: Diagnostic | str) -> None:
         """Make a statement of this function eager, and so at each level down to where the reason lies."""
         path = self
         for depth, (key, line) in enumerate(stack):
             path = path.child(key) if depth else self
-            path.python_lines[line] = path.python_lines.get(line) or reason
+            is_passed_on = isinstance(reason, str) and depth < len(stack) - 1
+            own = f"a line of `{stack[-1][0][2]}` needs Python: {reason}" if is_passed_on else reason
+            known = path.python_lines.setdefault(line, own)
+            if isinstance(known, str) and isinstance(own, Diagnostic):
+                path.python_lines[line] = own
             for partition in list(path.partitions.values()):
                 partition.is_stale = True
-        if reason:
+        if isinstance(reason, Diagnostic):
             events.report("breaks", reason)
 
     def callee(self, function: Any) -> Any:
@@ -162,7 +168,7 @@ class Partition:
     def __init__(self, path: CallPath, function: types.FunctionType) -> None:
         self.path = path
         self.original = function.__code__
-        self._innermost = unwrapped(function).__code__  # held, since its id is a part of this partition's key
+        self.innermost = unwrapped(function).__code__  # held, since its id is a part of this partition's key
         self.code = self.original
         self.regions: list[Region] = []
         self.is_stale = True
@@ -215,7 +221,7 @@ class Partition:
     def _refresh(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
         key = key_of(self.original)
         try:
-            worker.run(self._divide_anew, function, arguments)
+            self.path.warm_up.compile(self._divide_anew, function, arguments)
         except RecursionError:  # the user's own recursion has used up the stack
             self.is_stale = True
         except Unconvertible as reason:

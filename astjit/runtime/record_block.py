@@ -65,6 +65,7 @@ class RecordBlock:
         if not self._take_turn():
             current.is_waiting = True
             return named
+        self._count_time = region.warm_up.start_recording()
         try:
             self.recorder = recorder = self._begin(inputs)
         except RecursionError:  # the user's own recursion has used up the stack
@@ -103,7 +104,7 @@ class RecordBlock:
             self.miss = min((miss for _, miss in misses), key=lambda miss: (miss.varied is None, len(miss.reasons)))
             region.lessons.varied.update(self.miss.varied or ())
             reasons = "; ".join(self.miss.reasons[:3])
-            region.last_miss = region.wrapped.translate(reasons) if region.wrapped else reasons
+            region.last_miss = region.wrapped.spell(reasons) if region.wrapped else reasons
             events.emit(events.Event("recompiles", region.location, region.last_miss))
         # A graph is specialised by its examples, so a call with other sizes starts one of its own.
         for variant, miss in () if region.starts_afresh else fitting:
@@ -158,6 +159,7 @@ class RecordBlock:
         finally:
             recorder.release()
             recorder.position.release()
+            self._count_time()
             del self.frame
             self.thread = 0, 0  # a traceback may keep this block
 

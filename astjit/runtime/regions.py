@@ -15,8 +15,9 @@ from astjit.runtime.decorators import Wrapped
 from astjit.runtime.record_block import Outcome, RecordBlock
 from astjit.runtime.recording.context import FunctionKey, Stack, location_of
 from astjit.runtime.recording.recorder import Lessons, Options, Stop
-from astjit.runtime.recording.sharing import THREADS
+from astjit.runtime.recording.sharing import SHARED_STATE, THREADS
 from astjit.runtime.variants import Variant
+from astjit.runtime.warm_up import WarmUp
 from astjit.transformers.base import RegionPlan
 
 MAX_VARIANTS = 64
@@ -31,6 +32,7 @@ class Owner(Protocol):
     """The place in the call tree that a region belongs to."""
 
     options: Options
+    warm_up: WarmUp
 
     @property
     def python_lines(self) -> Collection[int]: ...
@@ -38,7 +40,7 @@ class Owner(Protocol):
     @property
     def is_divided(self) -> bool: ...
 
-    def keep_in_python(self, stack: Stack, reason: Diagnostic | None = None) -> None: ...
+    def keep_in_python(self, stack: Stack, reason: Diagnostic | str) -> None: ...
 
     def enter(self) -> None: ...
 
@@ -49,6 +51,7 @@ class Region:
     def __init__(self, owner: Owner, function: FunctionKey, plan: RegionPlan, wrapped: Wrapped | None) -> None:
         self.owner = owner
         self.options = owner.options
+        self.warm_up = owner.warm_up
         self.has_threshold = not (self.options.full_graph or self.options.verify)
         self.function = function
         self.plan = plan
@@ -65,6 +68,7 @@ class Region:
         self.recordings = 0
         self.recording: Callable[[], RecordBlock | None] = lambda: None  # the latest, held weakly
         self.last_miss = ""
+        self.fallback: Diagnostic | None = None  # the limit or the fault that closed it
         self._failures = 0
         self._spared_lines = frozenset(owner.python_lines).intersection(plan.lines)
         self._slips: set[str] = set()
@@ -79,20 +83,20 @@ class Region:
         measured = outcome.position.first("length", outcome.miss.culprit)
         if not rivals and self._is_trivial(variant):
             if self.recordings >= PATIENCE and not self.options.full_graph:
-                self._leave_to_python()
+                self._leave_to_python("it has too little tensor work to repay the guards")
         elif branch := self._branch_to_divide(outcome):
-            self._divide(branch)
+            self._divide(branch, f"the region would have over {MAX_PATHS} paths with this branch")
         elif measured and len(rivals) >= MAX_PATHS and not self.options.full_graph:
             message = f"the length of `{outcome.miss.culprit}` keeps changing"
             self._divide(measured, Diagnostic("AJ207", message, location_of(measured)))
         elif self._is_small_and_restless([variant, *rivals]):
-            self._leave_to_python()
+            self._leave_to_python("it has little tensor work, and its guards keep failing")
         elif len(rivals) >= MAX_VARIANTS:
             cause = outcome.miss.reasons[0] if outcome.miss.reasons else "a number that it needs as a constant changed"
             message = f"this region has {MAX_VARIANTS} variants, and runs as Python when none fits: {cause}"
             self._fall_back(Diagnostic("AJ301", message, self.location))
             if outcome.siblings and (pin := outcome.position.first("pin")):  # the other statements need not suffer
-                self._divide(pin)
+                self._divide(pin, "it needs as a constant a number that keeps changing")
         else:
             self._install(variant, outcome.replaces)
 
@@ -136,7 +140,7 @@ class Region:
         """Take note of why a recording ended early."""
         reason = stop.diagnostic
         if stop.control:
-            self._leave_control(stop.control)
+            self._leave_control(stop.control, stop.why)
         elif reason is None:
             self._failures += 1
             self.is_closed |= self._failures > MAX_FAILURES and not self.options.full_graph
@@ -147,9 +151,9 @@ class Region:
                 events.warn(reason)
             self._divide(stop.stack, reason)
 
-    def _leave_control(self, statements: Iterable[Stack]) -> None:
+    def _leave_control(self, statements: Iterable[Stack], why: str) -> None:
         for stack in statements:
-            self._divide(stack)
+            self._divide(stack, why)
 
     def resolve_conflicts(self, inputs: tuple[Any, ...]) -> None:
         """Drop each variant that only threads or a changing flag keep from serving, and divide the region for it."""
@@ -158,7 +162,7 @@ class Region:
             statements = hazards.loops if hazards.was_outrun else hazards.conflicts()
             if statements and (hazards.was_outrun or variant.guards.examine(inputs).culprit == THREADS):
                 self._serve([other for other in self.variants if other is not variant])
-                self._leave_control(statements)
+                self._leave_control(statements, SHARED_STATE)
 
     def fault(self, error: Exception) -> None:
         self._fall_back(Diagnostic("AJ901", f"internal fault while compiling: {error!r}", self.location), error)
@@ -172,23 +176,23 @@ class Region:
             self._slips.add(fault)
             events.warn(diagnostic)
 
-    def _divide(self, stack: Stack, reason: Diagnostic | None = None) -> None:
+    def _divide(self, stack: Stack, reason: Diagnostic | str) -> None:
         self.is_closed = True
         self.owner.keep_in_python(stack, reason)
         if stack[0][1] in self._spared_lines:  # that line is no statement's, and marking it did not help before
-            self._leave_to_python()
+            self._leave_to_python("it cannot be divided from a line that runs as Python")
 
-    def _leave_to_python(self) -> None:
+    def _leave_to_python(self, why: str) -> None:
         self.is_closed = True
         for line in self.plan.lines:
-            self.owner.keep_in_python(((self.function, line),))
+            self.owner.keep_in_python(((self.function, line),), why)
 
     def _fall_back(self, diagnostic: Diagnostic, cause: Exception | None = None) -> None:
         """End this region's recordings for a limit or a fault. Its variants go on serving."""
         if self.options.full_graph:
             raise GraphBreakError(render.text(diagnostic)) from cause
         if not self.is_closed:
-            self.is_closed = True
+            self.is_closed, self.fallback = True, diagnostic
             events.warn(diagnostic)
 
 

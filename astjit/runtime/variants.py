@@ -1,7 +1,6 @@
 """A variant: the guards, graph and effects of a region under one set of conditions, as one flat Python function."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -20,9 +19,13 @@ from astjit.runtime.guards import Guards
 from astjit.runtime.operands import checked_node
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.recording.sharing import Hazards
+from astjit.runtime.warm_up import WarmUp
 from astjit.signals import is_interruption, raise_if_interruption
 from astjit.targets.cpu.checker import Checker, compile_checker
 from astjit.watch import WATCH
+
+ITSELF = "<variant>"  # under this name the globals of `replay` hold its variant, for a profile
+LINES_OF_GUARDS = 9  # the first of `replay`
 
 _REPLAY = """\
 def replay(*arguments):
@@ -52,6 +55,7 @@ class Home(Protocol):
 
     options: Options
     location: Location
+    warm_up: WarmUp
 
     def fault(self, error: Exception) -> None: ...
 
@@ -74,6 +78,7 @@ class Variant:
         self.operations = sum(map(is_call, self.graph.nodes()))
         self.executable: Executable | None = None
         self._namespace: dict[str, Any] = {
+            ITSELF: self,
             "constants": self.guards.constants,
             "check": self._compile_and_check,
             "is_no_miss": _is_no_miss,
@@ -105,15 +110,6 @@ class Variant:
         plain = worker.once(partial(compile_graph, self.graph, settings, checked_node))
         self._namespace["run"] = lambda *inputs: optimised(*inputs) or plain().run(*inputs)
 
-    @contextmanager
-    def running(self, executable: Executable) -> Iterator[None]:
-        """Meanwhile, calls run this in place of the variant's own executable."""
-        own, self._namespace["run"] = self._namespace["run"], executable.run
-        try:
-            yield
-        finally:
-            self._namespace["run"] = own
-
     def _is_outrun(self, arguments: tuple[Any, ...], loaded: tuple[Any, ...]) -> bool:
         has_changed = self.guards.have_changed(arguments, loaded)
         self.hazards.was_outrun |= has_changed
@@ -131,7 +127,7 @@ class Variant:
         """The executable, compiled when first asked for, as much of what is recorded is never seen again."""
         if self.executable is None:
             is_native = not paddle_internals.HAS_DEVICES or paddle_internals.device_state()[:2] == ("cpu", 0)
-            worker.run(self._compile_graph, is_native)
+            self.home.warm_up.compile(self._compile_graph, is_native)
         assert self.executable is not None
         return self.executable
 
@@ -157,7 +153,7 @@ class Variant:
         return check
 
     def _compile_and_check(self, *arguments: Any) -> Any:
-        return self._made("check", partial(worker.run, self._compile_checker))(*arguments)
+        return self._made("check", partial(self.home.warm_up.compile, self._compile_checker))(*arguments)
 
     def _compile_and_run(self, *inputs: Any) -> Any:
         run = self._made("run", lambda: self.compiled().run)

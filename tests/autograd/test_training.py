@@ -627,7 +627,7 @@ def test_only_what_leads_to_a_batch_norm_of_few_values_stays_in_paddle(native_ba
 
 def test_small_tensors_cross_between_native_calls_in_bundles(native_backwards, monkeypatch):
     graphs, write_entry = [], program.write_entry
-    monkeypatch.setattr(program, "write_entry", lambda steps: graphs.append(steps.graph) or write_entry(steps))
+    monkeypatch.setattr(program, "write_entry", lambda steps, _: graphs.append(steps.graph) or write_entry(steps))
 
     def gradients(jit):
         paddle.seed(0)

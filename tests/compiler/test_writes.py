@@ -14,6 +14,7 @@ from paddle import nn
 
 import astjit
 from astjit.compiler import frozen
+from astjit.targets import steps
 from astjit.targets.replay import undo
 from astjit.targets.replay.undo import Journal
 
@@ -111,13 +112,11 @@ def test_a_signal_during_the_native_call_undoes_every_write(undone):
         raise Deadline
 
     executable = executable_of(compared(lambda cache, x: write_thrice(cache, x, 1), lambda: (table(), ROW)))
-    interrupted = executable.wrapping_natives(
-        lambda f: lambda *args: (f(*args), signal.raise_signal(signal.SIGALRM))[0]
-    )
+    at_its_end = steps.observing(lambda step: step or signal.raise_signal(signal.SIGALRM))
     previous, cache = signal.signal(signal.SIGALRM, too_late), table()
     try:
-        with pytest.raises(Deadline):
-            interrupted.run(*inputs_of(executable, cache=cache, x=ROW))
+        with at_its_end, pytest.raises(Deadline):
+            executable.run(*inputs_of(executable, cache=cache, x=ROW))
     finally:
         signal.signal(signal.SIGALRM, previous)
     assert (len(undone), cache.inplace_version) == (3, 0)

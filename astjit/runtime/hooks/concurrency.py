@@ -42,7 +42,7 @@ def reacts_to_exceptions(leave: Any) -> bool:
 def _register_exit(recorder: Recorder, function: Any, stack: Any, /, *args: Any, **kwargs: Any) -> Action:
     """Keep in Python a push onto an outside `ExitStack`, which must be done before later work is interrupted."""
     if recorder.outside.entry(stack) and recorder.may_divide:
-        raise GiveUp([recorder.position.stack()])
+        raise GiveUp([recorder.position.stack()], "it adds to an `ExitStack` from outside")
     return later(inline(recorder, function), stack, *args, **kwargs)
 
 

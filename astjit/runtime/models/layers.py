@@ -38,9 +38,20 @@ def run_layer(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kw
     for table in hooks:
         recorder.outside.read_length(table, only_emptiness=True)
     builds = recorder.classes.attribute(type(layer), LAYER_BUILD) is not getattr(Layer, LAYER_BUILD)
-    if any(hooks) or builds or MISSING in hooks:
-        return later(inline(recorder, function), layer, *args, **kwargs)
-    return lambda: call(call(getattr, layer, "forward"), *args, **kwargs)
+    in_full = inline(recorder, function) if any(hooks) or builds or MISSING in hooks else None
+    position, entry = recorder.position, recorder.outside.entry(layer)
+    label = entry.slot.label if entry else position.layer
+
+    def action() -> Any:
+        outer, position.layer = position.layer, label
+        try:
+            return (
+                in_full(layer, *args, **kwargs) if in_full else call(call(getattr, layer, "forward"), *args, **kwargs)
+            )
+        finally:
+            position.layer = outer
+
+    return action
 
 
 @resolver

@@ -13,13 +13,17 @@ from astjit import worker
 from astjit.bridge import paddle_watch
 from astjit.bridge.paddle_optimizers import Group, read_groups, read_rate, store_rate
 from astjit.bridge.paddle_tensors import bump_inplace_version
+from astjit.compiler import profiler
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.ops.builder import Refusal, check
 from astjit.runtime import events
 from astjit.runtime.optimizers import update
 from astjit.signals import raise_if_interruption
+from astjit.targets import steps
 
 MAX_UPDATES = 16  # compiled for one optimizer; any further settings run in Paddle
+_SETTINGS = steps.Step("python", "optimizer settings", None)
+_UPDATE = steps.Step("kernel", "optimizer update", None)
 
 
 @dataclass
@@ -44,7 +48,16 @@ def fused_steps(optimizer: Any) -> int:
 
 
 def _step(method: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return method(*args, **kwargs) if args or kwargs or not _step_natively(method.__self__) else None
+    natively = _step_observed if steps.observers else _step_natively
+    return method(*args, **kwargs) if args or kwargs or not natively(method.__self__) else None
+
+
+def _step_observed(optimizer: Any) -> bool:
+    try:
+        steps.report(_SETTINGS)
+        return _step_natively(optimizer)
+    finally:
+        steps.report(None)
 
 
 def _step_natively(optimizer: Any) -> bool:
@@ -64,6 +77,8 @@ def _step_natively(optimizer: Any) -> bool:
     if not function:
         return False
     store_rate(optimizer, rate)
+    if steps.observers:
+        steps.report(_UPDATE)
     if not function(rate, *tensors):
         return False
     paddle_watch.report_writes(tensors)
@@ -74,6 +89,7 @@ def _step_natively(optimizer: Any) -> bool:
 
 
 def _compile(groups: tuple[Group, ...]) -> Callable[..., Any] | None:
+    profiler.install()
     try:
         return worker.run(update.compile_update, groups)
     except Exception as error:

@@ -26,7 +26,9 @@ Landmark = Literal["branch", "fork", "pin", "iteration", "length"]
 
 OWN_FOLDER = os.path.dirname(astjit.__file__) + os.sep
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
+BASIC_LAYERS = os.path.join(PADDLE_FOLDER, "nn", "layer", "")
 _EXPRESSION_SCOPES = frozenset({"<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>"})
+_NOWHERE: Stack = ((("<call>", 0, ""), 0),)
 
 
 class _Current(threading.local):
@@ -48,10 +50,10 @@ class HostWork(Exception):
 
 
 class GiveUp(Exception):
-    """Ends a recording with nothing to report. The statements in `control` are to become Python control."""
+    """Ends a recording with no diagnostic. The statements in `control` become Python control, and `why` says why."""
 
-    def __init__(self, control: Iterable[Stack] = ()) -> None:
-        super().__init__()
+    def __init__(self, control: Iterable[Stack] = (), why: str = "") -> None:
+        super().__init__(why)
         self.control = tuple(control)
 
 
@@ -86,11 +88,19 @@ class Position:
 
     def __init__(self, frame: FrameType) -> None:
         self.frame: FrameType | None = frame  # the region's own
+        self.layer = ""  # the label of the innermost outside Layer that it is in
         self._landmarks: dict[tuple[Landmark, str], Stack] = {}
 
     def stack(self) -> Stack:
         functions = (frame for frame in frames(self.frame) if frame.f_code.co_name not in _EXPRESSION_SCOPES)
         return tuple((key_of(frame.f_code), frame.f_lineno) for frame in functions)[::-1]
+
+    def origin(self, stack: Stack) -> Location:
+        """The line and the Layer to put a node down to. In a model of Paddle's own, that is the model's line."""
+        lines = [(key, line) for key, line in stack if not is_library(key[0])]
+        lines = lines or [(key, line) for key, line in stack if key[2] == "forward" and BASIC_LAYERS not in key[0]]
+        (path, _, function), line = (lines or stack or _NOWHERE)[-1]
+        return Location(path, line, function=function, layer=self.layer)
 
     def note(self, landmark: Landmark, label: str = "") -> None:
         if (landmark, label) not in self._landmarks:
@@ -108,7 +118,7 @@ def location_of(stack: Stack, wrapped: Location | None = None) -> Location:
     own = [entry for entry in stack if not is_library(entry[0][0])]
     if wrapped and not own and not is_library(wrapped.path):
         return wrapped
-    (path, _, function), line = (own or stack or [(("<call>", 0, ""), 0)])[-1]
+    (path, _, function), line = (own or stack or _NOWHERE)[-1]
     return Location(path, line, function=function)
 
 

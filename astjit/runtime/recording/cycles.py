@@ -99,7 +99,7 @@ class Cycle:
     def _roll(self, leaves: list[Any]) -> None:
         recorder = self.recorder
         if recorder.sharing.mark().rereads > self._rereads and recorder.may_divide:
-            raise GiveUp([recorder.position.stack()])  # no guard stands for a flag that the region has reset
+            raise GiveUp([recorder.position.stack()], "the loop reads a flag that was reset, so no guard can watch it")
         own = {id(leaf): leaf for leaf in leaves if recorder.values.bound_since(leaf, self._start)}
         own = {key: leaf for key, leaf in own.items() if not recorder.outside.entry(leaf) and not self._is_input(leaf)}
         order = list(own)

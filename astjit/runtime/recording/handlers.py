@@ -25,8 +25,10 @@ class Handlers:
     def require_none(self, stack: Stack) -> None:
         """Give up if any of them stands around this statement, so that it becomes Python control."""
         if self._withs:
-            raise GiveUp(self._withs.values())
+            raise GiveUp(self._withs.values(), "its manager must see any exception from the tensor work inside")
         for function, first, last in self._tries:
             for depth, (key, line) in enumerate(stack):
                 if key == function and first <= line <= last:
-                    raise GiveUp([(*stack[:depth], (key, first))])
+                    raise GiveUp(
+                        [(*stack[:depth], (key, first))], "it must see any exception from the tensor work inside"
+                    )

@@ -51,6 +51,7 @@ class Stop:
     diagnostic: Diagnostic | None = None
     error: AstjitError | None = None  # what it raised under `full_graph=True`
     control: tuple[Stack, ...] = ()  # statements that must become Python control
+    why: str = ""  # they must
 
 
 class Recorder:
@@ -112,7 +113,7 @@ class Recorder:
         if effects.is_call(node):
             self.handlers.require_none(stack)
             self.sharing.operation(node, self.lineage.shares_input(*node.writes))
-        node.location = location_of(stack)
+        node.location = self.position.origin(stack)
         node.grad_enabled = paddle_internals.has_grad()
         return self.trace.add(node)
 
@@ -182,7 +183,7 @@ class Recorder:
 
     def _explain(self, error: Exception) -> Stop:
         if isinstance(error, GiveUp):
-            return Stop(control=error.control)
+            return Stop(control=error.control, why=str(error))
         if isinstance(error, RecursionError):  # the user's own recursion has used up the stack
             return Stop()
         if all(frame is not self.position.frame for frame in frames()):

@@ -20,6 +20,7 @@ from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording.context import GiveUp, Stack
 
+SHARED_STATE = "it uses state that another thread may change meanwhile"
 THREADS = "the threads"  # the label of the guards that `conflicts` stands behind
 
 _MODE = "training"  # `eval()` before a loop is no message to another thread
@@ -121,7 +122,7 @@ class Sharing:
         if self._may_divide:
             statements = {self._stack(), *reading}
             if not is_alone():
-                raise GiveUp(statements)
+                raise GiveUp(statements, SHARED_STATE)
             self.hazards.updates |= statements
 
     def may_update(self) -> None:
@@ -164,6 +165,6 @@ class Sharing:
         elif mark and self._settings > mark.settings:
             is_shared = changes == before or self._rereads == mark.rereads
         if is_shared and is_decisive:
-            raise GiveUp({stack})
+            raise GiveUp({stack}, "it tests a flag that can end a loop, and that may be set from elsewhere")
         if is_shared:
             self.update()

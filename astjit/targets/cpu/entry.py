@@ -16,13 +16,15 @@ from astjit.targets.cpu.llvm.arithmetic import cast
 from astjit.targets.cpu.llvm.assembly import Module
 from astjit.targets.cpu.llvm.python_numbers import checked, compare, compute_scalar, dtype_of
 from astjit.targets.cpu.llvm.registers import Index, Register, required, word
-from astjit.targets.cpu.schedule import Schedule, passed_on, tensors
+from astjit.targets.cpu.schedule import Schedule, described, passed_on, tensors
 from astjit.targets.cpu.support import KINDS, LEAST_MAPPED_BYTES, RUN_WORDS, WORK_BETWEEN_POLLS, WORK_DONE, call
+from astjit.targets.steps import Step
 
 _MOST_STACK_BYTES = 32 << 10
 _MOST_COPIED_BYTES = 1024  # up to this, Paddle copies a tensor faster than it makes an empty one
 _MOST_WORK = 1 << 50  # no memory holds such tensors, so eager would raise
 _MOST_HOT_LINES = 1500
+_REPORT_LINES = 7  # of each report, which seldom run and so do not count
 _ITERATION_WORK = 256
 _ROUTINE_WORK = 32  # for each element of a routine's buffers
 
@@ -36,19 +38,40 @@ class _Path(NamedTuple):
     work: int  # of the small kernels on the way here, which do not announce theirs
 
 
-def write_entry(schedule: Schedule) -> tuple[str, list[Any], bool, int]:
+def write_entry(schedule: Schedule, reports: bool = True) -> tuple[str, list[Any], bool, int]:
     """Write the entry function. Gives the `text`, `links`, `is_hot` and `arena_bytes` of a `Program`."""
     code = Module()
     with code.function("entry", "ptr", "ptr", "ptr", "int64") as (_, arguments, count):
-        writer = _Writer(code, schedule, arguments)
+        writer = _Writer(code, schedule, arguments, reports)
         writer.write(count)
     code.variables.append(f"@links = global [{len(writer.links) + 1} x ptr] zeroinitializer")
     text = code.text
-    return text, writer.links, bool(writer.heads) and text.count("\n") < _MOST_HOT_LINES, writer.plan.static_bytes
+    lines = text.count("\n") - _REPORT_LINES * text.count("@astjit_report")
+    return text, writer.links, bool(writer.heads) and lines < _MOST_HOT_LINES, writer.plan.static_bytes
+
+
+def _work_of(step: Launch | Node, schedule: Schedule) -> Extent:
+    if isinstance(step, Launch):
+        return product(step.loops) * max(1, step.kernel.weight)
+    values = (*tensors(step.args), *step.results) if step.op == "routine" else ()
+    return sum(schedule.buffers[value].count for value in values) * _ROUTINE_WORK
+
+
+def _light_rounds(schedule: Schedule) -> set[Block]:
+    """The blocks that repeat in a loop whose steps are all so short that reporting each would dwarf it."""
+    rounds: dict[Block, set[Loop]] = {}  # the loops that may go round again after each block
+    heavy: set[Loop] = set()
+    for block in reversed(schedule.steps):
+        later = {loop for child in block.children for loop in rounds[child] if loop is not block.end}
+        rounds[block] = {block.end.loop} if isinstance(block.end, Jump) else later
+        works = (_work_of(step, schedule) for step in schedule.steps[block])
+        if rounds[block] and not all(isinstance(work, int) and work < LARGE_WORK for work in works):
+            heavy |= rounds[block]
+    return {block for block, loops in rounds.items() if loops - heavy}
 
 
 class _Writer:
-    def __init__(self, code: Module, schedule: Schedule, arguments: Register) -> None:
+    def __init__(self, code: Module, schedule: Schedule, arguments: Register, reports: bool) -> None:
         self._code = code
         self._schedule = schedule
         self._arguments = arguments
@@ -72,6 +95,8 @@ class _Writer:
         self._extents: dict[Extent, Register] = {}
         self._outputs: dict[Value, tuple[Register, Register]] = {}  # where a returned tensor is held, and its memory
         self._work = 0
+        self._is_observed = call(code, "is_observed") if reports else None
+        self._unreported = _light_rounds(schedule)
 
     def write(self, count: Register) -> None:
         code = self._code
@@ -82,6 +107,7 @@ class _Writer:
             code.label(label)
             self._block(block)
         code.label("exit")
+        self._report(None, may_exit=False)
         self._leave(code.null)
         code.at_entry(f"%frame = alloca [{self._frame_words} x i64]")
 
@@ -90,6 +116,7 @@ class _Writer:
         code.clear(self._run, 8 * RUN_WORDS)
         code.clear(self._owned, 8 * self._owned_count)
         code.exit_if(count.compare("ne", len(self._inputs)))
+        self._report(Step("entry", "entry", None))
         written = {value for node in self._schedule.graph.nodes() for value in node.writes}
         kinds = ["written" if value in written else self._kind_of_input(value) for value in self._inputs]
         code.exit_if(~call(code, "unbox", self._arguments, self._kinds(kinds), len(kinds), self._words, self._owned))
@@ -114,6 +141,17 @@ class _Writer:
     def _leave(self, result: Register) -> None:
         self._code.ret(call(self._code, "finish", self._run, self._owned, self._owned_count, result))
 
+    def _report(self, step: Step | None, may_exit: bool = True) -> None:
+        """Tell any observers of a step, or of the end. With none, that is one branch which is never taken."""
+        if self._is_observed is None:
+            return
+        code = self._code
+        report, onward = code.new_name("report"), code.new_name("onward")
+        code.branch(self._is_observed, report, onward, is_rare=True)
+        code.label(report)
+        code.branch(call(code, "report", self._run, self._link(step)), onward, "exit" if may_exit else onward)
+        code.label(onward)
+
     def _queue(self, block: Block) -> str:
         self._pending.append(_Path(block, self._code.new_name("block"), dict(self._extents), self._work))
         return self._pending[-1].label
@@ -129,6 +167,8 @@ class _Writer:
                 continue
             if may_allocate:  # early and together, so that the GIL need not be taken back between kernels
                 waiting, may_allocate = [value for value in waiting if not self._allocate(value)], False
+            if block not in self._unreported:
+                self._report(described(step))
             if isinstance(step, Launch):
                 self._launch(step)
             else:
@@ -141,6 +181,8 @@ class _Writer:
             case Switch() as end:
                 self._switch(end)
             case Loop() as end:
+                if end.body in self._unreported and block not in self._unreported:
+                    self._report(Step("loop", "loop", end.location))
                 self._loop(end)
             case Jump() as end:
                 self._jump(end)
@@ -174,7 +216,7 @@ class _Writer:
     def _launch(self, launch: Launch) -> None:
         code, kernel = self._code, launch.kernel
         sizes = [self._size(extent) for extent in launch.loops]
-        work = self._extent(product(launch.loops) * max(1, kernel.weight))
+        work = self._extent(_work_of(launch, self._schedule))
         self._fill_frame([0, *map(self._argument, launch.arguments)])
         count = code.constant(sizes[0] + (kernel.grain - 1)).apply("udiv", kernel.grain) if kernel.splits else 1
         if isinstance(work, int) and work < LARGE_WORK:
@@ -199,7 +241,7 @@ class _Writer:
         code, routine = self._code, node.kwargs["routine"]
         buffers = [self._buffers[value] for value in (*tensors(node.args), *node.results)]
         sizes = [self._extent(self._schedule.extents.of(size)) for size in node.kwargs.get("sizes", ())]
-        call(code, "spend", self._run, self._extent(sum(buffer.count for buffer in buffers) * _ROUTINE_WORK))
+        call(code, "spend", self._run, self._extent(_work_of(node, self._schedule)))
         addresses = list(map(self._address, buffers))
         if all(isinstance(size, int) for size in sizes):  # a table costs nothing to compile
             self._fill_frame(addresses)
@@ -284,6 +326,7 @@ class _Writer:
         for value, (_, data) in self._outputs.items():
             if self.plan.outputs.get(self._buffers[value].root) is not value:
                 self._copy(data, self._buffers[value])
+        self._report(None)
         items: list[tuple[str, Index]] = [("int64", end.index)]
         for item in end.values:
             if item is None:

@@ -17,6 +17,7 @@ from astjit.targets.cpu.abi import Symbol
 from astjit.targets.cpu.kernels.kernel import Kernel
 from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.program import Program, compile_program, kernels_text, routines_module
+from astjit.targets.steps import Step
 
 
 def load(program: Program) -> Callable[..., tuple[Any, ...] | None]:
@@ -31,8 +32,8 @@ def load(program: Program) -> Callable[..., tuple[Any, ...] | None]:
 
 
 def compile_native(graph: Graph) -> Callable[..., tuple[Any, ...] | None]:
-    """`compile_program` and `load` at once."""
-    return load(compile_program(graph))
+    """`compile_program` and `load` at once. It reports no steps, so no signal's handler runs between its writes."""
+    return load(compile_program(graph, reports=False))
 
 
 def address_of(link: Any, kept: list[Any]) -> int:
@@ -46,6 +47,8 @@ def address_of(link: Any, kept: list[Any]) -> int:
         case np.ndarray():
             kept.append(link)
             return int(link.ctypes.data)
+        case Step():
+            kept.append(link)
         case DType():
             kept.append(getattr(paddle, link))
         case TensorType():

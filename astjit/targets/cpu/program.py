@@ -29,7 +29,7 @@ class Program:
     """A compiled graph. `text` defines a function `entry`, and a table `links` for the addresses of the `links`.
 
     A link is a Kernel, a Symbol, an array (its data), a DType or a TensorType (Paddle's object, or a tensor, of that
-    type), None, or a tuple of links (a table of their addresses).
+    type), a Step, None, or a tuple of links (a table of their addresses).
     """
 
     name: str
@@ -45,17 +45,18 @@ class Program:
         return list(dict.fromkeys(link for link in self.links if isinstance(link, Kernel)))
 
 
-def compile_program(graph: Graph, frozen: Collection[int] = ()) -> Program:
+def compile_program(graph: Graph, frozen: Collection[int] = (), reports: bool = True) -> Program:
     """Choose routines, fuse the rest into kernels, plan memory, and write the function that calls them all.
 
     `frozen` gives the positions of the inputs that may be packed ahead. An input that is written must overlap no other,
-    and a run exits unless it is contiguous. An exit undoes no write; see `with_log`.
+    and a run exits unless it is contiguous. An exit undoes no write; see `with_log`. With `reports`, a run tells
+    any observers of its steps.
     """
     graph, packed = expand_scans(graph), []
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
         graph, packed = routines_module("selection").select_routines(graph, frozen)
     steps = schedule(graph)
-    text, links, is_hot, arena_bytes = write_entry(steps)
+    text, links, is_hot, arena_bytes = write_entry(steps, reports)
     return Program(graph.name, text, tuple(links), is_hot, tuple(steps.listed()), arena_bytes, tuple(packed))
 
 

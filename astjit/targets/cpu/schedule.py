@@ -32,13 +32,16 @@ class Schedule:
     def listed(self) -> Iterator[Step]:
         """The steps, for a plan's readers."""
         for block, steps in self.steps.items():
-            for step in steps:
-                if isinstance(step, Launch):
-                    yield Step("kernel", step.label, step.location)
-                elif step.op == "routine":
-                    yield Step("routine", step.kwargs["routine"].name, step.location)
+            yield from (described(step) for step in steps if isinstance(step, Launch) or step.op == "routine")
             if isinstance(block.end, Switch | Loop):
                 yield Step("loop" if isinstance(block.end, Loop) else "branch", "native", block.end.location)
+
+
+def described(step: Launch | Node) -> Step:
+    """A kernel's launch or a routine's call, for people."""
+    if isinstance(step, Launch):
+        return Step("kernel", step.label, step.location)
+    return Step("routine", step.kwargs["routine"].name, step.location)
 
 
 def tensors(values: Iterable[object]) -> list[Value]:

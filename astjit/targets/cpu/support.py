@@ -16,6 +16,7 @@ import paddle
 
 from astjit import watch, worker
 from astjit.bridge import paddle_tensors
+from astjit.targets import steps
 from astjit.targets.cpu.kernels.kernel import LARGE_WORK
 from astjit.targets.cpu.llvm import jit, target, threads
 from astjit.targets.cpu.llvm.assembly import Module
@@ -50,6 +51,8 @@ _OBJECTS = {
     "copy_to": paddle_tensors.copy_to,
     "place": paddle.CPUPlace(),
     "is_outdated": watch.is_outdated,
+    "observers": steps.observers,
+    "report": steps.report,
 }
 
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {}  # the arguments of `Module.define` for each name
@@ -120,6 +123,22 @@ def _poll(code: Module, run: Register) -> Index:
     code.exit_if(is_outdated.compare("eq", _object(code, "true")))
     code.store(word(run, WORK_DONE), 0)
     call(code, "spend", run, LARGE_WORK)
+    return True
+
+
+@_function("bool")
+def _is_observed(code: Module) -> Index:
+    return code.call("int64", "PyList_Size", _object(code, "observers")) > 0
+
+
+@_function("bool", "ptr", "ptr")
+def _report(code: Module, run: Register, step: Register) -> Index:
+    """Tells the observers that a step begins, or with null that the run ends. A signal's handler may raise there."""
+    call(code, "hold_gil", run)
+    code.exit_if(~is_null(code.call("ptr", "PyErr_Occurred")))
+    code.store(word(run, _IS_INTERRUPTED), 1)
+    _release(required(_call_python(code, "report", is_null(step).select(_object(code, "none"), step))))
+    code.store(word(run, _IS_INTERRUPTED), 0)
     return True
 
 

@@ -28,6 +28,8 @@ from astjit.watch import is_outdated
 Checked = Callable[[Node], Callable[..., Any]]
 Given = Mapping[Node, Callable[..., Any]]
 
+NODES = "<nodes>"  # under this name a function's globals hold the node of each line, for a profile
+
 _HELPERS = {
     "Exit": Exit,
     "Journal": Journal,
@@ -75,6 +77,7 @@ class _Writer:
         self.namespace: dict[str, Any] = dict(_HELPERS)
         self.bound: dict[int, str] = {}
         self.lines: list[str] = []
+        self.nodes_at: dict[int, Node] = {}  # by position in `lines`
         self.liveness = Liveness(graph)
         self.aliases = Aliases(graph)
         self.inputs = set(graph.inputs)
@@ -123,6 +126,7 @@ class _Writer:
         last = ["journal.close()"] * logs + [f"set_grad_enabled({self.grad_enabled})"] * self.switches_mode
         handler += ["finally:"] * bool(last) + [_INDENT + line for line in last]
         head = [f"def {self.name}({self.parameters}):", *(_INDENT + line for line in (*prologue, "try:"))]
+        self.namespace[NODES] = {len(head) + 1 + at: node for at, node in self.nodes_at.items()}
         return "\n".join([*head, *self.lines, *(_INDENT + line for line in handler)]) + "\n"
 
     def body(self, indent: str) -> None:
@@ -200,6 +204,7 @@ class _Writer:
             call = f"{format_tree(node.result, lambda value: self.names(value) if value else '_')} = {call}"
         if node.location:
             call += f"  # {repr(os.path.basename(node.location.path))[1:-1]}:{node.location.line}"
+        self.nodes_at[len(self.lines)] = node
         self.emit(indent, call)
         if written and node not in self.undoable:
             self.emit(indent, "journal.commit()")
