@@ -140,9 +140,8 @@ def _rewrite(
     try:
         rewrite(node, eager_lines=eager, numpy_calls=numpy_calls, free=free, class_name=class_name, passes=passes)
     except Unconvertible as obstacle:
-        return {
-            node.lineno: f"{source.name_of(obstacle.line)}: {obstacle.code} {obstacle}, so the function is not converted"
-        }
+        note = f"{source.name_of(obstacle.line)}: {obstacle.code} {obstacle}, so the function is not converted"
+        return {node.lineno: note}
     return {line: f"{source.name_of(line)}: {work.code} {work.message}" for line, work in eager.items()}
 
 

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+from astjit.bridge.paddle_api import PADDLE_FOLDER
 from astjit.diagnostics.diagnostic import Location
 from astjit.explanation.outline import Outline
 from astjit.explanation.report import Fate, Listing, PythonLine, Region
-from astjit.runtime.recording.context import PADDLE_FOLDER
 
 
 def listings_of(

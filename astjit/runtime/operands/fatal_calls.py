@@ -53,13 +53,18 @@ def _division(call: Call) -> None:
         check_division(call.x, call.y)
 
 
+def _power(call: Call) -> None:
+    if call.x.dtype != paddle.bool:  # which the functions reject, unlike `**`
+        check_power(call.x, call.y)
+
+
 def _is_smallest(tensor: paddle.Tensor) -> bool:
     values = values_of(tensor)
     return bool((values == np.iinfo(values.dtype).min).any())
 
 
 add("divide divide_ floor_divide floor_divide_ remainder remainder_", VALUES, _division)
-add("pow pow_", NUMBERS, lambda call: check_power(call.x, call.y))
+add("pow pow_", NUMBERS, _power)
 forbid(
     "gcd gcd_ lcm lcm_",
     "y",
@@ -108,6 +113,19 @@ def _rows_received(call: Call) -> int:
     return asked if asked > 0 else call.x.shape[0]
 
 
+def _rows_beside_padding(call: Call) -> None:
+    """Check the rows that an embedding looks up. Its kernel does so only if no row is for padding."""
+    if call.padding_idx is None:
+        return
+    rows, width = call.weight.shape
+    padding = call.padding_idx + (rows if call.padding_idx < 0 else 0)
+    if width and padding != -1 and (not rows or -rows <= padding < rows):
+        indices = values_of(call.x)
+        if indices.dtype.kind == "i":
+            check_range(indices if 0 <= padding < rows else indices[indices != padding], 0, rows, "x", f"{rows} rows")
+
+
+add("F.embedding", VALUES, _rows_beside_padding)
 add("index_put index_put_", VALUES, lambda call: check_subscript(call.x, tuple(call.indices), "indices"))
 forbid("index_put index_put_", "x", "has no axis to index", SHAPES, lambda call: call.x.ndim == 0)
 forbid(
@@ -160,6 +178,10 @@ def _repeats_an_axis(call: Call) -> bool:
     return len(set(axes)) < len(axes)
 
 
+def _is_axis_of_a_number(call: Call) -> bool:
+    return call.x.ndim == 0 and len(axes := _integers(call.axis)) == 1 and axes != [0]
+
+
 def _shorter_than_axes(parameter: str) -> Callable[[Call], bool]:
     return lambda call: np.size(getattr(call, parameter)) < len(call.axes)
 
@@ -171,6 +193,7 @@ _axes("slice_scatter", "axes", "x")
 _axes("unfold", "axis", "x", too_high_is_fatal=True)
 _axes("_C_ops.norm", "#2", "#1", too_high_is_fatal=True)
 forbid(_TRANSFORMS.format(2) + _TRANSFORMS.format("n"), "axes", "names an axis twice", NUMBERS, _repeats_an_axis)
+forbid("norm linalg.vector_norm F.normalize", "axis", "is no axis of a 0-d tensor", NUMBERS, _is_axis_of_a_number)
 forbid("F.conv._conv_nd", "dilation", "is empty", NUMBERS, lambda call: len(call.dilation) == 0)
 forbid("fft.fftn fft.ifftn fft.rfftn fft.ihfftn", "s", "is empty", NUMBERS, lambda call: len(call.s) == 0)
 for _parameter in ("starts", "ends", "strides"):
@@ -204,6 +227,12 @@ def _negative_sizes_cancel(call: Call) -> bool:
     return min(shape) < -1 and math.prod(shape) > 0
 
 
+def _pools_to_negative_sizes(call: Call, size: Any) -> bool:
+    """Whether there are negative sizes whose product is positive, which is all that Paddle tests."""
+    sizes = _integers(size) * (call.x.ndim - 2 if isinstance(size, Integral) else 1)
+    return min(sizes) < 0 < math.prod(sizes) and 0 not in call.x.shape
+
+
 def _has_unusable_levels(call: Call) -> bool:
     levels = _attribute(call, "max_level") - _attribute(call, "min_level") + 1
     return (
@@ -221,6 +250,7 @@ def _miscounts_repeats(call: Call) -> bool:
 
 _DRAWS = "rand randn standard_normal uniform randint normal log_normal"
 
+_absurd("chunk", "chunks")
 _absurd("combinations", "r")
 _absurd("diff", "n")
 _absurd("linalg.pca_lowrank linalg.svd_lowrank", "niter")
@@ -249,6 +279,20 @@ forbid(
 )
 forbid("repeat_interleave", "output_size", "is not the size of the result", SHAPES, _miscounts_repeats)
 forbid(_DRAWS, "shape", "has negative sizes", NUMBERS, _negative_sizes_cancel)
+forbid(
+    " ".join(f"F.{kind}_pool{rank}d" for kind in ("adaptive_avg", "adaptive_max", "fractional_max") for rank in (2, 3)),
+    "output_size",
+    "has negative sizes",
+    NUMBERS,
+    lambda call: _pools_to_negative_sizes(call, call.output_size),
+)
+forbid(
+    "F.interpolate F.upsample",
+    "size",
+    "has negative sizes",
+    NUMBERS,
+    lambda call: call.mode.lower() == "area" and _pools_to_negative_sizes(call, call.size),
+)
 forbid("F.affine_grid", "out_shape", "has no batch", NUMBERS, lambda call: not any(n % 2**32 for n in call.out_shape))
 forbid("_legacy_C_ops.matrix_nms", "nms_top_k", "is zero", NUMBERS, lambda call: _attribute(call, "nms_top_k") == 0)
 forbid("_legacy_C_ops.distribute_fpn_proposals", "max_level", "does not fit the outputs", NUMBERS, _has_unusable_levels)
@@ -264,8 +308,29 @@ forbid(
 # Values that fail to convert, in a place where C++ does not catch that
 
 
-def _is_no_dtype(parameter: str) -> Callable[[Call], bool]:
-    return lambda call: type(getattr(call, parameter)) in (int, float, np.ndarray, paddle.Tensor)
+def _is_no_dtype(value: Any) -> bool:
+    """Whether the bindings would hand it to `np.dtype`, and that would raise."""
+    if value is None or isinstance(value, str | paddle.dtype | paddle.base.core.VarDesc.VarType):
+        return False
+    try:
+        np.dtype(value)
+    except (TypeError, ValueError):
+        return True
+    return False
+
+
+def _keepdim_is_no_dtype(call: Call) -> bool:
+    """A `keepdim` that is no bool, and comes without a `dtype`, is read as one."""
+    return type(call.keepdim) is not bool and _is_no_dtype(call.keepdim)
+
+
+def _sum_has_no_dtype(call: Call) -> bool:
+    """`sum` takes `dtype` and `keepdim` in either order: if the first is a bool, the second is read as the dtype."""
+    first = call.args[2] if len(call.args) > 2 else call.dtype
+    if type(first) is not bool:
+        return _is_no_dtype(first)
+    keyword = "dtype" if len(call.args) > 2 else "keepdim"
+    return _is_no_dtype(call.args[3] if len(call.args) > 3 else call.kwargs.get(keyword))
 
 
 def _number(names: str, *parameters: str) -> None:
@@ -280,8 +345,17 @@ def _number(names: str, *parameters: str) -> None:
 _number("renorm renorm_", "axis")
 _number("unstack", "num")
 _number("_legacy_C_ops.distribute_fpn_proposals", "#3", "#4", "#6", "#8")
-forbid("sum nansum argmax argmin", "dtype", "is no dtype", NUMBERS, _is_no_dtype("dtype"), TypeError)
-forbid("sum count_nonzero nanmean", "keepdim", "must be a bool", NUMBERS, _is_no_dtype("keepdim"), TypeError)
+forbid("nansum argmax argmin", "dtype", "is no dtype", NUMBERS, lambda call: _is_no_dtype(call.dtype), TypeError)
+forbid("count_nonzero nanmean", "keepdim", "must be a bool", NUMBERS, _keepdim_is_no_dtype, TypeError)
+forbid("sum", "dtype", "is no dtype", NUMBERS, _sum_has_no_dtype, TypeError)
+forbid(
+    "sum",
+    "keepdim",
+    "must be a bool",
+    NUMBERS,
+    lambda call: len(call.args) < 3 and "dtype" not in call.kwargs and _keepdim_is_no_dtype(call),
+    TypeError,
+)
 
 
 # Tensors of a shape, or with values, that a kernel does not expect
@@ -301,6 +375,16 @@ def _lengths_miss_the_batch(call: Call) -> bool:
     return any(
         each.ndim == 0 or each.shape[0] < batch for each in (call.labels, call.input_lengths, call.label_lengths)
     )
+
+
+def _lone_parameter_covers_channels(call: Call) -> None:
+    """Check the length of a batch norm's weight or bias. Paddle does so only if it is given both."""
+    if (call.weight is None) == (call.bias is None) or 0 in call.x.shape:
+        return
+    parameter = "bias" if call.weight is None else "weight"
+    (length,), channels = getattr(call, parameter).shape, call.x.shape[1 if call.data_format.startswith("NC") else -1]
+    if length < channels and (call.training or call.running_mean.shape == [channels]):
+        raise FatalOperand(ValueError, parameter, f"has {length} elements for {channels} channels")
 
 
 def _is_malformed_proposal(scores: paddle.Tensor, deltas: paddle.Tensor, image_sizes: paddle.Tensor) -> bool:
@@ -338,6 +422,7 @@ def _has_negative_plane(call: Call) -> bool:
 _CONVOLUTIONS = "F.conv2d F.conv3d F.conv._conv_nd F.conv2d_transpose F.conv3d_transpose"
 
 forbid(_CONVOLUTIONS, "x", "is too small for the window and the padding", SHAPES, _has_negative_plane)
+add("F.batch_norm", SHAPES, _lone_parameter_covers_channels)
 _not_finite("linalg.eig linalg.eigvals", "x")
 forbid("poisson", "x", "holds too large a rate", VALUES, lambda call: (values_of(call.x) >= 2.0**62).any())
 _not_finite("binomial", "count", 2.0**62)

@@ -9,6 +9,7 @@ import paddle
 from astjit.runtime.operands.rules import FatalOperand, values_of
 
 _WIDE_INTEGERS = {paddle.int32: "int32", paddle.int64: "int64"}  # C++ widens narrower ones before it divides
+_POWER_TYPES = {**_WIDE_INTEGERS, paddle.bool: "int64"}  # `**` casts a bool tensor
 
 
 def check_division(dividend: Any, divisor: Any) -> None:
@@ -29,12 +30,12 @@ def check_division(dividend: Any, divisor: Any) -> None:
 
 def check_power(base: Any, exponent: Any) -> None:
     """Refuse an exponent that is negative once Paddle has rounded it to float32: its loop over the bits never ends."""
-    if isinstance(exponent, Integral) and isinstance(base, paddle.Tensor) and base.dtype in _WIDE_INTEGERS:
+    if isinstance(exponent, Integral) and isinstance(base, paddle.Tensor) and base.dtype in _POWER_TYPES:
         if 0 in base.shape:
             return
         if exponent < 0:
             raise FatalOperand(ValueError, "y", f"is {exponent}, and integers have no negative powers")
-        if float(np.float32(min(int(exponent), 2**64))) > np.iinfo(_WIDE_INTEGERS[base.dtype]).max:
+        if float(np.float32(min(int(exponent), 2**64))) > np.iinfo(_POWER_TYPES[base.dtype]).max:
             raise FatalOperand(OverflowError, "y", f"is {exponent}, which Paddle would read as a negative power")
 
 

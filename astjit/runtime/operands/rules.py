@@ -13,7 +13,7 @@ import paddle
 from astjit.bridge.paddle_api import PADDLE_FOLDER, Index, callable_named, own_methods
 from astjit.runtime.recording.context import frames
 
-Call = Any  # has each argument as an attribute, under its parameter's name, and the positional ones in `args`
+Call = Any  # has each argument as an attribute, under its parameter's name, and as given in `args` and `kwargs`
 Test = Callable[[Call], Any]
 
 # What a check may raise on arguments that make no sense. Those are Paddle's to reject, in its own words.
@@ -75,7 +75,7 @@ class Parameters(NamedTuple):
 
 def check_call(rules: Sequence[Rule], parameters: Parameters, args: Any, kwargs: Mapping[str, Any]) -> None:
     """Raise FatalOperand if a rule forbids the call, unless Paddle would reject it for lack of a tensor."""
-    call = SimpleNamespace(args=args, **parameters.defaults)
+    call = SimpleNamespace(args=args, kwargs=kwargs, **parameters.defaults)
     given = vars(call)
     given.update(zip(parameters.positional, args))
     for keyword, value in kwargs.items():

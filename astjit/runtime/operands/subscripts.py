@@ -1,6 +1,8 @@
 """Checking subscripts. Paddle checks integers and masks, but reads and writes wherever an index array points."""
 
 import math
+import sys
+from collections.abc import Callable
 from types import EllipsisType, NoneType
 from typing import Any
 
@@ -22,9 +24,14 @@ def is_advanced(index: Any) -> bool:
 
 
 def check_subscript(tensor: paddle.Tensor, index: Any, parameter: str = "index") -> None:
+    """Refuse an index array that points outside the tensor."""
+    if isinstance(index, paddle.Tensor) and index.dtype == paddle.bool:
+        return
     items = tuple(map(_read, subscript_items(index)))
     shape = tensor.shape
     spare_axes = len(shape) - sum(map(_axes_taken, items))
+    if spare_axes < 0 and _lands_before_first_axis(items, spare_axes):
+        raise FatalOperand(IndexError, parameter, f"has too many indices for a tensor of rank {len(shape)}")
     arrays = [item for item in items if isinstance(item, np.ndarray)]
     if spare_axes < 0 or any(array.size == 0 for array in arrays):
         return  # Paddle raises, or touches nothing
@@ -33,6 +40,16 @@ def check_subscript(tensor: paddle.Tensor, index: Any, parameter: str = "index")
         size = sliced_shape[axis]
         note = "" if axis == intended_axis else " (Paddle skips each `None` when it finds the axis of an index array)"
         check_range(array, -size, size, parameter, f"an axis of size {size}{note}")
+
+
+def _lands_before_first_axis(items: Any, spare_axes: int) -> bool:
+    """Whether an ellipsis of fewer than no axes puts an array on a negative axis, which Paddle does not check."""
+    axis = 0
+    for item in items:
+        if axis < 0 and _is_mask_or_array(item):
+            return True
+        axis += spare_axes if item is Ellipsis else isinstance(item, slice) or _is_mask_or_array(item)
+    return False
 
 
 def _apply_plain_items(items: Any, sizes: list[int], spare_axes: int) -> tuple[list[int], list[Any]]:
@@ -74,7 +91,7 @@ def _extremes(values: np.ndarray) -> tuple[Any, Any]:
 
 def read(tensor: paddle.Tensor, index: Any) -> paddle.Tensor:
     """`tensor[index]` for an advanced index."""
-    if (forwards := _without_reversal(tensor, index)) is None:
+    if (forwards := _through_copy(tensor, index, lambda items: True)) is None:
         return tensor[index]
     axes, index = forwards
     return _flipped(tensor, axes)[index]
@@ -82,7 +99,7 @@ def read(tensor: paddle.Tensor, index: Any) -> paddle.Tensor:
 
 def write(tensor: paddle.Tensor, index: Any, value: Any) -> None:
     """`tensor[index] = value` for an advanced index."""
-    if (forwards := _without_reversal(tensor, index)) is None:
+    if (forwards := _through_copy(tensor, index, lambda items: _fills_any_strides(items, value))) is None:
         tensor[index] = value
         return
     axes, index = forwards
@@ -96,12 +113,15 @@ def _flipped(tensor: paddle.Tensor, axes: list[int]) -> paddle.Tensor:
     return own_paddle.flip(tensor, axes) if axes else own_methods.clone(tensor)
 
 
-def _without_reversal(tensor: paddle.Tensor, index: Any) -> tuple[list[int], tuple[Any, ...]] | None:
+def _through_copy(
+    tensor: paddle.Tensor, index: Any, heeds_strides: Callable[[list[Any]], bool]
+) -> tuple[list[int], tuple[Any, ...]] | None:
     """The axes to flip in a copy, and the subscript that selects the same elements of that; None if no copy is needed.
 
-    Beside an index array, Paddle takes a negative stride for a huge positive one.
+    Beside an index array, Paddle takes a negative stride for a huge positive one. It may also apply the strides of a
+    view to its own contiguous copy, which overruns if the view has gaps: 3.2 always, and 3.3 unless `heeds_strides`.
     """
-    items = list(subscript_items(index))
+    items = subscript_items(index)
     has_step = any(type(item) is slice and item.step is not None for item in items)
     if not has_step and tensor.is_contiguous():
         return None
@@ -110,27 +130,55 @@ def _without_reversal(tensor: paddle.Tensor, index: Any) -> tuple[list[int], tup
         if not any(map(_is_mask_or_array, known)):
             return None  # tensors that are numbers give a view
         axes, axis, spare_axes = [], 0, tensor.ndim - sum(map(_axes_taken, known))
-        for place, item in enumerate(known):
+        forwards: list[Any] = []
+        for item, seen in zip(items, known):
+            taken = spare_axes if item is Ellipsis else _axes_taken(seen)
             if type(item) is slice and (run := range(tensor.shape[axis])[item]).step < 0 and len(run) > 1:
                 last = tensor.shape[axis] - 1
-                items[place] = slice(last - run[0], last - run[-1] + 1, -run.step)
+                forwards.append(slice(last - run[0], last - run[-1] + 1, -run.step))
                 axes.append(axis)
-            axis += spare_axes if item is Ellipsis else _axes_taken(item)
+            elif axis and taken and _selects_from(seen, tensor.shape[axis : axis + taken]):
+                forwards += seen.nonzero()  # Paddle would fill along the first axes, if the mask fits those too
+            else:
+                forwards.append(item)
+            axis += taken
     except MALFORMED:
         return None
-    return (axes, tuple(items)) if axes or _leads_astray(tensor) else None
+    has_gaps = sum(stride * (size - 1) for stride, size in zip(tensor.strides, tensor.shape)) >= math.prod(tensor.shape)
+    is_safe = min(tensor.strides, default=0) >= 0 and (not has_gaps or (not IS_OLD and heeds_strides(known)))
+    return None if is_safe and not axes else (axes, tuple(forwards))
 
 
-def _leads_astray(tensor: paddle.Tensor) -> bool:
-    """Whether a stride is negative, or would lead out of the contiguous copy to which Paddle 3.2 applies it."""
-    farthest = sum(stride * (size - 1) for stride, size in zip(tensor.strides, tensor.shape))
-    return min(tensor.strides, default=0) < 0 or (IS_OLD and farthest >= math.prod(tensor.shape))
+def _selects_from(item: Any, sizes: list[int]) -> bool:
+    """Whether it is a mask of these sizes that selects something."""
+    return _is_mask(item) and list(item.shape) == sizes and bool(item.any())
+
+
+def _fills_any_strides(items: list[Any], value: Any) -> bool:
+    """Whether a number is written through a lone mask, which Paddle leaves to `masked_fill_`."""
+    return len(items) == 1 and _is_mask(items[0]) and isinstance(value, int | float)
 
 
 def check_assigned_value(tensor: paddle.Tensor, index: Any, value: Any) -> None:
-    """Refuse an empty value, which Paddle broadcasts from memory that it does not own, except by an index array."""
-    if not isinstance(value, paddle.Tensor | np.ndarray) or 0 not in value.shape:
-        return
+    """Refuse a number that C++ fails to convert, and an empty value that Paddle would broadcast."""
+    if isinstance(value, paddle.Tensor | np.ndarray):
+        if 0 in value.shape:
+            _check_empty_value(tensor, index)
+    elif not _converts(value, tensor):
+        read(tensor.detach(), index)  # Paddle rejects a bad subscript first
+        if isinstance(value, complex):
+            raise FatalOperand(TypeError, "value", "is complex, but the tensor that it is assigned to is not")
+        raise FatalOperand(OverflowError, "value", "is too large to convert to a float")
+
+
+def _converts(number: Any, tensor: paddle.Tensor) -> bool:
+    if type(number) is complex:
+        return tensor.dtype in (paddle.bool, paddle.complex64, paddle.complex128)
+    return type(number) is not int or abs(number) <= sys.float_info.max or tensor.dtype == paddle.bool
+
+
+def _check_empty_value(tensor: paddle.Tensor, index: Any) -> None:
+    """Paddle broadcasts an empty value from memory that it does not own, except by an index array."""
     has_array = any(item is not True and _is_mask_or_array(_read(item)) for item in subscript_items(index))
     if not has_array and 0 not in tensor.detach()[index].shape:
         raise FatalOperand(ValueError, "value", "is empty, but the elements that it is assigned to are not")
@@ -140,8 +188,12 @@ def _read(item: Any) -> Any:
     return values_of(item) if isinstance(item, _ARRAYS) else item
 
 
+def _is_mask(item: Any) -> bool:
+    return item is True or (isinstance(item, np.ndarray) and item.dtype.kind == "b")
+
+
 def _is_mask_or_array(item: Any) -> bool:
-    return item is True or (isinstance(item, np.ndarray) and (item.ndim > 0 or item.dtype.kind == "b"))
+    return _is_mask(item) or (isinstance(item, np.ndarray) and item.ndim > 0)
 
 
 def _axes_taken(item: Any) -> int:

@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_api import API_MODULES, operation_of, own_functional, own_methods
-from astjit.ir.graph import Node, ScalarType, Value
+from astjit.ir.graph import Node, ScalarType
 from astjit.ops import OPS
 from astjit.ops.registry import Kind
 from astjit.runtime.operands import fatal_calls, subscripts  # noqa: F401  (the first adds the rules)
@@ -70,9 +70,8 @@ def checked_node(node: Node) -> Function:
 def _operator_may_fail(node: Node) -> bool:
     tensors = [operand.type for operand in node.operands if not isinstance(operand.type, ScalarType)]
     if node.op in ("operator.getitem", "operator.setitem"):
-        has_index_array = any(each.dtype.is_int for each in tensors[1:])
-        has_index_array |= type(node.args[1]) is not Value and subscripts.is_advanced(node.args[1])
-        return has_index_array or not all(each.is_static for each in tensors) or len(tensors) < len(node.operands)
+        is_advanced = subscripts.is_advanced(node.args[1])  # a mask too, since no guard holds a tensor's strides
+        return is_advanced or not all(each.is_static for each in tensors) or len(tensors) < len(node.operands)
     return all(each.dtype.is_int for each in tensors)
 
 

@@ -19,6 +19,7 @@ from astjit.runtime.operands import checked, checked_node
 
 T = paddle.to_tensor
 VECTOR, MATRIX, INTS, SMALLEST = T([1.0, 2.0]), paddle.ones([2, 3]), T([2, 3]), T([-(2**63)])
+POINT, IMAGE, EMPTY = T(1.5), paddle.ones([1, 2, 4, 4]), paddle.ones([0])
 
 
 @pytest.mark.parametrize(
@@ -52,6 +53,28 @@ def test_a_zero_dimensional_array_stands_for_its_number(function, args, expected
         (pow, (INTS, -1), ValueError, "y"),
         (paddle.split, (MATRIX, -1), ValueError, "num_or_sections"),
         (MATRIX.sum, (0, 1), TypeError, "dtype"),
+        (MATRIX.sum, (0, [1]), TypeError, "dtype"),
+        (MATRIX.sum, (0, True, False), TypeError, "dtype"),
+        (MATRIX.argmax, (0, False, True), TypeError, "dtype"),
+        (paddle.nansum, (MATRIX, 0, True), TypeError, "dtype"),
+        (paddle.count_nonzero, (MATRIX, 0, [1]), TypeError, "keepdim"),
+        (operator.pow, (VECTOR > 1, -1), ValueError, "y"),
+        (operator.getitem, (POINT, (..., INTS)), IndexError, "index"),
+        (operator.getitem, (VECTOR, (0, ..., [0])), IndexError, "index"),
+        (operator.setitem, (MATRIX, (0, ..., [True, False], [True, False]), 0.0), IndexError, "index"),
+        (operator.setitem, (MATRIX, (0, 1), 1j), TypeError, "value"),
+        (operator.setitem, (INTS, [0], 10**400), OverflowError, "value"),
+        (F.adaptive_avg_pool2d, (IMAGE, -1), ValueError, "output_size"),
+        (F.adaptive_max_pool3d, (IMAGE[None], [-1, 2, -1]), ValueError, "output_size"),
+        (F.fractional_max_pool2d, (IMAGE, -1), ValueError, "output_size"),
+        (F.interpolate, (IMAGE, [-1, -1], None, "area"), ValueError, "size"),
+        (F.batch_norm, (IMAGE, VECTOR, VECTOR, EMPTY), ValueError, "weight"),
+        (F.batch_norm, (IMAGE, VECTOR, VECTOR, None, VECTOR[:1]), ValueError, "bias"),
+        (F.embedding, (INTS, MATRIX[:0], 1), IndexError, "x"),
+        (F.embedding, (T([-1]), MATRIX, -1), IndexError, "x"),
+        (paddle.norm, (POINT, 2, -1), ValueError, "axis"),
+        (F.normalize, (POINT,), ValueError, "axis"),
+        (paddle.chunk, (MATRIX, 2**63), ValueError, "chunks"),
         (paddle.ones, ([2**62],), MemoryError, "shape"),
         (paddle.linalg.eig, (T([[float("nan")] * 2] * 2),), ValueError, "x"),
         (F.conv2d, (paddle.ones([1, 1, 2, 2]), paddle.ones([1, 1, 7, 7]), None, 2, [1, 0, 0, 1]), ValueError, "x"),
@@ -62,6 +85,24 @@ def test_a_fatal_call_raises_and_names_line_and_argument(function, args, kind, p
     with pytest.raises(kind) as caught:
         checked(function)(*args)
     assert str(caught.value).startswith(f"{__file__}:{caught.tb.tb_lineno}: argument `{parameter}` of ")
+
+
+@pytest.mark.parametrize(
+    ("options", "parameter"),
+    [({"keepdim": [1]}, "keepdim"), ({"dtype": ...}, "dtype"), ({"dtype": True, "keepdim": False}, "dtype")],
+)
+def test_a_keyword_of_sum_that_is_read_as_a_dtype_is_refused(options, parameter):
+    with pytest.raises(TypeError, match=f"argument `{parameter}`"):
+        checked(paddle.sum)(MATRIX, **options)
+
+
+@pytest.mark.parametrize("row", [5, -1, 10**9])
+def test_a_row_outside_an_embedding_with_padding_is_refused_also_once_compiled(row):
+    layer = astjit.compile(paddle.nn.Embedding(5, 3, padding_idx=0))
+    for _ in range(3):
+        layer(T([0, 4]))
+    with pytest.raises(IndexError, match="out of range for 5 rows"):
+        layer(T([0, row]))
 
 
 def test_a_sequence_longer_than_its_input_is_refused_also_once_compiled():
@@ -126,6 +167,18 @@ def outcome(function, *args):
         (operator.pow, (INTS, T([-1, -1]))),
         (operator.pow, (INTS, -1.0)),
         (pow, (2, 5, 7)),
+        (paddle.pow, (VECTOR > 1, -1)),
+        (MATRIX.sum, (0, True, "float64")),
+        (MATRIX.sum, (0, "float64", 1)),
+        (MATRIX.sum, (0, [])),
+        (operator.getitem, (VECTOR, ([0], ..., [0]))),
+        (operator.setitem, (MATRIX, 9, 1j)),
+        (operator.setitem, (VECTOR > 1, 0, 1j)),
+        (F.adaptive_avg_pool2d, (IMAGE, [-1, 2])),
+        (F.batch_norm, (IMAGE, VECTOR, VECTOR, EMPTY, VECTOR)),
+        (F.embedding, (INTS, MATRIX)),
+        (F.embedding, (T([1]), MATRIX[:0], 1)),
+        (paddle.norm, (POINT,)),
     ],
 )
 def test_a_call_that_eager_survives_is_unchanged(function, args):
@@ -161,6 +214,7 @@ def test_a_replay_keeps_only_the_checks_that_may_change_their_verdict():
         return checked_node(Node(op, args, callee=name_of(target, op))) is not target
 
     assert is_checked("operator.getitem", operator.getitem, floats, ints)
+    assert is_checked("operator.setitem", operator.setitem, floats, Value(TensorType("bool", (2,))), floats)
     assert is_checked("operator.floordiv", operator.floordiv, ints, ints)
     assert is_checked("paddle.pow", paddle.pow, ints, Value(ScalarType(int)))
     assert is_checked("paddle.clip", paddle.clip, floats, np.array(1.0))
