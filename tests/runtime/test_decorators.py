@@ -74,7 +74,7 @@ def test_functions_that_share_a_wrappers_code_keep_their_own_names():
     def both(x):
         print(end="" * len([gate(x), square(x)]))
 
-    for _ in range(3):
+    for _ in range(5):
         both(X)
     assert ran_natively(both) and [region.location.function for region in regions(both)] == ["gate", "square"]
 

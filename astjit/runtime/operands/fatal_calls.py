@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.bridge.paddle_internals import DTYPES
 from astjit.runtime.operands.integers import check_division, check_power
 from astjit.runtime.operands.rules import Call, FatalOperand, Reads, add, forbid, values_of
 from astjit.runtime.operands.subscripts import check_range, check_subscript
@@ -310,7 +311,7 @@ forbid(
 
 def _is_no_dtype(value: Any) -> bool:
     """Whether the bindings would hand it to `np.dtype`, and that would raise."""
-    if value is None or isinstance(value, str | paddle.dtype | paddle.base.core.VarDesc.VarType):
+    if value is None or isinstance(value, (str, *DTYPES)):
         return False
     try:
         np.dtype(value)

@@ -1,5 +1,6 @@
 """How long arenas and machine code live, and what fresh memory holds in tests."""
 
+import ctypes
 import gc
 import resource
 import sys
@@ -32,6 +33,7 @@ def request_of():
     function = compile_native(sketch.returns(sketch.reduce("reduce_max", running, 0)))
     for _ in range(400):
         function(5)
+    ctypes.CDLL(None).malloc_trim(0)  # or a request may get pages that earlier tests left resident
     return function
 
 
