@@ -14,7 +14,7 @@ from astjit.front import compile, eager, reset
 
 if TYPE_CHECKING:
     from astjit.explanation.collect import explain
-    from astjit.export.api import export
+    from astjit.export.exporting import export
     from astjit.runtime.api import source
 
 __version__ = "0.1.0"
@@ -32,7 +32,7 @@ __all__ = [
     "source",
 ]
 
-_HOMES = {"explain": "astjit.explanation.collect", "export": "astjit.export.api", "source": "astjit.runtime.api"}
+_HOMES = {"explain": "astjit.explanation.collect", "export": "astjit.export.exporting", "source": "astjit.runtime.api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -22,7 +22,7 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.library_rules import COMPARISONS
-from astjit.analysis.inference.program import Facts
+from astjit.analysis.inference.whole_program import Facts
 from astjit.analysis.replacements import help_for, replacement
 from astjit.diagnostics.diagnostic import Diagnostic, Location, character_column
 from astjit.ops import CALLS

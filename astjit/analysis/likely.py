@@ -18,7 +18,7 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.presumptions import MATRIX, is_matrix
-from astjit.analysis.inference.program import Facts
+from astjit.analysis.inference.whole_program import Facts
 from astjit.analysis.replacements import help_for
 from astjit.ops import CALLS
 

@@ -13,7 +13,7 @@ import gast
 from astjit.analysis.entries import infer_converted, targets
 from astjit.analysis.hostwork import HostWork, host_work, is_array, spelling
 from astjit.analysis.inference.lattice import NONE, Array, Container, Made, Member, Named, Type, single
-from astjit.analysis.inference.program import Facts, Function, matched
+from astjit.analysis.inference.whole_program import Facts, Function, matched
 from astjit.analysis.likely import likely_work, lists_constants
 from astjit.analysis.scopes import walk_scope
 from astjit.ops import CALLS

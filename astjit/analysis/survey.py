@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from astjit.analysis.entries import DEFAULT, as_method, conversions, forward_of, infer_converted
 from astjit.analysis.inference.construction import is_telling
 from astjit.analysis.inference.definitions import Class, Converter, Instance
+from astjit.analysis.inference.injection import is_created, is_registered
 from astjit.analysis.inference.lattice import single
 from astjit.analysis.inference.names import scan
-from astjit.analysis.inference.program import Facts, Function
 from astjit.analysis.inference.project import Project
-from astjit.analysis.inference.registry import is_created, is_registered
+from astjit.analysis.inference.whole_program import Facts, Function
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import astjit
 from astjit.analysis.files import NotPython
-from astjit.cli import selection
+from astjit.cli import named_functions
 from astjit.cli.baseline import Baseline
+from astjit.cli.checked_files import codebase_around, files_in
 from astjit.cli.comments import IgnoreComments
 from astjit.cli.findings import Checker
-from astjit.cli.paths import codebase_around, files_in
 from astjit.cli.settings import Settings
 from astjit.cli.terminal import UsageError, shown, wants_colour
 from astjit.diagnostics import formats, render
@@ -28,7 +28,7 @@ def check(arguments: list[str], settings: Settings, output_format: str, write_ba
     """Check the files, folders and functions, print the findings, and give the exit status."""
     if write_baseline and not settings.baseline:
         raise UsageError("--write-baseline needs --baseline FILE, or `baseline` in [tool.astjit]")
-    targets = [(shown(path), function) for path, function in map(selection.split, arguments)]
+    targets = [(shown(path), function) for path, function in map(named_functions.split, arguments)]
     folders = [path for path, _ in targets if os.path.isdir(path)]
     targets = [target for target in targets if target[0] not in folders and not settings.excludes(target[0])]
     listed = [shown(file) for folder in folders for file in files_in(folder, settings)]

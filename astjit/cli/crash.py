@@ -19,7 +19,7 @@ from types import FrameType
 from typing import Any
 
 import astjit
-from astjit.cli.frames import describe_frame
+from astjit.cli.call_frames import describe_frame
 
 _FATAL = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
 _SIGNAL_STACK_BYTES = 8 << 20  # faulthandler's own is too small to run Python on

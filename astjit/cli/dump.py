@@ -14,14 +14,14 @@ from astjit.analysis.entries import functions, infer_converted
 from astjit.analysis.files import SourceFile
 from astjit.analysis.hostwork import HostWork, calls_into_numpy, host_work
 from astjit.analysis.inference.lattice import describe
-from astjit.analysis.inference.program import Facts
 from astjit.analysis.inference.project import Project
+from astjit.analysis.inference.whole_program import Facts
 from astjit.analysis.scopes import scope_of
 from astjit.cli.comments import logical_lines
 from astjit.cli.terminal import UsageError
 from astjit.diagnostics.render import printable
 from astjit.transformers import PASSES, Unconvertible, rewrite, unparse
-from astjit.transformers.pipeline import Passes
+from astjit.transformers.rewriting import Passes
 
 _DEFINITIONS = (gast.FunctionDef, gast.AsyncFunctionDef)
 

@@ -14,15 +14,15 @@ from astjit.analysis.files import Unreadable
 from astjit.analysis.hostwork import HostWork
 from astjit.analysis.inference.definitions import Converter
 from astjit.analysis.inference.lattice import NONE, TENSOR, Array, single
-from astjit.analysis.inference.program import Facts, Function
 from astjit.analysis.inference.project import Project
+from astjit.analysis.inference.whole_program import Facts, Function
 from astjit.analysis.splits import Division, Divisions
 from astjit.analysis.survey import Entry, Survey
-from astjit.cli.selection import Selection
+from astjit.cli.named_functions import Selection
 from astjit.cli.settings import Settings
 from astjit.cli.terminal import UsageError, shown, with_progress
 from astjit.diagnostics.diagnostic import Diagnostic, Location
-from astjit.transformers.pipeline import Unconvertible, check_convertible
+from astjit.transformers.rewriting import Unconvertible, check_convertible
 
 _BITWISE = (gast.BitAnd, gast.BitOr, gast.BitXor, gast.LShift, gast.RShift)
 _REPLACED_BY = {"AJ202": ("AJ401",), "AJ204": ("AJ402",), "AJ210": ("AJ202", "AJ401")}

@@ -11,9 +11,9 @@ from astjit.explanation import report
 from astjit.explanation.attribution import profile_of
 from astjit.explanation.boxes import boxes_of
 from astjit.explanation.listings import listings_of
-from astjit.explanation.outline import Outline
 from astjit.explanation.profile import Part
 from astjit.explanation.reasons import Reasons
+from astjit.explanation.source_outline import Outline
 from astjit.explanation.stopwatch import Stopwatch
 from astjit.explanation.summary import Explanation
 from astjit.ops.effects import is_recorded

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 from astjit.bridge.paddle_api import PADDLE_FOLDER
 from astjit.diagnostics.diagnostic import Location
-from astjit.explanation.outline import Outline
 from astjit.explanation.report import Fate, Listing, PythonLine, Region
+from astjit.explanation.source_outline import Outline
 
 
 def listings_of(

@@ -4,9 +4,9 @@ import ast
 from collections.abc import Callable, Iterable
 
 from astjit.diagnostics.diagnostic import Diagnostic, Location
-from astjit.explanation.outline import Outline
 from astjit.explanation.profile import place
 from astjit.explanation.report import PythonLine
+from astjit.explanation.source_outline import Outline
 from astjit.runtime.functions import CallPath
 from astjit.runtime.recording.context import is_library
 

@@ -12,10 +12,10 @@ import paddle
 
 from astjit.bridge import paddle_static
 from astjit.bridge.paddle_static import Static
-from astjit.export.errors import pinned, refusal
 from astjit.export.memory import Memory
 from astjit.export.nodes import Nodes
 from astjit.export.numbers import dtype_of, static_dtype, typed
+from astjit.export.refusals import pinned, refusal
 from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.ir.liveness import Liveness
 from astjit.ops import effects

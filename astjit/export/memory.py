@@ -14,9 +14,9 @@ import paddle
 
 from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Program, Static, share_memory
-from astjit.export import calls
-from astjit.export.errors import refusal
+from astjit.export import static_calls
 from astjit.export.numbers import dtype_of, size_of, static_dtype, typed
+from astjit.export.refusals import refusal
 from astjit.ir.graph import Node, ScalarType, Value, map_values
 
 
@@ -77,7 +77,7 @@ class Memory:
         while self._is_view(target):
             chain.append(self.views[target])
             target = chain[-1].base
-        moves = [view for view in reversed(chain) if not calls.is_cast(view.node)]
+        moves = [view for view in reversed(chain) if not static_calls.is_cast(view.node)]
         if moves or index is not ...:
             places = paddle.arange(paddle.numel(old_owner), dtype="int64").reshape(_sizes(old_owner))
             for view in moves:
@@ -85,7 +85,7 @@ class Memory:
                     problem = "a tensor is written through this view of another dtype"
                     raise refusal(view.node.location, problem, "write to a `clone()` of the view")
                 places = view.take(places)
-            update = _scattered(old_owner, places if index is ... else calls.subscript(places, index), update)
+            update = _scattered(old_owner, places if index is ... else static_calls.subscript(places, index), update)
         else:
             update = _shaped_like(old_owner, update)
         self.rebind(target, update)

@@ -12,12 +12,12 @@ from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Program, Static
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import ExportError
-from astjit.export import calls, numbers, primitives
-from astjit.export.errors import pinned, refusal
+from astjit.export import decomposed, numbers, static_calls
 from astjit.export.memory import Memory, View
 from astjit.export.numbers import dtype_of, typed
 from astjit.export.paths import sources_of
 from astjit.export.recording import Capture
+from astjit.export.refusals import pinned, refusal
 from astjit.ir.graph import Node, Return, Value, map_values
 from astjit.ir.primitives import PRIMITIVES
 from astjit.ir.rewrite import count_uses, is_scalar_node
@@ -108,13 +108,15 @@ class Nodes:
         if node.op == "constant":
             return node.args[0]
         shape = map_values(memory.terms.__getitem__, node.result.tensor.shape)
-        return primitives.emit(node.op, dtype_of(node.result), shape, *self._arguments(node, memory))
+        return decomposed.emit(node.op, dtype_of(node.result), shape, *self._arguments(node, memory))
 
     def _call(self, node: Node, memory: Memory) -> dict[Value, Any]:
         """Add a call by replaying it or by decomposing it, whichever works, and give the terms of its results."""
         ways = [self._replayed, self._decomposed]
         is_numpy = any(map(effects.is_numpy, node.results))
-        if not calls.is_cast(node) and (is_numpy or self.prefer_primitives or calls.loses_precision(node)):
+        if not static_calls.is_cast(node) and (
+            is_numpy or self.prefer_primitives or static_calls.loses_precision(node)
+        ):
             ways.reverse()
         failures = {}
         for way in ways:
@@ -132,12 +134,12 @@ class Nodes:
         raise refusal(node.location, problem, "use other operations here, or do this step outside the model") from cause
 
     def _replayed(self, node: Node, memory: Memory) -> dict[Value, Any]:
-        result = calls.replay(node, *self._arguments(node, memory))
-        return calls.matched(node.result, result, set(node.results) - self.unused)
+        result = static_calls.replay(node, *self._arguments(node, memory))
+        return static_calls.matched(node.result, result, set(node.results) - self.unused)
 
     def _decomposed(self, node: Node, memory: Memory) -> dict[Value, Any]:
         try:
-            graph, inputs = primitives.decompose(node, lambda value: self.term(value, memory))
+            graph, inputs = decomposed.decompose(node, lambda value: self.term(value, memory))
         except Refusal as refused:
             if refused.fault:
                 raise_if_interruption(refused.fault)

@@ -9,7 +9,7 @@ import paddle
 
 from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Static
-from astjit.export.errors import refusal
+from astjit.export.refusals import refusal
 from astjit.ir.dtypes import DType, dtype_named
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ir.primitives import COMPARISONS

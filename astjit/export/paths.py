@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError
-from astjit.export.errors import refusal
 from astjit.export.recording import Capture, StartOver
+from astjit.export.refusals import refusal
 from astjit.ir.graph import Graph, Loop, Node, Switch, Value
 from astjit.ir.rewrite import is_scalar_node
 from astjit.signals import raise_if_interruption

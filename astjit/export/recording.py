@@ -13,10 +13,10 @@ from astjit.bridge import paddle_internals
 from astjit.bridge.paddle_tensors import twin_of
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError, GraphBreakError
-from astjit.export.errors import refusal
+from astjit.export.outside_state import State
+from astjit.export.refusals import refusal
 from astjit.export.signature import Example, Input, fresh, holder_of_tensors, tensors_of
 from astjit.export.stand_ins import stand_in
-from astjit.export.state import State
 from astjit.ir.graph import Graph, Node, Value, map_values
 from astjit.ops import effects
 from astjit.runtime import kinds

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.export.errors import refusal
+from astjit.export.refusals import refusal
 from astjit.runtime import kinds
 
 Example = tuple[Any, ...]

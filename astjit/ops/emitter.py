@@ -11,8 +11,8 @@ from astjit.ir.primitives import DTYPES, SCALARS
 from astjit.ir.rewrite import size_values
 from astjit.ops.assumptions import Numbers
 from astjit.ops.builder import BUILDER, check
-from astjit.ops.places import Write, updated
 from astjit.ops.scalars import Scalar, Shape, Size, example, same_shape
+from astjit.ops.strided_places import Write, updated
 from astjit.ops.tensors import Source, Tensor
 
 Predicate = Callable[[Node], bool]

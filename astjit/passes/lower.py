@@ -14,8 +14,8 @@ from astjit.ir.verify import verified
 from astjit.ops import OPS, arguments, effects
 from astjit.ops.builder import Refusal, check
 from astjit.ops.emitter import Emitter, Predicate
-from astjit.ops.places import Write, place_of, retaken, updated
 from astjit.ops.scalars import Scalar, example, kind_of
+from astjit.ops.strided_places import Write, place_of, retaken, updated
 from astjit.ops.tensors import Tensor
 from astjit.passes.purify import has_pure_form, reads_while_writing
 

@@ -20,7 +20,7 @@ from astjit.ir.rewrite import reachable
 from astjit.runtime import kinds
 from astjit.runtime.recording.context import OWN_FOLDER, is_standard
 from astjit.transformers import Rewritten, Unconvertible, rewrite
-from astjit.transformers.linking import compile_tree, link
+from astjit.transformers.binding import compile_tree, link
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import gast
 
 from astjit.analysis.cfg import ControlFlow
-from astjit.analysis.liveness import Liveness
+from astjit.analysis.live_names import Liveness
 from astjit.analysis.scopes import Scope
 from astjit.transformers.syntax import is_generated
 

@@ -2,7 +2,7 @@ import gast
 import pytest
 
 from astjit.analysis.cfg import control_flow
-from astjit.analysis.liveness import Liveness
+from astjit.analysis.live_names import Liveness
 from astjit.analysis.scopes import mangle, scope_of
 
 

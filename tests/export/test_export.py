@@ -12,7 +12,7 @@ import pytest
 from paddle import nn
 
 import astjit
-from astjit.export import calls, primitives
+from astjit.export import decomposed, static_calls
 from astjit.ops import OPS
 
 T = paddle.to_tensor
@@ -280,7 +280,7 @@ def test_the_model_loads_without_astjit(tmp_path):
 
 
 def test_importing_the_package_does_not_hide_the_function():
-    script = "import astjit.export.files, astjit; assert callable(astjit.export)"
+    script = "import astjit.export.saving, astjit; assert callable(astjit.export)"
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
@@ -338,10 +338,10 @@ def slip(*args):
     raise TypeError("a slip")
 
 
-@pytest.mark.parametrize("place", [(OPS["paddle.clip"], "decomposition"), (primitives, "lower")], ids=["call", "pass"])
+@pytest.mark.parametrize("place", [(OPS["paddle.clip"], "decomposition"), (decomposed, "lower")], ids=["call", "pass"])
 def test_a_fault_in_lowering_warns_once_and_the_call_is_replayed(place, round_trip, monkeypatch):
     monkeypatch.setattr(*place, slip)
-    monkeypatch.setattr(calls, "loses_precision", lambda node: True)
+    monkeypatch.setattr(static_calls, "loses_precision", lambda node: True)
     with pytest.warns(astjit.FallbackWarning) as caught:
         round_trip(clips_twice, random([3]), random([3]))
     (warning,) = (each for each in caught if each.category is astjit.FallbackWarning)

@@ -20,7 +20,7 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.names import scan
-from astjit.analysis.inference.program import Function, matched
+from astjit.analysis.inference.whole_program import Function, matched
 
 
 def constructed(class_: Class, arguments: Arguments) -> Instance:

@@ -21,7 +21,7 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.names import scan
-from astjit.analysis.inference.program import Facts, Function, matched
+from astjit.analysis.inference.whole_program import Facts, Function, matched
 from astjit.analysis.scopes import parameters
 
 LAYER_METHODS = frozenset(

@@ -33,7 +33,7 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.names import registered_name
-from astjit.analysis.inference.program import Facts, Function, Scope
+from astjit.analysis.inference.whole_program import Facts, Function, Scope
 from astjit.analysis.scopes import defaults_of, parameters
 
 _FIXED_TYPES = {gast.JoinedStr: STR, gast.Slice: SLICE}  # whatever their parts are

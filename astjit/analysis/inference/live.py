@@ -31,8 +31,8 @@ from astjit.analysis.inference.lattice import (
     only,
     record,
 )
-from astjit.analysis.inference.program import Facts, Function, Program, Scope
 from astjit.analysis.inference.statements import interpret
+from astjit.analysis.inference.whole_program import Facts, Function, Program, Scope
 from astjit.analysis.scopes import parameters
 from astjit.analysis.source import find_source
 

@@ -20,7 +20,7 @@ from astjit.analysis.inference.lattice import (
     only,
     single,
 )
-from astjit.analysis.inference.program import Facts, Function
+from astjit.analysis.inference.whole_program import Facts, Function
 from astjit.analysis.scopes import FUNCTIONS, defaults_of
 from astjit.ops import CALLS
 

@@ -12,12 +12,12 @@ from astjit.analysis.codebase import Codebase
 from astjit.analysis.files import SourceFile, Unreadable, read
 from astjit.analysis.inference import library_rules
 from astjit.analysis.inference.definitions import resolved
+from astjit.analysis.inference.injection import Registry
 from astjit.analysis.inference.lattice import STR, UNKNOWN, Atom, Named, Type, only, single
 from astjit.analysis.inference.names import scan
 from astjit.analysis.inference.presumptions import presumed
-from astjit.analysis.inference.program import Facts, Function, Program, Scope
-from astjit.analysis.inference.registry import Registry
 from astjit.analysis.inference.statements import interpret
+from astjit.analysis.inference.whole_program import Facts, Function, Program, Scope
 
 _STAR_IMPORT = re.compile(r"import[\s\\]*\*")
 

@@ -10,7 +10,7 @@ from astjit.analysis.inference.definitions import called_function
 from astjit.analysis.inference.lattice import NONE, TENSOR, UNKNOWN, Arguments, Made, Named, Type, single
 from astjit.analysis.inference.names import scan
 from astjit.analysis.inference.presumptions import ARRAY, TENSOR_METHODS
-from astjit.analysis.inference.program import Facts, Function, matched
+from astjit.analysis.inference.whole_program import Facts, Function, matched
 
 # Google's, NumPy's and Sphinx's ways to give the type of a parameter.
 _DOCUMENTED = r"^\s*(?:{0}\s*\((.*?)\)\s*:|{0} : (.*)|:type {0}:(.*))"

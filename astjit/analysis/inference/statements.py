@@ -30,7 +30,7 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.names import scan
-from astjit.analysis.inference.program import Facts, Function
+from astjit.analysis.inference.whole_program import Facts, Function
 from astjit.analysis.scopes import parameters
 
 # A chain such as `a = b; b = c; c = d` needs a round for each link. Giving up on it keeps inference linear.

@@ -14,9 +14,9 @@ from astjit.ops.builder import check
 from astjit.ops.definitions.arithmetic import through_double
 from astjit.ops.definitions.indexing import run_of, subscript_of, with_numbers, wrapped
 from astjit.ops.gradients import variable, zeros_like
-from astjit.ops.places import Write, retaken, updated
 from astjit.ops.registry import OPS, declare, define, first, pure_form
 from astjit.ops.scalars import Number, example, replaced
+from astjit.ops.strided_places import Write, retaken, updated
 from astjit.ops.tensors import Tensor, full, require, select, with_gradient
 
 declare("Tensor", "fill_ zero_", writes=first)

@@ -1,4 +1,4 @@
-"""The calls known to kill Paddle or to read memory that it does not own, by kind.
+"""The indices, axes and numbers known to kill Paddle or to make it read memory that it does not own, by kind.
 
 A rule leaves alone what Paddle rejects by itself, so that the exception stays Paddle's.
 """
@@ -12,33 +12,32 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.bridge.paddle_internals import DTYPES
+from astjit.runtime.operands.call_rules import Call, FatalOperand, Reads, add, forbid, values_of
 from astjit.runtime.operands.integers import check_division, check_power
-from astjit.runtime.operands.rules import Call, FatalOperand, Reads, add, forbid, values_of
 from astjit.runtime.operands.subscripts import check_range, check_subscript
 
 NUMBERS, SHAPES, VALUES = Reads
 
-_ABSURD = 2**30  # as a count of steps or pieces; twice this overflows the `int` that kernels compute with
+ABSURD = 2**30  # as a count of steps or pieces; twice this overflows the `int` that kernels compute with
 _INT_LIMIT = 2**31  # the bindings reject an `int` attribute from here on
 _MORE_THAN_MEMORY = 2**60  # elements; their size in bytes overflows, and so the allocation succeeds
 
 
-def _given(call: Call, parameter: str) -> Any:
+def given_for(call: Call, parameter: str) -> Any:
     """The argument for a parameter. Kernels name none, so theirs are "#1", "#2" and so on."""
     return call.args[int(parameter[1:]) - 1] if parameter[0] == "#" else getattr(call, parameter)
 
 
-def _integers(value: Any) -> list[int]:
+def integers_in(value: Any) -> list[int]:
     if isinstance(value, list | tuple):
-        return [number for item in value for number in _integers(item)]
+        return [number for item in value for number in integers_in(item)]
     if isinstance(value, paddle.Tensor | np.ndarray):
-        return _integers(values_of(value).ravel().tolist())
+        return integers_in(values_of(value).ravel().tolist())
     return [int(value)] if isinstance(value, Integral) else []
 
 
 def _each(names: str, parameter: str, problem: str, is_fatal: Callable[[int], bool], reads: Reads = NUMBERS) -> None:
-    forbid(names, parameter, problem, reads, lambda call: any(map(is_fatal, _integers(_given(call, parameter)))))
+    forbid(names, parameter, problem, reads, lambda call: any(map(is_fatal, integers_in(given_for(call, parameter)))))
 
 
 def _attribute(call: Call, name: str) -> Any:
@@ -82,7 +81,7 @@ forbid(
 def _indices(names: str, parameter: str, bounds: Callable[[Call], tuple[int, int]]) -> None:
     def check(call: Call) -> None:
         start, stop = bounds(call)
-        check_range(values_of(_given(call, parameter)), start, stop, parameter, f"{start} <= index < {stop}")
+        check_range(values_of(given_for(call, parameter)), start, stop, parameter, f"{start} <= index < {stop}")
 
     add(names, VALUES, check)
 
@@ -166,8 +165,8 @@ forbid(
 
 def _axes(names: str, parameter: str, tensor: str, too_high_is_fatal: bool = False) -> None:
     def check(call: Call) -> None:
-        rank = max(_given(call, tensor).ndim, 1)
-        for axis in _integers(_given(call, parameter)):
+        rank = max(given_for(call, tensor).ndim, 1)
+        for axis in integers_in(given_for(call, parameter)):
             if axis < -rank or (too_high_is_fatal and axis >= rank):
                 raise FatalOperand(ValueError, parameter, f"is {axis}, which is no axis of a tensor of rank {rank}")
 
@@ -175,25 +174,25 @@ def _axes(names: str, parameter: str, tensor: str, too_high_is_fatal: bool = Fal
 
 
 def _repeats_an_axis(call: Call) -> bool:
-    axes = [axis % call.x.ndim for axis in _integers(call.axes) if -call.x.ndim <= axis < call.x.ndim]
+    axes = [axis % call.x.ndim for axis in integers_in(call.axes) if -call.x.ndim <= axis < call.x.ndim]
     return len(set(axes)) < len(axes)
 
 
 def _is_axis_of_a_number(call: Call) -> bool:
-    return call.x.ndim == 0 and len(axes := _integers(call.axis)) == 1 and axes != [0]
+    return call.x.ndim == 0 and len(axes := integers_in(call.axis)) == 1 and axes != [0]
 
 
 def _shorter_than_axes(parameter: str) -> Callable[[Call], bool]:
     return lambda call: np.size(getattr(call, parameter)) < len(call.axes)
 
 
-_TRANSFORMS = "fft.fft{0} fft.ifft{0} fft.rfft{0} fft.irfft{0} fft.hfft{0} fft.ihfft{0} "
+TRANSFORMS = "fft.fft{0} fft.ifft{0} fft.rfft{0} fft.irfft{0} fft.hfft{0} fft.ihfft{0} "
 
 _axes("unique_consecutive", "axis", "x")
 _axes("slice_scatter", "axes", "x")
 _axes("unfold", "axis", "x", too_high_is_fatal=True)
 _axes("_C_ops.norm", "#2", "#1", too_high_is_fatal=True)
-forbid(_TRANSFORMS.format(2) + _TRANSFORMS.format("n"), "axes", "names an axis twice", NUMBERS, _repeats_an_axis)
+forbid(TRANSFORMS.format(2) + TRANSFORMS.format("n"), "axes", "names an axis twice", NUMBERS, _repeats_an_axis)
 forbid("norm linalg.vector_norm F.normalize", "axis", "is no axis of a 0-d tensor", NUMBERS, _is_axis_of_a_number)
 forbid("F.conv._conv_nd", "dilation", "is empty", NUMBERS, lambda call: len(call.dilation) == 0)
 forbid("fft.fftn fft.ifftn fft.rfftn fft.ihfftn", "s", "is empty", NUMBERS, lambda call: len(call.s) == 0)
@@ -205,7 +204,7 @@ for _parameter in ("starts", "ends", "strides"):
 
 
 def _absurd(names: str, parameter: str, below: float = math.inf, reads: Reads = NUMBERS) -> None:
-    _each(names, parameter, "is too large to compute with", lambda number: _ABSURD <= number < below, reads)
+    _each(names, parameter, "is too large to compute with", lambda number: ABSURD <= number < below, reads)
 
 
 def _elements(names: str, parameter: str, count: Callable[[Call], float]) -> None:
@@ -215,7 +214,7 @@ def _elements(names: str, parameter: str, count: Callable[[Call], float]) -> Non
 
 def _shape(call: Call) -> list[int]:
     is_spread_out = isinstance(call.shape, Integral) and len(call.args) > 1  # as in `paddle.ones(2, 3)`
-    return _integers(call.args if is_spread_out else call.shape)
+    return integers_in(call.args if is_spread_out else call.shape)
 
 
 def _range_length(call: Call) -> int:
@@ -230,7 +229,7 @@ def _negative_sizes_cancel(call: Call) -> bool:
 
 def _pools_to_negative_sizes(call: Call, size: Any) -> bool:
     """Whether there are negative sizes whose product is positive, which is all that Paddle tests."""
-    sizes = _integers(size) * (call.x.ndim - 2 if isinstance(size, Integral) else 1)
+    sizes = integers_in(size) * (call.x.ndim - 2 if isinstance(size, Integral) else 1)
     return min(sizes) < 0 < math.prod(sizes) and 0 not in call.x.shape
 
 
@@ -238,8 +237,8 @@ def _has_unusable_levels(call: Call) -> bool:
     levels = _attribute(call, "max_level") - _attribute(call, "min_level") + 1
     return (
         _attribute(call, "refer_scale") % 2**32 == 0
-        or not 0 < levels <= call.args[2] <= _ABSURD
-        or not (0 <= call.args[3] <= _ABSURD)
+        or not 0 < levels <= call.args[2] <= ABSURD
+        or not (0 <= call.args[3] <= ABSURD)
     )
 
 
@@ -302,172 +301,5 @@ forbid(
     "num_or_sections",
     "is no possible number of pieces",
     NUMBERS,
-    lambda call: isinstance(call.num_or_sections, Integral) and not 0 <= int(call.num_or_sections) < _ABSURD,
-)
-
-
-# Values that fail to convert, in a place where C++ does not catch that
-
-
-def _is_no_dtype(value: Any) -> bool:
-    """Whether the bindings would hand it to `np.dtype`, and that would raise."""
-    if value is None or isinstance(value, (str, *DTYPES)):
-        return False
-    try:
-        np.dtype(value)
-    except (TypeError, ValueError):
-        return True
-    return False
-
-
-def _keepdim_is_no_dtype(call: Call) -> bool:
-    """A `keepdim` that is no bool, and comes without a `dtype`, is read as one."""
-    return type(call.keepdim) is not bool and _is_no_dtype(call.keepdim)
-
-
-def _sum_has_no_dtype(call: Call) -> bool:
-    """`sum` takes `dtype` and `keepdim` in either order: if the first is a bool, the second is read as the dtype."""
-    first = call.args[2] if len(call.args) > 2 else call.dtype
-    if type(first) is not bool:
-        return _is_no_dtype(first)
-    keyword = "dtype" if len(call.args) > 2 else "keepdim"
-    return _is_no_dtype(call.args[3] if len(call.args) > 3 else call.kwargs.get(keyword))
-
-
-def _number(names: str, *parameters: str) -> None:
-    def check(call: Call) -> None:
-        for parameter in parameters:
-            if isinstance(value := _given(call, parameter), paddle.Tensor) and value.ndim:
-                raise FatalOperand(TypeError, parameter, f"must be a number, not a tensor of shape {list(value.shape)}")
-
-    add(names, NUMBERS, check)
-
-
-_number("renorm renorm_", "axis")
-_number("unstack", "num")
-_number("_legacy_C_ops.distribute_fpn_proposals", "#3", "#4", "#6", "#8")
-forbid("nansum argmax argmin", "dtype", "is no dtype", NUMBERS, lambda call: _is_no_dtype(call.dtype), TypeError)
-forbid("count_nonzero nanmean", "keepdim", "must be a bool", NUMBERS, _keepdim_is_no_dtype, TypeError)
-forbid("sum", "dtype", "is no dtype", NUMBERS, _sum_has_no_dtype, TypeError)
-forbid(
-    "sum",
-    "keepdim",
-    "must be a bool",
-    NUMBERS,
-    lambda call: len(call.args) < 3 and "dtype" not in call.kwargs and _keepdim_is_no_dtype(call),
-    TypeError,
-)
-
-
-# Tensors of a shape, or with values, that a kernel does not expect
-
-
-def _not_finite(names: str, parameter: str, limit: float = math.inf) -> None:
-    problem = "holds a NaN or a value too large to compute with"
-    forbid(names, parameter, problem, VALUES, lambda call: not (abs(values_of(_given(call, parameter))) < limit).all())
-
-
-def _empty(names: str, parameter: str) -> None:
-    forbid(names, parameter, "is empty", SHAPES, lambda call: 0 in _given(call, parameter).shape)
-
-
-def _lengths_miss_the_batch(call: Call) -> bool:
-    batch = call.log_probs.shape[1]
-    return any(
-        each.ndim == 0 or each.shape[0] < batch for each in (call.labels, call.input_lengths, call.label_lengths)
-    )
-
-
-def _lone_parameter_covers_channels(call: Call) -> None:
-    """Check the length of a batch norm's weight or bias. Paddle does so only if it is given both."""
-    if (call.weight is None) == (call.bias is None) or 0 in call.x.shape:
-        return
-    parameter = "bias" if call.weight is None else "weight"
-    (length,), channels = getattr(call, parameter).shape, call.x.shape[1 if call.data_format.startswith("NC") else -1]
-    if length < channels and (call.training or call.running_mean.shape == [channels]):
-        raise FatalOperand(ValueError, parameter, f"has {length} elements for {channels} channels")
-
-
-def _is_malformed_proposal(scores: paddle.Tensor, deltas: paddle.Tensor, image_sizes: paddle.Tensor) -> bool:
-    return scores.ndim != 4 or (0 not in scores.shape and 0 in (*deltas.shape, *image_sizes.shape))
-
-
-def _paddings(call: Call, axes: range) -> list[int]:
-    """Each axis's padding at both ends together. Paddle takes one number, one or two an axis, or two for all axes."""
-    sizes = _integers(call.padding) or [0]
-    if len(sizes) == 2 * call.x.ndim:
-        sizes = sizes[2 * axes.start : 2 * axes.stop]
-    if len(sizes) == 2 * len(axes):
-        return list(map(sum, zip(sizes[::2], sizes[1::2])))
-    return [2 * size for size in sizes] * len(axes)
-
-
-def _has_negative_plane(call: Call) -> bool:
-    """Whether the result has negative sizes whose product is positive, which is all that Paddle tests."""
-    if "SAME" in (str(call.padding).upper(), getattr(call, "padding_algorithm", None)):
-        return False
-    axes = range(2, call.x.ndim) if call.data_format.startswith("NC") else range(1, call.x.ndim - 1)
-    strides, dilations, extras = (
-        _integers(value) * len(axes) for value in (call.stride, call.dilation, getattr(call, "output_padding", 0))
-    )
-    plane = []
-    for at, (axis, padding) in enumerate(zip(axes, _paddings(call, axes))):
-        size, reach = call.x.shape[axis], dilations[at] * (call.weight.shape[2 + at] - 1) + 1
-        if hasattr(call, "output_padding"):
-            plane.append((size - 1) * strides[at] - padding + reach + extras[at])
-        else:
-            plane.append(math.trunc((size + padding - reach) / strides[at]) + 1)
-    return min(plane) < 0 < math.prod(plane)
-
-
-_CONVOLUTIONS = "F.conv2d F.conv3d F.conv._conv_nd F.conv2d_transpose F.conv3d_transpose"
-
-forbid(_CONVOLUTIONS, "x", "is too small for the window and the padding", SHAPES, _has_negative_plane)
-add("F.batch_norm", SHAPES, _lone_parameter_covers_channels)
-_not_finite("linalg.eig linalg.eigvals", "x")
-forbid("poisson", "x", "holds too large a rate", VALUES, lambda call: (values_of(call.x) >= 2.0**62).any())
-_not_finite("binomial", "count", 2.0**62)
-_not_finite("binomial", "prob")
-_not_finite("vision.ops.roi_align", "boxes", _ABSURD)
-_not_finite("vision.ops.yolo_loss", "gt_box", _ABSURD)
-_empty("F.hsigmoid_loss", "weight")
-forbid(
-    "F.hsigmoid_loss",
-    "path_table",
-    "and `path_code` go together",
-    SHAPES,
-    lambda call: call.path_table is not None and call.path_code is None,
-)
-_empty("F.multi_label_margin_loss", "input")
-_empty("_C_ops.rnn", "#1")
-forbid(
-    "_C_ops.rnn",
-    "weight_list",
-    "lacks a bias",
-    SHAPES,
-    lambda call: len(call.args[2]) < 4 * call.args[9] * (1 + call.args[6]),
-)
-forbid(
-    "F.pad F.zeropad2d " + _TRANSFORMS.format("n"),
-    "x",
-    "has no axes",
-    SHAPES,
-    lambda call: call.x.ndim == 0 and np.size(getattr(call, "pad", 1)) > 0,
-)
-forbid("Tensor.fill_diagonal_", "x", "has fewer than two axes", SHAPES, lambda call: call.x.ndim < 2)
-forbid("F.ctc_loss", "labels", "or the lengths have fewer rows than the batch", SHAPES, _lengths_miss_the_batch)
-forbid("vision.ops.deform_conv2d", "offset", "is empty", SHAPES, lambda call: call.offset.size == 0 < call.x.size)
-forbid(
-    "vision.ops.distribute_fpn_proposals _legacy_C_ops.distribute_fpn_proposals",
-    "fpn_rois",
-    "needs four columns",
-    SHAPES,
-    lambda call: call.args[0].shape[0] > 0 and call.args[0].shape[-1] < 4,
-)
-forbid(
-    "vision.ops.generate_proposals _legacy_C_ops.generate_proposals_v2",
-    "scores",
-    "does not match the deltas and the image sizes",
-    SHAPES,
-    lambda call: _is_malformed_proposal(*call.args[:3]),
+    lambda call: isinstance(call.num_or_sections, Integral) and not 0 <= int(call.num_or_sections) < ABSURD,
 )

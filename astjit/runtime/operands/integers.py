@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.runtime.operands.rules import FatalOperand, values_of
+from astjit.runtime.operands.call_rules import FatalOperand, values_of
 
 _WIDE_INTEGERS = {paddle.int32: "int32", paddle.int64: "int64"}  # C++ widens narrower ones before it divides
 _POWER_TYPES = {**_WIDE_INTEGERS, paddle.bool: "int64"}  # `**` casts a bool tensor

@@ -12,7 +12,7 @@ import paddle
 from astjit.bridge.paddle_api import own_methods, own_paddle
 from astjit.bridge.paddle_internals import IS_OLD
 from astjit.ir.graph import subscript_items
-from astjit.runtime.operands.rules import MALFORMED, FatalOperand, values_of
+from astjit.runtime.operands.call_rules import MALFORMED, FatalOperand, values_of
 
 _ARRAYS = (paddle.Tensor, np.ndarray, list, tuple, range)
 _PLAIN = frozenset({int, np.int32, np.int64, slice, NoneType, EllipsisType})

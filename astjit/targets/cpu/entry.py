@@ -12,8 +12,8 @@ from astjit.ops import OPS
 from astjit.targets.cpu.arena import MemoryPlan
 from astjit.targets.cpu.kernels.kernel import LARGE_WORK, Address, Argument, Launch
 from astjit.targets.cpu.kernels.stages import Buffer
-from astjit.targets.cpu.llvm.arithmetic import cast
 from astjit.targets.cpu.llvm.assembly import Module
+from astjit.targets.cpu.llvm.elementwise import cast
 from astjit.targets.cpu.llvm.python_numbers import checked, compare, compute_scalar, dtype_of
 from astjit.targets.cpu.llvm.registers import Index, Register, required, word
 from astjit.targets.cpu.schedule import Schedule, described, passed_on, tensors

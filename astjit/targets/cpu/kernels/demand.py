@@ -7,7 +7,7 @@ from itertools import chain
 from astjit.ir.graph import Block, Node, TensorType, Value
 from astjit.ir.primitives import ELEMENTWISE, VIEWS
 from astjit.ir.sizes import Extents, estimate
-from astjit.targets.cpu.llvm.arithmetic import COSTS
+from astjit.targets.cpu.llvm.elementwise import COSTS
 
 _FREE = VIEWS | {"full", "iota"}
 

@@ -11,8 +11,8 @@ from astjit.targets.cpu.kernels.expansions import COMBINERS
 from astjit.targets.cpu.kernels.kernel import MOST_COPIES, Kernel
 from astjit.targets.cpu.kernels.stages import Affine, Instruction
 from astjit.targets.cpu.kernels.vectorization import loops_of
-from astjit.targets.cpu.llvm.arithmetic import cast, compute, exit_where, least
 from astjit.targets.cpu.llvm.assembly import Module
+from astjit.targets.cpu.llvm.elementwise import cast, compute, exit_where, least
 from astjit.targets.cpu.llvm.lanes import Lanes
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable, required, word
 

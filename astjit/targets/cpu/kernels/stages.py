@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from astjit.ir.dtypes import DType
 from astjit.ir.sizes import Extent, Shape, dense_strides, estimate, product
-from astjit.targets.cpu.llvm.arithmetic import COSTS
+from astjit.targets.cpu.llvm.elementwise import COSTS
 
 INDEXED = ("put", "scatter")
 _WORTH_PACKING = 8  # both for how often an element is read, and for how many lie side by side afterwards

@@ -7,7 +7,7 @@ import numpy as np
 
 from astjit.ir.graph import ScalarType, Value
 from astjit.ir.primitives import COMPARISONS
-from astjit.targets.cpu.llvm.arithmetic import cast, compute, divide, least
+from astjit.targets.cpu.llvm.elementwise import cast, compute, divide, least
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable
 
 _EXACT_IN_FLOAT = 2**53

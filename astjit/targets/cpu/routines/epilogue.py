@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from astjit.ir.primitives import COMPARISONS
-from astjit.targets.cpu.llvm import arithmetic, jit, target
+from astjit.targets.cpu.llvm import elementwise, jit, target
 from astjit.targets.cpu.llvm.registers import Index, Register
 from astjit.targets.cpu.routines.code import Code, Pointer
 from astjit.targets.cpu.routines.tiles import Fetch
@@ -181,4 +181,4 @@ class _Loops:
             elif op == "operand":
                 values[index] = read(starts[arguments[0]])
             else:
-                values[index] = arithmetic.compute(op, code.dtype, *(values[term] for term in arguments))
+                values[index] = elementwise.compute(op, code.dtype, *(values[term] for term in arguments))

@@ -10,8 +10,8 @@ from fnmatch import fnmatchcase
 import gast
 
 from astjit.analysis.files import Unreadable
-from astjit.analysis.inference.program import Function
 from astjit.analysis.inference.project import Project
+from astjit.analysis.inference.whole_program import Function
 from astjit.cli.settings import Settings
 from astjit.cli.terminal import UsageError, shown
 

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from astjit.runtime.operands.rules import FatalOperand
+from astjit.runtime.operands.call_rules import FatalOperand
 from astjit.signals import is_interruption
 
 _HARMLESS = frozenset({paddle.Tensor, int, float, bool, str, type(None)})

@@ -7,7 +7,7 @@ from itertools import islice
 import gast
 
 from astjit.analysis.cfg import control_flow
-from astjit.analysis.liveness import Liveness
+from astjit.analysis.live_names import Liveness
 from astjit.analysis.scopes import levels, scope_of, walk_scope
 from astjit.transformers.base import Facts, RegionPlan, Transformer
 from astjit.transformers.branches import BooleanOperators, Branches

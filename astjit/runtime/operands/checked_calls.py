@@ -13,11 +13,11 @@ from astjit.bridge.paddle_api import API_MODULES, operation_of, own_functional, 
 from astjit.ir.graph import Node, ScalarType
 from astjit.ops import OPS
 from astjit.ops.registry import Kind
-from astjit.runtime.operands import fatal_calls, subscripts  # noqa: F401  (the first adds the rules)
-from astjit.runtime.operands.arrays import call_with_arrays, holds_array
+from astjit.runtime.operands import fatal_calls, fatal_values, subscripts  # noqa: F401  (the first two add rules)
+from astjit.runtime.operands.array_arguments import call_with_arrays, holds_array
+from astjit.runtime.operands.call_rules import MALFORMED, FatalOperand, Parameters, Reads, check_call, rules_of
 from astjit.runtime.operands.integers import check_division, check_power
-from astjit.runtime.operands.losses import nll_loss
-from astjit.runtime.operands.rules import MALFORMED, FatalOperand, Parameters, Reads, check_call, rules_of
+from astjit.runtime.operands.nll import nll_loss
 
 Function = Callable[..., Any]
 

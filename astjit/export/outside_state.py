@@ -3,7 +3,7 @@
 from typing import Any
 
 from astjit.diagnostics.diagnostic import Location
-from astjit.export.errors import StateError, refusal
+from astjit.export.refusals import StateError, refusal
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording.context import Stack, location_of

@@ -13,12 +13,12 @@ import paddle
 from astjit.bridge import paddle_internals, paddle_static
 from astjit.bridge.paddle_static import Program
 from astjit.diagnostics.errors import ExportError
-from astjit.export import files, paths
+from astjit.export import paths, saving
 from astjit.export.control import Control
-from astjit.export.errors import StateError, refusal
 from astjit.export.memory import Memory
 from astjit.export.nodes import Faults, Nodes
 from astjit.export.recording import Capture, Run, StartOver
+from astjit.export.refusals import StateError, refusal
 from astjit.export.signature import Dynamic, Example, fresh, inputs_of, parameter_names, tensors_of
 from astjit.ops import effects
 from astjit.runtime import events
@@ -53,9 +53,9 @@ def export(
 
     with paddle.no_grad(), _attributes_restored(target):
         capture = _capture(target, examples, dynamic or {})
-        with files.staged(Path(path)) as prefix, _faults_reported() as faults, paddle_static.exclusive_use():
+        with saving.staged(Path(path)) as prefix, _faults_reported() as faults, paddle_static.exclusive_use():
             for prefer_primitives in (False, True):
-                _build(capture, prefer_primitives, faults).save(*(prefix + suffix for suffix in files.SUFFIXES))
+                _build(capture, prefer_primitives, faults).save(*(prefix + suffix for suffix in saving.SUFFIXES))
                 with _read_back(prefix) as model:
                     difference = _difference(capture, model)
                 if difference is None:
