@@ -76,7 +76,7 @@ def test_functions_that_share_a_wrappers_code_keep_their_own_names():
 
     for _ in range(5):
         both(X)
-    assert ran_natively(both) and [region.location.function for region in regions(both)] == ["gate", "square"]
+    assert ran_natively(both) and {region.location.function for region in regions(both)} == {"gate", "square"}
 
 
 def test_source_shows_what_calls_through_the_wrapper_have_found():

@@ -21,6 +21,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
 def resident():
+    ctypes.CDLL(None).malloc_trim(0)  # a request may be served from a gap that earlier tests left in the heap
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
@@ -33,7 +34,6 @@ def request_of():
     function = compile_native(sketch.returns(sketch.reduce("reduce_max", running, 0)))
     for _ in range(400):
         function(5)
-    ctypes.CDLL(None).malloc_trim(0)  # or a request may get pages that earlier tests left resident
     return function
 
 
