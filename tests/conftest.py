@@ -6,6 +6,7 @@ import paddle
 import pytest
 from hypothesis import HealthCheck, settings
 
+from astjit.compiler import frozen
 from astjit.ir import verify
 from astjit.targets.cpu.llvm import target
 
@@ -33,6 +34,15 @@ def _poisoned():
 def _grad_mode_restored():
     """A graph that a test runs by itself ends in the grad mode that it was compiled for."""
     with paddle.set_grad_enabled(paddle.is_grad_enabled()):
+        yield
+
+
+@pytest.fixture
+def serving():
+    """No gradients, a fixed seed, and no weight packed yet."""
+    paddle.seed(0)
+    frozen.forget_packed_weights()
+    with paddle.no_grad():
         yield
 
 

@@ -6,7 +6,6 @@ import re
 import textwrap
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import gast
 
@@ -18,28 +17,11 @@ from astjit.analysis.inference.project import Project
 from astjit.analysis.inference.whole_program import Facts
 from astjit.analysis.scopes import scope_of
 from astjit.cli.comments import logical_lines
+from astjit.cli.named_functions import Definition, definitions_in
 from astjit.cli.terminal import UsageError
 from astjit.diagnostics.render import printable
 from astjit.transformers import PASSES, Unconvertible, rewrite, unparse
 from astjit.transformers.rewriting import Passes
-
-_DEFINITIONS = (gast.FunctionDef, gast.AsyncFunctionDef)
-
-
-@dataclass(frozen=True)
-class Definition:
-    """A function in a file's tree, with the scopes around it."""
-
-    node: gast.FunctionDef
-    enclosing: tuple[gast.AST, ...]  # classes and functions
-
-    @property
-    def name(self) -> str:
-        return ".".join(scope.name for scope in (*self.enclosing, self.node))
-
-    @property
-    def outer_functions(self) -> list[gast.AST]:
-        return [scope for scope in self.enclosing if isinstance(scope, _DEFINITIONS)]
 
 
 def list_passes() -> str:
@@ -61,7 +43,7 @@ def dump(target: str, after: str | None, diff: bool, types: bool) -> str:
     module = project.load(path)
     source = project.sources[module.path]
     facts = {one.node: one for one in _inferred(module)}
-    definitions = list(_definitions(source.tree, ()))
+    definitions = list(definitions_in(source.tree))
     chosen = _named(definitions, wanted, path) if wanted else [one for one in definitions if not one.outer_functions]
     if types:
         return _with_types(source, [module, *facts.values()], chosen if wanted else None)
@@ -88,15 +70,6 @@ def _inferred(scope: Facts) -> Iterator[Facts]:
         if facts := infer_converted(function):
             yield facts
             yield from _inferred(facts)
-
-
-def _definitions(node: gast.AST, enclosing: tuple[gast.AST, ...]) -> Iterator[Definition]:
-    for label in ("body", "handlers", "cases", "orelse", "finalbody"):
-        for child in getattr(node, label, []):
-            if isinstance(child, _DEFINITIONS):
-                yield Definition(child, enclosing)
-            opens_scope = isinstance(child, (*_DEFINITIONS, gast.ClassDef))
-            yield from _definitions(child, (*enclosing, child) if opens_scope else enclosing)
 
 
 def _named(definitions: list[Definition], wanted: str, path: str) -> list[Definition]:

@@ -5,6 +5,7 @@ import difflib
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 import gast
@@ -16,6 +17,32 @@ from astjit.cli.settings import Settings
 from astjit.cli.terminal import UsageError, shown
 
 _DEFINITIONS = (gast.FunctionDef, gast.AsyncFunctionDef)
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A function in a file's tree, with the scopes around it."""
+
+    node: gast.FunctionDef
+    enclosing: tuple[gast.AST, ...]  # classes and functions
+
+    @property
+    def name(self) -> str:
+        return ".".join(scope.name for scope in (*self.enclosing, self.node))
+
+    @property
+    def outer_functions(self) -> list[gast.AST]:
+        return [scope for scope in self.enclosing if isinstance(scope, _DEFINITIONS)]
+
+
+def definitions_in(node: gast.AST, enclosing: tuple[gast.AST, ...] = ()) -> Iterator[Definition]:
+    """Every function below a node, at any depth."""
+    for label in ("body", "handlers", "cases", "orelse", "finalbody"):
+        for child in getattr(node, label, []):
+            if isinstance(child, _DEFINITIONS):
+                yield Definition(child, enclosing)
+            opens_scope = isinstance(child, (*_DEFINITIONS, gast.ClassDef))
+            yield from definitions_in(child, (*enclosing, child) if opens_scope else enclosing)
 
 
 def split(target: str) -> tuple[str, str]:
@@ -74,16 +101,7 @@ class Selection:
         return True
 
     def _functions(self, path: str) -> dict[str, gast.AST]:
-        return dict(_definitions(self._project.load(path).node))
-
-
-def _definitions(node: gast.AST, prefix: str = "") -> Iterator[tuple[str, gast.AST]]:
-    for label in ("body", "handlers", "cases", "orelse", "finalbody"):
-        for child in getattr(node, label, ()):
-            if isinstance(child, _DEFINITIONS):
-                yield prefix + child.name, child
-            opens_scope = isinstance(child, (*_DEFINITIONS, gast.ClassDef))
-            yield from _definitions(child, f"{prefix}{child.name}." if opens_scope else prefix)
+        return {one.name: one.node for one in definitions_in(self._project.load(path).node)}
 
 
 def _named(functions: dict[str, gast.AST], wanted: str, path: str) -> set[str]:

@@ -90,12 +90,7 @@ def vector_of_positions(self, i, pos, k, v):
     return keys, values
 
 
-@pytest.fixture(autouse=True)
-def _without_gradients():
-    paddle.seed(0)
-    frozen.forget_packed_weights()
-    with paddle.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("serving")
 
 
 @pytest.mark.parametrize(

@@ -15,12 +15,7 @@ from astjit.compiler import frozen
 X = paddle.linspace(-2, 2, 2 * 32 * 16 * 16).sin().reshape([2, 32, 16, 16])
 
 
-@pytest.fixture(autouse=True)
-def _without_gradients():
-    paddle.seed(0)
-    frozen.forget_packed_weights()
-    with paddle.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("serving")
 
 
 def network():
