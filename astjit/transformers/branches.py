@@ -3,8 +3,8 @@
 import gast
 
 from astjit.transformers.base import Transformer
-from astjit.transformers.state import dotted_names
-from astjit.transformers.syntax import hook, is_hook, name, place, template
+from astjit.transformers.patterns import restate_patterns
+from astjit.transformers.syntax import hook, is_hook
 
 
 def condition(test: gast.AST) -> gast.AST:
@@ -49,23 +49,11 @@ class Branches(Transformer):
         return node
 
     def visit_Match(self, node: gast.Match) -> gast.AST:
-        """Have all that the patterns may look at guarded. They then run as Python's own."""
         self.generic_visit(node)
         for case in node.cases:
             case.guard = case.guard and condition(case.guard)
-        patterns = [part for case in node.cases for part in gast.walk(case.pattern)]
-        attributes = {label for part in patterns for label in getattr(part, "kwd_attrs", ())}
-        compares = any(isinstance(part, gast.MatchValue) for part in patterns)
-        node.subject = hook("subject", node.subject, tuple(sorted(attributes)), compares, at=node.subject)
-        if named := [part for part in patterns if isinstance(part, gast.Attribute)]:
-            node.subject.args.append(place(gast.List(list(map(_lazily, named)), gast.Load()), node))
+        restate_patterns(node)
         return node
-
-
-def _lazily(dotted: gast.Attribute) -> gast.AST:
-    """`Mode.FAST` as `(lambda: Mode, "FAST")`, since Python looks it up only if the case is reached."""
-    root, *path = next(dotted_names(dotted))
-    return template(f"(lambda: root), {'.'.join(path)!r}", dotted, root=name(root, dotted))[0].value
 
 
 class BooleanOperators(Transformer):

@@ -51,6 +51,9 @@ def names(identifiers: Iterable[str], at: gast.AST, context: type = gast.Load) -
 
 
 def constant(value: Any, at: gast.AST) -> gast.AST:
+    """The expression for a value. A node, alone or in a tuple, stays as it is."""
+    if isinstance(value, gast.AST):
+        return value
     if isinstance(value, tuple):
         return place(gast.Tuple([constant(item, at) for item in value], gast.Load()), at)
     return place(gast.Constant(value, None), at)
@@ -58,7 +61,7 @@ def constant(value: Any, at: gast.AST) -> gast.AST:
 
 def hook(function: str, *arguments: Any, at: gast.AST, owner: str = RUNTIME) -> gast.Call:
     """`rt.function(*arguments)`. An argument that is no node becomes a constant."""
-    nodes = [argument if isinstance(argument, gast.AST) else constant(argument, at) for argument in arguments]
+    nodes = [constant(argument, at) for argument in arguments]
     return place(gast.Call(place(gast.Attribute(name(owner, at), function, gast.Load()), at), nodes, []), at)
 
 

@@ -187,8 +187,8 @@ def pairs(source: Any) -> list[tuple[Any, Any]]:
     """What `dict(source)` would store."""
     if call(hasattr, source, "keys"):
         is_dict = kinds.is_a(source, dict) and type(source).__iter__ is dict.__iter__
-        read = dict.__getitem__ if is_dict else operator.getitem
-        return [(name, call(read, source, name)) for name in list(iterable(call(call(getattr, source, "keys"))))]
+        read, names = dict.__getitem__ if is_dict else operator.getitem, call(call(getattr, source, "keys"))
+        return [(name, call(read, source, name)) for name in list(iter(iterable(names)))]
     return [_pair(tuple(iterable(item))) for item in iterable(source)]
 
 
