@@ -6,13 +6,14 @@ With `ASTJIT_DISABLE=1`, or on a Paddle that astjit does not know, a target is g
 import functools
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from importlib import import_module
 from typing import Any, TypeVar, overload
 
 from astjit import collector
 
 Target = TypeVar("Target", bound=Callable[..., Any])
+Dynamic = bool | Mapping[str, int | Collection[int]] | None
 
 _RUN_TIME = "astjit.runtime.api"
 _was_off = False  # then `reset` cannot tell what `compile` returned
@@ -34,27 +35,48 @@ def run_time() -> Any:
 
 
 @overload
-def compile(target: Target, *, full_graph: bool = False, freeze: bool = False, verify: bool = False) -> Target: ...
+def compile(
+    target: Target, *, full_graph: bool = False, freeze: bool = False, verify: bool = False, dynamic: Dynamic = None
+) -> Target: ...
 @overload
-def compile(*, full_graph: bool = False, freeze: bool = False, verify: bool = False) -> Callable[[Target], Target]: ...
+def compile(
+    *, full_graph: bool = False, freeze: bool = False, verify: bool = False, dynamic: Dynamic = None
+) -> Callable[[Target], Target]: ...
 
 
-def compile(target: Any = None, *, full_graph: bool = False, freeze: bool = False, verify: bool = False) -> Any:
+def compile(
+    target: Any = None, *, full_graph: bool = False, freeze: bool = False, verify: bool = False, dynamic: Dynamic = None
+) -> Any:
     """Compile a function, a method, a Layer or any other callable. A Layer is changed in place and returned.
 
     `full_graph` raises `GraphBreakError` where a statement would run as Python. `freeze` packs the weights ahead, and
     again when they change. `verify` compares every compiled run with eager, and raises `MismatchError` at a difference.
+    `dynamic` declares the sizes that will change: True for all of every argument, or as in `{"x": [0, 2]}`.
     """
-    options = {"full_graph": full_graph, "freeze": freeze, "verify": verify}
+    options: dict[str, Any] = {"full_graph": full_graph, "freeze": freeze, "verify": verify}
     for name, value in options.items():
         if not isinstance(value, bool):
             raise TypeError(f"`{name}` must be True or False, not {value!r}")
+    options["dynamic"] = _checked_dynamic(dynamic)
     if target is None:
         return functools.partial(compile, **options)
     if not callable(target) and not isinstance(target, classmethod):
         raise TypeError(f"astjit.compile takes a function, a method or a Layer, not {type(target).__name__}")
     api = run_time()
     return api.compile(target, api.Options(**options)) if api else target
+
+
+def _checked_dynamic(dynamic: Dynamic) -> bool | dict[str, tuple[int, ...]]:
+    """The option in one form. Whether its names and axes exist, only a call can tell."""
+    if dynamic is None or isinstance(dynamic, bool):
+        return bool(dynamic)
+    if not isinstance(dynamic, Mapping) or not all(isinstance(name, str) for name in dynamic):
+        raise TypeError(f'`dynamic` must be True, or names with their axes as in {{"x": [0, 2]}}, not {dynamic!r}')
+    axes = {name: tuple(each) if isinstance(each, Collection) else (each,) for name, each in dynamic.items()}
+    for name in axes:
+        if not all(type(axis) is int for axis in axes[name]):
+            raise TypeError(f"`dynamic` must give the axes of `{name}` as integers, not {dynamic[name]!r}")
+    return axes or False
 
 
 def eager(function: Target) -> Target:

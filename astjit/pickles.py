@@ -10,7 +10,7 @@ from typing import Any
 from astjit.front import compile, is_set
 
 
-def compiled_layer(options: dict[str, bool], own_name: str | None, make: Callable[..., Any], *args: Any) -> Any:
+def compiled_layer(options: dict[str, Any], own_name: str | None, make: Callable[..., Any], *args: Any) -> Any:
     """Make an empty Layer with a compiled `forward`. Pickle then gives it its state."""
     layer = make(*args)
     if own_name or not is_set("ASTJIT_DISABLE"):
@@ -18,7 +18,7 @@ def compiled_layer(options: dict[str, bool], own_name: str | None, make: Callabl
     return layer
 
 
-def compiled_forward(layer: Any, options: dict[str, bool], own_name: str | None) -> Any:
+def compiled_forward(layer: Any, options: dict[str, Any], own_name: str | None) -> Any:
     api = import_module("astjit.runtime.api")
     return api.CompiledForward(layer, api.Options(**options), own_name)
 
@@ -27,5 +27,5 @@ def layer_reducer(layer: Any) -> Any:
     return import_module("astjit.runtime.layers").Reducer(layer)
 
 
-def compiled_callable(target: Any, options: dict[str, bool]) -> Any:
+def compiled_callable(target: Any, options: dict[str, Any]) -> Any:
     return compile(target, **options)

@@ -14,7 +14,7 @@ import paddle
 from astjit.bridge import paddle_internals, paddle_setup
 from astjit.ir.graph import Graph, TensorType, Value
 from astjit.ir.rewrite import copy_graph
-from astjit.runtime import events
+from astjit.runtime import declared, events
 from astjit.runtime.guards import Guards, Miss
 from astjit.runtime.kinds import MISSING, UNBOUND
 from astjit.runtime.models.dispatch import attempt
@@ -89,7 +89,9 @@ class RecordBlock:
 
     def _take_turn(self) -> bool:
         """Whether this thread may record. Beside another it would only repeat that one's work, or disturb it."""
-        other = self.region.recording()
+        other, met_compiler, current.met_compiler = self.region.recording(), current.met_compiler, False
+        if met_compiler:
+            return False
         if other and other.thread[0] == self.thread[0] and other.thread != self.thread:
             return self.region.options.verify
         self.region.recording = weakref.ref(self)
@@ -121,6 +123,10 @@ class RecordBlock:
         is_part, wrapped = region.owner.is_divided, region.wrapped.location if region.wrapped else None
         recorder = Recorder(self.frame, guards, graph, region.lessons, region.options, is_part=is_part, wrapped=wrapped)
         recorder.changes.may_bind_cells(region.plan.rebinds)
+        if region.options.dynamic:
+            named = list(zip(region.plan.inputs, inputs))
+            recorder.declare(declared.free_axes(named, region.options.dynamic))
+            region.lessons.varied.update(declared.sizes_among(named, locals_of(self.frame)) if is_part else ())
         if self.base:
             recorder.sharing.inherit(self.base.hazards)
         return recorder
@@ -194,5 +200,7 @@ class RecordBlock:
         if variant is not self.base:
             replaces = None if recorder.trace.diverged else self.base
             region.admit(Outcome(variant, replaces, self.miss, self.siblings, recorder.position))
+            if region.options.dynamic and variant in region.variants:
+                variant.compile_ahead()
         elif not region.options.verify:
             region.retread(variant, self.siblings)

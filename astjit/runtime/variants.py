@@ -1,5 +1,9 @@
 """A variant: the guards, graph and effects of a region under one set of conditions, as one flat Python function."""
 
+import itertools
+import math
+import os
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +21,7 @@ from astjit.passes.aliases import written_owners
 from astjit.runtime import events
 from astjit.runtime.guards import Guards
 from astjit.runtime.operands import checked_node
+from astjit.runtime.recording.context import current
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.recording.sharing import Hazards
 from astjit.runtime.warm_up import WarmUp
@@ -26,6 +31,7 @@ from astjit.watch import WATCH
 
 ITSELF = "<variant>"  # under this name the globals of `replay` hold its variant, for a profile
 LINES_OF_GUARDS = 9  # the first of `replay`
+SPARED_RUNS = 256  # under `dynamic=`, at sizes that the native code does not cover, before those are compiled too
 
 _REPLAY = """\
 def replay(*arguments):
@@ -77,6 +83,9 @@ class Variant:
         self.location = self.home.location
         self.operations = sum(map(is_call, self.graph.nodes()))
         self.executable: Executable | None = None
+        self._compilers: dict[
+            int, int
+        ] = {}  # the thread that is compiling it, by process, as a fork leaves that behind
         self._namespace: dict[str, Any] = {
             ITSELF: self,
             "constants": self.guards.constants,
@@ -104,11 +113,21 @@ class Variant:
     def paths(self) -> int:
         return sum(not block.children for block in self.graph.blocks())
 
-    def add_safety_net(self) -> None:
-        """Have each run that the optimised graph gives up tried once more as plain Paddle calls."""
+    def add_safety_net(self, most_runs: float = math.inf) -> Callable[[], Executable]:
+        """Have runs that the optimised graph gives up tried once more as plain Paddle calls. Gives what makes those."""
         optimised, settings = self._namespace["run"], Settings(native=False, grad_enabled=self.grad_enabled)
         plain = worker.once(partial(compile_graph, self.graph, settings, checked_node))
-        self._namespace["run"] = lambda *inputs: optimised(*inputs) or plain().run(*inputs)
+        runs = itertools.count()
+        self._namespace["run"] = lambda *inputs: (
+            optimised(*inputs) or (plain().run(*inputs) if next(runs) < most_runs else None)
+        )
+        return plain
+
+    def compile_ahead(self) -> None:
+        """Compile all that a later call could wait for, even at a size for which lowering assumed too much."""
+        self._made("check", self._checker)
+        if self._runner() is not _never_fits and self.compiled().plan.natives:
+            self._made("run", self.add_safety_net(SPARED_RUNS))
 
     def _is_outrun(self, arguments: tuple[Any, ...], loaded: tuple[Any, ...]) -> bool:
         has_changed = self.guards.have_changed(arguments, loaded)
@@ -153,24 +172,36 @@ class Variant:
         return check
 
     def _compile_and_check(self, *arguments: Any) -> Any:
-        return self._made("check", partial(self.home.warm_up.compile, self._compile_checker))(*arguments)
+        return self._made("check", self._checker)(*arguments)
 
     def _compile_and_run(self, *inputs: Any) -> Any:
+        return self._runner()(*inputs)
+
+    def _checker(self) -> Checker:
+        return self.home.warm_up.compile(self._compile_checker)
+
+    def _runner(self) -> Callable[..., Any]:
         run = self._made("run", lambda: self.compiled().run)
         for fault in self.executable.plan.faults if self.executable else ():
             self.home.slip(fault)
-        return run(*inputs)
+        return run
 
-    def _made(self, name: str, make: Callable[[], Callable[..., Any]]) -> Callable[..., Any]:
-        """One of the two functions that `replay` calls. If it cannot be made, the variant does not fit."""
+    def _made(self, name: str, make: Callable[[], Any]) -> Any:
+        """One of the two functions that `replay` calls. While another thread makes it, or if none can, nothing fits."""
+        process, thread = os.getpid(), threading.get_ident()
         try:
-            return make()
+            if self._compilers.setdefault(process, thread) == thread:
+                return make()
+            current.met_compiler = True
         except RecursionError:  # the user's own recursion has used up the stack
             pass
         except Exception as error:
             raise_if_interruption(error)
             self._namespace[name] = _never_fits
             self.home.fault(error)
+        finally:
+            if self._compilers.get(process) == thread:
+                del self._compilers[process]
         return _never_fits
 
 

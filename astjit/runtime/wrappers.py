@@ -8,6 +8,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import paddle
@@ -17,6 +18,7 @@ from astjit import pickles
 from astjit.bridge.paddle_api import operation_of
 from astjit.front import is_set
 from astjit.runtime import kinds
+from astjit.runtime.declared import Declaration
 from astjit.runtime.functions import CallPath
 from astjit.runtime.recording.context import key_of
 from astjit.runtime.recording.recorder import Options
@@ -31,6 +33,7 @@ class Compiled:
     """A callable and all that was learned from its calls. It copies and pickles without the latter."""
 
     _dismantle: Callable[[], Any] | None = None
+    _declaration: Declaration | None = None
 
     def __init__(self, target: Any, options: Options) -> None:
         self.target, self.options = target, options
@@ -46,7 +49,7 @@ class Compiled:
 
     def reset(self) -> None:
         verify = self.options.verify or is_set("ASTJIT_VERIFY")
-        self.root = CallPath(Options(self.options.full_graph, self.options.freeze, verify))
+        self.root = CallPath(replace(self.options, verify=verify))
         if self._dismantle:
             self._dismantle()
         self._dismantle = weakref.finalize(self, self.root.dismantle)
@@ -74,7 +77,12 @@ class Compiled:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         target = self.callable()
-        return (target if self.is_disabled else self.root.callee(target))(*args, **kwargs)
+        if self.is_disabled:
+            return target(*args, **kwargs)
+        if isinstance(self.options.dynamic, dict):
+            self._declaration = self._declaration or Declaration(self.options.dynamic, target)
+            return self._declaration.call(self.root.callee(target), args, kwargs)
+        return self.root.callee(target)(*args, **kwargs)
 
 
 def wrap(function: types.FunctionType, compiled: Compiled) -> Any:
@@ -83,6 +91,8 @@ def wrap(function: types.FunctionType, compiled: Compiled) -> Any:
     partition: Any = None
     twin: Any = None
     defaults: Any = None
+    dynamic = compiled.options.dynamic
+    declaration = Declaration(dynamic, function) if isinstance(dynamic, dict) else None
 
     def compiled_function(*args: Any, **kwargs: Any) -> Any:
         nonlocal root, partition, twin, defaults
@@ -97,7 +107,7 @@ def wrap(function: types.FunctionType, compiled: Compiled) -> Any:
         if not is_current or function.__kwdefaults__ is not chosen.__kwdefaults__:
             chosen = twin = partition.instantiate(function, _arguments(function, args, kwargs))
             defaults = chosen.__defaults__
-        return chosen(*args, **kwargs)
+        return declaration.call(chosen, args, kwargs) if declaration else chosen(*args, **kwargs)
 
     return _like(function, compiled_function)
 

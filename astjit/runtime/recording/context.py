@@ -34,6 +34,7 @@ _NOWHERE: Stack = ((("<call>", 0, ""), 0),)
 class _Current(threading.local):
     recorder: Recorder | None = None
     is_waiting = False  # these statements are being recorded as a whole, so what they call is not compiled apart
+    met_compiler = False  # a variant did not fit only because another thread is compiling it
     path: Any = None  # a weak reference to the call path of the last recording, for the frames that it left behind
 
 

@@ -74,6 +74,7 @@ class Outside:
         self.adopted: dict[Slot, Any] = {}
         self.inputs: dict[Value, Any] = {}
         self.originals: dict[Value, tuple[Any, Any]] = {}  # each input tensor, and what it held before a write
+        self.declared_axes: dict[int, Iterable[int]] = {}  # by a tensor's id, those that `dynamic=` lets vary
         self._globals: list[tuple[Entry, str]] = []
         self._keys: dict[int, Any] = {}
 
@@ -217,12 +218,13 @@ class Outside:
         return value is not None and value not in self.inputs
 
     def _shape(self, tensor: Any, slot: Slot) -> list[int]:
-        """Guard the shape, and give the axes that may vary. A size of 0 or 1 is a poor example, so it is fixed."""
+        """Guard the shape, and give the axes that may vary. A size of 1, a poor example, must be declared."""
         if id(tensor) in self.free_axes:
             return list(self.free_axes[id(tensor)])
         example = tuple(tensor.shape)
         family = re.sub(r"(?<!args)\[\d+\]", "[*]", slot.label)  # if one item of a list varies, the others will too
         varying = [axis for axis, size in enumerate(example) if size > 1 and (family, axis) in self.varied]
+        varying += [axis for axis in self.declared_axes.get(id(tensor), ()) if example[axis]]
 
         def relax(new: Any) -> list[Varied] | None:
             if len(new.shape) != len(example) or type(new) is paddle_internals.Parameter:

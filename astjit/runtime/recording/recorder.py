@@ -33,6 +33,7 @@ class Options:
     full_graph: bool = False
     freeze: bool = False
     verify: bool = False
+    dynamic: bool | Mapping[str, tuple[int, ...]] = False
 
 
 @dataclass
@@ -93,6 +94,10 @@ class Recorder:
         self._is_part = is_part
         self._wrapped = wrapped
         self._cycles: dict[tuple[int, int], Any] = {}
+
+    def declare(self, axes: Mapping[int, Iterable[int]]) -> None:
+        """Let these axes vary, of the outside tensors with these ids, though they have not been seen to."""
+        self.outside.declared_axes.update(axes)
 
     # Building the graph
 
