@@ -102,7 +102,8 @@ F.max_pool2d(image, 3, 2, ceil_mode=True), F.max_pool1d(signal, 3, 2, 1)
 F.avg_pool2d(image, 3, 2, 1), F.avg_pool2d(image, 3, 1, 1, exclusive=False), F.avg_pool2d(image, 3, 2, ceil_mode=True)
 F.avg_pool1d(signal, 2), F.adaptive_avg_pool2d(image, 1)
 F.adaptive_avg_pool1d(signal, 1), F.adaptive_avg_pool2d(image, [None, 1])
-F.adaptive_avg_pool2d(image, [2, 3]), F.adaptive_avg_pool1d(signal, 4), F.adaptive_max_pool2d(image, 2)  # pins
+F.adaptive_avg_pool2d(image, [2, 3]), F.adaptive_avg_pool1d(signal, 4), F.adaptive_avg_pool1d(signal, 23)
+F.adaptive_max_pool2d(image, 2)  # pins
 F.interpolate(image, scale_factor=2), F.interpolate(image, [5, 23]), F.interpolate(image, scale_factor=[0.5, 1.5])
 F.batch_norm(image, mean.detach(), spread.detach(), scale, shift), F.batch_norm(signal, mean.detach(), spread.detach())
 F.batch_norm(image, mean.detach(), spread.detach(), scale, shift, training=True, momentum=0.8)

@@ -48,12 +48,10 @@ class Primitives:
         return self("broadcast", shape, self("reshape", sizes, vector))
 
     def select(self, *results, frozen=()):
-        """Weights that prove unfit for a packed form are thawed, as in a run. `self.packed` holds the others."""
+        """`self.packed` holds the packed forms of the frozen weights."""
         self.graph.body.end = Return(0, results)
         selected, packed = select_routines(self.graph, [self.graph.inputs.index(weight) for weight in frozen])
         self.packed = [pack(self.arguments[at], layout) for at, layout in packed]
-        if unfit := {self.graph.inputs[at] for (at, _), form in zip(packed, self.packed) if form is None}:
-            return self.select(*results, frozen=set(frozen) - unfit)
         forms = selected.inputs[len(self.arguments) :]
         assert [form.shape for form in self.packed] == [value.tensor.shape for value in forms]
         assert not any(node.op in CONTRACTIONS for node in selected.nodes())

@@ -20,18 +20,19 @@ _QUIET_PACKAGES = ("builtins", "math", "paddle")
 
 
 def find_host_work(function: gast.FunctionDef, path: str, live: Mapping[str, object]) -> list[Diagnostic]:
-    """The work in the function's own body that is sure to run on the host whenever its line runs.
+    """The work in the function's own body that is sure, or all but sure, to run on the host when its line runs.
 
     `live` holds globals, builtins and closure variables. An entry named like a parameter is taken for the argument, so
     leave out any global that a parameter hides.
     """
     if not _may_leave_the_graph(function, live):
         return []
-    from astjit.analysis.hostwork import host_work
+    from astjit.analysis.hostwork import host_work, presumed_backwards
     from astjit.analysis.inference.live import infer
 
     try:
-        found = [work for work in host_work(infer(function, path, live)) if work.certain]
+        facts = infer(function, path, live)
+        found = [*(work for work in host_work(facts) if work.certain), *presumed_backwards(function, facts)]
     except RecursionError:
         return []
     return [work.diagnostic(path, function.name, linecache.getlines(path)) for work in found]

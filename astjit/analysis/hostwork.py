@@ -11,6 +11,7 @@ from astjit.analysis.inference.lattice import (
     A_TENSOR,
     NONE,
     TENSOR,
+    UNKNOWN,
     Arguments,
     Array,
     Atom,
@@ -24,6 +25,7 @@ from astjit.analysis.inference.lattice import (
 from astjit.analysis.inference.library_rules import COMPARISONS
 from astjit.analysis.inference.whole_program import Facts
 from astjit.analysis.replacements import help_for, replacement
+from astjit.analysis.scopes import walk_scope
 from astjit.diagnostics.diagnostic import Diagnostic, Location, character_column
 from astjit.ops import CALLS
 
@@ -67,6 +69,18 @@ def host_work(facts: Facts) -> list[HostWork]:
     """The host work in a function's own body, in the order of the source."""
     found = (work for node in facts.types for work in _examine(node, facts))
     return sorted(found, key=lambda work: (work.node.lineno, work.node.col_offset))
+
+
+def presumed_backwards(function: gast.FunctionDef, facts: Facts) -> Iterator[HostWork]:
+    """The statements `loss.backward()` where nothing is known of `loss`, which is taken for a tensor.
+
+    It ends a training step, so a recording that found it out would have recorded the whole model in vain.
+    """
+    for call in (node.value for node in walk_scope(function.body) if isinstance(node, gast.Expr)):
+        is_plain = isinstance(call, gast.Call) and getattr(call.func, "attr", "") == "backward" and not call.args
+        if is_plain and facts.types.get(call.func) == UNKNOWN:
+            message = f"`{spelling(call.func)}` acts on Paddle's autograd, so the graph is split here"
+            yield HostWork(call, "AJ206", message)
 
 
 def _examine(node: gast.AST, facts: Facts) -> Iterator[HostWork]:

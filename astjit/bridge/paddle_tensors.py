@@ -43,9 +43,14 @@ def tensor_from_numpy(array: Any) -> paddle.Tensor:
 
 def array_from_tensor(tensor: paddle.Tensor) -> np.ndarray:
     """A copy that owns its memory, as NumPy's own results do and those of `Tensor.numpy` do not."""
+    return array_over(tensor).copy()
+
+
+def array_over(tensor: paddle.Tensor) -> np.ndarray:
+    """The elements, to be read while the tensor lives. Those of a large tensor are not copied."""
     if math.prod(tensor.shape) < _SMALL or (memory := memory_of(tensor)) is None:
-        return own_methods.numpy(tensor).copy()
-    return memory.view(tensor.dtype.name.lower()).copy()
+        return own_methods.numpy(tensor)
+    return memory.view(tensor.dtype.name.lower())
 
 
 def copy_of(tensor: paddle.Tensor) -> paddle.Tensor:

@@ -5,42 +5,25 @@ variants share it, and it is freed with the weight.
 """
 
 import weakref
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import paddle
 
-from astjit import worker
 from astjit.bridge import paddle_tensors, paddle_watch
 from astjit.bridge.paddle_tensors import inplace_version
 from astjit.ir.dtypes import Layout
-from astjit.ir.graph import Graph
 from astjit.targets import cpu
 
 _SAMPLES = 16
 
 
-class FrozenFunction:
-    """Runs a program that takes packed weights. If a weight is unfit for its layout, it is compiled again without."""
-
-    def __init__(self, graph: Graph, program: cpu.Program) -> None:
-        self._graph = graph
-        self._current = cpu.load(program), program.packed
-        paddle_watch.watch_writes(_forget_between)
-
-    def _compile(self, frozen: set[int]) -> None:
-        program = cpu.compile_program(self._graph, frozen)
-        self._current = cpu.load(program), program.packed
-
-    def run(self, *arguments: Any) -> Any:
-        function, needs = self._current
-        forms = [_packed(arguments[at], layout) for at, layout in needs]
-        if type(None) not in map(type, forms):
-            return function(*arguments, *forms)
-        unfit = {at for (at, _), form in zip(needs, forms) if form is None}
-        worker.run(self._compile, {at for at, _ in needs} - unfit)
-        return self.run(*arguments)
+def with_packed_weights(function: Callable[..., Any], needs: Sequence[tuple[int, Layout]]) -> Callable[..., Any]:
+    """A function of a graph's own inputs, for the code of a program that also takes these packed forms of them."""
+    paddle_watch.watch_writes(_forget_between)
+    return lambda *arguments: function(*arguments, *[_packed(arguments[at], layout) for at, layout in needs])
 
 
 class _Packs:
@@ -49,7 +32,7 @@ class _Packs:
     __slots__ = ("end", "forms", "memory", "reference", "samples", "start", "state")
 
     def __init__(self, weight: paddle.Tensor) -> None:
-        self.forms: dict[Layout, paddle.Tensor | None] = {}
+        self.forms: dict[Layout, paddle.Tensor] = {}
         self.reference = weakref.ref(weight, partial(_packs.pop, id(weight)))
         self.memory = paddle_tensors.twin_of(weight)  # held, so that no other contents come to lie at this address
         self.start = weight.data_ptr()
@@ -66,13 +49,12 @@ class _Packs:
 _packs: dict[int, _Packs] = {}  # by the weight's id
 
 
-def _packed(weight: paddle.Tensor, layout: Layout) -> paddle.Tensor | None:
+def _packed(weight: paddle.Tensor, layout: Layout) -> paddle.Tensor:
     packs = _packs.get(id(weight))
     if packs is None or packs.state != packs.state_of(weight):
         packs = _packs[id(weight)] = _Packs(weight)
     if layout not in packs.forms:
-        array = cpu.pack(weight.numpy(), layout)
-        packs.forms[layout] = None if array is None else paddle_tensors.tensor_over(array)
+        packs.forms[layout] = paddle_tensors.tensor_over(cpu.pack(paddle_tensors.array_over(weight), layout))
     return packs.forms[layout]
 
 

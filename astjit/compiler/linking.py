@@ -21,7 +21,7 @@ from astjit.bridge import paddle_watch
 from astjit.bridge.paddle_internals import SavedTensorsHooks
 from astjit.compiler import profiler, statistics
 from astjit.compiler.coverage import has_backward, lower_natively
-from astjit.compiler.frozen import FrozenFunction
+from astjit.compiler.frozen import with_packed_weights
 from astjit.compiler.overlap import overlap_test
 from astjit.compiler.pipeline import plan_graph
 from astjit.compiler.plan import NativeBlock, NativeCall, Plan, Settings
@@ -116,9 +116,8 @@ def _link_call(node: Node, call: NativeCall, checked: Checked | None) -> Functio
     if block.halves:
         function: Function = _link_differentiated(node, block, block.halves, in_paddle)
     else:
-        function = (
-            FrozenFunction(block.primitives, block.program).run if block.program.packed else cpu.load(block.program)
-        )
+        function = cpu.load(block.program)
+        function = with_packed_weights(function, block.program.packed) if block.program.packed else function
     if opaque := differentiate.opaque_inputs(call.recorded):
         return partial(_either, function, lambda inputs: all(inputs[at].is_leaf for at in opaque), in_paddle)
     return function

@@ -130,6 +130,16 @@ def assert_finds_what_the_comments_say(function, **arguments):
     assert {(found.location.line, found.code) for found in find_host_work(tree, "", live)} == expected
 
 
+def test_a_bare_backward_of_an_unknown_object_is_taken_for_a_tensors():
+    def step(model, batch, gradient):
+        loss = model(batch)["loss"]
+        loss.backward()  # AJ206
+        model.backward(gradient)
+        return model.backward()
+
+    assert_finds_what_the_comments_say(step)
+
+
 def test_host_work_among_live_objects():
     rng, optimizer = np.random.default_rng(), paddle.optimizer.SGD(parameters=paddle.nn.Linear(1, 1).parameters())
 

@@ -91,6 +91,7 @@ CASES = {
     "max_pool": unary("F.max_pool2d", 3, 2, 1, shape=IMAGE),
     "avg_pool": unary("F.avg_pool2d", 3, 2, 1, shape=IMAGE),
     "adaptive_pool": unary("F.adaptive_avg_pool2d", 1, shape=IMAGE),
+    "uneven_adaptive_pool": unary("F.adaptive_avg_pool2d", [4, 19], shape=IMAGE),
 }
 
 

@@ -12,7 +12,7 @@ from astjit.ops.registry import LAYER, after, declare, operation
 from astjit.ops.scalars import Size, pinned, replaced, same, single
 from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, iota, select
 
-MAX_UNEVEN_WINDOWS = 16  # each is a reduction of its own
+_MOST_SLICED_WINDOWS = 16  # each is a reduction of its own
 _LOWEST = -(2 - 2.0**-23) * 2.0**127  # of float32, from which Paddle starts a maximum in either precision
 
 Pair = tuple[int, ...]
@@ -234,12 +234,30 @@ def _averages(x: Tensor, axis: int, count: Size) -> Tensor:
         return x
     if count == 1:
         return x.mean([axis])
-    size, count = pinned(x.shape[axis]), pinned(count)
-    if size % count == 0:
+    size = x.shape[axis]
+    is_static = isinstance(size, int) and isinstance(count, int)
+    if is_static and size % count == 0:
         return x.reshape(replaced(x.shape, axis, count, size // count)).mean([axis + 1]).drop(axis + 1)
-    check(count <= MAX_UNEVEN_WINDOWS, f"it has over {MAX_UNEVEN_WINDOWS} windows of uneven size")
-    bounds = [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
+    if not is_static or count > _MOST_SLICED_WINDOWS:
+        return _gathered_averages(x, axis, count)
+    bounds = [(index * size // count, -(-(index + 1) * size // count)) for index in range(pinned(count))]
     return concat([x.slice(axis, start, end - start).mean([axis]) for start, end in bounds], axis)
+
+
+def _gathered_averages(x: Tensor, axis: int, count: Size) -> Tensor:
+    """For any sizes: every window is read as if it were the longest, and what lies past its end counts as zero."""
+    size = x.shape[axis]
+    grid = count, (size + 2 * (count - 1)) // count
+    window = iota([count, 1])
+    start, end = window * size // count, ((window + 1) * size + (count - 1)) // count
+    place = start + iota(grid, 1)
+
+    def aligned(table: Tensor) -> Tensor:
+        return table.reshape(replaced([1] * x.ndim, axis, *table.shape))
+
+    taken = x.take(elementwise("minimum", place, size - 1), axis)
+    total = select(aligned(place < end), taken, 0).sum([axis + 1])
+    return (total / aligned((end - start).cast(x.dtype))).drop(axis + 1)
 
 
 @operation("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d", **_POOL)

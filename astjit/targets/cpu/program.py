@@ -60,8 +60,8 @@ def compile_program(graph: Graph, frozen: Collection[int] = (), reports: bool = 
     return Program(graph.name, text, tuple(links), is_hot, tuple(steps.listed()), arena_bytes, tuple(packed))
 
 
-def pack(weight: np.ndarray, layout: Layout) -> np.ndarray | None:
-    """A weight in the layout that a program asks for, or None if its values are unfit for that."""
+def pack(weight: np.ndarray, layout: Layout) -> np.ndarray:
+    """A weight in the layout that a program asks for."""
     return routines_module("packing").PACKERS[layout.name](weight, *layout.parameters)
 
 

@@ -36,7 +36,7 @@ class MachineCode:
             disk_cache.store(key, code)
         # An engine frees code only when it is destroyed, so each module has its own.
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu, effort))
-        for name in re.findall(r"^declare [^@]*@(?!llvm\.)(\w+)", text, re.MULTILINE):
+        for name in re.findall(r"declare [^@\n]*@(?!llvm\.)(\w+)", text):
             if not llvm.address_of_symbol(name):  # the engine would link a call to address 0
                 raise LookupError(f"this process has no function {name}")
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))

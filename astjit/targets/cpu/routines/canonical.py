@@ -64,11 +64,12 @@ def _winograd_factors(node: Node, frozen: Frozen) -> Value | None:
 def _require_finite(editor: Editor, weight: Value, frozen: Frozen) -> None:
     """Exit unless the weight is finite. The routine pads with zeros, by which eager never multiplies a weight."""
     if weight in frozen:
-        frozen.packed(weight, (1,), Layout("finite"))
-        return
-    zeros = editor.add("sub", weight, weight.tensor.shape, weight, weight)
+        summed = frozen.packed(weight, (1,), Layout("finite"))
+    else:
+        zeros = editor.add("sub", weight, weight.tensor.shape, weight, weight)
+        summed = editor.add("reduce_sum", weight, (1,) * 4, zeros, axes=(0, 1, 2, 3))
     total = Value(ScalarType(float))
-    editor.append(Node("item", (editor.add("reduce_sum", weight, (1,) * 4, zeros, axes=(0, 1, 2, 3)),), {}, total))
+    editor.append(Node("item", (summed,), {}, total))
     editor.append(Node("expect", (total, 0.0), {}, None))
 
 

@@ -94,11 +94,14 @@ def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:
 def _as_panels(base: np.ndarray, panel: int, offset: int, depth: int, columns: int, steps: Iterable[int]) -> np.ndarray:
     flat = np.ascontiguousarray(base).reshape(-1)[offset:]
     values = np.lib.stride_tricks.as_strided(flat, (depth, columns), [step * base.itemsize for step in steps])
-    panels = np.pad(values, ((0, 0), (0, -columns % panel))).reshape(depth, -1, panel).swapaxes(0, 1)
-    memory = np.empty(panels.size + LINE_BYTES, base.dtype)
-    aligned = memory[-memory.ctypes.data % LINE_BYTES // base.itemsize :][: panels.size].reshape(panels.shape)
-    aligned[:] = panels
-    return aligned
+    whole, rest = divmod(columns, panel)
+    size = ceil_div(columns, panel) * depth * panel
+    memory = np.empty(size + LINE_BYTES, base.dtype)
+    panels = memory[-memory.ctypes.data % LINE_BYTES // base.itemsize :][:size].reshape(-1, depth, panel)
+    panels[:whole] = values[:, : whole * panel].reshape(depth, whole, panel).swapaxes(0, 1)
+    panels[whole:, :, :rest] = values[:, whole * panel :]
+    panels[whole:, :, rest:] = 0
+    return panels
 
 
 def _live_panels(editor: Editor, matrix: _Matrix) -> Value:
@@ -112,18 +115,20 @@ def _live_panels(editor: Editor, matrix: _Matrix) -> Value:
     return editor.add("transpose", values, (count, depth, panel), values, perm=(1, 0, 2))
 
 
-def _transformed(weight: np.ndarray, groups: int, backward: bool) -> np.ndarray | None:
-    """Winograd's factors of a weight, or None if that method is not safe for it."""
+def _transformed(weight: np.ndarray, groups: int, backward: bool) -> np.ndarray:
+    """Winograd's factors of a weight. If that method is not safe for it, the first is NaN."""
     windows = weight.reshape(groups, -1, weight.shape[1], 9)
     with np.errstate(all="ignore"):
-        if not winograd.suits(windows.swapaxes(1, 2) if backward else windows):
-            return None
-        return winograd.weight_transform(weight.dtype.name, backward) @ windows.reshape(-1, 9).T
+        if winograd.suits(windows.swapaxes(1, 2) if backward else windows):
+            return winograd.weight_transform(weight.dtype.name, backward) @ windows.reshape(-1, 9).T
+    factors = np.zeros((16, weight.size // 9), weight.dtype)
+    factors[0, 0] = np.nan
+    return factors
 
 
-def _if_finite(weight: np.ndarray) -> np.ndarray | None:
-    return np.zeros(1, weight.dtype) if np.isfinite(weight).all() else None
+def _zero_if_finite(weight: np.ndarray) -> np.ndarray:
+    return np.full(1, 0 if np.isfinite(weight).all() else np.nan, weight.dtype)
 
 
-# Each takes a weight and its layout's parameters, and gives the packed array, or None if the weight is unfit.
-PACKERS: dict[str, Callable[..., Any]] = {"panels": _as_panels, "winograd": _transformed, "finite": _if_finite}
+# Each takes a weight and its layout's parameters, and gives the packed array.
+PACKERS: dict[str, Callable[..., Any]] = {"panels": _as_panels, "winograd": _transformed, "finite": _zero_if_finite}

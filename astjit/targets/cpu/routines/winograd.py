@@ -33,8 +33,8 @@ def suits(filters: np.ndarray) -> bool:
 
     The axes are group, filter, channel and tap.
     """
-    sizes = np.abs(filters)
-    is_dense = (sizes > sizes.max(-1, keepdims=True) * (np.finfo(filters.dtype).eps / 2)).all()
+    sizes = np.abs(np.moveaxis(filters, -1, 0), order="C")  # NumPy is slow to reduce a short last axis
+    is_dense = (sizes.min(0) > sizes.max(0) * (np.finfo(filters.dtype).eps / 2)).all()
     return bool(is_dense and (filters.min((2, 3)) < 0).all() and (filters.max((2, 3)) > 0).all())
 
 
@@ -52,9 +52,10 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> N
     """It takes what the direct routine does, with the factors as a first buffer and that routine last in context."""
     slide = sizes.read(Slide)
     finish = Finisher(code, context[0], buffers + 3, sizes + len(slide))
-    all_finite = code.variable(1)
-    _emit(code, slide, buffers.follow(0, code.dtype), buffers.follow(1, code.dtype), finish, all_finite)
-    code.return_if(all_finite.load() > 0)
+    factors, all_finite = buffers.follow(0, code.dtype), code.variable(1)
+    with code.when(factors[0].compare("ord", 0.0)):  # a NaN marks a weight that does not suit
+        _emit(code, slide, factors, buffers.follow(1, code.dtype), finish, all_finite)
+        code.return_if(all_finite.load() > 0)
     code.return_if(code.invoke(context[3], context, buffers + 1, sizes).compare("ne", 0), 1)
 
 

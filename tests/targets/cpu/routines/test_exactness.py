@@ -39,19 +39,19 @@ def test_zeros_and_signs_are_eagers(routines, name, kind, freeze):
         wanted, compiled = layer(x), astjit.compile(layer, full_graph=True, freeze=freeze)
         got = [compiled(x) for _ in range(3)][-1]
     np.testing.assert_array_equal(np.sign(got.numpy()), np.sign(wanted.numpy()))
-    assert routines[-1].startswith("winograd") == (freeze and name == "dense")  # unfit weights are compiled for again
+    assert routines[-1].startswith("winograd") == freeze
 
 
-def test_a_frozen_weight_that_is_pruned_later_leaves_winograd(routines):
+def test_a_frozen_weight_that_is_pruned_later_needs_no_new_code(routines):
     layer, x = nn.Conv2D(32, 32, 3, padding=1, bias_attr=False).eval(), paddle.to_tensor(PEAKS)
     compiled = astjit.compile(layer, full_graph=True, freeze=True)
-    for name, routine in [("dense", "winograd_conv"), ("rectified", "conv")]:
+    for name in ("dense", "rectified"):
         layer.weight.set_value(WEIGHTS[name])
         with paddle.no_grad():
             wanted = F.conv2d(x, layer.weight, padding=1)
             for _ in range(3):
                 np.testing.assert_array_equal(np.sign(compiled(x).numpy()), np.sign(wanted.numpy()))
-        assert routines[-1] == routine
+        assert routines == ["winograd_conv"]
 
 
 def differentiated(function, x, weight, make_seed):

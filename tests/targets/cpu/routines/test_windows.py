@@ -164,4 +164,5 @@ def test_winograd_keeps_infinities(operand, special):
     graph.graph.body.nodes.pop()  # the gradient, which exits on such a weight
     graph.arguments[operand][0, 5, -1, -1] = special
     graph.check(y, frozen=frozen_weight(graph))
-    assert len(graph.packed) == (operand == 0)  # Winograd's factors
+    (factors,) = graph.packed
+    assert np.isnan(factors[0, 0]) == (operand == 1)
