@@ -23,6 +23,10 @@ class _Absent:
         return self.name
 
 
+class Address(int):
+    """An object's `id`. It differs in each call, so it is no constant, and can only be a key in a region's own dict."""
+
+
 MISSING = _Absent("MISSING")  # no such attribute, key or cell content
 UNBOUND = _Absent("UNBOUND")  # a local variable with no value
 

@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 # The standard modules whose Python is recorded like the user's. The others talk to the world.
 _RECORDED_STANDARD = frozenset(
-    {"abc", "collections", "collections.abc", "contextlib", "copy", "dataclasses", "enum", "functools", "typing"}
+    "abc collections collections.abc contextlib copy copyreg dataclasses enum functools typing".split()
 )
 _HOST_PACKAGES = frozenset({"numpy", "scipy", "torch", "pandas", "matplotlib", "PIL", "cv2", "tqdm", "sklearn"})
 _HOST_PADDLE = (

@@ -4,10 +4,11 @@ from astjit.runtime.hooks.concurrency import caught, polled, polling, protects, 
 from astjit.runtime.hooks.expressions import OPERATORS, chosen, formatted
 from astjit.runtime.hooks.frames import annotates, imported, imports, leave, local, reads, result, unconverted, writes
 from astjit.runtime.hooks.loops import carried, counted, head, loop
+from astjit.runtime.hooks.managers import context
 from astjit.runtime.hooks.matching import Subject as subject
 from astjit.runtime.hooks.matching import equal_to, instance_of, mapping_of, named, one_of, same_as, sequence_of
 from astjit.runtime.hooks.patterns import each, mapping, shared, sharing, unpacked
-from astjit.runtime.hooks.places import context, on, updating
+from astjit.runtime.hooks.places import on, updating
 from astjit.runtime.hooks.places import on as numpy
 from astjit.runtime.hooks.places import view as __call__
 from astjit.runtime.kinds import UNBOUND

@@ -1,6 +1,5 @@
-"""The hooks for attributes, items, operators and `with`: views of an object that turn Python's syntax into calls."""
+"""The hooks for attributes, items and operators: views of an object that turn Python's syntax into calls."""
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +7,10 @@ from typing import Any
 import numpy as np
 
 from astjit.runtime import kinds
-from astjit.runtime.hooks.concurrency import caught, reacts_to_exceptions
-from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import attributes, operators
-from astjit.runtime.models.dispatch import Model, attempt, call, callee, perform, truth
+from astjit.runtime.models.dispatch import Model, call, callee, perform
 from astjit.runtime.operands import checked
-from astjit.runtime.recording.context import HostWork, current
-from astjit.runtime.recording.recorder import Recorder
+from astjit.runtime.recording.context import current
 
 
 class _View:
@@ -125,36 +121,3 @@ def updating(owner: Any) -> Any:
         recorder.sharing.set_updating(True)
     _PLACE.__set__(made := _Updating(), view(owner))
     return made
-
-
-class _Context:
-    def __init__(self, recorder: Recorder, manager: Any) -> None:
-        enter, leave = (recorder.classes.special(manager, name) for name in ("__enter__", "__exit__"))
-        if not (is_python(enter) and is_python(leave)):
-            raise HostWork("AJ203", f"`with` on a `{type(manager).__name__}` is not modelled")
-        self.recorder = recorder
-        self.enter = functools.partial(call, enter, manager)
-        self.leave = functools.partial(call, leave, manager)
-        self.is_watchful = reacts_to_exceptions(leave)
-
-    def __enter__(self) -> Any:
-        """Enter the manager. A generator's reacts to exceptions if it then waits inside a `try` that would."""
-        recorder, before = self.recorder, self.recorder.handlers.excepts
-        entered = self.enter()
-        reacts = self.is_watchful or recorder.handlers.excepts > before
-        if reacts and current.recorder is recorder and recorder.may_divide:
-            recorder.handlers.enter_with(self, recorder.position.stack())
-        return entered
-
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> Any:
-        self.recorder.handlers.leave_with(self)
-        if error is not None:
-            caught(error)
-        suppressed = self.leave(kind, error, traceback)
-        return kind is not None and truth(suppressed)
-
-
-def context(manager: Any) -> Any:
-    recorder = current.recorder
-    opened = attempt(recorder, _Context, recorder, manager) if recorder else MISSING
-    return manager if opened is MISSING else opened

@@ -114,7 +114,7 @@ def _require_unhooked(container: Any, *names: str) -> None:
 # All containers
 
 
-@methods(DICTS + SEQUENCES + SETS, "keys values items copy __iter__ __reversed__")
+@methods(DICTS + SEQUENCES + SETS, "keys values items copy __iter__ __reversed__ __getnewargs__")
 def read_all(recorder: Recorder, function: Any, container: Any, /) -> None:
     if function.__name__ == "copy":
         _require_unhooked(container, "__setitem__")
@@ -235,6 +235,11 @@ def add_members(recorder: Recorder, _: Any, container: Any, /, *groups: Any) -> 
             call(set.add, container, member)
 
     return action
+
+
+@methods((set,), "__init__")
+def initialise_set(recorder: Recorder, _: Any, container: Any, members: Any = (), /) -> Action:
+    return lambda: call(set.clear, container) or call(set.update, container, members)
 
 
 @methods(SETS, "__ior__ __iand__ __isub__ __ixor__")

@@ -1,76 +1,103 @@
-"""`copy.copy` and `copy.deepcopy`, for containers and for instances that are just their attributes."""
+"""`copy.copy` and `copy.deepcopy`. Their own source is followed, so these are the models of the C that it calls."""
 
 import copy
+import copyreg
 import types
+from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
-from astjit.runtime.models import iteration
-from astjit.runtime.models.dispatch import Action, call, given, model
-from astjit.runtime.recording.context import HostWork
+from astjit.runtime.models import attributes
+from astjit.runtime.models.dispatch import Action, call, given, host_call, inline, later, model, truth
+from astjit.runtime.recording.context import HostWork, frames
 from astjit.runtime.recording.recorder import Recorder
 
-_PROTOCOL = "__copy__ __deepcopy__ __reduce_ex__ __reduce__ __getstate__ __setstate__ __getnewargs__ __new__ __slots__"
+_REDUCED_IN_C = (set, frozenset, slice, types.SimpleNamespace, OrderedDict, defaultdict, deque)
+_CALLED_FROM_C = ("__getstate__", "__getattribute__", "__iter__", "items")  # by the `__reduce__` of those
+_ABSENT = object()
 
 
-@model(copy.copy)
-def shallow(recorder: Recorder, _: Any, thing: Any, /) -> Action:
-    if _is_atom(thing) or type(thing) in (list, dict, set, tuple):
-        recorder.outside.expand(thing)
-        return None
-    _require_plain_instance(recorder, thing)
-    return lambda: _filled(_blank(thing), call(vars, thing))
+@model(copy.copy, copy.deepcopy)
+def duplicate(recorder: Recorder, function: Any, /, x: Any, *args: Any, **kwargs: Any) -> Action:
+    """Let a constant be its own copy, which keeps a symbolic number what it is."""
+    is_own = recorder.classes.overload(x, f"__{function.__name__}__")
+    if kinds.is_constant(x) and not kinds.is_a(x, types.ModuleType) and not is_own:
+        return given(x)
+    return later(inline(recorder, function), x, *args, **kwargs)
 
 
-@model(copy.deepcopy)
-def deep(recorder: Recorder, _: Any, thing: Any, /, memo: dict[int, Any] | None = None) -> Action:
-    if recorder.outside.entry(memo):
-        raise HostWork("AJ203", "`deepcopy` is given a memo from outside")
-    copies = {} if memo is None else memo
-    if _is_atom(thing) or id(thing) in copies:
-        return given(copies.get(id(thing), thing))
-    if type(thing) not in (list, dict, set, tuple):
-        _require_plain_instance(recorder, thing)
-    recorder.outside.use_as_keys(thing)  # what is one object stays one
+@model(id)
+def address(recorder: Recorder, function: Any, thing: Any, /) -> Action:
+    """The key of an object in `deepcopy`'s memo. What is one object stays one, and two stay two."""
+    caller = next(frames())
+    if caller.f_globals is not vars(copy) and caller.f_code.co_name != "__deepcopy__":
+        raise host_call(function)
+    recorder.outside.use_as_keys(thing)
+    return given(kinds.Address(id(thing)))
 
-    def of(part: Any) -> Any:
-        return call(copy.deepcopy, part, copies)
+
+@model(object.__reduce_ex__)
+def reduce_object(recorder: Recorder, function: Any, thing: Any, protocol: Any, /) -> Action:
+    """How to make an instance anew: its class, what `__new__` takes, its state, its items and its pairs."""
+    cls = type(thing)
+    if recorder.classes.special(thing, "__reduce__") is not object.__reduce__:
+        return lambda: call(call(getattr, thing, "__reduce__"))
+    base = next(base for base in cls.__mro__ if type(vars(base).get("__new__")) is types.BuiltinFunctionType)
+    takes_keywords = recorder.classes.special(thing, "__getnewargs_ex__") is not MISSING
+    if base not in (object, list, dict, tuple) or takes_keywords or protocol not in range(2, 6):
+        raise HostWork("AJ203", f"a `{cls.__name__}` is copied in a way that is not modelled")
+    new_arguments = recorder.classes.special(thing, "__getnewargs__")
 
     def action() -> Any:
-        if type(thing) in (tuple, set):
-            parts = [of(part) for part in iteration.iterable(thing)]
-            is_kept = type(thing) is tuple and all(new is old for new, old in zip(parts, thing))
-            return copies.setdefault(id(thing), thing if is_kept else call(type(thing), parts))
-        made = copies[id(thing)] = type(thing)() if type(thing) in (list, dict) else _blank(thing)
-        if type(thing) is list:
-            made += [of(part) for part in iteration.iterable(thing)]
-        elif type(thing) is dict:
-            made |= {of(name): of(part) for name, part in iteration.pairs(thing)}
-        else:
-            _filled(made, of(call(vars, thing)))
-        return made
+        arguments = () if new_arguments is MISSING else call(new_arguments, thing)
+        if not kinds.is_a(arguments, tuple):
+            raise TypeError(f"__getnewargs__ should return a tuple, not {type(arguments).__name__!r}")
+        get_state = call(getattr, thing, "__getstate__", None)  # before Python 3.11, `object` has none
+        state = _state_of(thing) if get_state is None else call(get_state)
+        items = call(iter, thing) if base is list else None
+        pairs = call(iter, call(call(getattr, thing, "items"))) if base is dict else None
+        return vars(copyreg)["__newobj__"], (cls, *arguments), state, items, pairs
 
     return action
 
 
-def _is_atom(thing: Any) -> bool:
-    return (kinds.is_constant(thing) and not kinds.is_a(thing, types.ModuleType)) or type(thing) is types.FunctionType
+@model(*filter(None, [vars(object).get("__getstate__")]))
+def default_state(recorder: Recorder, _: Any, thing: Any, /) -> Action:
+    return later(_state_of, thing)
 
 
-def _require_plain_instance(recorder: Recorder, thing: Any) -> None:
-    if type(thing) is types.SimpleNamespace:
-        return
-    is_plain = not kinds.is_tensor_or_array(thing) and type(thing).__dictoffset__
-    inherits = (recorder.classes.special(thing, name) is vars(object).get(name, MISSING) for name in _PROTOCOL.split())
-    if not (is_plain and all(inherits)):
-        raise HostWork("AJ203", f"a `{type(thing).__name__}` is copied in a way of its own")
+def _state_of(thing: Any) -> Any:
+    """An instance's `__dict__`, with its `__slots__` if any is set."""
+    own = call(object.__getattribute__, thing, "__dict__") if type(thing).__dictoffset__ else None
+    own = own if truth(own) else None
+    slots = {name: call(getattr, thing, name, _ABSENT) for name in _slot_names(thing)}
+    slots = {name: value for name, value in slots.items() if value is not _ABSENT}
+    return (own, slots) if slots else own
 
 
-def _blank(thing: Any) -> Any:
-    return call(type(thing).__new__, type(thing))
+def _slot_names(thing: Any) -> list[str]:
+    return vars(copyreg)["_slotnames"](type(thing))
 
 
-def _filled(instance: Any, attributes: dict[str, Any]) -> Any:
-    call(dict.update, call(vars, instance), attributes)
-    return instance
+@model(*(cls.__reduce__ for cls in _REDUCED_IN_C))
+def reduce_container(recorder: Recorder, _: Any, thing: Any, /) -> None:
+    """Guard all that the container holds, and let C take it apart."""
+    if _slot_names(thing) or any(recorder.classes.overload(thing, name) for name in _CALLED_FROM_C):
+        raise HostWork("AJ203", f"a `{type(thing).__name__}` is copied in a way that is not modelled")
+    if kinds.is_a(thing, (*kinds.CONTAINERS, frozenset)):
+        recorder.outside.expand(thing)
+    if type(thing).__dictoffset__:
+        recorder.outside.expand(attributes.namespace_of(recorder, thing))
+    if kinds.is_a(thing, defaultdict):
+        recorder.outside.read_stored(thing, vars(defaultdict)["default_factory"], "default_factory")
+
+
+@model(defaultdict.__copy__)
+def copy_defaults(recorder: Recorder, _: Any, table: Any, /) -> Action:
+    return lambda: call(type(table), call(getattr, table, "default_factory"), table)
+
+
+@model(deque.__copy__)
+def copy_queue(recorder: Recorder, _: Any, queue: Any, /) -> Action:
+    return later(call, type(queue), queue, *[queue.maxlen] * (queue.maxlen is not None))

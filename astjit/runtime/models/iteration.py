@@ -165,6 +165,8 @@ def key(recorder: Recorder, thing: Any, container: Any = None) -> None:
             key(recorder, part, container)
     elif kinds.is_constant(thing) or type(thing) is frozenset:
         plain(recorder, [thing])
+    elif type(thing) is kinds.Address and not recorder.outside.entry(container):
+        return
     elif type(thing).__hash__ is None:
         raise HostWork("AJ203", f"a `{type(thing).__name__}` is used as a key")
     elif kinds.is_tensor(thing) or type(thing).__hash__ is object.__hash__:

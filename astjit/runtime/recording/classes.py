@@ -60,7 +60,7 @@ class Classes:
     def require_known(self, thing: Any) -> None:
         """Raise HostWork for an instance that the recording neither adopted nor made, since no guard covers it."""
         cls = type(thing)
-        is_builtin = cls.__module__ in ("builtins", "collections", "itertools", "functools", "operator")
+        is_builtin = cls.__module__ in ("builtins", "collections", "_collections", "itertools", "functools", "operator")
         if is_builtin or kinds.is_constant(thing) or kinds.is_tensor_or_array(thing) or self._outside.entry(thing):
             return
         if not (thing in self._made or kinds.is_a(thing, (tuple, list, BaseException))):

@@ -206,7 +206,7 @@ class Recorder:
         """Drop the user's objects, whose finalizers must not wait for us."""
         if current.recorder is self:
             current.recorder = None
-        for part in (self.values, self.outside, self.changes, self.made, self._cycles, self.classes):
+        for part in (self.values, self.outside, self.changes, self.made, self._cycles, self.classes, self.handlers):
             part.clear()
 
     def finish(self) -> None:
