@@ -70,7 +70,8 @@ def _call(node: gast.Call, path: str, arguments: Arguments) -> HostWork | None:
         return None
     if path not in CALLS and path.removeprefix("numpy.") not in _RECORDED:
         return HostWork(node, "AJ201", f"`{name}` runs on the host, {_SPLIT}", help_for(path))
-    if path in CALLS and any(operand - NONE == TENSOR for operand in _operands(arguments)):
+    given = sum(operand - NONE == TENSOR for operand in _operands(arguments))
+    if path in CALLS and given > (CALLS[path].takes_tensor and (arguments.get(0) or NONE) - NONE == TENSOR):
         help = f"{help_for(path).partition(';')[0]}; NumPy stays in the graph if it is given `tensor.numpy()`"
         return HostWork(node, "AJ201", f"`{name}` is given a tensor and runs on the host, {_SPLIT}", help)
     return None

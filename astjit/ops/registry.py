@@ -50,6 +50,7 @@ class OpDef:
     keeps_statistics: bool = False  # it writes running statistics, as BatchNorm does
     uninitialized: bool = False  # its result holds whatever was in memory
     takes_array: bool = False  # its data may be a NumPy array
+    takes_tensor: bool = False  # of a NumPy call: its first operand may be a tensor, which it only turns into an array
 
     # Results that share memory with the first tensor operand
     view: bool = False  # a result may

@@ -16,9 +16,9 @@ from astjit.runtime import events
 PROGRAMS = {
     "numpy given a tensor": """
         def step(x):
-            a = np.zeros_like(x)  # eager
+            a = np.tile(x, 2)  # eager
             b = np.stack([x.unsqueeze(0), x.unsqueeze(0)])  # eager
-            return np.zeros_like(x.numpy()), a, b
+            return np.tile(x.numpy(), 2), np.zeros_like(x), np.array(x), a, b
         """,
     "calls that the graph lacks": """
         import json, os, re
@@ -142,7 +142,7 @@ def test_check_and_a_run_agree(name):
         ("np.median(a)", "`paddle.median`"),
         ("np.fft.rfft(a)", "`paddle.fft.rfft`"),
         ("np.linalg.svd(a)", "`paddle.linalg.svd`"),
-        ("np.zeros_like(x)", "`paddle.zeros_like`"),
+        ("np.tile(x, 2)", "`paddle.tile`"),
         ("a.argpartition(1)", "`paddle.topk`"),
         ("scipy.special.softmax(a)", "`paddle.nn.functional.softmax`"),
         ("scipy.spatial.distance.cdist(a, a)", "`paddle.cdist`"),

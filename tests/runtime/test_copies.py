@@ -6,9 +6,10 @@ import copyreg
 import dataclasses
 import types
 
+import numpy as np
 import paddle
 import pytest
-from agreement import assert_same, native_calls, recordings
+from agreement import agree, assert_same, native_calls, recordings
 
 import astjit
 
@@ -154,3 +155,43 @@ def test_no_address_outlives_its_call():
     for thing, held in [(Traced(), [1]) for _ in range(4)]:
         assert traced(X, copy.deepcopy, thing)[1] == id(thing)
         assert remembered(X, held)[1][id(held)] == held
+
+
+def test_copies_of_tensors_and_arrays_are_apart_from_the_originals():
+    def branch(x, weight, array):
+        y = paddle.tanh(x) * weight
+        twin = copy.deepcopy(Stages([x, x, y, weight, array]))
+        twin[0].add_(X)
+        twin[4] += copy.copy(array)
+        return twin[:], twin[0] is twin[1], (y * twin[2] * twin[3]).sum(), x, array
+
+    def run(function):
+        weight = paddle.to_tensor([0.5, 1.5, 2.5], stop_gradient=False)
+        results = function(X.clone(), weight, np.arange(3.0))
+        results[2].backward()
+        return results, weight.grad, [(each.is_leaf, each.grad) for each in results[0][:4]]
+
+    compiled = astjit.compile(branch, full_graph=True)
+    for _ in range(4):
+        assert_same(run(branch), run(compiled))
+    assert recordings(compiled) == 1
+
+
+@pytest.mark.parametrize("x", [X, X[0], X.astype("int32"), X.tile([2, 1]).T], ids=["vector", "0-d", "int", "strided"])
+def test_numpy_converts_a_tensor_in_the_graph(x):
+    def convert(x):
+        own = np.array(x)
+        own += 1
+        filled = np.zeros_like(x), np.ones_like(x, "int64"), np.full_like(x, 2)
+        return x, own * 2 + np.asarray(x, dtype="float64"), np.ascontiguousarray(x), filled
+
+    agree(convert, (x,), (x + 1,))
+
+
+def test_numpy_asks_a_tensor_by_the_method_that_it_has_at_the_time(monkeypatch):
+    def convert(x):
+        return np.array(paddle.tanh(x) * 2) + 1
+
+    compiled = agree(convert, (X,), full_graph=False)
+    monkeypatch.setattr(paddle.Tensor, "__array__", lambda *_, **unused: np.zeros(3))
+    assert_same(convert(X), compiled(X))

@@ -2,10 +2,15 @@
 
 import copy
 import copyreg
+import operator
 import types
 from collections import OrderedDict, defaultdict, deque
 from typing import Any
 
+import numpy as np
+import paddle
+
+from astjit.bridge.paddle_api import own_methods
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import attributes
@@ -101,3 +106,27 @@ def copy_defaults(recorder: Recorder, _: Any, table: Any, /) -> Action:
 @model(deque.__copy__)
 def copy_queue(recorder: Recorder, _: Any, queue: Any, /) -> Action:
     return later(call, type(queue), queue, *[queue.maxlen] * (queue.maxlen is not None))
+
+
+@model(np.ndarray.__copy__, np.ndarray.__deepcopy__)
+def copy_array(recorder: Recorder, _: Any, array: Any, /, *memo: Any) -> Action:
+    return later(call, np.copy, array)
+
+
+@model(paddle.Tensor.__deepcopy__)
+def copy_tensor(recorder: Recorder, _: Any, tensor: Any, memo: Any, /) -> Action:
+    """A new leaf with the same values. Paddle would also pass on `persistable`, which no operation does."""
+    stops = not recorder.value_of(tensor).tensor.requires_grad
+    if tensor.persistable:
+        raise HostWork("AJ203", "a persistable tensor is copied, so the graph is split here")
+    if entry := recorder.outside.entry(tensor):
+        recorder.outside.test_attribute(entry, "persistable", "`persistable` of")
+    recorder.outside.use_as_keys(tensor)
+
+    def action() -> Any:
+        made = call(own_methods.clone, call(own_methods.detach, tensor))
+        call(setattr, made, "stop_gradient", stops)
+        call(operator.setitem, memo, kinds.Address(id(tensor)), made)
+        return made
+
+    return action

@@ -10,7 +10,7 @@ from astjit.bridge import paddle_setup
 from astjit.bridge.callees import read_item
 from astjit.bridge.paddle_api import own_methods
 from astjit.ir.graph import Value
-from astjit.ops import OPS
+from astjit.ops import CALLS, OPS
 from astjit.ops.effects import GRAD
 from astjit.runtime import checkpoints, kinds
 from astjit.runtime.kinds import MISSING
@@ -141,6 +141,15 @@ def item(recorder: Recorder, function: Any, tensor: Any, /, *position: Any) -> A
         return call(function, call(operator.getitem, whole, position))
 
     return action
+
+
+@model(*(getattr(np, op.attribute) for op in CALLS.values() if op.takes_tensor))
+def through_array(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
+    """A call such as `np.array(x)`, for which NumPy asks the tensor's `__array__`, and that its `numpy`."""
+    if not (args and kinds.is_tensor(args[0])) or "copy" in kwargs:
+        return operate(op_named(f"numpy.{function.__name__}"), recorder, function, *args, **kwargs)
+    require_own(recorder, args[0], "__array__", "__array_function__", "__array_interface__")
+    return lambda: call(function, call(call(getattr, args[0], "numpy")), *args[1:], **kwargs)
 
 
 @model(paddle.Tensor.contiguous)
