@@ -26,7 +26,9 @@ PYTHONS = {"_replace", "_make", "_fields", "_asdict", "_value_", "_getframe"}
 # The private names of other libraries, each with the one file that needs it.
 OTHER_LIBRARIES = {
     ("astjit/cli/child.py", "_get_module_details"),  # runpy
-    ("astjit/runtime/hooks/concurrency.py", "_GeneratorContextManager"),  # contextlib
+    ("astjit/runtime/hooks/managers.py", "_GeneratorContextManager"),  # contextlib
+    ("astjit/runtime/hooks/managers.py", "_exit_callbacks"),  # contextlib
+    ("astjit/runtime/models/copies.py", "_slotnames"),  # copyreg
     ("astjit/runtime/recording/scalars.py", "_extobj_contextvar"),  # NumPy
     ("astjit/targets/cpu/llvm/jit.py", "_lock"),  # llvmlite
 }

@@ -62,7 +62,7 @@ def reduce_object(recorder: Recorder, function: Any, thing: Any, protocol: Any, 
         state = _state_of(thing) if get_state is None else call(get_state)
         items = call(iter, thing) if base is list else None
         pairs = call(iter, call(call(getattr, thing, "items"))) if base is dict else None
-        return vars(copyreg)["__newobj__"], (cls, *arguments), state, items, pairs
+        return copyreg.__newobj__, (cls, *arguments), state, items, pairs  # type: ignore[attr-defined]
 
     return action
 
@@ -82,7 +82,7 @@ def _state_of(thing: Any) -> Any:
 
 
 def _slot_names(thing: Any) -> list[str]:
-    return vars(copyreg)["_slotnames"](type(thing))
+    return copyreg._slotnames(type(thing))  # type: ignore[attr-defined]
 
 
 @model(*(cls.__reduce__ for cls in _REDUCED_IN_C))
