@@ -6,6 +6,7 @@ import paddle
 import pytest
 from hypothesis import HealthCheck, settings
 
+from astjit.cache import requests
 from astjit.compiler import frozen
 from astjit.ir import verify
 from astjit.targets.cpu.llvm import target
@@ -18,9 +19,11 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 verify.checks_passes = True
 
-# Machine code made by tests stays out of the user's own cache.
+# Tests neither read nor fill the user's own cache. In this process they share only machine code, which is found by its
+# text: a plan is found by its graph, and would hide what a test has replaced in the compiler.
+requests.is_enabled = False
 _cache = tempfile.TemporaryDirectory(prefix="astjit-tests-")
-os.environ.setdefault("ASTJIT_CACHE_DIR", _cache.name)
+os.environ["ASTJIT_CACHE_DIR"] = _cache.name
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -53,6 +53,11 @@ class Group(NamedTuple):
     members: tuple[Member, ...]
 
 
+def has_stepped() -> bool:
+    """Whether any optimizer of this process has made a step, the first of which names a tensor for its rate."""
+    return "learning_rate" in paddle.base.unique_name.generator.ids
+
+
 def read_rate(optimizer: Any) -> float:
     stored = optimizer._global_learning_rate()
     check(stored.dtype == paddle.float32)

@@ -122,6 +122,24 @@ def rule(
             print(manual.all_pages() if everything else manual.index())
 
 
+@app.command()
+def cache(clear: Annotated[bool, Option("--clear", help="Remove all that it holds.")] = False) -> None:
+    """Show where compiled code is kept between processes, and how much there is."""
+    from astjit.cache import store
+
+    with _usage_errors():
+        try:
+            folder, sizes = store.location(), [size for size, _ in store.entries()]
+            if clear:
+                store.trim(0)
+        except (OSError, RuntimeError) as error:
+            raise UsageError(f"the cache cannot be {'cleared' if clear else 'read'}: {error}") from None
+    amount = f"{len(sizes):,} {'entry' if len(sizes) == 1 else 'entries'}, {sum(sizes) / 2**20:.1f} MiB"
+    print(
+        f"{printable(str(folder))}: " + (f"removed {amount}" if clear else f"{amount} of {store.MAX_BYTES >> 20} MiB")
+    )
+
+
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
     script: Annotated[str, Argument(help="A Python file, or with -m a module.")],

@@ -23,8 +23,8 @@ from astjit.compiler import profiler, statistics
 from astjit.compiler.coverage import has_backward, lower_natively
 from astjit.compiler.frozen import with_packed_weights
 from astjit.compiler.overlap import overlap_test
-from astjit.compiler.pipeline import plan_graph
 from astjit.compiler.plan import NativeBlock, NativeCall, Plan, Settings
+from astjit.compiler.reuse import find_plan
 from astjit.diagnostics.errors import FallbackWarning
 from astjit.ir.graph import Graph, Node
 from astjit.ir.rewrite import copy_graph, requires_grad
@@ -81,9 +81,11 @@ class Executable:
         return worker.once(partial(_exiting_at_a_fault, plan.graph.name, make))
 
 
-def compile_graph(graph: Graph, settings: Settings, checked: Checked | None = None) -> Executable:
-    """Plan a copy of the graph, and link the plan."""
-    return link(plan_graph(copy_graph(graph), settings), checked)
+def compile_graph(
+    graph: Graph, settings: Settings, checked: Checked | None = None, may_borrow: bool = False
+) -> Executable:
+    """Find or make a plan for the graph, and link it."""
+    return link(find_plan(graph, settings, may_borrow), checked)
 
 
 def link(plan: Plan, checked: Checked | None = None) -> Executable:
@@ -129,7 +131,7 @@ def _link_differentiated(
     def native_backward() -> Function:
         backward = copy_graph(halves.backward)
         bundle_results(backward, [list(map(halves.reached_inputs.index, bundle)) for bundle in joined.bundles])
-        return _link_backward(block, backward)
+        return _link_backward(block, _plan_backward, backward)
 
     joined = Differentiated(
         cpu.load(block.program),
@@ -143,7 +145,9 @@ def _link_differentiated(
         shield=engine.install(retrying),
         replay=lambda saved, *inputs: in_paddle()(*inputs),
         native_backward=worker.once(native_backward),
-        paddle_backward=worker.once(lambda: compile_for_paddle(_halves_for_paddle(block.recorded).backward)),
+        paddle_backward=worker.once(
+            lambda: compile_for_paddle(cpu.cached(_halves_for_paddle, block.recorded).backward)
+        ),
         paddle_forward=in_paddle,
     )
     return joined
@@ -151,14 +155,11 @@ def _link_differentiated(
 
 def _link_taped(call: NativeCall, in_paddle: Callable[[], Function]) -> Taped:
     def native_piece(block: NativeBlock) -> Piece:
-        def compile_backward(graph: Graph) -> Function:
-            simplify(graph)
-            return _link_backward(block, graph)
-
+        compile_backward = partial(_link_backward, block, _plan_restricted_backward)
         return Piece(block.recorded, cpu.load(block.program), block.halves, compile_backward)
 
     def paddle_piece(block: NativeBlock) -> Piece:
-        halves = _halves_for_paddle(block.recorded) if has_backward(block.recorded) else None
+        halves = cpu.cached(_halves_for_paddle, block.recorded) if has_backward(block.recorded) else None
         return Piece(block.recorded, compile_python(block.recorded, True)[0], halves, compile_for_paddle)
 
     pieces = dict(zip(call.blocks, map(native_piece, call.blocks.values())))
@@ -166,13 +167,22 @@ def _link_taped(call: NativeCall, in_paddle: Callable[[], Function]) -> Taped:
     return Taped(call.recorded, pieces, paddle_pieces, in_paddle, engine.install(retrying))
 
 
-def _link_backward(block: NativeBlock, graph: Graph) -> Function:
+def _link_backward(block: NativeBlock, plan: Callable[[Graph], cpu.Program], graph: Graph) -> Function:
     def make() -> Function:
-        separate_outputs(graph)
-        block.backwards.append(cpu.compile_program(graph))
+        block.backwards.append(cpu.cached(plan, graph))
         return cpu.load(block.backwards[-1])
 
     return _exiting_at_a_fault(graph.name, make)
+
+
+def _plan_backward(graph: Graph) -> cpu.Program:
+    separate_outputs(graph)
+    return cpu.compile_program(graph)
+
+
+def _plan_restricted_backward(graph: Graph) -> cpu.Program:
+    simplify(graph)
+    return _plan_backward(graph)
 
 
 def _halves_for_paddle(graph: Graph) -> differentiate.Split:

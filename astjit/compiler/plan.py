@@ -57,6 +57,7 @@ class Plan:
     reasons: dict[Node, str]  # why each call in `graph` is not native
     faults: list[str]  # the compiler's own failures, each of which left a call to Paddle
     is_one_call: bool  # whether the only native call takes the graph's inputs and gives its results
+    is_borrowed: bool = False  # from an earlier process, where the varying sizes had other examples
 
     def steps(self) -> Iterator[Step]:
         """All that a run may do, in order. Backward passes are there once they have been compiled."""

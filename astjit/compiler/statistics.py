@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from astjit.bridge.callees import function_of
-from astjit.ir.graph import Node, TensorType, Value
+from astjit.ir.graph import Graph, Node, TensorType, Value
 from astjit.ops.scalars import single
 from astjit.passes.lower import build_update
 from astjit.targets import cpu
@@ -28,5 +28,9 @@ def compile_store(node: Node) -> Callable[..., Any]:
 
 @lru_cache(64)
 def _blend(kind: TensorType, momentum: float, _: target.Target) -> Callable[..., Any]:
+    return cpu.compile_native(cpu.cached(_blending, kind, momentum))
+
+
+def _blending(kind: TensorType, momentum: float) -> Graph:
     inputs = [Value(kind), Value(kind)]
-    return cpu.compile_native(build_update(inputs, lambda old, share: [(old, old * single(momentum) + share)], "blend"))
+    return build_update(inputs, lambda old, share: [(old, old * single(momentum) + share)], "blend")

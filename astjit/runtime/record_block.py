@@ -102,6 +102,7 @@ class RecordBlock:
         misses = [(variant, variant.guards.examine(inputs)) for variant in region.variants]
         fitting = [(variant, miss) for variant, miss in misses if not miss.reasons]
         self.siblings = len(fitting)
+        region.lessons.varied.update(region.recall.varied())
         if misses and not fitting:
             self.miss = min((miss for _, miss in misses), key=lambda miss: (miss.varied is None, len(miss.reasons)))
             region.lessons.varied.update(self.miss.varied or ())
@@ -189,7 +190,9 @@ class RecordBlock:
             # Eager tensors exist only in dynamic mode, so with one among the inputs this goes without saying.
             recorder.guard_query("dynamic mode", paddle.in_dynamic_mode)
         hazards, grad_enabled = recorder.sharing.hazards, recorder.grad_enabled
-        variant = Variant(guards, graph, endings, hazards, grad_enabled, region)
+        # After a sibling's exit, only these examples can tell what to assume. A warm-up's were chosen for that.
+        may_borrow = self.base.may_borrow if self.base else not (self.siblings or region.options.dynamic)
+        variant = Variant(guards, graph, endings, hazards, grad_enabled, region, may_borrow)
         return variant, index, results
 
     def _hand_over(self, recorder: Recorder, variant: Variant, index: int, results: list[Any]) -> None:

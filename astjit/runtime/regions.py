@@ -12,6 +12,7 @@ from astjit.ops import OPS
 from astjit.ops.registry import Kind
 from astjit.runtime import events
 from astjit.runtime.decorators import Wrapped
+from astjit.runtime.recall import Recall
 from astjit.runtime.record_block import Outcome, RecordBlock
 from astjit.runtime.recording.context import FunctionKey, Stack, location_of
 from astjit.runtime.recording.recorder import Lessons, Options, Stop
@@ -62,6 +63,7 @@ class Region:
         self.location = replace(home, line=self.lines.start)
         self.variants: list[Variant] = []
         self.lessons = Lessons()
+        self.recall = Recall(function, plan.lines.start, plan.lines.stop)
         self.replay: Callable[..., Any] = _first_that_fits([])
         self.is_closed = False  # no more recordings are made
         self.starts_afresh = False  # the next recording does not follow an earlier graph
@@ -121,6 +123,7 @@ class Region:
 
     def _install(self, variant: Variant, replaced: Variant | None) -> None:
         self._serve([variant, *(other for other in self.variants if other is not replaced)])
+        self.recall.keep(self.lessons.varied, variant.graph)
         summary = f"variant {len(self.variants)}: {variant.operations} operations, {len(variant.guards.tests)} guards"
         events.emit(events.Event("variants", self.location, summary, variant=variant))
 
@@ -131,6 +134,8 @@ class Region:
 
     def retread(self, variant: Variant, siblings: int) -> None:
         """React to a recording that found nothing new: the compiled graph had exited on an assumption of its own."""
+        if variant.drop_borrowed_plan():
+            return
         if siblings < PATIENCE:
             self.starts_afresh = True  # other examples may lead to other assumptions
         else:

@@ -78,6 +78,7 @@ class Variant:
     hazards: Hazards
     grad_enabled: bool
     home: Home
+    may_borrow: bool  # a plan that an earlier process made for other examples
 
     def __post_init__(self) -> None:
         self.location = self.home.location
@@ -123,6 +124,14 @@ class Variant:
         )
         return plain
 
+    def drop_borrowed_plan(self) -> bool:
+        """Have the next run make a plan from this graph's own examples, if it has another. Tell whether it had."""
+        if self.executable is None or not self.executable.plan.is_borrowed:
+            return False
+        self.may_borrow, self.executable = False, None
+        self._namespace["run"] = self._compile_and_run
+        return True
+
     def compile_ahead(self) -> None:
         """Compile all that a later call could wait for, even at a size for which lowering assumed too much."""
         self._made("check", self._checker)
@@ -147,8 +156,7 @@ class Variant:
         if self.executable is None:
             is_native = not paddle_internals.HAS_DEVICES or paddle_internals.device_state()[:2] == ("cpu", 0)
             self.home.warm_up.compile(self._compile_graph, is_native)
-        assert self.executable is not None
-        return self.executable
+        return self.executable or self.compiled()  # another thread may have dropped it
 
     def _compile_graph(self, is_native: bool) -> None:
         if self.executable is not None:  # by another thread, or for a call that was interrupted
@@ -156,7 +164,7 @@ class Variant:
         settings = Settings(
             is_native, self._frozen_weights(), self.grad_enabled, however_small=self.home.options.verify
         )
-        self.executable = compile_graph(self.graph, settings, checked_node)
+        self.executable = compile_graph(self.graph, settings, checked_node, self.may_borrow)
         self._namespace["run"] = self.executable.run
         events.emit(events.Event("graphs", self.location, "compiled", variant=self))
 

@@ -157,6 +157,7 @@ for program in (program for call in plan.natives.values() for program in call.pr
 def test_processes_agree_on_the_hash_and_the_llvm_text_at_run_time_sizes(tmp_path):
     def text(seed):
         environment = {**os.environ, "PYTHONHASHSEED": str(seed), "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment["ASTJIT_CACHE_DIR"] = str(tmp_path / f"cache{seed}")
         script = tmp_path / f"model{seed}.py"
         script.write_text(SCRIPT.format(ballast=1001 * seed), encoding="utf-8")
         return subprocess.run([sys.executable, script], env=environment, capture_output=True, check=True).stdout

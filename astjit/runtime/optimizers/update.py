@@ -16,19 +16,24 @@ from astjit.ops.builder import BUILDER, check
 from astjit.ops.scalars import Scalar, compute, single
 from astjit.ops.tensors import Tensor, elementwise
 from astjit.passes.lower import build_update
-from astjit.targets.cpu.loading import compile_native
+from astjit.targets import cpu
 
 _LARGEST_FLOAT32 = 3.4e38
 
 
 def compile_update(groups: tuple[Group, ...]) -> Callable[..., Any]:
     """Compile a function of the learning rate and each member's inputs. If that gives None, it has written nothing."""
+    return cpu.load(cpu.cached(_plan_update, groups))
+
+
+def _plan_update(groups: tuple[Group, ...]) -> cpu.Program:
+    """The program reports no steps, so no signal's handler runs between its writes."""
     inputs = [Value(ScalarType(float), 0.5)]
     for group in groups:
         for member in group.members:
             counts = [math.prod(shape) for shape in group.rule.shapes(member.shape)]
             inputs += [Value(TensorType("float32", (count,))) for count in counts]
-    return compile_native(build_update(inputs, partial(_update, groups), "update"))
+    return cpu.compile_program(build_update(inputs, partial(_update, groups), "update"), reports=False)
 
 
 def changed_gradients(groups: tuple[Group, ...]) -> Iterator[int]:

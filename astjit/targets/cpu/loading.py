@@ -1,8 +1,9 @@
 """From a `Program` to a builtin function: have its code compiled, and fill in the addresses that it needs."""
 
 import ctypes
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,6 +15,7 @@ from astjit.ir.dtypes import DType
 from astjit.ir.graph import Graph, TensorType
 from astjit.targets.cpu import support
 from astjit.targets.cpu.abi import Symbol
+from astjit.targets.cpu.caching import cached, request
 from astjit.targets.cpu.kernels.kernel import Kernel
 from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.program import Program, compile_program, kernels_text, routines_module
@@ -33,7 +35,7 @@ def load(program: Program) -> Callable[..., tuple[Any, ...] | None]:
 
 def compile_native(graph: Graph) -> Callable[..., tuple[Any, ...] | None]:
     """`compile_program` and `load` at once. It reports no steps, so no signal's handler runs between its writes."""
-    return load(compile_program(graph, reports=False))
+    return load(cached(compile_program, graph, (), False))
 
 
 def address_of(link: Any, kept: list[Any]) -> int:
@@ -61,19 +63,34 @@ def address_of(link: Any, kept: list[Any]) -> int:
 @dataclass(frozen=True)
 class _LoadedKernel:
     code: jit.MachineCode
-    address: int
+    name: str
+
+    @cached_property
+    def address(self) -> int:
+        return self.code.address(self.name)
 
 
 _loaded: WeakValueDictionary[tuple[Kernel, target.Target], _LoadedKernel] = WeakValueDictionary()
+_modules: WeakValueDictionary[str, jit.MachineCode] = WeakValueDictionary()  # by their keys
 
 
-def _load_kernels(kernels: Iterable[Kernel]) -> dict[Kernel, _LoadedKernel]:
-    """Find each kernel's code. Those not yet loaded are compiled together, as each module costs milliseconds."""
-    cpu = target.current()
+def _load_kernels(kernels: list[Kernel]) -> dict[Kernel, _LoadedKernel]:
+    """Find each kernel's code. Those not yet loaded are compiled together, as each module costs milliseconds.
+
+    So which module holds a kernel depends on what the process did before, and the disk cache keeps a list of that.
+    """
+    cpu, directory = target.current(), request("kernels", kernels)
     known = {kernel: _loaded.get((kernel, cpu)) for kernel in kernels}
     found = {kernel: loaded for kernel, loaded in known.items() if loaded}
-    if missing := [kernel for kernel in known if kernel not in found]:
+    places = directory.load() or []
+    for kernel, (key, name) in zip(kernels, places):
+        if kernel not in found and (code := _modules.get(key) or jit.MachineCode.stored(key)):
+            _modules[key] = code
+            found[kernel] = _loaded[kernel, cpu] = _LoadedKernel(code, name)
+    if missing := [kernel for kernel in kernels if kernel not in found]:
         code = jit.MachineCode(kernels_text(missing))
         for number, kernel in enumerate(missing):
-            found[kernel] = _loaded[kernel, cpu] = _LoadedKernel(code, code.address(f"kernel{number}"))
+            found[kernel] = _loaded[kernel, cpu] = _LoadedKernel(code, f"kernel{number}")
+    if missing or len(places) < len(kernels):
+        directory.save([(found[kernel].code.key, found[kernel].name) for kernel in kernels])
     return found

@@ -14,9 +14,10 @@ import numpy as np
 from llvmlite import binding as llvm
 
 from astjit import worker
-from astjit.targets.cpu.llvm import disk_cache, target
+from astjit.cache import store
+from astjit.targets.cpu.llvm import target
 
-_FORMAT = 1  # part of every key on disk: raise it when the same text is to give another object file
+_FORMAT = 2  # part of every key on disk: raise it when the same text is to give another object file
 _METH_FASTCALL = 0x80
 
 worker.hold_during_fork(llvm.ffi.lib._lock._lock)  # whichever thread drops a module takes it, to free the code
@@ -30,13 +31,28 @@ class MachineCode:
         cpu = cpu or target.current()
         compiler = (_FORMAT, effort, llvm.llvm_version_info, cpu.triple, cpu.cpu, sorted(cpu.features))
         key = hashlib.sha256(f"{compiler}{text}".encode()).hexdigest()
-        code = disk_cache.load(key)
-        if code is None:
-            code = emit_object(text, cpu, effort)
-            disk_cache.store(key, code)
+        entry = store.load(key)
+        if entry is None:
+            called = re.findall(r"declare [^@\n]*@(?!llvm\.)(\w+)", text)
+            store.save(key, entry := f"{' '.join(called)}\n".encode() + emit_object(text, cpu, effort))
+        self._load(key, entry, cpu)
+
+    @classmethod
+    def stored(cls, key: str) -> "MachineCode | None":
+        """The module that had this `key` in an earlier process, if the disk cache still holds it."""
+        if (entry := store.load(key)) is None:
+            return None
+        loaded = cls.__new__(cls)
+        loaded._load(key, entry, target.current())
+        return loaded
+
+    def _load(self, key: str, entry: bytes, cpu: target.Target) -> None:
+        """Load an entry: a line with the functions that it calls, and then an object file."""
+        self.key = key
+        called, _, code = entry.partition(b"\n")
         # An engine frees code only when it is destroyed, so each module has its own.
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu, effort))
-        for name in re.findall(r"declare [^@\n]*@(?!llvm\.)(\w+)", text):
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu, 0))
+        for name in called.decode().split():
             if not llvm.address_of_symbol(name):  # the engine would link a call to address 0
                 raise LookupError(f"this process has no function {name}")
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))

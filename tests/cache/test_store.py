@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 from native_graphs import can_run
 
-from astjit.targets.cpu.llvm import disk_cache, jit, target
+from astjit.cache import store
+from astjit.targets.cpu.llvm import jit, target
 
 
 @pytest.fixture
@@ -62,21 +63,21 @@ def test_a_folder_that_others_can_write_is_not_trusted(folder, compilations):
 
 
 def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
-    monkeypatch.setattr(disk_cache, "MAX_BYTES", 25_000)
+    monkeypatch.setattr(store, "MAX_BYTES", 25_000)
     keys = [f"{number:08x}" for number in (1, 2, 3, 0)]  # storing the last one trims
     for age, key in enumerate(keys[:3]):
-        disk_cache.store(key, bytes(10_000))
+        store.save(key, bytes(10_000))
         os.utime(folder / f"{key}.object", (age, age))
-    disk_cache.load(keys[0])
-    disk_cache.store(keys[3], bytes(10_000))
-    assert [disk_cache.load(key) is not None for key in keys] == [True, False, False, True]
+    store.load(keys[0])
+    store.save(keys[3], bytes(10_000))
+    assert [store.load(key) is not None for key in keys] == [True, False, False, True]
 
 
 def test_a_write_that_fails_leaves_no_file(folder):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
-        disk_cache.store("00000001", bytes(10_000))
+        store.save("00000001", bytes(10_000))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(folder.iterdir()) == []
@@ -84,5 +85,5 @@ def test_a_write_that_fails_leaves_no_file(folder):
 
 def test_an_interrupted_write_leaves_no_file(folder):
     with mock.patch("os.replace", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
-        disk_cache.store("00000001", bytes(10_000))
+        store.save("00000001", bytes(10_000))
     assert list(folder.iterdir()) == []

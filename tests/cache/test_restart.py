@@ -1,0 +1,206 @@
+"""What a later process is spared, and that it gets the same results."""
+
+import json
+import os
+import subprocess
+import sys
+
+import paddle
+import pytest
+from agreement import assert_same, load, ran_natively, recordings, variants
+from command_line import astjit as command
+
+import astjit
+from astjit.cache import requests, store
+from astjit.compiler import notes, reuse
+from astjit.ops import OPS
+from astjit.runtime import recall
+from astjit.targets.cpu.llvm import target
+
+SCALE = "def f(x, y):\n    return paddle.tanh(x + y) * 2 + 1\n"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, serving):
+    """Calls a function at some sizes as a new process would. Gives what was compiled, and how many plans were made."""
+    monkeypatch.setenv("ASTJIT_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(requests, "is_enabled", True)
+    monkeypatch.setattr(requests, "_version", lambda: "this version")
+    monkeypatch.setattr(notes, "has_stepped", lambda: False)
+    planned, plan_graph, usual = [], reuse.plan_graph, load(SCALE)["f"]
+    monkeypatch.setattr(reuse, "plan_graph", lambda *args: planned.append(args) or plan_graph(*args))
+
+    def run(*sizes, function=usual, script="serve.py"):
+        of_script = notes.Notes(script)
+        monkeypatch.setattr(notes, "of_script", lambda: of_script)
+        recall._met.clear()
+        planned.clear()
+        compiled = astjit.compile(function)
+        for size in sizes:
+            x, y = (paddle.randn([each]) for each in (size if isinstance(size, tuple) else (size, size)))
+            assert_same(function(x, y), compiled(x, y))
+        assert ran_natively(compiled)
+        return compiled, len(planned)
+
+    return run
+
+
+def test_a_plan_is_found_for_code_that_has_moved_and_names_its_new_lines(run):
+    moved = load(f"\n\n{SCALE}")["f"]
+    assert run(8, 8)[1] == 1
+    compiled, plans = run(8, 8, function=moved)
+    places = {(step.location.path, step.location.line) for step in variants(compiled)[0].executable.plan.steps()}
+    assert (plans, places) == (0, {(moved.__code__.co_filename, 4)})
+    assert run(8, 8, function=load(SCALE.replace("2", "3"))["f"])[1] == 1
+
+
+def test_sizes_that_varied_are_remembered_and_their_plan_serves_others(run):
+    assert recordings(run(8, 9, 10)[0]) == 2
+    compiled, plans = run(12, 11, 7)
+    assert (recordings(compiled), plans) == (1, 0)
+    compiled, plans = run(12, 11, 7, script="other.py")
+    assert (recordings(compiled), plans) == (2, 1)
+
+
+def test_a_plan_for_far_smaller_sizes_is_not_borrowed(run):
+    run(8, 9, 10)
+    assert run(1000, 1001)[1] == 1
+
+
+def test_a_borrowed_plan_that_assumed_too_much_gives_way(run):
+    def leading(x, y):
+        return paddle.tanh(x + y[1:]) * 2 + 1
+
+    run((8, 9), (9, 10), (10, 11), function=leading)
+    compiled, plans = run(*[(8, 2)] * 5, function=leading)  # `y[1:]` is broadcast
+    (variant,) = variants(compiled)
+    assert (recordings(compiled), plans, variant.executable.plan.is_borrowed) == (2, 1, False)
+
+
+@pytest.mark.parametrize("sign", ["gradients", "an optimizer"])
+def test_a_script_that_trains_remembers_no_sizes(run, sign, monkeypatch):
+    run(8, 9, 10)
+    if sign == "gradients":
+        with paddle.enable_grad():
+            astjit.compile(paddle.nn.Linear(2, 2))(paddle.ones([2]))
+    else:
+        with monkeypatch.context() as patch:
+            patch.setattr(notes, "has_stepped", lambda: True)
+            notes.of_script().close_if_stepped()
+    assert [recordings(run(8, 9, 10)[0]) for _ in range(2)] == [2, 2]
+
+
+@pytest.mark.parametrize("contents", [b"", b"no pickle", b"cos\ngetcwd\n(tR."])
+def test_an_entry_that_cannot_be_read_costs_a_compilation(run, contents):
+    run(8, 9, 10)
+    for _, path in store.entries():
+        key = os.path.basename(path).partition(".")[0]
+        if b"ELF" not in store.load(key):
+            store.save(key, contents)
+    assert [run(8, 9, 10)[1] for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.parametrize("change", ["astjit", "paddle", "llvmlite", "cpu"])
+def test_a_foreign_plan_is_not_found(run, change, monkeypatch):
+    run(8, 8)
+    if change == "astjit":
+        monkeypatch.setattr(requests, "_version", lambda: "another version")
+    elif change != "cpu":
+        monkeypatch.setattr(f"{change}.__version__", "3.3.99")
+    with target.targeting(target.host() if change == "cpu" else target.current()):
+        assert run(8, 8)[1] == 1
+
+
+def test_the_version_follows_the_source_and_is_unknown_after_an_edit(tmp_path, monkeypatch):
+    def version(text, edited_at):
+        (tmp_path / "pass.py").write_text(text)
+        os.utime(tmp_path / "pass.py", (edited_at, edited_at))
+        return requests._version.__wrapped__()
+
+    monkeypatch.setattr(requests, "_PACKAGE", tmp_path)
+    monkeypatch.setattr(requests, "_LOADED_AT", 100)
+    assert version("a = 1", 50) == version("a = 1", 60) != version("a = 2", 50)
+    assert version("a = 1", 150) is None
+
+
+def test_a_plan_with_a_fault_is_not_kept(run, monkeypatch):
+    with monkeypatch.context() as patch, pytest.warns(astjit.FallbackWarning):
+        patch.setattr(OPS["paddle.tanh"], "decomposition", lambda x: x.shape + 1)
+        run(8, 8)
+    assert run(8, 8)[1] == 1
+
+
+def test_the_command_shows_the_cache_and_clears_only_its_entries(run, tmp_path):
+    assert command("cache").stdout == f"{tmp_path / 'objects'}: 0 entries, 0.0 MiB of 256 MiB\n"
+    run(8, 8)
+    count = len(store.entries())
+    (tmp_path / "objects" / "mine.object").write_text("")
+    assert f"{count} entries" in command("cache").stdout
+    assert f"removed {count} entries" in command("cache", "--clear").stdout
+    assert os.listdir(tmp_path / "objects") == ["mine.object"]
+
+
+def test_the_command_says_why_it_cannot_read_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASTJIT_CACHE_DIR", str(tmp_path))
+    (tmp_path / "objects").write_text("a file is in the way")
+    result = command("cache")
+    assert (result.exit_code, "cannot be read" in result.stderr) == (2, True)
+
+
+TRAINING = """
+import collections, hashlib, itertools, json, os, time
+if os.environ["BUSY"]:  # all seems to take ages
+    for name in ("perf_counter", "process_time", "monotonic"):
+        setattr(time, name, lambda ticks=itertools.count(): 10.0 * next(ticks))
+import paddle, astjit
+from paddle import nn
+from astjit.passes import lower
+from astjit.runtime.optimizers import fused_steps
+from astjit.targets.cpu import loading, program
+from astjit.targets.cpu.llvm import jit
+from agreement import ran_natively
+
+work = collections.Counter()
+stages = (lower._Lowering, "__init__"), (program, "schedule"), (loading, "kernels_text"), (jit, "emit_object")
+for owner, name in stages:
+    setattr(owner, name, lambda *args, f=getattr(owner, name), name=name: work.update([name]) or f(*args))
+
+paddle.seed(0)
+teacher = astjit.compile(nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4)), freeze=True)
+student = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1D(32), nn.Tanh(), nn.Dropout(0.1), nn.Linear(32, 4))
+optimizer = paddle.optimizer.Adam(0.01, parameters=student.parameters())
+
+@astjit.compile
+def step(x, wanted):
+    loss = (student(x) - wanted).square().mean()
+    loss.backward()
+    optimizer.step()
+    optimizer.clear_grad()
+
+bits = hashlib.sha256()
+for rows in (40, 41, 42):
+    with paddle.no_grad():
+        bits.update(teacher(paddle.randn([rows, 8])).numpy())
+for rows in (40, 40, 40, 44, 48, 36, 44):
+    x = paddle.randn([rows, 8])
+    with paddle.no_grad():
+        wanted = teacher(x)
+    step(x, wanted)
+for weight in student.parameters():
+    bits.update(weight.numpy())
+assert ran_natively(teacher) and ran_natively(step) and fused_steps(optimizer)
+print(json.dumps([bits.hexdigest(), work]))
+"""
+
+
+def test_training_again_compiles_nothing_and_gives_the_same_bits(tmp_path):
+    def train(cache, seed, busy=""):
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": seed, "BUSY": busy}
+        environment["ASTJIT_CACHE_DIR"] = str(tmp_path / cache)
+        return subprocess.Popen([sys.executable, tmp_path / "train.py"], env=environment, stdout=subprocess.PIPE)
+
+    (tmp_path / "train.py").write_text(TRAINING)
+    together = train("cache", "1"), train("other", "2", busy="1")
+    (bits, work), (busy_bits, _) = (json.loads(process.communicate()[0]) for process in together)
+    assert (len(work), busy_bits) == (4, bits)
+    assert json.loads(train("cache", "3").communicate()[0]) == [bits, {}]
