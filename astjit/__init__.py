@@ -15,6 +15,8 @@ from astjit.front import compile, eager, reset
 if TYPE_CHECKING:
     from astjit.explanation.collect import explain
     from astjit.export.exporting import export
+    from astjit.loading.layers import load
+    from astjit.loading.predictors import create_predictor
     from astjit.runtime.api import source
 
 __version__ = "0.1.0"
@@ -25,14 +27,22 @@ __all__ = [
     "GraphBreakError",
     "MismatchError",
     "compile",
+    "create_predictor",
     "eager",
     "explain",
     "export",
+    "load",
     "reset",
     "source",
 ]
 
-_HOMES = {"explain": "astjit.explanation.collect", "export": "astjit.export.exporting", "source": "astjit.runtime.api"}
+_HOMES = {
+    "create_predictor": "astjit.loading.predictors",
+    "explain": "astjit.explanation.collect",
+    "export": "astjit.export.exporting",
+    "load": "astjit.loading.layers",
+    "source": "astjit.runtime.api",
+}
 
 
 def __getattr__(name: str) -> Any:

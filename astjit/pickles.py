@@ -29,3 +29,9 @@ def layer_reducer(layer: Any) -> Any:
 
 def compiled_callable(target: Any, options: dict[str, Any]) -> Any:
     return compile(target, **options)
+
+
+def loaded_model(program: bytes) -> Any:
+    """Make an empty Layer for the program in a model's file. Pickle then gives it its weights."""
+    file = import_module("astjit.loading.files").File("the pickled model", program)
+    return import_module("astjit.loading.layers").class_of(file)()

@@ -25,3 +25,11 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
 
 def export(target: Any, path: Any, examples: Any, *, dynamic: Any = None) -> NoReturn:
     raise ExportError(f"{_PROBLEM}, so it cannot export")
+
+
+def create_predictor(config: Any) -> Any:
+    return paddle.inference.create_predictor(config)
+
+
+def load(path: Any) -> NoReturn:
+    raise AstjitError(f"{_PROBLEM}, so it cannot read a model; use `paddle.jit.load`")

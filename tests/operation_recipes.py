@@ -203,6 +203,7 @@ boxes(6) * 9, 2, 3, 2, 8, False, n(6): vision.ops.distribute_fpn_proposals
 boxes(6), n(6), 2, 2, 'min_level', 2, 'max_level', 3, 'refer_level', 2, 'refer_scale', 1: distribute_fpn_proposals
 boxes(6)[None], f(1, 2, 6), 0.4, 0.4, 6, 6: vision.ops.matrix_nms
 boxes(6)[None], f(1, 2, 6), 'score_threshold', 0.4, 'nms_top_k', 6, 'keep_top_k', 6: _legacy_C_ops.matrix_nms
+boxes(6)[None], f(1, 2, 6), None, 0.4, 6, 6, 0.3, True, 1.0, 0: _C_ops.multiclass_nms3
 boxes(6)[None], f(1, 2, 6), None, 'score_threshold', 0.4, 'nms_top_k', 6, 'keep_top_k', 6: multiclass_nms3
 *proposals(), 4, 4, 0.5, 0.1, 1.0, False, True: vision.ops.generate_proposals
 *proposals(), 'pre_nms_topN', 4, 'post_nms_topN', 4, 'nms_thresh', 0.5, 'min_size', 0.1, 'eta', 1: generate_proposals_v2

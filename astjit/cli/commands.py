@@ -82,13 +82,15 @@ def check(
 
 @app.command()
 def dump(
-    target: Annotated[str | None, Argument(metavar="FILE[:FUNCTION]", help="As in model.py:Net.forward.")] = None,
+    target: Annotated[
+        str | None, Argument(metavar="FILE[:FUNCTION]", help="As in model.py:Net.forward, or inference.json.")
+    ] = None,
     after: Annotated[str | None, Option(metavar="PASS", help="Stop after this pass.")] = None,
     diff: Annotated[bool, Option("--diff", help="Show the change as a unified diff.")] = False,
     types: Annotated[bool, Option("--types", help="Show what inference concluded, line by line.")] = False,
     list_passes: Annotated[bool, Option("--list-passes", help="List the passes in their order.")] = False,
 ) -> None:
-    """Print the rewritten source, without running anything."""
+    """Print the rewritten source, without running anything. An exported model is printed as Python."""
     from astjit.analysis.files import Unreadable
     from astjit.cli import dump
 
@@ -145,7 +147,7 @@ def run(
     script: Annotated[str, Argument(help="A Python file, or with -m a module.")],
     arguments: Annotated[list[str] | None, Argument(help="Passed to the script.")] = None,
     is_module: Annotated[bool, Option("-m", help="Run a module, as `python -m` does.")] = False,
-    compiles: Annotated[bool, Option("--compile", help="Compile each outermost Layer that it calls.")] = False,
+    compiles: Annotated[bool, Option("--compile", help="Compile its outermost Layers and predictors.")] = False,
     verify: Annotated[bool, Option("--verify", help="Compare every region with its eager run.")] = False,
     max_breaks: Annotated[
         int | None, Option(min=0, metavar="N", help="Fail if over N statements leave the graph.")

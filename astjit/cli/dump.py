@@ -1,4 +1,4 @@
-"""`astjit dump`: a file or one function as the passes leave it, or with what inference concluded."""
+"""`astjit dump`: a file or one function as the passes leave it, or with what inference concluded; or a model."""
 
 import difflib
 import os
@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import gast
 
+import astjit
 from astjit.analysis.entries import functions, infer_converted
 from astjit.analysis.files import SourceFile
 from astjit.analysis.hostwork import HostWork, calls_into_numpy, host_work
@@ -20,6 +21,7 @@ from astjit.cli.comments import logical_lines
 from astjit.cli.named_functions import Definition, definitions_in
 from astjit.cli.terminal import UsageError
 from astjit.diagnostics.render import printable
+from astjit.loading import SUFFIXES, WEIGHTS_SUFFIX
 from astjit.transformers import PASSES, Unconvertible, rewrite, unparse
 from astjit.transformers.rewriting import Passes
 
@@ -37,6 +39,10 @@ def dump(target: str, after: str | None, diff: bool, types: bool) -> str:
         raise UsageError(f"there is no pass {after!r}; the passes are {', '.join(names)}")
     if types and (diff or after):
         raise UsageError("--types shows the source before any pass, so it takes neither --diff nor --after")
+    if _is_model(target):
+        if after or diff or types:
+            raise UsageError("a model is shown as the Python that `astjit.load` writes, which takes no option")
+        return _model_source(target)
     passes = PASSES[: names.index(after) + 1] if after else PASSES
     path, wanted = _split(target)
     project = Project(presumes=True)
@@ -57,6 +63,21 @@ def dump(target: str, after: str | None, diff: bool, types: bool) -> str:
         return rewritten
     labels = printable(target), printable(f"{target} after {after or 'all passes'}")
     return "\n".join(difflib.unified_diff(before.split("\n"), rewritten.split("\n"), *labels, lineterm=""))
+
+
+def _is_model(target: str) -> bool:
+    """Whether it is a file of an exported model, their stem, or a folder with one."""
+    if os.path.isdir(target):
+        return any(name.endswith((WEIGHTS_SUFFIX, ".pdmodel")) for name in os.listdir(target))
+    is_stem = not os.path.exists(target) and any(os.path.isfile(target + suffix) for suffix in SUFFIXES)
+    return is_stem or target.endswith((*SUFFIXES, WEIGHTS_SUFFIX))
+
+
+def _model_source(target: str) -> str:
+    try:
+        return astjit.source(astjit.load(target))
+    except (OSError, ValueError, astjit.AstjitError) as error:
+        raise UsageError(str(error).partition("\n")[0]) from None
 
 
 def _split(target: str) -> tuple[str, str]:

@@ -212,6 +212,14 @@ _rule(
     static=False,
 )
 _rule(
+    "AJ305",
+    "An exported model is left to Paddle",
+    "astjit runs an exported model by writing it as Python, for the CPU. This one has an operation that Python cannot "
+    "call, keeps state between calls, or is meant for another device. Paddle runs it, with the same results.",
+    "compile the model's source instead, or export it without quantisation and fused operations",
+    static=False,
+)
+_rule(
     "AJ401",
     "An array operand would crash `to_static`",
     "In Paddle's static mode, `tensor + array` hands the array to a C++ conversion that expects a number, and the "

@@ -12,11 +12,12 @@ from paddle.nn import Layer
 from astjit import worker
 from astjit.bridge import paddle_internals
 from astjit.compiler.frozen import forget_packed_weights
+from astjit.loading import LOADED_MODEL
 from astjit.runtime import kinds, sources, wrappers
 from astjit.runtime.decorators import unwrapped
 from astjit.runtime.functions import CallPath, Partition
 from astjit.runtime.layers import CompiledForward, compile_layer
-from astjit.runtime.models import dispatch
+from astjit.runtime.models import dispatch, programs
 from astjit.runtime.recording.context import HostWork, key_of
 from astjit.runtime.recording.recorder import Options, Recorder
 from astjit.runtime.wrappers import EAGER_WRAPPER, WRAPPER, Compiled, FunctionFacade, has_code
@@ -113,6 +114,8 @@ def source(target: Any) -> str:
     function = entry_function(target)
     if function is None:
         raise TypeError(f"astjit.source takes something written in Python, not {type(target).__name__}")
+    if function.__code__.co_filename.startswith(LOADED_MODEL):  # whose Python the user has not seen
+        return str(function.__globals__["__source__"])
     root, key = compiled.root if compiled else CallPath(Options()), key_of(function.__code__)
     path = next((path for path in root.walk() if path.key == key), None) or CallPath(root.options, key)
     lines = linecache.getlines(key[0], function.__globals__)
@@ -133,6 +136,8 @@ def entry_function(target: Any) -> types.FunctionType | None:
         return entry_function(compiled.callable())
     if isinstance(target, Layer):
         return entry_function(target.forward)
+    if type(target) is types.MethodType and (in_python := programs.in_place_of(target)):
+        return entry_function(in_python)
     if isinstance(target, types.MethodType | functools.partial):
         return entry_function(target.func if isinstance(target, functools.partial) else target.__func__)
     function: Any = target if kinds.is_python(target) else getattr(target, "__dict__", {}).get("__wrapped__")

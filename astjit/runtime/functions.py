@@ -28,7 +28,7 @@ from astjit.runtime import checkpoints, events, hooks, kinds, sources
 from astjit.runtime.decorators import unwrapped, wrapped_by
 from astjit.runtime.hooks.places import methods_by
 from astjit.runtime.interception import LAYER_CALL, call_layer
-from astjit.runtime.models import dispatch
+from astjit.runtime.models import dispatch, programs
 from astjit.runtime.operands import checked
 from astjit.runtime.recording.context import FunctionKey, Stack, current, key_of
 from astjit.runtime.recording.recorder import Options
@@ -129,6 +129,8 @@ class CallPath:
                 function = types.MethodType(LAYER_CALL, function.__self__)
             if function.__func__ is _CALL_OF_A_LAYER and runs_forward_only(function.__self__):
                 return self.callee(function.__self__.forward)
+            if in_python := programs.in_place_of(function):
+                return self.callee(in_python)
             may_fuse = kinds.is_a(function.__self__, Optimizer) and not self.options.verify
             if may_fuse and (fused := _optimizers().in_place_of(function)):
                 return fused

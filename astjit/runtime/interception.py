@@ -1,6 +1,6 @@
-"""A stand-in for `Layer.__call__`, by which `astjit run --compile` finds the outermost Layers of a script.
+"""Stand-ins by which `astjit run --compile` finds the outermost Layers and the predictors of a script.
 
-It is installed as soon as Paddle is imported. As in `front`, the run time is loaded only when it is needed.
+They are installed as soon as Paddle is imported. As in `front`, the run time is loaded only when it is needed.
 """
 
 import functools
@@ -22,7 +22,7 @@ LAYER_CALL = paddle.nn.Layer.__call__
 # A Layer that is called from one of these is not outermost. In the run time it is part of another Layer, or of what the
 # script has compiled or marked as eager. Paddle's own tools trace the Layer, or hang hooks on it that would divide it.
 _ENCLOSING = (
-    *(os.path.join(os.path.dirname(astjit.__file__), package, "") for package in ("runtime", "export")),
+    *(os.path.join(os.path.dirname(astjit.__file__), package, "") for package in ("runtime", "export", "loading")),
     os.path.join(os.path.dirname(paddle.jit.__file__), ""),
     *(inspect.getfile(inspect.unwrap(tool)) for tool in (paddle.summary, paddle.flops)),
 )
@@ -30,6 +30,12 @@ _ENCLOSING = (
 
 def install() -> None:
     paddle.nn.Layer.__call__ = call_layer
+    if import_module("astjit.unsupported").IS_KNOWN:
+        paddle.inference.create_predictor = create_predictor
+
+
+def create_predictor(config: Any) -> Any:
+    return astjit.create_predictor(config)
 
 
 @functools.wraps(LAYER_CALL)

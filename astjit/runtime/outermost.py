@@ -12,6 +12,7 @@ from typing import Any
 from paddle.nn import Layer
 
 from astjit.bridge.paddle_internals import runs_forward_only
+from astjit.bridge.paddle_serving import runs_program
 from astjit.runtime import api, kinds, sources
 from astjit.runtime.interception import LAYER_CALL
 from astjit.runtime.recording.recorder import Options
@@ -48,9 +49,9 @@ def _meet(layer: Layer) -> _History:
 
 
 def _is_plain(forward: Any) -> bool:
-    """Whether it is ordinary Python: not compiled, converted or marked as eager by the script, nor a loaded program."""
+    """Whether it is a loaded program or ordinary Python, not compiled, converted or marked as eager by the script."""
     function = forward.__func__ if kinds.is_a(forward, MethodType | staticmethod | classmethod) else forward
-    return is_own_python(function) and sources.can_record(function)
+    return runs_program(function) or (is_own_python(function) and sources.can_record(function))
 
 
 def _choose(layer: Layer, history: _History) -> bool:

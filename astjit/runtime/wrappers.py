@@ -16,6 +16,7 @@ from paddle.nn import Layer
 
 from astjit import pickles
 from astjit.bridge.paddle_api import operation_of
+from astjit.bridge.paddle_serving import runs_program
 from astjit.front import is_set
 from astjit.runtime import kinds
 from astjit.runtime.declared import Declaration
@@ -190,7 +191,9 @@ def has_code(thing: Any, *codes: types.CodeType) -> bool:
 
 
 def is_own_python(target: Any) -> bool:
-    return type(target) is types.FunctionType and not (operation_of(target) or has_code(target, WRAPPER, EAGER_WRAPPER))
+    if type(target) is not types.FunctionType:
+        return False
+    return not (operation_of(target) or runs_program(target) or has_code(target, WRAPPER, EAGER_WRAPPER))
 
 
 def compiled_in(wrapper: types.FunctionType) -> Any:
