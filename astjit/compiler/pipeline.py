@@ -5,6 +5,7 @@ from astjit.autograd.bundles import bundle_saved
 from astjit.compiler.coverage import has_backward
 from astjit.compiler.placement import Placement, place
 from astjit.compiler.plan import NativeBlock, NativeCall, Plan, Settings
+from astjit.compiler.twins import adapted
 from astjit.ir.graph import Graph, Value
 from astjit.ir.rewrite import copy_graph, end_operands
 from astjit.passes.outline import Segment
@@ -25,7 +26,8 @@ def plan_graph(recorded: Graph, settings: Settings) -> Plan:
     placed = place(graph, settings) if settings.native else Placement(graph)
     write_in_place(placed.graph)
     frozen = {graph.inputs[at] for at in settings.frozen}
-    natives = {segment.call: _plan_segment(segment, pieces, frozen) for segment, pieces in placed.segments.items()}
+    calls = {each: _plan_segment(each.segment, each.pieces, frozen) for each in dict.fromkeys(placed.segments.values())}
+    natives = {segment.call: adapted(calls[each], each.segment, segment) for segment, each in placed.segments.items()}
     return Plan(recorded, settings, placed.graph, natives, placed.reasons, placed.faults, placed.is_one_call)
 
 

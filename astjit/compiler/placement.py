@@ -5,8 +5,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from astjit.compiler.costs import unprofitable
-from astjit.compiler.coverage import Refusals, has_native_type, lower_segment, obstacle, unfit_writes
+from astjit.compiler.coverage import Refusals, has_native_type, obstacle, unfit_writes
 from astjit.compiler.plan import Settings
+from astjit.compiler.twins import Lowering, Lowerings
 from astjit.ir.graph import Graph, Jump, Loop, Node, Return
 from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
 from astjit.ops import OPS
@@ -28,7 +29,7 @@ class Placement:
     """Where each node of a graph runs."""
 
     graph: Graph  # what runs in Python, and calls the segments
-    segments: dict[Segment, list[Graph]] = field(default_factory=dict)  # each with its pieces, in primitives
+    segments: dict[Segment, Lowering] = field(default_factory=dict)
     is_one_call: bool = False  # whether the only segment takes the graph's inputs and gives its results
     reasons: dict[Node, str] = field(default_factory=dict)  # why the calls in `graph` are not native
     faults: list[str] = field(default_factory=list)
@@ -42,8 +43,9 @@ def place(graph: Graph, settings: Settings) -> Placement:
     reason = "it leads to statistics of so few values that rounding shows"
     refused: Refused = dict.fromkeys(_bit_exact_nodes(graph), Refusal(reason))
     placement = Placement(graph, reasons=dict.fromkeys(graph.nodes(), "no way to cut the graph was found"))
+    lowerings = Lowerings({graph.inputs[at] for at in settings.frozen})
     for _ in range(_MOST_ROUNDS):
-        if isinstance(outcome := _try_placing(graph, refused, settings), Placement):
+        if isinstance(outcome := _try_placing(graph, refused, settings, lowerings), Placement):
             placement = outcome
             break
         refused = outcome | refused
@@ -74,7 +76,7 @@ def _magnifies_noise(node: Node) -> bool:
     return values <= _FEW_VALUES * channels
 
 
-def _try_placing(graph: Graph, refused: Refused, settings: Settings) -> Placement | Refused:
+def _try_placing(graph: Graph, refused: Refused, settings: Settings, lowerings: Lowerings) -> Placement | Refused:
     """Place all but the refused, or find more to refuse. Lowering is slow, so it waits until nothing else objects."""
     no_writes = _obstacle_to_writes(graph, settings)
     in_paddle = (node for node in graph.nodes() if node.writes and (no_writes or node in refused or obstacle(node)))
@@ -104,10 +106,9 @@ def _try_placing(graph: Graph, refused: Refused, settings: Settings) -> Placemen
         for segment in segments:
             keep_carried_inputs(segment)
         is_one_call = len(segments) == 1 and _take_over(outer, segments[0])
-        lowered = {}
-        for segment in segments:
-            lowered[segment], refusals = lower_segment(segment)
-            found.update(refusals)
+        lowered = {segment: lowerings.of(segment, is_alone=len(segments) == 1) for segment in segments}
+        for segment, lowering in lowered.items():
+            found.update(lowering.refusals_of(segment))
     if found:
         return {loops[each] if isinstance(each, Loop) else originals[each]: why for each, why in found.items()}
     return Placement(outer, lowered, is_one_call, {node: reasons[node] for node in outer.nodes() if node in reasons})

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 from astjit.ir.graph import Graph, Loop, Node, ScalarType, TensorType, Value
@@ -20,6 +20,7 @@ from astjit.ir.primitives import ARITHMETIC
 Term = tuple[tuple[int, ...], int]  # the atoms that are multiplied, in descending order, and their factor
 
 _TYPICAL_SIZE = 64
+_REMEMBERED = 4096  # sums and products; a graph has few different ones, and asks for them at every node
 _MOST_FACTORS = 16  # a longer product stays an atom, or a number that is squared again and again would fill the memory
 
 
@@ -30,11 +31,10 @@ class Polynomial:
     terms: tuple[Term, ...]  # in descending order, so the newest atom leads and a constant is last
 
     def __add__(self, other: Extent) -> Extent:
-        return self if other == 0 else collect(self.terms + terms_of(other))
+        return self if other == 0 else _sum(self.terms, terms_of(other))
 
     def __mul__(self, other: Extent) -> Extent:
-        terms = ((tuple(sorted(m + n, reverse=True)), a * b) for m, a in self.terms for n, b in terms_of(other))
-        return self if other == 1 else collect(terms)
+        return other and (self if other == 1 else _product(self.terms, terms_of(other)))
 
     def __sub__(self, other: Extent) -> Extent:
         return self + other * -1
@@ -70,6 +70,16 @@ def collect(terms: Iterable[Term]) -> Extent:
         sums[atoms] = sums.get(atoms, 0) + factor
     kept = sorted([term for term in sums.items() if term[1]], reverse=True)
     return Polynomial(tuple(kept)) if kept and kept[0][0] else sums.get((), 0)
+
+
+@lru_cache(_REMEMBERED)
+def _sum(left: tuple[Term, ...], right: tuple[Term, ...]) -> Extent:
+    return collect(left + right)
+
+
+@lru_cache(_REMEMBERED)
+def _product(left: tuple[Term, ...], right: tuple[Term, ...]) -> Extent:
+    return collect((tuple(sorted(m + n, reverse=True)), a * b) for m, a in left for n, b in right)
 
 
 def evaluate(extent: Extent, value_of: Callable[[int], Any], add: Any = operator.add, mul: Any = operator.mul) -> Any:

@@ -32,7 +32,7 @@ class Source(NamedTuple):
 class Tensor:
     """A symbolic tensor, of which `value` is the builder's handle. Its methods take no negative axes."""
 
-    __slots__ = ("_is_static", "_shape", "dtype", "elements", "location", "requires_grad", "source", "value")
+    __slots__ = ("_epoch", "_shape", "_simplest", "dtype", "elements", "location", "requires_grad", "source", "value")
     __array_ufunc__ = None  # a NumPy number on the left defers to the reflected method
 
     def __init__(self, value: Any, dtype: str, shape: Shape, requires_grad: bool) -> None:
@@ -40,14 +40,17 @@ class Tensor:
         self.dtype = dtype_named(dtype)
         self.location = BUILDER.get().location
         self._shape = tuple(shape)
-        self._is_static = Scalar not in map(type, shape)
+        self._epoch = -1 if Scalar in map(type, shape) else None  # of the numbers when `_simplest` was found
+        self._simplest = self._shape
         self.requires_grad = requires_grad
         self.elements: tuple[Size, ...] | None = None  # known for the small integer tensors that hold sizes
         self.source: Source | None = None
 
     @property
     def shape(self) -> tuple[Size, ...]:
-        return self._shape if self._is_static else resolved(self._shape)
+        if self._epoch is not None and self._epoch != (epoch := BUILDER.get().numbers.epoch):
+            self._epoch, self._simplest = epoch, resolved(self._shape)
+        return self._simplest
 
     @property
     def ndim(self) -> int:
