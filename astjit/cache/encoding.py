@@ -18,7 +18,7 @@ from astjit.ir.graph import Block
 # The packages and modules whose dataclasses, named tuples and enums may be in an entry.
 _HOMES = (
     *("astjit.ir.", "astjit.targets.", "astjit.diagnostics.diagnostic."),
-    *("astjit.compiler.plan.", "astjit.autograd.differentiate.", "astjit.transformers.base."),
+    *("astjit.compiler.plan.", "astjit.autograd.differentiate."),
 )
 
 

@@ -4,8 +4,9 @@ import dataclasses
 import enum
 import hashlib
 import marshal
+from contextlib import suppress
 from functools import cache
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -92,6 +93,9 @@ class Fingerprint:
             return [thing.str]
         if is_number_class(thing) or (type(thing) is FunctionType and _is_own(thing) and not thing.__closure__):
             return [_name_of(thing)]
+        if type(thing) is CodeType:
+            with suppress(ValueError):  # rewritten code holds objects of the run time
+                return [marshal.dumps(thing, _WITHOUT_SHARING)]
         if isinstance(thing, enum.Enum) and _is_own(type(thing)):
             return [thing.name]
         if _is_paddles_constant(type(thing)):

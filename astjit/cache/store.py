@@ -61,6 +61,8 @@ def location() -> Path:
 
 
 def _private_folder() -> Path:
+    if os.name != "posix":
+        raise PermissionError("who may write to the folder cannot be told")
     folder = location()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()

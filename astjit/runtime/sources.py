@@ -3,11 +3,12 @@
 import importlib
 import inspect
 import linecache
+import marshal
 import types
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import gast
 
@@ -16,6 +17,7 @@ from astjit.analysis import forecast
 from astjit.analysis.scopes import mangle, names_in, walk_scope
 from astjit.analysis.source import FunctionSource, find_source
 from astjit.bridge.paddle_api import PADDLE_FOLDER
+from astjit.cache.requests import Request
 from astjit.ir.rewrite import reachable
 from astjit.runtime import kinds
 from astjit.runtime.recording.context import OWN_FOLDER, is_standard
@@ -45,10 +47,6 @@ class Original:
 
     found: FunctionSource | None
     line: int
-    inlined: types.CodeType | None = None
-    # These two are known once it is inlined.
-    rebinds: frozenset[str] = frozenset()  # closure variables
-    cleans_up: bool = False  # whether, as a generator, it may still act when it is dropped half way
 
     @property
     def source(self) -> FunctionSource:
@@ -56,16 +54,6 @@ class Original:
             problem = "the function has no source, or its file has changed since it was loaded"
             raise Unconvertible("AJ101", problem, self.line)
         return self.found
-
-    def inline(self, function: types.FunctionType) -> types.CodeType:
-        """The code that runs under its caller's recorder."""
-        if self.inlined is None:
-            body = self.tree().body
-            self.rebinds = frozenset(mangle(name, self.source.class_name) for name in names_in(body).declared_nonlocal)
-            self.cleans_up = any(isinstance(node, gast.Try | gast.TryStar | gast.With) for node in walk_scope(body))
-            hooks = importlib.import_module("astjit.runtime.hooks")  # they are built on this module
-            self.inlined = self.compile(self.rewritten(live_names(function), inline=True), {"rt": hooks})
-        return self.inlined
 
     def rewritten(
         self, live: Mapping[str, Any], *, eager_lines: Collection[int] = (), inline: bool = False
@@ -84,10 +72,48 @@ class Original:
         return _within_limits(self.source.tree, self.line)
 
     def compile(self, rewritten: Rewritten, objects: Mapping[str, Any]) -> types.CodeType:
-        return link(_within_limits(lambda: compile_tree(self.source, rewritten.tree), self.line), objects)
+        return link(self.unlinked(rewritten), objects)
+
+    def unlinked(self, rewritten: Rewritten) -> types.CodeType:
+        return _within_limits(lambda: compile_tree(self.source, rewritten.tree), self.line)
+
+
+class Inlined(NamedTuple):
+    """A function's code as it runs under its caller's recorder."""
+
+    code: types.CodeType
+    rebinds: frozenset[str]  # closure variables
+    cleans_up: bool  # whether, as a generator, it may still act when it is dropped half way
 
 
 _originals: dict[int, Original] = {}
+_inlined: dict[int, Inlined] = {}
+
+
+def inlined(function: types.FunctionType) -> Inlined:
+    """Raises Unconvertible if the function cannot be rewritten."""
+    return _inlined.get(id(function.__code__)) or worker.run(_load_inlined, function)
+
+
+def _load_inlined(function: types.FunctionType) -> Inlined:
+    """Take it from the disk cache, if this very code was rewritten there while its file had this very text."""
+    code = function.__code__
+    if id(code) not in _inlined:
+        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        request = Request("inlined", gast.__version__, code, text)
+        marshalled, rebinds, cleans_up = request.answer(_inline, function)
+        hooks = importlib.import_module("astjit.runtime.hooks")  # they are built on this module
+        _inlined[id(code)] = Inlined(link(marshal.loads(marshalled), {"rt": hooks}), rebinds, cleans_up)
+        weakref.finalize(code, _inlined.pop, id(code), None)
+    return _inlined[id(code)]
+
+
+def _inline(function: types.FunctionType) -> tuple[bytes, frozenset[str], bool]:
+    original = original_of(function)
+    body = original.tree().body
+    rebinds = frozenset(mangle(name, original.source.class_name) for name in names_in(body).declared_nonlocal)
+    cleans_up = any(isinstance(node, gast.Try | gast.TryStar | gast.With) for node in walk_scope(body))
+    return marshal.dumps(original.unlinked(original.rewritten(live_names(function), inline=True))), rebinds, cleans_up
 
 
 def original_of(function: types.FunctionType) -> Original:

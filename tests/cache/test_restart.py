@@ -1,6 +1,7 @@
 """What a later process is spared, and that it gets the same results."""
 
 import json
+import linecache
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import astjit
 from astjit.cache import requests, store
 from astjit.compiler import notes, reuse
 from astjit.ops import OPS
-from astjit.runtime import recall
+from astjit.runtime import recall, sources
 from astjit.targets.cpu.llvm import target
 
 SCALE = "def f(x, y):\n    return paddle.tanh(x + y) * 2 + 1\n"
@@ -52,6 +53,22 @@ def test_a_plan_is_found_for_code_that_has_moved_and_names_its_new_lines(run):
     places = {(step.location.path, step.location.line) for step in variants(compiled)[0].executable.plan.steps()}
     assert (plans, places) == (0, {(moved.__code__.co_filename, 4)})
     assert run(8, 8, function=load(SCALE.replace("2", "3"))["f"])[1] == 1
+
+
+def test_a_callee_is_rewritten_again_only_when_its_code_or_its_file_has_changed(run, monkeypatch, tmp_path):
+    def rewritings(text, edit=""):
+        (path := tmp_path / "model.py").write_text(text)
+        exec(compile(text, str(path), "exec"), names := {"paddle": paddle})
+        path.write_text(edit or text)
+        linecache.clearcache(), rewritten.clear()
+        assert_same(names["f"](x, x).exp(), astjit.compile(lambda: names["f"](x, x).exp())())
+        return len(rewritten)
+
+    x, rewritten, inline = paddle.ones([2]), [], sources._inline
+    monkeypatch.setattr(linecache, "cache", {})
+    monkeypatch.setattr(sources, "_inline", lambda function: rewritten.append(function) or inline(function))
+    other = SCALE.replace("2", "3")
+    assert [rewritings(SCALE), rewritings(SCALE), rewritings(other), rewritings(other, edit=SCALE)] == [1, 0, 1, 1]
 
 
 def test_sizes_that_varied_are_remembered_and_their_plan_serves_others(run):

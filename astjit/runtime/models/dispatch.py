@@ -8,7 +8,6 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from astjit import worker
 from astjit.bridge.paddle_api import is_replacement, operation_of
 from astjit.ops.registry import OpDef
 from astjit.runtime import kinds, sources
@@ -215,15 +214,15 @@ def host_call(function: Any) -> HostWork:
 
 def inline(recorder: Recorder, function: types.FunctionType) -> types.FunctionType:
     """The function with its body rewritten to be recorded, and what it brings from outside guarded."""
-    original = sources.original_of(function)
     try:
-        twin = sources.instantiate(original.inlined or worker.run(original.inline, function), function)
+        inlined = sources.inlined(function)
     except Unconvertible as reason:
         raise HostWork(reason.code, f"`{kinds.describe(function)}` cannot be followed: {reason}") from None
-    if function.__code__.co_flags & inspect.CO_GENERATOR and original.cleans_up:
+    twin = sources.instantiate(inlined.code, function)
+    if function.__code__.co_flags & inspect.CO_GENERATOR and inlined.cleans_up:
         recorder.changes.note_cleanup(function.__code__)
-    if original.rebinds:
-        recorder.changes.may_bind_cells(original.rebinds)
+    if inlined.rebinds:
+        recorder.changes.may_bind_cells(inlined.rebinds)
         recorder.changes.note()
     if entry := recorder.outside.entry(function):
         outside = recorder.outside
