@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from astjit.cache.fingerprint import NotPlainError, is_number_class, is_numeric
+from astjit.cache.fingerprint import NotPlainError, is_numeric, is_value_class
 from astjit.ir.dtypes import DType, dtype_named
 from astjit.ir.graph import Block
 
@@ -92,7 +92,7 @@ class _Writer(pickle.Pickler):
             return (kind, (thing.value,)) if isinstance(thing, enum.Enum) else NotImplemented
         if kind in (DType, complex) or any(thing is named or kind is named for named in _NAMED.values()):
             return NotImplemented
-        if isinstance(thing, type) and (_is_record(thing) or is_number_class(thing)):
+        if isinstance(thing, type) and (_is_record(thing) or is_value_class(thing)):
             return NotImplemented
         if kind is np.ndarray and is_numeric(thing.dtype):
             return _array, (thing.dtype.str, thing.shape, thing.tobytes())
@@ -114,6 +114,6 @@ class _Reader(pickle.Unpickler):
             return self.outsiders.__getitem__ if found is _outsider else found
         if module in ("builtins", "numpy") or f"{module}.".startswith(_HOMES):
             kind = vars(importlib.import_module(module)).get(name)
-            if isinstance(kind, type) and (_is_record(kind) or is_number_class(kind)):
+            if isinstance(kind, type) and (_is_record(kind) or is_value_class(kind)):
                 return kind
         raise NotPlainError(f"{module}.{name}")

@@ -15,6 +15,7 @@ from astjit.diagnostics.diagnostic import Location
 from astjit.ir.dtypes import DType
 
 _ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
+_VALUE_CLASSES = frozenset({bool, int, float, complex, list, tuple})
 _WITHOUT_SHARING = 2  # marshal's last format that does not tell which equal objects are one
 
 
@@ -91,7 +92,7 @@ class Fingerprint:
             return thing.dtype.str, thing.shape, thing.tobytes()
         if isinstance(thing, np.dtype) and is_numeric(thing):
             return [thing.str]
-        if is_number_class(thing) or (type(thing) is FunctionType and _is_own(thing) and not thing.__closure__):
+        if is_value_class(thing) or (type(thing) is FunctionType and _is_own(thing) and not thing.__closure__):
             return [_name_of(thing)]
         if type(thing) is CodeType:
             with suppress(ValueError):  # rewritten code holds objects of the run time
@@ -115,10 +116,11 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biufc"
 
 
-def is_number_class(thing: Any) -> bool:
+def is_value_class(thing: Any) -> bool:
+    """Whether it is a class that a `ScalarType` or an argument may name."""
     if not isinstance(thing, type):
         return False
-    return thing in (bool, int, float, complex) or (thing.__module__ == "numpy" and issubclass(thing, np.generic))
+    return thing in _VALUE_CLASSES or (thing.__module__ == "numpy" and issubclass(thing, np.generic))
 
 
 def _is_paddles_constant(kind: type) -> bool:

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import paddle
 import pytest
 from agreement import assert_same, load, ran_natively, recordings, variants
@@ -36,10 +37,11 @@ def run(tmp_path, monkeypatch, serving):
         monkeypatch.setattr(notes, "of_script", lambda: of_script)
         recall._met.clear()
         planned.clear()
+        paddle.seed(0)
         compiled = astjit.compile(function)
         for size in sizes:
             x, y = (paddle.randn([each]) for each in (size if isinstance(size, tuple) else (size, size)))
-            assert_same(function(x, y), compiled(x, y))
+            assert_same(function(x.clone(), y), compiled(x, y))
         assert ran_natively(compiled)
         return compiled, len(planned)
 
@@ -53,6 +55,20 @@ def test_a_plan_is_found_for_code_that_has_moved_and_names_its_new_lines(run):
     places = {(step.location.path, step.location.line) for step in variants(compiled)[0].executable.plan.steps()}
     assert (plans, places) == (0, {(moved.__code__.co_filename, 4)})
     assert run(8, 8, function=load(SCALE.replace("2", "3"))["f"])[1] == 1
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "x[1:3] = y[:2].exp(); x.scale_(0.5); return (x * 0 + y).tanh().exp()",
+        "while x.abs().sum() > 0.1: x = x * y.tanh() / 2\n    return x",
+        "return F.relu(F.conv1d(x.reshape([1, 2, -1]), y[:6].reshape([1, 2, 3])) + (x[0] > 0).astype(paddle.float32))",
+        "return np.tanh(np.exp(x.numpy()) * np.float32(2) + 1).astype(np.float64).sum() * 2 + y.exp().tanh()",
+    ],
+)
+def test_plans_of_every_kind_are_kept(run, body):
+    function = load(f"def f(x, y):\n    {body}\n", F=paddle.nn.functional, np=np)["f"]
+    assert [bool(run(*[64] * 8, function=function)[1]) for _ in range(2)] == [True, False]
 
 
 def test_a_callee_is_rewritten_again_only_when_its_code_or_its_file_has_changed(run, monkeypatch, tmp_path):
