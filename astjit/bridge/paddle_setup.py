@@ -104,6 +104,7 @@ def current() -> Setup:
     setup = Setup(any(flags.values()) or not replaced.isdisjoint(_INDISPENSABLE), has_strides, replaced)
     setup = _setups.setdefault(setup, setup)
     _surveys.update(surveys)
+    entrances.cache_clear()
     WATCH[:] = array("Q", [id(setup) * _SEES_FLAGS, *_addresses]) + array("Q", words)
     _last = words, setup
     return setup
@@ -133,6 +134,7 @@ def _is_out_of_place(owner: str, name: str, thing: Any) -> bool:
     return not is_original(thing, path) if path and callable(thing) else is_replacement(thing)
 
 
+@functools.cache
 def entrances() -> dict[Any, str]:
     """The code or the C function that each replacement is entered by, and the name that it stands under."""
     named = ((owner, *item) for owner, survey in list(_surveys.items()) for item in survey.replacements.items())

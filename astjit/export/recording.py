@@ -84,6 +84,7 @@ class Capture:
                 twin_of(tensor)[...] = before
             if recorder.has_drawn:
                 paddle_internals.set_random_state(random_state)
+            recorder.release()
         if len(self.lessons.unrolled) > unrolled:
             raise StartOver
 

@@ -111,10 +111,10 @@ class Guards:
     def load(self, label: str, function: Callable[..., Any], *operands: Any) -> Slot:
         """The slot that holds `function(*operands)`."""
         row = Row(tuple(map(self._place, (function, *operands))), False)
-        if row not in self.table:
-            self.table[row] = Slot((LOADED, self._loads), label)
+        if (slot := self.table.get(row)) is None:
+            slot = self.table[row] = Slot((LOADED, self._loads), label)
             self._loads += 1
-        return self.table[row]  # type: ignore[return-value]
+        return slot  # type: ignore[return-value]
 
     def attribute(self, owner: Slot, name: str, label: str | None = None) -> Slot:
         return self.load(label or owner.label, getattr, owner, name)

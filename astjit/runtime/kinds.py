@@ -58,7 +58,7 @@ def is_a(value: Any, classes: Any) -> bool:
 
 
 def is_tensor(value: Any) -> bool:
-    return is_a(value, paddle.Tensor)
+    return issubclass(type(value), paddle.Tensor)
 
 
 def is_array(value: Any) -> bool:
@@ -66,7 +66,7 @@ def is_array(value: Any) -> bool:
 
 
 def is_tensor_or_array(value: Any) -> bool:
-    return is_tensor(value) or is_array(value)
+    return issubclass(type(value), paddle.Tensor) or type(value) is np.ndarray
 
 
 def is_number(value: Any) -> bool:
@@ -75,7 +75,7 @@ def is_number(value: Any) -> bool:
 
 
 def has_value_semantics(value: Any) -> bool:
-    return type(value) in _BY_VALUE or is_a(value, _BY_EQUALITY)
+    return type(value) in _BY_VALUE or issubclass(type(value), _BY_EQUALITY)
 
 
 def is_singleton(value: Any) -> bool:
@@ -83,7 +83,7 @@ def is_singleton(value: Any) -> bool:
     if type(value) is types.BuiltinFunctionType:
         owner = value.__self__
         return owner is None or is_a(owner, types.ModuleType) or value.__name__ == "__new__" or _is_capsule(owner)
-    return is_a(value, _BY_IDENTITY)
+    return issubclass(type(value), _BY_IDENTITY)
 
 
 def _is_capsule(owner: Any) -> bool:

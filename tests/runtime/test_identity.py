@@ -1,5 +1,6 @@
 """A compiled Layer is still a Layer, and a compiled function a function."""
 
+import contextlib
 import copy
 import functools
 import gc
@@ -194,6 +195,14 @@ def test_what_was_compiled_for_a_dropped_layer_is_freed():
     del net
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.parametrize("ending", [lambda: None, str.__dir__, lambda: 1 / 0], ids=["graph", "host work", "error"])
+def test_a_recording_leaves_the_collector_as_it_was(ending):
+    before = gc.get_threshold(), gc.isenabled()
+    with contextlib.suppress(TypeError, ZeroDivisionError):
+        astjit.compile(lambda x: (x.exp() + 1, ending()))(paddle.ones([2]))
+    assert (gc.get_threshold(), gc.isenabled()) == before
 
 
 def test_forward_keeps_working_when_nothing_else_holds_the_layer(no_collector):

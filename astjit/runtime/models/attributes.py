@@ -105,7 +105,8 @@ def namespace_of(recorder: Recorder, owner: Any) -> dict[str, Any]:
     if kinds.is_a(owner, types.ModuleType | enum.Enum):
         label = outside.root(owner, namespace.get("__name__") or type(owner).__name__).slot.label
         outside.root(namespace, f"vars({label})")
-    elif entry := outside.entry(owner):
+    elif (entry := outside.entry(owner)) and entry.namespace is not namespace:
+        entry.namespace = namespace
         read = base.__getattribute__ if is_python(kinds.lookup(type(owner), "__getattribute__")) else getattr
         slot = recorder.guards.load(f"vars({entry.slot.label})", read, entry.slot, "__dict__")
         outside.adopt_namespace(namespace, slot)

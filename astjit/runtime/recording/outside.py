@@ -52,6 +52,7 @@ class Entry:
     written: set[Any] = field(default_factory=set)
     expanded: bool = False  # all of a container's items are guarded
     reordered: bool = False  # it was changed as a whole, not at known keys
+    namespace: Any = None  # an instance's `__dict__`, once that is adopted
     holder: tuple[dict[Any, Any], Any] | None = None  # the dict and the key at which it was found
     twins: list[Slot] = field(default_factory=list)  # other slots that held this tuple
     seen: dict[Any, Any] = field(default_factory=dict)  # what each key of a dict gave when it was first read

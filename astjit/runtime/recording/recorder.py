@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from astjit import collector
 from astjit.bridge import paddle_internals
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
@@ -91,6 +92,7 @@ class Recorder:
         self.changes = Changes(self.outside, position.stack)  # what it changed
 
         self._lessons = lessons
+        self._restore_collector = collector.relax()
         self._is_part = is_part
         self._wrapped = wrapped
         self._cycles: dict[tuple[int, int], Any] = {}
@@ -208,6 +210,7 @@ class Recorder:
             current.recorder = None
         for part in (self.values, self.outside, self.changes, self.made, self._cycles, self.classes, self.handlers):
             part.clear()
+        self._restore_collector()
 
     def finish(self) -> None:
         """Add the guards and effects that only the region's end shows to be needed."""

@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Collection
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from astjit.bridge import paddle_internals
@@ -79,4 +79,10 @@ def type_of(thing: Any, varying: Collection[int] = ()) -> TensorType | ScalarTyp
     if kinds.is_array(thing):
         return TensorType(thing.dtype.name if thing.dtype.isnative else thing.dtype.str, shape, device="numpy")
     on_cpu = not paddle_internals.HAS_DEVICES or thing.place.is_cpu_place()
-    return TensorType(thing.dtype.name.lower(), shape, not thing.stop_gradient, "cpu" if on_cpu else str(thing.place))
+    return TensorType(_name_of(thing.dtype), shape, not thing.stop_gradient, "cpu" if on_cpu else str(thing.place))
+
+
+@lru_cache(typed=True)
+def _name_of(dtype: Any) -> str:
+    """Paddle searches all its dtypes for a name, which takes longer than a small operation."""
+    return str(dtype.name.lower())

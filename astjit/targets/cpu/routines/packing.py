@@ -3,8 +3,12 @@
 A weight that several products read is laid out as panels once: until it changes if it is frozen, else in each run.
 """
 
+import math
+import mmap
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +19,10 @@ from astjit.ir.rewrite import repeated_blocks
 from astjit.ir.sizes import atoms_of
 from astjit.ir.verify import verified
 from astjit.targets.cpu.routines import winograd
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, ceil_div
+from astjit.targets.cpu.routines.code import Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor, View
 
+_PAGE_ADVICE = 14, 23  # MADV_HUGEPAGE and MADV_POPULATE_WRITE
 _LEAST_USES = 4
 _MOST_LIVE_ELEMENTS = 1 << 20  # a larger weight waits on memory however it is laid out
 
@@ -95,13 +100,22 @@ def _as_panels(base: np.ndarray, panel: int, offset: int, depth: int, columns: i
     flat = np.ascontiguousarray(base).reshape(-1)[offset:]
     values = np.lib.stride_tricks.as_strided(flat, (depth, columns), [step * base.itemsize for step in steps])
     whole, rest = divmod(columns, panel)
-    size = ceil_div(columns, panel) * depth * panel
-    memory = np.empty(size + LINE_BYTES, base.dtype)
-    panels = memory[-memory.ctypes.data % LINE_BYTES // base.itemsize :][:size].reshape(-1, depth, panel)
-    panels[:whole] = values[:, : whole * panel].reshape(depth, whole, panel).swapaxes(0, 1)
+    panels = _fresh_zeros((ceil_div(columns, panel), depth, panel), base.dtype)
+    source, target = values[:, : whole * panel].reshape(depth, whole, panel), panels[:whole]
+    if source.strides[-1] == base.itemsize:  # NumPy moves a panel's row faster as one element
+        source, target = (array.view(f"V{panel * base.itemsize}") for array in (source, target))
+    target[:] = source.swapaxes(0, 1)
     panels[whole:, :, :rest] = values[:, whole * panel :]
-    panels[whole:, :, rest:] = 0
     return panels
+
+
+def _fresh_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+    """An aligned array, whose pages Linux is asked for all at once: a fault for each takes longer than filling it."""
+    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+    for advice in _PAGE_ADVICE if sys.platform == "linux" else ():
+        with suppress(OSError):
+            memory.madvise(advice)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def _live_panels(editor: Editor, matrix: _Matrix) -> Value:
