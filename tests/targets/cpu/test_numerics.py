@@ -57,6 +57,18 @@ def test_sines_are_accurate_next_to_every_zero(op, cpu):
 
 
 @pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.cpu)
+@pytest.mark.parametrize("op", ["sin", "cos"])
+def test_sines_of_large_angles_are_accurate_next_to_zeros(op, cpu):
+    x = np.random.default_rng(0).integers(0x49000000, 0x7F800000, 200_000, "uint32").view("float32")
+    x = x[np.argsort(abs(np.sin(2 * x.astype("float64"))))[:5000]]
+    x = np.append(x, np.float32([16367173 * 2.0**72, float.fromhex("0x1.47d0fep+34")]))  # within 1e-8 of a zero
+    with target.targeting(cpu):
+        assert_within(compute(op, x), op, x, ulps=4)
+        doubles = np.geomspace(1e5, 1e15, 5000).round() * (np.pi / 4)
+        assert_within(compute(op, doubles), op, doubles, ulps=4)
+
+
+@pytest.mark.parametrize("cpu", CPUS, ids=lambda cpu: cpu.cpu)
 def test_powers_are_accurate_over_the_whole_range_of_results(cpu):
     base = abs(samples("float32"))
     with np.errstate(all="ignore"), target.targeting(cpu):

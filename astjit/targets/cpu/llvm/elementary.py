@@ -5,9 +5,10 @@ which lets a NaN pass every clamp and come out at the end.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,13 +44,19 @@ _FORMATS = {
     "float64": _Format(52, 1023, _LONG_EXP, 10, 9, 20, (0.6931471803691238, 1.9082149292705877e-10)),
 }
 
-# In parts, each rounded down. The float64 ones have 33, 33 and 53 bits, so that multiples of the first two are exact;
-# the float32 ones are full, and serve only where a multiply-add rounds once.
-_HALF_PI = {
-    "float32": (1.570796251296997, 7.549789415861596e-08, 5.390302529957765e-15),
-    "float64": (1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21),
+
+class _Reduction(NamedTuple):
+    half_pi: tuple[float, ...]  # in parts, each rounded down
+    largest: float  # of the angles for which those are long enough
+
+
+# Full parts serve only where a multiply-add rounds once. Elsewhere the first two have 33 bits, so multiples are exact.
+_FUSED_REDUCTIONS = {
+    "float32": _Reduction((1.570796251296997, 7.549789415861596e-08, 5.390302529957765e-15), 2.0**19),
+    "float64": _Reduction((1.5707963267948966, 6.123233995736765e-17, 1.0828566739219139e-32), 2.0**44),
 }
-_LARGEST_REDUCED = 2.0**19
+_UNFUSED_REDUCTION = _Reduction((1.5707963267341256, 6.077100506303966e-11, 2.0222662487959506e-21), 2.0**19)
+_TWO_OVER_PI = (0xA2F983, 0x6E4E44, 0x1529FC, 0x2757D1, 0xF534DD, 0xC0DB62, 0x95993C, 0x439041)  # 24 bits at a time
 _ERF_SATURATES = 4.0
 _POWER_SATURATES = 110.0  # the logarithm of a result beyond which float32 has only 0 and infinity
 
@@ -173,26 +180,68 @@ def erf(x: Register) -> Register:
     return _bounded_expm1(magnitude * _polynomial(magnitude, negated)).intrinsic("copysign", x)
 
 
-def _sine(quarter_turns: int, name: str, x: Register) -> Register:
-    form = _FORMATS[x.dtype]
-    r = x if x.dtype == "float64" or target.current().has_fma else x.convert("fpext", "float64")
-    rounder = _FORMATS[r.dtype].rounder
-    shifted = _multiply_add(r, 2 / math.pi, rounder)
-    n, quadrant = shifted - rounder, shifted.reinterpret()
-    for part in _HALF_PI[r.dtype]:
+def _reduced(x: Register) -> tuple[Register, Register]:
+    """`r` within pi / 4 of 0, and an integer whose low bits count the quarter turns from there to x.
+
+    A float64 must be no larger than its `_reduction` allows.
+    """
+    if x.dtype == "float32" and not target.current().has_fma:
+        return _reduced_in_float64(x)
+    rounder, reduction = _FORMATS[x.dtype].rounder, _reduction(x.dtype)
+    shifted = _multiply_add(x, 2 / math.pi, rounder)
+    n, r = shifted - rounder, x
+    for part in reduction.half_pi:
         r = _multiply_add(n, -part, r)
-    if r.dtype != x.dtype:
-        r, quadrant = r.convert("fptrunc", "float32"), quadrant.convert("trunc", "int32")
+    reduced = r, shifted.reinterpret()
+    return reduced if x.dtype == "float64" else _or_beyond(reduction.largest, x, reduced, _reduced_in_float64)
+
+
+def _reduction(dtype: str) -> _Reduction:
+    return _FUSED_REDUCTIONS[dtype] if target.current().has_fma else _UNFUSED_REDUCTION
+
+
+def _or_beyond(largest: float, x: Register, usual: Sequence[Register], rare: Callable[..., Any]) -> Any:
+    """The usual results, or those of `rare(x)` in the lanes where x is beyond a size."""
+    is_large, results = abs(x) > largest, list(map(Variable, usual))
+    with x.code.when(x.code.any(is_large), *results, is_rare=True):
+        for result, other in zip(results, rare(x)):
+            result.value = is_large.select(other, result.value)
+    return tuple(result.value for result in results)
+
+
+def _narrowed(r: Register, quadrant: Register) -> tuple[Register, Register]:
+    return r.convert("fptrunc", "float32"), quadrant.convert("trunc", "int32")
+
+
+def _reduced_in_float64(x: Register) -> tuple[Register, Register]:
+    reduced = _narrowed(*_reduced(x.convert("fpext", "float64")))
+    return _or_beyond(_reduction("float64").largest, x, reduced, _reduced_by_parts)
+
+
+def _reduced_by_parts(x: Register) -> tuple[Register, Register]:
+    """`_reduced` for a float32 of any size. Its product with each part of 2 / pi is exact, and sheds whole turns."""
+    code, wide, rounder = x.code, x.convert("fpext", "float64"), _FORMATS["float64"].rounder
+    parts = code.vector([part * 2.0 ** (-24 * at) for at, part in enumerate(_TWO_OVER_PI, 1)], "float64")
+    rest, quarters = (Variable(code.constant(start, "float64", x.lanes)) for start in (0.0, rounder))
+    for at in code.loop(0, len(_TWO_OVER_PI), carried=[rest, quarters]):
+        term = wide * code.emit("float64", 1, f"extractelement {parts}, {at}")
+        total = rest.value + _multiply_add((term * 0.25).intrinsic("nearbyint"), -4.0, term)
+        whole = total.intrinsic("nearbyint")
+        rest.value, quarters.value = total - whole, quarters.value + whole
+    return _narrowed(rest.value * (math.pi / 2), quarters.value.reinterpret())
+
+
+def _sine(quarter_turns: int, name: str, x: Register) -> Register:
+    form, (r, quadrant) = _FORMATS[x.dtype], _reduced(x)
     square = r * r
     sine = r * _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(form.sine_terms)])
     cosine = _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(form.sine_terms + 1)])
     quadrant, sign_bit = quadrant + quarter_turns, 8 * x.dtype.bytes - 1
     near = (quadrant.apply("shl", sign_bit) < 0).select(cosine, sine)
-    result = Variable((near.reinterpret() ^ (quadrant & 2).apply("shl", sign_bit - 1)).reinterpret())
-    is_large = abs(x) > _LARGEST_REDUCED
-    with x.code.when(x.code.any(is_large), result, is_rare=True):
-        result.value = is_large.select(x.intrinsic(name), result.value)
-    return result.value
+    result = (near.reinterpret() ^ (quadrant & 2).apply("shl", sign_bit - 1)).reinterpret()
+    if x.dtype == "float32":
+        return result
+    return _or_beyond(_reduction(x.dtype).largest, x, [result], lambda x: [x.intrinsic(name)])[0]
 
 
 sin, cos = partial(_sine, 0, "sin"), partial(_sine, 1, "cos")
