@@ -103,7 +103,7 @@ F.avg_pool2d(image, 3, 2, 1), F.avg_pool2d(image, 3, 1, 1, exclusive=False), F.a
 F.avg_pool1d(signal, 2), F.adaptive_avg_pool2d(image, 1)
 F.adaptive_avg_pool1d(signal, 1), F.adaptive_avg_pool2d(image, [None, 1])
 F.adaptive_avg_pool2d(image, [2, 3]), F.adaptive_avg_pool1d(signal, 4), F.adaptive_avg_pool1d(signal, 23)
-F.adaptive_max_pool2d(image, 2)  # pins
+F.adaptive_max_pool2d(image, 2), F.adaptive_max_pool2d(image, [5, 3]), F.adaptive_max_pool1d(signal, 23)
 F.interpolate(image, scale_factor=2), F.interpolate(image, [5, 23]), F.interpolate(image, scale_factor=[0.5, 1.5])
 F.batch_norm(image, mean.detach(), spread.detach(), scale, shift), F.batch_norm(signal, mean.detach(), spread.detach())
 F.batch_norm(image, mean.detach(), spread.detach(), scale, shift, training=True, momentum=0.8)
@@ -134,6 +134,7 @@ F.cross_entropy(x, index[:, None], reduction="none"), F.cross_entropy(x, index, 
 F.cross_entropy(x, index * -100 * (index < 2).astype("int64")), F.cross_entropy(x, index, p[0].detach(), ignore_index=2)
 F.cross_entropy(x, p.detach(), soft_label=True, reduction="none")
 F.cross_entropy(cube, grid % 2, axis=0, reduction="sum")
+x.detach().clone().put_along_axis_(index[:, None], y.detach()[:, :1], 1)
 x.clone().add_(y), x.clone().scale_(2.0, 1.0), x.clone().clip_(0, 1), x.detach().clone().zero_(), i.clone().fill_(k)
 operator.setitem(x * 1, 1, row), operator.setitem(x * 1, (k, k), 2.0), operator.setitem(x * 1, mask, 0.5)
 operator.setitem(x * 1, (np.s_[1:], np.s_[::2]), y[1:, 1::2]), operator.setitem(cube * 1, (..., np.s_[1:3]), column)

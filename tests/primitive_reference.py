@@ -173,6 +173,29 @@ def _pool_grad(shape, x, dy, kind, window, strides, padding):
     return _crop(padded, shape, padding)
 
 
+def _adaptive_windows(plane, counts):
+    """The subscripts of each window, and of its result."""
+    for at in np.ndindex(*counts):
+        runs = (slice(i * size // count, -(-(i + 1) * size // count)) for i, size, count in zip(at, plane, counts))
+        yield (..., *runs), (..., *at)
+
+
+def _adaptive_pool(shape, x, kind):
+    result, lowest = np.empty(shape, x.dtype), np.finfo("float32").min
+    for window, at in _adaptive_windows(x.shape[2:], shape[2:]):
+        result[at] = np.fmax.reduce(x[window], (2, 3), initial=lowest) if kind == "max" else x[window].mean((2, 3))
+    return result
+
+
+def _adaptive_pool_grad(shape, x, dy, kind):
+    result, best = np.zeros(shape), _adaptive_pool(dy.shape, x, "max")
+    for window, at in _adaptive_windows(shape[2:], dy.shape[2:]):
+        hits = (x[window] == best[at][..., None, None]).reshape(*shape[:2], -1)
+        shares = hits & (hits.cumsum(2) == 1) if kind == "max" else np.full(hits.shape, 1 / hits.shape[2])
+        result[window] += (shares * dy[at][..., None]).reshape(x[window].shape)
+    return result
+
+
 def _real_power(a, b):
     result = a**b
     _require(not isinstance(result, complex))
@@ -227,6 +250,8 @@ SHAPED = {
     "conv_weight_grad": _conv_weight_grad,
     "pool": _pool,
     "pool_grad": _pool_grad,
+    "adaptive_pool": _adaptive_pool,
+    "adaptive_pool_grad": _adaptive_pool_grad,
 }
 
 SCALARS = {

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import filterfalse
 
-from astjit.ir.graph import Graph, Node, Value
+from astjit.ir.graph import Graph, Node, Return, Value
 from astjit.ir.rewrite import count_elements, end_operands, is_scalar_node, requires_grad
 from astjit.ops import OPS, effects
 from astjit.ops.registry import Kind
@@ -19,9 +19,13 @@ _CONVERSION = 3.0
 _CONVERTED_ELEMENT = 3 * _NUMPY_ELEMENT  # the copy reads and writes it, and so does a kernel once more
 _NATIVE_CALL = 5.0
 _JOURNAL = 8.0  # with the test for overlap, around a native call that writes
-_BACKWARD_FACTOR = 4.0
+_BACKUP = 10.0  # before a Paddle call that writes
+_PICKED_ELEMENT = 0.002  # in the backup of a part
+_BACKWARD_CALLS = 4.0  # with gradients, a call's overhead is so many times as much
+_BACKWARD_ELEMENT = 0.0005  # what fusion saves of a simple pass and its gradient, for each element read or written
 _JOINING_AUTOGRAD = 140.0
 _JOINING_AN_INPUT = 5.0
+_JOINING_AN_ELEMENT = _BACKWARD_ELEMENT  # a gradient is copied on its way into a segment, and out of it
 
 _ADDITIONS_IN_A_SERIES = 6
 _LARGE = 1 << 17  # elements, over which one pass takes longer than a call of `setitem`
@@ -32,6 +36,7 @@ def unprofitable(outer: Graph, segments: Iterable[Segment]) -> Iterator[tuple[No
     nodes = list(outer.nodes())
     converted = {node.result for node in nodes if node.op == effects.FROM_NUMPY}
     converted.update(node.args[0] for node in nodes if node.op == effects.TO_NUMPY)
+    backups = _backups_for(outer)
     for segment in segments:
         work = [node for node in segment.graph.nodes() if not is_scalar_node(node)]
         copied = [value for value in segment.graph.inputs if value in converted or value.is_strided]
@@ -39,8 +44,24 @@ def unprofitable(outer: Graph, segments: Iterable[Segment]) -> Iterator[tuple[No
         borders = converted.intersection((*segment.graph.inputs, *segment.call.results))
         if sparse := [*reads, *(node for node in work if _is_sparse_write(node, segment))]:
             yield from ((node, "it touches only a small part of a large tensor") for node in sparse)
-        elif not _pays(segment, work, borders, is_alone=len(nodes) == 1):
+        elif not _pays(segment, work, borders, backups.get(segment.call, 0), is_alone=len(nodes) == 1):
             yield from ((node, "too little work to repay a native call") for node in _dearest_part(work, bool(borders)))
+
+
+def _backups_for(outer: Graph) -> dict[Node, float]:
+    """For each native call, the cost of backing up Paddle's earlier writes, where only it could exit after them."""
+    costs: dict[Node, float] = {}
+    for node in reversed(outer.body.nodes if isinstance(outer.body.end, Return) else []):
+        if node.op == effects.NATIVE:
+            costs[node] = 0
+            continue
+        if written := [value for value in node.writes if value in outer.inputs]:
+            part = _PICKED_ELEMENT * count_elements(node.operands[1:])
+            cost = _BACKUP + (part if OPS[node.op].written_part else _NUMPY_ELEMENT * count_elements(written))
+            costs = {call: earlier + cost for call, earlier in costs.items()}
+        if effects.may_fail(node):
+            break
+    return costs
 
 
 def _dearest_part(work: list[Node], has_borders: bool) -> list[Node]:
@@ -69,25 +90,45 @@ def _sparse_reads(graph: Graph, whole: Value) -> set[Node]:
 
 def _is_sparse_write(node: Node, segment: Segment) -> bool:
     """Whether a large tensor or array would be copied to write a little of it, as Paddle does only for a gradient."""
-    is_copied = node.op == "pure.operator.setitem" and node.args[0] in segment.graph.inputs
+    op = OPS[node.op]
+    is_copied = op.kind is Kind.PURE and op.original and op.original.assignment and node.args[0] in segment.graph.inputs
     if not (is_copied or node.op == "array.changed.setitem") or any(map(requires_grad, node.results)):
         return False
     return count_elements(node.results) > max(_LARGE, 8 * count_elements(node.operands[1:]))
 
 
-def _pays(segment: Segment, work: list[Node], borders: set[Value], is_alone: bool) -> bool:
+def _pays(segment: Segment, work: list[Node], borders: set[Value], backups: float, is_alone: bool) -> bool:
     """Whether a segment saves more than its call costs. One that is alone also spares the Python around it."""
     if all(map(effects.is_view, work)):
         return False
     if segment.graph.loops():
         return True
-    saving = sum(map(_cost_as_a_call, work)) - sum(map(_cost_of_converting, borders))
+    burden = backups + sum(map(_cost_of_converting, borders))
+    saving = sum(map(_cost_as_a_call, work)) - burden
     if segment.call.writes:
         return saving > _NATIVE_CALL + _JOURNAL
     if not segment.differentiable_outputs:
         return is_alone or saving > _NATIVE_CALL
-    tracked = sum(map(requires_grad, segment.graph.inputs))
-    return _BACKWARD_FACTOR * saving > _JOINING_AUTOGRAD + _JOINING_AN_INPUT * tracked
+    tracked = list(filter(requires_grad, segment.graph.inputs))
+    crossing = count_elements((*tracked, *segment.differentiable_outputs))
+    joining = _JOINING_AUTOGRAD + _JOINING_AN_INPUT * len(tracked) + _JOINING_AN_ELEMENT * crossing
+    return sum(map(_saving_with_gradients, work)) - burden > joining
+
+
+def _saving_with_gradients(node: Node) -> float:
+    op = OPS[node.op]
+    if not any(map(requires_grad, node.results)):
+        return _cost_as_a_call(node)
+    if effects.is_view(node):
+        return _BACKWARD_CALLS * _PADDLE_CALL
+    return _BACKWARD_CALLS * _PADDLE_CALL * op.calls + _BACKWARD_ELEMENT * _elements_passed(node)
+
+
+def _elements_passed(node: Node) -> float:
+    """A Paddle call's work, as the elements that simple passes would read and write in the same time."""
+    op = OPS[node.op].original or OPS[node.op]
+    passes = op.passes or (2 if op.namespace == "F" else 1)  # those are made of several kernels
+    return passes * count_elements((*node.operands, *node.results)) + (op.extra_work(node) if op.extra_work else 0)
 
 
 def _cost_of_converting(value: Value) -> float:
@@ -102,8 +143,7 @@ def _cost_as_a_call(node: Node) -> float:
     op = OPS[node.op]
     if node.writes:  # less what native code spends on a backup
         return _PADDLE_CALL - _PADDLE_ELEMENT * count_elements(node.operands[1:] if op.assignment else node.writes)
-    passes = 2 if (op.original or op).namespace in ("F", "F.conv") else 1  # those are made of several kernels
-    return op.calls * _PADDLE_CALL + passes * _PADDLE_ELEMENT * count_elements((*node.operands, *node.results))
+    return op.calls * _PADDLE_CALL + _PADDLE_ELEMENT * _elements_passed(node)
 
 
 def _as_called(node: Node) -> Node:

@@ -64,14 +64,22 @@ SCANS = frozenset({"cumsum"})  # (x, axis=)
 # takes (index, state, *captured) to the next state. It becomes a loop before kernels are scheduled.
 LOOPS = frozenset({"scan"})
 
+POOLINGS = {
+    "pool",  # (x, kind="max" | "avg" | "avg_padded", window=, strides=, padding=): "avg" does not count padding
+    "pool_grad",  # (x, dy, same attributes)
+    # (x, kind="max" | "avg"): of n windows on an axis of m, window i is from floor(i * m / n) to ceil((i + 1) * m / n).
+    # This "max" passes over NaN.
+    "adaptive_pool",
+    "adaptive_pool_grad",  # (x, dy, kind=)
+}
+
 # These become `routine` nodes before kernels are scheduled. Images are NCHW; padding is (top, left, bottom, right).
 CONTRACTIONS = {
     "matmul",  # (a, b): [..., M, K] by [..., K, N], with equal leading axes
     "conv",  # (x, weight, strides=, padding=, dilations=, groups=): weight is [O, I / groups, H, W]
     "conv_input_grad",  # (dy, weight, same attributes): also a transposed convolution
     "conv_weight_grad",  # (x, dy, same attributes)
-    "pool",  # (x, kind="max" | "avg" | "avg_padded", window=, strides=, padding=): "avg" does not count padding
-    "pool_grad",  # (x, dy, same attributes)
+    *POOLINGS,
 }
 
 # Scalar nodes have Python's meaning, so either target runs them. Native code keeps int, float and bool in 64 bits, and

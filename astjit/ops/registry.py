@@ -20,6 +20,7 @@ Writes = Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Any]]
 Condition = Callable[[Sequence[Any], Mapping[str, Any]], bool]
 
 LAYER = 6  # the `calls` of a function that runs several operations, and much Python between them
+EACH = "each"  # in a `written_part`: on this axis an element lies where its index does, as in `put_along_axis`
 
 
 class Kind(Enum):
@@ -77,6 +78,8 @@ class OpDef:
     # What it costs in eager
     calls: float = 1  # how many plain calls' worth of overhead
     is_series: bool = False  # each element takes several times as long as an addition
+    passes: int = 0  # simple passes over its operands and results; by default two for those of `F`, and else one
+    extra_work: Callable[[Node], float] | None = None  # what native code spares besides, in elements of such a pass
 
     # How to compute it
     decomposition: Callable[..., Any] | None = None  # the call in primitives, under its own signature

@@ -9,7 +9,7 @@ from astjit.ops.tensors import Source, Tensor, emit
 
 
 class Write(NamedTuple):
-    """`view[...] = value`. With an `index`, a vector in range, just those positions of the `axis` are written."""
+    """`view[...] = value`. An `index`, in range and broadcast to the value, gives each element its place on `axis`."""
 
     view: Tensor
     value: Tensor
@@ -25,7 +25,7 @@ def updated(base: Tensor, write: Write) -> Tensor:
         raise Refusal("it writes into what may be a copy")
     offset, strides = place
     if index is not None:
-        distances = [(index * strides[axis]).along(axis, value.ndim).broadcast(value.shape)]
+        distances = [(index * strides[axis]).broadcast(value.shape)]
         strides = replaced(strides, axis, 0)
     return emit("update", [base, value, *distances], base.dtype, base.shape, offset=offset, strides=tuple(strides))
 

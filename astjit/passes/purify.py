@@ -112,7 +112,7 @@ def reads_while_writing(node: Node, memory_of: Callable[[Value], Value]) -> bool
     target, others = node.writes[0], list(filter(is_tensor, node.operands))
     if not OPS[node.op].assignment:
         others = [value for value in others if value is not target]
-    elif any(map(effects.picks_elements, subscript_items(node.args[1]))):
+    elif node.op != "operator.setitem" or any(map(effects.picks_elements, subscript_items(node.args[1]))):
         others.remove(target)
     else:  # Paddle copies the value first
         others = []

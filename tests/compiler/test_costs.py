@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 from agreement import agree, assert_same, variants
 
@@ -150,3 +151,83 @@ def test_a_write_into_a_cache_backs_up_only_its_row(dtype, backup, monkeypatch):
 def test_a_write_whose_backup_costs_more_than_it_saves_is_left_to_paddle():
     compiled = agree(lambda x, y: x.add_(y).ndim, (paddle.zeros([N, N]), paddle.ones([N, N])))
     assert executable_of(compiled).plan.native_calls == 0
+
+
+COLUMN = paddle.arange(N).reshape([N, 1]) * 7 % N
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda table, x: table.scatter_add_(1, COLUMN, x[:, None]),
+        lambda table, x: table.put_along_axis_(COLUMN[:2, :1], x[None], axis=-2, reduce="add"),
+        lambda table, x: table.index_add_(COLUMN[:1, 0], axis=-1, value=x[:, None]),
+    ],
+)
+def test_a_write_along_an_axis_backs_up_only_its_elements(write, monkeypatch):
+    def step(table, x):
+        write(table, paddle.tanh(x) + 2)
+        return table[0] * 2 if x.sum() > 0 else table[0] * 3
+
+    def run(function):
+        table = paddle.to_tensor(MATRIX)
+        return table, [function(table, ROW + shift) for shift in (1, 2, 3, -1, 1)]  # the fourth exits after its write
+
+    monkeypatch.setattr(Journal, "save_contents", lambda *_: pytest.fail("the whole table was copied"))
+    compiled = astjit.compile(step, full_graph=True)
+    assert_same(run(step), run(compiled))
+    assert any("journal.save_part" in variant.source for variant in variants(compiled))
+
+
+def test_elements_put_along_an_axis_are_written_natively():
+    def step(table, index, x):
+        table.put_along_axis_(index, paddle.tanh(x), axis=1)
+        return table[0] * 2 if x.sum() > 0 else table[0] * 3
+
+    def run(function):
+        table, repeated = paddle.to_tensor(MATRIX), paddle.concat([COLUMN, COLUMN // 2 * 2], 1)
+        return table, [
+            function(table, repeated, ROW.reshape([-1, 2]).tile([2, 1]) + shift) for shift in (1, 2, 3, -1, 1)
+        ]
+
+    compiled = astjit.compile(step, full_graph=True)
+    assert_same(run(step), run(compiled))
+    assert "journal.log" in executable_of(compiled).source and "put_along_axis" not in executable_of(compiled).source
+
+
+def test_a_little_work_after_a_write_does_not_force_a_backup():
+    def step(table, x):
+        table.fill_diagonal_(3.0)
+        return paddle.tanh(x * 2 + 1)
+
+    assert "journal.save" not in executable_of(agree(step, (paddle.to_tensor(MATRIX), ROW))).source
+
+
+def mean_square(x, weight):
+    return x.square().mean()
+
+
+def depthwise(x, weight):
+    return F.conv2d(x, weight, groups=x.shape[1])
+
+
+def product(x, weight):
+    return paddle.matmul(x, weight)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "native_calls"),
+    [
+        (mean_square, ([64, N], [1]), 0),
+        (mean_square, ([4 * N, N], [1]), 1),
+        (product, ([1, N], [N, N]), 0),
+        (product, ([N, N], [N, N]), 1),
+        (depthwise, ([1, 8, 32, 32], [8, 1, 7, 7]), 1),
+    ],
+)
+def test_autograd_is_joined_only_for_work_that_repays_it(function, shapes, native_calls):
+    operands = [paddle.create_parameter(shape, "float32") for shape in shapes]
+    compiled = astjit.compile(function)
+    for _ in range(3):
+        compiled(*operands)
+    assert executable_of(compiled).plan.native_calls == native_calls

@@ -146,7 +146,7 @@ def divide(x: Any, y: Any, *, rounding_mode: None = None) -> Tensor:
     return unsigned_zero(quotient) if is_old_paddle() and not isinstance(y, Tensor) else quotient  # it multiplies
 
 
-@operation("operator.pow", "paddle.pow", fallible=True, saves="operands")
+@operation("operator.pow", "paddle.pow", fallible=True, passes=6, saves="operands")
 def power(x: Any, y: Any) -> Tensor:
     if isinstance(y, Tensor):
         x, y = promoted(x, y)

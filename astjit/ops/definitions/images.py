@@ -1,23 +1,37 @@
 """Convolution, pooling and resizing. A signal is handled as an image with one row."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from astjit.ir.graph import Node
-from astjit.ir.rewrite import is_tensor
+from astjit.ir.rewrite import count_elements, is_tensor
 from astjit.ops.arguments import Floats, Off, floating, integer, integers
 from astjit.ops.builder import check
+from astjit.ops.definitions.linear import MULTIPLY_ADD
 from astjit.ops.definitions.shapes import repeat_along
 from astjit.ops.registry import LAYER, after, declare, operation
 from astjit.ops.scalars import Size, pinned, replaced, same, single
-from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, iota, select
+from astjit.ops.tensors import Tensor, elementwise, emit, full, iota
 
-_MOST_SLICED_WINDOWS = 16  # each is a reduction of its own
-_LOWEST = -(2 - 2.0**-23) * 2.0**127  # of float32, from which Paddle starts a maximum in either precision
+_UNFOLDING, _SAMPLING = 4, 8  # what Paddle takes for an element, in simple passes
 
 Pair = tuple[int, ...]
 
-_CONVOLUTION = {"saves": "operands", "calls": LAYER}
+
+def _convolving(node: Node) -> float:
+    """Paddle unfolds the larger image into the windows of the smaller one, and multiplies."""
+    x, weight = sorted(filter(is_tensor, node.operands), key=lambda value: -len(value.tensor.shape))[:2]
+    small, large = sorted((value.tensor.example_shape for value in (x, *node.results)), key=lambda shape: shape[2:])
+    windows, taps = small[0] * math.prod(small[2:]), math.prod(weight.tensor.example_shape[2:])
+    return windows * (_UNFOLDING * taps * large[1] + MULTIPLY_ADD * count_elements([weight]))
+
+
+def _sampling(node: Node) -> float:
+    return _SAMPLING * count_elements(node.results)
+
+
+_CONVOLUTION = {"saves": "operands", "calls": LAYER, "passes": 1, "extra_work": _convolving}
 _POOL = {"sized_by": after(1), "calls": LAYER}
 
 
@@ -187,7 +201,7 @@ def pool(x: Tensor, kind: str, size: Any, stride: Any, padding: Any, ceil_mode: 
     return form.restore(pooled)
 
 
-@operation("F.max_pool1d", "F.max_pool2d", saves="operands", **_POOL)
+@operation("F.max_pool1d", "F.max_pool2d", saves="operands", passes=1, **_POOL)
 def max_pool(
     x: Tensor,
     kernel_size: Any,
@@ -229,58 +243,42 @@ def _adaptive_counts(form: ImageFormat, image: Tensor, output_size: Any) -> list
     return counts
 
 
-def _averages(x: Tensor, axis: int, count: Size) -> Tensor:
+def _adaptive_pool(image: Tensor, kind: str, counts: list[Size]) -> Tensor:
+    return emit("adaptive_pool", [image], image.dtype, [*image.shape[:2], *counts], kind=kind)
+
+
+def _divides(count: Size, size: Size) -> bool:
+    """Whether the windows are known to be of one size, whatever sizes come."""
+    is_static = isinstance(count, int) and isinstance(size, int)
+    return same(count, size) or same(count, 1) or (is_static and size % count == 0)
+
+
+def _even_averages(x: Tensor, axis: int, count: Size) -> Tensor:
     if same(count, x.shape[axis]):
         return x
-    if count == 1:
-        return x.mean([axis])
-    size = x.shape[axis]
-    is_static = isinstance(size, int) and isinstance(count, int)
-    if is_static and size % count == 0:
-        return x.reshape(replaced(x.shape, axis, count, size // count)).mean([axis + 1]).drop(axis + 1)
-    if not is_static or count > _MOST_SLICED_WINDOWS:
-        return _gathered_averages(x, axis, count)
-    bounds = [(index * size // count, -(-(index + 1) * size // count)) for index in range(pinned(count))]
-    return concat([x.slice(axis, start, end - start).mean([axis]) for start, end in bounds], axis)
-
-
-def _gathered_averages(x: Tensor, axis: int, count: Size) -> Tensor:
-    """For any sizes: every window is read as if it were the longest, and what lies past its end counts as zero."""
-    size = x.shape[axis]
-    grid = count, (size + 2 * (count - 1)) // count
-    window = iota([count, 1])
-    start, end = window * size // count, ((window + 1) * size + (count - 1)) // count
-    place = start + iota(grid, 1)
-
-    def aligned(table: Tensor) -> Tensor:
-        return table.reshape(replaced([1] * x.ndim, axis, *table.shape))
-
-    taken = x.take(elementwise("minimum", place, size - 1), axis)
-    total = select(aligned(place < end), taken, 0).sum([axis + 1])
-    return (total / aligned((end - start).cast(x.dtype))).drop(axis + 1)
+    return x.reshape(replaced(x.shape, axis, count, x.shape[axis] // count)).mean([axis + 1]).drop(axis + 1)
 
 
 @operation("F.adaptive_avg_pool1d", "F.adaptive_avg_pool2d", **_POOL)
 def adaptive_avg_pool(x: Tensor, output_size: Any, data_format: str | None = None) -> Tensor:
     form = ImageFormat(x, data_format)
     image = form.image(x)
-    rows, columns = _adaptive_counts(form, image, output_size)
+    rows, columns = counts = _adaptive_counts(form, image, output_size)
     if same(rows, 1) and same(columns, 1):
         return form.restore(image.mean([2, 3]))
-    return form.restore(_averages(_averages(image, 2, rows), 3, columns))
+    if all(map(_divides, counts, image.shape[2:])):  # plain reductions fuse with their neighbours
+        return form.restore(_even_averages(_even_averages(image, 2, rows), 3, columns))
+    return form.restore(_adaptive_pool(image, "avg", counts))
 
 
-@operation("F.adaptive_max_pool1d", "F.adaptive_max_pool2d", **_POOL)
+@operation("F.adaptive_max_pool1d", "F.adaptive_max_pool2d", passes=1, **_POOL)
 def adaptive_max_pool(x: Tensor, output_size: Any, return_mask: Off = False) -> Tensor:
     form = ImageFormat(x, None)
     image = form.image(x)
-    counts = _adaptive_counts(form, image, output_size)
-    check(all(size % count == 0 for size, count in zip(image.shape[2:], counts)), "its windows are of uneven size")
-    image = select(image > _LOWEST, image, _LOWEST)  # this kernel passes over NaN, which that of `max_pool` does not
-    return form.restore(max_pool(image, [size // count for size, count in zip(image.shape[2:], counts)]))
+    return form.restore(_adaptive_pool(image, "max", _adaptive_counts(form, image, output_size)))
 
 
-@operation("F.interpolate", "F.upsample", sized_by_floats=True, **_POOL)
+@operation("F.interpolate", "F.upsample", sized_by_floats=True, passes=1, extra_work=_sampling, **_POOL)
 def interpolate(
     x: Floats,
     size: Any = None,

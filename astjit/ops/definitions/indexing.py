@@ -231,7 +231,7 @@ def _renormalised_weight(args: Sequence[Any], kwargs: Any) -> Sequence[Any]:
     return [argument(args, kwargs, 1, "weight")] if argument(args, kwargs, 3, "max_norm") else []
 
 
-@operation("F.embedding", fallible=True, writes=_renormalised_weight, selects=True)
+@operation("F.embedding", fallible=True, writes=_renormalised_weight, selects=True, passes=1)
 def embedding(
     x: Tensor,
     weight: Tensor,

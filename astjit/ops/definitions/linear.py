@@ -1,5 +1,9 @@
 """Matrix products and their relatives."""
 
+import math
+
+from astjit.ir.graph import Node
+from astjit.ir.rewrite import count_elements, is_tensor
 from astjit.ops.arguments import Floats, Numeric, axis_of, floating
 from astjit.ops.builder import check
 from astjit.ops.definitions.shapes import swap_last
@@ -8,7 +12,15 @@ from astjit.ops.registry import LAYER, after, declare, operation
 from astjit.ops.scalars import Number, broadcast_shapes, product, same
 from astjit.ops.tensors import Tensor, emit
 
-_PRODUCT = {"saves": "operands", "saves_result": False}
+MULTIPLY_ADD = 0.02  # a routine's lead over Paddle in one, as a part of an element's simple pass
+
+
+def _multiplying(node: Node) -> float:
+    depth = next(filter(is_tensor, node.operands)).tensor.example_shape[-1:]
+    return MULTIPLY_ADD * math.prod(depth) * count_elements(node.results)
+
+
+_PRODUCT = {"saves": "operands", "saves_result": False, "passes": 1, "extra_work": _multiplying}
 
 
 @operation("paddle.matmul", "paddle.mm", "operator.matmul", takes_none=True, **_PRODUCT)
@@ -54,7 +66,7 @@ def batched_product(x: Tensor, y: Tensor) -> Tensor:
     return matmul(x, y.resized(0, x.shape[0]))
 
 
-@operation("paddle.dot", **_PRODUCT)
+@operation("paddle.dot", saves="operands", saves_result=False)
 def dot(x: Numeric, y: Tensor) -> Tensor:
     last = axis_of(-1, x.ndim)
     return (x * y.shaped(x.shape)).sum([last]).drop(last)
@@ -66,7 +78,9 @@ def outer(x: Numeric, y: Tensor) -> Tensor:
     return x.along(0, 2) * y.along(1, 2)
 
 
-@operation("paddle.einsum", view=True, strides="permuted", takes_list=True, view_when=has_one_array)
+@operation(
+    "paddle.einsum", view=True, strides="permuted", takes_list=True, view_when=has_one_array, extra_work=_multiplying
+)
 def einsum(equation: str, *parts: Floats) -> Tensor:
     inputs, output = _parse_equation(equation, [part.ndim for part in parts])
     x, labels = parts[0], inputs[0]

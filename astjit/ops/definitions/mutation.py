@@ -6,15 +6,17 @@ one type.
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 from astjit.ir.graph import Value, subscript_items
 from astjit.ir.rewrite import is_tensor
+from astjit.ops import arguments
+from astjit.ops.arguments import axis_of
 from astjit.ops.builder import check
 from astjit.ops.definitions.arithmetic import through_double
 from astjit.ops.definitions.indexing import run_of, subscript_of, with_numbers, wrapped
 from astjit.ops.gradients import variable, zeros_like
-from astjit.ops.registry import OPS, declare, define, first, pure_form
+from astjit.ops.registry import EACH, OPS, declare, define, first, pure_form
 from astjit.ops.scalars import Number, example, replaced
 from astjit.ops.strided_places import Write, retaken, updated
 from astjit.ops.tensors import Tensor, full, require, select, with_gradient
@@ -69,7 +71,7 @@ def _at_indices(view: Tensor, value: Tensor, index: Any, axis: int, *others: int
     check(not (view.needs_grad or value.needs_grad), "it has a gradient and a vector of indices")
     index = wrapped(index, view.shape[axis])
     require((index >= 0) & (index < view.shape[axis]))
-    return Write(view, value.broadcast(replaced(view.shape, axis, index.shape[0])), index, axis)
+    return Write(view, value.broadcast(replaced(view.shape, axis, index.shape[0])), index.along(axis, view.ndim), axis)
 
 
 def _subscript(x: Any, subscript: Any, value: Any) -> tuple[Any, ...]:
@@ -119,18 +121,60 @@ def _in_place(namespace: str, stems: str, **facts: Any) -> None:
             pure_form(op.name)(_keeping_shape(decomposition))
 
 
-def _rows(x: Any, rows: Any = None, *others: Any) -> tuple[Any, ...] | None:
-    return (rows,) if isinstance(rows, Value) and is_tensor(rows) else None  # a number there is an axis
+def _is_tensor(argument: Any) -> bool:
+    return isinstance(argument, Value) and is_tensor(argument)
 
 
-def _indices(x: Any, indices: Any = None, *others: Any) -> tuple[Any, ...] | None:
+def _rows(x: Any, index: Any = None, *others: Any, **options: Any) -> tuple[Any, ...] | None:
+    return (index,) if _is_tensor(index) and "dim" not in options else None  # a number there is an axis
+
+
+def _indices(x: Any, indices: Any = None, *others: Any, **options: Any) -> tuple[Any, ...] | None:
     return tuple(indices) if isinstance(indices, tuple | list) else None
 
 
-def _along_axis(x: Any, indices: Any = None, axis: Any = None, *others: Any) -> tuple[Any, ...] | None:
-    return (*[slice(None)] * axis, indices) if _rows(x, indices) and isinstance(axis, int) and axis >= 0 else None
+def _slices(x: Any, index: Any = None, axis: Any = None, *others: Any, **options: Any) -> tuple[Any, ...] | None:
+    if not (_is_tensor(index) and isinstance(axis, int)):
+        return None
+    return (*[slice(None)] * range(len(x.tensor.shape))[axis], index)
 
 
+def _elements(
+    x: Any, indices: Any = None, values: Any = None, axis: Any = None, *others: Any, **options: Any
+) -> tuple[Any, ...] | None:
+    if not (_is_tensor(indices) and isinstance(axis, int)):
+        return None
+    subscript: list[Any] = [EACH] * len(x.tensor.shape)
+    subscript[axis] = indices
+    return tuple(subscript)
+
+
+def _scattered(x: Any, dim: Any = None, index: Any = None, *others: Any, **options: Any) -> tuple[Any, ...] | None:
+    return _elements(x, index, axis=dim)
+
+
+def _put(
+    x: Tensor,
+    indices: Tensor,
+    values: Tensor,
+    axis: int,
+    reduce: Literal["assign"] = "assign",
+    include_self: Literal[True] = True,
+    broadcast: Literal[True] = True,
+) -> Write:
+    axis = axis_of(axis, x.ndim)
+    check(not (x.needs_grad or values.needs_grad), "it has a gradient")
+    check(values.dtype == x.dtype and indices.ndim == x.ndim, "its operands' dtypes or ranks differ")
+    check(indices.shape[axis] <= x.shape[axis], "it has more indices than the axis has places")
+    index, shape = arguments.indices(indices), replaced(x.shape, axis, indices.shape[axis])
+    require((index >= 0) & (index < x.shape[axis]))
+    return Write(x, values.broadcast(shape), index, axis)
+
+
+_in_place("Tensor", "put_along_axis", fallible=True, written_part=_elements, assignment=_put)
+pure_form("Tensor.put_along_axis_")(
+    functools.wraps(_put)(lambda x, *args, **kwargs: updated(x, _put(x, *args, **kwargs)))
+)
 _in_place(
     "paddle",
     """abs acos acosh add addmm asin asinh atan atanh baddbmm bitwise_and bitwise_invert bitwise_left_shift
@@ -139,10 +183,10 @@ _in_place(
     renorm scale sin sinc sinh square subtract tan tanh tril triu trunc""",
 )
 _in_place("paddle", "divide floor_divide gammainc gammaincc gcd lcm mod pow", fallible=True)
-_in_place("paddle", "index_fill masked_scatter scatter_add", fallible=True)
+_in_place("paddle", "index_fill masked_scatter", fallible=True)
+_in_place("paddle", "scatter_add", fallible=True, written_part=_scattered)
 _in_place("paddle", "scatter", fallible=True, written_part=_rows)
 _in_place("paddle", "index_put", fallible=True, written_part=_indices)
-_in_place("paddle", "index_add", fallible=True, written_part=_along_axis)
+_in_place("paddle", "index_add", fallible=True, written_part=_slices)
 _in_place("Tensor", "ceil erfinv exp fill_diagonal fill_diagonal_tensor floor lerp reciprocal round rsqrt sigmoid sqrt")
-_in_place("Tensor", "put_along_axis", fallible=True)
 _in_place("F", "elu hardtanh leaky_relu relu softmax thresholded_relu")

@@ -12,6 +12,7 @@ from typing import Any
 
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ir.primitives import ARITHMETIC, COMPARISONS, PRIMITIVES, SCALAR_CALL, SCALARS
+from astjit.ops.builder import check
 from astjit.ops.definitions.shapes import swap_last
 from astjit.ops.gradients import zeros_like
 from astjit.ops.registry import define
@@ -60,6 +61,16 @@ def _scatter(g: Tensor, y: Tensor, x: Tensor, index: Tensor, axis: int) -> Tenso
 
 def _like(op: str, like: Tensor, operands: Sequence[Tensor], attributes: dict[str, Any]) -> Tensor:
     return emit(op, operands, like.dtype, like.shape, **attributes)
+
+
+def _adaptive_pool_grad(g: Tensor, y: Tensor, x: Tensor, kind: str) -> Tensor:
+    source = x if kind == "max" else zeros_like(x)  # so that the source of an average need not be saved
+    return _like("adaptive_pool_grad", x, [source, g], {"kind": kind})
+
+
+def _average_again(g: Tensor, y: Tensor, x: Tensor, dy: Tensor, kind: str) -> Tensor:
+    check(kind == "avg", "the gradient of maximum pooling has no gradient")
+    return _like("adaptive_pool", dy, [g], {"kind": kind})
 
 
 _GRADIENTS: dict[str, Any] = {
@@ -111,6 +122,8 @@ _GRADIENTS: dict[str, Any] = {
         lambda g, y, x, dy, **window: _like("conv", dy, [x, g], window),
     ),
     "pool": (lambda g, y, x, **window: _like("pool_grad", x, [x, g], window),),
+    "adaptive_pool": (_adaptive_pool_grad,),
+    "adaptive_pool_grad": (_average_again, _average_again),
 }
 
 

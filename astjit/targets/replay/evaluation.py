@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from paddle import Tensor
 
 from astjit.bridge.paddle_api import own_functional as F
@@ -137,6 +138,26 @@ def _pool_grad(shape: Shape, dtype: str, x: Tensor, dy: Tensor, kind: str, **win
     return _unpatched(shares.flatten(1, 2), shape, **window)
 
 
+def _averaging(size: int, count: int, dtype: str) -> Tensor:
+    """The matrix that takes an axis of this size to the means of so many adaptive windows."""
+    windows, places = np.ogrid[:count, :size]
+    holds = (windows * size // count <= places) & (places * count < (windows + 1) * size)
+    return paddle.to_tensor(holds / holds.sum(1, keepdims=True), dtype)
+
+
+def _adaptive_pool(shape: Shape, dtype: str, x: Tensor, kind: str) -> Tensor:
+    return (F.adaptive_max_pool2d if kind == "max" else F.adaptive_avg_pool2d)(x, list(shape[2:]))
+
+
+def _adaptive_pool_grad(shape: Shape, dtype: str, x: Tensor, dy: Tensor, kind: str) -> Tensor:
+    if kind == "max":
+        places = F.adaptive_max_pool2d(x.detach(), list(dy.shape[2:]), return_mask=True)[1].flatten(2).astype("int64")
+        zeros = paddle.zeros_like(x).flatten(2)
+        return paddle.put_along_axis(zeros, places, dy.flatten(2), 2, "add").reshape(shape)
+    down, across = (_averaging(size, count, dtype) for size, count in zip(shape[2:], dy.shape[2:]))
+    return down.T @ dy @ across
+
+
 _SAME_NAME = (
     "neg abs floor ceil round trunc sqrt exp expm1 log log1p tanh erf sin cos atan pow maximum minimum matmul cumsum"
 )
@@ -173,4 +194,6 @@ _BY_RESULT: dict[str, Callable[..., Tensor]] = {
     "conv_weight_grad": _conv_weight_grad,
     "pool": _pool,
     "pool_grad": _pool_grad,
+    "adaptive_pool": _adaptive_pool,
+    "adaptive_pool_grad": _adaptive_pool_grad,
 }

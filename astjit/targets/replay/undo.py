@@ -11,6 +11,7 @@ import paddle
 
 from astjit.bridge import paddle_watch
 from astjit.bridge.paddle_tensors import bump_inplace_version, memory_of
+from astjit.ops.registry import EACH
 from astjit.signals import raise_if_interruption
 
 _LEAST_PART = 256  # elements that a part counts as, for the step that holds it
@@ -115,13 +116,15 @@ def _part_of(tensor: Any, subscript: tuple[Any, ...]) -> tuple[Any, np.ndarray] 
     if not isinstance(tensor, paddle.Tensor) or _has_history(tensor) or (memory := memory_of(tensor)) is None:
         return None
     try:
-        items = tuple(map(_as_numpy_takes_it, subscript))
+        items = tuple(_as_numpy_takes_it(item, axis, memory.shape) for axis, item in enumerate(subscript))
         return items, memory[items]
     except (IndexError, TypeError, ValueError):
         return None
 
 
-def _as_numpy_takes_it(item: Any) -> Any:
+def _as_numpy_takes_it(item: Any, axis: int, shape: tuple[int, ...]) -> Any:
+    if type(item) is str and item == EACH:
+        return np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
     if type(item) is int or item is Ellipsis:
         return item
     if type(item) is slice and (item.step is None or index(item.step) > 0):

@@ -212,7 +212,7 @@ class _Writer:
 
     def backup(self, node: Node, written: str) -> str:
         part = OPS[node.op].written_part
-        if part and node.args and (subscript := part(*node.args)) is not None:
+        if part and node.args and (subscript := part(*node.args, **node.kwargs)) is not None:
             return f"journal.save_part({written}, {format_tree(subscript, self.spell)})"
         return f"journal.save_{'stop_gradient' if node.op == effects.SET_STOP_GRADIENT else 'contents'}({written})"
 

@@ -47,9 +47,10 @@ IDS = paddle.to_tensor([1, 4])
     [
         ("Tensor.scatter_", (IDS, paddle.zeros([2, 64])), True),
         ("Tensor.index_add_", (IDS, 1, paddle.ones([64, 2])), True),
-        ("Tensor.index_add_", (IDS, -1, paddle.ones([64, 2])), False),
+        ("Tensor.index_add_", (IDS, -1, paddle.ones([64, 2])), True),
         ("Tensor.index_put_", ((IDS, IDS), paddle.zeros([2])), True),
-        ("Tensor.put_along_axis_", (IDS.reshape([2, 1]), paddle.zeros([2, 1]), 0), False),
+        ("Tensor.put_along_axis_", (IDS.reshape([2, 1]), paddle.zeros([2, 1]), 0), True),
+        ("Tensor.index_fill_", (IDS, 0, 1), False),
     ],
 )
 def test_indexed_writes_are_undone(op, arguments, in_part):

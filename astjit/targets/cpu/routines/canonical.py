@@ -1,11 +1,10 @@
 """Restates products, convolutions and pooling in the forms that routines compute."""
 
-from typing import Any
-
 from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Node, ScalarType, Value
+from astjit.ir.primitives import POOLINGS
 from astjit.ir.sizes import product
-from astjit.targets.cpu.routines import unfolding, winograd
+from astjit.targets.cpu.routines import pooling, unfolding, winograd
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.packing import Frozen
 
@@ -13,18 +12,20 @@ from astjit.targets.cpu.routines.packing import Frozen
 def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
     """The nodes to put in a contraction's place.
 
-    Pooling comes out as the kinds of `stencils`, and a convolution may gain Winograd's factors as a third operand.
+    Some are calls of routines already. A convolution may gain Winograd's factors as a third operand.
     """
     if node.op == "matmul":
         editor.product(*node.args)
-    elif node.op in ("pool", "pool_grad"):
-        _pool(editor, node)
-    elif unfolding.suits(node):
+    elif node.op in POOLINGS:
+        pooling.rewrite(editor, node)
+    elif unfolding.has_few_positions(node):
         unfolding.rewrite(editor, node)
     elif _is_pointwise(node):
         _pointwise(editor, node)
     elif factors := _winograd_factors(node, frozen):
         editor.add(node.op, node.result, node.result.tensor.shape, *node.args, factors, **node.kwargs)
+    elif unfolding.is_faster(node):
+        unfolding.rewrite(editor, node)
     else:
         if node.op == "conv_input_grad":
             _require_finite(editor, node.args[1], frozen)
@@ -71,26 +72,3 @@ def _require_finite(editor: Editor, weight: Value, frozen: Frozen) -> None:
     total = Value(ScalarType(float))
     editor.append(Node("item", (summed,), {}, total))
     editor.append(Node("expect", (total, 0.0), {}, None))
-
-
-def _pool(editor: Editor, node: Node) -> None:
-    x = node.args[0]
-    pooled = (node.result if node.op == "pool" else node.args[1]).tensor.shape
-
-    def slide(op: str, kind: str, shape: Any, *args: Value) -> Value:
-        return editor.add(op, x, shape, *args, **{**node.kwargs, "kind": kind})
-
-    if node.kwargs["kind"] == "max":
-        found = slide("pool", "max" if node.op == "pool" else "argmax", pooled, x)
-        if node.op == "pool_grad":
-            slide("pool_grad", "route", x.tensor.shape, node.args[1], found)
-        return
-    if node.kwargs["kind"] == "avg" and any(node.kwargs["padding"]):
-        ones = editor.add("full", x, (1, 1, *x.tensor.shape[2:]), 1.0)
-        counts = editor.add("broadcast", x, pooled, slide("pool", "sum", (1, 1, *pooled[2:]), ones))
-    else:
-        counts = editor.add("full", x, pooled, float(node.kwargs["window"][0] * node.kwargs["window"][1]))
-    if node.op == "pool":
-        editor.add("div", x, pooled, slide("pool", "sum", pooled, x), counts)
-    else:
-        slide("pool_grad", "sum", x.tensor.shape, editor.add("div", x, pooled, node.args[1], counts))

@@ -7,12 +7,16 @@ from typing import Any
 from astjit.ir.graph import Graph, Node, Size, TensorType, Value
 from astjit.ir.primitives import VIEWS
 from astjit.ir.sizes import Extent, Extents, Shape, dense_strides, quotient
+from astjit.targets.cpu.abi import Routine, Symbol
+from astjit.targets.cpu.routines import matvec
 
 _SHALLOW = 4
 _FEW_COLUMNS = 8
 _FEW_TERMS = 64
+_SHORT_ROW = 64  # a single row of fewer columns does not fill the flattest tile
 _NARROW = 32
 _LARGE = 1 << 16
+_UNCACHED = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,10 @@ class Editor:
         self.append(Node(op, args, kwargs, result))
         return result
 
+    def call(self, routine: Routine, shape: Sequence[Any], buffers: list[Value], sizes: Iterable[Extent]) -> Value:
+        """Add a call of a routine that takes no epilogue, and give its result."""
+        return self.add("routine", buffers[0], shape, *buffers, routine=routine, sizes=tuple(map(self.size, sizes)))
+
     def reshaped(self, value: Value, shape: Sequence[Any]) -> Value:
         return self.add("reshape", value, shape, value)
 
@@ -108,7 +116,13 @@ class Editor:
         # The routine's vectors run along the columns, so a single column would leave most lanes idle.
         if (columns == 1 and rows != 1) or self._is_better_transposed(a, b):
             return self.swapped(self.product(self.swapped(b), self.swapped(a)))
-        if not (_is_thin(depth, columns) or (rows == 1 and (columns == 1 or self.view(b).strides[-2] == 1))):
+        if rows == 1 and self._is_large_by_columns(b):
+            view = self.view(b)
+            sizes = matvec.Matrix(view.shape[-1], view.shape[-2], view.offset, view.strides[-1])
+            routine = Routine("matvec", Symbol("matvec", (a.tensor.dtype,)))
+            return self.call(routine, (*batch, rows, columns), [view.base, a], sizes)
+        is_short = isinstance(columns, int) and columns < _SHORT_ROW
+        if not (_is_thin(depth, columns) or (rows == 1 and (is_short or self.view(b).strides[-2] == 1))):
             return self.add("matmul", a, (*batch, rows, columns), a, b)
         # An outer product, dot products, or too few terms for a tile: a fused kernel does these better.
         shape = (*batch, rows, columns, depth)
@@ -116,6 +130,12 @@ class Editor:
         right = self.reshaped(self.swapped(b), (*batch, 1, columns, depth))
         terms = self.add("mul", a, shape, *(self.add("broadcast", a, shape, factor) for factor in (left, right)))
         return self.reshaped(self.add("reduce_sum", a, (*shape[:-1], 1), terms, axes=(len(shape) - 1,)), shape[:-1])
+
+    def _is_large_by_columns(self, b: Value) -> bool:
+        """Whether B is one matrix that outgrows the cache, and has several long, contiguous columns."""
+        *batch, depth, columns = b.tensor.example_shape
+        is_large = depth * columns >= _UNCACHED and depth >= _SHORT_ROW and columns >= _FEW_COLUMNS
+        return is_large and all(size == 1 for size in b.tensor.shape[: len(batch)]) and self.view(b).strides[-2] == 1
 
     def _is_better_transposed(self, a: Value, b: Value) -> bool:
         """Whether A is large and transposed, with too few columns to hide reading it a few elements to a line."""

@@ -18,6 +18,10 @@ _FEW_ROWS = 2 * STRIP_ROWS
 _NEAR_BYTES = 16 << 10  # rows that lie within so much do not collide in the first-level cache
 _CACHED_BYTES = 64 << 10  # a smaller result is not worth fetching ahead
 _MOST_FETCHED = 4
+# So few rows wait on memory alone. They read a few long runs of B side by side, which the CPU foresees by itself.
+_STREAMING_ROWS = 3
+_STREAMS = 6
+_STREAMING_SUMS_BYTES = 32 << 10
 
 
 class Product(NamedTuple):
@@ -83,10 +87,13 @@ class _Blocked:
         code.return_if((batch * product.rows * product.columns).compare("eq", 0))
         self.workers = code.thread_count(batch * code.max(product.rows, 8) * product.depth * product.columns)
 
-        self.depth = code.even_part(product.depth, self._most_depth())
+        self.is_wide = (product.columns >= _COLUMNS) & (product.b_column <= 1)
+        self.streams = self.is_wide & ~self.is_transposed & (product.rows <= _STREAMING_ROWS)
+        self.depth = code.even_part(product.depth, self.streams.select(_STREAMS, self._most_depth()))
         most_columns = code.max(_FEW_COLUMNS, code.min(_BLOCK_BYTES // code.itemsize // self.depth, _COLUMNS))
         is_read_once = ~self.is_transposed & (product.rows <= STRIP_ROWS)
         most_columns = is_read_once.select(_COLUMNS, most_columns)
+        most_columns = self.streams.select(_STREAMING_SUMS_BYTES // code.itemsize // product.rows, most_columns)
         # Threads share out the batch if it is large, and else the longer side.
         sharers = (batch < self.workers * 4).select(self.workers, 1)
         by_rows = (product.rows > product.columns) & (product.columns <= most_columns * 4)
@@ -102,8 +109,7 @@ class _Blocked:
         code, product = self.code, self.product
         usual = (product.a_step > 1).select(_DEPTH * 3 // 4, _DEPTH)  # a transposed A has a cache line for each step
         deep = (product.rows <= _FEW_ROWS).select(_DEPTH * 8, usual)
-        is_wide = (product.columns >= _COLUMNS) & (product.b_column <= 1)
-        shallow = is_wide.select(code.min(code.max(product.rows * _MOST_FETCHED, _LEAST_DEPTH), usual), usual)
+        shallow = self.is_wide.select(code.min(code.max(product.rows * _MOST_FETCHED, _LEAST_DEPTH), usual), usual)
         is_narrow = (product.columns <= _FEW_COLUMNS) & (product.a_step <= 1)
         return is_narrow.select(_DEPTH * 16 // code.itemsize, self.is_transposed.select(deep, shallow))
 
@@ -163,7 +169,7 @@ class _Blocked:
     def _rows_to_fetch(self, block: Strip, has_following: Register) -> Register:
         """How many rows of the following block of B each row of A fetches. Too many at once would only stall."""
         share = ceil_div(block.depth, block.rows)
-        return (has_following & ~self.is_transposed & (share <= _MOST_FETCHED)).select(share, 0)
+        return (has_following & ~self.is_transposed & ~self.streams & (share <= _MOST_FETCHED)).select(share, 0)
 
     def _fetching_next_rows(self, strip: Strip) -> Strip:
         """The strip, which also fetches the next one's part of A: evenly if that is contiguous, or a row a panel."""

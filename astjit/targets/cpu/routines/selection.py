@@ -5,7 +5,7 @@ from itertools import chain, takewhile
 
 from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Graph, Node, values_in
-from astjit.ir.primitives import CONTRACTIONS, VIEWS
+from astjit.ir.primitives import CONTRACTIONS, POOLINGS, VIEWS
 from astjit.ir.rewrite import copy_graph, count_uses
 from astjit.ir.verify import verified
 from astjit.targets.cpu.abi import Routine, Symbol
@@ -25,7 +25,7 @@ def supports(node: Node) -> bool:
     """Whether a routine computes a node: a float32 or float64 contraction of static window, padding and weight."""
     if node.op not in CONTRACTIONS or any(values_in(node.kwargs)):
         return False
-    is_known = node.op in ("matmul", "pool", "pool_grad") or operands(node)[1].tensor.is_static
+    is_known = node.op in ("matmul", *POOLINGS) or operands(node)[1].tensor.is_static
     return is_known and node.result.tensor.dtype in ("float32", "float64")
 
 

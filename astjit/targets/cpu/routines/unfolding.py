@@ -1,18 +1,32 @@
-"""Convolutions on planes too small to fill vectors, as one product over the whole batch.
+"""Convolutions as one product over the whole batch, where `sliding` would compute much that it throws away.
 
-The source is unfolded into a row for each position of each image, so that vectors run along the channels instead.
+The source is unfolded into a row for each position of each image. That suits planes too small to fill vectors, since
+vectors then run along the channels, and windows that are large beside their planes or far apart.
 """
 
 import math
+from typing import Any
 
-import numpy as np
-
-from astjit.ir.graph import Node, TensorType, Value
-from astjit.ir.sizes import Extent
+from astjit.ir.graph import Node, Value
+from astjit.ir.sizes import product
+from astjit.targets.cpu.abi import Routine, Symbol
+from astjit.targets.cpu.routines import folding
+from astjit.targets.cpu.routines.code import Code, ceil_div, round_up
 from astjit.targets.cpu.routines.editor import Editor
+from astjit.targets.cpu.routines.tiles import STRIP_ROWS
+from astjit.targets.cpu.routines.windows import LEAST_POSITIONS, staging_cycles
 
 _MOST_POSITIONS = 16
 _FILTERS_PER_POSITION = 8  # with fewer, unfolding costs more than the idle lanes do
+
+# Rough costs in cycles.
+_RUN = 6  # of starting to copy one
+_VECTOR = 3  # of copying one to memory
+_TRANSPOSED_ELEMENT = 0.5
+_STRIP = 500  # of starting to multiply one, whose weights lie far apart
+
+_ACCUMULATING = 4  # the steps of a tile that take as long as adding its sums to memory
+_LEAST_GAIN = 1.25  # for `sliding` needs less memory, and has an epilogue
 
 
 def operands(convolution: Node) -> tuple[Value, Value, Value]:
@@ -23,7 +37,7 @@ def operands(convolution: Node) -> tuple[Value, Value, Value]:
     return (first, second, result) if convolution.op == "conv" else (result, second, first)
 
 
-def suits(node: Node) -> bool:
+def has_few_positions(node: Node) -> bool:
     """Whether a convolution's planes are so small that unfolding is faster."""
     x, weight, y = (value.tensor for value in operands(node))
     if node.kwargs["groups"] != 1 or not all(isinstance(size, int) and size for size in x.shape[1:] + y.shape[1:]):
@@ -32,65 +46,112 @@ def suits(node: Node) -> bool:
     return positions <= min(_MOST_POSITIONS, weight.example_shape[0] // _FILTERS_PER_POSITION)
 
 
-def rewrite(editor: Editor, node: Node) -> None:
-    """Add the primitives that compute a convolution, or one of its gradients, as one product."""
-    x, weight, y = operands(node)
-    filters, *window = weight.tensor.example_shape
-    images, positions = editor.shape(x)[0], math.prod(y.tensor.example_shape[2:])
-    rows, depth = images * positions, math.prod(window)
-    folding = _Folding(editor, node, images)
+def is_faster(node: Node) -> bool:
+    """Whether unfolding takes clearly fewer cycles than sliding, at the sizes that were recorded."""
+    x, weight, y = (value.tensor.example_shape for value in operands(node))
+    if node.kwargs["groups"] != 1 or 0 in (*x, *y):
+        return False
+    filters, depth, positions = weight[0], math.prod(weight[1:]), math.prod(y[2:])
+    copying = positions * depth * min(_copying_cycles(node))
+    transposing = (positions * filters + depth * filters / x[0]) * _TRANSPOSED_ELEMENT
+    return (_tile_cycles(node, filters, depth, positions) + copying + transposing) * _LEAST_GAIN < _sliding_cycles(node)
 
-    def regrouped(value: Value, before: tuple[int, int], after: tuple[object, ...]) -> Value:
+
+def _lanes(node: Node) -> int:
+    return Code(node.result.tensor.dtype).lanes
+
+
+def _tile_cycles(node: Node, rows: int, depth: int, columns: int) -> float:
+    return max(rows, 2) * depth * columns / (2 * _lanes(node))
+
+
+def _copying_cycles(node: Node) -> list[float]:
+    """For each element of the matrix, as it is and transposed."""
+    _, weight, y = (value.tensor.example_shape for value in operands(node))
+    cycles = []
+    for length, step in (weight[3], node.kwargs["dilations"][1]), (y[3], node.kwargs["strides"][1]):
+        vectors, rest = divmod(length, _lanes(node))
+        moves = vectors * _VECTOR + sum(divmod(rest, folding.NARROW_VECTOR)) if step == 1 else length
+        cycles.append((_RUN + moves) / max(length, 1))
+    return cycles
+
+
+def _sliding_cycles(node: Node) -> float:
+    """For each image. The gradient of the source has every tap at every position, also where few of them reach it."""
+    x, (filters, channels, *window), y = (value.tensor.example_shape for value in operands(node))
+    strides, lanes, taps = node.kwargs["strides"], _lanes(node), math.prod(window)
+    halos = [(size - 1) * gap // stride for size, gap, stride in zip(window, node.kwargs["dilations"], strides)]
+    lines, columns = map(ceil_div, x[2:], strides) if node.op == "conv_input_grad" else y[2:]
+    staged = (lines + halos[0]) * (columns + halos[1])
+    pitch = columns + halos[1] - min(node.kwargs["padding"][1], halos[1], lanes) * (strides[1] == 1)
+    computed = round_up(lines * min(round_up(columns, lanes), pitch), lanes)
+    if node.op == "conv_input_grad":
+        merging = math.prod(x[1:]) * staging_cycles(strides[1])
+        strips = math.prod(strides) * ceil_div(channels, STRIP_ROWS) * _STRIP
+        return (
+            _tile_cycles(node, channels, filters * taps, computed)
+            + filters * staged * staging_cycles(1)
+            + merging
+            + strips
+        )
+    staging = channels * math.prod(map(min, window, strides)) * staged * staging_cycles(strides[1])
+    if node.op == "conv":
+        return _tile_cycles(node, filters, channels * taps, computed) + staging
+    blocks = ceil_div(lines, max(LEAST_POSITIONS // pitch, 1))  # each loads and stores all the sums
+    return _tile_cycles(node, filters, channels * taps, lines * columns + blocks * _ACCUMULATING) + staging
+
+
+def rewrite(editor: Editor, node: Node) -> None:
+    """Add what computes a convolution, or one of its gradients, as one product."""
+    x, weight, y = operands(node)
+    matrix = _Matrix(editor, node)
+    filters, (rows, depth) = weight.tensor.shape[0], matrix.shape
+    images, _, *plane = editor.shape(y)
+
+    def regrouped(value: Value, before: tuple[Any, Any], after: tuple[Any, ...]) -> Value:
         """With the two axes after the images exchanged."""
         return editor.reshaped(editor.swapped(editor.reshaped(value, (images, *before))), after)
 
     if node.op == "conv":
-        matrix = editor.swapped(editor.reshaped(weight, (filters, depth)))
-        product = editor.product(editor.reshaped(folding.unfolded(x), (rows, depth)), matrix)
-        regrouped(product, (positions, filters), y.tensor.shape)
+        weights = editor.reshaped(weight, (filters, depth))
+        if matrix.is_transposed:
+            sums = editor.reshaped(editor.product(weights, matrix.unfolded(x)), (filters, images, *plane))
+            editor.add("transpose", x, y.tensor.shape, sums, perm=(1, 0, 2, 3))
+        else:
+            sums = editor.product(matrix.unfolded(x), editor.swapped(weights))
+            regrouped(sums, (product(plane), filters), y.tensor.shape)
         return
-    gradient = regrouped(y, (filters, positions), (rows, filters))
+    gradient = regrouped(y, (filters, product(plane)), (rows, filters))
     if node.op == "conv_weight_grad":
-        product = editor.product(editor.swapped(gradient), editor.reshaped(folding.unfolded(x), (rows, depth)))
-        editor.reshaped(product, weight.tensor.shape)
+        windows = editor.swapped(matrix.unfolded(x)) if matrix.is_transposed else matrix.unfolded(x)
+        editor.reshaped(editor.product(editor.swapped(gradient), windows), weight.tensor.shape)
     else:
-        product = editor.product(gradient, editor.reshaped(weight, (filters, depth)))
-        editor.reshaped(folding.folded(product), x.tensor.shape)
+        factors = [gradient, editor.reshaped(weight, (filters, depth))]
+        matrix.fold(editor.product(*(map(editor.swapped, factors[::-1]) if matrix.is_transposed else factors)))
 
 
-class _Folding:
-    """Turns images into their windows and back. Padding is an extra element after the last of an image."""
+class _Matrix:
+    """Turns images into their windows and back."""
 
-    def __init__(self, editor: Editor, node: Node, images: Extent) -> None:
-        x, weight, y = (value.tensor.example_shape for value in operands(node))
+    def __init__(self, editor: Editor, node: Node) -> None:
         self._editor = editor
-        self._images = images
-        self._size = math.prod(x[1:])
-        down, across, channel, *taps = np.indices((*y[2:], *weight[1:]), sparse=True)
-        axes = zip((down, across), taps, node.kwargs["strides"], node.kwargs["dilations"], node.kwargs["padding"])
-        line, column = (position * stride + tap * dilation - margin for position, tap, stride, dilation, margin in axes)
-        is_inside = (line >= 0) & (line < x[2]) & (column >= 0) & (column < x[3])
-        self._index = np.where(is_inside, (channel * x[2] + line) * x[3] + column, self._size).reshape(1, -1)
-        self._is_identity = np.array_equal(self._index[0], np.arange(self._size))
+        self._images, weight, y = map(editor.shape, operands(node))
+        settings = (node.kwargs[name] for name in ("strides", "dilations", "padding"))
+        self._axes = list(map(folding.Axis, self._images[2:], y[2:], weight[2:], *settings))
+        self._is_identity = all(axis.size == axis.taps and axis.positions == 1 for axis in self._axes)
+        self._is_identity &= not any(node.kwargs["padding"])
+        plain, transposed = _copying_cycles(node)
+        self.is_transposed = transposed < plain and not (self._is_identity or has_few_positions(node))
+        self.shape = product([y[0], *y[2:]]), product(weight[1:])
 
     def unfolded(self, x: Value) -> Value:
-        if self._is_identity:
-            return x
-        editor, images = self._editor, self._images
-        parts = editor.reshaped(x, (images, self._size)), editor.add("full", x, (images, 1), 0.0)
-        padded = editor.add("concat", x, (images, self._size + 1), *parts, axis=1)
-        return editor.add("gather", x, (images, self._index.size), padded, self._indices(), axis=1)
+        return self._convert("unfold", x, self.shape[::-1] if self.is_transposed else self.shape)
 
-    def folded(self, windows: Value) -> Value:
-        if self._is_identity:
-            return windows
-        editor, images = self._editor, self._images
-        zeros = editor.add("full", windows, (images, self._size + 1), 0.0)
-        updates = editor.reshaped(windows, (images, self._index.size))
-        padded = editor.add("scatter_add", zeros, zeros.tensor.shape, zeros, self._indices(), updates, axis=1)
-        return editor.add("slice", padded, (images, self._size), padded, starts=(0, 0), steps=(1, 1))
+    def fold(self, windows: Value) -> None:
+        self._convert("fold", windows, self._images)
 
-    def _indices(self) -> Value:
-        row = Value(TensorType("int64", self._index.shape))
-        self._editor.append(Node("constant", (self._index.astype(np.int64),), result=row))
-        return self._editor.add("broadcast", row, (self._images, self._index.size), row)
+    def _convert(self, name: str, value: Value, shape: tuple[Any, ...]) -> Value:
+        if self._is_identity:
+            return self._editor.reshaped(value, shape)
+        routine = Routine(name, Symbol("folding", (value.tensor.dtype, name == "fold", self.is_transposed)))
+        return self._editor.call(routine, shape, [value], [*self._images[:2], *self._axes[0], *self._axes[1]])

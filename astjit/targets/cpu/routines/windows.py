@@ -17,8 +17,13 @@ import numpy as np
 from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, round_up
 
-_LEAST_POSITIONS = 256  # in a block; fewer would not repay reading the weights
+LEAST_POSITIONS = 256  # in a block; fewer would not repay reading the weights
 _SHUFFLED_STRIDES = 1, 2
+
+
+def staging_cycles(stride: int) -> float:
+    """Roughly what it costs to stage an element, or to merge one of a result, at this stride along the lines."""
+    return 0.4 if stride in _SHUFFLED_STRIDES else 2.0
 
 
 class Axis(NamedTuple):
@@ -119,7 +124,7 @@ class Window:
 class Blocks:
     """How the positions of one result phase are cut into blocks, and how a block's source is staged."""
 
-    def __init__(self, code: Code, slide: Slide, room: Any, least: int = _LEAST_POSITIONS, most: int = 1024) -> None:
+    def __init__(self, code: Code, slide: Slide, room: Any, least: int = LEAST_POSITIONS, most: int = 1024) -> None:
         """A block has `least` to `most` positions, and within that, as many as fit `room` bytes per channel."""
         self.code = code
         self.slide = slide

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
@@ -40,6 +41,29 @@ def test_a_network_at_changing_sizes(routines, freeze):
     assert any(name.startswith("winograd") for name in routines) == freeze
 
 
+@pytest.mark.parametrize("pool", [F.adaptive_avg_pool2d, F.adaptive_max_pool2d])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_a_pyramid_is_pooled_and_resized_at_changing_sizes(routines, pool, mode):
+    def pyramid(x):
+        return sum(F.interpolate(pool(x, bins), x.shape[2:], mode=mode) for bins in (2, 6)) * x
+
+    compiled = astjit.compile(pyramid, full_graph=True)
+    for step, plane in enumerate([(31, 40), (35, 43), (37, 38), (41, 29), (24, 36), (5, 4), (12, 61), (3, 7)]):
+        x, weights = (paddle.randn([2, 8, *plane]) for _ in range(2))
+        x.stop_gradient = False
+        for _ in range(2):
+            outcomes = []
+            for function in compiled, pyramid:
+                (y := function(x)).backward(weights)
+                outcomes.append((y, x.grad.clone()))
+                x.clear_gradient()
+            for got, wanted in zip(*outcomes):
+                assert_close(got, wanted)
+        if step == 2:
+            chosen = len(routines)
+    assert len(routines) == chosen and "adaptive_pool_grad" in routines
+
+
 def test_live_weights_are_read_on_every_call(routines):
     eager = network().eval()
     compiled = astjit.compile(copy.deepcopy(eager), full_graph=True)
@@ -67,10 +91,14 @@ def test_live_weights_are_read_on_every_call(routines):
         (lambda: nn.Conv2D(24, 70, 3, 2, 1), (9, 24, 3, 5), "matmul"),
         (lambda: nn.MaxPool2D(3, 2, 1, ceil_mode=True), (4, 9, 34, 31), "pool_grad"),
         (lambda: nn.AvgPool2D(3, 2, 1, exclusive=False), (4, 9, 34, 31), "pool_grad"),
+        (lambda: nn.Conv2D(1, 12, (3, 40)), (3, 1, 17, 40), "fold"),
+        (lambda: nn.MaxPool2D((17, 9), padding=(4, 0)), (4, 9, 34, 31), "pool_grad"),
+        (lambda: nn.AdaptiveMaxPool2D((5, 7)), (4, 9, 34, 31), "adaptive_pool_grad"),
         (lambda: nn.MultiHeadAttention(36, 3), (3, 21, 36), "matmul"),
     ],
 )
-def test_gradients(routines, build, shape, expected):
+def test_gradients(routines, build, shape, expected, monkeypatch):
+    monkeypatch.setattr("astjit.compiler.placement.unprofitable", lambda *_: ())
     eager = nn.Sequential(build(), nn.Tanh())
     compiled = astjit.compile(copy.deepcopy(eager), full_graph=True)
     for _ in range(3):

@@ -49,6 +49,11 @@ def every_routine(images=2):
             graph("conv_input_grad", x.tensor.shape, dy, weight, **attributes),
             graph("conv_weight_grad", weight.tensor.shape, x, dy, **attributes),
         ]
+    attributes = {"strides": (1, 1), "padding": (0, 0, 0, 0), "dilations": (1, 1), "groups": 1}
+    wide, windows = graph.input(4, 24, 3, 27), graph.input(images, 24, 3, 1)
+    unfolded = graph("conv", (images, 4, 23, 1), x, wide, **attributes)
+    results += [unfolded, graph("conv_input_grad", x.tensor.shape, unfolded, wide, **attributes)]
+    results += [graph("adaptive_pool_grad", x.tensor.shape, x, windows, kind=kind) for kind in ("max", "avg")]
     attributes = {"kind": "max", "window": (3, 3), "strides": (2, 2), "padding": (1, 1, 1, 1)}
     return graph, [*results, graph("pool_grad", x.tensor.shape, x, dy, **attributes)]
 

@@ -33,7 +33,7 @@ def test_ragged_and_transposed(dtype, transposed, sizes):
 
 
 @pytest.mark.parametrize("transposed", [(False, False), (False, True), (True, False), (True, True)])
-@pytest.mark.parametrize("sizes", [(1001, 3, 3), (3, 3, 1001), (37, 4, 70), (37, 16, 3), (9, 8, 8)])
+@pytest.mark.parametrize("sizes", [(1001, 3, 3), (3, 3, 1001), (37, 4, 70), (37, 16, 3), (9, 8, 8), (1, 64, 20)])
 def test_a_thin_product_is_a_fused_kernel(transposed, sizes):
     rows, depth, columns = sizes
     graph = Primitives()
@@ -58,6 +58,25 @@ def test_every_height_of_strip_adds_to_its_sums_once(rows, transposed):
     graph = Primitives()
     a = matrix(graph, rows, 570, transposed)
     graph.check(*(graph("matmul", (rows, columns), a, graph.input(570, columns)) for columns in (104, 109, 523)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("sizes", [(1, 43, 9001), (3, 20, 3000)])
+def test_a_few_rows_stream_through_a_wide_operand(sizes, dtype):
+    rows, depth, columns = sizes
+    graph = Primitives(dtype)
+    product = graph("matmul", (rows, columns), graph.input(rows, depth), graph.input(depth, columns))
+    assert graph.check(product) == graph.check(relu(graph, product)) == ["routine"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("rows", "depth"), [(9, 30_001), (4099, 64), (601, 443)])
+def test_a_large_matrix_times_a_vector_is_read_in_bands(rows, depth, dtype):
+    graph = Primitives(dtype)
+    part = graph("slice", (rows, depth), graph.input(rows + 1, depth + 2), starts=(1, 2), steps=(1, 1))
+    product = graph("matmul", (rows, 1), part, graph.input(depth, 1))
+    graph.check(product)
+    assert [node.kwargs["routine"].name for node in graph.select(product).nodes() if node.op == "routine"] == ["matvec"]
 
 
 def test_a_narrow_product_with_a_large_transposed_operand_is_turned_round():
