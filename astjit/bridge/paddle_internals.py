@@ -50,9 +50,15 @@ CORE_LIBRARY = paddle.base.libpaddle.__file__
 # The attributes of a Layer that hold its members and its hooks, and the method that may set it up at its first call.
 LAYER_REGISTERS = ("_parameters", "_sub_layers", "_buffers")
 LAYER_HOOKS = ("_forward_pre_hooks", "_forward_post_hooks")
+HOOK_OPTIONS = (
+    "_forward_pre_hooks_with_kwargs_flag",
+    "_forward_post_hooks_with_kwargs_flag",
+    "_forward_post_hooks_always_called",
+)
 LAYER_BUILD = "_build_once"
 
 _HOOK_CLOSURES = [each for each in layers.Layer._dygraph_call_func.__code__.co_consts if type(each) is types.CodeType]
+HOOK_RUNNERS = (layers.Layer._dygraph_call_func.__code__, *_HOOK_CLOSURES)
 
 
 def runs_hooks(function: types.FunctionType) -> bool:

@@ -1,5 +1,6 @@
 """The cost model: it finds the work that takes longer in a native call than outside."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import filterfalse
@@ -18,6 +19,8 @@ _NUMPY_ELEMENT = 0.0003
 _CONVERSION = 3.0
 _CONVERTED_ELEMENT = 3 * _NUMPY_ELEMENT  # the copy reads and writes it, and so does a kernel once more
 _NATIVE_CALL = 5.0
+_OPERAND_CHECK = 1.5  # with the Python of Paddle's own functions, which operators go without
+_RECURRENCE = 200.0  # a call that makes any number of others
 _JOURNAL = 8.0  # with the test for overlap, around a native call that writes
 _BACKUP = 10.0  # before a Paddle call that writes
 _PICKED_ELEMENT = 0.002  # in the backup of a part
@@ -28,6 +31,7 @@ _JOINING_AN_INPUT = 5.0
 _JOINING_AN_ELEMENT = _BACKWARD_ELEMENT  # a gradient is copied on its way into a segment, and out of it
 
 _ADDITIONS_IN_A_SERIES = 6
+_ROUNDS = 8  # a guess, for any loop
 _LARGE = 1 << 17  # elements, over which one pass takes longer than a call of `setitem`
 
 
@@ -62,6 +66,19 @@ def _backups_for(outer: Graph) -> dict[Node, float]:
         if effects.may_fail(node):
             break
     return costs
+
+
+def eager_cost(graph: Graph) -> float:
+    """What the calls of a recorded graph cost as statements of Python, less any that no compiler could make quicker."""
+    calls = list(filter(effects.is_call, graph.nodes()))
+    functions = sum(OPS[node.op].kind is not Kind.OPERATOR or node.op == "operator.matmul" for node in calls)
+    if len(calls) == 1 and not functions and not graph.loops():  # nothing to fuse it with
+        return _PADDLE_CALL
+    on_arrays = [node for node in calls if OPS[node.op].kind is Kind.NUMPY or any(map(effects.is_numpy, node.results))]
+    in_paddle = list(filterfalse(set(on_arrays).__contains__, calls))
+    cost = sum(map(_cost_in_numpy, on_arrays))
+    cost += sum(each if each < math.inf else _RECURRENCE for each in map(_cost_as_a_call, in_paddle))
+    return (cost + _OPERAND_CHECK * functions * bool(in_paddle)) * (_ROUNDS if graph.loops() else 1)
 
 
 def _dearest_part(work: list[Node], has_borders: bool) -> list[Node]:

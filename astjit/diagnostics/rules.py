@@ -181,7 +181,7 @@ _rule(
     "AJ301",
     "Too many variants",
     "A region is compiled once for each combination of the Python values that it depends on. One of them keeps "
-    "changing, so past a limit the region runs as Python.",
+    "changing, and compiling does not repay, so the statements that read it run as Python.",
     "pass the changing value as a tensor or a number, or keep it out of the compiled function",
     _step("global seen", 'seen += "."', "return paddle.tanh(x) * len(seen)", before='seen = ""'),
     _step("global seen", "seen += 1", "return paddle.tanh(x) * seen", before="seen = 0"),

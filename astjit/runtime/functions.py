@@ -9,18 +9,20 @@ import functools
 import importlib
 import inspect
 import sys
-import types
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, cast
 
 import numpy as np
+from paddle import Tensor
 from paddle.optimizer import Optimizer
 
 from astjit import worker
 from astjit.analysis import forecast
 from astjit.bridge.paddle_api import is_replacement, operation_of
 from astjit.bridge.paddle_internals import runs_forward_only, runs_hooks
+from astjit.compiler.ledger import Reserve
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
@@ -29,10 +31,11 @@ from astjit.runtime.decorators import unwrapped, wrapped_by
 from astjit.runtime.hooks.places import methods_by
 from astjit.runtime.interception import LAYER_CALL, call_layer
 from astjit.runtime.models import dispatch, programs
-from astjit.runtime.operands import checked
-from astjit.runtime.recording.context import FunctionKey, Stack, current, key_of
+from astjit.runtime.operands import checked, checked_method
+from astjit.runtime.recording.context import RECORDERS, FunctionKey, Stack, current, frames, key_of
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.regions import Region
+from astjit.runtime.scouting import Scout, is_host_work
 from astjit.runtime.warm_up import WarmUp
 from astjit.signals import raise_if_interruption
 from astjit.transformers import Rewritten, Unconvertible
@@ -42,7 +45,7 @@ _CALLED_AS_THEY_ARE = frozenset({type, np.ufunc, type(np.sum)})
 _optimizers = worker.once(functools.partial(importlib.import_module, "astjit.runtime.optimizers"))
 _CALL_OF_A_LAYER = None if is_replacement(LAYER_CALL) else LAYER_CALL
 
-_Callee = tuple[types.CodeType, "Partition | None"]
+_Callee = tuple[CodeType, "Partition | None"]
 
 
 class CallPath:
@@ -55,6 +58,12 @@ class CallPath:
         self.children: dict[FunctionKey, CallPath] = {}
         self.python_lines: dict[int, Diagnostic | str] = {}  # with the reason; mere words if nothing is to blame
         self.warm_up: WarmUp = parent.warm_up if parent else WarmUp()
+        self.reserve: Reserve = parent.reserve if parent else Reserve()
+        self.calls_to_rest = 0  # before the resting lines are tried again
+        self._resting: set[int] = set()  # the lines that run as Python only because compiling them did not repay
+        self._retries = 0
+        self._host_lines: dict[int, Diagnostic] = {}  # those that do host work themselves, not in what they call
+        self._permanent: dict[int, Any] = {}  # what stands for each builtin or function of Paddle, and holds it
         self.partitions: dict[tuple[int, int], Partition] = {}
         self._callees: dict[int, _Callee] = {}  # by the id of the code
         # A decorator gives many functions one code, and each its own `__wrapped__`, so these are known one by one.
@@ -97,6 +106,13 @@ class CallPath:
 
     def keep_in_python(self, stack: Stack, reason: Diagnostic | str) -> None:
         """Make a statement of this function eager, and so at each level down to where the reason lies."""
+        innermost, line = self._mark(stack, reason), stack[-1][1]
+        if isinstance(reason, Diagnostic) and innermost._host_lines.get(line) != reason:
+            if is_host_work(reason):
+                innermost._host_lines[line] = reason
+            events.report("breaks", reason)
+
+    def _mark(self, stack: Stack, reason: Diagnostic | str) -> CallPath:
         path = self
         for depth, (key, line) in enumerate(stack):
             path = path.child(key) if depth else self
@@ -105,60 +121,110 @@ class CallPath:
             known = path.python_lines.setdefault(line, own)
             if isinstance(known, str) and isinstance(own, Diagnostic):
                 path.python_lines[line] = own
-            for partition in list(path.partitions.values()):
-                partition.is_stale = True
-        if isinstance(reason, Diagnostic):
-            events.report("breaks", reason)
+            path._outdate()
+        return path
+
+    def _outdate(self) -> None:
+        for partition in list(self.partitions.values()):
+            partition.is_stale = True
+
+    def rest(self, statements: Iterable[Stack], reason: Diagnostic | str, calls: int | None) -> None:
+        """Make statements eager for at least so many calls, and twice as many each time; with None, for good."""
+        before = set(self.python_lines)
+        for stack in statements:
+            self._mark(stack, reason)
+        if calls:
+            self._resting |= self.python_lines.keys() - before
+            self.calls_to_rest = max(self.calls_to_rest, calls << self._retries)
+
+    def count_call(self) -> None:
+        """Count a call of a function that has resting lines, and give those back to the compiler after the last."""
+        self.calls_to_rest = max(self.calls_to_rest - 1, 0)
+        if not self.calls_to_rest:
+            lines, self._resting = self._resting, set()
+            for line in lines:
+                self.python_lines.pop(line, None)
+            self._retries += 1
+            self._outdate()
 
     def callee(self, function: Any) -> Any:
-        """What an eager statement calls in place of `function`."""
-        if current.recorder:
-            return dispatch.callee(function)
+        """What an eager statement calls in place of `function`. Every call pays for this, so the usual come first."""
+        if RECORDERS:
+            if current.recorder:
+                return dispatch.callee(function)
+            if current.scout:
+                self._scout(current.scout, function)
+        if (permanent := self._permanent.get(id(function))) is not None:
+            return permanent
         kind = type(function)
         if kind in _CALLED_AS_THEY_ARE:
             return function
-        if kind is types.FunctionType:
-            if function in checkpoints.RECOMPUTES:
-                return checkpoints.compiling(function, self.callee)
+        if kind is BuiltinFunctionType:
+            if issubclass(owner := type(function.__self__), Tensor):
+                return checked_method(function)
+            if owner is ModuleType:
+                return self._permanent.setdefault(id(function), checked(function))
+            return checked(function) if function.__module__ else function
+        if kind is FunctionType:
             code = function.__code__
             known = self._wrappers.get(function) if function.__dict__ else self._callees.get(id(code))
+            if not known and function in checkpoints.RECOMPUTES:
+                return checkpoints.compiling(function, self.callee)
             partition = known[1] if known and known[0] is code else self._meet(function)
             return partition.instantiate(function) if partition and not current.is_waiting else checked(function)
-        if kind is types.MethodType and not kinds.is_tensor(function.__self__):
-            if function.__func__ is call_layer:
-                function = types.MethodType(LAYER_CALL, function.__self__)
-            if function.__func__ is _CALL_OF_A_LAYER and runs_forward_only(function.__self__):
-                return self.callee(function.__self__.forward)
-            if in_python := programs.in_place_of(function):
-                return self.callee(in_python)
-            may_fuse = kinds.is_a(function.__self__, Optimizer) and not self.options.verify
-            if may_fuse and (fused := _optimizers().in_place_of(function)):
-                return fused
-            inner = self.callee(function.__func__)
-            return function if inner is function.__func__ else types.MethodType(inner, function.__self__)
+        if kind is MethodType:
+            return checked_method(function) if issubclass(type(function.__self__), Tensor) else self._method(function)
         if kind is functools.partial:
             return functools.partial(self.callee(function.func), *function.args, **function.keywords)
-        if type(method := kind.__call__) is types.FunctionType and not kinds.is_a(function, type):
-            return self.callee(types.MethodType(method, function))
+        if type(method := kind.__call__) is FunctionType and not kinds.is_a(function, type):
+            return self.callee(MethodType(method, function))
         return checked(function)
 
-    def _meet(self, function: types.FunctionType) -> Partition | None:
+    def _method(self, method: MethodType) -> Any:
+        function, owner = LAYER_CALL if method.__func__ is call_layer else method.__func__, method.__self__
+        if function is _CALL_OF_A_LAYER and runs_forward_only(owner):
+            return self.callee(cast(Any, owner).forward)
+        if in_python := programs.in_place_of(method):
+            return self.callee(in_python)
+        may_fuse = issubclass(type(owner), Optimizer) and not self.options.verify
+        if may_fuse and (fused := _optimizers().in_place_of(method)):
+            return fused
+        inner = self.callee(function)
+        return method if inner is method.__func__ else MethodType(inner, owner)
+
+    def _scout(self, scout: Scout, function: Any) -> None:
+        """Tell the scout if this call is host work. What is compiled in its turn will speak for itself."""
+        if current.is_waiting or not scout.takes_a_look():
+            return
+        frame = next(frames())
+        if key_of(frame.f_code) == self.key and (reason := self._host_lines.get(frame.f_lineno)):
+            scout.note(reason)
+        elif type(function) is FunctionType and sources.can_record(function):
+            child = None if self._wants(function) else self.children.get(key_of(function.__code__))
+            if child and (reasons := list(filter(is_host_work, child.python_lines.values()))):
+                scout.note(reasons[0])
+        elif type(function) in (FunctionType, BuiltinFunctionType):
+            scout.look_at(function)
+
+    def _meet(self, function: FunctionType) -> Partition | None:
         code, is_operation = function.__code__, operation_of(function) is not None
         is_compiled = not is_operation and self._wants(function)
         partition = self.child(key_of(code)).partition(function) if is_compiled else None
-        if function.__dict__:
+        if partition is None and (stand_in := checked(function)) is not function:
+            self._permanent[id(function)] = stand_in
+        elif function.__dict__:
             self._wrappers[function] = code, partition
         elif not is_operation:  # another function with this code may be none
             self._callees[id(code)] = code, partition
         return partition
 
-    def _wants(self, function: types.FunctionType) -> bool:
+    def _wants(self, function: FunctionType) -> bool:
         if function.__code__.co_filename.startswith(sources.OWN_FOLDER):
             return False
         leads_to_forward = function is LAYER_CALL or runs_hooks(function)
         return self.parent is None or leads_to_forward or sources.is_worth_compiling(function)
 
-    def partition(self, function: types.FunctionType) -> Partition:
+    def partition(self, function: FunctionType) -> Partition:
         """The partition of the function's code. Two lambdas may share a line, and two wrappers their code."""
         key = id(function.__code__), id(unwrapped(function).__code__)
         return self.partitions.get(key) or self.partitions.setdefault(key, Partition(self, function))
@@ -167,7 +233,7 @@ class CallPath:
 class Partition:
     """One code object, divided into regions and eager statements by what its call path has learned so far."""
 
-    def __init__(self, path: CallPath, function: types.FunctionType) -> None:
+    def __init__(self, path: CallPath, function: FunctionType) -> None:
         self.path = path
         self.original = function.__code__
         self.innermost = unwrapped(function).__code__  # held, since its id is a part of this partition's key
@@ -176,17 +242,19 @@ class Partition:
         self.is_stale = True
         self.reason: Diagnostic | None = None  # why the function runs as it was written
         self._is_inferred = False
-        self._runtime = types.ModuleType("rt")
+        self._runtime = ModuleType("rt")
         on = methods_by(path.callee)
         vars(self._runtime).update(vars(hooks), call=path.callee, call_numpy=path.callee, on=on, numpy=on)
 
-    def instantiate(self, function: types.FunctionType, arguments: dict[str, Any] | None = None) -> Any:
+    def instantiate(self, function: FunctionType, arguments: dict[str, Any] | None = None) -> Any:
         """The function with the rewritten code, which is brought up to date first."""
+        if self.path.calls_to_rest:
+            self.path.count_call()
         if self.is_stale:
             self._refresh(function, arguments or {})
         return function if self.code is self.original else sources.instantiate(self.code, function)
 
-    def rewritten(self, function: types.FunctionType, arguments: dict[str, Any]) -> Rewritten:
+    def rewritten(self, function: FunctionType, arguments: dict[str, Any]) -> Rewritten:
         """The tree for what is known so far. The first time, inference adds the host work that it can foresee."""
         original, live = sources.original_of(function), sources.live_names(function)
         if not self._is_inferred and not self.path.options.full_graph:
@@ -206,21 +274,22 @@ class Partition:
                 events.report("breaks", self.reason)
             return original.rewritten(live, eager_lines=range(sys.maxsize))
 
-    def _divide_anew(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
+    def _divide_anew(self, function: FunctionType, arguments: dict[str, Any]) -> None:
         if not self.is_stale:  # another thread was first
             return
-        key = key_of(self.original)
+        key, original = key_of(self.original), sources.original_of(function)
         rewritten = self.rewritten(function, arguments)
         earlier = {region.plan: region for region in self.regions if region.variants or not region.is_closed}
         regions = [
-            earlier.pop(plan) if plan in earlier else Region(self.path, key, plan, wrapped_by(function, plan))
+            earlier.pop(plan) if plan in earlier else Region(self.path, key, plan, wrapped_by(function, plan), original)
             for plan in rewritten.regions
         ]
         named = {f"region_{number}": region for number, region in enumerate(regions)}
-        self.code = sources.original_of(function).compile(rewritten, {"rt": self._runtime, **named})
+        code = original.compile(rewritten, {"rt": self._runtime, **named})
+        self.code = self.original if code == self.original else code  # with nothing to check, it needs no twin
         self.regions = regions
 
-    def _refresh(self, function: types.FunctionType, arguments: dict[str, Any]) -> None:
+    def _refresh(self, function: FunctionType, arguments: dict[str, Any]) -> None:
         key = key_of(self.original)
         try:
             self.path.warm_up.compile(self._divide_anew, function, arguments)

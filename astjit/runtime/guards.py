@@ -43,6 +43,7 @@ class Test(NamedTuple):
     aspect: str  # what is tested, for messages: "the shape of"
     # For a test that a more general variant could pass: given the value that failed, what would have to vary.
     relax: Callable[[Any], list[Varied] | None] | None = None
+    lesson: Varied | None = None  # what a failure shows to vary, if the rest of the table rests on this test
     is_hint: bool = False  # it only compares a varying input with its example, and is no part of the guard
 
 
@@ -52,8 +53,10 @@ class Miss:
 
     reasons: list[str] = field(default_factory=list)
     varied: list[Varied] | None = field(default_factory=list)  # None if varying inputs would not cure it
+    lessons: list[Varied] = field(default_factory=list)  # of the test that ended the examination
     same_examples: bool = True
     culprit: str = ""  # the label of the value whose test no varying input would pass
+    aspect: str = ""  # of the culprit, if not its value
     inputs: dict[Value, Any] = field(default_factory=dict)
 
     def note(self, test: Test, value: Any) -> None:
@@ -63,7 +66,8 @@ class Miss:
         self.reasons.append(f"{test.aspect} `{test.slot.label}` changed".strip())
         varied = test.relax and test.relax(value)
         self.varied = None if varied is None or self.varied is None else self.varied + varied
-        self.culprit = test.slot.label
+        self.culprit, self.aspect = test.slot.label, test.aspect
+        self.lessons += [test.lesson] if test.lesson else []
 
 
 @dataclass

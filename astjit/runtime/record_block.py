@@ -20,7 +20,8 @@ from astjit.runtime.kinds import MISSING, UNBOUND
 from astjit.runtime.models.dispatch import attempt
 from astjit.runtime.recording.context import Position, current, locals_of
 from astjit.runtime.recording.ending import write_ending
-from astjit.runtime.recording.recorder import Recorder
+from astjit.runtime.recording.recorder import Recorder, Stop
+from astjit.runtime.scouting import Scout, is_host_work
 from astjit.runtime.variants import Variant
 from astjit.runtime.verification import verify
 from astjit.signals import is_interruption, raise_if_interruption
@@ -46,6 +47,7 @@ class RecordBlock:
         self.frame = frame
         self.closure = closure  # a function over the cells that the region mentions, if there are any
         self.recorder: Recorder | None = None
+        self.scout: Scout | None = None  # if this is the thread's outermost recording
         self.base: Variant | None = None  # the variant whose graph this recording follows
         self.base_inputs: dict[Value, Any] = {}  # for `verify`: its inputs, some of which this path may never read
         self.miss = Miss()
@@ -60,10 +62,13 @@ class RecordBlock:
             current.recorder.abandon()
         region.owner.enter()
         region.resolve_conflicts(inputs)
-        if region.is_closed or not paddle.in_dynamic_mode() or paddle_setup.current().needs_eager:
+        if not paddle.in_dynamic_mode() or paddle_setup.current().needs_eager:
             return named
-        if not self._take_turn():
+        if not region.is_closed and not self._take_turn():
             current.is_waiting = True
+            return named
+        if not region.wants_recording():
+            self.thread = 0, 0
             return named
         self._count_time = region.warm_up.start_recording()
         try:
@@ -80,6 +85,8 @@ class RecordBlock:
         except BaseException:  # `__exit__` will not be called
             recorder.abandon()
             raise
+        if current.scout is None and not region.options.full_graph:
+            current.scout = self.scout = Scout(recorder)
         return named if adopted is MISSING else adopted
 
     def _read(self, names: tuple[str, ...]) -> tuple[Any, ...]:
@@ -105,7 +112,7 @@ class RecordBlock:
         region.lessons.varied.update(region.recall.varied())
         if misses and not fitting:
             self.miss = min((miss for _, miss in misses), key=lambda miss: (miss.varied is None, len(miss.reasons)))
-            region.lessons.varied.update(self.miss.varied or ())
+            region.lessons.varied.update(self.miss.varied or (), *(miss.lessons for _, miss in misses))
             reasons = "; ".join(self.miss.reasons[:3])
             region.last_miss = region.wrapped.spell(reasons) if region.wrapped else reasons
             events.emit(events.Event("recompiles", region.location, region.last_miss))
@@ -123,6 +130,7 @@ class RecordBlock:
             guards, graph = Guards.over(labels), Graph(name=region.location.function.strip("<>"))
         is_part, wrapped = region.owner.is_divided, region.wrapped.location if region.wrapped else None
         recorder = Recorder(self.frame, guards, graph, region.lessons, region.options, is_part=is_part, wrapped=wrapped)
+        recorder.position.suspect = self.miss.culprit
         recorder.changes.may_bind_cells(region.plan.rebinds)
         if region.options.dynamic:
             named = list(zip(region.plan.inputs, inputs))
@@ -148,6 +156,8 @@ class RecordBlock:
         recorder, current.is_waiting = self.recorder, False
         if recorder is None:
             return
+        if self.scout:
+            current.scout = None
         self.region.recordings += 1
         try:
             if error is None and recorder.stop is None:
@@ -158,9 +168,11 @@ class RecordBlock:
             recorder.abandon()
             if error is not None and is_interruption(error):  # recording draws out the entry to a `no_grad` block
                 paddle_internals.set_has_grad(recorder.grad_enabled)
+            else:
+                self.region.charge(recorder, self.miss)
             assert recorder.stop is not None
             if recorder.stop.error is None:
-                self.region.learn(recorder.stop)
+                self._learn(recorder.stop)
             elif error is not recorder.stop.error:
                 raise recorder.stop.error  # the user's handler swallowed it
         finally:
@@ -169,6 +181,12 @@ class RecordBlock:
             self._count_time()
             del self.frame
             self.thread = 0, 0  # a traceback may keep this block
+
+    def _learn(self, stop: Stop) -> None:
+        """Pass on why the recording ended early, and the host work that the rest of its call has met."""
+        if current.scout and is_host_work(stop.diagnostic):
+            current.scout.note(stop.diagnostic, stop.stack)
+        self.region.learn(stop, self.scout.found if self.scout else {})
 
     def _finish(self, recorder: Recorder) -> tuple[Variant, int, list[Any]]:
         """The variant that holds this path, the path's index in it, and the real values of its results."""
@@ -200,8 +218,9 @@ class RecordBlock:
         if region.options.verify:
             inputs = self.base_inputs | recorder.outside.inputs
             verify(variant, inputs, recorder.outside.originals, self.random_state, index, results)
+        replaces = None if recorder.trace.diverged else self.base
+        region.charge(recorder, self.miss, is_extension=replaces is not None and variant is not self.base)
         if variant is not self.base:
-            replaces = None if recorder.trace.diverged else self.base
             region.admit(Outcome(variant, replaces, self.miss, self.siblings, recorder.position))
             if region.options.dynamic and variant in region.variants:
                 variant.compile_ahead()

@@ -1,32 +1,32 @@
-"""Regions: runs of statements, their variants, and the policy that bounds those."""
+"""Regions: runs of statements, their variants, and when they are divided or left to Python."""
 
 import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
+from astjit.compiler.ledger import IN_FULL, PROGRESS, UNFINISHED, Ledger, Reserve
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
-from astjit.ops import OPS
-from astjit.ops.registry import Kind
 from astjit.runtime import events
+from astjit.runtime.blame import Suspects
 from astjit.runtime.decorators import Wrapped
+from astjit.runtime.guards import Miss
 from astjit.runtime.recall import Recall
 from astjit.runtime.record_block import Outcome, RecordBlock
 from astjit.runtime.recording.context import FunctionKey, Stack, location_of
-from astjit.runtime.recording.recorder import Lessons, Options, Stop
+from astjit.runtime.recording.recorder import Lessons, Options, Recorder, Stop
 from astjit.runtime.recording.sharing import SHARED_STATE, THREADS
+from astjit.runtime.sources import Original
 from astjit.runtime.variants import Variant
 from astjit.runtime.warm_up import WarmUp
 from astjit.transformers.base import RegionPlan
 
 MAX_VARIANTS = 64
 MAX_PATHS = 12  # through the branches on data; past it, a branch becomes Python control between smaller regions
-MAX_FAILURES = 64  # recordings in a row that end in the user's exception
 PATIENCE = 3  # recordings with next to no work, before the statements are left to Python
-SMALL = 2  # operations; a region of no more does not repay many variants
-SMALL_ON_ARRAYS = 4  # NumPy's calls are so cheap that no more than these do not repay any guards
 
 
 class Owner(Protocol):
@@ -34,6 +34,7 @@ class Owner(Protocol):
 
     options: Options
     warm_up: WarmUp
+    reserve: Reserve
 
     @property
     def python_lines(self) -> Collection[int]: ...
@@ -43,17 +44,20 @@ class Owner(Protocol):
 
     def keep_in_python(self, stack: Stack, reason: Diagnostic | str) -> None: ...
 
+    def rest(self, statements: Iterable[Stack], reason: Diagnostic | str, calls: int | None) -> None: ...
+
     def enter(self) -> None: ...
 
 
 class Region:
     """Rewritten code calls `replay` with its inputs, and if that gives None, runs the statements under `record`."""
 
-    def __init__(self, owner: Owner, function: FunctionKey, plan: RegionPlan, wrapped: Wrapped | None) -> None:
+    def __init__(
+        self, owner: Owner, function: FunctionKey, plan: RegionPlan, wrapped: Wrapped | None, original: Original
+    ) -> None:
         self.owner = owner
         self.options = owner.options
         self.warm_up = owner.warm_up
-        self.has_threshold = not (self.options.full_graph or self.options.verify)
         self.function = function
         self.plan = plan
         # Reports know a region of a decorator's wrapper as the function that it wraps.
@@ -71,45 +75,54 @@ class Region:
         self.recording: Callable[[], RecordBlock | None] = lambda: None  # the latest, held weakly
         self.last_miss = ""
         self.fallback: Diagnostic | None = None  # the limit or the fault that closed it
-        self._failures = 0
+        self._ledger = Ledger(owner.reserve)
+        self._suspects = Suspects(plan.lines.start, partial(original.lines_that_read, plan.lines))
+        self._lessons_counted = 0
         self._spared_lines = frozenset(owner.python_lines).intersection(plan.lines)
         self._slips: set[str] = set()
 
     def record(self, *closure: Any) -> RecordBlock:
         return RecordBlock(self, sys._getframe(1), closure)
 
+    def wants_recording(self) -> bool:
+        """Whether to record a call that no variant has served. If that cannot be afforded, the region may end here."""
+        if not self.options.is_thrifty or (self.is_closed and not self.fallback):
+            return not self.is_closed
+        tallies = [variant.tally for variant in self.variants]
+        self._ledger.note_miss(tallies)
+        if not self.is_closed and self._ledger.can_afford_more(tallies):
+            return True
+        if self._ledger.is_losing:
+            self._retreat()
+        return False
+
+    def charge(self, recorder: Recorder, miss: Miss, is_extension: bool = False) -> None:
+        """Enter a recording in the ledger, however it ended."""
+        lessons = len(self.lessons.varied) + len(self.lessons.unrolled)
+        is_progress, self._lessons_counted = is_extension or lessons > self._lessons_counted, lessons
+        weights = [tensor.name for value, tensor in recorder.outside.inputs.items() if value.is_weight]
+        owed = PROGRESS if is_progress else UNFINISHED if recorder.stop else IN_FULL
+        self._ledger.charge(recorder.trace.graph, recorder.steps, weights, owed)
+        if not is_progress:
+            self._suspects.note(recorder.position, miss, has_finished=recorder.stop is None)
+
     def admit(self, outcome: Outcome) -> None:
         """Keep what a finished recording made, unless it shows that the region should be divided or given up."""
-        self._failures = 0
         variant, rivals = outcome.variant, [other for other in self.variants if other is not outcome.replaces]
-        measured = outcome.position.first("length", outcome.miss.culprit)
-        if not rivals and self._is_trivial(variant):
+        if not self.variants and not self._is_worth_starting(variant):
             if self.recordings >= PATIENCE and not self.options.full_graph:
-                self._leave_to_python("it has too little tensor work to repay the guards")
+                self._rest(self._statements, "it has too little tensor work to repay the guards")
         elif branch := self._branch_to_divide(outcome):
             self._divide(branch, f"the region would have over {MAX_PATHS} paths with this branch")
-        elif measured and len(rivals) >= MAX_PATHS and not self.options.full_graph:
-            message = f"the length of `{outcome.miss.culprit}` keeps changing"
-            self._divide(measured, Diagnostic("AJ207", message, location_of(measured)))
-        elif self._is_small_and_restless([variant, *rivals]):
-            self._leave_to_python("it has little tensor work, and its guards keep failing")
         elif len(rivals) >= MAX_VARIANTS:
-            cause = outcome.miss.reasons[0] if outcome.miss.reasons else "a number that it needs as a constant changed"
+            cause = self._suspects.most_to_blame().cause
             message = f"this region has {MAX_VARIANTS} variants, and runs as Python when none fits: {cause}"
             self._fall_back(Diagnostic("AJ301", message, self.location))
-            if outcome.siblings and (pin := outcome.position.first("pin")):  # the other statements need not suffer
-                self._divide(pin, "it needs as a constant a number that keeps changing")
         else:
             self._install(variant, outcome.replaces)
 
-    def _is_trivial(self, variant: Variant) -> bool:
-        """Whether the guards would cost more than the graph saves, as on a line with one operator."""
-        if self.has_threshold and variant.operations <= SMALL_ON_ARRAYS and not variant.uses_paddle:
-            return True
-        if self.has_threshold and variant.operations == len(self.plan.lines) == 1:
-            names = {node.op for node in variant.graph.nodes()}
-            return "operator.matmul" not in names and all(OPS[name].kind is Kind.OPERATOR for name in names)
-        return not variant.operations
+    def _is_worth_starting(self, variant: Variant) -> bool:
+        return self._ledger.is_worth_starting(variant.tally) if self.options.is_thrifty else variant.operations > 0
 
     def _branch_to_divide(self, outcome: Outcome) -> Stack | None:
         branch = outcome.position.first("fork") or outcome.position.first("branch")
@@ -117,9 +130,6 @@ class Region:
             return branch
         # A loop over a list that keeps changing its length is such a branch too.
         return outcome.position.first("iteration", outcome.miss.culprit) if len(self.variants) >= MAX_PATHS else None
-
-    def _is_small_and_restless(self, variants: list[Variant]) -> bool:
-        return self.has_threshold and len(variants) > MAX_VARIANTS // 8 and all(v.operations <= SMALL for v in variants)
 
     def _install(self, variant: Variant, replaced: Variant | None) -> None:
         self._serve([variant, *(other for other in self.variants if other is not replaced)])
@@ -141,20 +151,21 @@ class Region:
         else:
             variant.add_safety_net()
 
-    def learn(self, stop: Stop) -> None:
-        """Take note of why a recording ended early."""
+    def learn(self, stop: Stop, further: Mapping[Stack, Diagnostic]) -> None:
+        """Take note of why a recording ended early, and of the further host work that its call met."""
         reason = stop.diagnostic
         if stop.control:
             self._leave_control(stop.control, stop.why)
         elif reason is None:
-            self._failures += 1
-            self.is_closed |= self._failures > MAX_FAILURES and not self.options.full_graph
-        elif reason.code in ("AJ303", "AJ901"):
+            return
+        elif reason.code == "AJ901":
             self._fall_back(reason)
         else:
-            if reason.code == "AJ302":
+            if reason.code in ("AJ302", "AJ303"):
                 events.warn(reason)
             self._divide(stop.stack, reason)
+        for stack, work in further.items():
+            self.owner.keep_in_python(stack, work)
 
     def _leave_control(self, statements: Iterable[Stack], why: str) -> None:
         for stack in statements:
@@ -185,12 +196,34 @@ class Region:
         self.is_closed = True
         self.owner.keep_in_python(stack, reason)
         if stack[0][1] in self._spared_lines:  # that line is no statement's, and marking it did not help before
-            self._leave_to_python("it cannot be divided from a line that runs as Python")
+            for statement in self._statements:
+                self.owner.keep_in_python(statement, "it cannot be divided from a line that runs as Python")
 
-    def _leave_to_python(self, why: str) -> None:
-        self.is_closed = True
-        for line in self.plan.lines:
-            self.owner.keep_in_python(((self.function, line),), why)
+    @property
+    def _statements(self) -> list[Stack]:
+        return [((self.function, line),) for line in self.plan.lines]
+
+    def _retreat(self) -> None:
+        """Leave to Python the statements that keep the region recording, or all of them if none stands out."""
+        blame = self._suspects.most_to_blame()
+        statements = [stack for stack in blame.statements if stack[0][1] not in self._spared_lines] or self._statements
+        cause = self.wrapped.spell(blame.cause) if self.wrapped else blame.cause
+        message = f"{self.recordings} recordings have not repaid their cost, so this runs as Python: {cause}"
+        place = location_of(statements[0], self.wrapped.location if self.wrapped else None)
+        reason = Diagnostic("AJ301", message, place)
+        # A warning is for a loss that matters, and that the user can avoid by passing something else.
+        is_lost = len(statements) == len(self.plan.lines) and self._ledger.had_much_to_gain
+        self._rest(statements, self.fallback or reason, warns=is_lost and blame.is_a_constant)
+
+    def _rest(self, statements: Iterable[Stack], reason: Diagnostic | str, warns: bool = False) -> None:
+        """Leave statements to Python for many calls; for good, after a limit or a fault that has been reported."""
+        calls = None if self.fallback or not self.options.is_thrifty else self._ledger.calls_before_retrying
+        self.is_closed, self.fallback = True, None
+        self.owner.rest(statements, reason, calls)
+        if calls and isinstance(reason, str):
+            events.emit(events.Event("fallbacks", self.location, f"this runs as Python: {reason}"))
+        elif calls and isinstance(reason, Diagnostic):
+            (events.warn if warns else partial(events.report, "fallbacks"))(reason)
 
     def _fall_back(self, diagnostic: Diagnostic, cause: Exception | None = None) -> None:
         """End this region's recordings for a limit or a fault. Its variants go on serving."""

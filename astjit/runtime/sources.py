@@ -1,5 +1,6 @@
 """Which functions are rewritten, and their source and rewritten code, kept for as long as the original lives."""
 
+import ast
 import importlib
 import inspect
 import linecache
@@ -67,6 +68,10 @@ class Original:
             class_name=self.source.class_name,
             inline=inline,
         )
+
+    def lines_that_read(self, lines: range, name: str) -> list[int]:
+        names = (node for node in ast.walk(self.source.definition) if isinstance(node, ast.Name) and node.id == name)
+        return sorted({node.lineno for node in names if isinstance(node.ctx, ast.Load) and node.lineno in lines})
 
     def tree(self) -> gast.FunctionDef:
         return _within_limits(self.source.tree, self.line)
@@ -186,7 +191,8 @@ def is_worth_compiling(function: types.FunctionType) -> bool:
     if type(wrapped) is types.FunctionType and wrapped is not function and can_record(function):
         return is_worth_compiling(wrapped)
     if path.startswith(PADDLE_FOLDER):
-        return module_name(function).startswith(_COMPILED_PADDLE) and function.__name__ == "forward"
+        calls_kernels = "_C_ops" in function.__code__.co_names  # which must not go without the operand check
+        return module_name(function).startswith(_COMPILED_PADDLE) and (function.__name__ == "forward" or calls_kernels)
     if is_standard(path) or not can_record(function):
         return False
     return "-packages" not in path or any(

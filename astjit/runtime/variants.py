@@ -12,10 +12,12 @@ from typing import Any, Protocol
 from astjit import worker
 from astjit.bridge import paddle_internals
 from astjit.compiler import Executable, compile_graph
+from astjit.compiler.costs import eager_cost
+from astjit.compiler.ledger import Tally
 from astjit.compiler.plan import Settings
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import AstjitError, FallbackWarning
-from astjit.ir.graph import Graph, TensorType
+from astjit.ir.graph import Graph
 from astjit.ops.effects import is_call
 from astjit.passes.aliases import written_owners
 from astjit.runtime import events
@@ -30,7 +32,7 @@ from astjit.targets.cpu.checker import Checker, compile_checker
 from astjit.watch import WATCH
 
 ITSELF = "<variant>"  # under this name the globals of `replay` hold its variant, for a profile
-LINES_OF_GUARDS = 9  # the first of `replay`
+LINES_OF_GUARDS = 10  # the first of `replay`
 SPARED_RUNS = 256  # under `dynamic=`, at sizes that the native code does not cover, before those are compiled too
 
 _REPLAY = """\
@@ -42,10 +44,13 @@ def replay(*arguments):
             raise
         return None
     if loaded is None:
+        tally.misfits += 1
         return None
 {run}
     if results is None:
+        tally.exits += 1
         return None
+    tally.served += 1
 """
 _RUN = "    results = run({inputs})"
 _RUN_WATCHED = """\
@@ -83,6 +88,7 @@ class Variant:
     def __post_init__(self) -> None:
         self.location = self.home.location
         self.operations = sum(map(is_call, self.graph.nodes()))
+        self.tally = Tally(eager_cost(self.graph))
         self.executable: Executable | None = None
         self._compilers: dict[
             int, int
@@ -94,6 +100,7 @@ class Variant:
             "is_no_miss": _is_no_miss,
             "is_outrun": self._is_outrun,
             "WATCH": WATCH,
+            "tally": self.tally,
             "run": self._compile_and_run,
         }
         exec(compile("\n".join(self._lines()), f"<astjit variant of {self.location}>", "exec"), self._namespace)
@@ -104,11 +111,6 @@ class Variant:
         """All that runs, as far as it has been compiled."""
         lines = ["# check(*arguments):", *(f"#   {line}" for line in self.guards.listing()), *self._lines()]
         return "\n".join([*lines, "", self.executable.source] if self.executable else lines)
-
-    @property
-    def uses_paddle(self) -> bool:
-        kinds = (value.type for node in self.graph.nodes() for value in (*node.operands, *node.results))
-        return any(isinstance(kind, TensorType) and kind.device != "numpy" for kind in kinds)
 
     @property
     def paths(self) -> int:

@@ -39,7 +39,8 @@ class Subscripts(Transformer):
 
     def visit_Subscript(self, node: gast.Subscript) -> gast.AST:
         self.generic_visit(node)
-        node.value = view(node.value, at=node)
+        if self.recorded or isinstance(node.ctx, gast.Store) or not _is_plain_index(node.slice):
+            node.value = view(node.value, at=node)
         return node
 
 
@@ -143,6 +144,13 @@ def _compared(node: gast.Compare) -> gast.AST:
     else:
         node.left = view(node.left, at=node)
     return node
+
+
+def _is_plain_index(node: gast.AST) -> bool:
+    """Whether it holds only slices and literals, so that reading a tensor with it needs no check."""
+    if isinstance(node, gast.Tuple):
+        return all(not isinstance(item, gast.Tuple) and _is_plain_index(item) for item in node.elts)
+    return isinstance(node, gast.Slice) or (_is_literal(node) and type(getattr(node, "value", 0)) is not bool)
 
 
 def _is_literal(node: gast.AST) -> bool:

@@ -7,13 +7,19 @@ from typing import Any
 from astjit.runtime.models import operators
 from astjit.runtime.models.dispatch import call, perform
 from astjit.runtime.operands import checked
-from astjit.runtime.recording.context import current
+from astjit.runtime.recording.context import RECORDERS, current
 
 
 def _dangerous(function: Any, modeller: Any) -> Any:
     """The hook for an operator that can be fatal. Eager statements call it too, so it takes the shortest way."""
     safe = checked(function)
-    return lambda left, right: perform(modeller, function, left, right) if current.recorder else safe(left, right)
+
+    def hook(left: Any, right: Any) -> Any:
+        if RECORDERS and current.recorder:
+            return perform(modeller, function, left, right)
+        return (function if type(left) is type(right) is int else safe)(left, right)
+
+    return hook
 
 
 OPERATORS = {

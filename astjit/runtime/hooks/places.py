@@ -4,13 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
+from paddle import Tensor
 
-from astjit.runtime import kinds
 from astjit.runtime.models import attributes, operators
 from astjit.runtime.models.dispatch import Model, call, callee, perform
 from astjit.runtime.operands import checked
-from astjit.runtime.recording.context import current
+from astjit.runtime.recording.context import RECORDERS, current
 
 
 class _View:
@@ -27,7 +26,7 @@ def _passing_on(modeller: Model, function: Any) -> Any:
     safe = checked(function)
 
     def method(self: _View, *operands: Any) -> Any:
-        if current.recorder:
+        if RECORDERS and current.recorder:
             return perform(modeller, function, _owner(self), *operands)
         return safe(_owner(self), *operands)
 
@@ -47,12 +46,10 @@ _View.__getattribute__ = _passing_on(attributes.get, getattr)  # type: ignore[me
 _View.__setattr__ = _passing_on(attributes.change, setattr)  # type: ignore[method-assign]
 _View.__delattr__ = _passing_on(attributes.change, delattr)  # type: ignore[method-assign]
 
-_COMMON = frozenset({list, tuple, dict, np.ndarray, int, float})  # quicker to rule out than to test for a tensor
-
 
 def view(owner: Any) -> Any:
     """`rt(owner)`. With no recording under way only a tensor gets a view, for the check of its subscripts."""
-    if current.recorder is None and (type(owner) in _COMMON or not kinds.is_tensor(owner)):
+    if not (RECORDERS and current.recorder) and not issubclass(type(owner), Tensor):
         return owner
     _set_owner(made := _View(), owner)
     return made

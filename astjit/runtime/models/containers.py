@@ -114,11 +114,17 @@ def _require_unhooked(container: Any, *names: str) -> None:
 # All containers
 
 
-@methods(DICTS + SEQUENCES + SETS, "keys values items copy __iter__ __reversed__ __getnewargs__")
+@methods(DICTS + SEQUENCES + SETS, "keys copy __iter__ __reversed__ __getnewargs__")
+@model(dict.items)  # an OrderedDict's may be a Layer's hooks
 def read_all(recorder: Recorder, function: Any, container: Any, /) -> None:
     if function.__name__ == "copy":
         _require_unhooked(container, "__setitem__")
     recorder.outside.expand(container)
+
+
+@methods(DICTS, "values")
+def read_values(recorder: Recorder, _: Any, mapping: Any, /) -> None:
+    recorder.outside.read_values(mapping)
 
 
 @methods(DICTS + SEQUENCES + SETS, "__len__")

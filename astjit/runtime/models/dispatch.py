@@ -51,6 +51,7 @@ def resolver(function: M) -> M:
 def attempt(recorder: Recorder, bookkeeping: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Do a piece of bookkeeping. If it fails, the recording ends and the answer is MISSING."""
     try:
+        recorder.take_step()
         return bookkeeping(*args, **kwargs)
     except Exception as error:
         if is_interruption(error):

@@ -1,5 +1,6 @@
 """The models of Layers, and of the calls that read or change Paddle's own state."""
 
+import collections
 import contextlib
 import operator
 from typing import Any
@@ -8,7 +9,7 @@ import paddle
 from paddle.nn import Layer
 
 from astjit.bridge import paddle_internals
-from astjit.bridge.paddle_internals import LAYER_BUILD, LAYER_HOOKS, LAYER_REGISTERS
+from astjit.bridge.paddle_internals import HOOK_OPTIONS, LAYER_BUILD, LAYER_HOOKS, LAYER_REGISTERS
 from astjit.runtime import kinds
 from astjit.runtime.interception import LAYER_CALL, call_layer
 from astjit.runtime.kinds import MISSING
@@ -26,9 +27,10 @@ from astjit.runtime.models.dispatch import (
     resolver,
     unseen,
 )
-from astjit.runtime.recording.context import HostWork
+from astjit.runtime.recording.context import HostWork, frames, key_of, locals_of
 from astjit.runtime.recording.recorder import Recorder
 
+_HOOK_RUNNERS = frozenset(map(key_of, paddle_internals.HOOK_RUNNERS))
 _CELLS = (paddle.nn.SimpleRNNCell, paddle.nn.GRUCell, paddle.nn.LSTMCell)
 
 
@@ -52,6 +54,19 @@ def run_layer(recorder: Recorder, function: Any, layer: Any, /, *args: Any, **kw
             position.layer = outer
 
     return action
+
+
+@model(collections.OrderedDict.items)
+def read_items(recorder: Recorder, _: Any, table: Any, /) -> None:
+    """Guard a table's items, but not the keys of a Layer's hooks, which are new each time that one is registered."""
+    frame = next(frames())
+    layer = locals_of(frame).get("self") if key_of(frame.f_code) in _HOOK_RUNNERS else None
+    # Paddle uses a hook's key only to look up its options.
+    options = [own_attribute(recorder, layer, name) for name in HOOK_OPTIONS] if layer is not None else []
+    options = [each for each in options if each is not MISSING]
+    for each in options:
+        recorder.outside.read_length(each, only_emptiness=True)
+    (recorder.outside.expand if layer is None or any(options) else recorder.outside.read_values)(table)
 
 
 @resolver

@@ -18,16 +18,17 @@ from typing import Any
 import numpy as np
 import paddle
 
+from astjit.bridge.paddle_internals import Parameter
 from astjit.runtime.operands.call_rules import FatalOperand
 from astjit.signals import is_interruption
 
-_HARMLESS = frozenset({paddle.Tensor, int, float, bool, str, type(None)})
+HARMLESS = frozenset({paddle.Tensor, Parameter, int, float, bool, str, type(None)})
 
 
 def holds_array(arguments: Iterable[Any]) -> bool:
     for argument in arguments:
         kind = type(argument)
-        if kind in _HARMLESS:
+        if kind in HARMLESS:
             continue
         if kind is np.ndarray or ((kind is list or kind is tuple) and holds_array(argument)):
             return True

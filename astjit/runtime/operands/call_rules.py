@@ -4,7 +4,6 @@ import enum
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,10 +72,14 @@ class Parameters(NamedTuple):
         )
 
 
+class _Arguments:
+    """A `Call`. Its `__dict__` is given whole, which is several times quicker than filling a `SimpleNamespace`."""
+
+
 def check_call(rules: Sequence[Rule], parameters: Parameters, args: Any, kwargs: Mapping[str, Any]) -> None:
     """Raise FatalOperand if a rule forbids the call, unless Paddle would reject it for lack of a tensor."""
-    call = SimpleNamespace(args=args, kwargs=kwargs, **parameters.defaults)
-    given = vars(call)
+    call = _Arguments()
+    call.__dict__ = given = {"args": args, "kwargs": kwargs, **parameters.defaults}
     given.update(zip(parameters.positional, args))
     for keyword, value in kwargs.items():
         given[keyword if keyword in parameters.positional else _ALIASES.get(keyword, keyword)] = value

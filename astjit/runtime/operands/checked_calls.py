@@ -14,7 +14,7 @@ from astjit.ir.graph import Node, ScalarType
 from astjit.ops import OPS
 from astjit.ops.registry import Kind
 from astjit.runtime.operands import fatal_calls, fatal_values, subscripts  # noqa: F401  (the first two add rules)
-from astjit.runtime.operands.array_arguments import call_with_arrays, holds_array
+from astjit.runtime.operands.array_arguments import HARMLESS, call_with_arrays, holds_array
 from astjit.runtime.operands.call_rules import MALFORMED, FatalOperand, Parameters, Reads, check_call, rules_of
 from astjit.runtime.operands.integers import check_division, check_power
 from astjit.runtime.operands.nll import nll_loss
@@ -30,13 +30,8 @@ _SUBSTITUTES: dict[Function, Function] = {own_functional.nll_loss: nll_loss}
 def checked(function: Any) -> Any:
     """`function` itself if it is no Paddle operation, or else a stand-in that refuses what would be fatal."""
     kind = type(function)
-    if kind is MethodType:
-        if isinstance(function.__self__, Tensor):
-            return MethodType(checked(function.__func__), function.__self__)
-        return function
-    if kind is BuiltinFunctionType and isinstance(function.__self__, Tensor):
-        wrapper = _wrappers.get(getattr(Tensor, function.__name__, None))
-        return function if wrapper is None else MethodType(wrapper, function.__self__)
+    if (kind is MethodType or kind is BuiltinFunctionType) and isinstance(function.__self__, Tensor):
+        return checked_method(function)
     if kind is not FunctionType and kind is not BuiltinFunctionType and kind is not MethodDescriptorType:
         return function
     wrapper = _wrappers.get(function)
@@ -45,6 +40,16 @@ def checked(function: Any) -> Any:
     if not str(getattr(function, "__module__", "")).startswith(API_MODULES) or function.__name__ in _CONVERTERS:
         return function
     return _wrappers.setdefault(function, _wrap(function))
+
+
+def checked_method(method: Any) -> Any:
+    """`checked`, for a method that is bound to a tensor."""
+    if type(method) is MethodType:
+        return MethodType(
+            (type(inner := method.__func__) is FunctionType and _wrappers.get(inner)) or checked(inner), method.__self__
+        )
+    wrapper = _wrappers.get(getattr(Tensor, method.__name__, None))
+    return method if wrapper is None else MethodType(wrapper, method.__self__)
 
 
 def checked_node(node: Node) -> Function:
@@ -86,6 +91,12 @@ def _wrap(function: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if rules:
             _enforce(name, check_call, rules, parameters, args, kwargs)
+        if not kwargs:  # the usual call, in as few steps as Python can take
+            for argument in args:
+                if type(argument) not in HARMLESS:
+                    break
+            else:
+                return safe(*args)
         if not holds_array(args) and not (kwargs and holds_array(kwargs.values())):
             return safe(*args, **kwargs)
         try:
@@ -123,7 +134,7 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
 
 @functools.wraps(operator.getitem)
 def _getitem(container: Any, index: Any) -> Any:
-    if isinstance(container, Tensor) and subscripts.is_advanced(index):
+    if type(index) is not int and isinstance(container, Tensor) and subscripts.is_advanced(index):
         _enforce("a subscript", subscripts.check_subscript, container, index)
         return subscripts.read(container, index)
     return container[index]

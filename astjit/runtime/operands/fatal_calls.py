@@ -29,6 +29,8 @@ def given_for(call: Call, parameter: str) -> Any:
 
 
 def integers_in(value: Any) -> list[int]:
+    if type(value) is int:
+        return [value]
     if isinstance(value, list | tuple):
         return [number for item in value for number in integers_in(item)]
     if isinstance(value, paddle.Tensor | np.ndarray):

@@ -29,6 +29,8 @@ def check_subscript(tensor: paddle.Tensor, index: Any, parameter: str = "index")
         return
     items = tuple(map(_read, subscript_items(index)))
     shape = tensor.shape
+    if len(items) == 1 and shape and isinstance(rows := items[0], np.ndarray) and rows.dtype.kind == "i" and rows.ndim:
+        return check_range(rows, -shape[0], shape[0], parameter, f"an axis of size {shape[0]}")  # the usual, in short
     spare_axes = len(shape) - sum(map(_axes_taken, items))
     if spare_axes < 0 and _lands_before_first_axis(items, spare_axes):
         raise FatalOperand(IndexError, parameter, f"has too many indices for a tensor of rank {len(shape)}")

@@ -6,9 +6,10 @@ import os
 import sys
 import sysconfig
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import astjit
 from astjit.bridge.paddle_api import PADDLE_FOLDER
@@ -16,13 +17,14 @@ from astjit.diagnostics.diagnostic import Location
 
 if TYPE_CHECKING:
     from astjit.runtime.recording.recorder import Recorder
+    from astjit.runtime.scouting import Scout
 
 # A function, told apart without holding its code. Rewritten code has the same key as the original.
 FunctionKey = tuple[str, int, str]
 LoopKey = tuple[FunctionKey, int]  # with the loop's number in its function
 # The line at which each function stands, from a region's own frame inwards.
 Stack = tuple[tuple[FunctionKey, int], ...]
-Landmark = Literal["branch", "fork", "pin", "iteration", "length"]
+Landmark = Literal["branch", "fork", "iteration"]
 
 OWN_FOLDER = os.path.dirname(astjit.__file__) + os.sep
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
@@ -33,12 +35,15 @@ _NOWHERE: Stack = ((("<call>", 0, ""), 0),)
 
 class _Current(threading.local):
     recorder: Recorder | None = None
+    scout: Scout | None = None
     is_waiting = False  # these statements are being recorded as a whole, so what they call is not compiled apart
     met_compiler = False  # a variant did not fit only because another thread is compiling it
     path: Any = None  # a weak reference to the call path of the last recording, for the frames that it left behind
 
 
 current = _Current()
+# The recorders that are alive, in any thread. That there is none is several times quicker to test than `current`.
+RECORDERS: set[weakref.ref[Recorder]] = set()
 
 
 class HostWork(Exception):
@@ -80,16 +85,27 @@ def frames(outermost: FrameType | None = None) -> Iterator[FrameType]:
         frame = None if frame is outermost else frame.f_back
 
 
-class Position:
-    """Where a recording stands in the user's code, and where it first did each thing that can multiply variants.
+class Decision(NamedTuple):
+    """A statement that needed the value of a scalar which may change, and that value."""
 
-    Those landmarks are a branch on data, a fork from the known paths, the pinning of a changing number, and a loop over
-    or a guard on the length of the outside sequence with a given label.
+    stack: Stack
+    outcome: Any
+
+
+class Position:
+    """Where a recording stands in the user's code, and where it did the things that can multiply variants.
+
+    Those landmarks are a branch on data, a fork from the known paths, and a loop over the outside sequence with a given
+    label. Of each, the first is kept.
     """
 
     def __init__(self, frame: FrameType) -> None:
         self.frame: FrameType | None = frame  # the region's own
         self.layer = ""  # the label of the innermost outside Layer that it is in
+        self.decisions: list[Decision] = []
+        self.suspect = ""  # the label of the value for which no variant fitted
+        self.suspect_read_at: Stack = ()
+        self._has_opened_suspect = False
         self._landmarks: dict[tuple[Landmark, str], Stack] = {}
 
     def stack(self) -> Stack:
@@ -106,6 +122,11 @@ class Position:
     def note(self, landmark: Landmark, label: str = "") -> None:
         if (landmark, label) not in self._landmarks:
             self._landmarks[landmark, label] = self.stack()
+
+    def note_suspect(self, is_opened: bool) -> None:
+        """Note a read of the suspect. For a container, the first look inside counts more than reaching it."""
+        if not self._has_opened_suspect:
+            self.suspect_read_at, self._has_opened_suspect = self.stack(), is_opened
 
     def first(self, landmark: Landmark, label: str = "") -> Stack | None:
         return self._landmarks.get((landmark, label))

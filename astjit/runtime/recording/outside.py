@@ -27,6 +27,7 @@ from astjit.runtime.recording.values import Values, type_of
 from astjit.targets import checks
 
 MAX_ITEMS = 20_000
+_KEYS = -2  # in place of an axis of what varied: a dict proved to have other keys, or to have them in another order
 
 # Immutable objects are adopted with their parts, after which Python may take them apart unseen.
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -51,6 +52,7 @@ class Entry:
     read: set[Any] = field(default_factory=set)  # keys, indices or attribute names
     written: set[Any] = field(default_factory=set)
     expanded: bool = False  # all of a container's items are guarded
+    has_free_keys: bool = False  # a dict's values are guarded by position, and its keys are not
     reordered: bool = False  # it was changed as a whole, not at known keys
     namespace: Any = None  # an instance's `__dict__`, once that is adopted
     holder: tuple[dict[Any, Any], Any] | None = None  # the dict and the key at which it was found
@@ -101,6 +103,8 @@ class Outside:
     def adopt(self, thing: Any, slot: Slot, *, replaceable: bool = False) -> Any:
         """Guard what a slot holds. If `replaceable`, the caller goes on with the result, which may be an equal copy."""
         if slot not in self.adopted:
+            if slot.label == self.position.suspect and not kinds.is_tensor_or_array(thing):
+                self.position.note_suspect(is_opened=False)
             self.adopted[slot] = self._adopt(thing, slot, replaceable)
         return self.adopted[slot]
 
@@ -333,7 +337,7 @@ class Outside:
             self.expand(container)
             return
         entry.read.add(len)
-        self._note_length(entry)
+        self._note_opened(entry)
         if only_emptiness and container:
             self.guards.test(entry.slot, len, aspect="the length of")
         else:
@@ -344,7 +348,7 @@ class Outside:
         entry = self._read_whole(container)
         if entry is None or entry.expanded:
             return
-        self._note_length(entry)
+        self._note_opened(entry)
         untouched = entry.before is None
         items = storage.snapshot(container) if untouched else entry.before
         base = storage.base_of(container)
@@ -357,9 +361,22 @@ class Outside:
                 storage.replace_item(container, index, old, new)
         entry.expanded, entry.guarded = True, storage.contents(container)
 
-    def _note_length(self, entry: Entry) -> None:
-        if type(entry.thing) is list:
-            self.position.note("length", entry.slot.label)
+    def read_values(self, mapping: dict[Any, Any]) -> None:
+        """Guard a dict's values. Its keys give them their labels, so are guarded until they are seen to change."""
+        entry = self._read_whole(mapping)
+        if entry is None or entry.expanded or entry.before is not None or (entry.slot.label, _KEYS) not in self.varied:
+            self.expand(mapping)
+            return
+        self._note_opened(entry)
+        self._items(
+            storage.snapshot(mapping).values(), self._listed(entry.slot, storage.base_of(mapping).values), False
+        )
+        entry.read.add(len)
+        entry.has_free_keys, entry.guarded = True, storage.contents(mapping)
+
+    def _note_opened(self, entry: Entry) -> None:
+        if entry.slot.label == self.position.suspect:
+            self.position.note_suspect(is_opened=True)
 
     def _expand_dict(self, entry: Entry, base: Any, items: dict[Any, Any]) -> None:
         slot, keys = entry.slot, list(items)
@@ -368,7 +385,8 @@ class Outside:
             self._items(items.values(), self._listed(slot, base.values), False)
             return
         predicate = checks.equals if all(type(key) is str for key in keys) else kinds.same
-        self.guards.test(self._listed(slot, base.__iter__), predicate, keys, aspect="the keys of")
+        listed = self._listed(slot, base.__iter__)
+        self.guards.test(listed, predicate, keys, aspect="the keys of", lesson=(slot.label, _KEYS))
         for key, item in items.items():
             if key not in entry.read:
                 stored = self._stored(entry, key, f"{slot.label}[{key!r}]")
@@ -379,6 +397,8 @@ class Outside:
         entry = self.entry(thing)
         if entry is None:
             return False
+        if entry.has_free_keys:  # which of the values a write replaces depends on the keys
+            self.expand(thing)
         self.sharing.write(thing, key)
         if entry.before is None and kinds.is_a(thing, kinds.CONTAINERS):
             entry.before = storage.snapshot(thing)

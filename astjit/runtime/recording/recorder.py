@@ -2,6 +2,8 @@
 
 import threading
 import types
+import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -17,7 +19,18 @@ from astjit.runtime.guards import Guards, Varied
 from astjit.runtime.recording.arrays import OwnArrays
 from astjit.runtime.recording.changes import Changes
 from astjit.runtime.recording.classes import Classes
-from astjit.runtime.recording.context import GiveUp, HostWork, LoopKey, Position, Stack, current, frames, location_of
+from astjit.runtime.recording.context import (
+    RECORDERS,
+    Decision,
+    GiveUp,
+    HostWork,
+    LoopKey,
+    Position,
+    Stack,
+    current,
+    frames,
+    location_of,
+)
 from astjit.runtime.recording.handlers import Handlers
 from astjit.runtime.recording.lineage import Lineage
 from astjit.runtime.recording.outside import Outside
@@ -27,6 +40,10 @@ from astjit.runtime.recording.values import OwnObjects, Values
 from astjit.targets import checks
 
 MAX_OPERATIONS = 50_000
+MAX_REPEATS = 1_000  # operations from one line on one call path; past it, an unrolled loop compiles for many seconds
+MAX_REPEATS_ON_DEMAND = 4_000  # where all must be compiled, however little it repays
+FREE_STEPS = 40_000  # of Python that a recording follows with no operation to show for them
+STEPS_FOR_AN_OPERATION = 1_000
 
 
 @dataclass(frozen=True)
@@ -35,6 +52,11 @@ class Options:
     freeze: bool = False
     verify: bool = False
     dynamic: bool | Mapping[str, tuple[int, ...]] = False
+
+    @property
+    def is_thrifty(self) -> bool:
+        """Whether code that does not repay compiling is left to Python."""
+        return not (self.full_graph or self.verify)
 
 
 @dataclass
@@ -74,9 +96,11 @@ class Recorder:
         wrapped: Location | None = None,  # the function that the region's own wraps
         free_axes: Mapping[int, Collection[int]] | None = None,
     ) -> None:
+        RECORDERS.add(weakref.ref(self, RECORDERS.discard))
         self.options = options
         self.grad_enabled = paddle_internals.has_grad()  # on entry
         self.stop: Stop | None = None
+        self.steps = 0  # pieces of bookkeeping, by which a recording is priced
 
         self.position = position = Position(frame)  # where it stands in the user's code
         self.trace = Trace(graph)  # where it stands in the graph
@@ -91,6 +115,9 @@ class Recorder:
         self.classes = Classes(self.outside, self.made)  # what it found in classes
         self.changes = Changes(self.outside, position.stack)  # what it changed
 
+        self._most_steps = FREE_STEPS
+        self._repeats: Counter[Stack] = Counter()
+        self._most_repeats = MAX_REPEATS if options.is_thrifty else MAX_REPEATS_ON_DEMAND
         self._lessons = lessons
         self._restore_collector = collector.relax()
         self._is_part = is_part
@@ -118,11 +145,26 @@ class Recorder:
             raise HostWork("AJ303", f"one recording has over {MAX_OPERATIONS:,} operations")
         stack = self.position.stack()
         if effects.is_call(node):
+            self._count_operation(stack)
             self.handlers.require_none(stack)
             self.sharing.operation(node, self.lineage.shares_input(*node.writes))
         node.location = self.position.origin(stack)
         node.grad_enabled = paddle_internals.has_grad()
         return self.trace.add(node)
+
+    def _count_operation(self, stack: Stack) -> None:
+        self._most_steps += STEPS_FOR_AN_OPERATION
+        self._repeats[stack] += not self.trace.jumps  # a loop in the graph goes over the same nodes again
+        if self._repeats[stack] > self._most_repeats and self.may_divide:
+            raise HostWork("AJ303", f"a loop unrolls this line into over {self._most_repeats:,} operations")
+
+    def take_step(self) -> None:
+        """Count a piece of bookkeeping, and give up on code that is nearly all Python."""
+        self.steps += 1
+        if self.steps > self._most_steps and self.options.is_thrifty and self.may_divide:
+            raise GiveUp(
+                [self.position.stack()], "it has too much Python and too little tensor work to repay recording"
+            )
 
     def rebind(self, tensor: Any, op: str, result: Value) -> None:
         """Make a tensor stand for the result of `op` on itself."""
@@ -136,7 +178,8 @@ class Recorder:
         if is_from_data := self.lineage.is_from_data(subject):
             self.sharing.branch()
             self.position.note("branch")
-        if self.trace.expect(subject, outcome, location_of(self.position.stack()), is_from_data):
+        self.position.decisions.append(Decision(stack := self.position.stack(), outcome))
+        if self.trace.expect(subject, outcome, location_of(stack), is_from_data):
             self.position.note("fork")
 
     def decide(self, subject: Value, outcome: Any) -> Any:

@@ -43,7 +43,6 @@ def pin(recorder: Recorder, number: Any) -> None:
     value = operand(recorder, number)
     if loops := recorder.lineage.loops_of(value):
         recorder.unroll(loops)  # a loop that is being recorded as a cycle needs one of its counters as a constant
-    recorder.position.note("pin")
     if not isinstance(number, int | np.integer) and (number == 0 or number != number):  # `==` misjudges -0.0 and NaN
         recorder.expect(node(recorder, SCALAR_CALL, (value, number), True, kinds.same), True)
     else:
