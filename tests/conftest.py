@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from astjit.cache import requests
 from astjit.compiler import frozen
+from astjit.export import exporting
 from astjit.ir import verify
 from astjit.targets.cpu.llvm import target
 
@@ -38,6 +39,12 @@ def _grad_mode_restored():
     """A graph that a test runs by itself ends in the grad mode that it was compiled for."""
     with paddle.set_grad_enabled(paddle.is_grad_enabled()):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _without_onnx(monkeypatch):
+    """Where paddle2onnx is installed, every export would try it, and wait for a new process after each abort."""
+    monkeypatch.setattr(exporting, "has_onnx", lambda: False)
 
 
 @pytest.fixture

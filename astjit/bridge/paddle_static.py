@@ -1,6 +1,7 @@
 """Building and saving a program in Paddle's static IR, through its private interfaces."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -108,6 +109,8 @@ class Program:
         passes = paddle.pir.PassManager()
         passes.add_pass("dead_code_elimination_pass", {})
         passes.run(self._program)
+        _copy_shared_operands(self._program.global_block())
+        pir.set_insertion_point_to_block_end(self._program.global_block())
         if not self._parameters_in_use():
             self.parameter(False)  # Paddle Inference insists on a file of parameters
 
@@ -120,6 +123,44 @@ class Program:
     def _parameters_in_use(self) -> list[str]:
         operations = self._program.global_block().ops
         return sorted(op.attrs()["parameter_name"] for op in operations if op.name() == "builtin.parameter")
+
+
+def _copy_shared_operands(block: Any) -> None:
+    """Give a copy of its own to each operation that Paddle Inference would let overwrite a value which others read.
+
+    On its way from a kernel of oneDNN's to a plain one, a value gets a second name for the same memory. The plain
+    kernel is that name's last reader, and so runs in place. `assign` is a plain kernel itself, and `scale` is not.
+    """
+    for operation in block.ops:
+        for inner in operation.blocks():
+            _copy_shared_operands(inner)
+        for value in operation.results() if _runs_in_onednn(operation) else ():
+            if not (is_present(value) and value.is_dense_tensor_type() and value.dtype == paddle.float32):
+                continue
+            readers, copy = value.all_used_ops(), value
+            for reader in filter(_may_run_in_place, readers if len(readers) > 1 else ()):
+                for operand in (each for each in reader.operands() if each.source().is_same(value)):
+                    pir.set_insertion_point_after(copy.get_defining_op())
+                    copy = paddle.scale(copy, 1.0, -0.0)  # of the last copy, since equal operations would be merged
+                    operand.set_source(copy)
+
+
+def _may_run_in_place(operation: Any) -> bool:
+    return hasattr(paddle._C_ops, f"{_kernel_of(operation)}_") and not _runs_in_onednn(operation)
+
+
+def _runs_in_onednn(operation: Any) -> bool:
+    return _kernel_of(operation) in _onednn_kernels()
+
+
+def _kernel_of(operation: Any) -> str:
+    return str(operation.name().removeprefix("pd_op.").removesuffix("_"))
+
+
+@functools.cache
+def _onednn_kernels() -> frozenset[str]:
+    kernels = paddle.base.core._get_registered_phi_kernels()
+    return frozenset(name for name, kinds in kernels.items() if any("ONEDNN" in kind for kind in kinds))
 
 
 def checkpoint() -> Callable[[], None]:

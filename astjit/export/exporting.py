@@ -7,26 +7,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import paddle
 
-from astjit.bridge import paddle_internals, paddle_static
+from astjit.bridge import paddle_static
 from astjit.bridge.paddle_static import Program
-from astjit.diagnostics.errors import ExportError
-from astjit.export import paths, saving
+from astjit.export import paths, runtimes, saving
+from astjit.export.checking import Expectation, has_onnx
 from astjit.export.control import Control
 from astjit.export.memory import Memory
 from astjit.export.nodes import Faults, Nodes
 from astjit.export.recording import Capture, Run, StartOver
 from astjit.export.refusals import StateError, refusal
-from astjit.export.signature import Dynamic, Example, fresh, inputs_of, parameter_names, tensors_of
-from astjit.ops import effects
+from astjit.export.signature import Dynamic, Example, inputs_of, parameter_names
 from astjit.runtime import events
 from astjit.runtime.recording.recorder import Lessons
-from astjit.signals import raise_if_interruption
 
-_TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float16": 1e-2}  # relative to a result's largest element
-_DEFAULT_TOLERANCE = 1e-4
+_RIGHT = "the model gives eager's results in `paddle.jit.load`"
 
 
 def export(
@@ -36,7 +32,8 @@ def export(
 
     `examples` is a list of argument tuples, which between them take both arms of each branch on a tensor. A size that
     differs between them stays dynamic, as do the axes that `dynamic` lists for an input's name: `{"x": [0]}`.
-    Raises `ExportError`, and leaves earlier files as they were, if the model would not be what eager runs.
+    Raises `ExportError`, and leaves earlier files as they were, if the model would not be what eager runs. Warns if it
+    is, but Paddle Inference or an installed paddle2onnx gets it wrong.
     """
     if not callable(target):
         raise TypeError(f"astjit.export takes a function, a method or a Layer, not {type(target).__name__}")
@@ -54,14 +51,35 @@ def export(
     with paddle.no_grad(), _attributes_restored(target):
         capture = _capture(target, examples, dynamic or {})
         with saving.staged(Path(path)) as prefix, _faults_reported() as faults, paddle_static.exclusive_use():
-            for prefer_primitives in (False, True):
-                _build(capture, prefer_primitives, faults).save(*(prefix + suffix for suffix in saving.SUFFIXES))
-                with _read_back(prefix) as model:
-                    difference = _difference(capture, model)
-                if difference is None:
-                    return
+            caveats = _write(capture, prefix, faults)
+    for caveat in caveats:
+        warnings.warn(f"{os.fspath(path)}: {caveat}", stacklevel=2)
+
+
+def _write(capture: Capture, prefix: str, faults: Faults) -> list[str]:
+    """Save the first spelling of the model that is right everywhere, or else in `paddle.jit.load`. Give what is not."""
+
+    def save(prefer_primitives: bool) -> None:
+        _build(capture, prefer_primitives, faults).save(*(prefix + suffix for suffix in saving.SUFFIXES))
+
+    expected, caveats = Expectation(capture), []
+    in_inference: dict[bool, str | None] = {}  # for each spelling that is right when loaded
+    for prefer_primitives in (False, True):
+        save(prefer_primitives)
+        if (difference := expected.difference_when_loaded(prefix)) is None:
+            in_inference[prefer_primitives] = expected.difference_in(0, prefix)
+            if in_inference[prefer_primitives] is None:
+                break
+    else:
+        if not in_inference:
             way_out = "call `eval()` if it draws random numbers; otherwise export parts of it to find the operation"
             raise refusal(None, f"the exported model differs from eager: {difference}", way_out)
+        save(chosen := min(in_inference))
+        problem = f"in Paddle Inference with default settings {in_inference[chosen]}"
+        caveats.append(f"{_RIGHT}, but {problem}\nhelp: {expected.way_round_inference(prefix)}")
+    if has_onnx() and (difference := expected.difference_in(runtimes.ONNX, prefix)):
+        caveats.append(f"{_RIGHT}, but in paddle2onnx or ONNX Runtime {difference}")
+    return caveats
 
 
 def _capture(target: Any, examples: Sequence[Example], dynamic: Dynamic) -> Capture:
@@ -96,43 +114,6 @@ def _build(capture: Capture, prefer_primitives: bool, faults: Faults) -> Program
     return program
 
 
-def _read_back(prefix: str) -> contextlib.AbstractContextManager[paddle_static.Trial]:
-    try:
-        return contextlib.closing(paddle_static.Trial(prefix))
-    except Exception as error:
-        raise_if_interruption(error)
-        raise ExportError(f"the files that were written cannot be read back; is the disk full?\n{error}") from error
-
-
-def _difference(capture: Capture, model: paddle_static.Trial) -> str | None:
-    """How the saved model differs from eager. Each example runs twice, as some faults spare the first call."""
-    is_random = any(map(effects.is_random, capture.graph.nodes()))
-    for number, example in enumerate(capture.examples, 1):
-        with _random_state_restored(is_random):
-            expected = tensors_of(capture.target(*fresh(example)))
-        for _ in range(2):
-            try:
-                with _random_state_restored(is_random):
-                    actual = tensors_of(model.run(*tensors_of(fresh(example))))
-            except Exception as error:
-                raise_if_interruption(error)
-                return f"it fails on example {number}: {error}"
-            for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
-                if problem := _compare(got.numpy(), wanted.numpy()):
-                    return f"on example {number}, output {index} {problem}"
-    return None
-
-
-def _compare(got: np.ndarray, wanted: np.ndarray) -> str | None:
-    if (got.dtype, got.shape) != (wanted.dtype, wanted.shape):
-        return f"is {got.dtype}{list(got.shape)} instead of {wanted.dtype}{list(wanted.shape)}"
-    if wanted.dtype.kind not in "fc":
-        return None if np.array_equal(got, wanted) else "has other values"
-    tolerance = _TOLERANCES.get(wanted.dtype.name, _DEFAULT_TOLERANCE)
-    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
-    return None if np.allclose(got, wanted, tolerance, tolerance * scale, equal_nan=True) else "has other values"
-
-
 @contextlib.contextmanager
 def _faults_reported() -> Iterator[Faults]:
     """Collect the compiler's faults, and warn once of each, even if the export then fails."""
@@ -142,17 +123,6 @@ def _faults_reported() -> Iterator[Faults]:
     finally:
         for fault in faults.values():
             events.warn(fault)
-
-
-@contextlib.contextmanager
-def _random_state_restored(is_needed: bool) -> Iterator[None]:
-    """Rewind the random stream afterwards. It belongs to every thread, so only if the model draws from it."""
-    state = paddle_internals.random_state()
-    try:
-        yield
-    finally:
-        if is_needed:
-            paddle_internals.set_random_state(state)
 
 
 @contextlib.contextmanager

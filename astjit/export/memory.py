@@ -85,7 +85,10 @@ class Memory:
                     problem = "a tensor is written through this view of another dtype"
                     raise refusal(view.node.location, problem, "write to a `clone()` of the view")
                 places = view.take(places)
-            update = _scattered(old_owner, places if index is ... else static_calls.subscript(places, index), update)
+            places = places if index is ... else static_calls.subscript(places, index)
+            if 0 in places.shape:  # which neither Paddle Inference nor ONNX Runtime can scatter to
+                return
+            update = _scattered(old_owner, places, update)
         else:
             update = _shaped_like(old_owner, update)
         self.rebind(target, update)

@@ -12,12 +12,13 @@ from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Program, Static
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import ExportError
-from astjit.export import decomposed, numbers, static_calls
+from astjit.export import decomposed, numbers, portable, static_calls
 from astjit.export.memory import Memory, View
 from astjit.export.numbers import dtype_of, typed
 from astjit.export.paths import sources_of
 from astjit.export.recording import Capture
 from astjit.export.refusals import pinned, refusal
+from astjit.export.settled import settled_values
 from astjit.ir.graph import Node, Return, Value, map_values
 from astjit.ir.primitives import PRIMITIVES
 from astjit.ir.rewrite import count_uses, is_scalar_node
@@ -41,6 +42,7 @@ class Nodes:
         # A size that follows from those of the inputs may be taken for a constant, if it was one while they changed.
         from_sizes = {value for value, sources in sources_of(graph).items() if not sources} - capture.from_data
         self.pinnable = from_sizes if all(each.is_exercised for each in capture.inputs) else set()
+        self.settled = settled_values(capture)
         self.prefer_primitives = prefer_primitives
         self._parameters: dict[Hashable, tuple[Any, Static]] = {}
 
@@ -78,6 +80,8 @@ class Nodes:
         return map_values(lambda value: self.term(value, memory), (node.args, node.kwargs))
 
     def _expect(self, node: Node, memory: Memory) -> None:
+        if node.args[0] in self.settled:
+            return
         (subject, expected), _ = self._arguments(node, memory)
         if isinstance(subject, Static):
             if type(expected) is not bool and node.location and node.args[0] not in self.pinnable:
@@ -114,9 +118,8 @@ class Nodes:
         """Add a call by replaying it or by decomposing it, whichever works, and give the terms of its results."""
         ways = [self._replayed, self._decomposed]
         is_numpy = any(map(effects.is_numpy, node.results))
-        if not static_calls.is_cast(node) and (
-            is_numpy or self.prefer_primitives or static_calls.loses_precision(node)
-        ):
+        is_preferred = is_numpy or self.prefer_primitives or node.op in portable.NOT_IN_ONNX
+        if not static_calls.is_cast(node) and (is_preferred or static_calls.loses_precision(node)):
             ways.reverse()
         failures = {}
         for way in ways:

@@ -10,6 +10,7 @@ import paddle
 from astjit.bridge import paddle_static
 from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Static
+from astjit.export import portable
 from astjit.export.numbers import dtype_of, size_of, static_dtype, typed
 from astjit.ir.graph import Node, ScalarType, Value, subscript_items
 from astjit.ir.primitives import COMPARISONS
@@ -89,6 +90,7 @@ def _stft(x: Static, *args: Any, **kwargs: Any) -> Static:
 
 # For calls that static mode lacks or gets wrong. The parameters have Paddle's names.
 _SUBSTITUTES: dict[str, Callable[..., Static]] = {
+    **portable.SUBSTITUTES,
     "paddle.narrow": _narrow,
     "paddle.signal.stft": _stft,
     "paddle.unfold": _unfold,

@@ -82,8 +82,8 @@ class Scope:
     def scalar(self, variable: Variable) -> Number:
         """The one element of an operand. A float that is known only at run time stays a tensor."""
         if known := self.numbers(variable):
-            is_whole = type(known[0]) is float and known[0].is_integer() and 0 < abs(known[0]) < 2**24
-            return int(known[0]) if is_whole else known[0]
+            is_whole = type(known[0]) is float and known[0].is_integer() and abs(known[0]) < 2**24
+            return int(known[0]) if is_whole and repr(known[0]) != "-0.0" else known[0]
         return self.integers(variable, 1)[0] if variable.dtype.startswith("int") else self.tensor(variable)
 
     def constant(self, array: np.ndarray, dtype: str) -> ast.expr:

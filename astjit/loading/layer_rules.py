@@ -99,6 +99,11 @@ def _interpolation(call: Call) -> ast.expr | None:
     else:
         keyword, amount = "size", [call["out_d"], call["out_h"], call["out_w"]][-rank:]
     options = "mode=mode, align_corners=align_corners, align_mode=align_mode, data_format=layout"
+    depth = 1 if _layout(call).endswith("C") else 2
+    is_one_slice = inputs["x"].shape[depth] == 1 and isinstance(amount, list) and amount[0] == 1
+    if mode == "trilinear" and is_one_slice:  # which is how `astjit.export` writes a bilinear one
+        holes = {"amount": amount[1:], "mode": "bilinear", "layout": _layout(call), "depth": depth}
+        return call.spell(f"F.interpolate(x.squeeze(depth), {keyword}=amount, {options}).unsqueeze(depth)", **holes)
     holes = {"amount": amount, "mode": mode, "layout": _layout(call, rank)}
     return call.spell(f"F.interpolate(x, {keyword}=amount, {options})", **holes)
 
