@@ -18,7 +18,7 @@ from astjit.runtime.decorators import unwrapped
 from astjit.runtime.functions import CallPath, Partition
 from astjit.runtime.layers import CompiledForward, compile_layer
 from astjit.runtime.models import dispatch, programs
-from astjit.runtime.recording.context import HostWork, key_of
+from astjit.runtime.recording.context import HostWork, current, key_of
 from astjit.runtime.recording.recorder import Options, Recorder
 from astjit.runtime.wrappers import EAGER_WRAPPER, WRAPPER, Compiled, FunctionFacade, has_code
 from astjit.transformers import Unconvertible, unparse
@@ -60,7 +60,16 @@ def _see_through(recorder: Recorder, function: Any) -> Any:
         slot = guards.load(label, type(compiled).callable, entry.slot)
     else:
         slot = guards.attribute(guards.cell(entry.slot, WRAPPER.co_freevars.index("function"), label), "cell_contents")
+    _note_target(recorder, compiled)
     return dispatch.resolve(recorder, recorder.outside.adopt(compiled.callable(), slot))
+
+
+def _note_target(recorder: Recorder, compiled: Compiled) -> None:
+    """Have the callee learn from this recording too, unless it is to raise where it meets host work."""
+    function = target.__func__ if type(target := compiled.callable()) is types.MethodType else target
+    path = recorder.may_divide and current.path and current.path()
+    if path and type(function) is types.FunctionType and not compiled.options.full_graph:
+        path.note_target(recorder.position.stack(), key_of(function.__code__), compiled.root)
 
 
 def compile(target: Any, options: Options) -> Any:

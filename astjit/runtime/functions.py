@@ -10,7 +10,8 @@ import importlib
 import inspect
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, cast
 
@@ -64,6 +65,7 @@ class CallPath:
         self._retries = 0
         self._host_lines: dict[int, Diagnostic] = {}  # those that do host work themselves, not in what they call
         self._permanent: dict[int, Any] = {}  # what stands for each builtin or function of Paddle, and holds it
+        self._own_root: Callable[[], CallPath | None] = lambda: None  # if the function is a compiled target itself
         self.partitions: dict[tuple[int, int], Partition] = {}
         self._callees: dict[int, _Callee] = {}  # by the id of the code
         # A decorator gives many functions one code, and each its own `__wrapped__`, so these are known one by one.
@@ -104,18 +106,34 @@ class CallPath:
         """Make this the path of the calls that a recording leaves behind when it ends early."""
         current.path, current.is_waiting = self._reference, False
 
+    def note_target(self, stack: Stack, key: FunctionKey, root: CallPath) -> None:
+        """Note that the function called at this place is a compiled target, whose own tree has this root.
+
+        A recording follows it like any other, but an eager statement goes to that tree. So the host work found in it
+        is passed on, or the next call would be recorded only to find the same.
+        """
+        list(self._along(stack))[-1].child(key)._own_root = root._reference
+
+    def _along(self, stack: Stack) -> Iterator[CallPath]:
+        """The path of each function of a stack that begins with this one."""
+        return accumulate((key for key, _ in stack[1:]), CallPath.child, initial=self)
+
     def keep_in_python(self, stack: Stack, reason: Diagnostic | str) -> None:
         """Make a statement of this function eager, and so at each level down to where the reason lies."""
         innermost, line = self._mark(stack, reason), stack[-1][1]
         if isinstance(reason, Diagnostic) and innermost._host_lines.get(line) != reason:
             if is_host_work(reason):
                 innermost._host_lines[line] = reason
+                self._pass_on(stack, reason)
             events.report("breaks", reason)
 
+    def _pass_on(self, stack: Stack, work: Diagnostic) -> None:
+        for depth, path in enumerate(self._along(stack)):
+            if depth and (root := path._own_root()):
+                root.child(stack[depth][0])._mark(stack[depth:], work)._host_lines[stack[-1][1]] = work
+
     def _mark(self, stack: Stack, reason: Diagnostic | str) -> CallPath:
-        path = self
-        for depth, (key, line) in enumerate(stack):
-            path = path.child(key) if depth else self
+        for depth, (path, (_, line)) in enumerate(zip(self._along(stack), stack)):
             is_passed_on = isinstance(reason, str) and depth < len(stack) - 1
             own = f"a line of `{stack[-1][0][2]}` needs Python: {reason}" if is_passed_on else reason
             known = path.python_lines.setdefault(line, own)

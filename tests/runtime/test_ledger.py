@@ -289,3 +289,26 @@ def test_a_seeded_script_gives_the_same_bits_whatever_the_clock_does(monkeypatch
         result = train()
         monkeypatch.undo()
         assert result == usual
+
+
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_a_compiled_callee_learns_the_host_work_that_its_callers_recording_met(full_graph):
+    def inner(x):
+        y = (x * 2 + 1).tanh() * 3
+        clock()
+        return y
+
+    def outer(x):
+        return callee(x)
+
+    clock = lambda: time.time()  # noqa: E731
+    callee = astjit.compile(inner, full_graph=full_graph)
+    compiled, _ = called(outer, [])
+    assert_same(outcome(inner, X), outcome(compiled, X))
+    if full_graph:
+        with pytest.raises(astjit.GraphBreakError):
+            compiled(X)
+    else:
+        assert eager_lines(callee, inner) == [2]
+        assert_same(outcome(inner, X), outcome(compiled, X))
+        assert variants(callee)
