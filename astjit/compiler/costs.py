@@ -26,6 +26,7 @@ _BACKUP = 10.0  # before a Paddle call that writes
 _PICKED_ELEMENT = 0.002  # in the backup of a part
 _BACKWARD_CALLS = 4.0  # with gradients, a call's overhead is so many times as much
 _BACKWARD_ELEMENT = 0.0005  # what fusion saves of a simple pass and its gradient, for each element read or written
+_BIAS_ELEMENT = 0.003  # of a result, over which Paddle sums the gradient of a vector slowly
 _JOINING_AUTOGRAD = 140.0
 _JOINING_AN_INPUT = 5.0
 _JOINING_AN_ELEMENT = _BACKWARD_ELEMENT  # a gradient is copied on its way into a segment, and out of it
@@ -138,7 +139,12 @@ def _saving_with_gradients(node: Node) -> float:
         return _cost_as_a_call(node)
     if effects.is_view(node):
         return _BACKWARD_CALLS * _PADDLE_CALL
-    return _BACKWARD_CALLS * _PADDLE_CALL * op.calls + _BACKWARD_ELEMENT * _elements_passed(node)
+    saving = _BACKWARD_CALLS * _PADDLE_CALL * op.calls + _BACKWARD_ELEMENT * _elements_passed(node)
+    ranks = [len(value.tensor.shape) for value in node.operands if requires_grad(value)]
+    trains_bias = (
+        min(ranks, default=2) <= 1 < max(len(value.tensor.shape) for value in filter(requires_grad, node.results))
+    )
+    return saving + trains_bias * _BIAS_ELEMENT * count_elements(node.results)
 
 
 def _elements_passed(node: Node) -> float:
