@@ -106,11 +106,19 @@ class Position:
         self.suspect = ""  # the label of the value for which no variant fitted
         self.suspect_read_at: Stack = ()
         self._has_opened_suspect = False
+        self._places: dict[tuple[int, int], tuple[tuple[FunctionKey, int], CodeType]] = {}  # the code keeps its id
         self._landmarks: dict[tuple[Landmark, str], Stack] = {}
 
     def stack(self) -> Stack:
         functions = (frame for frame in frames(self.frame) if frame.f_code.co_name not in _EXPRESSION_SCOPES)
-        return tuple((key_of(frame.f_code), frame.f_lineno) for frame in functions)[::-1]
+        return tuple(map(self._place_of, functions))[::-1]
+
+    def _place_of(self, frame: FrameType) -> tuple[FunctionKey, int]:
+        """Python searches a function's whole table for each line number, so those that were found are kept."""
+        instruction = id(frame.f_code), frame.f_lasti
+        if instruction not in self._places:
+            self._places[instruction] = (key_of(frame.f_code), frame.f_lineno), frame.f_code
+        return self._places[instruction][0]
 
     def origin(self, stack: Stack) -> Location:
         """The line and the Layer to put a node down to. In a model of Paddle's own, that is the model's line."""
@@ -133,6 +141,7 @@ class Position:
 
     def release(self) -> None:
         self.frame = None
+        self._places.clear()
 
 
 def location_of(stack: Stack, wrapped: Location | None = None) -> Location:
