@@ -78,6 +78,9 @@ def eager_cost(graph: Graph) -> float:
     on_arrays = [node for node in calls if OPS[node.op].kind is Kind.NUMPY or any(map(effects.is_numpy, node.results))]
     in_paddle = list(filterfalse(set(on_arrays).__contains__, calls))
     cost = sum(map(_cost_in_numpy, on_arrays))
+    if not in_paddle and not graph.loops():  # NumPy's calls gain only in native code, to which arrays are converted
+        ends = (*graph.inputs, *end_operands(graph.body.end))
+        return max(cost - _NATIVE_CALL - sum(map(_cost_of_converting, filter(effects.is_numpy, ends))), 0)
     cost += sum(each if each < math.inf else _RECURRENCE for each in map(_cost_as_a_call, in_paddle))
     return (cost + _OPERAND_CHECK * functions * bool(in_paddle)) * (_ROUNDS if graph.loops() else 1)
 

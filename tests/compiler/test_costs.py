@@ -231,3 +231,15 @@ def test_autograd_is_joined_only_for_work_that_repays_it(function, shapes, nativ
     for _ in range(3):
         compiled(*operands)
     assert executable_of(compiled).plan.native_calls == native_calls
+
+
+def test_numpy_work_that_would_stay_in_numpy_is_left_to_python():
+    def padded(a):
+        out = np.zeros((len(a) + 2, len(a) + 2))
+        out[1:-1, 1:-1] = a[::-1].copy()
+        return out, np.max(a[0]), a.T.sum(0)
+
+    compiled = astjit.compile(padded)
+    for _ in range(4):
+        assert_same(padded(MATRIX[:8, :8]), compiled(MATRIX[:8, :8]))
+    assert not variants(compiled)

@@ -108,7 +108,7 @@ def test_errors_and_warnings_are_numpys():
         a[index] = 0
         return a + 1
 
-    compiled = astjit.compile(scaled)
+    compiled = astjit.compile(scaled, full_graph=True)
     good = [(paddle.ones([size]), paddle.ones([size]), index) for size, index in ((2, 0), (3, 1), (4, 2))] * 2
     bad = [(paddle.ones([1]), paddle.ones([3]), 0), (*good[1][:2], 3), (paddle.ones([3]), paddle.zeros([3]), 0)]
     with warnings.catch_warnings():
