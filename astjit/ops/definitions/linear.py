@@ -3,7 +3,7 @@
 import math
 
 from astjit.ir.graph import Node
-from astjit.ir.rewrite import count_elements, is_tensor
+from astjit.ir.rewrite import is_tensor
 from astjit.ops.arguments import Floats, Numeric, axis_of, floating
 from astjit.ops.builder import check
 from astjit.ops.definitions.shapes import swap_last
@@ -13,11 +13,14 @@ from astjit.ops.scalars import Number, broadcast_shapes, product, same
 from astjit.ops.tensors import Tensor, emit
 
 MULTIPLY_ADD = 0.02  # a routine's lead over Paddle in one, as a part of an element's simple pass
+_LEAST_SIDE = 32  # a thinner product waits on memory, wherever it runs
 
 
 def _multiplying(node: Node) -> float:
-    depth = next(filter(is_tensor, node.operands)).tensor.example_shape[-1:]
-    return MULTIPLY_ADD * math.prod(depth) * count_elements(node.results)
+    depth = math.prod(next(filter(is_tensor, node.operands)).tensor.example_shape[-1:])
+    shape = node.results[0].tensor.example_shape
+    sides = math.prod(shape[:-1]), depth, math.prod(shape[-1:])
+    return MULTIPLY_ADD * math.prod(sides) if min(sides) >= _LEAST_SIDE else 0
 
 
 _PRODUCT = {"saves": "operands", "saves_result": False, "passes": 1, "extra_work": _multiplying}
