@@ -49,6 +49,7 @@ class Reads(enum.IntEnum):
 class Rule(NamedTuple):
     check: Test
     reads: Reads
+    needs: str = ""  # a parameter without which every call passes
 
 
 _ALIASES = {"input": "x", "other": "y", "exponent": "y", "dim": "axis", "dims": "axis", "size": "shape"}
@@ -96,9 +97,9 @@ def check_call(rules: Sequence[Rule], parameters: Parameters, args: Any, kwargs:
 _RULES: list[tuple[str, Rule]] = []
 
 
-def add(names: str, reads: Reads, check: Test) -> None:
+def add(names: str, reads: Reads, check: Test, needs: str = "") -> None:
     """Add a rule for these functions. They are named as operations are, except that "paddle." is understood."""
-    _RULES.extend((name, Rule(check, reads)) for name in names.split())
+    _RULES.extend((name, Rule(check, reads, needs)) for name in names.split())
 
 
 def forbid(

@@ -12,10 +12,10 @@ from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_api import API_MODULES, operation_of, own_functional, own_methods
 from astjit.ir.graph import Node, ScalarType
 from astjit.ops import OPS
-from astjit.ops.registry import Kind
+from astjit.ops.registry import Kind, argument
 from astjit.runtime.operands import fatal_calls, fatal_values, subscripts  # noqa: F401  (the first two add rules)
 from astjit.runtime.operands.array_arguments import HARMLESS, call_with_arrays, holds_array
-from astjit.runtime.operands.call_rules import MALFORMED, FatalOperand, Parameters, Reads, check_call, rules_of
+from astjit.runtime.operands.call_rules import MALFORMED, FatalOperand, Parameters, Reads, Rule, check_call, rules_of
 from astjit.runtime.operands.integers import check_division, check_power
 from astjit.runtime.operands.nll import nll_loss
 
@@ -68,8 +68,15 @@ def checked_node(node: Node) -> Function:
     else:
         changing = Reads.VALUES if all(operand.tensor.is_static for operand in node.operands) else Reads.SHAPES
     may_fail = has_array or function in _SUBSTITUTES
-    may_fail |= any(rule.reads >= changing for rule in rules_of(function))
+    may_fail |= any(rule.reads >= changing and _applies(rule, function, node) for rule in rules_of(function))
     return wrapper if may_fail else function
+
+
+def _applies(rule: Rule, function: Function, node: Node) -> bool:
+    if not rule.needs:
+        return True
+    position = Parameters.of(function).positional.index(rule.needs)
+    return argument(node.args, node.kwargs, position, rule.needs) is not None
 
 
 def _operator_may_fail(node: Node) -> bool:
@@ -92,8 +99,8 @@ def _wrap(function: Function) -> Function:
         if rules:
             _enforce(name, check_call, rules, parameters, args, kwargs)
         if not kwargs:  # the usual call, in as few steps as Python can take
-            for argument in args:
-                if type(argument) not in HARMLESS:
+            for given in args:
+                if type(given) not in HARMLESS:
                     break
             else:
                 return safe(*args)

@@ -127,7 +127,7 @@ def _rows_beside_padding(call: Call) -> None:
             check_range(indices if 0 <= padding < rows else indices[indices != padding], 0, rows, "x", f"{rows} rows")
 
 
-add("F.embedding", VALUES, _rows_beside_padding)
+add("F.embedding", VALUES, _rows_beside_padding, needs="padding_idx")
 add("index_put index_put_", VALUES, lambda call: check_subscript(call.x, tuple(call.indices), "indices"))
 forbid("index_put index_put_", "x", "has no axis to index", SHAPES, lambda call: call.x.ndim == 0)
 forbid(

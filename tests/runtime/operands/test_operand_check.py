@@ -220,6 +220,8 @@ def test_a_replay_keeps_only_the_checks_that_may_change_their_verdict():
     assert is_checked("paddle.clip", paddle.clip, floats, np.array(1.0))
     assert not is_checked("operator.getitem", operator.getitem, floats, slice(1))
     assert not is_checked("operator.pow", operator.pow, floats, 2)
+    assert is_checked("F.embedding", F.embedding, ints, floats, 0)
+    assert not is_checked("F.embedding", F.embedding, ints, floats, None)
     assert not is_checked("paddle.sum", paddle.sum, floats, 0)
 
 
