@@ -95,6 +95,8 @@ def read_protobuf(content: bytes) -> Program:
     if not blocks or not any(blocks[0].op(index).type() == "fetch" for index in range(blocks[0].op_size())):
         raise ValueError("it has no outputs")
     try:
+        for block in blocks:
+            _spell_out(block)
         with paddle_static.exclusive_use():
             program = describe(pir.translate_to_pir(old))
     except Exception as error:
@@ -103,6 +105,28 @@ def read_protobuf(content: bytes) -> Program:
     saved = (each for block in blocks for each in block.all_vars() if each.persistable())
     program.stored = sorted({each.name() for each in saved if each.type() not in _NOT_SAVED})
     return program
+
+
+def _spell_out(block: Any) -> None:
+    """Restate the attributes of old operations that Paddle's translator drops without a word."""
+    for index in reversed(range(block.op_size())):
+        op = block.op(index)
+        if op.type().startswith("reduce_") and op.has_attr("reduce_all") and op.attr("reduce_all"):
+            op._set_attr("dim", [])
+        elif op.type() == "elementwise_pow" and op.has_attr("axis") and op.attr("axis") != -1:
+            raise ValueError("`elementwise_pow` is given an axis")
+        elif op.type() == "strided_slice" and op.has_attr("decrease_axis") and (dropped := op.attr("decrease_axis")):
+            (output,), (source,) = op.output("Out"), op.input("Input")
+            declared, whole = block.find_var_recursive(source.encode()), block.var(f"{output}@{index}".encode())
+            whole.set_type(_KINDS.DENSE_TENSOR)
+            whole.set_dtype(declared.dtype())
+            whole.set_shape([1 if axis in dropped else -1 for axis in range(len(declared.shape()))])
+            op.set_output("Out", [whole.name()])
+            squeeze = block._insert_op(index + 1)
+            squeeze.set_type("squeeze2")
+            squeeze.set_input("X", [whole.name()])
+            squeeze.set_output("Out", [output])
+            squeeze._set_attr("axes", dropped)
 
 
 def describe(program: Any, results: Sequence[Any] = ()) -> Program:

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import functools
 import json
 import pickle
 import re
@@ -134,11 +135,18 @@ def old_network(x, scale):
     return paddle.static.nn.fc(paddle.mean(y, [2, 3]), 3) * scale, paddle.shape(y)
 
 
-def old_logical_not(x):
-    """`cond` needs it, and Paddle's own takes only values of the new format."""
-    result = x.block.create_var(dtype="bool", shape=x.shape)
-    x.block.append_op(type="logical_not", inputs={"X": x}, outputs={"Out": result})
+def old_operation(kind, x, slot="X", **attributes):
+    """An operation as Paddle 2 wrote it, which today's functions do otherwise or not at all."""
+    result = x.block.create_var(dtype=x.dtype)
+    x.block.append_op(type=kind, inputs={slot: x}, outputs={"Out": result}, attrs=attributes)
     return result
+
+
+def old_attributes(x, scale):
+    y = paddle.static.nn.conv2d(x, 2, 1)
+    picks = {"axes": [2, 3], "starts": [1, 0], "ends": [2, 99], "strides": [1, 2], "infer_flags": [1, 1]}
+    picked = old_operation("strided_slice", y, "Input", decrease_axis=[2], **picks)
+    return picked * scale, *(old_operation(f"reduce_{kind}", y, dim=[0], reduce_all=True) for kind in ("sum", "max"))
 
 
 def old_control(x, scale):
@@ -152,9 +160,9 @@ def old_control(x, scale):
     return paddle.static.nn.cond(scale > 0, lambda: x + first, lambda: x * x)
 
 
-@pytest.mark.parametrize("build", [old_network, old_control])
+@pytest.mark.parametrize("build", [old_network, old_attributes, old_control])
 def test_the_old_format(build, tmp_path):
-    with mock.patch("paddle.logical_not", old_logical_not):
+    with mock.patch("paddle.logical_not", functools.partial(old_operation, "logical_not")):  # for `cond`
         in_paddle = save_old(build, tmp_path / "model", x=[-1, 3, -1, -1], scale=[1])
     model = astjit.compile(astjit.load(tmp_path / "model.pdmodel"))
     for number, scale in enumerate([0.5, -0.5, 2.0, 1.0]):

@@ -39,7 +39,11 @@ def loaded(function, arguments):
 
 
 def problem_with(function, arguments):
-    wanted = tensors(function(*paddle.utils.map_structure(lambda x: x.clone() if tensors(x) else x, arguments)))
+    try:
+        wanted = tensors(function(*paddle.utils.map_structure(lambda x: x.clone() if tensors(x) else x, arguments)))
+    except (AttributeError, NotImplementedError, TypeError, ValueError):
+        assert paddle.__version__.startswith("3.2.")  # which lacks some of the calls
+        return None
     if not wanted or not (found := loaded(function, arguments)):
         return None
     text, run = found
