@@ -43,6 +43,9 @@ def unfit_writes(segment: Segment, aliases: Aliases) -> Refusals:
     writes = (node for node in graph.nodes() if node.writes and owners[node.writes[0]] in unfit)
     reason = "it writes into a strided tensor, or one that Paddle has viewed"
     refusals: Refusals = dict.fromkeys(writes, Refusal(reason))
+    if not writes_silently(graph):
+        silent = (node for node in graph.nodes() if node.writes and OPS[node.op].untracked)
+        refusals.update(dict.fromkeys(silent, Refusal("it leaves a version alone, unlike the writes beside it")))
     for loop in graph.loops() if owners else ():
         body, repeated = Graph(body=loop.body), repeated_blocks(loop)
         made = {value for node in body.nodes() for value in node.results}
@@ -51,6 +54,11 @@ def unfit_writes(segment: Segment, aliases: Aliases) -> Refusals:
                 if node.writes and owners[node.writes[0]] not in made:
                     refusals[loop if block in repeated else node] = Refusal("it writes into what is older than a loop")
     return refusals
+
+
+def writes_silently(graph: Graph) -> bool:
+    """Whether all its writes are like `set_value`, which leaves a tensor's version alone."""
+    return all(OPS[node.op].untracked for node in graph.nodes() if node.writes)
 
 
 def lower_segment(segment: Segment) -> tuple[list[Graph], Refusals]:

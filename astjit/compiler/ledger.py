@@ -61,7 +61,9 @@ class Tally:
 class Ledger:
     """One region's account."""
 
-    def __init__(self, reserve: Reserve) -> None:
+    def __init__(self, reserve: Reserve, is_suspect: bool) -> None:
+        """A region is suspect if it is called from statements that did not repay, for it may have the same fault."""
+        self._tries = TRIES // 2 if is_suspect else TRIES
         self._reserve = reserve
         self._debt = 0.0
         self._size = 0.0  # the price of compiling all its code once
@@ -100,7 +102,7 @@ class Ledger:
         """Whether one more recording is within the limit, and would not make the search cost more than it finds."""
         if len(tallies) >= TRIES and all(tally.gain < _MISFIT * len(tallies) / 2 for tally in tallies):
             return False
-        overdraft = self._debt - (TRIES - 1) * self._size
+        overdraft = self._debt - (self._tries - 1) * self._size
         if 0 < overdraft <= self._reserve.credit:
             self._reserve.credit -= overdraft
             self._debt -= overdraft

@@ -20,7 +20,7 @@ from astjit.autograd.tape import Piece, Taped
 from astjit.bridge import paddle_watch
 from astjit.bridge.paddle_internals import SavedTensorsHooks
 from astjit.compiler import profiler, statistics
-from astjit.compiler.coverage import has_backward, lower_natively
+from astjit.compiler.coverage import has_backward, lower_natively, writes_silently
 from astjit.compiler.frozen import with_packed_weights
 from astjit.compiler.overlap import overlap_test
 from astjit.compiler.plan import NativeBlock, NativeCall, Plan, Settings
@@ -35,6 +35,7 @@ from astjit.passes.simplify import simplify
 from astjit.targets import cpu
 from astjit.targets.cpu.retrying import retrying
 from astjit.targets.replay.evaluation import compile_for_paddle
+from astjit.targets.replay.undo import Log
 from astjit.targets.replay.writer import Checked, compile_python
 
 Function = Callable[..., Any]
@@ -120,9 +121,18 @@ def _link_call(node: Node, call: NativeCall, checked: Checked | None) -> Functio
     else:
         function = cpu.load(block.program)
         function = with_packed_weights(function, block.program.packed) if block.program.packed else function
+    if node.writes and writes_silently(call.recorded):
+        function = partial(_silently, function)
     if opaque := differentiate.opaque_inputs(call.recorded):
         return partial(_either, function, lambda inputs: all(inputs[at].is_leaf for at in opaque), in_paddle)
     return function
+
+
+def _silently(function: Function, *inputs: Any) -> Any:
+    """Call a native function whose last argument is its log, and whose writes count in no tensor's version."""
+    if type(inputs[-1]) is Log:
+        inputs[-1].is_silent = True
+    return function(*inputs)
 
 
 def _link_differentiated(

@@ -8,10 +8,11 @@ from astjit.compiler.costs import unprofitable
 from astjit.compiler.coverage import Refusals, has_native_type, obstacle, unfit_writes
 from astjit.compiler.plan import Settings
 from astjit.compiler.twins import Lowering, Lowerings
-from astjit.ir.graph import Graph, Jump, Loop, Node, Return
+from astjit.ir.graph import Graph, Jump, Loop, Node, Return, ScalarType
 from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
 from astjit.ops import OPS
 from astjit.ops.builder import Refusal
+from astjit.ops.effects import is_call
 from astjit.ops.registry import Kind
 from astjit.passes.aliases import Aliases
 from astjit.passes.numpy_calls import stand_in_tensors
@@ -42,6 +43,9 @@ def place(graph: Graph, settings: Settings) -> Placement:
     """Cut a graph into native segments, in primitives, and the Python graph that calls them."""
     reason = "it leads to statistics of so few values that rounding shows"
     refused: Refused = dict.fromkeys(_bit_exact_nodes(graph), Refusal(reason))
+    if not settings.lowers_floats:
+        reason = "a number that it takes keeps changing"
+        refused |= {node: Refusal(reason) for node in graph.nodes() if _takes_a_float(node)}
     placement = Placement(graph, reasons=dict.fromkeys(graph.nodes(), "no way to cut the graph was found"))
     lowerings = Lowerings({graph.inputs[at] for at in settings.frozen})
     for _ in range(_MOST_ROUNDS):
@@ -51,6 +55,11 @@ def place(graph: Graph, settings: Settings) -> Placement:
         refused = outcome | refused
     placement.faults = list(dict.fromkeys(refusal.reason for refusal in refused.values() if refusal.fault))
     return placement
+
+
+def _takes_a_float(node: Node) -> bool:
+    is_function = is_call(node) and OPS[node.op].kind is not Kind.OPERATOR
+    return is_function and any(value.type == ScalarType(float) for value in node.operands)
 
 
 def _bit_exact_nodes(graph: Graph) -> set[Node]:

@@ -20,6 +20,7 @@ class Settings:
     however_small: bool = False  # make native calls even where they cost more than they save
     lowers_arrays: bool = True  # NumPy's calls may run natively
     lowers_writes: bool = True  # native code may write into its inputs
+    lowers_floats: bool = True  # a function may run natively with a changing float, which lowering may take for fixed
 
 
 @dataclass(eq=False)

@@ -95,7 +95,8 @@ def _private_writes(graph: Graph, same: dict[Value, Value], unchanged: Container
                 writes[aliases.class_of(target)].append(node)
                 is_local = birthplaces.get(same.get(target, target)) is block
                 is_racy = reads_while_writing(node, aliases.class_of)
-                if node in unchanged or not is_local or is_racy or not has_pure_form(node):
+                is_silent = OPS[node.op].untracked and node.op != effects.SET_STOP_GRADIENT  # a backward would see it
+                if node in unchanged or not is_local or is_racy or is_silent or not has_pure_form(node):
                     spoilt.add(aliases.class_of(target))
             for value in filter(is_tensor, node.results):
                 if effects.is_view(node) and value not in same:
@@ -125,7 +126,8 @@ def has_pure_form(node: Node) -> bool:
         return node.args[1] is True
     if not OPS[node.op].pure or len(node.writes) != 1 or node.results or effects.is_random(node):
         return False
-    return node.grad_enabled or not requires_grad(node.writes[0])  # an unrecorded write keeps the tensor's history
+    is_tracked = node.grad_enabled and not OPS[node.op].untracked
+    return is_tracked or not requires_grad(node.writes[0])  # an unrecorded write keeps the tensor's history
 
 
 def _as_value(node: Node) -> Node:

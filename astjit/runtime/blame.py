@@ -22,10 +22,12 @@ class Suspects:
         self._lines_that_read = lines_that_read
         self._blames: Counter[Blame] = Counter()
         self._decisions: list[Decision] = []  # of the last recording
+        self.was_last_alike = False  # it decided all as the one before it did
 
     def note(self, position: Position, miss: Miss, has_finished: bool) -> None:
         earlier, self._decisions = self._decisions, position.decisions
         changed = next((new for old, new in zip(earlier, position.decisions) if old != new), None)
+        self.was_last_alike = changed is None
         if miss.reasons:
             self._blames[Blame(miss.reasons[-1], self._readers(position), bool(miss.culprit) and not miss.aspect)] += 1
         elif not has_finished:

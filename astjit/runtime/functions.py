@@ -89,6 +89,12 @@ class CallPath:
         """Whether this function, or one that it is called from, has statements that run as Python."""
         return any(path.python_lines for path in self._ancestry())
 
+    @property
+    def follows_a_loss(self) -> bool:
+        """Whether a function that it is called from has statements whose recordings did not repay."""
+        reasons = (why for path in self._ancestry() if path is not self for why in list(path.python_lines.values()))
+        return any(isinstance(why, Diagnostic) and why.code == "AJ301" for why in reasons)
+
     def walk(self) -> Iterator[CallPath]:
         yield self
         for child in list(self.children.values()):

@@ -130,7 +130,7 @@ class RecordBlock:
             guards, graph = Guards.over(labels), Graph(name=region.location.function.strip("<>"))
         is_part, wrapped = region.owner.is_divided, region.wrapped.location if region.wrapped else None
         recorder = Recorder(self.frame, guards, graph, region.lessons, region.options, is_part=is_part, wrapped=wrapped)
-        recorder.position.suspect = self.miss.culprit
+        recorder.position.look_out_for(self.miss.culprit)
         recorder.changes.may_bind_cells(region.plan.rebinds)
         if region.options.dynamic:
             named = list(zip(region.plan.inputs, inputs))

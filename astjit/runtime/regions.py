@@ -42,6 +42,9 @@ class Owner(Protocol):
     @property
     def is_divided(self) -> bool: ...
 
+    @property
+    def follows_a_loss(self) -> bool: ...
+
     def keep_in_python(self, stack: Stack, reason: Diagnostic | str) -> None: ...
 
     def rest(self, statements: Iterable[Stack], reason: Diagnostic | str, calls: int | None) -> None: ...
@@ -75,7 +78,7 @@ class Region:
         self.recording: Callable[[], RecordBlock | None] = lambda: None  # the latest, held weakly
         self.last_miss = ""
         self.fallback: Diagnostic | None = None  # the limit or the fault that closed it
-        self._ledger = Ledger(owner.reserve)
+        self._ledger = Ledger(owner.reserve, owner.follows_a_loss)
         self._suspects = Suspects(plan.lines.start, partial(original.lines_that_read, plan.lines))
         self._lessons_counted = 0
         self._spared_lines = frozenset(owner.python_lines).intersection(plan.lines)
@@ -119,6 +122,10 @@ class Region:
             message = f"this region has {MAX_VARIANTS} variants, and runs as Python when none fits: {cause}"
             self._fall_back(Diagnostic("AJ301", message, self.location))
         else:
+            if self.options.is_thrifty:
+                variant.extensions = outcome.replaces.extensions + 1 if outcome.replaces else 0
+                # Graphs that exit though their statements do the same have met an assumption of lowering.
+                variant.lowers_floats = outcome.siblings < 2 or not self._suspects.was_last_alike
             self._install(variant, outcome.replaces)
 
     def _is_worth_starting(self, variant: Variant) -> bool:

@@ -1,6 +1,7 @@
 """Which functions are rewritten, and their source and rewritten code, kept for as long as the original lives."""
 
 import ast
+import functools
 import importlib
 import inspect
 import linecache
@@ -9,6 +10,7 @@ import types
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
 import gast
@@ -24,6 +26,7 @@ from astjit.runtime import kinds
 from astjit.runtime.recording.context import OWN_FOLDER, is_standard
 from astjit.transformers import Rewritten, Unconvertible, rewrite
 from astjit.transformers.binding import compile_tree, link
+from astjit.transformers.rewriting import MAX_NODES, too_large
 
 T = TypeVar("T")
 
@@ -74,7 +77,13 @@ class Original:
         return sorted({node.lineno for node in names if isinstance(node.ctx, ast.Load) and node.lineno in lines})
 
     def tree(self) -> gast.FunctionDef:
+        if self._is_too_large:  # which a conversion would take seconds to show
+            raise too_large(self.line)
         return _within_limits(self.source.tree, self.line)
+
+    @functools.cached_property
+    def _is_too_large(self) -> bool:
+        return any(islice(ast.walk(self.source.definition), MAX_NODES + 1, None))
 
     def compile(self, rewritten: Rewritten, objects: Mapping[str, Any]) -> types.CodeType:
         return link(self.unlinked(rewritten), objects)

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 from astjit import worker
@@ -23,6 +23,7 @@ from astjit.passes.aliases import written_owners
 from astjit.runtime import events
 from astjit.runtime.guards import Guards
 from astjit.runtime.operands import checked_node
+from astjit.runtime.preview import Preview
 from astjit.runtime.recording.context import current
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.recording.sharing import Hazards
@@ -33,6 +34,7 @@ from astjit.watch import WATCH
 
 ITSELF = "<variant>"  # under this name the globals of `replay` hold its variant, for a profile
 LINES_OF_GUARDS = 10  # the first of `replay`
+MOST_TRIAL_RUNS = 4  # as plain Paddle calls, by a graph that keeps gaining arms, before it is compiled again
 SPARED_RUNS = 256  # under `dynamic=`, at sizes that the native code does not cover, before those are compiled too
 
 _REPLAY = """\
@@ -90,6 +92,9 @@ class Variant:
         self.operations = sum(map(is_call, self.graph.nodes()))
         self.tally = Tally(eager_cost(self.graph))
         self.executable: Executable | None = None
+        self.lowers_floats = True
+        self.extensions = 0  # how many variants it has grown from
+        self._trial_runs = 0
         self._compilers: dict[
             int, int
         ] = {}  # the thread that is compiling it, by process, as a fork leaves that behind
@@ -118,13 +123,17 @@ class Variant:
 
     def add_safety_net(self, most_runs: float = math.inf) -> Callable[[], Executable]:
         """Have runs that the optimised graph gives up tried once more as plain Paddle calls. Gives what makes those."""
-        optimised, settings = self._namespace["run"], Settings(native=False, grad_enabled=self.grad_enabled)
-        plain = worker.once(partial(compile_graph, self.graph, settings, checked_node))
-        runs = itertools.count()
+        optimised, plain, runs = self._namespace["run"], self._plain, itertools.count()
         self._namespace["run"] = lambda *inputs: (
             optimised(*inputs) or (plain().run(*inputs) if next(runs) < most_runs else None)
         )
         return plain
+
+    @cached_property
+    def _plain(self) -> Callable[[], Executable]:
+        """Gives the graph as plain Paddle calls."""
+        settings = Settings(native=False, grad_enabled=self.grad_enabled)
+        return worker.once(partial(compile_graph, self.graph, settings, checked_node))
 
     def drop_borrowed_plan(self) -> bool:
         """Have the next run make a plan from this graph's own examples, if it has another. Tell whether it had."""
@@ -164,7 +173,11 @@ class Variant:
         if self.executable is not None:  # by another thread, or for a call that was interrupted
             return
         settings = Settings(
-            is_native, self._frozen_weights(), self.grad_enabled, however_small=self.home.options.verify
+            is_native,
+            self._frozen_weights(),
+            self.grad_enabled,
+            however_small=self.home.options.verify,
+            lowers_floats=self.lowers_floats,
         )
         self.executable = compile_graph(self.graph, settings, checked_node, self.may_borrow)
         self._namespace["run"] = self.executable.run
@@ -185,7 +198,16 @@ class Variant:
         return self._made("check", self._checker)(*arguments)
 
     def _compile_and_run(self, *inputs: Any) -> Any:
+        if self._preview.would_exit(inputs):
+            return None
+        if self._trial_runs < min(self.extensions - 1, MOST_TRIAL_RUNS):  # the next call is likely to need one more arm
+            self._trial_runs += 1
+            return self._made("run", lambda: self._plain().run)(*inputs)
         return self._runner()(*inputs)
+
+    @cached_property
+    def _preview(self) -> Preview:
+        return Preview(self.graph)
 
     def _checker(self) -> Checker:
         return self.home.warm_up.compile(self._compile_checker)

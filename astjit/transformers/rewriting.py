@@ -87,12 +87,16 @@ def check_convertible(function: gast.FunctionDef, keeps_locals: bool = False) ->
     return set(map(type, nodes))
 
 
+def too_large(line: int) -> Unconvertible:
+    return Unconvertible("AJ302", f"the function has over {MAX_NODES:,} syntax nodes", line)
+
+
 def _nodes_within_limits(function: gast.FunctionDef) -> list[gast.AST]:
     nodes = []
     for depth, level in enumerate(islice(levels(function), 1, None), 1):  # without the function itself
         nodes += level
         if len(nodes) > MAX_NODES:
-            raise Unconvertible("AJ302", f"the function has over {MAX_NODES:,} syntax nodes", function.lineno)
+            raise too_large(function.lineno)
         if depth == MAX_DEPTH:
             raise Unconvertible("AJ302", f"the function is nested over {MAX_DEPTH} levels deep", function.lineno)
     return nodes

@@ -54,8 +54,17 @@ def fused_steps(weight):
     astjit.compile(lambda: optimizer.step())()
 
 
+def set_natively(weight, values):
+    write = astjit.compile(lambda target, source: target.set_value(source * 2 - source), full_graph=True)
+    for _ in range(2):
+        write(values.clone(), values)
+    assert native_calls(write)
+    write(weight.detach(), values)
+
+
 WRITES = {
     "set_value": lambda w: w.set_value(with_one_changed(w)),
+    "set_value in native code": lambda w: set_natively(w, paddle.to_tensor(with_one_changed(w))),
     "set_value of a tensor": lambda w: w.set_value(paddle.to_tensor(with_one_changed(w))),
     "copy_": lambda w: w.copy_(paddle.to_tensor(with_one_changed(w)), False),
     "copy_ into a view": lambda w: w.reshape([-1])[1:2].copy_(paddle.ones([1]), False),

@@ -67,6 +67,35 @@ def test_a_step_as_a_key_costs_only_its_statement():
     assert eager_lines(compiled, run) == [3] and ran_natively(compiled)
 
 
+def test_a_variant_is_not_compiled_for_a_number_that_it_does_not_fit():
+    table = {step: step / 2 for step in range(6)}
+    compiled, seen = called(lambda x, step: paddle.tanh(x) * table[step + 0] + 1, [(X, step) for step in range(6)])
+    assert len(variants(compiled)) == 6 and not count(seen, "graphs")
+    compiled(X, 3)
+    assert sum(variant.executable is not None for variant in variants(compiled)) == 1
+
+
+def test_a_float_that_lowering_fixes_costs_only_its_call():
+    def run(x, smoothing):
+        return F.label_smooth(F.softmax(paddle.tanh(x) * 2), epsilon=smoothing) + 1
+
+    compiled, _ = called(run, [(X, 1 / step) for step in range(2, 30)])
+    assert recordings(compiled) <= 4 and not eager_lines(compiled, run)
+    assert variants(compiled)[0].executable.plan.native_operations >= 3
+
+
+def test_a_graph_that_keeps_gaining_arms_is_compiled_once_it_has_settled():
+    def run(x, which):
+        for case in (0, 1, 2, 3, 4, 5):
+            if which == case:
+                return paddle.tanh(x) * case + 1
+        return x
+
+    calls = [(X, paddle.to_tensor(case)) for case in range(6)]
+    compiled, seen = called(run, calls * 2)
+    assert recordings(compiled) == 6 and count(seen, "graphs") == 3 and ran_natively(compiled)
+
+
 def test_layers_skipped_at_random_are_compiled_one_by_one():
     blocks = nn.LayerList(nn.Sequential(nn.Linear(3, 3), nn.GELU()) for _ in range(10))
 

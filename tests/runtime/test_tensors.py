@@ -172,6 +172,44 @@ def test_locals_do_not_outlive_a_call_that_meets_host_work():
         gc.enable()
 
 
+@pytest.mark.parametrize("also_adds", [False, True])
+def test_set_value_is_native_and_leaves_versions_alone(also_adds):
+    def history(jit):
+        averages, count = [paddle.ones([size]) for size in (2, 3, 4)], paddle.zeros([2])
+
+        @jit
+        def run(weights, decay):
+            for average, weight in zip(averages, weights):
+                average.set_value(decay * average + (1 - decay) * weight)
+            if also_adds:
+                count.add_(paddle.tanh(count) * 2 + 1)
+
+        for step in range(4):
+            run([paddle.full([size], float(step)) for size in (2, 3, 4)], 1 / (2 + step))
+        return run, [(tensor, tensor.inplace_version) for tensor in (*averages, count)]
+
+    compiled, got = history(astjit.compile(full_graph=True))
+    assert_same(history(lambda function: function)[1], got)
+    assert also_adds or "set_value" not in variants(compiled)[0].executable.source
+    assert variants(compiled)[0].executable.plan.native_calls
+
+
+def test_a_backward_pass_sees_what_set_value_wrote():
+    def run(x):
+        scale = paddle.full([2], 2.0) + 1
+        y = paddle.tanh(x) * scale
+        scale.set_value(scale * 5)
+        return y
+
+    def gradient(function):
+        x = paddle.to_tensor([0.5, 1.0], stop_gradient=False)
+        function(x).sum().backward()
+        return x.grad
+
+    compiled = astjit.compile(run, full_graph=True)
+    assert_same([gradient(run)] * 3, [gradient(compiled) for _ in range(3)])
+
+
 def test_moving_average_by_set_value_is_undone_on_an_exit():
     def history(jit):
         average = paddle.create_parameter([2], "float32", default_initializer=nn.initializer.Constant(1))

@@ -43,6 +43,11 @@ def fill(x: Tensor, value: Number) -> Tensor:
 pure_form("Tensor.zero_")(functools.partial(fill, value=0))
 
 
+@pure_form("Tensor.set_value")
+def set_value(x: Tensor, value: Tensor) -> Tensor:
+    return value.shaped(x.shape)
+
+
 def _assignment(x: Tensor, subscript: Any, value: Any) -> Write:
     value = _as_tensor(value, x)
     if isinstance(subscript, Tensor) and subscript.dtype == "bool":

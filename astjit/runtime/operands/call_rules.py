@@ -52,6 +52,7 @@ class Rule(NamedTuple):
     needs: str = ""  # a parameter without which every call passes
 
 
+_ANY_NUMBER = 2**20
 _ALIASES = {"input": "x", "other": "y", "exponent": "y", "dim": "axis", "dims": "axis", "size": "shape"}
 
 
@@ -71,6 +72,12 @@ class Parameters(NamedTuple):
             {each.name: each.default for each in parameters if each.default is not each.empty},
             [each.name for each in parameters if each.annotation == "Tensor"],
         )
+
+
+def most_unchecked(rules: Sequence[Rule], parameters: Parameters) -> int:
+    """How many positional arguments a call with no keywords may have, and be sure to pass the rules."""
+    names = parameters.positional
+    return min((names.index(rule.needs) if rule.needs in names else -1 for rule in rules), default=_ANY_NUMBER)
 
 
 class _Arguments:
@@ -103,7 +110,14 @@ def add(names: str, reads: Reads, check: Test, needs: str = "") -> None:
 
 
 def forbid(
-    names: str, parameter: str, problem: str, reads: Reads, is_fatal: Test, kind: type[Exception] = ValueError
+    names: str,
+    parameter: str,
+    problem: str,
+    reads: Reads,
+    is_fatal: Test,
+    kind: type[Exception] = ValueError,
+    *,
+    only_if_given: bool = False,
 ) -> None:
     """Add a rule that raises `kind` for the calls of which `is_fatal` is true."""
 
@@ -111,7 +125,7 @@ def forbid(
         if is_fatal(call):
             raise FatalOperand(kind, parameter, problem)
 
-    add(names, reads, check)
+    add(names, reads, check, parameter if only_if_given else "")
 
 
 def rules_of(function: Any) -> list[Rule]:

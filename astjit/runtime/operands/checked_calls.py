@@ -15,7 +15,16 @@ from astjit.ops import OPS
 from astjit.ops.registry import Kind, argument
 from astjit.runtime.operands import fatal_calls, fatal_values, subscripts  # noqa: F401  (the first two add rules)
 from astjit.runtime.operands.array_arguments import HARMLESS, call_with_arrays, holds_array
-from astjit.runtime.operands.call_rules import MALFORMED, FatalOperand, Parameters, Reads, Rule, check_call, rules_of
+from astjit.runtime.operands.call_rules import (
+    MALFORMED,
+    FatalOperand,
+    Parameters,
+    Reads,
+    Rule,
+    check_call,
+    most_unchecked,
+    rules_of,
+)
 from astjit.runtime.operands.integers import check_division, check_power
 from astjit.runtime.operands.nll import nll_loss
 
@@ -73,10 +82,10 @@ def checked_node(node: Node) -> Function:
 
 
 def _applies(rule: Rule, function: Function, node: Node) -> bool:
-    if not rule.needs:
+    names = Parameters.of(function).positional if rule.needs else ()
+    if rule.needs not in names or node.kwargs.keys() - names:  # another keyword may be an alias of that one
         return True
-    position = Parameters.of(function).positional.index(rule.needs)
-    return argument(node.args, node.kwargs, position, rule.needs) is not None
+    return argument(node.args, node.kwargs, names.index(rule.needs), rule.needs) is not None
 
 
 def _operator_may_fail(node: Node) -> bool:
@@ -92,18 +101,19 @@ def _wrap(function: Function) -> Function:
     name = op.name if op else function.__name__
     rules = rules_of(function)
     parameters = Parameters.of(function)
+    unchecked = most_unchecked(rules, parameters)
     safe = _SUBSTITUTES.get(function, function)
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if rules:
-            _enforce(name, check_call, rules, parameters, args, kwargs)
-        if not kwargs:  # the usual call, in as few steps as Python can take
+        if not kwargs and len(args) <= unchecked:  # the usual call, in as few steps as Python can take
             for given in args:
                 if type(given) not in HARMLESS:
                     break
             else:
                 return safe(*args)
+        if rules:
+            _enforce(name, check_call, rules, parameters, args, kwargs)
         if not holds_array(args) and not (kwargs and holds_array(kwargs.values())):
             return safe(*args, **kwargs)
         try:

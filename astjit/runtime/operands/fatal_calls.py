@@ -39,7 +39,14 @@ def integers_in(value: Any) -> list[int]:
 
 
 def _each(names: str, parameter: str, problem: str, is_fatal: Callable[[int], bool], reads: Reads = NUMBERS) -> None:
-    forbid(names, parameter, problem, reads, lambda call: any(map(is_fatal, integers_in(given_for(call, parameter)))))
+    forbid(
+        names,
+        parameter,
+        problem,
+        reads,
+        lambda call: any(map(is_fatal, integers_in(given_for(call, parameter)))),
+        only_if_given=True,
+    )
 
 
 def _attribute(call: Call, name: str) -> Any:

@@ -53,9 +53,17 @@ def _number(names: str, *parameters: str) -> None:
 _number("renorm renorm_", "axis")
 _number("unstack", "num")
 _number("_legacy_C_ops.distribute_fpn_proposals", "#3", "#4", "#6", "#8")
-forbid("nansum argmax argmin", "dtype", "is no dtype", NUMBERS, lambda call: _is_no_dtype(call.dtype), TypeError)
+forbid(
+    "nansum argmax argmin",
+    "dtype",
+    "is no dtype",
+    NUMBERS,
+    lambda call: _is_no_dtype(call.dtype),
+    TypeError,
+    only_if_given=True,
+)
 forbid("count_nonzero nanmean", "keepdim", "must be a bool", NUMBERS, _keepdim_is_no_dtype, TypeError)
-forbid("sum", "dtype", "is no dtype", NUMBERS, _sum_has_no_dtype, TypeError)
+forbid("sum", "dtype", "is no dtype", NUMBERS, _sum_has_no_dtype, TypeError, only_if_given=True)
 forbid(
     "sum",
     "keepdim",
@@ -63,6 +71,7 @@ forbid(
     NUMBERS,
     lambda call: len(call.args) < 3 and "dtype" not in call.kwargs and _keepdim_is_no_dtype(call),
     TypeError,
+    only_if_given=True,
 )
 
 

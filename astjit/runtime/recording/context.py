@@ -131,6 +131,9 @@ class Position:
         if (landmark, label) not in self._landmarks:
             self._landmarks[landmark, label] = self.stack()
 
+    def look_out_for(self, label: str) -> None:
+        self.suspect = label
+
     def note_suspect(self, is_opened: bool) -> None:
         """Note a read of the suspect. For a container, the first look inside counts more than reaching it."""
         if not self._has_opened_suspect:

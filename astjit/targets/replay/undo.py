@@ -21,6 +21,15 @@ class Exit(Exception):
     """The run has left the recorded paths."""
 
 
+class Log(list[Any]):
+    """What one native call has overwritten."""
+
+    is_silent = False  # its writes leave the tensors' versions alone
+
+
+_EMPTY = Log()
+
+
 class Journal:
     """The steps that would undo one run of a graph, which adds to them before each effect."""
 
@@ -30,7 +39,7 @@ class Journal:
         self._steps: list[Callable[[], object]] = []
         self._saved: set[int] = set()
         self._room: dict[int, int] = {}  # how many more elements of a tensor may be saved in parts
-        self._log: list[Any] = []  # of the last native call
+        self._log = _EMPTY  # of the last native call
         self._written: list[paddle.Tensor] = []  # once for each write in the earlier logs
         self._committed = False
 
@@ -66,18 +75,24 @@ class Journal:
                 return
         self.save_contents(tensor)
 
-    def log(self, *tensors: paddle.Tensor) -> list[Any]:
+    def log(self, *tensors: paddle.Tensor) -> Log:
         """A list in which a native call notes what it overwrites in these tensors. Logs never outgrow the whole."""
         for old, _, _, tensor in _entries(self._log):
             self._spend(tensor, len(old) // tensor.element_size())
-            self._written.append(tensor)
+        self._count_last_log()
         for tensor in tensors:
             if self._room.get(id(tensor), 1) <= 0:
                 self.save_contents(tensor)
-        self._log = []
+        self._log = Log()
         if not self._saved.issuperset(map(id, tensors)):
             self._steps.append(partial(_restore_logged, self._log))
         return self._log
+
+    def _count_last_log(self) -> None:
+        if self._log.is_silent:
+            paddle_watch.report_writes(self._log[3::4])
+        else:
+            self._written += self._log[3::4]
 
     def _spend(self, tensor: paddle.Tensor, count: int) -> None:
         self._room[id(tensor)] = self._room.get(id(tensor), prod(tensor.shape)) - max(count, _LEAST_PART)
@@ -90,14 +105,15 @@ class Journal:
         """Undo the run. Raise `cause` if it is an interrupt, or if an eager run would now repeat a write."""
         if self._committed:
             raise cause
-        self._log, self._written = [], []
+        self._log, self._written = _EMPTY, []
         while self._steps:
             self._steps.pop()()
         raise_if_interruption(cause)
 
     def close(self) -> None:
         """Count the logged writes in their tensors' versions. That waits until now, as it cannot be undone."""
-        for tensor in self._written + self._log[3::4]:
+        self._count_last_log()
+        for tensor in self._written:
             bump_inplace_version(tensor)
 
 
