@@ -226,6 +226,7 @@ class Region:
         """Leave statements to Python for many calls; for good, after a limit or a fault that has been reported."""
         calls = None if self.fallback or not self.options.is_thrifty else self._ledger.calls_before_retrying
         self.is_closed, self.fallback = True, None
+        self._serve([])
         self.owner.rest(statements, reason, calls)
         if calls and isinstance(reason, str):
             events.emit(events.Event("fallbacks", self.location, f"this runs as Python: {reason}"))

@@ -54,6 +54,18 @@ def test_only_the_statement_that_reads_a_changing_string_goes_back_to_python(mon
     assert statement.code == "AJ301" and "`name` changed" in statement.message
 
 
+def test_a_string_that_only_an_inner_function_reads():
+    def run(x, name):
+        def label(y):
+            return {name: y}
+
+        return label(F.gelu(paddle.tanh(x) * 2 + 1))
+
+    with pytest.warns(astjit.FallbackWarning, match="AJ301"):
+        compiled, _ = called(run, [(X, str(number)) for number in range(60)])
+    assert not variants(compiled)
+
+
 def test_a_step_as_a_key_costs_only_its_statement():
     history = {}
 
