@@ -85,7 +85,7 @@ class RecordBlock:
         except BaseException:  # `__exit__` will not be called
             recorder.abandon()
             raise
-        if current.scout is None and not region.options.full_graph:
+        if (current.scout is None or current.scout.is_lost) and not region.options.full_graph:
             current.scout = self.scout = Scout(recorder)
         return named if adopted is MISSING else adopted
 

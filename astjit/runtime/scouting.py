@@ -4,7 +4,7 @@ from typing import Any, TypeGuard
 
 from astjit.diagnostics.diagnostic import Diagnostic
 from astjit.runtime.models.dispatch import resolve
-from astjit.runtime.recording.context import HostWork, Stack, location_of
+from astjit.runtime.recording.context import GiveUp, HostWork, Stack, frames, location_of
 from astjit.runtime.recording.recorder import Recorder
 
 MAX_LOOKS = 10_000  # the rest of the call may be a whole training run
@@ -25,6 +25,11 @@ class Scout:
         self._recorder = recorder
         self._looks = 0
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether its region has ended unnoticed, as when a signal handler raises just as that starts."""
+        return all(frame is not self._recorder.position.frame for frame in frames())
+
     def takes_a_look(self) -> bool:
         self._looks += (has_stopped := self._recorder.stop is not None)
         return has_stopped and self._looks <= MAX_LOOKS
@@ -38,6 +43,8 @@ class Scout:
         """Note the call of a function that is not Python, or not followed, if a recording would stop at it."""
         try:
             resolve(self._recorder, function)
+        except GiveUp:
+            return
         except HostWork as work:
             reason = Diagnostic(work.code, str(work), location_of(self._recorder.position.stack()))
             if is_host_work(reason):

@@ -154,7 +154,7 @@ class Recorder:
 
     def _count_operation(self, stack: Stack) -> None:
         self._most_steps += STEPS_FOR_AN_OPERATION
-        self._repeats[stack] += not self.trace.jumps  # a loop in the graph goes over the same nodes again
+        self._repeats[stack] += not self.trace.is_on_known_path  # a loop in the graph goes over the same nodes again
         if self._repeats[stack] > self._most_repeats and self.may_divide:
             raise HostWork("AJ303", f"a loop unrolls this line into over {self._most_repeats:,} operations")
 
