@@ -131,9 +131,16 @@ def _attributes_restored(target: Any) -> Iterator[None]:
     layers = owner.sublayers(include_self=True) if isinstance(owner, paddle.nn.Layer) else []
     tables = [table for layer in layers for table in paddle_static.attribute_tables(layer)]
     snapshots = [dict(table) for table in tables]
+    held = [
+        (table, name, old, old.copy()) for table in tables for name, old in table.items() if type(old) in (list, dict)
+    ]
     try:
         yield
     finally:
+        for table, name, old, contents in held:
+            if table.get(name) is not old:  # a call filled it, and then put another in its place
+                old.clear()
+                (old.extend if type(old) is list else old.update)(contents)
         for table, snapshot in zip(tables, snapshots):
             table.update(snapshot)
             for added in table.keys() - snapshot.keys():

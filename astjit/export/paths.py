@@ -12,6 +12,7 @@ from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError
 from astjit.export.recording import Capture, StartOver
 from astjit.export.refusals import refusal
+from astjit.export.settled import settled_values
 from astjit.ir.graph import Graph, Loop, Node, Switch, Value
 from astjit.ir.rewrite import is_scalar_node
 from astjit.signals import raise_if_interruption
@@ -41,6 +42,7 @@ def complete(capture: Capture) -> None:
     reached = set(_arms(capture.graph))
     asserted: set[Value] = set()
     for _ in range(MAX_PATHS):
+        asserted |= settled_values(capture)
         gaps = (gap for gap in _gaps(capture.graph) if gap.sources or gap.other_arm in reached)
         gap = next((gap for gap in gaps if gap.subject in capture.reversals and gap.subject not in asserted), None)
         if gap is None:

@@ -98,11 +98,11 @@ class Capture:
         if recorder.stop is not None:
             problem = "an exception that was raised and handled here depends on values that the graph does not check"
             raise recorder.stop.error or refusal(recorder.last_place, problem, "test the condition with `if`")
-        self.state.check(recorder, recorder.last_place)
         if holder := holder_of_tensors(result):
             problem = f"the result holds tensors inside a `{holder}`, which cannot be outputs"
             raise refusal(recorder.last_place, problem, "return tensors directly, or in lists, tuples and dicts")
         outputs = tuple(map(recorder.value_of, tensors_of(result)))
+        self.state.check(recorder, recorder.last_place)  # to return a tensor is to use it
         if not outputs:
             raise refusal(recorder.last_place, "the result holds no tensor", "return what is needed as tensors")
         recorder.trace.finish(0, outputs)

@@ -4,12 +4,17 @@ A region has to answer for later calls, in which the machine or an array may dif
 """
 
 import functools
+import itertools
+import operator
+import types
 from typing import Any
 
 import numpy as np
 import paddle
+from paddle.nn import Layer
 
-from astjit.bridge.paddle_internals import HAS_DEVICES
+from astjit.bridge.paddle_internals import HAS_DEVICES, LAYER_HOOKS
+from astjit.diagnostics.errors import ExportError
 from astjit.ops import OPS
 from astjit.ops.registry import Kind, OpDef
 from astjit.runtime import kinds
@@ -23,6 +28,7 @@ _IMPURE = """
     fromiter frompyfunc fromregex fromstring genfromtxt load loadtxt piecewise place put put_along_axis putmask save
     savetxt savez savez_compressed set_printoptions setbufsize seterr seterrcall
 """.split()
+_hook_keys = itertools.count(-1, -1)  # Paddle's own count upwards
 
 
 def stand_in(recorder: Recorder, function: Any) -> Any:
@@ -31,12 +37,26 @@ def stand_in(recorder: Recorder, function: Any) -> Any:
         return functools.partial(dispatch.unseen, recorder, function)
     if function is paddle.amp.auto_cast and not HAS_DEVICES:
         return lambda *args, **kwargs: dispatch.call(layers.Idle)
+    if function is Layer.register_forward_pre_hook or function is Layer.register_forward_post_hook:
+        return functools.partial(_register_hook, function)
     if function is np.ndarray.tolist or function is paddle.tolist:
         return dispatch.modelled(_to_list, function)
     if _is_pure_numpy(function) and not dispatch.is_known(function):
         op = OpDef("numpy", function.__name__, Kind.NUMPY, sized_by_values=True)  # exported if it is given constants
         return dispatch.modelled(functools.partial(dispatch.operate, OPS.setdefault(op.name, op)), function)
     return None
+
+
+def _register_hook(function: Any, layer: Any, hook: Any, *options: Any, **keywords: Any) -> Any:
+    """Register a hook for the length of a call. Paddle's own handle counts in a global, and holds a weak reference."""
+    if any((*options, *keywords.values())):
+        raise ExportError("a hook with options cannot be registered within the call\nhelp: register it beforehand")
+    table = dispatch.call(getattr, layer, LAYER_HOOKS[function is Layer.register_forward_post_hook])
+    key = next(_hook_keys)
+    dispatch.call(operator.setitem, table, key, hook)
+    return dispatch.call(
+        types.SimpleNamespace, remove=dispatch.call(functools.partial, type(table).pop, table, key, None)
+    )
 
 
 def _is_pure_numpy(function: Any) -> bool:
