@@ -11,11 +11,13 @@ from astjit.transformers.partition import Partition
 
 
 def transformed(transformer, text, eager_lines=()):
-    """The function in `text` after that one pass, as it would be inside a region."""
+    """The function in `text` after that one pass and those that it needs, as it would be inside a region."""
     function = gast.parse(text).body[0]
     inline = transformer is not Partition
     calls = numpy_calls(function, {"np": np})
-    rewrite(function, eager_lines=eager_lines, numpy_calls=calls, inline=inline, passes=[transformer])
+    rewrite(
+        function, eager_lines=eager_lines, numpy_calls=calls, inline=inline, passes=[*transformer.needs, transformer]
+    )
     return ast.parse(unparse(function)).body[0]
 
 

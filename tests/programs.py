@@ -1,4 +1,4 @@
-"""A Hypothesis strategy for programs: nested control flow, exits, generators, mutation, aliasing and host calls.
+"""A Hypothesis strategy for programs: nested control flow, exits, lists, generators, mutation, aliasing and host calls.
 
 Tensors hold small whole numbers in float64, so fused arithmetic is exact and every branch goes as in eager.
 """
@@ -26,6 +26,12 @@ def rows(t, count):
         t = wrap(t * 2) if sent is None else sent
 def choose(t, u):
     return t if t.max() > u.max() else u + 1
+def gate(t, u):
+    if t[0] > u[0]:
+        return wrap(t - u)
+    if t[0] > 0:
+        t = wrap(t * 2)
+    return t
 """
 
 TENSORS = st.sampled_from("abc")
@@ -39,6 +45,7 @@ def form(text, *parts):
 
 def numbers(pure):
     own = [INTS, SMALL, form("{}.shape[0]", TENSORS), form("({} + {}) % 5", INTS, INTS), form("min({}, 2)", INTS)]
+    own += [st.just("len(kept) % 4"), form("(2 if {}[0] > 0 else {})", TENSORS, INTS)]
     state = st.sampled_from(["G % 4", "box.count % 4", "box.twice", "len(acc)", "box.table['p']"])
     return st.one_of(*own) if pure else st.one_of(*own, state, form("int({}.max()) % 3", TENSORS))
 
@@ -55,6 +62,15 @@ def tensors(pure):
         form("{}[:]", TENSORS),
         form("{}.clone()", TENSORS),
         form("choose({}, {})", TENSORS, TENSORS),
+        form("gate({}, {})", TENSORS, TENSORS),
+        form("({} if {}[0] > 0 else wrap({} + 1))", TENSORS, TENSORS, TENSORS),
+        form(
+            "wrap({} + {})", TENSORS, st.sampled_from(["kept[-1]", "kept[0]", "sum(kept)", "paddle.stack(kept).sum(0)"])
+        ),
+        form("wrap({} + paddle.concat(kept).max())", TENSORS),
+        form("paddle.stack([wrap(x * i + y) for i, (x, y) in enumerate(zip({}, {}))])", TENSORS, TENSORS),
+        form("wrap({} + sum(x if x > 0 else x * 2 for x in {}))", TENSORS, TENSORS),
+        form("wrap(paddle.stack([{0}, *list(rows({0}, 3))]).sum(0))", TENSORS),
         form("wrap(sum(rows({}, 2), {}))", TENSORS, TENSORS),
         form("wrap(sum([t * i for i, t in enumerate(({}, {}))]))", TENSORS, TENSORS),
     ]
@@ -91,6 +107,7 @@ def simple_statements(pure):
         form("{} = {}", TENSORS, tensor),
         form("{} = {}", INTS, number),
         form("{} += 1", INTS),
+        form("kept.append({})", tensor),
         form("{}, {} = {}, {}", TENSORS, TENSORS, tensor, tensor),
     ]
     other = [
@@ -120,7 +137,7 @@ def blocks(draw, pure, depth, in_loop=False):
         return ["    " + line for line in draw(blocks(pure, depth - 1, loop))]
 
     lines = []
-    compound = ["if", "while", "for"] + ([] if pure else ["rows", "try", "with"])
+    compound = ["if", "if", "elif", "match", "while", "for", "each"] + ([] if pure else ["rows", "try", "with"])
     for _ in range(draw(st.integers(1, 3))):
         kind = draw(st.sampled_from(["simple"] * 4 + ["exit"] + (compound if depth else [])))
         if kind == "simple":
@@ -130,6 +147,17 @@ def blocks(draw, pure, depth, in_loop=False):
             lines += [f"if {draw(conditions(pure))}:", f"    {way}"]
         elif kind == "if":
             lines += [f"if {draw(conditions(pure))}:", *inner()]
+        elif kind == "elif":
+            lines += [f"if {draw(conditions(pure))}:", *inner(), f"elif {draw(conditions(pure))}:", *inner()]
+        elif kind == "match":
+            cases = ["case True:", *inner(), f"case _ if {draw(conditions(pure))}:", *inner()]
+            lines += [f"match bool({draw(TENSORS)}[0] > 0):", *("    " + line for line in cases)]
+        elif kind == "each":
+            lines += [
+                f"for k, x in enumerate({draw(TENSORS)}):",
+                draw(form("    {0} = wrap({0} + x)", TENSORS)),
+                *inner(True),
+            ]
         elif kind == "while":
             fuel = f"fuel{depth}"
             lines += [
@@ -147,7 +175,7 @@ def blocks(draw, pure, depth, in_loop=False):
             lines += ["try:", *inner(), clause, *inner()]
         else:
             lines += ["with paddle.no_grad():", *inner()]
-        if kind in ("if", "while", "for") and draw(st.booleans()):
+        if kind in ("if", "elif", "while", "for") and draw(st.booleans()):
             lines += ["else:", *inner()]
     return lines
 
@@ -155,14 +183,14 @@ def blocks(draw, pure, depth, in_loop=False):
 @st.composite
 def programs(draw, pure=False):
     """Source that defines `run(a, b, n, box)`. A pure program has no state, no host work and no write in place."""
-    start = ["c, k = a + b, 1"]
+    start = ["c, k, kept = a + b, 1, [a * 1]"]
     if not pure:
         start += ["global G", "acc, late, stream = [], (lambda: a), iter(())", "if n > 2: maybe = a"]
     body = [
         *start,
         *draw(blocks(pure, 2)),
         *draw(blocks(pure, 2)),
-        "return a, b + c" if pure else "return a, b, c, n, k, acc",
+        "return a, b + c + kept[-1]" if pure else "return a, b, c, n, k, acc, kept",
     ]
     return PRELUDE + "def run(a, b, n, box):\n" + "".join(f"    {line}\n" for line in body)
 

@@ -24,9 +24,10 @@ class Point:
 
 @dataclass(frozen=True)
 class Span:
-    """Where a statement starts, and the indices of all its points."""
+    """Where a statement starts, what follows it, and the indices of all its points."""
 
     entry: Point
+    after: Point
     indices: range
 
 
@@ -34,7 +35,7 @@ class Span:
 class ControlFlow:
     points: list[Point] = field(default_factory=list)  # later statements come first
     spans: dict[gast.AST, Span] = field(default_factory=dict)
-    heads: dict[gast.AST, Point] = field(default_factory=dict)  # each loop's test, or the binding of its target
+    heads: dict[gast.AST, Point] = field(default_factory=dict)  # where each loop goes after a round
     entry: Point = field(init=False)
 
     def exits(self, statements: Sequence[gast.AST]) -> set[Point]:
@@ -75,8 +76,9 @@ class _Builder:
         for statement in reversed(statements):
             first = len(self.flow.points)
             build = getattr(self, f"build_{type(statement).__name__}", self.build_simple)
-            after = build(statement, after, targets)
-            self.flow.spans[statement] = Span(after, range(first, len(self.flow.points)))
+            entry = build(statement, after, targets)
+            self.flow.spans[statement] = Span(entry, after, range(first, len(self.flow.points)))
+            after = entry
         return after
 
     def build_simple(self, node: gast.AST, after: Point, targets: _Targets) -> Point:
@@ -96,8 +98,8 @@ class _Builder:
 
     def build_For(self, node: gast.For, after: Point, targets: _Targets) -> Point:
         advance = self.point([], [self.block(node.orelse, after, targets)], targets.on_error)
-        body = self.block(node.body, advance, replace(targets, on_break=after, on_continue=advance))
-        self.flow.heads[node] = body
+        again = self.flow.heads[node] = self.point([], [advance], targets.on_error)
+        body = self.block(node.body, again, replace(targets, on_break=after, on_continue=again))
         advance.successors.append(self.point([node.target], [body], targets.on_error))
         return self.point([node.iter], [advance], targets.on_error)
 

@@ -93,11 +93,16 @@ def without_saving(joint: Graph) -> Split:
 
 
 @verified
-def restricted(backward: Graph, seed_count: int, given: list[int], wanted: list[int], summed: list[int]) -> Graph:
+def restricted(
+    backward: Graph, seed_count: int, given: list[int], wanted: list[int], summed: list[int], may_write: bool
+) -> tuple[Graph, list[int]]:
     """A `Split.backward` that takes only the seeds `given`, and gives only the gradients `wanted`, by position.
 
     After the seeds it takes a term to add to each gradient in `summed`. A backward is linear in its seeds, so what
     comes only from those that are missing is zero, whatever it would be multiplied by.
+
+    If it `may_write`, a gradient that is zero but for some rows is added to its term in place, and not given. The
+    positions of those come with the graph.
     """
     seeds, saved = backward.inputs[:seed_count], backward.inputs[seed_count:]
     varying = {seeds[at] for at in given}
@@ -122,13 +127,30 @@ def restricted(backward: Graph, seed_count: int, given: list[int], wanted: list[
     results = end_operands(backward.body.end)
     define_zeros([results[at] for at in wanted])
     terms = [replace(results[at]) for at in summed]
+    producers, in_place = {node.result: node for node in nodes}, []
     for at, term in zip(summed, terms):
-        nodes.append(Node("add", (results[at], term), result=replace(term)))
-        results[at] = nodes[-1].result
-    body = Block(nodes, Return(0, tuple(results[at] for at in wanted)))
+        if scatters := may_write and _scatters_that_make(results[at], producers):
+            in_place.append(at)
+            for scatter in scatters:
+                total = nodes[-1].result if scatter is not scatters[0] else term
+                nodes.append(replace(scatter, args=(total, *scatter.args[1:]), result=replace(term), writes=(term,)))
+        else:
+            nodes.append(Node("add", (results[at], term), result=replace(term)))
+            results[at] = nodes[-1].result
+    body = Block(nodes, Return(0, tuple(results[at] for at in wanted if at not in in_place)))
     graph = Graph([*(seeds[at] for at in given), *terms, *saved], body, backward.name)
     remove_dead_code(graph)
-    return graph
+    return graph, in_place
+
+
+def _scatters_that_make(value: Value, producers: dict[Value, Node]) -> list[Node]:
+    """The scatters into zeros of which a value is the sum. None at all if anything else goes into it."""
+    node = producers.get(value)
+    if node and node.op == "add":
+        first, second = (_scatters_that_make(operand, producers) for operand in node.args)
+        return first and second and first + second
+    base = producers.get(node.args[0]) if node and node.op == "scatter_add" else None
+    return [node] if node and base and base.op == "full" and base.args[0] == 0 else []
 
 
 def sources_of(graph: Graph, outputs: list[Value]) -> set[Value]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable
 
 from astjit.ir.graph import Graph, Jump, Node, Value
-from astjit.ir.rewrite import count_elements, is_scalar_node, is_tensor, requires_grad
+from astjit.ir.rewrite import count_elements, is_scalar_node, is_tensor, reachable, requires_grad
 from astjit.ops import OPS, effects
 
 
@@ -39,7 +39,8 @@ def free_to_change(graph: Graph, read: Container[int]) -> list[int]:
 
 def takes_none_for_zeros(graph: Graph, output: Value) -> bool:
     """Whether the call that made the output goes on if a `PyLayer` gives it no gradient. The others raise, or crash."""
-    last = {output, *(dict(block.bindings).get(output) for block in graph.blocks() if isinstance(block.end, Jump))}
+    jumps = [dict(block.bindings) for block in graph.blocks() if isinstance(block.end, Jump)]
+    last = reachable([output], lambda value: (given[value] for given in jumps if value in given))
     answers = ((OPS[node.op].takes_none, node) for node in graph.nodes() if not last.isdisjoint(node.results))
     return any(answer(node) if callable(answer) else answer for answer, node in answers)
 

@@ -1,69 +1,31 @@
 """Reverse mode through branches and loops.
 
-Each block of the segment is a native call. A run notes on a tape which blocks it went through and what they saved, and
-its backward runs theirs from last to first. So the whole segment joins autograd once, however many rounds it takes.
+Each block of the segment is a native call, or several with a list's nodes between them. A run notes on a tape which
+steps it took and what they saved, and its backward runs theirs from last to first. So the whole segment joins autograd
+once, however many rounds it takes.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from astjit import worker
-from astjit.autograd.differentiate import Split, restricted, sources_of
 from astjit.autograd.eager_autograd import free_to_change
 from astjit.autograd.join import Differentiated, Function, keep
-from astjit.ir.graph import Block, Graph, Return, Switch, Value
+from astjit.autograd.pieces import Backward, ListStep, Piece
+from astjit.bridge.paddle_tensors import copy_of
+from astjit.ir.graph import Block, Graph, Join, Return, Switch, Value
 from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
 from astjit.watch import is_outdated
 
-Compiler = Callable[[Graph], Function]
-
-
-class _Backward(NamedTuple):
-    """A piece's backward, which takes the gradients of `given` and what was saved, and gives those of `reached`."""
-
-    function: Callable[[], Function]
-    given: list[Value]
-    reached: list[Value]
-
-
-class Piece:
-    """One block's forward, and its backwards. `halves` is None if no output requires a gradient."""
-
-    def __init__(self, recorded: Graph, forward: Function, halves: Split | None, compile_backward: Compiler) -> None:
-        self.recorded = recorded
-        self.forward = forward
-        self.halves = halves
-        self.compile_backward = compile_backward
-        self.inputs, self.outputs = recorded.inputs, end_operands(recorded.body.end)
-        self.seeded = list(filter(requires_grad, self.outputs))
-        self.tracked = frozenset(filter(requires_grad, (*self.outputs, *self.inputs)))
-        self.backwards: dict[frozenset[Value], _Backward] = {}
-
-    def backward(self, having_gradients: frozenset[Value]) -> _Backward:
-        """The backward for just these values. Zeros for the others would give NaN at an infinite slope."""
-        if having_gradients not in self.backwards:
-            assert self.halves
-            seeds = [at for at, output in enumerate(self.seeded) if output in having_gradients]
-            sources = sources_of(self.recorded, [self.seeded[at] for at in seeds])
-            inputs = [self.inputs[at] for at in self.halves.reached_inputs]
-            wanted = [at for at, value in enumerate(inputs) if value in sources]
-            summed = [at for at in wanted if inputs[at] in having_gradients]
-            graph = restricted(self.halves.backward, len(self.seeded), seeds, wanted, summed)
-            given = [self.seeded[at] for at in seeds] + [inputs[at] for at in summed]
-            function = worker.once(partial(self.compile_backward, graph))
-            self.backwards[having_gradients] = _Backward(function, given, [inputs[at] for at in wanted])
-        return self.backwards[having_gradients]
-
-
-Pieces = dict[Block, Piece]
-Moves = list[tuple[Value, Value]]  # a loop's parameters, and what they were bound to
-Tape = list[Moves | tuple[Piece, list[Any]]]  # each piece with what it saved
-Rewind = list[Moves | tuple[_Backward, list[Any]]]
+Step = Piece | ListStep
+Pieces = dict[Block, list[Step]]
+Moves = list[tuple[Value, Value]]  # the parameters of a loop or a join, and what they were bound to
+Tape = list[Moves | tuple[Step, list[Any]]]  # each step with what it saved
+Rewind = list[Moves | tuple[Backward, list[Any]]]
 
 
 @dataclass(eq=False)
@@ -101,7 +63,7 @@ class Taped:
 
     @cached_property
     def copied_inputs(self) -> list[int]:
-        read = {piece.inputs[at] for piece in self.pieces.values() if piece.halves for at in piece.halves.read_inputs}
+        read = {step.inputs[at] for steps in self.pieces.values() for step in steps for at in step.read_inputs}
         return free_to_change(self.graph, [at for at, value in enumerate(self.graph.inputs) if value in read])
 
     def join(self, end: Return, output: Value, read: Sequence[int], reached: Sequence[int]) -> Differentiated:
@@ -153,21 +115,21 @@ def _run(
     tape: Tape = []
     block: Block | None = graph.body
     while block:
-        if piece := pieces.get(block):
-            operands = [values[value] for value in piece.inputs]
-            if (results := piece.forward(*operands)) is None:
-                break
-            values.update(zip(piece.outputs, results[1:]))
-            if piece.halves:
-                read = [operands[at] for at in piece.halves.read_inputs]
-                tape.append((piece, [*read, *results[1 + len(piece.outputs) :]]))
+        for step in pieces[block]:
+            if (ran := step.run([values[value] for value in step.inputs])) is None:
+                return None, values, tape
+            values.update(zip(step.outputs, ran[0]))
+            if step.seeded:
+                tape.append((step, ran[1]))
         end = block.end
         if isinstance(end, Switch):
             block = choose(end, values[end.subject])
-        elif loop := block.loop:
+        elif isinstance(end, Join):
+            block = end.body
+        elif target := block.target:
             tape.append(moves := block.bindings)
             values.update([(param, values[value]) for param, value in moves])
-            block = None if is_outdated() else loop.body
+            block = None if is_outdated() else target.entry
         elif isinstance(end, Return):
             return end, values, tape
     return None, values, tape
@@ -206,13 +168,27 @@ def _plan_rewind(tape: Tape, output: Value | None) -> tuple[Rewind, set[Value]]:
 
 def _rewound(rewind: Rewind, gradients: dict[Value, Tensor], variables: list[Value]) -> list[Any] | None:
     """Run the backwards of a rewind. Like a native backward, it gives `[0, *gradients]`, or None after an exit."""
+    own: set[Value] = set()  # whose gradients nothing else refers to, so that they may be added to in place
     for step in rewind:
         if isinstance(step, list):
-            for value, gradient in [(value, gradients.pop(param)) for param, value in step]:
-                gradients[value] = gradients[value] + gradient if value in gradients else gradient
+            found, is_fresh = [(value, gradients.pop(param)) for param, value in step], False
         else:
             backward, saved = step
+            totals = {
+                value: gradients[value] if value in own else copy_of(gradients[value]) for value in backward.added_to
+            }
+            gradients.update(totals)
             if (results := backward.function()(*map(gradients.pop, backward.given), *saved)) is None:
                 return None
-            gradients.update(zip(backward.reached, results[1:]))
-    return [0, *map(gradients.get, variables)] if gradients.keys() >= set(variables) else None
+            found, is_fresh = [*zip(backward.reached, results[1:]), *totals.items()], backward.is_fresh
+        for value, gradient in found:
+            gradients[value] = _add(gradients[value], gradient) if value in gradients else gradient
+            (own.add if is_fresh else own.discard)(value)
+    if not gradients.keys() >= set(variables):
+        return None
+    # Autograd adds to a gradient in place.
+    return [0, *(gradients[value] if value in own else copy_of(gradients[value]) for value in variables)]
+
+
+def _add(first: Any, second: Any) -> Any:
+    return list(map(_add, first, second)) if isinstance(first, list) else first + second

@@ -9,6 +9,7 @@ import paddle
 
 from astjit.bridge import paddle_tensors
 from astjit.bridge.paddle_api import original, own_functional, own_methods, own_paddle
+from astjit.bridge.rows import Rows
 from astjit.ir.graph import Node
 from astjit.ops import OPS, effects
 from astjit.ops.registry import Kind
@@ -69,6 +70,9 @@ _functions: dict[str, Any] = {
     effects.DROPOUT_MASK: lambda shape, dtype, p, axes: own_functional.dropout(own_paddle.ones(shape, dtype), p, axes),
     effects.ITSELF: lambda x: x,
     effects.STORE: _store,
+    effects.APPEND: lambda items, x: items.append(x) or items,
+    effects.TOTAL: sum,
+    effects.ROWS: Rows,
     effects.CHOOSE: lambda x, key, others: others.get(key, x),
     effects.FROM_NUMPY: paddle_tensors.tensor_from_numpy,
     effects.TO_NUMPY: _to_numpy,

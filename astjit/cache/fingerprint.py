@@ -15,7 +15,7 @@ from astjit.diagnostics.diagnostic import Location
 from astjit.ir.dtypes import DType
 
 _ATOMS = frozenset({type(None), type(...), bool, int, float, complex, str, bytes})
-_VALUE_CLASSES = frozenset({bool, int, float, complex, list, tuple})
+_VALUE_CLASSES = frozenset({bool, int, float, complex, list, tuple, object})
 _WITHOUT_SHARING = 2  # marshal's last format that does not tell which equal objects are one
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import filterfalse
 
 from astjit.ir.graph import Graph, Node, Return, Value
-from astjit.ir.rewrite import count_elements, end_operands, is_scalar_node, requires_grad
+from astjit.ir.rewrite import count_elements, end_operands, is_scalar_node, requires_grad, touches_list
 from astjit.ops import OPS, effects
 from astjit.ops.registry import Kind
 from astjit.passes.outline import Segment
@@ -140,7 +140,7 @@ def _saving_with_gradients(node: Node) -> float:
     op = OPS[node.op]
     if not any(map(requires_grad, node.results)):
         return _cost_as_a_call(node)
-    if effects.is_view(node):
+    if effects.is_view(node) or touches_list(node):
         return _BACKWARD_CALLS * _PADDLE_CALL
     saving = _BACKWARD_CALLS * _PADDLE_CALL * op.calls + _BACKWARD_ELEMENT * _elements_passed(node)
     ranks = [len(value.tensor.shape) for value in node.operands if requires_grad(value)]

@@ -16,7 +16,8 @@ from astjit.autograd import differentiate, engine
 from astjit.autograd.bundles import bundle_results
 from astjit.autograd.eager_autograd import free_to_change
 from astjit.autograd.join import Differentiated
-from astjit.autograd.tape import Piece, Taped
+from astjit.autograd.pieces import ListStep, Piece
+from astjit.autograd.tape import Pieces, Step, Taped
 from astjit.bridge import paddle_watch
 from astjit.bridge.paddle_internals import SavedTensorsHooks
 from astjit.compiler import profiler, statistics
@@ -26,8 +27,8 @@ from astjit.compiler.overlap import overlap_test
 from astjit.compiler.plan import NativeBlock, NativeCall, Plan, Settings
 from astjit.compiler.reuse import find_plan
 from astjit.diagnostics.errors import FallbackWarning
-from astjit.ir.graph import Graph, Node
-from astjit.ir.rewrite import copy_graph, requires_grad
+from astjit.ir.graph import Block, Graph, Node, Return
+from astjit.ir.rewrite import copy_graph, requires_grad, touches_list
 from astjit.ops import OPS, effects
 from astjit.ops.registry import Kind
 from astjit.passes.outputs import separate_outputs
@@ -114,7 +115,7 @@ def _exiting_at_a_fault(name: str, make: Callable[[], Function]) -> Function:
 def _link_call(node: Node, call: NativeCall, checked: Checked | None) -> Function:
     in_paddle = cache(lambda: compile_python(call.recorded, paddle.is_grad_enabled(), checked)[0])
     if call.is_taped:
-        return _link_taped(call, in_paddle)
+        return _link_taped(call, in_paddle, checked)
     (block,) = call.blocks.values()
     if block.halves:
         function: Function = _link_differentiated(node, block, block.halves, in_paddle)
@@ -163,18 +164,27 @@ def _link_differentiated(
     return joined
 
 
-def _link_taped(call: NativeCall, in_paddle: Callable[[], Function]) -> Taped:
-    def native_piece(block: NativeBlock) -> Piece:
-        compile_backward = partial(_link_backward, block, _plan_restricted_backward)
-        return Piece(block.recorded, cpu.load(block.program), block.halves, compile_backward)
-
-    def paddle_piece(block: NativeBlock) -> Piece:
+def _link_taped(call: NativeCall, in_paddle: Callable[[], Function], checked: Checked | None) -> Taped:
+    def piece(block: NativeBlock, is_native: bool) -> Piece:
+        if is_native:
+            compile_backward = partial(_link_backward, block, _plan_restricted_backward)
+            return Piece(block.recorded, cpu.load(block.program), block.halves, compile_backward, True)
         halves = cpu.cached(_halves_for_paddle, block.recorded) if has_backward(block.recorded) else None
-        return Piece(block.recorded, compile_python(block.recorded, True)[0], halves, compile_for_paddle)
+        return Piece(block.recorded, compile_python(block.recorded, True)[0], halves, compile_for_paddle, False)
 
-    pieces = dict(zip(call.blocks, map(native_piece, call.blocks.values())))
-    paddle_pieces = worker.once(lambda: dict(zip(call.blocks, map(paddle_piece, call.blocks.values()))))
-    return Taped(call.recorded, pieces, paddle_pieces, in_paddle, engine.install(retrying))
+    def step(node: Node, is_native: bool) -> Step:
+        if node in call.blocks:
+            return piece(call.blocks[node], is_native)
+        alone = Graph(node.operands, Block([node], Return(0, (node.result,))), call.recorded.name)
+        return ListStep(node, compile_python(alone, True, checked)[0], is_native)
+
+    def steps(is_native: bool) -> Pieces:
+        return {
+            block: [step(node, is_native) for node in block.nodes if node in call.blocks or touches_list(node)]
+            for block in call.recorded.blocks()
+        }
+
+    return Taped(call.recorded, steps(True), worker.once(partial(steps, False)), in_paddle, engine.install(retrying))
 
 
 def _link_backward(block: NativeBlock, plan: Callable[[Graph], cpu.Program], graph: Graph) -> Function:

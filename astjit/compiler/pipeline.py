@@ -8,8 +8,10 @@ from astjit.compiler.plan import NativeBlock, NativeCall, Plan, Settings
 from astjit.compiler.twins import adapted
 from astjit.ir.graph import Graph, Value
 from astjit.ir.rewrite import copy_graph, end_operands
+from astjit.passes.lists import end_blocks_at_lists
 from astjit.passes.outline import Segment
 from astjit.passes.outputs import separate_outputs
+from astjit.passes.rows import read_rows_together
 from astjit.passes.simplify import hoist_expectations, remove_dead_code, simplify
 from astjit.passes.spelling import respell, write_in_place
 from astjit.passes.strides import retake_returned_views
@@ -23,8 +25,10 @@ def plan_graph(recorded: Graph, settings: Settings) -> Plan:
     retake_returned_views(graph)
     remove_dead_code(graph)
     hoist_expectations(graph)
+    end_blocks_at_lists(graph)
     placed = place(graph, settings) if settings.native else Placement(graph)
     write_in_place(placed.graph)
+    read_rows_together(placed.graph)
     frozen = {graph.inputs[at] for at in settings.frozen}
     calls = {each: _plan_segment(each.segment, each.pieces, frozen) for each in dict.fromkeys(placed.segments.values())}
     natives = {segment.call: adapted(calls[each], each.segment, segment) for segment, each in placed.segments.items()}
@@ -33,7 +37,7 @@ def plan_graph(recorded: Graph, settings: Settings) -> Plan:
 
 def _plan_segment(segment: Segment, pieces: list[Graph], frozen: set[Value]) -> NativeCall:
     blocks = {}
-    for (block, recorded), lowered in zip(segment.pieces.items(), pieces):
+    for (start, recorded), lowered in zip(segment.pieces.items(), pieces):
         simplify(lowered)
         if segment.is_taped:
             halves = differentiate.split(lowered) if has_backward(recorded) else None
@@ -44,7 +48,7 @@ def _plan_segment(segment: Segment, pieces: list[Graph], frozen: set[Value]) -> 
         weights = [at for at, value in enumerate(recorded.inputs) if value in frozen]
         forward = with_log(forward) if segment.call.writes else forward
         program = compile_program(forward, frozen=() if segment.differentiable_outputs else weights)
-        blocks[block] = NativeBlock(recorded, forward, program, halves)
+        blocks[start] = NativeBlock(recorded, forward, program, halves)
     return NativeCall(segment.graph, blocks, segment.is_taped)
 
 

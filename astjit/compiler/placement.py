@@ -5,20 +5,22 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from astjit.compiler.costs import unprofitable
-from astjit.compiler.coverage import Refusals, has_native_type, obstacle, unfit_writes
+from astjit.compiler.coverage import Refusals, escaping_lists, has_native_type, list_obstacles, obstacle, unfit_writes
 from astjit.compiler.plan import Settings
 from astjit.compiler.twins import Lowering, Lowerings
-from astjit.ir.graph import Graph, Jump, Loop, Node, Return, ScalarType
-from astjit.ir.rewrite import end_operands, is_tensor, requires_grad
+from astjit.ir.graph import Graph, Jump, Loop, Node, Return, ScalarType, Target
+from astjit.ir.rewrite import blocks_leading_to, end_operands, is_list, is_tensor, requires_grad
 from astjit.ops import OPS
 from astjit.ops.builder import Refusal
 from astjit.ops.effects import is_call
 from astjit.ops.registry import Kind
 from astjit.passes.aliases import Aliases
+from astjit.passes.lists import families
 from astjit.passes.numpy_calls import stand_in_tensors
 from astjit.passes.outline import Segment, outline
 from astjit.passes.outputs import keep_carried_inputs, sharing_culprits
 from astjit.passes.purify import purify
+from astjit.passes.rows import has_one_backward, made_by, row_reads
 from astjit.passes.strides import exposed_views
 
 _MOST_ROUNDS = 24  # each gives back all that it finds, so real graphs take three or four
@@ -36,7 +38,7 @@ class Placement:
     faults: list[str] = field(default_factory=list)
 
 
-Refused = dict[Hashable, Refusal]  # by nodes of the recorded graph, and by the parameters of its loops
+Refused = dict[Hashable, Refusal]  # by nodes of the recorded graph, and by the parameters of its loops and joins
 
 
 def place(graph: Graph, settings: Settings) -> Placement:
@@ -67,7 +69,7 @@ def _bit_exact_nodes(graph: Graph) -> set[Node]:
     nodes = set(filter(_magnifies_noise, graph.nodes()))
     if not nodes:
         return nodes
-    # Whatever a loop carries may come round to one of them.
+    # Whatever a loop or a join carries may come to one of them.
     ends = (block.end for block in graph.blocks() if isinstance(block.end, Loop | Jump))
     needed = {value for end in ends for value in end_operands(end)}
     for node in reversed(list(graph.nodes())):
@@ -101,14 +103,25 @@ def _try_placing(graph: Graph, refused: Refused, settings: Settings, lowerings: 
         return no_writes if node.writes and no_writes else obstacle(node)
 
     reasons = {node: reason(node) for node in pure.nodes()}
-    outer, segments = outline(pure, lambda node: not reasons[node], lambda loop: loop.params not in refused)
-    loops = {loop: loop.params for segment in segments for loop in segment.graph.loops()}
+    lists = families(pure)
+    in_python = list_obstacles(pure, lists, reasons) if lists else {}
+    reasons.update({node: reasons[node] or why for node, why in in_python.items()})
+
+    def may_jump(target: Target) -> bool:
+        has_real_list = any(lists[param].nodes[0] in in_python for param in target.params if param in lists)
+        return not has_real_list and target.params not in refused
+
+    outer, segments = outline(pure, lambda node: not reasons[node], may_jump)
+    params = {each: each.params for segment in segments for each in segment.graph.targets()}
     stranded = (node for node in outer.nodes() if OPS[node.op].kind in (Kind.PURE, Kind.ARRAY))
     found: Refusals = {node: Refusal(reasons[node] or "its neighbours are not native") for node in stranded}
     aliases = Aliases(pure, inputs_apart=True)
     for segment in segments:
         found.update(unfit_writes(segment, aliases))
+        found.update(escaping_lists(segment, lists))
         found.update(dict.fromkeys(sharing_culprits(segment), Refusal("its result shares memory with another tensor")))
+    if not found:
+        found.update(_lone_row_reads(outer, segments))
     if not found and not settings.however_small:
         found.update((node, Refusal(why)) for node, why in unprofitable(outer, segments))
     if not found:
@@ -119,14 +132,28 @@ def _try_placing(graph: Graph, refused: Refused, settings: Settings, lowerings: 
         for segment, lowering in lowered.items():
             found.update(lowering.refusals_of(segment))
     if found:
-        return {loops[each] if isinstance(each, Loop) else originals[each]: why for each, why in found.items()}
+        return {params[each] if isinstance(each, Target) else originals[each]: why for each, why in found.items()}
     return Placement(outer, lowered, is_one_call, {node: reasons[node] for node in outer.nodes() if node in reasons})
+
+
+def _lone_row_reads(outer: Graph, segments: list[Segment]) -> Refusals:
+    """The rows that native calls in a loop of Python's would read: each call would give a gradient for all rows."""
+    found: Refusals = {}
+    for loop in outer.loops() if outer.loops() and has_one_backward(outer) else ():
+        repeated = blocks_leading_to(loop)
+        for segment in (each for each in segments if each.caller in repeated):
+            made = made_by(loop).union(*(node.results for node in segment.graph.nodes()))
+            reads = (node for node in row_reads(segment.graph.nodes(), made) if made_by(loop) >= set(node.operands[1:]))
+            found.update(dict.fromkeys(reads, Refusal("its gradient is gathered with those of the other rows")))
+    return found
 
 
 def _obstacle_to_writes(graph: Graph, settings: Settings) -> str:
     """Why no segment of the graph may write in place, or "" if one may."""
     if any(requires_grad(value) for node in graph.nodes() for value in node.results):
         return "it writes in place where gradients are recorded"
+    if any(map(is_list, graph.inputs)):
+        return "what it writes may be an item of a list"
     return "" if settings.lowers_writes else "an input that is written is strided, or overlaps another"
 
 

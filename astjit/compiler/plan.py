@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from astjit.autograd.differentiate import Split
-from astjit.ir.graph import Block, Graph, Loop, Node, Switch
+from astjit.ir.graph import Graph, Loop, Node, Switch
 from astjit.ops import effects
 from astjit.targets.cpu import Program
 from astjit.targets.steps import Step
@@ -25,7 +25,7 @@ class Settings:
 
 @dataclass(eq=False)
 class NativeBlock:
-    """What is compiled as one function: a whole segment, or one block of a segment that keeps a tape."""
+    """What is compiled as one function: a whole segment, or one piece of a segment that keeps a tape."""
 
     recorded: Graph
     primitives: Graph  # the forward
@@ -39,7 +39,7 @@ class NativeCall:
     """A compiled segment. Its recorded graph serves the runs that native code cannot."""
 
     recorded: Graph
-    blocks: dict[Block, NativeBlock]
+    blocks: dict[Node, NativeBlock]  # by the first node of each
     is_taped: bool
 
     @property

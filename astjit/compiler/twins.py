@@ -67,7 +67,7 @@ def adapted(call: NativeCall, segment: Segment, twin: Segment) -> NativeCall:
     for node in halves.backward.nodes() if halves else ():
         node.location = places.get(id(node.location))
     own_block = NativeBlock(twin.graph, block.primitives, program, halves)
-    return NativeCall(twin.graph, {twin.graph.body: own_block}, is_taped=False)
+    return NativeCall(twin.graph, dict.fromkeys(twin.pieces, own_block), is_taped=False)
 
 
 def _pairs(segment: Segment, twin: Segment) -> list[tuple[Node, Node]]:

@@ -7,7 +7,7 @@ from astjit.compiler.plan import Plan
 from astjit.diagnostics.diagnostic import Location
 from astjit.explanation.attribution import dotted
 from astjit.explanation.report import Box, Fate
-from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.ir.graph import Block, Graph, Join, Jump, Loop, Node, Return, ScalarType, Switch, Value
 from astjit.ops import OPS
 from astjit.ops.effects import is_call
 from astjit.ops.registry import Kind
@@ -22,7 +22,7 @@ def boxes_of(
     """
     boxes: list[Box] = []
     makers: dict[Value, int] = {}
-    heads: dict[Block, int] = {}  # the box that control passes on its way into a block
+    heads: dict[Block, int | None] = {}  # the box that control passes on its way into a block
     calls = [step for step in plan.steps() if step.kind == "call"] if plan else []
     left = Counter(_key(step.label, step.location) for step in calls)
     reasons = {_key(step.label, step.location): step.reason for step in calls}
@@ -58,8 +58,13 @@ def boxes_of(
             name = labels.get(value, "input")
             makers[value] = len(boxes)
             boxes.append(Box(name, _type(value), (), is_state="." in name))
+    ends: dict[Join, list[int]] = {}  # of the arms that meet at each
     for block in graph.blocks():
         head, end = heads.get(block), block.end
+        if join := next((each for each in ends if each.after is block), None):
+            head = len(boxes)
+            makers.update(dict.fromkeys(join.params, head))
+            boxes.append(Box("join", ", ".join(map(_type, join.params)), tuple(ends.pop(join)), None, join.location))
         for node in block.nodes:
             op, fate = OPS[node.op], fate_of(node)
             label = op.attribute if op.kind in (Kind.OPERATOR, Kind.PRIMITIVE) else op.name
@@ -70,6 +75,10 @@ def boxes_of(
             heads.update({arm: add(f"if {key!r}", (), (), branch) for key, arm in end.arms.items()})
         elif isinstance(end, Loop):
             heads[end.body] = add("loop", end.initial, end.params, head, end.location)
+        elif isinstance(end, Join):
+            heads[end.body], ends[end] = head, []
+        elif isinstance(end, Jump) and isinstance(end.target, Join):
+            ends[end.target].append(add("end", end.values, (), head))
         elif isinstance(end, Jump | Return):
             add("repeat" if isinstance(end, Jump) else "return", end.values, (), head)
     return tuple(boxes)

@@ -1,7 +1,7 @@
-"""Turns the graph's tree of paths into nested `if` and `while` operations.
+"""Turns the graph's branches, joins and loops into `if` and `while` operations.
 
-Every block gives a list of values to whatever encloses it: the model's outputs at the top, and inside a loop that
-loop's state, which is headed by the number of the exit taken, or by 0 to go on.
+Every block gives a list of values to whatever encloses it: the model's outputs at the top, and inside a loop or a join
+the state of that, which is headed by the number of the exit taken, or by 0 for a jump.
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -16,27 +16,29 @@ from astjit.export.memory import Memory
 from astjit.export.nodes import Nodes
 from astjit.export.numbers import dtype_of, static_dtype, typed
 from astjit.export.refusals import pinned, refusal
-from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.ir.graph import Block, Graph, Join, Jump, Loop, Node, Return, ScalarType, Switch, Target, Value
 from astjit.ir.liveness import Liveness
+from astjit.ir.rewrite import is_list
 from astjit.ops import effects
+from astjit.passes.lists import rank_of
 
 
 @dataclass
 class _Structure:
-    """Where a Loop ends and what it writes. Its body also holds whatever follows it, unlike a `while`'s."""
+    """Where a Loop or a Join is left and what it writes. Its body also holds whatever follows, unlike a `while`'s."""
 
-    exits: list[Block]  # the blocks at which the loop is over
-    repeats: bool  # whether any path jumps back to its head
+    exits: list[Block]  # the blocks from which no path jumps to it
+    repeats: bool  # whether any path does
     defined: list[Value]  # its parameters, and the values of its body
     written: set[Value]  # the tensors that it changes in place, and whatever those may be views of
 
     @classmethod
-    def of(cls, loop: Loop) -> "_Structure":
+    def of(cls, loop: Target) -> "_Structure":
         blocks = list(Graph(body=loop.body).blocks())
-        inner = [loop, *(block.end for block in blocks if isinstance(block.end, Loop))]
-        targets: dict[Block, set[Loop]] = {}  # the enclosing loops that each block may jump to
+        inner = [loop, *(block.end for block in blocks if isinstance(block.end, Target))]
+        targets: dict[Block, set[Target]] = {}  # the enclosing ones that each block may jump to
         for block in reversed(blocks):
-            own = {block.end.loop} if isinstance(block.end, Jump) else set()
+            own = {block.end.target} if isinstance(block.end, Jump) else set()
             targets[block] = own.union(*(targets[child] for child in block.children)) - {block.end}
 
         exits, pending = [], [loop.body]
@@ -62,13 +64,21 @@ def _written(nodes: list[Node]) -> set[Value]:
 
 @dataclass
 class _Round:
-    """One round of the innermost `while` that is being built."""
+    """One round of the innermost `while` that is being built, or the body of a join."""
 
-    loop: Loop
+    loop: Target
     structure: _Structure
     carried: dict[Value, Static]  # with what each was when the round began
     written: list[Value]  # the tensors from before the loop that it changes
     lasting: set[Value]  # whatever outlives a round
+
+    def bound(self, memory: Memory, state: Sequence[Static], names: Container[Value]) -> Memory:
+        """A copy of the memory in which these of the carried values stand for their parts of a state."""
+        scope = memory.copy()
+        scope.terms.update({value: term for value, term in zip(self.carried, state) if value in names})
+        for value in self.written:
+            scope.rebind(value, scope.terms[value])
+        return scope
 
 
 class Control:
@@ -87,8 +97,10 @@ class Control:
             case Return(values=values):
                 first, *others = (self._tensor(value, memory) for value in values if value)
                 return [memory.enforced(first), *others]
-            case Jump(loop=loop, values=values) if within:
-                return self._state(0, list(zip(loop.params, values)), memory, within)
+            case Jump() if within:
+                return self._state(0, block.bindings, memory, within)
+            case Join() as join:
+                return self._join(join, memory, within)
             case Switch() as switch:
                 return self._switch(switch, memory, within)
             case Loop() as loop:
@@ -113,38 +125,51 @@ class Control:
         if_true, if_false = (partial(self.block, switch.arms[key], memory.copy(), within) for key in (True, False))
         return _branch(subject, if_true, if_false, switch)
 
+    def _join(self, join: Join, memory: Memory, within: _Round | None) -> list[Static]:
+        structure = _Structure.of(join)
+        arms = self._round(join, structure, {param: self._placeholder(param) for param in join.params}, memory)
+        exit, *final = self.block(join.body, memory, arms)
+        memory = arms.bound(memory, final, arms.carried)
+        if not structure.exits:
+            memory.conditions.append(paddle.equal(exit, typed(0, "int64")))  # which carries what the arms expect
+        return self._dispatch(exit, [*enumerate(structure.exits, 1), (0, join.after)], memory, within, join)
+
+    def _round(self, target: Target, structure: _Structure, params: dict[Value, Static], memory: Memory) -> _Round:
+        """The state as a loop or a join is entered: what its exits need, its parameters, and what it writes."""
+        owners = {memory.owner(value) for value in structure.written if value in memory.terms}
+        written = [value for value in memory.terms if value in owners]
+        needed = {value for block in structure.exits for value in self.live[block]}
+        state = {value: self._placeholder(value) for value in structure.defined if value in needed} | params
+        state |= {value: self._tensor(value, memory) for value in written}
+        return _Round(target, structure, state, written, {*memory.terms, *state})
+
+    def _placeholder(self, value: Value) -> Static:
+        """What the state holds for a value that only some paths compute."""
+        if is_list(value):
+            return paddle.zeros([1] * rank_of(value, self.nodes.lists[value]), dtype_of(value))
+        return paddle.zeros([] if isinstance(value.type, ScalarType) else value.tensor.example_shape, dtype_of(value))
+
     def _loop(self, loop: Loop, memory: Memory, within: _Round | None) -> list[Static]:
         structure = _Structure.of(loop)
         if not structure.repeats:
             memory.terms.update({param: memory.terms[value] for param, value in zip(loop.params, loop.initial)})
             return self.block(loop.body, memory, within)
-        owners = {memory.owner(value) for value in structure.written if value in memory.terms}
-        written = [value for value in memory.terms if value in owners]
-        needed = {value for block in structure.exits for value in self.live[block]}
-        initial = {value: _placeholder(value) for value in structure.defined if value in needed}
-        initial |= {param: self._tensor(value, memory) for param, value in zip(loop.params, loop.initial)}
-        initial |= {value: self._tensor(value, memory) for value in written}
-        first = _Round(loop, structure, initial, written, {*memory.terms, *initial})
-        _check_views(zip(loop.params, loop.initial), memory, replace(first, lasting=owners))
-
-        def bound(terms: Sequence[Static], names: Container[Value]) -> Memory:
-            scope = memory.copy()
-            scope.terms.update({value: term for value, term in zip(initial, terms) if value in names})
-            for value in written:
-                scope.rebind(value, scope.terms[value])
-            return scope
+        params = {param: self._tensor(value, memory) for param, value in zip(loop.params, loop.initial)}
+        first = self._round(loop, structure, params, memory)
+        _check_views(zip(loop.params, loop.initial), memory, replace(first, lasting=set(first.written)))
 
         def body(state: list[Static]) -> list[Static]:
-            this_round = replace(first, carried=dict(zip(initial, state[1:])))
-            return self.block(loop.body, bound(state[1:], {*loop.params, *written}), this_round)
+            this_round = replace(first, carried=dict(zip(first.carried, state[1:])))
+            return self.block(loop.body, first.bound(memory, state[1:], {*loop.params, *first.written}), this_round)
 
-        exit, *final = _while([memory.enforced(typed(0, "int64")), *initial.values()], body)
-        return self._dispatch(exit, list(enumerate(structure.exits, 1)), bound(final, initial), within, loop)
+        exit, *final = _while([memory.enforced(typed(0, "int64")), *first.carried.values()], body)
+        memory = first.bound(memory, final, first.carried)
+        return self._dispatch(exit, list(enumerate(structure.exits, 1)), memory, within, loop)
 
     def _dispatch(
-        self, taken: Static, exits: list[tuple[int, Block]], memory: Memory, within: _Round | None, loop: Loop
+        self, taken: Static, exits: list[tuple[int, Block]], memory: Memory, within: _Round | None, loop: Target
     ) -> list[Static]:
-        """Go on after a `while`, at the exit whose number is `taken`."""
+        """Go on after a `while` or a join's `if`, at the exit whose number is `taken`."""
         (number, block), *others = exits
         if not others:
             return self.block(block, memory, within)
@@ -154,7 +179,10 @@ class Control:
 
 
 def _branch(
-    condition: Static, if_true: Callable[[], list[Static]], if_false: Callable[[], list[Static]], source: Switch | Loop
+    condition: Static,
+    if_true: Callable[[], list[Static]],
+    if_false: Callable[[], list[Static]],
+    source: Switch | Target,
 ) -> list[Static]:
     signatures = []
 
@@ -187,11 +215,6 @@ def _while(initial: list[Static], body: Callable[[list[Static]], list[Static]]) 
             return final
         take_back()
         shapes = widened
-
-
-def _placeholder(value: Value) -> Static:
-    """What the state holds for a value that only the last round computes."""
-    return paddle.zeros([] if isinstance(value.type, ScalarType) else value.tensor.example_shape, dtype_of(value))
 
 
 def _check_views(passed: Iterable[tuple[Value, Value]], memory: Memory, within: _Round) -> None:

@@ -19,6 +19,7 @@ from astjit.export.nodes import Faults, Nodes
 from astjit.export.recording import Capture, Run, StartOver
 from astjit.export.refusals import StateError, refusal
 from astjit.export.signature import Dynamic, Example, inputs_of, parameter_names
+from astjit.passes.tidying import tidy
 from astjit.runtime import events
 from astjit.runtime.recording.recorder import Lessons
 
@@ -94,6 +95,7 @@ def _capture(target: Any, examples: Sequence[Example], dynamic: Dynamic) -> Capt
                 capture.record(Run(example))
             capture.refuse_hidden_arguments()
             paths.complete(capture)
+            capture.require_values()
             return capture
         except StartOver:
             continue
@@ -109,8 +111,9 @@ def _build(capture: Capture, prefer_primitives: bool, faults: Faults) -> Program
         warnings.simplefilter("ignore")  # the recordings have already given the model's warnings
         fed = [paddle.static.data(each.name, each.shape, each.dtype) for each in capture.inputs]
         terms = capture.constants | {value: fed[position] for value, position in capture.arguments.items()}
-        control = Control(capture.graph, Nodes(program, capture, prefer_primitives, faults))
-        program.finish(control.block(capture.graph.body, Memory(program, terms)))
+        graph = tidy(capture.graph)
+        control = Control(graph, Nodes(program, capture, graph, prefer_primitives, faults))
+        program.finish(control.block(graph.body, Memory(program, terms)))
     return program
 
 

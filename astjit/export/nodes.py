@@ -12,19 +12,20 @@ from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Program, Static
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import ExportError
-from astjit.export import decomposed, numbers, portable, static_calls
+from astjit.export import decomposed, lists, numbers, portable, static_calls
 from astjit.export.memory import Memory, View
 from astjit.export.numbers import dtype_of, typed
 from astjit.export.paths import sources_of
 from astjit.export.recording import Capture
 from astjit.export.refusals import pinned, refusal
 from astjit.export.settled import settled_values
-from astjit.ir.graph import Node, Return, Value, map_values
+from astjit.ir.graph import Graph, Node, Return, Value, map_values
 from astjit.ir.primitives import PRIMITIVES
-from astjit.ir.rewrite import count_uses, is_scalar_node
+from astjit.ir.rewrite import count_uses, is_scalar_node, touches_list
 from astjit.ops import OPS, effects
 from astjit.ops.builder import Refusal
 from astjit.ops.registry import argument
+from astjit.passes.lists import families
 from astjit.signals import raise_if_interruption
 
 Faults = dict[str, Diagnostic]  # the compiler's own failures, by their message
@@ -33,11 +34,13 @@ _CONSTANTS = ("paddle.to_tensor", "paddle.assign", "paddle.as_tensor", "paddle.l
 
 
 class Nodes:
-    def __init__(self, program: Program, capture: Capture, prefer_primitives: bool, faults: Faults) -> None:
+    def __init__(
+        self, program: Program, capture: Capture, graph: Graph, prefer_primitives: bool, faults: Faults
+    ) -> None:
         self.program = program
         self.faults = faults
         self.weights = set(capture.constants)
-        graph = capture.graph
+        self.lists = families(graph)
         self.unused = {value for node in graph.nodes() for value in node.results}.difference(count_uses(graph))
         # A size that follows from those of the inputs may be taken for a constant, if it was one while they changed.
         from_sizes = {value for value, sources in sources_of(graph).items() if not sources} - capture.from_data
@@ -62,6 +65,9 @@ class Nodes:
     def emit(self, node: Node, memory: Memory) -> None:
         if node.op == "expect":
             self._expect(node, memory)
+        elif touches_list(node):
+            family = self.lists.get(node.result) or self.lists[node.args[0]]
+            memory.terms[node.result] = lists.emit(node, family, self._arguments(node, memory)[0])
         elif self._is_constant(node, memory):
             self._fold(node, memory)
         elif is_scalar_node(node):

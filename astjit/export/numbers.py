@@ -11,7 +11,7 @@ from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Static
 from astjit.export.refusals import refusal
 from astjit.ir.dtypes import DType, dtype_named
-from astjit.ir.graph import Node, ScalarType, Value
+from astjit.ir.graph import ListType, Node, ScalarType, Value
 from astjit.ir.primitives import COMPARISONS
 
 _ON_FLOATS = ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tan", "tanh", "floor", "ceil", "round")
@@ -29,7 +29,8 @@ def dtype_of(operand: Any) -> DType:
     """The dtype of a Value, or the one that NumPy gives a constant."""
     if not isinstance(operand, Value):
         return dtype_named(np.asarray(operand).dtype.name)
-    return dtype_named(np.dtype(operand.type.kind).name) if isinstance(operand.type, ScalarType) else operand.type.dtype
+    kind = operand.type.item if isinstance(operand.type, ListType) else operand.type
+    return dtype_named(np.dtype(kind.kind).name) if isinstance(kind, ScalarType) else kind.dtype
 
 
 def static_dtype(value: Static) -> DType:

@@ -1,8 +1,8 @@
 """Completes the graph with the paths that no example took.
 
-The graph is a tree, so one `if` of the source may stand in it many times: after each arm of an earlier `if`, and in a
-loop's first round as well as in the loop. Where the examples reached an arm in one place and not in another, an
-example is run again and steered into it.
+One `if` of the source may stand in the graph several times: in a loop's first round as well as in the loop, and after
+each arm of an earlier `if` whose arms cannot join. Where the examples reached an arm in one place and not in another,
+an example is run again and steered into it.
 """
 
 from collections.abc import Iterator
@@ -13,8 +13,9 @@ from astjit.diagnostics.errors import ExportError
 from astjit.export.recording import Capture, StartOver
 from astjit.export.refusals import refusal
 from astjit.export.settled import settled_values
-from astjit.ir.graph import Graph, Loop, Node, Switch, Value
+from astjit.ir.graph import Graph, Join, Loop, Switch, Value
 from astjit.ir.rewrite import is_scalar_node
+from astjit.passes.tidying import complete_blocks
 from astjit.signals import raise_if_interruption
 
 MAX_PATHS = 512
@@ -53,12 +54,14 @@ def complete(capture: Capture) -> None:
         except StartOver:
             raise
         except ExportError:
+            if not gap.sources:  # a size at which the model makes no sense, such as a loop over no rows
+                asserted.add(gap.subject)
+                continue
             if not is_new:
                 raise
         except Exception as error:
             raise_if_interruption(error)
             asserted.add(gap.subject)
-            _drop_arm(capture.graph, gap)
             continue
         if is_new:
             problem = f"this condition on a tensor was {gap.outcome} in every example"
@@ -85,7 +88,7 @@ def _arms(graph: Graph) -> Iterator[Arm]:
 def _gaps(graph: Graph) -> Iterator[_Gap]:
     """The conditions that lack an arm: deepest first, so that a loop which unrolls without end is found out soon."""
     sources, tests = sources_of(graph), _tests(graph)
-    gaps = []
+    gaps, complete = [], complete_blocks(graph)
     pending = [(graph.body, 0)]
     while pending:
         block, depth = pending.pop()
@@ -96,8 +99,10 @@ def _gaps(graph: Graph) -> Iterator[_Gap]:
                 gaps.append((depth, _Gap(subject, outcome, node.location, sources[subject], other_arm)))
         if isinstance(block.end, Switch) and (depth := depth + 1) > MAX_DEPTH:
             problem = f"over {MAX_DEPTH} branches follow one another here, as when a loop cannot be a `while`"
-            raise refusal(block.end.location, problem, "let the loop carry tensors instead of a growing list")
-        pending += [(child, depth) for child in block.children]
+            raise refusal(
+                block.end.location, problem, "stack or concatenate the list that it fills, and use nothing else of it"
+            )
+        pending += [(child, depth) for child in block.children if child in complete]
     return (gap for _, gap in sorted(gaps, key=lambda pair: -pair[0]))
 
 
@@ -113,14 +118,6 @@ def sources_of(graph: Graph) -> dict[Value, frozenset[str]]:
             sources.update(dict.fromkeys(node.results, found))
         if isinstance(block.end, Loop):
             sources.update(dict.fromkeys(block.end.params, frozenset({"counter"})))
+        elif isinstance(block.end, Join):
+            sources.update(dict.fromkeys(block.end.params, frozenset({"tensor"})))
     return sources
-
-
-def _drop_arm(graph: Graph, gap: _Gap) -> None:
-    """Turn the gap's Switch back into an `expect`, as its new arm has raised."""
-    for block in graph.blocks():
-        if isinstance(block.end, Switch) and block.end.subject is gap.subject:
-            kept = block.end.arms[gap.outcome]
-            block.nodes += [Node("expect", (gap.subject, gap.outcome), location=gap.location), *kept.nodes]
-            block.end = kept.end
-            return

@@ -17,12 +17,15 @@ from astjit.export.outside_state import State
 from astjit.export.refusals import refusal
 from astjit.export.signature import Example, Input, fresh, holder_of_tensors, tensors_of
 from astjit.export.stand_ins import stand_in
-from astjit.ir.graph import Graph, Node, Value, map_values
+from astjit.ir.graph import Graph, Join, Node, Value, map_values
 from astjit.ops import effects
+from astjit.passes.aliases import Aliases
+from astjit.passes.lists import families
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards
 from astjit.runtime.models import dispatch
-from astjit.runtime.recording.context import HostWork, current, frames
+from astjit.runtime.recording import lists
+from astjit.runtime.recording.context import HostWork, Site, current, frames
 from astjit.runtime.recording.recorder import Lessons, Options, Recorder
 from astjit.signals import raise_if_interruption
 
@@ -36,7 +39,7 @@ class Run:
 
 
 class StartOver(Exception):
-    """A recording found that a loop has to be unrolled, which the graph so far does not reflect."""
+    """A recording has learnt what the graph so far does not reflect, such as that a loop has to be unrolled."""
 
 
 class _Rejoined(BaseException):
@@ -57,6 +60,7 @@ class Capture:
     constants: dict[Value, Any] = field(default_factory=dict)  # for the others, the tensor or the array
     reversals: dict[Value, Run] = field(default_factory=dict)  # for each condition, a run that takes its other arm
     from_data: set[Value] = field(default_factory=set)  # scalars and sizes that depend on what tensors hold
+    sites: dict[Value, set[Site]] = field(default_factory=dict)  # for one Value of each list, why it is followed
     state: State = field(default_factory=State)
 
     def __post_init__(self) -> None:
@@ -67,25 +71,26 @@ class Capture:
         args = fresh(self.examples[run.example])
         positions = {id(tensor): position for position, tensor in enumerate(tensors_of(args))}
         recorder = _Steered(self, run, {key: self.inputs[position] for key, position in positions.items()})
-        unrolled, random_state = len(self.lessons.unrolled), paddle_internals.random_state()
+        random_state = paddle_internals.random_state()
         try:
             self._follow(recorder, args)
         except _Rejoined:
             pass
         except Exception as error:
             raise_if_interruption(error)
-            if len(self.lessons.unrolled) == unrolled:
+            if not recorder.has_learnt:
                 raise _explained(recorder, error) from None
         finally:
-            current.recorder = None
+            current.recorder, current.is_waiting = None, False
             self._keep_inputs(recorder, positions)
+            self.sites.update({known.value: known.sites for known in recorder.gathering.lists.values()})
             self.from_data.update(recorder.lineage.all_from_data())
             for tensor, before in reversed(recorder.outside.originals.values()):
                 twin_of(tensor)[...] = before
             if recorder.has_drawn:
                 paddle_internals.set_random_state(random_state)
             recorder.release()
-        if len(self.lessons.unrolled) > unrolled:
+        if recorder.has_learnt:
             raise StartOver
 
     def _follow(self, recorder: "_Steered", args: Example) -> None:
@@ -98,6 +103,8 @@ class Capture:
         if recorder.stop is not None:
             problem = "an exception that was raised and handled here depends on values that the graph does not check"
             raise recorder.stop.error or refusal(recorder.last_place, problem, "test the condition with `if`")
+        for known in [known for key, known in recorder.gathering.lists.items() if key in recorder.reachable([result])]:
+            lists.give_up(recorder, known)  # each of its items is an output
         if holder := holder_of_tensors(result):
             problem = f"the result holds tensors inside a `{holder}`, which cannot be outputs"
             raise refusal(recorder.last_place, problem, "return tensors directly, or in lists, tuples and dicts")
@@ -117,6 +124,18 @@ class Capture:
             else:
                 self.constants[value] = thing
         self.graph.inputs = [*self.arguments, *self.constants]
+
+    def require_values(self) -> None:
+        """Start over without the joins and lists that need what a program lacks: shared memory, or real lists."""
+        memory = Aliases(self.graph, inputs_apart=True).class_of
+        written = {memory(value) for node in self.graph.nodes() for value in node.writes}
+        joins = (each for each in self.graph.targets() if isinstance(each, Join))
+        unfit = {j.label.site for j in joins if not written.isdisjoint(memory(j.params[at]) for at in j.label.borrowed)}
+        for value, family in families(self.graph).items():
+            unfit.update(self.sites.get(value, ()) if family.obstacle or memory(value) in written else ())
+        if unfit:
+            self.lessons.unrolled |= unfit
+            raise StartOver
 
     def refuse_hidden_arguments(self) -> None:
         for value, thing in self.constants.items():
@@ -157,6 +176,10 @@ class _Steered(Recorder):
     def stand_in(self, function: Any) -> Any:
         return stand_in(self, function)
 
+    def stand_apart(self, tensor: Any) -> Any:
+        self.values.bind(twin := twin_of(tensor), self.value_of(tensor))
+        return twin
+
     def decide(self, subject: Value, outcome: Any) -> Any:
         self.decisions += 1
         steered = self.run.reversed
@@ -171,7 +194,8 @@ class _Steered(Recorder):
     def _name_results(self, node: Node) -> None:
         """Number the values so that those which are sure to be equal match: a repeated test must go the same way."""
         self._writes += bool(node.writes)
-        moment = self._writes, self.trace.jumps  # a later round may be reached without passing an earlier test
+        # A later round, or what follows a join, may be reached without passing an earlier test.
+        moment = self._writes, self.trace.jumps, len(self.trace.joins)
         is_repeatable = not effects.is_random(node)
         is_repeatable &= all(value in self._meanings or value in self.outside.inputs for value in node.operands)
         operands = map_values(lambda value: ("value", self._meanings.get(value, id(value))), (node.args, node.kwargs))

@@ -2,9 +2,10 @@
 
 It is plain data: whatever lives outside it, a weight as much as an argument, is one of its numbered inputs.
 
-A graph holds the paths that recordings took. Paths part at a `Switch` and never join again, except that a `Jump` goes
-back to an enclosing `Loop`; so a value is visible in the rest of its block and in every block below it. A run that
-leaves the known paths *exits*: it undoes what it did and gives no result, and the statements run as Python.
+A graph holds the paths that recordings took. Paths part at a `Switch`, and meet again only by a `Jump`, back to an
+enclosing `Loop` or on to the end of an enclosing `Join`. So a value is visible in the rest of its block and in every
+block below it. A run that leaves the known paths *exits*: it undoes what it did and gives no result, and the statements
+run as Python.
 """
 
 from __future__ import annotations
@@ -56,9 +57,16 @@ class ScalarType:
     kind: type
 
 
+@dataclass(frozen=True)
+class ListType(ScalarType):
+    """A Python list of one or more tensors that `item` describes. Like a number, it is in no kernel's memory."""
+
+    item: TensorType  # it requires a gradient if any of them does
+
+
 @dataclass(eq=False)
 class Value:
-    """A tensor or a number: an input, a loop's parameter or a node's result. It is defined once."""
+    """A tensor, a number or a list: an input, a parameter or a node's result. It is defined once."""
 
     type: TensorType | ScalarType
     example: Any = None  # what a scalar was when recorded
@@ -137,16 +145,37 @@ class Loop:
     body: Block
     location: Location | None = None
 
+    @property
+    def entry(self) -> Block:
+        """The block that a jump leads to, in which the parameters are visible."""
+        return self.body
+
+
+@dataclass(eq=False)
+class Join:
+    """Run `body`, whose paths meet again at `after`. That sees the `params`, and nothing else that `body` defines."""
+
+    params: tuple[Value, ...]
+    body: Block
+    after: Block
+    location: Location | None = None
+    label: Any = None  # what later recordings know it by
+
+    @property
+    def entry(self) -> Block:
+        return self.after
+
 
 @dataclass(eq=False)
 class Jump:
-    """Bind the parameters of an enclosing loop to `values`, all at once, and run its body again."""
+    """Bind the parameters of an enclosing loop or join to `values`, all at once, and go on at its `entry`."""
 
-    loop: Loop
+    target: Target
     values: tuple[Value, ...]
 
 
-End = Return | Switch | Loop | Jump
+Target = Loop | Join
+End = Return | Switch | Loop | Join | Jump
 
 
 @dataclass(eq=False)
@@ -154,25 +183,34 @@ class Block:
     """Nodes that run in order, and the terminator that says where the run goes on."""
 
     nodes: list[Node] = field(default_factory=list)
-    end: End | None = None  # None only while the block is being built
+    end: End | None = None  # None while it is being built, or if its recording broke off
 
     @property
     def children(self) -> list[Block]:
         if isinstance(self.end, Switch):
             return list(self.end.arms.values())
+        if isinstance(self.end, Join):
+            return [self.end.body, self.end.after]
         return [self.end.body] if isinstance(self.end, Loop) else []
 
     @property
-    def loop(self) -> Loop | None:
-        """The loop that its end enters or jumps back to."""
-        return self.end.loop if isinstance(self.end, Jump) else self.end if isinstance(self.end, Loop) else None
+    def successors(self) -> list[Block]:
+        """The blocks that may run next, other than by a jump back. They all come later in `Graph.blocks`."""
+        if isinstance(self.end, Jump):
+            return [self.end.target.after] if isinstance(self.end.target, Join) else []
+        return [self.end.body] if isinstance(self.end, Join) else self.children
+
+    @property
+    def target(self) -> Target | None:
+        """The loop or the join whose parameters its end binds."""
+        return self.end.target if isinstance(self.end, Jump) else self.end if isinstance(self.end, Loop) else None
 
     @property
     def bindings(self) -> list[tuple[Value, Value]]:
-        """Each parameter of that loop, with the value that this block gives it."""
+        """Each of those parameters, with the value that this block gives it."""
         match self.end:
-            case (Loop(initial=values) as loop) | Jump(loop, values):
-                return list(zip(loop.params, values))
+            case (Loop(initial=values) as target) | Jump(target, values):
+                return list(zip(target.params, values))
         return []
 
 
@@ -181,9 +219,10 @@ class Graph:
     inputs: list[Value] = field(default_factory=list)
     body: Block = field(default_factory=Block)
     name: str = "graph"
+    is_mixed: bool = False  # it is a part of one with several paths, whose examples may come from different runs
 
     def blocks(self) -> Iterator[Block]:
-        """Every block, each before those below it."""
+        """Every block, each before those below it, and a join's body before what follows that."""
         pending = [self.body]
         while pending:
             block = pending.pop()
@@ -195,6 +234,9 @@ class Graph:
 
     def loops(self) -> list[Loop]:
         return [block.end for block in self.blocks() if isinstance(block.end, Loop)]
+
+    def targets(self) -> list[Target]:
+        return [block.end for block in self.blocks() if isinstance(block.end, Target)]
 
 
 _LEAVES = frozenset({int, float, bool, str, type(None)})  # most arguments, which every pass has to get past

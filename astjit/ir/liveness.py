@@ -20,10 +20,10 @@ class Liveness:
         while changed:
             changed = False
             for block in reversed(blocks):
-                if loop := block.loop:
-                    self.after[block] = self.entry[loop.body].difference(loop.params)
+                if target := block.target:
+                    self.after[block] = self.entry[target.entry].difference(target.params)
                 else:
-                    self.after[block] = {value for child in block.children for value in self.entry[child]}
+                    self.after[block] = {value for child in block.successors for value in self.entry[child]}
                 more = self.after[block] - defined[block] - self.entry[block]
                 self.entry[block] |= more
                 changed |= bool(more)

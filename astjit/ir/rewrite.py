@@ -6,7 +6,21 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from astjit.ir.graph import Block, End, Graph, Jump, Loop, Node, Return, Switch, TensorType, Value
+from astjit.ir.graph import (
+    Block,
+    End,
+    Graph,
+    Join,
+    Jump,
+    ListType,
+    Loop,
+    Node,
+    Return,
+    Switch,
+    Target,
+    TensorType,
+    Value,
+)
 from astjit.ir.primitives import SCALAR_CALL, SCALARS
 
 T = TypeVar("T")
@@ -25,27 +39,29 @@ def reachable(roots: Iterable[T], successors: Callable[[T], Iterable[T]]) -> set
 def copy_graph(graph: Graph) -> Graph:
     """A graph with blocks, terminators and nodes of its own, and the same Values."""
     blocks = {block: Block([node.copy() for node in block.nodes]) for block in graph.blocks()}
-    loops: dict[Loop, Loop] = {}
+    targets: dict[Target, Target] = {}
     for old, new in blocks.items():
-        new.end = copy_end(old.end, blocks.__getitem__, loops)
-    return Graph(list(graph.inputs), blocks[graph.body], graph.name)
+        new.end = copy_end(old.end, blocks.__getitem__, targets)
+    return Graph(list(graph.inputs), blocks[graph.body], graph.name, graph.is_mixed)
 
 
-def copy_end(end: End | None, copy_of: Callable[[Block], Block], loops: dict[Loop, Loop]) -> End | None:
-    """A terminator that leads to the copies of its blocks. `loops` keeps the copy of each loop, for its jumps."""
+def copy_end(end: End | None, copy_of: Callable[[Block], Block], targets: dict[Target, Target]) -> End | None:
+    """A terminator that leads to the copies of its blocks. `targets` keeps the copies that jumps go to."""
     if isinstance(end, Switch):
         return replace(end, arms={key: copy_of(arm) for key, arm in end.arms.items()})
-    if isinstance(end, Loop):
-        loops[end] = replace(end, body=copy_of(end.body))
-        return loops[end]
-    return Jump(loops[end.loop], end.values) if isinstance(end, Jump) else end and replace(end)
+    if isinstance(end, Target):
+        targets[end] = copy = replace(end, body=copy_of(end.body))
+        if isinstance(copy, Join):
+            copy.after = copy_of(copy.after)
+        return copy
+    return Jump(targets[end.target], end.values) if isinstance(end, Jump) else end and replace(end)
 
 
-def repeated_blocks(loop: Loop) -> set[Block]:
-    """The blocks in a loop's body that lead back to its start."""
+def blocks_leading_to(target: Target) -> set[Block]:
+    """The blocks in a loop's body that lead back to its start, or in a join's that lead to its end."""
     found: set[Block] = set()
-    for block in reversed(list(Graph(body=loop.body).blocks())):
-        if block.loop is loop or not found.isdisjoint(block.children):
+    for block in reversed(list(Graph(body=target.body).blocks())):
+        if block.target is target or not found.isdisjoint(block.successors):
             found.add(block)
     return found
 
@@ -90,8 +106,22 @@ def is_tensor(value: object) -> bool:
     return isinstance(value, Value) and isinstance(value.type, TensorType)
 
 
+def is_list(value: object) -> bool:
+    return isinstance(value, Value) and isinstance(value.type, ListType)
+
+
+def touches_list(node: Node) -> bool:
+    """Whether it makes or reads a list, which is always the first argument."""
+    return is_list(node.result) or bool(node.args and is_list(node.args[0]))
+
+
+def holds_memory(value: Value) -> bool:
+    return isinstance(value.type, TensorType | ListType)
+
+
 def requires_grad(value: Value) -> bool:
-    return isinstance(value.type, TensorType) and value.type.requires_grad
+    kind = value.type.item if isinstance(value.type, ListType) else value.type
+    return isinstance(kind, TensorType) and kind.requires_grad
 
 
 def count_elements(values: Iterable[Value]) -> int:

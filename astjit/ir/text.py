@@ -9,7 +9,23 @@ from typing import Any
 import numpy as np
 
 from astjit.ir.dtypes import ROW_MAJOR
-from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value, Varying, values_in
+from astjit.ir.graph import (
+    Block,
+    Graph,
+    Join,
+    Jump,
+    ListType,
+    Loop,
+    Node,
+    Return,
+    ScalarType,
+    Switch,
+    Target,
+    TensorType,
+    Value,
+    Varying,
+    values_in,
+)
 
 
 class Names:
@@ -84,7 +100,7 @@ def graph_hash(graph: Graph) -> str:
 class _Printer:
     def __init__(self, names: Names) -> None:
         self.names = names
-        self.loops: dict[Loop, str] = {}
+        self.targets: dict[Target, str] = {}
 
     def print(self, graph: Graph, name: str) -> str:
         lines = [f"graph {name}({format_items(graph.inputs, self.declare)}):"]
@@ -92,13 +108,16 @@ class _Printer:
         while pending:
             block, indent, heading = pending.pop()
             if heading:
-                lines.append(indent[4:] + heading)
+                lines.append(heading)
             lines += [indent + self.node(node) for node in block.nodes]
             lines.append(indent + self.end(block))
             if isinstance(block.end, Switch):
                 arms = reversed(block.end.arms.items())
-                pending += [(arm, indent + 8 * " ", f"case {key!r}:") for key, arm in arms]
-            elif isinstance(block.end, Loop):
+                pending += [(arm, indent + 8 * " ", f"{indent}    case {key!r}:") for key, arm in arms]
+            elif isinstance(block.end, Target):
+                if isinstance(block.end, Join):
+                    heading = f"{self.targets[block.end]}({format_items(block.end.params, self.declare)})"
+                    pending.append((block.end.after, indent, indent + heading))
                 pending.append((block.end.body, indent + 4 * " ", ""))
         return "\n".join(lines) + "\n"
 
@@ -115,23 +134,28 @@ class _Printer:
             case Switch(subject=subject):
                 return f"switch {self.names(subject)}:"
             case Loop(params=params, initial=initial) as loop:
-                self.loops[loop] = f"loop{len(self.loops)}"
+                self.targets[loop] = f"loop{len(self.targets)}"
                 bindings = (f"{self.declare(param)} = {self.names(value)}" for param, value in zip(params, initial))
-                return f"{self.loops[loop]}({', '.join(bindings)}):"
-            case Jump(loop=loop, values=values):
-                return f"jump {self.loops.get(loop, '?')}({format_items(values, self.leaf)})"
+                return f"{self.targets[loop]}({', '.join(bindings)}):"
+            case Join() as join:
+                self.targets[join] = f"join{len(self.targets)}"
+                return f"until {self.targets[join]}:"
+            case Jump(target=target, values=values):
+                return f"jump {self.targets.get(target, '?')}({format_items(values, self.leaf)})"
         return "..."
 
     def declare(self, value: Value | None) -> str:
         if value is None:
             return "_"
-        if isinstance(value.type, ScalarType):
-            return f"{self.names(value)}: {value.type.kind.__name__}"
-        device = "" if value.type.device == "cpu" else f"@{value.type.device}"
-        grad = " grad" if value.type.requires_grad else ""
-        layout = "" if value.type.layout == ROW_MAJOR else f" {value.type.layout.name}{value.type.layout.parameters}"
-        shape = format_items(value.type.shape, self.leaf)
-        return f"{self.names(value)}: {value.type.dtype}[{shape}]{device}{layout}{grad}"
+        return f"{self.names(value)}: {self.kind(value.type)}"
+
+    def kind(self, kind: TensorType | ScalarType) -> str:
+        if isinstance(kind, ScalarType):
+            return f"list[{self.kind(kind.item)}]" if isinstance(kind, ListType) else kind.kind.__name__
+        device = "" if kind.device == "cpu" else f"@{kind.device}"
+        grad = " grad" if kind.requires_grad else ""
+        layout = "" if kind.layout == ROW_MAJOR else f" {kind.layout.name}{kind.layout.parameters}"
+        return f"{kind.dtype}[{format_items(kind.shape, self.leaf)}]{device}{layout}{grad}"
 
     def leaf(self, item: Any) -> str:
         if isinstance(item, Value):

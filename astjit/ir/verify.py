@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 from astjit.ir import primitives
 from astjit.ir.dtypes import ROW_MAJOR, DType
-from astjit.ir.graph import Block, Graph, Jump, Loop, Node, ScalarType, Size, Switch, TensorType, Value
+from astjit.ir.graph import Block, Graph, Join, Jump, Loop, Node, ScalarType, Size, Switch, Target, TensorType, Value
 from astjit.ir.rewrite import count_elements, end_operands, is_scalar_node, size_values
 
 Pass = TypeVar("Pass", bound=Callable[..., Any])
@@ -42,8 +42,8 @@ def _graphs_in(thing: Any) -> list[Graph]:
 
 def verify(graph: Graph) -> None:
     """Check a graph's scopes and types, and raise `InvalidGraph` at the first fault."""
-    scope: set[Value | Loop] = set()
-    pending: list[tuple[Block, Sequence[Value | Loop]] | list[Value | Loop]] = [(graph.body, graph.inputs)]
+    scope: set[Value | Target] = set()
+    pending: list[tuple[Block, Sequence[Value | Target]] | list[Value | Target]] = [(graph.body, graph.inputs)]
     while pending:
         step = pending.pop()
         if isinstance(step, list):
@@ -52,8 +52,10 @@ def verify(graph: Graph) -> None:
         block, bound = step
         _check_block(block, bound, scope)
         pending.append([*bound, *(value for node in block.nodes for value in node.results)])
-        binds = [block.end, *block.end.params] if isinstance(block.end, Loop) else []
-        pending += [(child, binds) for child in block.children]  # type: ignore[misc]
+        if isinstance(end := block.end, Join):
+            pending += [(end.body, [end]), (end.after, end.params)]
+        else:
+            pending += [(child, [end, *end.params] if isinstance(end, Loop) else []) for child in block.children]
 
 
 def _require(condition: bool, fault: str) -> None:
@@ -61,8 +63,8 @@ def _require(condition: bool, fault: str) -> None:
         raise InvalidGraph(fault)
 
 
-def _check_block(block: Block, bound: Iterable[Value | Loop], scope: set[Value | Loop]) -> None:
-    def define(values: Iterable[Value | Loop]) -> None:
+def _check_block(block: Block, bound: Iterable[Value | Target], scope: set[Value | Target]) -> None:
+    def define(values: Iterable[Value | Target]) -> None:
         for value in values:
             _require(value not in scope, "a value is defined twice")
             scope.add(value)
@@ -83,18 +85,18 @@ def _check_block(block: Block, bound: Iterable[Value | Loop], scope: set[Value |
     elif isinstance(end, Loop):
         _check_bindings(end.params, end.initial)
     elif isinstance(end, Jump):
-        _require(end.loop in scope, "a jump goes to a loop that does not enclose it")
-        _check_bindings(end.loop.params, end.values)
+        _require(end.target in scope, "a jump goes to a loop or a join that does not enclose it")
+        _check_bindings(end.target.params, end.values)
 
 
 def _check_bindings(params: Sequence[Value], values: Sequence[Value]) -> None:
-    _require(len(params) == len(values), "a loop is given the wrong number of values")
+    _require(len(params) == len(values), "a loop or a join is given the wrong number of values")
     for param, value in zip(params, values):
         if isinstance(param.type, TensorType) and isinstance(value.type, TensorType):
             fits = param.type.dtype == value.type.dtype and _agree(param.type.shape, value.type.shape)
         else:
-            fits = param.type == value.type
-        _require(fits, f"a loop parameter of {param.type} is given {value.type}")
+            fits = getattr(param.type, "kind", None) is getattr(value.type, "kind", None)
+        _require(fits, f"a parameter of {param.type} is given {value.type}")
 
 
 def _agree(first: Sequence[Size], second: Sequence[Size], but: Iterable[int] = ()) -> bool:

@@ -66,6 +66,16 @@ class Numbers:
             self._natural.add(number)
         return Scalar(value.type.kind, atom(number), self._example(number))
 
+    def renamed(self, number: Scalar | int, example: Any) -> Scalar:
+        """An equal number that has another example. Nothing else is known of it, but for the sign of an integer."""
+        kind = _kind(number)
+        self._add(
+            Node(
+                f"scalar.{kind.__name__}", (self.argument(number),), result=(value := Value(ScalarType(kind), example))
+            )
+        )
+        return self.atom(value, kind is int and self._is_natural(_form(number)))
+
     def resolve(self, number: Any) -> Any:
         """The number in its simplest form, by what has been learnt."""
         known = self._known

@@ -1,5 +1,7 @@
 """Questions about what a node does besides computing its results, and the calls that astjit itself adds."""
 
+import operator
+
 import numpy as np
 
 from astjit.ir.graph import Node, ScalarType, Switch, Value
@@ -16,8 +18,21 @@ DROPOUT_MASK = define("astjit.dropout_mask", random=True).name  # (shape, dtype,
 CHOOSE = define("astjit.choose", view=True).name  # (x, key, others): `others.get(key, x)`
 FROM_NUMPY = define("astjit.from_numpy").name  # (x): a tensor, from one of NumPy's values
 TO_NUMPY = define("astjit.to_numpy").name  # (x, is_number): the other way
+LIST = define("astjit.list", python=lambda *items: list(items)).name  # (*items)
+APPEND = define(
+    "astjit.append", saves="nothing"
+).name  # (list, x): the list with `x` too. The old one is not read again
+MEMBER = define("astjit.member", python=operator.getitem, fallible=True).name  # (list, index)
+LENGTH = define("astjit.length", python=len).name  # (list)
+TOTAL = define("astjit.total", saves="nothing").name  # (list): Python's `sum` of it
+ROWS = define("astjit.rows").name  # (x, axis): an object whose members are the slices of `x` along the axis
 NATIVE = define("native", Kind.NATIVE, fallible=True).name  # (*inputs): a segment, which gives (index, *slots)
 ROUTINE = define("routine").name  # (*buffers, routine=, sizes=): code that a target has built apart from its kernels
+PUSH = define("push", fallible=True).name  # (count, x, pile=): put the elements of `x` after so many on a numbered pile
+PILED = define("piled").name  # (pile=): the first elements on it
+MEMBER_SIZE = define("member_size", fallible=True).name  # (list, index, axis): that size of a `MEMBER`
+
+JOINING_LISTS = ("paddle.stack", "paddle.concat")  # the calls that may be given a list as one Value
 
 
 def is_call(node: Node) -> bool:

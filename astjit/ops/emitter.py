@@ -54,7 +54,10 @@ class Emitter:
         """Add a primitive that gives a tensor."""
         tensors = [arg for arg in args if type(arg) is Tensor]
         # Paddle treats empty tensors operation by operation, and there is no time to be saved on them.
-        shapes = (shape, *(x.shape for x in tensors if x.source is None))
+        # But padding is empty by chance, and nothing to a concatenation.
+        unchecked = [x for x in tensors if x.source is None or (x.source.op == "full" and op != "concat")]
+        is_padding = op == "full" and not any(isinstance(size, int) and not size for size in shape)
+        shapes = (*[shape] * (not is_padding), *(x.shape for x in unchecked))
         check(dtype in DTYPES, "native code lacks its dtype")
         check(all(all(map(example, sizes)) for sizes in shapes), "a tensor is empty")
         flows = self.differentiable and not detach and dtype_named(dtype).is_float

@@ -3,8 +3,8 @@
 from itertools import pairwise
 
 from astjit.ir.graph import Graph, Value
-from astjit.ir.rewrite import is_tensor
-from astjit.ops.effects import CHOOSE, STORE, base_of
+from astjit.ir.rewrite import holds_memory, is_tensor
+from astjit.ops.effects import APPEND, CHOOSE, LIST, MEMBER, STORE, base_of
 
 
 def written_owners(graph: Graph) -> dict[Value, Value]:
@@ -17,16 +17,17 @@ def written_owners(graph: Graph) -> dict[Value, Value]:
 
 
 class Aliases:
-    """Classes of tensors that may share memory. Inputs are in one class, since the caller may pass views.
+    """Classes of tensors that may share memory. A list is in the class of its items.
 
-    With `inputs_apart` they are not, and whoever relies on that must check it at run time.
+    Inputs are in one class, since the caller may pass views. With `inputs_apart` they are not, and whoever relies on
+    that must check it at run time.
     """
 
     def __init__(self, graph: Graph, inputs_apart: bool = False) -> None:
         self._parent: dict[Value, Value] = {}
         # Running statistics are taken to overlap no other input, or each update would hold up every later layer.
         statistics = {node.args[0] for node in graph.nodes() if node.op == STORE and node.args[0].is_weight}
-        inputs = list(filter(is_tensor, graph.inputs))
+        inputs = list(filter(holds_memory, graph.inputs))
         for first, second in pairwise(value for value in inputs if value not in statistics and not inputs_apart):
             self._unite(first, second)
         for block in graph.blocks():
@@ -34,10 +35,13 @@ class Aliases:
                 if base := base_of(node):
                     for result in filter(is_tensor, node.results):
                         self._unite(result, base)
+                if node.op in (LIST, APPEND, MEMBER):
+                    for operand in filter(holds_memory, node.operands):
+                        self._unite(node.result, operand)
                 for candidate in node.args[2].values() if node.op == CHOOSE else ():
                     self._unite(node.result, candidate)
             for param, value in block.bindings:
-                if is_tensor(param):
+                if holds_memory(param):
                     self._unite(param, value)
         self._outside = set(map(self.class_of, inputs))
 

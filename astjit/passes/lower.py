@@ -6,17 +6,33 @@ from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from astjit.bridge.paddle_internals import IS_OLD
-from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, TensorType, Value, map_values
+from astjit.ir.graph import (
+    Block,
+    Graph,
+    Join,
+    Jump,
+    Loop,
+    Node,
+    Return,
+    ScalarType,
+    Switch,
+    Target,
+    TensorType,
+    Value,
+    map_values,
+)
 from astjit.ir.primitives import ARITHMETIC, DTYPES, SCALARS
-from astjit.ir.rewrite import is_tensor, requires_grad
-from astjit.ir.sizes import Extent
+from astjit.ir.rewrite import is_list, is_tensor, requires_grad, touches_list
+from astjit.ir.sizes import Extent, atoms_of
 from astjit.ir.verify import verified
 from astjit.ops import OPS, arguments, effects
 from astjit.ops.builder import Refusal, check
 from astjit.ops.emitter import Emitter, Predicate
-from astjit.ops.scalars import Scalar, example, kind_of
+from astjit.ops.scalars import Scalar, example, kind_of, same
 from astjit.ops.strided_places import Write, place_of, retaken, updated
 from astjit.ops.tensors import Tensor
+from astjit.passes.lists import Family, families, rank_of
+from astjit.passes.piles import Pile, lower_list_node
 from astjit.passes.purify import has_pure_form, reads_while_writing
 
 
@@ -33,6 +49,19 @@ class _Origin(NamedTuple):
     is_sure: bool = True  # or else the tensor may be a copy
 
 
+class _Meeting(NamedTuple):
+    """A join whose body is being lowered. Its parameters are still the old graph's."""
+
+    join: Join
+    block: Block  # that it ends
+    atoms: int  # how many there were before its body
+    arrivals: list[tuple[Jump, list[list[tuple[Any, Value]]]]]  # with each size of each value, as a term and as a Value
+
+
+class _ListRefused(Exception):
+    """Ends a lowering, since no node that stays could take a pile."""
+
+
 @verified
 def lower(graph: Graph, supported: Predicate = lambda node: True) -> Lowered:
     """A new graph, in which each call that has a decomposition into `supported` primitives is replaced by it.
@@ -42,7 +71,10 @@ def lower(graph: Graph, supported: Predicate = lambda node: True) -> Lowered:
     the result of a graph that writes is right only if nothing is refused.
     """
     first = _Lowering(supported)
-    lowered = first.run(graph)
+    try:
+        lowered = first.run(graph)
+    except _ListRefused:
+        return Lowered(Graph(body=Block([], Return(0, ()))), first.refusals)
     if not (first.renamed_late and first.input_facts):
         return lowered
     # Kernels do not fuse well across a change of a size's name. So what has turned out to hold of the inputs is assumed
@@ -70,13 +102,15 @@ class _Lowering(Emitter):
         self.inputs: set[Value] = set()
         self.origins: dict[Value, _Origin] = {}  # of views
         self.versions: dict[Value, tuple[Tensor, Node]] = {}  # on this path, what each owner's last write left in it
-        self.loops: dict[Loop, Loop] = {}
+        self.targets: dict[Target, Target] = {}
+        self.meetings: dict[Block, _Meeting] = {}  # by the new block that follows each
+        self.families: dict[Value, Family] = {}
         self.branched = False  # whether the examples in sight may come from different runs
         self.input_facts: list[Extent] = []  # expressions in the inputs' sizes and numbers that must be 0
 
     def run(self, graph: Graph, facts: Sequence[Extent] = ()) -> Lowered:
         with self.building():
-            body = Block(self.nodes)
+            body, self.families = Block(self.nodes), families(graph)
             inputs, self.inputs = self.define(graph.inputs), set(graph.inputs)
             input_atoms = len(self.numbers.atoms)
             for zero in facts:
@@ -85,8 +119,14 @@ class _Lowering(Emitter):
             while pending:
                 old, new, fact, mark, self.versions = pending.pop()
                 self.numbers.forget_since(mark)
+                if meeting := self.meetings.pop(new, None):
+                    if not meeting.arrivals:  # every way to it has turned out to exit
+                        meeting.block.nodes += meeting.join.body.nodes
+                        meeting.block.end = meeting.join.body.end
+                        continue
+                    self.meet(meeting)
                 self.nodes = new.nodes
-                self.branched = old is not graph.body
+                self.branched = graph.is_mixed or old is not graph.body
                 if fact is not None:
                     self.numbers.learn(*fact)
                 old = self.lower_nodes(old)
@@ -116,7 +156,15 @@ class _Lowering(Emitter):
         if isinstance(end, Return):
             new.end = replace(end, values=map_values(self.value, end.values))
         elif isinstance(end, Jump):
-            new.end = Jump(self.loops[end.loop], self.passed(end.values, end.loop.params))
+            new.end = jump = Jump(self.targets[end.target], self.passed(end.values, end.target.params))
+            if isinstance(jump.target, Join):
+                shapes = [self.term(value).shape if is_tensor(value) else () for value in end.values]
+                sizes = [[(size, self.numbers.value(size)) for size in shape] for shape in shapes]
+                self.meetings[jump.target.after].arrivals.append((jump, sizes))
+        elif isinstance(end, Join):
+            new.end = self.targets[end] = join = replace(end, body=Block(), after=Block())
+            self.meetings[join.after] = _Meeting(join, new, len(self.numbers.atoms), [])
+            return [(end.body, join.body, None), (end.after, join.after, None)]
         elif isinstance(end, Switch):
             arms = {key: Block() for key in end.arms}
             new.end = replace(end, subject=self.value(end.subject), arms=arms)
@@ -125,19 +173,52 @@ class _Lowering(Emitter):
             initial = self.passed(end.initial, end.params)
             body = Block()
             self.nodes = body.nodes
-            params = tuple(self.define(end.params))
-            new.end = self.loops[end] = replace(end, params=params, initial=initial, body=body)
+            params = tuple(value for param in end.params for value in self.parameters(param))
+            new.end = self.targets[end] = replace(end, params=params, initial=initial, body=body)
             return [(end.body, body, None)]
         return []
 
     def passed(self, values: Sequence[Value], params: Sequence[Value]) -> tuple[Value, ...]:
-        """The values for a loop's parameters, checked to have the sizes that these take for constant."""
+        """The values for a target's parameters, checked to have the sizes that these take for constant."""
         for value, param in zip(values, params):
             if isinstance(param.type, TensorType):
                 for size, declared in zip(self.terms[value].shape, param.type.shape):
                     if isinstance(declared, int):
                         self.expect(size, declared)
-        return tuple(map(self.value, values))
+        terms = (self.terms[value].shape if is_list(value) else [self.term(value)] for value in values)
+        return tuple(self.lowered(term) for group in terms for term in group)
+
+    def parameters(self, param: Value) -> list[Value]:
+        """Bring in a parameter. Of a list, only the sizes of its pile are passed."""
+        if not is_list(param):
+            return self.define([param])
+        sizes = [Value(ScalarType(int), 2) for _ in range(rank_of(param, self.families[param]))]
+        self.terms[param] = Pile(self.families[param], [self.numbers.atom(size, natural=True) for size in sizes])
+        return sizes
+
+    def meet(self, meeting: "_Meeting") -> None:
+        """Bring in a join's parameters. A size that its arms do not agree on is one more."""
+        self.nodes = meeting.block.nodes
+        params: list[Value] = []
+        further: list[Value] = []
+        for at, param in enumerate(meeting.join.params):
+            if not is_tensor(param):
+                params += self.parameters(param)
+                continue
+            shape: list[Any] = list(param.tensor.shape)
+            for axis, declared in enumerate(shape):
+                if isinstance(declared, int):
+                    continue
+                shape[axis], *others = (sizes[at][axis][0] for _, sizes in meeting.arrivals)
+                is_older = max(atoms_of(getattr(shape[axis], "form", 0)), default=-1) < meeting.atoms
+                if not (is_older and all(same(shape[axis], other) for other in others)):
+                    further.append(Value(ScalarType(int), declared.example))
+                    shape[axis] = self.numbers.atom(further[-1], natural=True)
+                    for jump, sizes in meeting.arrivals:
+                        jump.values += (sizes[at][axis][1],)
+            params.append(replace(param, type=replace(param.tensor, shape=self.operand(tuple(shape)))))
+            self.terms[param] = Tensor(params[-1], param.tensor.dtype, shape, param.tensor.requires_grad)
+        meeting.join.params = (*params, *further)
 
     def lower_node(self, node: Node) -> None:
         self.location, self.grad_enabled = node.location, node.grad_enabled
@@ -147,6 +228,8 @@ class _Lowering(Emitter):
             self.keep(node)
         elif refusal := self.try_decomposing(node):
             self.refusals[node] = refusal
+            if self.family_of(node):
+                raise _ListRefused
             self.keep(node)
 
     def fold(self, node: Node) -> bool:
@@ -164,7 +247,10 @@ class _Lowering(Emitter):
         elif name in ARITHMETIC and not node.kwargs:
             try:
                 check(all(kind_of(arg) in (int, float, bool) for arg in args), "a number is one of NumPy's")
-                self.terms[node.result] = self.numbers.compute(name, *args, recorded=node.result)
+                self.terms[node.result] = number = self.numbers.compute(name, *args, recorded=node.result)
+                # Its operands' examples may come from other rounds or runs, and its readers must go by its own.
+                if self.branched and isinstance(number, Scalar) and node.result.example not in (None, number.example):
+                    self.terms[node.result] = self.numbers.renamed(number, node.result.example)
             except (Refusal, ArithmeticError, ValueError):
                 return False
         else:
@@ -184,7 +270,7 @@ class _Lowering(Emitter):
         """Bring in values that no primitive computes, and read those of their sizes that are not known."""
         defined = {value: value for value in values}
         for value in filterfalse(is_tensor, values):
-            self.terms[value] = self.numbers.atom(value)
+            self.terms[value] = value if is_list(value) else self.numbers.atom(value)
         reads = []
         for value in filter(is_tensor, values):
             kind = value.tensor
@@ -209,7 +295,11 @@ class _Lowering(Emitter):
         try:
             types = [value.tensor for value in (*node.operands, *node.results) if is_tensor(value)]
             check(all(each.dtype in DTYPES and each.device == "cpu" for each in types), "native code lacks its dtype")
-            (self.write if node.writes else self.decompose)(node)
+            if family := self.family_of(node):
+                self.differentiable = False
+                self.terms[node.result] = lower_list_node(self, node, family, map_values(self.term, node.args))
+            else:
+                (self.write if node.writes else self.decompose)(node)
             return None
         except Exception as error:
             del self.nodes[start:]
@@ -218,6 +308,10 @@ class _Lowering(Emitter):
             if isinstance(error, Refusal):
                 return Refusal(error.reason)  # without a traceback, which would keep this lowering alive
             return Refusal(f"internal fault while lowering `{node.op}`: {error!r}", error)
+
+    def family_of(self, node: Node) -> Family | None:
+        """The list that a node makes or reads, if any."""
+        return (self.families.get(node.result) or self.families[node.args[0]]) if touches_list(node) else None
 
     def decompose(self, node: Node) -> None:
         function, results = OPS[node.op].decomposition, node.results
@@ -294,5 +388,7 @@ class _Lowering(Emitter):
         return term.value if isinstance(term, Tensor) else self.numbers.argument(term)
 
     def value(self, value: Value) -> Value:
-        term = self.term(value)
+        return self.lowered(self.term(value))
+
+    def lowered(self, term: Any) -> Value:
         return term.value if isinstance(term, Tensor) else self.numbers.value(term)

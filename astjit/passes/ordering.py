@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from astjit.ir.graph import Node, Value
-from astjit.ir.rewrite import is_scalar_node, is_tensor, requires_grad
+from astjit.ir.rewrite import holds_memory, is_scalar_node, requires_grad, touches_list
 from astjit.ops import effects
 from astjit.passes.aliases import Aliases
 
@@ -49,12 +49,13 @@ def _dependencies(nodes: list[Node], aliases: Aliases) -> Needs:
     last_write: dict[Value, Node] = {}
     readers: dict[Value, list[Node]] = defaultdict(list)
     last_draw: list[Node] = []
+    last_on_list: list[Node] = []  # a list grows in place
     last_check: list[Node] = []
     gradients: list[Node] = []  # these read whatever autograd has saved, so no write may overtake them
     for node in nodes:
         operands = node.operands
         needs[node] = before = last_check + [producers[value] for value in operands if value in producers]
-        for memory in {aliases.class_of(value) for value in operands if is_tensor(value)}:
+        for memory in {aliases.class_of(value) for value in operands if holds_memory(value)}:
             if memory in last_write:
                 before.append(last_write[memory])
             readers[memory].append(node)
@@ -68,6 +69,9 @@ def _dependencies(nodes: list[Node], aliases: Aliases) -> Needs:
         if effects.is_random(node):
             before += last_draw
             last_draw = [node]
+        if touches_list(node):
+            before += last_on_list
+            last_on_list = [node]
         if node.op == "expect":
             last_check = [node]
         producers.update(dict.fromkeys(node.results, node))

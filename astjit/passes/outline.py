@@ -1,12 +1,13 @@
 """Cut a graph into segments that run natively, and the Python graph that calls them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
-from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.ir.graph import Block, Graph, Jump, Node, Return, ScalarType, Switch, Target, Value
 from astjit.ir.liveness import Liveness
-from astjit.ir.rewrite import copy_end, end_operands, is_scalar_node, repeated_blocks, requires_grad
+from astjit.ir.rewrite import blocks_leading_to, copy_end, end_operands, is_scalar_node, requires_grad, touches_list
 from astjit.ir.verify import verified
 from astjit.ops.effects import GRAD, NATIVE
 from astjit.passes.aliases import Aliases, written_owners
@@ -39,29 +40,35 @@ class Segment:
         return bool(self.onward and self.differentiable_outputs)
 
     @cached_property
-    def pieces(self) -> dict[Block, Graph]:
-        """What is lowered as one graph: the whole segment, or if it is taped, each block that has nodes."""
+    def pieces(self) -> dict[Node, Graph]:
+        """What is lowered as one graph, by its first node: the whole segment, or parts of its blocks if it is taped.
+
+        A tape keeps real lists, so their nodes are in no piece.
+        """
         if not self.is_taped:
-            return {self.graph.body: self.graph}
+            return {next(self.graph.nodes()): self.graph}
         liveness = Liveness(self.graph)
-        pieces: dict[Block, Graph] = {}
+        pieces: dict[Node, Graph] = {}
         for block in self.graph.blocks():
-            if block.nodes:
-                needed = liveness.at_end(block)
-                outputs = tuple(value for node in block.nodes for value in node.results if value in needed)
-                pieces[block] = _closed(Block(block.nodes, Return(0, outputs)), f"{self.graph.name}_{len(pieces)}")
+            needed = liveness.at_end(block)
+            for has_list, group in groupby(reversed(block.nodes), touches_list):
+                nodes = list(group)[::-1]
+                outputs = tuple(value for node in nodes for value in node.results if value in needed)
+                needed.update(value for node in nodes for value in node.operands)
+                if not has_list:
+                    pieces[nodes[0]] = _closed(Block(nodes, Return(0, outputs)), self.graph, len(pieces))
         return pieces
 
 
 @verified
-def outline(graph: Graph, is_native: IsNative, may_loop: Callable[[Loop], bool]) -> tuple[Graph, list[Segment]]:
+def outline(graph: Graph, is_native: IsNative, may_jump: Callable[[Target], bool]) -> tuple[Graph, list[Segment]]:
     """Give the graph that runs in Python, and the segments that it calls. They share `graph`'s nodes."""
     blocks, liveness, aliases = list(graph.blocks()), Liveness(graph), Aliases(graph)
     runs = {block: schedule(block.nodes, liveness.at_end(block), is_native, aliases) for block in blocks}
     # A native `paddle.grad` could not see past the start of its block.
     untaped = set(blocks) if any(node.op == GRAD for node in graph.nodes()) else set()
     while True:
-        outliner = _Outliner(graph, liveness, runs, untaped, may_loop)
+        outliner = _Outliner(graph, liveness, runs, untaped, may_jump)
         outer = outliner.run()
         if not outliner.overreaching:
             return outer, outliner.segments
@@ -76,17 +83,17 @@ class _Outliner:
     liveness: Liveness
     runs: dict[Block, list[Run]]
     untaped: set[Block]
-    may_loop: Callable[[Loop], bool]
+    may_jump: Callable[[Target], bool]
 
     def __post_init__(self) -> None:
         self.overreaching: set[Block] = set()  # after these, a segment would give several tensors that need gradients
         self.segments: list[Segment] = []
-        self.loops: dict[Loop, Loop] = {}
+        self.targets: dict[Target, Target] = {}
         self.pending: list[tuple[Block, Block]] = []  # old blocks that run in Python, and the new ones to fill
         self.native_blocks = {
             block for block, runs in self.runs.items() if all(self.may_absorb(block, run) for run in runs)
         }
-        self.native_loops: set[Loop] = set()
+        self.native_targets: set[Target] = set()
         self.has_work: dict[Block, bool] = {}  # whether a segment that took in the block would gain tensor work
         self.survey()
 
@@ -94,20 +101,20 @@ class _Outliner:
         return run.is_native and not (run.is_differentiated and block in self.untaped)
 
     def survey(self) -> None:
-        """Find the native loops, in which every block on a way back to the start is native, and blocks with work."""
+        """Find the blocks with work, and the native loops and joins: those to which only native blocks lead."""
         for block in reversed(self.runs):
-            if isinstance(end := block.end, Loop):
+            if isinstance(end := block.end, Target):
                 cuts_gradients = block in self.untaped and any(map(requires_grad, end.params))
-                if self.may_loop(end) and not cuts_gradients and all(map(self.is_all_native, repeated_blocks(end))):
-                    self.native_loops.add(end)
+                if self.may_jump(end) and not cuts_gradients and all(map(self.is_all_native, blocks_leading_to(end))):
+                    self.native_targets.add(end)
             self.has_work[block] = not all(map(is_scalar_node, block.nodes)) or self.has_work_below(block)
 
     def is_all_native(self, block: Block) -> bool:
-        return block in self.native_blocks and (not isinstance(block.end, Loop) or block.end in self.native_loops)
+        return block in self.native_blocks and (not isinstance(block.end, Target) or block.end in self.native_targets)
 
     def absorbable(self, block: Block) -> list[Block]:
         """The blocks that a segment goes on into from the end of this one."""
-        if isinstance(block.end, Loop) and block.end not in self.native_loops:
+        if isinstance(block.end, Target) and block.end not in self.native_targets:
             return []
         if isinstance(block.end, Switch) and block.end.subject.type not in (ScalarType(bool), ScalarType(int)):
             return []
@@ -143,7 +150,7 @@ class _Outliner:
                 new.nodes += run.nodes
 
         if tail is None:
-            new.end = copy_end(old.end, self.later, self.loops)
+            new.end = copy_end(old.end, self.later, self.targets)
         else:
             self.tree_segment(tail, old, new)
 
@@ -154,7 +161,7 @@ class _Outliner:
     def tree_segment(self, nodes: list[Node], start: Block, caller: Block) -> None:
         """Make one segment of the nodes at the end of a block, and every native branch and loop below them."""
         root = Block(list(nodes))
-        loops: dict[Loop, Loop] = {}
+        targets: dict[Target, Target] = {}
         defined: dict[Value, None] = {}
         exits: list[tuple[Block, set[Value], Block]] = []  # a leaf, what is needed after it, and where Python goes on
         last_taped: dict[Block, Block] = {}  # for each new block, the old one nearest above it that is not `untaped`
@@ -166,19 +173,14 @@ class _Outliner:
             defined.update(dict.fromkeys(value for node in new.nodes for value in node.results))
             inside = {child: Block(list(child.nodes)) for child in self.absorbable(old)}
             pending += [(*pair, last_taped[new]) for pair in inside.items()]
-            if isinstance(end, Jump) and end.loop in loops:
-                new.end = Jump(loops[end.loop], end.values)
-            elif not inside:
-                exits.append((new, self.liveness.at_end(old), Block([], copy_end(end, self.later, self.loops))))
-            elif isinstance(end, Loop):
-                defined.update(dict.fromkeys(end.params))
-                new.end = loops[end] = replace(end, body=inside[end.body])
-            elif isinstance(end, Switch):
-                arms = {key: inside.get(arm) or Block() for key, arm in end.arms.items()}
-                new.end = replace(end, arms=arms)
-                last_taped.update(dict.fromkeys(arms.values(), last_taped[new]))
-                outside = ((key, arm) for key, arm in end.arms.items() if arm not in inside)
-                exits += [(arms[key], self.liveness.entry[arm], self.later(arm)) for key, arm in outside]
+            if not inside and not (isinstance(end, Jump) and end.target in targets):
+                exits.append((new, self.liveness.at_end(old), Block([], copy_end(end, self.later, self.targets))))
+                continue
+            leaves = {child: Block() for child in old.children if child not in inside}
+            new.end = copy_end(end, (inside | leaves).__getitem__, targets)
+            defined.update(dict.fromkeys(end.params if isinstance(end, Target) else ()))
+            last_taped.update(dict.fromkeys(leaves.values(), last_taped[new]))
+            exits += [(leaf, self.liveness.entry[child], self.later(child)) for child, leaf in leaves.items()]
 
         needed_anywhere = set().union(*(needed for _, needed, _ in exits))
         slots = tuple(value for value in defined if value in needed_anywhere)
@@ -191,7 +193,7 @@ class _Outliner:
         caller.end = Switch(call.result[0], dict(enumerate(onward)))
 
     def add_segment(self, body: Block, slots: tuple[Value, ...], caller: Block, onward: list[Block]) -> Node:
-        graph = _closed(body, f"{self.graph.name}_{len(self.segments)}")
+        graph = _closed(body, self.graph, len(self.segments))
         index = Value(ScalarType(int), 0, "path") if onward else None
         location = next((node.location for node in graph.nodes()), None)
         call = Node(NATIVE, tuple(graph.inputs), result=(index, *slots), location=location)
@@ -202,9 +204,9 @@ class _Outliner:
         return call
 
 
-def _closed(body: Block, name: str) -> Graph:
+def _closed(body: Block, whole: Graph, number: int) -> Graph:
     """The graph whose inputs are what the body reads and does not define."""
-    graph = Graph([], body, name)
+    graph = Graph([], body, f"{whole.name}_{number}", whole.is_mixed or bool(whole.body.children))
     used: dict[Value, None] = {}
     defined: set[Value] = set()
     for block in graph.blocks():
@@ -212,6 +214,6 @@ def _closed(body: Block, name: str) -> Graph:
             used.update(dict.fromkeys(node.operands))
             defined.update(node.results)
         used.update(dict.fromkeys(end_operands(block.end)))
-        defined.update(block.end.params if isinstance(block.end, Loop) else ())
+        defined.update(block.end.params if isinstance(block.end, Target) else ())
     graph.inputs = [value for value in used if value not in defined]
     return graph

@@ -4,21 +4,22 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
-from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Value
+from astjit.ir.graph import Block, Graph, Jump, Loop, Node, Return, ScalarType, Target, Value
 from astjit.ir.rewrite import end_operands, is_tensor, reachable
 from astjit.ir.verify import verified
-from astjit.ops.effects import CHOOSE, base_of
+from astjit.ops.effects import CHOOSE, MEMBER, base_of
 from astjit.passes.outline import Segment
 
 _NEW = -1
 
 
 class _Sharing:
-    """Which tensors each one may be, as a loop's parameter, or may be a view of."""
+    """Which tensors each one may be, as a parameter, or may be a view of."""
 
     def __init__(self, graph: Graph) -> None:
         self.parents: dict[Value, list[Value]] = defaultdict(list)
-        self.makers: dict[Value, Node | Loop] = {}
+        self.makers: dict[Value, Node | Target] = {}
+        self.members = {node.result: node for node in graph.nodes() if node.op == MEMBER}
         for block in graph.blocks():
             for node in block.nodes:
                 if base := base_of(node):
@@ -26,22 +27,23 @@ class _Sharing:
                         self.parents[result].append(base)
                         self.makers[result] = node
             for param, value in block.bindings:
-                if block.loop and is_tensor(param):
+                if block.target and is_tensor(param):
                     self.parents[param].append(value)
-                    self.makers[param] = block.loop
+                    self.makers[param] = block.target
 
     def ancestry(self, values: Iterable[Value]) -> set[Value]:
         return reachable(values, lambda value: self.parents.get(value, ()))
 
 
-def sharing_culprits(segment: Segment) -> set[Node | Loop]:
-    """The views and loops through which an output shares memory with an input or with another output."""
+def sharing_culprits(segment: Segment) -> set[Node | Target]:
+    """The views, loops and joins through which an output shares memory with an input or with another output."""
     sharing, inputs = _Sharing(segment.graph), set(segment.graph.inputs)
-    culprits: set[Node | Loop] = set()
+    culprits: set[Node | Target] = set()
     for end in segment.returns:
         lines = [sharing.ancestry([value]) for value in end_operands(end) if is_tensor(value)]
         descendants = Counter(value for line in lines for value in line - inputs)
         for line in lines:
+            culprits.update(sharing.members[value] for value in line if value in sharing.members)
             makers = {sharing.makers[value] for value in line if value in sharing.makers}
             views = {maker for maker in makers if isinstance(maker, Node)}
             if any(descendants[value] > 1 for value in line):
@@ -53,7 +55,7 @@ def sharing_culprits(segment: Segment) -> set[Node | Loop]:
 
 @verified
 def keep_carried_inputs(segment: Segment) -> None:
-    """Make a loop that never replaces a tensor give back the very one that it was given.
+    """Make a loop or a branch that does not replace a tensor give back the very one that it was given.
 
     Each parameter that may be an input is paired with an int that says which, and the caller picks by it.
     """
@@ -61,7 +63,7 @@ def keep_carried_inputs(segment: Segment) -> None:
     index, *slots = segment.call.result
     carried = [slot for slot in slots if not sharing.ancestry([slot]).isdisjoint(inputs)]
     origins = {value: Value(ScalarType(int), _NEW) for value in sharing.ancestry(carried) if value in sharing.makers}
-    params = {loop: [param for param in loop.params if param in origins] for loop in segment.graph.loops()}
+    params = {each: [param for param in each.params if param in origins] for each in segment.graph.targets()}
 
     def origin_of(value: Value, block: Block) -> Value:
         if value in origins:
@@ -74,14 +76,15 @@ def keep_carried_inputs(segment: Segment) -> None:
         end = block.end
         if isinstance(end, Return):
             end.values += tuple(origins[slot] if slot in end.values else None for slot in carried)
-        elif loop := block.loop:
+        elif block.target:
             given = dict(block.bindings)
-            extra = tuple(origin_of(given[param], block) for param in params[loop])
+            extra = tuple(origin_of(given[param], block) for param in params[block.target])
             if isinstance(end, Jump):
                 end.values += extra
-            else:
-                loop.initial += extra
-                loop.params += tuple(origins[param] for param in params[loop])
+            elif isinstance(end, Loop):
+                end.initial += extra
+    for target, paired in params.items():
+        target.params += tuple(map(origins.__getitem__, paired))
 
     copies = {slot: replace(slot) for slot in carried}
     segment.call.result = (index, *(copies.get(slot, slot) for slot in slots), *map(origins.get, carried))

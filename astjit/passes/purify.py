@@ -81,7 +81,7 @@ def _private_writes(graph: Graph, same: dict[Value, Value], unchanged: Container
     writes: dict[Value, list[Node]] = defaultdict(list)
     views: set[Value] = set()
     generation: dict[Value, int] = {}  # how many writes its memory had seen when a view was made
-    spoilt: set[Value] = set()
+    spoilt = {aliases.class_of(node.result) for node in graph.nodes() if node.op in (effects.LIST, effects.MEMBER)}
 
     def read(values: list[Value]) -> None:
         for view in views.intersection(values):

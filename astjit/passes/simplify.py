@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from astjit.ir.graph import Block, Graph, Loop, Node, TensorType, Value, map_values
+from astjit.ir.graph import Block, Graph, Node, Target, TensorType, Value, map_values
 from astjit.ir.rewrite import end_operands, is_scalar_node, map_end_operands, size_values
 from astjit.ir.verify import verified
 from astjit.ops import effects
@@ -37,7 +37,7 @@ def remove_dead_code(graph: Graph) -> None:
     used = {size for value in graph.inputs for size in size_values(value)}
     for block in reversed(list(graph.blocks())):
         used.update(end_operands(block.end))
-        if isinstance(block.end, Loop):
+        if isinstance(block.end, Target):
             used.update(size for param in block.end.params for size in size_values(param))
         kept = []
         for node in reversed(block.nodes):
@@ -87,7 +87,7 @@ class _Simplifier:
                 self.replacements[node.result] = outcome
         block.nodes = kept
         map_end_operands(self.current, block.end)
-        for param in block.end.params if isinstance(block.end, Loop) else ():
+        for param in block.end.params if isinstance(block.end, Target) else ():
             self.resize(param)
         return keys
 

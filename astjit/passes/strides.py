@@ -51,6 +51,7 @@ def exposed_views(graph: Graph, written: list[Value]) -> set[Node]:
     for value, node in views.items():
         if (value.is_strided or OPS[node.op].reads_strides) and (base := effects.base_of(node)):
             sources[value] = [base]
+    sources |= {node.result: node.operands for node in graph.nodes() if node.op in (effects.LIST, effects.APPEND)}
     seen = written + [node.operands[0] for node in (*views.values(), *misread) if reads_strides(node)]
     for block in graph.blocks():
         if isinstance(block.end, Return):

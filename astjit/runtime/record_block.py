@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import types
 import weakref
@@ -14,9 +15,10 @@ import paddle
 from astjit.bridge import paddle_internals, paddle_setup
 from astjit.ir.graph import Graph, TensorType, Value
 from astjit.ir.rewrite import copy_graph
+from astjit.passes.tidying import complete_blocks
 from astjit.runtime import declared, events
 from astjit.runtime.guards import Guards, Miss
-from astjit.runtime.kinds import MISSING, UNBOUND
+from astjit.runtime.kinds import MISSING, UNBOUND, is_tensor
 from astjit.runtime.models.dispatch import attempt
 from astjit.runtime.recording.context import Position, current, locals_of
 from astjit.runtime.recording.ending import write_ending
@@ -28,6 +30,8 @@ from astjit.signals import is_interruption, raise_if_interruption
 
 if TYPE_CHECKING:
     from astjit.runtime.regions import Region
+
+MAX_FRUITLESS = 8  # recordings in a row
 
 
 @dataclass(frozen=True)
@@ -56,7 +60,8 @@ class RecordBlock:
 
     def __enter__(self) -> tuple[Any, ...]:
         """Start recording, and give the region's named inputs back, with copies for the numbers that are symbolic."""
-        region, named = self.region, self._read(self.region.plan.inputs)
+        region, holders = self.region, self._count_holders()
+        named = self._read(region.plan.inputs)
         inputs, self.closure = named + self.closure, ()
         if current.recorder:  # reached from C code that a recording called
             current.recorder.abandon()
@@ -73,6 +78,7 @@ class RecordBlock:
         self._count_time = region.warm_up.start_recording()
         try:
             self.recorder = recorder = self._begin(inputs)
+            recorder.outside.note_holders(holders)
         except RecursionError:  # the user's own recursion has used up the stack
             return named
         except Exception as error:
@@ -93,6 +99,14 @@ class RecordBlock:
         """What these variables of the region's frame hold."""
         variables = locals_of(self.frame) if names else {}
         return tuple([variables.get(name, UNBOUND) for name in names])
+
+    def _count_holders(self) -> dict[int, int]:
+        """How many references there are to each tensor among the region's inputs, by its id."""
+        variables = {} if self.region.is_closed else locals_of(self.frame)
+        names = [name for name in self.region.plan.inputs if is_tensor(variables.get(name))]
+        return {
+            id(variables[name]): sys.getrefcount(variables[name]) - 2 for name in names
+        }  # `variables`, the argument
 
     def _take_turn(self) -> bool:
         """Whether this thread may record. Beside another it would only repeat that one's work, or disturb it."""
@@ -116,15 +130,18 @@ class RecordBlock:
             reasons = "; ".join(self.miss.reasons[:3])
             region.last_miss = region.wrapped.spell(reasons) if region.wrapped else reasons
             events.emit(events.Event("recompiles", region.location, region.last_miss))
-        # A graph is specialised by its examples, so a call with other sizes starts one of its own.
-        for variant, miss in () if region.starts_afresh else fitting:
-            if miss.same_examples or verifies:
+        # A graph is specialised by its examples, so a call with other sizes starts one of its own, unless what it lacks
+        # is likely an arm or a count of rounds.
+        for variant, miss in (
+            () if region.starts_afresh else sorted(fitting, key=lambda pair: not pair[1].same_examples)
+        ):
+            if miss.same_examples or verifies or variant.recorded.targets():
                 self.base, self.base_inputs = variant, miss.inputs if verifies else {}
                 break
         region.starts_afresh = False
         self.random_state = paddle_internals.random_state() if verifies else None
         if self.base:
-            guards, graph = self.base.guards.copy(), copy_graph(self.base.graph)
+            guards, graph = self.base.guards.copy(), copy_graph(self.base.recorded)
         else:
             labels = [*region.plan.inputs, *["the closure"] * bool(region.plan.cells)]
             guards, graph = Guards.over(labels), Graph(name=region.location.function.strip("<>"))
@@ -166,12 +183,18 @@ class RecordBlock:
                     self._hand_over(recorder, *made)
                     return
             recorder.abandon()
+            assert recorder.stop is not None
             if error is not None and is_interruption(error):  # recording draws out the entry to a `no_grad` block
                 paddle_internals.set_has_grad(recorder.grad_enabled)
             else:
-                self.region.charge(recorder, self.miss)
-            assert recorder.stop is not None
-            if recorder.stop.error is None:
+                self.region.charge(
+                    recorder, self.miss, is_extension=recorder.stop.keeps_graph and recorder.trace.added > 0
+                )
+            if recorder.stop.keeps_graph:
+                self._keep_part(recorder)
+            elif recorder.stop.error is None:
+                if recorder.has_learnt:
+                    self.region.discard(self.base)
                 self._learn(recorder.stop)
             elif error is not recorder.stop.error:
                 raise recorder.stop.error  # the user's handler swallowed it
@@ -190,9 +213,10 @@ class RecordBlock:
 
     def _finish(self, recorder: Recorder) -> tuple[Variant, int, list[Any]]:
         """The variant that holds this path, the path's index in it, and the real values of its results."""
-        region, plan, guards = self.region, self.region.plan, recorder.guards
+        region, plan = self.region, self.region.plan
         outputs = self._read(plan.outputs)
         blame = [((region.function, max(lines, default=plan.lines.start)),) for lines in plan.bound_at]
+        recorder.trace.require_sight()
         recorder.finish()
         ending = write_ending(recorder, list(zip(outputs, blame)))
         endings = list(self.base.endings) if self.base else []
@@ -202,7 +226,23 @@ class RecordBlock:
             return self.base, index, results
         if index == len(endings):
             endings.append(ending.lines)
-        graph = recorder.trace.graph
+        return self._variant(recorder, endings), index, results
+
+    def _keep_part(self, recorder: Recorder) -> None:
+        """Keep the arms that a recording completed before it broke off. If there keep being none, change its joins."""
+        region, graph, lessons = self.region, recorder.trace.graph, self.region.lessons
+        if self.base and recorder.trace.added and graph.body in complete_blocks(graph):
+            variant = self._variant(recorder, self.base.endings)
+            region.admit(Outcome(variant, self.base, self.miss, self.siblings, recorder.position))
+            return
+        lessons.fruitless += 1
+        if lessons.fruitless >= MAX_FRUITLESS:
+            lessons.unrolled |= recorder.trace.blinded_at
+            region.discard(self.base)
+
+    def _variant(self, recorder: Recorder, endings: list[list[str]]) -> Variant:
+        region, guards, graph = self.region, recorder.guards, recorder.trace.graph
+        region.lessons.fruitless = 0
         graph.inputs = list(guards.inputs.values())
         if not any(isinstance(value.type, TensorType) and value.type.device != "numpy" for value in graph.inputs):
             # Eager tensors exist only in dynamic mode, so with one among the inputs this goes without saying.
@@ -210,8 +250,7 @@ class RecordBlock:
         hazards, grad_enabled = recorder.sharing.hazards, recorder.grad_enabled
         # After a sibling's exit, only these examples can tell what to assume. A warm-up's were chosen for that.
         may_borrow = self.base.may_borrow if self.base else not (self.siblings or region.options.dynamic)
-        variant = Variant(guards, graph, endings, hazards, grad_enabled, region, may_borrow)
-        return variant, index, results
+        return Variant(guards, graph, endings, hazards, grad_enabled, region, may_borrow)
 
     def _hand_over(self, recorder: Recorder, variant: Variant, index: int, results: list[Any]) -> None:
         region = self.region

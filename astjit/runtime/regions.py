@@ -26,6 +26,7 @@ from astjit.transformers.base import RegionPlan
 
 MAX_VARIANTS = 64
 MAX_PATHS = 12  # through the branches on data; past it, a branch becomes Python control between smaller regions
+MAX_ARMS = 64  # likewise, of those that meet at one join
 PATIENCE = 3  # recordings with next to no work, before the statements are left to Python
 
 
@@ -101,7 +102,7 @@ class Region:
 
     def charge(self, recorder: Recorder, miss: Miss, is_extension: bool = False) -> None:
         """Enter a recording in the ledger, however it ended."""
-        lessons = len(self.lessons.varied) + len(self.lessons.unrolled)
+        lessons = len(self.lessons.varied) + len(self.lessons.unrolled) + len(self.lessons.widened)
         is_progress, self._lessons_counted = is_extension or lessons > self._lessons_counted, lessons
         weights = [tensor.name for value, tensor in recorder.outside.inputs.items() if value.is_weight]
         owed = PROGRESS if is_progress else UNFINISHED if recorder.stop else IN_FULL
@@ -133,7 +134,7 @@ class Region:
 
     def _branch_to_divide(self, outcome: Outcome) -> Stack | None:
         branch = outcome.position.first("fork") or outcome.position.first("branch")
-        if branch and max(outcome.variant.paths, outcome.siblings + 1) > MAX_PATHS:
+        if branch and (max(outcome.variant.paths, outcome.siblings + 1) > MAX_PATHS or outcome.variant.arms > MAX_ARMS):
             return branch
         # A loop over a list that keeps changing its length is such a branch too.
         return outcome.position.first("iteration", outcome.miss.culprit) if len(self.variants) >= MAX_PATHS else None
@@ -148,6 +149,9 @@ class Region:
         self.variants = variants
         if not self.options.verify:
             self.replay = _first_that_fits([variant.replay for variant in variants])
+
+    def discard(self, variant: Variant | None) -> None:
+        self._serve([other for other in self.variants if other is not variant])
 
     def retread(self, variant: Variant, siblings: int) -> None:
         """React to a recording that found nothing new: the compiled graph had exited on an assumption of its own."""
@@ -184,7 +188,7 @@ class Region:
             hazards = variant.hazards
             statements = hazards.loops if hazards.was_outrun else hazards.conflicts()
             if statements and (hazards.was_outrun or variant.guards.examine(inputs).culprit == THREADS):
-                self._serve([other for other in self.variants if other is not variant])
+                self.discard(variant)
                 self._leave_control(statements, SHARED_STATE)
 
     def fault(self, error: Exception) -> None:

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -17,9 +18,10 @@ from astjit.compiler.ledger import Tally
 from astjit.compiler.plan import Settings
 from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import AstjitError, FallbackWarning
-from astjit.ir.graph import Graph
+from astjit.ir.graph import Graph, Join
 from astjit.ops.effects import is_call
 from astjit.passes.aliases import written_owners
+from astjit.passes.tidying import tidy
 from astjit.runtime import events
 from astjit.runtime.guards import Guards
 from astjit.runtime.operands import checked_node
@@ -80,7 +82,7 @@ class Variant:
     """`replay(*inputs)` gives how the region was left, its return value and its outputs, or else None."""
 
     guards: Guards
-    graph: Graph
+    recorded: Graph  # as later recordings follow it
     endings: list[list[str]]  # the lines that follow each of the graph's Returns
     hazards: Hazards
     grad_enabled: bool
@@ -89,6 +91,7 @@ class Variant:
 
     def __post_init__(self) -> None:
         self.location = self.home.location
+        self.graph = tidy(self.recorded) if self.recorded.targets() else self.recorded
         self.operations = sum(map(is_call, self.graph.nodes()))
         self.tally = Tally(eager_cost(self.graph))
         self.executable: Executable | None = None
@@ -119,7 +122,13 @@ class Variant:
 
     @property
     def paths(self) -> int:
-        return sum(not block.children for block in self.graph.blocks())
+        """How many ways there are to its end or round a loop, where those that meet again count as one."""
+        return sum(not block.successors for block in self.graph.blocks())
+
+    @property
+    def arms(self) -> int:
+        """The most paths that meet at one join."""
+        return max(Counter(b.target for b in self.graph.blocks() if isinstance(b.target, Join)).values(), default=0)
 
     def add_safety_net(self, most_runs: float = math.inf) -> Callable[[], Executable]:
         """Have runs that the optimised graph gives up tried once more as plain Paddle calls. Gives what makes those."""

@@ -8,6 +8,7 @@ from astjit.bridge import paddle_internals
 from astjit.bridge.paddle_tensors import twin_of
 from astjit.diagnostics.errors import MismatchError
 from astjit.ir.graph import Value
+from astjit.ir.rewrite import is_list, requires_grad
 from astjit.runtime import kinds
 from astjit.runtime.variants import Variant
 
@@ -54,12 +55,18 @@ def verify(
 
 def _twin(thing: Any, value: Value) -> Any:
     """The input as the region found it, with nothing in common with the caller's autograd."""
+    if is_list(value):
+        return tuple(twin_of(item, requires_grad(value)) for item in thing)
     return twin_of(thing, value.tensor.requires_grad) if kinds.is_tensor(thing) else thing
 
 
 def _compare(what: str, want: Any, got: Any) -> None:
     if _describe(want) != _describe(got):
         raise MismatchError(f"{what} is {_describe(got)}, and in eager {_describe(want)}")
+    if type(want) is list:
+        for number, pair in enumerate(zip(want, got)):
+            _compare(f"{what}, item {number},", *pair)
+        return
     tolerance = _TOLERANCES.get(_dtype(want), 1e-9)
     a, b = _as_array(want), _as_array(got)
     if a.dtype.kind in "fc":
@@ -80,6 +87,8 @@ def _dtype(thing: Any) -> str:
 def _describe(thing: Any) -> str:
     if kinds.is_tensor_or_array(thing):
         return f"a {_dtype(thing)} {'array' if kinds.is_array(thing) else 'tensor'} of shape {list(thing.shape)}"
+    if type(thing) is list:
+        return f"a list of {len(thing)}"
     return "an int" if type(thing) in (int, kinds.TensorSize) else f"a {type(thing).__name__}"
 
 

@@ -65,5 +65,14 @@ def has_shape(tensor: Any, pattern: tuple[int, ...]) -> bool:
     )
 
 
+def all_have(things: tuple[Any, ...], name: str, expected: Any) -> bool:
+    return all(equals(getattr(thing, name), expected) for thing in things)
+
+
+def all_have_shape(things: tuple[Any, ...], cls: type, pattern: tuple[int, ...]) -> bool:
+    """Whether all are dense tensors of this class and shape."""
+    return all(has_class(thing, cls) and is_dense(thing) and has_shape(thing, pattern) for thing in things)
+
+
 def are_distinct(*things: Any) -> bool:
     return len(set(map(id, things))) == len(things)

@@ -59,6 +59,7 @@ class Transformer(gast.NodeTransformer):
     """A pass over one function. Nested functions are left alone: they are rewritten when they are called."""
 
     name: ClassVar[str]
+    needs: ClassVar[tuple[type["Transformer"], ...]] = ()  # the passes whose hooks it looks for
     reaches_eager_statements: ClassVar[bool] = False
     handlers: ClassVar[dict[type, Callable[..., Any]]]
 

@@ -1,19 +1,21 @@
 """The passes for loops, and for everything else that iterates."""
 
+from itertools import count
 from typing import Any
 
 import gast
 
-from astjit.analysis.scopes import mangle, names_in, walk_scope
-from astjit.transformers.base import Transformer
-from astjit.transformers.syntax import hook, is_generated, is_hook, name, place, statement
+from astjit.analysis.scopes import names_in
+from astjit.transformers.base import Transformer, is_asynchronous
+from astjit.transformers.rounds import end_rounds_with, state_at, suspends
+from astjit.transformers.syntax import hook, is_generated, is_hook, place, statement
 
 
 class Loops(Transformer):
-    """Reports the names that a loop carries at the head of each round, so that it can be recorded as a cycle.
+    """Reports the names that a loop carries from round to round, so that it can be recorded as a cycle.
 
-    `break`, `continue`, `return` and `else` need no rewriting: each is one more path from the head, which either
-    comes back to it or goes on to what follows.
+    `break`, `return` and `else` need no rewriting: each is one more path from the head, which either comes back to it
+    or goes on to what follows. A list comprehension is a loop that appends.
 
     >>> show(Loops, "while x.max() > 1:\\n    x = x / 2\\nreturn x")
     rt.loop(0)
@@ -25,40 +27,44 @@ class Loops(Transformer):
     name = "loops"
 
     def run(self, function: gast.FunctionDef) -> None:
-        self.numbers = {loop: number for number, loop in enumerate(reversed(self.facts.flow.heads))}
+        self.numbers = count()
         super().run(function)
 
     def visit_While(self, node: gast.While) -> Any:
-        head = self.head(node, [node.test, *node.body])
+        number, parts = next(self.numbers), [node.test, *node.body]
+        head = self.head(node, number, parts)
         self.generic_visit(node)
         if head is None:
             return node
         node.test = place(gast.BoolOp(gast.And(), [head, node.test]), node.test)
-        return [statement(hook("loop", self.numbers[node], at=node)), node]
+        return [statement(hook("loop", number, *[True] * suspends(parts), at=node)), node]
 
     def visit_For(self, node: gast.For) -> gast.AST:
-        head = self.head(node, [node.target, *node.body]) if isinstance(node.target, gast.Name) else None
+        number, parts = next(self.numbers), [node.target, *node.body]
         self.generic_visit(node)
-        if head is not None and isinstance(node.iter, gast.Call):  # only a `range` can be counted by the graph
-            node.iter = hook("counted", self.numbers[node], node.iter, at=node.iter)
-            node.body.insert(0, statement(head))
+        if self.head(node, number, parts):
+            node.iter = hook("counted", number, node.iter, *[True] * suspends(parts), at=node.iter)
+            end_rounds_with(node, lambda: statement(self.head(node, number, parts)))
         return node
 
-    def head(self, loop: gast.AST, cycle: list[gast.AST]) -> gast.Call | None:
-        """The call that starts each round. None for a loop whose state is not all in local names."""
-        written = {local for local in names_in(cycle).written if not local.startswith("$")}
-        suspends = any(isinstance(part, gast.Yield | gast.YieldFrom) for part in walk_scope(cycle))
-        if suspends or not written <= self.facts.scope.local:
-            return None
-        liveness, point, number = self.facts.liveness, self.facts.flow.heads[loop], self.numbers[loop]
-        carried = []
-        for local in sorted(local for local in written if liveness.is_live(local, point)):
-            if liveness.may_be_unbound(local, point):
-                carried.append(hook("local", mangle(local, self.facts.class_name), at=loop))
-            else:
-                value = hook("carried", number, name(local, loop), at=loop)
-                carried.append(place(gast.NamedExpr(name(local, loop, gast.Store), value), loop))
-        return hook("head", number, *carried, at=loop)
+    def visit_ListComp(self, node: gast.AST) -> gast.AST:
+        self.generic_visit(node)
+        if is_asynchronous(node) or names_in([node]).written:  # by `:=`, in a frame that its heads do not see
+            return node
+        is_lazy, numbers = isinstance(node, gast.GeneratorExp), [next(self.numbers) for _ in node.generators]
+        for number, clause in zip(numbers, node.generators):
+            clause.iter = hook("rounds", number, clause.iter, *[True] * is_lazy, at=clause.iter)
+        if is_lazy:
+            return node
+        node.elt = hook("collect", node.lineno, node.elt, at=node.elt)
+        return hook("collected", hook("collecting", node.lineno, at=node), node, at=node)
+
+    visit_GeneratorExp = visit_ListComp
+
+    def head(self, loop: gast.AST, number: int, cycle: list[gast.AST]) -> gast.Call | None:
+        """The call between two rounds. None for a loop whose state is not all in local names."""
+        carried = state_at(self.facts, self.facts.flow.heads[loop], cycle, "carried", number)
+        return None if carried is None else hook("head", number, *carried, at=loop)
 
 
 class Iteration(Transformer):
@@ -76,7 +82,7 @@ class Iteration(Transformer):
         self.generic_visit(node)
         if (pattern := _pattern(node.target)) is not None:
             node.iter = hook("each", node.iter, pattern, at=node.iter)
-        elif not is_hook(node.iter, "counted"):
+        elif not is_hook(node.iter, "counted", "rounds"):
             node.iter = hook("iterable", node.iter, at=node.iter)
         return node
 

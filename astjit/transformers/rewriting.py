@@ -14,6 +14,7 @@ from astjit.transformers.branches import BooleanOperators, Branches
 from astjit.transformers.calls import Calls, NumPyCalls
 from astjit.transformers.concurrency import Concurrency
 from astjit.transformers.generators import Generators
+from astjit.transformers.joins import Joins
 from astjit.transformers.loops import Iteration, Loops
 from astjit.transformers.operators import Operators, Subscripts
 from astjit.transformers.partition import Partition
@@ -26,6 +27,7 @@ PASSES: Passes = (
     Concurrency,
     Branches,
     BooleanOperators,
+    Joins,
     Loops,
     Iteration,
     Generators,

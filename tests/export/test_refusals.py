@@ -76,7 +76,7 @@ def grows_a_list(x):
     while x.abs().sum() < 9:  # here
         x = x * 1.5
         seen.append(x)
-    return paddle.stack(seen)
+    return seen
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def grows_a_list(x):
         (hides_a_result, "inside a `SimpleNamespace`"),
         (changes_rank, "different things"),
         (counts_calls, "keeps no state"),
-        (grows_a_list, "growing list"),
+        (grows_a_list, "stack or concatenate"),
     ],
 )
 def test_the_error_names_the_line_and_a_way_out(function, words, tmp_path, monkeypatch):

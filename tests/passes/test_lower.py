@@ -89,7 +89,8 @@ def test_an_index_out_of_range_exits(call, distant):
 
 
 @pytest.mark.parametrize(
-    "call", ["x.astype('float16')", "x.sort()", "x.norm(3)", "F.dropout(x, 0.5)", "x[mask]", "x[:0]", "x.round(2)"]
+    "call",
+    ["x.astype('float16')", "x.sort()", "x.norm(3)", "F.dropout(x, 0.5)", "x[mask, None]", "x[:0]", "x.round(2)"],
 )
 def test_what_is_not_covered_stays_and_leaves_nothing_behind(call):
     graph = cases.record(call)

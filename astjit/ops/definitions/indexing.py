@@ -12,7 +12,7 @@ from astjit.ops.builder import BUILDER, check, recorded_dtype
 from astjit.ops.effects import has_one_array, is_numpy
 from astjit.ops.registry import Condition, after, argument, declare, operation
 from astjit.ops.scalars import Scalar, Size, broadcast_shapes, compute, example, pinned, product, replaced, same
-from astjit.ops.tensors import Tensor, constant, elementwise, emit, iota, require, select
+from astjit.ops.tensors import Tensor, constant, elementwise, emit, full, iota, require, select
 
 _ALONG_AN_AXIS = {"fallible": True, "sized_by": (2, "axis", "dim"), "selects": True}
 _SELECTING_VIEW = {"view": True, "shares": True, "selects": True}
@@ -157,8 +157,36 @@ def _is_basic(node: Node) -> bool:
     return has_one_array(node) and not (has_list and any(map(is_numpy, node.operands[:1])))
 
 
+def _masked(x: Tensor, items: Sequence[Any]) -> Tensor:
+    """`x[mask]` or `x[:, mask]`: one mask, among slices that take everything."""
+    axis, *others = (at for at, item in enumerate(items) if not (isinstance(item, slice) and _takes_all(item)))
+    mask = items[axis]
+    check(not others and 0 < mask.ndim <= x.ndim - axis, "its subscript has more than a mask")
+    check(not x.needs_grad, "it may select nothing, which gives no gradient")
+    mask = mask.shaped(x.shape[axis : axis + mask.ndim])
+    check(x.size > 0, "Paddle gives other shapes for empty tensors")
+    x = x.reshape([*x.shape[:axis], mask.size, *x.shape[axis + mask.ndim :]])
+    return x.take(_positions(mask.reshape([mask.size]), BUILDER.get().shape[axis]), axis)
+
+
+def _takes_all(run: slice) -> bool:
+    return run.start is None and run.stop is None and run.step is None
+
+
+def _positions(mask: Tensor, recorded_count: int) -> Tensor:
+    """Where a vector is true. Each position is added at its rank among those, and the others add nothing."""
+    ranks = emit("cumsum", [mask.cast("int64")], "int64", mask.shape, axis=0)
+    count = compute("max", BUILDER.get().item(ranks.slice(0, mask.size - 1, 1), recorded_count), 0)
+    slots = full([mask.size + 1], 0, "int64")
+    return emit("scatter_add", [slots, ranks, select(mask, iota(mask.shape), 0)], "int64", slots.shape, axis=0).slice(
+        0, 1, count
+    )
+
+
 @operation("operator.getitem", fallible=True, view_when=_is_basic, **_SELECTING_VIEW)
 def getitem(x: Tensor, subscript: Any) -> Tensor:
+    if any(isinstance(item, Tensor) and item.dtype == "bool" for item in subscript_items(subscript)):
+        return _masked(x, subscript_items(subscript))
     result = subscript_of(x, items := with_numbers(subscript, x, BUILDER.get().shape))
     if x.elements and x.ndim == 1 and not isinstance(subscript, tuple | list | Tensor) and result.ndim <= 1:
         run = run_of(items[0], len(x.elements))

@@ -2,8 +2,9 @@
 
 from astjit.runtime.hooks.concurrency import caught, polled, polling, protects, updates
 from astjit.runtime.hooks.expressions import OPERATORS, chosen, formatted
+from astjit.runtime.hooks.forks import fork, join, joined, left, parted
 from astjit.runtime.hooks.frames import annotates, imported, imports, leave, local, reads, result, unconverted, writes
-from astjit.runtime.hooks.loops import carried, counted, head, loop
+from astjit.runtime.hooks.loops import carried, collect, collected, collecting, counted, head, loop, rounds
 from astjit.runtime.hooks.managers import context
 from astjit.runtime.hooks.matching import Subject as subject
 from astjit.runtime.hooks.matching import equal_to, instance_of, mapping_of, named, one_of, same_as, sequence_of

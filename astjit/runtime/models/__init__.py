@@ -6,4 +6,4 @@ None if the call itself is now safe to make, or raises `HostWork`. So a model ne
 in one costs only the recording. Importing a module registers its models.
 """
 
-from astjit.runtime.models import attributes, builtins, containers, copies, layers, objects, operators, programs  # noqa: F401
+from astjit.runtime.models import attributes, builtins, containers, copies, folds, layers, objects, operators, programs  # noqa: F401

@@ -8,16 +8,18 @@ import collections
 import functools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import paddle
 
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import iteration
 from astjit.runtime.models.attributes import write
-from astjit.runtime.models.dispatch import Action, M, call, given, later, model, plain, pure, then, truth
+from astjit.runtime.models.dispatch import Action, M, call, given, later, model, plain, pure, then, truth, unseen
 from astjit.runtime.models.iteration import key
-from astjit.runtime.recording import scalars
+from astjit.runtime.recording import lists, scalars
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
@@ -120,6 +122,8 @@ def read_all(recorder: Recorder, function: Any, container: Any, /) -> None:
     if function.__name__ == "copy":
         _require_unhooked(container, "__setitem__")
     recorder.outside.expand(container)
+    if function.__name__ in ("__iter__", "__reversed__"):
+        lists.note_iteration(recorder, container)
 
 
 @methods(DICTS, "values")
@@ -128,13 +132,28 @@ def read_values(recorder: Recorder, _: Any, mapping: Any, /) -> None:
 
 
 @methods(DICTS + SEQUENCES + SETS, "__len__")
-def read_length(recorder: Recorder, _: Any, container: Any, /) -> None:
+def read_length(recorder: Recorder, _: Any, container: Any, /) -> Action:
+    if known := lists.followed(recorder, container):
+        return given(lists.length(recorder, known))
     recorder.outside.read_length(container)
+    return None
 
 
 @methods(DICTS + SEQUENCES + SETS, "append appendleft clear")
 def write_blindly(recorder: Recorder, function: Any, container: Any, /, *args: Any) -> Action:
+    if function is list.append and len(args) == 1 and _grows(recorder, container, args):
+        return None
     return write(recorder, container, MISSING, function, (container, *args))
+
+
+def _grows(recorder: Recorder, container: Any, items: Sequence[Any]) -> bool:
+    """Note tensors that are added to one of the region's own lists, which a loop or a join can carry."""
+    if type(container) is not list or recorder.outside.entry(container) or set(map(type, items)) != {paddle.Tensor}:
+        return False
+    recorder.changes.grow(container)
+    if known := recorder.gathering.lists.get(id(container)):
+        lists.extend(recorder, known, items)
+    return True
 
 
 @methods(DICTS, "popitem move_to_end")
@@ -153,6 +172,8 @@ def rearrange(recorder: Recorder, function: Any, container: Any, /, *args: Any, 
 def extend(recorder: Recorder, function: Any, container: Any, items: Any, /) -> Action:
     if type(items) is not _Items:
         return lambda: call(function, container, _Items(iteration.iterable(items)))
+    if _grows(recorder, container, items):
+        return None
     return write(recorder, container, MISSING, function, (container, list(items)))
 
 
@@ -171,6 +192,11 @@ def set_index(recorder: Recorder, function: Any, container: Any, index: Any, val
 def get_index(recorder: Recorder, function: Any, container: Any, index: Any, /) -> Action:
     if kinds.is_tensor(index):
         return lambda: call(function, container, call(operator.index, index))
+    if type(index) is int and (known := lists.followed(recorder, container)):
+        if not -len(container) <= index < len(container):
+            return later(unseen, recorder, function, container, index)
+        lists.member(recorder, known, index)
+        return None
     if scalars.is_free_index(recorder, index) and (table := _numbers_in(recorder, container)):
         finish = functools.partial(scalars.looked_up, recorder, table, index)
         return then(recorder, lambda: function(container, index), finish)
@@ -196,9 +222,15 @@ def _numbers_in(recorder: Recorder, container: Any) -> tuple[Any, ...]:
 def search(recorder: Recorder, function: Any, container: Any, wanted: Any, /, *bounds: Any) -> Action:
     recorder.outside.expand(container)
     if function.__name__ == "__contains__":
-        return lambda: any(item is wanted or truth(call(operator.eq, item, wanted)) for item in container)
+        return lambda: any(is_equal(item, wanted) for item in container)
     plain(recorder, [container, wanted, *bounds], "compares")
     return write(recorder, container, MISSING, function, (container, wanted)) if function.__name__ == "remove" else None
+
+
+def is_equal(first: Any, second: Any) -> bool:
+    """How containers compare their items."""
+    is_same = call(operator.is_, first, second) if kinds.is_tensor(first) else first is second
+    return bool(is_same or truth(call(operator.eq, first, second)))
 
 
 @methods((list,), "sort")

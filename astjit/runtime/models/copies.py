@@ -38,6 +38,7 @@ def address(recorder: Recorder, function: Any, thing: Any, /) -> Action:
     caller = next(frames())
     if caller.f_globals is not vars(copy) and caller.f_code.co_name != "__deepcopy__":
         raise host_call(function)
+    recorder.lineage.claim(recorder.values.get(thing))
     recorder.outside.use_as_keys(thing)
     return given(kinds.Address(id(thing)))
 

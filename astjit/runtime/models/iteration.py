@@ -10,8 +10,9 @@ from typing import Any
 
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING, is_python
-from astjit.runtime.models import tensors
+from astjit.runtime.models import stepping, tensors
 from astjit.runtime.models.dispatch import Action, by_special, call, later, model, perform, plain, resolver, truth
+from astjit.runtime.recording import lists
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
@@ -71,7 +72,7 @@ def _prepare(recorder: Recorder, _: Any, thing: Any) -> Action:
     if kinds.is_constant(thing) and not recorder.classes.overload(thing, "__iter__"):
         plain(recorder, [thing] if type(thing) is range else [])
         return None
-    if type(thing) in (_Indexed, _Iterated, _Iterator):
+    if type(thing) in (_Indexed, _Iterated, _Iterator, stepping.Stepper):
         return None
     method = recorder.classes.special(thing, "__iter__")
     if is_python(method):
@@ -82,6 +83,7 @@ def _prepare(recorder: Recorder, _: Any, thing: Any) -> Action:
         if entry := recorder.outside.entry(thing):
             recorder.position.note("iteration", entry.slot.label)
         recorder.outside.expand(thing)
+        lists.note_iteration(recorder, thing)
         return None
     return _prepare_iterator(recorder, _, thing)
 
@@ -170,6 +172,7 @@ def key(recorder: Recorder, thing: Any, container: Any = None) -> None:
     elif type(thing).__hash__ is None:
         raise HostWork("AJ203", f"a `{type(thing).__name__}` is used as a key")
     elif kinds.is_tensor(thing) or type(thing).__hash__ is object.__hash__:
+        recorder.lineage.claim(recorder.values.get(thing))
         recorder.outside.expand(container)
         members = container if recorder.outside.entry(container) else ()
         recorder.outside.use_as_keys(thing, *members)
@@ -230,7 +233,7 @@ _ADAPTERS: dict[str, Any] = {
 }
 
 
-@model(*_SIGNATURES)
+@model(*_SIGNATURES.keys() - {list, zip, enumerate})
 def combine(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
     """Let Python's own function move the items about, on arguments that record what is done to them."""
     letters = _SIGNATURES[function].ljust(len(args), _SIGNATURES[function][-1])
@@ -248,6 +251,29 @@ def combine(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
     return action
 
 
+@model(zip)
+def zipped(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
+    if not _are_stepped(recorder, args):
+        return combine(recorder, function, *args, **kwargs)
+    plain(recorder, kwargs.values())
+    return later(function, *(stepping.stepper(recorder, things) for things in args), **kwargs)
+
+
+@model(enumerate)
+def enumerated(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
+    first, *others = *args[1:], *kwargs.values(), 0
+    is_plain = kwargs.keys() <= {"start"} and len(others) <= 1 and type(first) is int
+    if not (is_plain and _are_stepped(recorder, args[:1])):
+        return combine(recorder, function, *args, **kwargs)
+    return later(zip, stepping.Stepper(first, None), stepping.stepper(recorder, args[0]))
+
+
+def _are_stepped(recorder: Recorder, sources: tuple[Any, ...]) -> bool:
+    """Whether a loop over these together could be a cycle of the graph. Constant ranges alone stay Python's own."""
+    is_constant = all(type(things) is range and things not in recorder.made for things in sources)
+    return not is_constant and all(stepping.can_step(recorder, things) for things in sources)
+
+
 @model(itertools.accumulate)
 def accumulate(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
     def adapted(iterable: Any, func: Any = None, *, initial: Any = None) -> Any:
@@ -259,21 +285,3 @@ def accumulate(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) 
 @model(any, all)
 def quantify(recorder: Recorder, function: Any, items: Any, /) -> Action:
     return lambda: function(map(truth, iterable(items)))
-
-
-@model(sum)
-def total(recorder: Recorder, _: Any, items: Any, /, start: Any = 0) -> Action:
-    def is_literal(number: Any) -> bool:
-        return type(number) in (int, float, bool) and not recorder.values.get(number)
-
-    def action() -> Any:
-        source = iter(iterable(items))
-        leading: list[Any] = []
-        for item in source:
-            if not (is_literal(item) and is_literal(start)):
-                rest = itertools.chain([item], source)
-                return functools.reduce(functools.partial(call, operator.add), rest, sum(leading, start))
-            leading.append(item)  # Python's own sum of floats is compensated
-        return sum(leading, start)
-
-    return None if isinstance(start, str | bytes) else action

@@ -11,7 +11,7 @@ from astjit.ir.graph import Node, Value
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import dispatch, iteration, tensors
-from astjit.runtime.models.containers import SEQUENCES
+from astjit.runtime.models.containers import SEQUENCES, is_equal
 from astjit.runtime.models.dispatch import Action, by_special, call, given, later, model, operate, plain, pure, truth
 from astjit.runtime.recording import layouts, scalars
 from astjit.runtime.recording.context import HostWork
@@ -92,7 +92,7 @@ def _equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Actio
     if all(kinds.is_a(side, list) for side in (left, right)) or all(kinds.is_a(side, tuple) for side in (left, right)):
         recorder.outside.expand(left)
         recorder.outside.expand(right)
-        matches = (a is b or truth(call(operator.eq, a, b)) for a, b in zip(left, right))
+        matches = map(is_equal, left, right)
         return lambda: wanted == (len(left) == len(right) and all(matches))
     if any(side is None or type(side).__eq__ is object.__eq__ for side in (left, right)):
         return identity(recorder, function, left, right)
@@ -151,6 +151,7 @@ def identity(recorder: Recorder, function: Any, left: Any, right: Any, /) -> Act
     if kinds.is_number(left) and (recorder.values.get(left) or recorder.values.get(right)) and left is not right:
         plain(recorder, [left, right])  # a symbolic number is a copy; the original may have been shared
         return given((left == right) == (function is operator.is_))
+    recorder.lineage.claim(recorder.values.get(left), recorder.values.get(right))
     if left is not right:
         recorder.outside.guard_distinct([left, right])
     elif entry := recorder.outside.entry(left):
@@ -169,6 +170,8 @@ def true(recorder: Recorder, function: Any, thing: Any = False, /) -> Action:
         return lambda: truth(call(len, thing))
     if kinds.is_constant(thing):
         return pure(recorder, bool, thing)
+    if id(thing) in recorder.gathering.lists:  # which is never empty
+        return None
     if kinds.is_a(thing, kinds.CONTAINERS):
         recorder.outside.read_length(thing, only_emptiness=True)
         return None
@@ -221,9 +224,7 @@ def contains(recorder: Recorder, function: Any, container: Any, member: Any, /) 
         return None
     if (method := recorder.classes.special(container, "__contains__")) is not MISSING:
         return lambda: truth(call(method, container, member))
-    return lambda: any(
-        item is member or truth(call(operator.eq, item, member)) for item in iteration.iterable(container)
-    )
+    return lambda: any(is_equal(item, member) for item in iteration.iterable(container))
 
 
 @dataclass(eq=False, slots=True)
@@ -252,20 +253,6 @@ def _comparison(function: Any) -> Any:
 
 for _name in _MIRRORED:
     setattr(Link, f"__{_name}__", _comparison(getattr(operator, _name)))
-
-
-@model(min, max, sorted)
-def order(recorder: Recorder, function: Any, /, *args: Any, key: Any = None, **options: Any) -> Action:
-    is_pair = function is not sorted and len(args) == 2 and key is None and not options
-    if is_pair and type(args[0]) is type(args[1]) and kinds.is_number(args[0]):
-        return pure(recorder, function, *args)
-    plain(recorder, [options.get("reverse")])
-
-    def action() -> Any:
-        items = [iteration.iterable(args[0])] if len(args) == 1 else args
-        return function(*items, key=lambda item: Link(item if key is None else call(key, item)), **options)
-
-    return action
 
 
 def _change_array(recorder: Recorder, function: Any, array: Any, /, *args: Any) -> Action:

@@ -15,7 +15,7 @@ from astjit.ops.effects import GRAD
 from astjit.runtime import checkpoints, kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models.dispatch import Action, call, given, later, model, operate, resolver, then, unseen, watched
-from astjit.runtime.recording import scalars
+from astjit.runtime.recording import lists, scalars
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.operations import op_named
 from astjit.runtime.recording.recorder import Recorder
@@ -202,6 +202,7 @@ def barrier(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> 
 def gradient(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
     action = operate(OPS[GRAD], recorder, function, *args, **kwargs)
     # The history of a tensor from outside is no part of the graph, and may lead to another input.
+    lists.refuse_given(recorder)
     inputs = [tensor for tensor in recorder.outside.inputs.values() if kinds.is_tensor(tensor)]
     tracked = [tensor for tensor in inputs if not tensor.stop_gradient]
     for tensor in tracked:

@@ -22,6 +22,7 @@ class Changes:
     def __init__(self, outside: Outside, stack: Callable[[], Stack]) -> None:
         self.effects: list[Effect] = []
         self.changed: list[int | None] = []  # the ids of the objects changed, in order; None stands for outside state
+        self.grown: list[int] = []  # the ids of the region's own lists, each time that tensors are appended to one
         self.cells: dict[int, tuple[types.CellType, str, Any, Stack]] = {}  # outside cells, with what they held
         self.globals_written: dict[tuple[int, str], tuple[dict[str, Any], Any, Stack]] = {}  # likewise
         self.exit: tuple[str, Any, Stack] = ("next", None, ())  # how the region is left, and with what value
@@ -39,6 +40,9 @@ class Changes:
     def note(self, thing: Any = None) -> None:
         """Note a change that needs no effect. Without an object, it is one that outlives any loop."""
         self.changed.append(None if thing is None else id(thing))
+
+    def grow(self, items: list[Any]) -> None:
+        self.grown.append(id(items))
 
     def leave(self, kind: str, value: Any) -> None:
         self.exit = kind, value, self._stack()

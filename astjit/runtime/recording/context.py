@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # A function, told apart without holding its code. Rewritten code has the same key as the original.
 FunctionKey = tuple[str, int, str]
-LoopKey = tuple[FunctionKey, int]  # with the loop's number in its function
+Site = tuple[Any, ...]  # a loop, a join or a list that the graph takes for all its rounds, arms or lengths
 # The line at which each function stands, from a region's own frame inwards.
 Stack = tuple[tuple[FunctionKey, int], ...]
 Landmark = Literal["branch", "fork", "iteration"]
@@ -36,6 +36,7 @@ _NOWHERE: Stack = ((("<call>", 0, ""), 0),)
 class _Current(threading.local):
     recorder: Recorder | None = None
     scout: Scout | None = None
+    paused: Recorder | None = None  # while the middle rounds of a loop run unrecorded
     is_waiting = False  # these statements are being recorded as a whole, so what they call is not compiled apart
     met_compiler = False  # a variant did not fit only because another thread is compiling it
     path: Any = None  # a weak reference to the call path of the last recording, for the frames that it left behind
@@ -61,6 +62,10 @@ class GiveUp(Exception):
     def __init__(self, control: Iterable[Stack] = (), why: str = "") -> None:
         super().__init__(why)
         self.control = tuple(control)
+
+
+class BreakOff(GiveUp):
+    """Ends a recording that cannot tell which of two Values a tensor stands for. What it has added so far is kept."""
 
 
 def key_of(code: CodeType) -> FunctionKey:

@@ -83,13 +83,15 @@ class Ending:
 
     def _expression(self, thing: Any) -> str:
         recorder = self.recorder
-        if entry := recorder.outside.entry(thing):
+        if (entry := recorder.outside.entry(thing)) and id(thing) not in recorder.outside.joined:
             self.mentioned.add(id(thing))
             return entry.slot.name
         if id(thing) in self._names:
             return self._names[id(thing)][0]
         if (value := recorder.values.get(thing)) is not None:
             return self._output(thing, value)
+        if followed := recorder.gathering.lists.get(id(thing)):
+            return self._output(thing, followed.value)
         if type(thing) is range and thing in recorder.made:
             return f"range({self._listed(recorder.made.parts(thing))})"
         if kinds.is_constant(thing):

@@ -1,20 +1,24 @@
 """What each Value of a recording depends on, and whose memory it shares."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from astjit.ir.graph import Node, Value
+from astjit.ir.rewrite import holds_memory
 from astjit.ops.registry import OpDef
-from astjit.runtime.recording.context import LoopKey
+from astjit.runtime.recording.context import Site
 
 _DATA = frozenset({"data"})  # the origin of what depends on the contents of tensors
-_NOTHING: frozenset[str | LoopKey] = frozenset()
+_NOTHING: frozenset[str | Site] = frozenset()
+
+Claim = Callable[[], None]  # makes sure that a tensor is a new one on every path, or else gives the recording up
 
 
 class Lineage:
     def __init__(self) -> None:
-        self._origins: dict[Value, frozenset[str | LoopKey]] = {}  # of a number, or of a tensor's sizes
+        self._origins: dict[Value, frozenset[str | Site]] = {}  # of a number, or of a tensor's sizes
         self._constants: set[Value] = set()
         self._sharing_inputs: set[Value] = set()
+        self._claims: dict[Value, tuple[Claim, ...]] = {}
 
     def is_from_data(self, value: Value) -> bool:
         """Whether a number, or the shape of a tensor, depends on the contents of tensors."""
@@ -23,8 +27,8 @@ class Lineage:
     def all_from_data(self) -> Iterable[Value]:
         return filter(self.is_from_data, self._origins)
 
-    def loops_of(self, value: Value) -> list[LoopKey]:
-        """The loops whose carried numbers a number depends on."""
+    def sites_of(self, value: Value) -> list[Site]:
+        """The loops and joins whose parameters a number depends on."""
         return [origin for origin in self._origins.get(value, ()) if not isinstance(origin, str)]
 
     def is_constant(self, value: Value | None) -> bool:
@@ -41,13 +45,27 @@ class Lineage:
     def note_view(self, value: Value, base: Value) -> None:
         if base in self._sharing_inputs:
             self._sharing_inputs.add(value)
+        if base in self._claims:
+            self._claims[value] = self._claims[base]
+
+    def note_uncertain(self, value: Value, claim: Claim) -> None:
+        """Note a tensor that may be any other on some path, as what a join or a list gives may."""
+        self._claims[value] = (*self._claims.get(value, ()), claim)
+
+    def claim(self, *values: Value | None) -> None:
+        """Rely on what these tensors are, and not only on what they hold: to write them, or to compare identities."""
+        for value in values if self._claims else ():
+            for claim in self._claims.get(value, ()):  # type: ignore[arg-type]
+                claim()
 
     def note_derived(self, value: Value, sources: Iterable[Value], reads_data: bool = False) -> None:
         inherited = (self._origins.get(source, _NOTHING) for source in sources)
         self._origins[value] = _NOTHING.union(_DATA if reads_data else (), *inherited)
 
-    def note_parameter(self, value: Value, initial: Value, loop: LoopKey, is_number: bool) -> None:
-        self._origins[value] = frozenset({loop}) if is_number else _DATA
+    def note_parameter(self, value: Value, initial: Value, site: Site, is_join: bool = False) -> None:
+        inherited = self._origins.get(initial, _NOTHING) | _DATA if is_join else _NOTHING
+        self._origins[value] = _DATA if holds_memory(value) else inherited | {site}
+        self._claims.pop(value, None)
         self.note_view(value, initial)
 
     def note_result(self, value: Value, op: OpDef, node: Node) -> None:

@@ -12,7 +12,7 @@ from astjit.ops import CALLS, effects
 from astjit.ops.registry import Kind, OpDef
 from astjit.passes.strides import reads_strides
 from astjit.runtime import kinds
-from astjit.runtime.recording import layouts, scalars
+from astjit.runtime.recording import layouts, lists, scalars
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.values import type_of
@@ -26,9 +26,14 @@ class Operation:
         self.op = op
         self.tensors: list[Any] = []
         callee = "" if op.python else name_of(function, op.name)
-        self.node = Node(op.name, self._translate(args), self._translate(kwargs), callee=callee)
+        known = lists.followed(recorder, args[0]) if _joins_list(op, args, kwargs) else None
+        for axis in (*args[1:], *kwargs.values()) if known else ():
+            scalars.pin(recorder, axis)
+        translated = (known.value, *args[1:]) if known else self._translate(args)
+        self.node = Node(op.name, translated, self._translate(kwargs), callee=callee)
         self.written = [thing for thing in op.writes(args, kwargs) if thing is not None] if op.writes else []
         self.node.writes = tuple(recorder.value_of(thing) for thing in leaves_of(self.written))
+        recorder.lineage.claim(*self.node.writes)
         self._check(kwargs)
         self._guard_layouts()
 
@@ -93,6 +98,8 @@ class Operation:
             layouts.guard(recorder, array)
         if reads_strides(self.node) and recorder.lineage.shares_input(self.node.operands[0]):
             base = self.tensors[0]
+            if not recorder.outside.entry(base):
+                lists.require_contiguous(recorder)
             for tensor in [base] if recorder.outside.entry(base) else list(recorder.outside.inputs.values()):
                 if kinds.is_tensor(tensor):
                     layouts.guard(recorder, tensor)
@@ -206,6 +213,13 @@ def op_named(name: str) -> OpDef:
     if name not in CALLS:
         raise HostWork("AJ203", f"`{name}` is not an operation that astjit knows")
     return CALLS[name]
+
+
+def _joins_list(op: OpDef, args: Any, kwargs: Any) -> bool:
+    """Whether it stacks or concatenates its first argument, along an axis that is a plain int."""
+    if op.name not in effects.JOINING_LISTS or not 0 < len(args) <= 2 or not kwargs.keys() <= {"axis"}:
+        return False
+    return all(type(axis) is int for axis in (*args[1:], *kwargs.values()))
 
 
 def _may_be_size(op: OpDef, value: Value) -> bool:

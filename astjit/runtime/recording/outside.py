@@ -28,6 +28,7 @@ from astjit.targets import checks
 
 MAX_ITEMS = 20_000
 _KEYS = -2  # in place of an axis of what varied: a dict proved to have other keys, or to have them in another order
+LENGTH = -3  # likewise: a list proved to have other lengths
 
 # Immutable objects are adopted with their parts, after which Python may take them apart unseen.
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -78,11 +79,14 @@ class Outside:
         self.inputs: dict[Value, Any] = {}
         self.originals: dict[Value, tuple[Any, Any]] = {}  # each input tensor, and what it held before a write
         self.declared_axes: dict[int, Iterable[int]] = {}  # by a tensor's id, those that `dynamic=` lets vary
+        self.holders: dict[int, int] = {}  # how many references each tensor among the region's inputs had at its start
+        self.joined: set[int] = set()  # those of them that have come to stand for a join's parameter
+        self._reserved: dict[int, Callable[[], None]] = {}
         self._globals: list[tuple[Entry, str]] = []
         self._keys: dict[int, Any] = {}
 
     def clear(self) -> None:
-        for table in (self.entries, self.adopted, self.inputs, self._globals, self._keys):
+        for table in (self.entries, self.adopted, self.inputs, self._globals, self._keys, self._reserved):
             table.clear()
 
     def entry(self, thing: Any) -> Entry | None:
@@ -115,6 +119,7 @@ class Outside:
 
     def _adopt(self, thing: Any, slot: Slot, replaceable: bool) -> Any:
         guards = self.guards
+        self._require_unreserved(thing)
         if kinds.is_number(thing) and replaceable:
             return self._number(thing, slot)
         if kinds.is_constant(thing):
@@ -130,6 +135,10 @@ class Outside:
             self._object(thing, slot)
         return thing
 
+    def _require_unreserved(self, thing: Any) -> None:
+        if give_up := self._reserved.get(id(thing)):
+            give_up()
+
     def _number(self, number: Any, slot: Slot) -> Any:
         kind = type(number)
         if (slot.label, None) not in self.varied or kind is kinds.TensorSize:
@@ -138,7 +147,7 @@ class Outside:
         self._test_class(slot, kind)
         self.guards.test(slot, operator.eq, number, is_hint=True)
         copy = kinds.distinct_copy(number)
-        self.values.bind(copy, self._input(slot, number, Value(type_of(number), number, slot.label)))
+        self.values.bind(copy, self.input(slot, number, Value(type_of(number), number, slot.label)))
         return copy
 
     def _tuple(self, items: tuple[Any, ...], slot: Slot, replaceable: bool) -> Any:
@@ -155,7 +164,7 @@ class Outside:
             raise HostWork("AJ207", f"`{slot.label}` has over {MAX_ITEMS:,} items, too many to guard")
         if base is not None:
             slot = self._listed(slot, base.__iter__)
-        self.guards.test(slot, checks.has_length, len(listed), aspect="the length of")
+        self.guards.test(slot, checks.has_length, len(listed), aspect="the length of", lesson=(slot.label, LENGTH))
         return [self.adopt(item, self.guards.item(slot, at), replaceable=replaceable) for at, item in enumerate(listed)]
 
     def _listed(self, slot: Slot, view: Callable[[Any], Iterable[Any]]) -> Slot:
@@ -178,7 +187,7 @@ class Outside:
     def _test_class(self, slot: Slot, cls: type) -> None:
         self.guards.test(slot, checks.has_class, cls, aspect="the class of")
 
-    def _input(self, slot: Slot, thing: Any, value: Value) -> Value:
+    def input(self, slot: Slot, thing: Any, value: Value) -> Value:
         value = self.guards.inputs.setdefault(slot, value)
         self.inputs[value] = thing
         return value
@@ -207,7 +216,7 @@ class Outside:
             self.test_attribute(entry, "persistable", "`persistable` of")
         kind = type_of(tensor, self._shape(tensor, slot))
         is_strided = kinds.is_tensor(tensor) and not tensor.is_contiguous()
-        value = self._input(slot, tensor, Value(kind, name=slot.label, is_weight=is_weight, is_strided=is_strided))
+        value = self.input(slot, tensor, Value(kind, name=slot.label, is_weight=is_weight, is_strided=is_strided))
         self.values.bind(tensor, value)
         return value
 
@@ -217,17 +226,41 @@ class Outside:
             if kinds.is_tensor(thing) and value not in self.originals:
                 self.originals[value] = thing, thing.detach().clone()
 
+    def note_holders(self, counts: Mapping[int, int]) -> None:
+        self.holders.update(counts)
+
+    def is_input(self, thing: Any) -> bool:
+        """Whether a tensor, an array or a number stands for an input of the graph, or will at its first use."""
+        if kinds.is_number(thing):
+            return any(thing is adopted for adopted in self.adopted.values())
+        return self.entry(thing) is not None and id(thing) not in self.joined
+
+    def give_over(self, tensor: Any, give_up: Callable[[], None]) -> None:
+        """Let an input that only one name holds stand for something else. No slot must lead to it any more."""
+        self.joined.add(id(tensor))
+        self.entries[id(tensor)].written.add(MISSING)  # so nothing more is read from the input
+        self.reserve([tensor], give_up)
+
+    def reserve(self, things: Iterable[Any], give_up: Callable[[], None]) -> None:
+        """Give the recording up if Python reaches one of these unseen, or a slot leads to it."""
+        self._reserved.update(dict.fromkeys(map(id, things), give_up))
+
     def is_replaced(self, tensor: Any) -> bool:
         """Whether the graph has changed an outside tensor so that it is no longer its input."""
         value = self.values.get(tensor)
         return value is not None and value not in self.inputs
+
+    @staticmethod
+    def family(label: str) -> str:
+        """The label under which a tensor's sizes vary. If one item of a list varies, the others will too."""
+        return re.sub(r"(?<!args)\[\d+\]", "[*]", label)
 
     def _shape(self, tensor: Any, slot: Slot) -> list[int]:
         """Guard the shape, and give the axes that may vary. A size of 1, a poor example, must be declared."""
         if id(tensor) in self.free_axes:
             return list(self.free_axes[id(tensor)])
         example = tuple(tensor.shape)
-        family = re.sub(r"(?<!args)\[\d+\]", "[*]", slot.label)  # if one item of a list varies, the others will too
+        family = self.family(slot.label)
         varying = [axis for axis, size in enumerate(example) if size > 1 and (family, axis) in self.varied]
         varying += [axis for axis in self.declared_axes.get(id(tensor), ()) if example[axis]]
 
@@ -325,9 +358,15 @@ class Outside:
             storage.replace_item(items, index, found, adopted)
 
     def _read_whole(self, container: Any) -> Entry | None:
+        self._require_unreserved(container)
         if (entry := self.entry(container)) and not kinds.is_a(container, tuple | frozenset):
             self.sharing.read(container, MISSING, container, entry.before is not None)
         return entry
+
+    def read_as_whole(self, entry: Entry) -> None:
+        """Note that the graph takes a list as one input."""
+        self._read_whole(entry.thing)
+        entry.read.add(len)
 
     def read_length(self, container: Any, *, only_emptiness: bool = False) -> None:
         entry = self._read_whole(container)
@@ -341,7 +380,8 @@ class Outside:
         if only_emptiness and container:
             self.guards.test(entry.slot, len, aspect="the length of")
         else:
-            self.guards.test(entry.slot, checks.has_length, len(container), aspect="the length of")
+            lesson = entry.slot.label, LENGTH
+            self.guards.test(entry.slot, checks.has_length, len(container), aspect="the length of", lesson=lesson)
 
     def expand(self, container: Any) -> None:
         """Guard all of a container's items, after which Python may read it unseen."""
@@ -394,6 +434,7 @@ class Outside:
 
     def will_write(self, thing: Any, key: Any = MISSING) -> bool:
         """Note a write to one key or attribute, or to the whole. Tell whether the object is an outside one."""
+        self._require_unreserved(thing)
         entry = self.entry(thing)
         if entry is None:
             return False

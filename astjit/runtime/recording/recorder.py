@@ -1,5 +1,6 @@
 """The recorder: the parts of one recording, how it adds to the graph, and the ways in which it ends."""
 
+import gc
 import threading
 import types
 import weakref
@@ -15,22 +16,27 @@ from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import AstjitError, GraphBreakError
 from astjit.ir.graph import Graph, Node, Value
 from astjit.ops import effects
+from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Varied
 from astjit.runtime.recording.arrays import OwnArrays
 from astjit.runtime.recording.changes import Changes
 from astjit.runtime.recording.classes import Classes
 from astjit.runtime.recording.context import (
     RECORDERS,
+    BreakOff,
     Decision,
     GiveUp,
     HostWork,
-    LoopKey,
     Position,
+    Site,
     Stack,
     current,
     frames,
+    locals_of,
     location_of,
 )
+from astjit.runtime.recording.forks import Forks
+from astjit.runtime.recording.gathering import Gathering
 from astjit.runtime.recording.handlers import Handlers
 from astjit.runtime.recording.lineage import Lineage
 from astjit.runtime.recording.outside import Outside
@@ -44,6 +50,7 @@ MAX_REPEATS = 1_000  # operations from one line on one call path; past it, an un
 MAX_REPEATS_ON_DEMAND = 4_000  # where all must be compiled, however little it repays
 FREE_STEPS = 40_000  # of Python that a recording follows with no operation to show for them
 STEPS_FOR_AN_OPERATION = 1_000
+_OURS = f"{__package__}."
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,9 @@ class Lessons:
     """What a region's earlier recordings learned about it."""
 
     varied: set[Varied] = field(default_factory=set)
-    unrolled: set[LoopKey] = field(default_factory=set)  # loops whose rounds proved to differ
+    unrolled: set[Site] = field(default_factory=set)  # those whose rounds, arms or lengths must each be a path
+    widened: set[Site | str] = field(default_factory=set)  # joins whose sizes differ, and "numbers" or "lists" at any
+    fruitless: int = 0  # how many recordings in a row broke off with nothing new
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,7 @@ class Stop:
     error: AstjitError | None = None  # what it raised under `full_graph=True`
     control: tuple[Stack, ...] = ()  # statements that must become Python control
     why: str = ""  # they must
+    keeps_graph: bool = False  # what it added is right, though the path is not complete
 
 
 class Recorder:
@@ -118,7 +128,11 @@ class Recorder:
         self._most_steps = FREE_STEPS
         self._repeats: Counter[Stack] = Counter()
         self._most_repeats = MAX_REPEATS if options.is_thrifty else MAX_REPEATS_ON_DEMAND
-        self._lessons = lessons
+        self.forks = Forks()  # where its arms may meet others
+        self.gathering = Gathering()  # the lists that its loops fill
+        self.lessons = lessons
+        self.has_learnt = False  # something that the graph which it follows is at odds with
+
         self._restore_collector = collector.relax()
         self._is_part = is_part
         self._wrapped = wrapped
@@ -178,6 +192,9 @@ class Recorder:
         if is_from_data := self.lineage.is_from_data(subject):
             self.sharing.branch()
             self.position.note("branch")
+        if subject not in self.trace.known and (is_from_data or self.lineage.sites_of(subject)):
+            self.forks.part(frames(self.position.frame), self.trace.parting, self.values.clock, self._within_reach)
+            self.trace.unjoined += 1
         self.position.decisions.append(Decision(stack := self.position.stack(), outcome))
         if self.trace.expect(subject, outcome, location_of(stack), is_from_data):
             self.position.note("fork")
@@ -197,7 +214,33 @@ class Recorder:
         self.guards.test(self.guards.load(label, function, *args), checks.equals, answer)
         return answer
 
-    # Loops
+    def stand_apart(self, tensor: Any) -> Any:
+        """What a name goes on with after a join, if its tensor is older than the arm. Export gives a new object."""
+        return tensor
+
+    # Loops and joins
+
+    def reachable(self, roots: Iterable[Any]) -> dict[int, Any]:
+        """The region's own objects, tensors aside, that these lead to or that anything outside may, by their ids."""
+        changes, found = self.changes, {}
+        pending = [*roots, *(items for _, items in self.gathering.twins)]
+        pending += [argument for effect in changes.effects for argument in effect.args]
+        pending += [namespace.get(name) for (_, name), (namespace, _, _) in changes.globals_written.items()]
+        pending += [kinds.cell_contents(cell) for cell, *_ in changes.cells.values()]
+        while pending:
+            thing = pending.pop()
+            is_leaf = kinds.is_tensor_or_array(thing) or kinds.is_constant(thing) or type(thing) is types.FrameType
+            if is_leaf or id(thing) in found or self.outside.entry(thing) or type(thing).__module__.startswith(_OURS):
+                continue
+            found[id(thing)] = thing
+            if type(thing) is types.FunctionType:
+                pending += [thing.__closure__, thing.__defaults__, thing.__kwdefaults__]
+            elif id(thing) not in self.gathering.lists:
+                pending += gc.get_referents(thing)
+        return found
+
+    def _within_reach(self, frame: types.FrameType) -> dict[int, Any]:
+        return self.reachable(locals_of(frame).values())
 
     def start_loop(self, frame: types.FrameType, number: int, cycle: Any) -> None:
         """Keep the `Cycle` that follows this run of a frame's loop, or None if it is plainly unrolled."""
@@ -206,20 +249,26 @@ class Recorder:
     def cycle_of(self, frame: types.FrameType, number: int) -> Any:
         return self._cycles.get((id(frame), number))
 
-    def may_roll(self, loop: LoopKey) -> bool:
-        return loop not in self._lessons.unrolled
+    def may_roll(self, site: Site) -> bool:
+        return site not in self.lessons.unrolled
 
-    def unroll(self, loops: Iterable[LoopKey]) -> NoReturn:
-        """Give up, and have the region's later recordings unroll these loops."""
-        self._lessons.unrolled.update(loops)
+    def unroll(self, sites: Iterable[Site]) -> NoReturn:
+        """Give up, and have the region's later recordings make a path of each round, arm or length at these sites."""
+        self.start_over(self.lessons.unrolled, sites)
+
+    def start_over(self, lessons: set[Any], learnt: Iterable[Any]) -> NoReturn:
+        if self.trace.is_blind:
+            raise BreakOff
+        lessons.update(learnt)
+        self.has_learnt = True
         raise GiveUp
 
     def pause(self) -> None:
         """Let plain Python run. If the region ends before `resume`, the recording counts as given up."""
-        self.stop, current.recorder, current.is_waiting = Stop(), None, True
+        self.stop, current.recorder, current.paused, current.is_waiting = Stop(), None, self, True
 
     def resume(self) -> None:
-        self.stop, current.recorder, current.is_waiting = None, self, False
+        self.stop, current.recorder, current.paused, current.is_waiting = None, self, None, False
 
     # Stopping and finishing
 
@@ -232,6 +281,11 @@ class Recorder:
             raise self.stop.error from (None if isinstance(error, HostWork) else error)
 
     def _explain(self, error: Exception) -> Stop:
+        if isinstance(error, BreakOff) or self.has_learnt:
+            current.is_waiting = True  # a later recording will take in what the rest of this call runs
+        if isinstance(error, BreakOff):
+            self.guard_at_end()
+            return Stop(keeps_graph=not self.trace.diverged)
         if isinstance(error, GiveUp):
             return Stop(control=error.control, why=str(error))
         if isinstance(error, RecursionError):  # the user's own recursion has used up the stack
@@ -251,17 +305,24 @@ class Recorder:
         """Drop the user's objects, whose finalizers must not wait for us."""
         if current.recorder is self:
             current.recorder = None
+        if current.paused is self:
+            current.paused = None
         for part in (self.values, self.outside, self.changes, self.made, self._cycles, self.classes, self.handlers):
             part.clear()
+        self.forks.clear()
+        self.gathering.clear()
         self._restore_collector()
 
     def finish(self) -> None:
         """Add the guards and effects that only the region's end shows to be needed."""
         self.changes.close()
+        if paddle_internals.has_grad() != self.grad_enabled:
+            self.changes.defer(paddle_internals.set_has_grad, not self.grad_enabled)
+        self.guard_at_end()
+
+    def guard_at_end(self) -> None:
         if self.sharing.hazards.updates:
             self.guards.test_same(self.guards.load(THREADS, is_alone), True)
         if self.sharing.hazards.exclusive:
             self.guard_query(THREADS, threading.get_ident)
-        if paddle_internals.has_grad() != self.grad_enabled:
-            self.changes.defer(paddle_internals.set_has_grad, not self.grad_enabled)
         self.outside.guard_aliasing()

@@ -41,8 +41,8 @@ def pin(recorder: Recorder, number: Any) -> None:
     if not is_symbolic(recorder, number):
         return
     value = operand(recorder, number)
-    if loops := recorder.lineage.loops_of(value):
-        recorder.unroll(loops)  # a loop that is being recorded as a cycle needs one of its counters as a constant
+    if sites := recorder.lineage.sites_of(value):
+        recorder.unroll(sites)  # the program needs as a constant what a loop or a join carries
     if not isinstance(number, int | np.integer) and (number == 0 or number != number):  # `==` misjudges -0.0 and NaN
         recorder.expect(node(recorder, SCALAR_CALL, (value, number), True, kinds.same), True)
     else:
@@ -116,7 +116,7 @@ def _keep_power_real(recorder: Recorder, base: Any, exponent: Any) -> None:
 def is_free_index(recorder: Recorder, index: Any) -> bool:
     """Whether it is symbolic, and no loop's counter: such a loop does better unrolled."""
     is_int = type(index) is int and is_symbolic(recorder, index)
-    return is_int and not recorder.lineage.loops_of(operand(recorder, index))
+    return is_int and not recorder.lineage.sites_of(operand(recorder, index))
 
 
 def looked_up(recorder: Recorder, table: tuple[Any, ...], index: int, item: Any) -> Any:

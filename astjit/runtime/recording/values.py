@@ -18,6 +18,7 @@ class Values:
         self._entries: dict[int, tuple[Any, Value, int]] = {}
         self.clock = 0
         self._swept = 0
+        self._expired: list[tuple[int, int]] = []  # spans of the clock, in order
 
     def bind(self, thing: Any, value: Value) -> None:
         self.clock += 1
@@ -36,6 +37,17 @@ class Values:
     def bound_since(self, thing: Any, clock: int) -> bool:
         entry = self._entries.get(id(thing))
         return entry is not None and entry[2] > clock
+
+    def expire(self, clock: int) -> None:
+        """Note that the Values bound since `clock` have gone out of scope, as a round or an arm has ended."""
+        while self._expired and self._expired[-1][0] >= clock:
+            self._expired.pop()
+        self._expired.append((clock, self.clock))
+
+    def current(self, thing: Any) -> Value | None:
+        """As `get`, for a tensor in a list, which may have outlived its Value."""
+        entry = self._entries.get(id(thing))
+        return entry[1] if entry and not any(start < entry[2] <= end for start, end in self._expired) else None
 
     def forget_unused_numbers(self, clock: int) -> None:
         """Drop the numbers bound since `clock` that nothing else refers to, or a long loop would keep them all."""

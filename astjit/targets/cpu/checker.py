@@ -137,6 +137,22 @@ def _has_shape(code: Module, thing: Register, pattern: Register) -> None:
         _require(wanted.compare("eq", checks.ANY_SIZE).select(size > 0, size.compare("eq", wanted)))
 
 
+def _all_have(code: Module, things: Register, name: Register, expected: Register) -> None:
+    for at in code.loop(0, code.call("int64", "PyTuple_Size", things)):
+        found = required(code.call("ptr", "PyObject_GetAttr", _word(_items(things), at), name))
+        is_alike = _class_of(found).compare("eq", _class_of(expected))
+        equality = code.call("int32", "PyObject_RichCompareBool", found, expected, code.constant(_EQUAL, "int32"))
+        code.call("void", "Py_DecRef", found)
+        code.exit_if(equality < 0)
+        _require(is_alike & (equality > 0))
+
+
+def _all_have_shape(code: Module, things: Register, cls: Register, pattern: Register) -> None:
+    for at in code.loop(0, code.call("int64", "PyTuple_Size", things)):
+        _has_class(code, thing := _word(_items(things), at), cls)
+        _has_shape(code, thing, pattern)
+
+
 _LOADS = {operator.getitem: "PyObject_GetItem", getattr: "PyObject_GetAttr"}
 _TESTS: dict[Any, Callable[..., Any]] = {
     operator.is_: _identical,
@@ -144,12 +160,14 @@ _TESTS: dict[Any, Callable[..., Any]] = {
     checks.equals: _equals,
     checks.lacks: _lacks,
     checks.has_length: _has_length,
+    checks.all_have: _all_have,
     paddle_setup.is_current: _is_current,
 }
 _TESTS_OF_TENSORS: dict[Any, Callable[..., Any]] = {
     checks.is_dense: _is_dense,
     checks.has_dtype: _has_dtype,
     checks.has_shape: _has_shape,
+    checks.all_have_shape: _all_have_shape,
 }
 
 

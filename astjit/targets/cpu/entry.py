@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from astjit.ir.graph import Block, Jump, Loop, Node, Return, Switch, TensorType, Value
+from astjit.ir.dtypes import dtype_named
+from astjit.ir.graph import Block, Join, Jump, Loop, Node, Return, Switch, TensorType, Value
 from astjit.ir.sizes import Extent, Polynomial, evaluate, product
 from astjit.ops import OPS
+from astjit.ops.effects import LENGTH, MEMBER, MEMBER_SIZE, PILED, PUSH
 from astjit.targets.cpu.arena import MemoryPlan
 from astjit.targets.cpu.kernels.kernel import LARGE_WORK, Address, Argument, Launch
 from astjit.targets.cpu.kernels.stages import Buffer
@@ -36,6 +38,7 @@ class _Path(NamedTuple):
     label: str
     extents: dict[Extent, Register]
     work: int  # of the small kernels on the way here, which do not announce theirs
+    params: tuple[Value, ...]  # of the join that it follows
 
 
 def write_entry(schedule: Schedule, reports: bool = True) -> tuple[str, list[Any], bool, int]:
@@ -62,8 +65,8 @@ def _light_rounds(schedule: Schedule) -> set[Block]:
     rounds: dict[Block, set[Loop]] = {}  # the loops that may go round again after each block
     heavy: set[Loop] = set()
     for block in reversed(schedule.steps):
-        later = {loop for child in block.children for loop in rounds[child] if loop is not block.end}
-        rounds[block] = {block.end.loop} if isinstance(block.end, Jump) else later
+        later = {loop for onward in block.successors for loop in rounds[onward] if loop is not block.end}
+        rounds[block] = {block.target} if isinstance(block.target, Loop) and not block.successors else later
         works = (_work_of(step, schedule) for step in schedule.steps[block])
         if rounds[block] and not all(isinstance(work, int) and work < LARGE_WORK for work in works):
             heavy |= rounds[block]
@@ -88,9 +91,10 @@ class _Writer:
         self._scalars: dict[Value, Register] = {}
         self._addresses: dict[Buffer, Register] = {}
         self._begun: set[Buffer] = set()  # those of static size that a step has mentioned
-        self._cells: dict[Value, Register] = {}  # a loop parameter's value; for a tensor, its address and its spare's
+        self._cells: dict[Value, Register] = {}  # a parameter's value; for a tensor, its address and any spare's
         self._spares: dict[Value, Register] = {}
         self.heads: dict[Loop, str] = {}
+        self._ends: dict[Join, str] = {}
         self._pending: list[_Path] = []
         self._extents: dict[Extent, Register] = {}
         self._outputs: dict[Value, tuple[Register, Register]] = {}  # where a returned tensor is held, and its memory
@@ -103,8 +107,9 @@ class _Writer:
         self._enter(count)
         code.jump(self._queue(self._schedule.graph.body))
         while self._pending:
-            block, label, self._extents, self._work = self._pending.pop()
+            block, label, self._extents, self._work, params = self._pending.pop()
             code.label(label)
+            self._load(params)
             self._block(block)
         code.label("exit")
         self._report(None, may_exit=False)
@@ -127,8 +132,8 @@ class _Writer:
             code.exit_if(~call(code, "measure", self._input_object(tensor), axis, self._frame))
             self._scalars[size] = code.load(self._frame, "int64")
         is_small = plan.static_bytes <= _MOST_STACK_BYTES
-        if plan.slots or not is_small:
-            code.exit_if(~call(code, "take_arena", self._run, 1 + max(plan.slots.values(), default=0)))
+        if (slots := [*plan.slots.values(), *plan.piles.values()]) or not is_small:
+            code.exit_if(~call(code, "take_arena", self._run, 1 + max(slots, default=0)))
         self._static = (
             code.stack(plan.static_bytes, 64) if is_small else self._reserve(0, min(plan.static_bytes, 2**62))
         )
@@ -136,7 +141,7 @@ class _Writer:
     def _kind_of_input(self, value: Value) -> str:
         if isinstance(value.type, TensorType):
             return "tensor" if value in self._buffers else "unused"
-        return "unused" if value.type.kind is list else dtype_of(value)  # the log is passed on as it is
+        return "unused" if value.type.kind is list else dtype_of(value)  # a list is passed on as it is
 
     def _leave(self, result: Register) -> None:
         self._code.ret(call(self._code, "finish", self._run, self._owned, self._owned_count, result))
@@ -152,8 +157,8 @@ class _Writer:
         code.branch(call(code, "report", self._run, self._link(step)), onward, "exit" if may_exit else onward)
         code.label(onward)
 
-    def _queue(self, block: Block) -> str:
-        self._pending.append(_Path(block, self._code.new_name("block"), dict(self._extents), self._work))
+    def _queue(self, block: Block, params: tuple[Value, ...] = ()) -> str:
+        self._pending.append(_Path(block, self._code.new_name("block"), dict(self._extents), self._work, params))
         return self._pending[-1].label
 
     def _block(self, block: Block) -> None:
@@ -161,12 +166,15 @@ class _Writer:
         returned = dict.fromkeys(passed_on(block) if isinstance(block.end, Return) else ())
         waiting, may_allocate = [value for value in returned if value not in self._inputs], True
         for step in self._schedule.steps[block]:
-            if isinstance(step, Node) and step.op != "routine":
+            if isinstance(step, Node) and step.op not in ("routine", PILED):
                 self._scalar_step(step)
                 may_allocate = True
                 continue
             if may_allocate:  # early and together, so that the GIL need not be taken back between kernels
                 waiting, may_allocate = [value for value in waiting if not self._allocate(value)], False
+            if isinstance(step, Node) and step.op == PILED:
+                self._take_pile(step)
+                continue
             if block not in self._unreported:
                 self._report(described(step))
             if isinstance(step, Launch):
@@ -184,8 +192,14 @@ class _Writer:
                 if end.body in self._unreported and block not in self._unreported:
                     self._report(Step("loop", "loop", end.location))
                 self._loop(end)
-            case Jump() as end:
-                self._jump(end)
+            case Join() as end:
+                self._cells.update({param: self._code.stack(8) for param in end.params})
+                self._ends[end] = self._queue(end.after, end.params)
+                self._code.jump(self._queue(end.body))
+            case Jump(Join() as join):
+                self._meet(join, block.bindings)
+            case Jump(Loop() as loop):
+                self._repeat(loop, block.bindings)
 
     def _scalar_step(self, node: Node) -> None:
         code = self._code
@@ -196,6 +210,10 @@ class _Writer:
             code.exit_if(~compare("eq", *map(self._scalar, node.args)))
         elif node.op == "backup":
             self._back_up(node)
+        elif node.op == PUSH:
+            self._push(node)
+        elif node.op in (LENGTH, MEMBER, MEMBER_SIZE):
+            self._read_list(node)
         elif node.op == "item":
             buffer = self._buffers[node.args[0]]
             self._scalars[node.result] = cast(code.load(self._address(buffer), buffer.dtype), dtype_of(node.result))
@@ -212,6 +230,30 @@ class _Writer:
         self._fill_frame([*old, *(distances[0] if distances else (0, 0)), word(self._frame, 6), 8 * len(place), *place])
         log, tensor = map(self._input_object, (node.kwargs["log"], *node.writes))
         self._code.exit_if(~call(self._code, "log", self._run, log, tensor, self._frame))
+
+    def _push(self, node: Node) -> None:
+        code, buffer, slot = self._code, self._buffers[node.args[1]], self.plan.piles[node.kwargs["pile"]]
+        used = self._size(self._schedule.extents.of(node.args[0]) * dtype_named(buffer.dtype).bytes)
+        pile = required(call(code, "extend", self._run, slot, used, self._size(buffer.bytes)))
+        self._copy(code.advance(pile, "int8", used), buffer)
+
+    def _read_list(self, node: Node) -> None:
+        code, items = self._code, self._input_object(node.args[0])
+        if node.op == LENGTH:
+            self._scalars[node.result] = code.call("int64", "PyTuple_Size", items)
+            return
+        member = required(call(code, "member", self._run, items, self._scalar(node.args[1])))
+        if node.op == MEMBER:
+            code.exit_if(~call(code, "is_dense", member))
+            self._addresses[self._buffers[node.result]] = required(call(code, "data", member))
+        else:
+            code.exit_if(~call(code, "measure", member, node.args[2], self._frame))
+            self._scalars[node.result] = code.load(self._frame, "int64")
+
+    def _take_pile(self, node: Node) -> None:
+        buffer = self._buffers[node.result]
+        size = self._size(buffer.bytes)
+        self._code.copy(self._address(buffer), self._reserve(self.plan.piles[node.kwargs["pile"]], size), size)
 
     def _launch(self, launch: Launch) -> None:
         code, kernel = self._code, launch.kernel
@@ -274,19 +316,31 @@ class _Writer:
         self.heads[loop] = code.new_name("head")
         code.jump(self.heads[loop])
         code.label(self.heads[loop])
-        for param in loop.params:
-            if param in self.plan.pairs:
-                self._addresses[self._buffers[param]] = code.load(self._cells[param], "ptr")
-                self._spares[param] = code.load(word(self._cells[param], 1), "ptr")
-            elif not isinstance(param.type, TensorType):
-                self._scalars[param] = code.load(self._cells[param], dtype_of(param))
+        self._load(loop.params)
         self._work = 0
         code.jump(self._queue(loop.body))
 
-    def _jump(self, jump: Jump) -> None:
+    def _load(self, params: tuple[Value, ...]) -> None:
+        for param in params:
+            if param in self._buffers:
+                self._addresses[self._buffers[param]] = self._code.load(self._cells[param], "ptr")
+            elif not isinstance(param.type, TensorType):
+                self._scalars[param] = self._code.load(self._cells[param], dtype_of(param))
+            if param in self.plan.pairs:
+                self._spares[param] = self._code.load(word(self._cells[param], 1), "ptr")
+
+    def _meet(self, join: Join, bindings: list[tuple[Value, Value]]) -> None:
+        for param, value in bindings:
+            if param in self._buffers:
+                self._code.store(self._cells[param], self._address(self._buffers[value]))
+            elif not isinstance(param.type, TensorType):
+                self._code.store(self._cells[param], cast(self._scalars[value], dtype_of(param)))
+        self._code.jump(self._ends[join])
+
+    def _repeat(self, loop: Loop, bindings: list[tuple[Value, Value]]) -> None:
         """Rebind a loop's parameters and go round. Nothing that the old ones hold is written, so all change at once."""
         code, shape = self._code, self._schedule.extents.shape
-        for param, value in zip(jump.loop.params, jump.values):
+        for param, value in bindings:
             if not isinstance(param.type, TensorType):
                 code.store(self._cells[param], cast(self._scalars[value], dtype_of(param)))
                 continue
@@ -302,7 +356,7 @@ class _Writer:
         code.store(word(self._run, WORK_DONE), work)
         with code.when(work.compare("ugt", WORK_BETWEEN_POLLS)):
             code.exit_if(~call(code, "poll", self._run))
-        code.jump(self.heads[jump.loop])
+        code.jump(self.heads[loop])
 
     def _allocate(self, value: Value) -> bool:
         """Make the tensor in which a value is returned. False if one of its sizes is not known yet."""

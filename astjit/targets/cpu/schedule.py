@@ -8,6 +8,7 @@ from astjit.ir.graph import Block, Graph, Loop, Node, Switch, TensorType, Value
 from astjit.ir.primitives import SCALARS, VIEWS
 from astjit.ir.rewrite import copy_graph, end_operands
 from astjit.ir.sizes import Extents, product
+from astjit.ops.effects import LENGTH, MEMBER, MEMBER_SIZE, PILED, PUSH
 from astjit.targets.cpu.kernels.demand import stored_values
 from astjit.targets.cpu.kernels.expansions import expand
 from astjit.targets.cpu.kernels.fusion import Fuser, Group
@@ -17,7 +18,8 @@ from astjit.targets.cpu.kernels.stages import Affine, Buffer, Instruction, Stage
 from astjit.targets.cpu.updates import IN_PLACE, make_room
 from astjit.targets.steps import Step
 
-_CALLS = ("routine", "backup")
+_CALLS = ("routine", "backup", PUSH, PILED, MEMBER)
+_NUMBERS = SCALARS | {LENGTH, MEMBER_SIZE}
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,9 @@ def schedule(graph: Graph) -> Schedule:
     inliner = Inliner(in_order, stored_values(nodes, set(exported), extents), extents)
     for node in updates:
         inliner.buffers[node.result] = inliner.buffer(node.args[0])
-    for value in (*exported, *(value for node in in_order if node.op == "routine" for value in node.results)):
+    for value in (*exported, *(value for node in in_order if node.op in _CALLS for value in node.results)):
         inliner.buffer(value)
-    not_computed = SCALARS.union(_CALLS, ["constant", "empty"])
+    not_computed = _NUMBERS.union(_CALLS, ["constant", "empty"])
     computed = (node for node in reversed(in_order) if node.op not in not_computed)
     stages = {node: inliner.stages(node) for node in computed}
     groups = {block: _fuse(nodes[block], stages, inliner.buffers) for block in nodes}
@@ -106,7 +108,7 @@ def _fuse(nodes: list[Node], stages: dict[Node, list[Stage]], buffers: dict[Valu
         reads = [buffers[value].root for value in in_memory(node)]
         if node.op in _CALLS:
             fuser.add_call(node, reads, [buffers[value] for value in (*node.results, *node.writes)])
-        elif node.op in SCALARS and node not in early:
+        elif node.op in _NUMBERS and node not in early:
             fuser.add_barrier(node, reads)
         for stage in stages.get(node, ()):
             stage.body = [_through_alias(instruction) for instruction in stage.body]

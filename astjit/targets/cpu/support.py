@@ -189,6 +189,14 @@ def _unbox(code: Module, args: Register, kinds: Register, count: Register, words
     return True
 
 
+@_function("ptr", "ptr", "ptr", "int64")
+def _member(code: Module, run: Register, items: Register, index: Register) -> Register:
+    """An item of a tuple, which keeps it alive."""
+    call(code, "hold_gil", run)
+    place = (index < 0).select(index + code.call("int64", "PyTuple_Size", items), index)
+    return code.call("ptr", "PyTuple_GetItem", items, place)
+
+
 @_function("bool", "ptr", "int64", "ptr")
 def _measure(code: Module, tensor: Register, axis: Register, size: Register) -> Register:
     shape = required(code.call("ptr", "PyObject_GetAttr", tensor, _object(code, "shape")))
@@ -311,6 +319,22 @@ def _reserve(code: Module, run: Register, slot: Register, size: Register) -> Reg
     with code.when(size * 4 >= code.load(largest, "int64")):
         code.store(word(arena, _IS_NEEDED), 1)
     return code.load(address, "ptr")
+
+
+@_function("ptr", "ptr", "int64", "int64", "int64")
+def _extend(code: Module, run: Register, slot: Register, used: Register, more: Register) -> Register:
+    """The memory of a slot, with what is `used` of it kept, and room for `more`."""
+    address = word(code.load(word(run, _ARENA), "ptr"), slot * 2 + _SLOTS)
+    code.exit_if((used | more).compare("ugt", 1 << 54))
+    with code.when((used + more).compare("ge", code.load(word(address, 1), "int64"))):
+        old = code.load(address, "ptr")
+        code.store(address, 0)
+        new = call(code, "reserve", run, slot, (used + more) * 2)
+        with code.when(~is_null(new) & (used > 0)):
+            code.copy(new, old, used)
+        code.call("void", "free", old)
+        code.exit_if(is_null(new))
+    return call(code, "reserve", run, slot, used + more)
 
 
 @_function("void", "ptr", "int64")

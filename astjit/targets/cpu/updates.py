@@ -7,10 +7,11 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import chain
 
-from astjit.ir.graph import Block, Graph, Loop, Node, ScalarType, Value, map_values
+from astjit.ir.graph import Block, Graph, Join, Loop, Node, ScalarType, Value, map_values
 from astjit.ir.primitives import ELEMENTWISE, SOURCES, VIEWS
 from astjit.ir.rewrite import copy_graph, map_end_operands
 from astjit.ir.verify import verified
+from astjit.ops.effects import MEMBER
 
 IN_PLACE = ("update", "scatter_add")  # the updates: each gives its first operand with some elements changed
 
@@ -53,8 +54,12 @@ def make_room(graph: Graph) -> None:
             for node in block.nodes:
                 copier.visit(node)
             map_end_operands(copier.intact, block.end)
-            owners = () if isinstance(block.end, Loop) else copier.owners  # each round reads the older ones
-            pending += [(child, set(owners), dict(copier.overwritten)) for child in block.children]
+            if isinstance(block.target, Join):
+                copier.share(block.bindings)
+            for child in reversed(block.children):
+                # Each round of a loop reads the older values, and so does what follows a join.
+                is_body = isinstance(block.end, Loop | Join) and child is block.end.body
+                pending.append((child, set(() if is_body else copier.owners), dict(copier.overwritten)))
         for block in graph.blocks():
             block.nodes = [new for node in block.nodes for new in (*copier.copies[node].values(), node)]
 
@@ -81,8 +86,13 @@ class _Copier:
             node.args = map_values(self.intact, node.args)
         if node.op in VIEWS or node.op in ELEMENTWISE:
             self._sources[node.result].update(*map(self._sources.__getitem__, node.args))
-        elif node.op not in SOURCES and not node.writes:
+        elif node.op not in SOURCES and node.op != MEMBER and not node.writes:
             self.owners.update(node.results)
+
+    def share(self, bindings: list[tuple[Value, Value]]) -> None:
+        """Note what a join is given, as its parameters read that where it lies."""
+        for param, value in bindings:
+            self._sources[param] |= self._sources[value]
 
     def intact(self, value: Value) -> Value:
         """The value, or a copy from before the first update that would have changed it."""

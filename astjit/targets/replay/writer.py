@@ -14,7 +14,7 @@ import paddle
 
 from astjit.bridge import paddle_internals
 from astjit.bridge.callees import function_of
-from astjit.ir.graph import Blank, Block, Graph, Jump, Loop, Node, Return, ScalarType, Switch, Value
+from astjit.ir.graph import Blank, Block, Graph, Join, Jump, Loop, Node, Return, ScalarType, Switch, Target, Value
 from astjit.ir.liveness import Liveness
 from astjit.ir.rewrite import end_operands, is_tensor
 from astjit.ir.text import Names, format_arguments, format_items, format_tree
@@ -66,7 +66,7 @@ def compile_python(
 
 
 class _Writer:
-    """Writes the source. Python limits nesting, so loops lie side by side and the largest arm is not indented."""
+    """Writes the source. Python limits nesting, so what jumps go to lies side by side, in *sections*."""
 
     def __init__(self, graph: Graph, grad_enabled: bool, checked: Checked, given: Given) -> None:
         self.graph = graph
@@ -88,7 +88,7 @@ class _Writer:
         self.switches_mode = False
 
         blocks = list(graph.blocks())
-        self.sections = [loop.body for loop in graph.loops()]
+        self.sections = [target.entry for target in graph.targets()]
         if self.sections and not isinstance(graph.body.end, Loop):
             self.sections.insert(0, graph.body)
         self.weights: dict[Block, int] = {}
@@ -101,7 +101,7 @@ class _Writer:
         found: set[Node] = set()
         may_exit: dict[Block, bool] = {}
         for block in reversed(blocks):
-            later = isinstance(block.end, Jump) or any(may_exit[child] for child in block.children)
+            later = _jumps_back(block) or any(may_exit[onward] for onward in block.successors)
             later |= isinstance(block.end, Switch) and not effects.is_exhaustive(block.end)
             for node in reversed(block.nodes):
                 if later or any(map(effects.is_numpy, node.writes)):  # NumPy reports an overflow after writing
@@ -149,9 +149,13 @@ class _Writer:
             self.release(indent, held - self.liveness.entry[block])
             mode = self.nodes(block, indent, mode)
             end = block.end
+            held = self.liveness.at_end(block)
+            if isinstance(end, Join):
+                block = end.body
+                continue
             if not isinstance(end, Switch) or not end.arms:
                 break
-            held = self.liveness.at_end(block)
+            # The largest arm is not indented.
             *others, (last_key, block) = sorted(end.arms.items(), key=lambda arm: self.weights[arm[1]])
             for key, arm in others:
                 self.emit(indent, f"if {self.test(end.subject, key, True)}:")
@@ -161,20 +165,20 @@ class _Writer:
 
         if isinstance(end, Return):
             self.emit(indent, f"return {format_tree((end.index, *end.values), self.spell)}")
-        elif block.loop:
+        elif block.target:
             self.set_mode(indent, mode, self.grad_enabled)
-            self.jump(block, block.loop, indent)
+            self.jump(block, block.target, indent)
         else:
             self.emit(indent, "raise Exit")
 
-    def jump(self, block: Block, loop: Loop, indent: str) -> None:
+    def jump(self, block: Block, target: Target, indent: str) -> None:
         if moves := [(param, value) for param, value in block.bindings if param is not value]:
             targets, sources = zip(*moves)
             self.emit(indent, f"{format_items(targets, self.names)} = {format_items(sources, self.names)}")
-        self.release(indent, set(end_operands(block.end)).difference(self.liveness.after[block], loop.params))
+        self.release(indent, set(end_operands(block.end)).difference(self.liveness.after[block], target.params))
         if len(self.sections) > 1:
-            self.emit(indent, f"section = {self.sections.index(loop.body)}")
-        if isinstance(block.end, Jump):
+            self.emit(indent, f"section = {self.sections.index(target.entry)}")
+        if _jumps_back(block):
             self.exit_if(indent, "is_outdated()")
         if block is not self.graph.body:
             self.emit(indent, "continue")
@@ -275,6 +279,10 @@ class _Writer:
             self.bound[id(item)] = self.names.fresh(wish)
             self.namespace[self.bound[id(item)]] = item
         return self.bound[id(item)]
+
+
+def _jumps_back(block: Block) -> bool:
+    return isinstance(block.end, Jump) and isinstance(block.target, Loop)
 
 
 def _keeps_rank(node: Node) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 
 from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Graph, Node, TensorType, Value
-from astjit.ir.rewrite import repeated_blocks
+from astjit.ir.rewrite import blocks_leading_to
 from astjit.ir.sizes import atoms_of
 from astjit.ir.verify import verified
 from astjit.targets.cpu.routines import winograd
@@ -75,7 +75,7 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
             if matrix and matrix.base in inputs:
                 readers[matrix].append(node)
 
-    repeated = {node for loop in graph.loops() for block in repeated_blocks(loop) for node in block.nodes}
+    repeated = {node for loop in graph.loops() for block in blocks_leading_to(loop) for node in block.nodes}
     for matrix, nodes in readers.items():
         is_reused = len(nodes) >= _LEAST_USES or not repeated.isdisjoint(nodes)
         if matrix.base in frozen:
