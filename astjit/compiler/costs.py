@@ -143,11 +143,17 @@ def _saving_with_gradients(node: Node) -> float:
     if effects.is_view(node) or touches_list(node):
         return _BACKWARD_CALLS * _PADDLE_CALL
     saving = _BACKWARD_CALLS * _PADDLE_CALL * op.calls + _BACKWARD_ELEMENT * _elements_passed(node)
-    ranks = [len(value.tensor.shape) for value in node.operands if requires_grad(value)]
-    trains_bias = (
-        min(ranks, default=2) <= 1 < max(len(value.tensor.shape) for value in filter(requires_grad, node.results))
+    return saving + _sums_a_bias(node) * _BIAS_ELEMENT * count_elements(node.results)
+
+
+def _sums_a_bias(node: Node) -> bool:
+    """Whether Paddle's backward pass sums a gradient down to a vector slowly. BatchNorm's kernel does that well."""
+    if (OPS[node.op].original or OPS[node.op]).keeps_statistics:
+        return False
+    given, made = (
+        [len(x.tensor.shape) for x in values if requires_grad(x)] for values in (node.operands, node.results)
     )
-    return saving + trains_bias * _BIAS_ELEMENT * count_elements(node.results)
+    return min(given, default=2) <= 1 < max(made)
 
 
 def _elements_passed(node: Node) -> float:

@@ -211,6 +211,11 @@ def depthwise(x, weight):
     return F.conv2d(x, weight, groups=x.shape[1])
 
 
+def normalised(x, weight):
+    statistics = paddle.zeros_like(weight), paddle.ones_like(weight)
+    return F.batch_norm(x, *statistics, weight, weight, training=True)
+
+
 def product(x, weight):
     return paddle.matmul(x, weight)
 
@@ -222,6 +227,8 @@ def product(x, weight):
         (mean_square, ([4 * N, N], [1]), 1),
         (product, ([1, N], [N, N]), 0),
         (product, ([N, N], [N, N]), 1),
+        (normalised, ([256, 64], [64]), 0),
+        (normalised, ([4096, 64], [64]), 1),
         (depthwise, ([1, 8, 32, 32], [8, 1, 7, 7]), 1),
     ],
 )

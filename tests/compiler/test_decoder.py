@@ -13,7 +13,7 @@ import astjit
 from astjit.compiler import frozen
 from astjit.targets.replay.undo import Journal
 
-LAYERS, HEADS, WIDTH, LENGTH = 4, 2, 32, 40
+LAYERS, HEADS, WIDTH, LENGTH = 4, 2, 64, 40  # one row times a narrower weight is a fused kernel, which packs nothing
 SHAPE = [1, HEADS, LENGTH, WIDTH // HEADS]
 
 

@@ -22,7 +22,7 @@ def nodes_outside(folder):
 
 
 # Python's own names with an underscore: those of named tuples, syntax trees, enums and `sys`.
-PYTHONS = {"_replace", "_make", "_fields", "_asdict", "_value_", "_getframe"}
+PYTHONS = {"_replace", "_make", "_fields", "_asdict", "_value_", "_getframe", "_exit"}
 # The private names of other libraries, each with the one file that needs it.
 OTHER_LIBRARIES = {
     ("astjit/cli/child.py", "_get_module_details"),  # runpy

@@ -21,7 +21,7 @@ from paddle.static import InputSpec
 import astjit
 from astjit.runtime.api import compiled_of
 
-X = paddle.linspace(-2, 2, 64 * 32).reshape([64, 32])
+X = paddle.linspace(-2, 2, 512 * 32).reshape([512, 32])  # enough to repay joining autograd
 
 
 class Tempered(nn.Layer):

@@ -166,15 +166,16 @@ def test_a_store_after_an_operation_stays_in_the_region():
 
 @pytest.mark.filterwarnings("ignore:When training")
 def test_running_statistics_take_every_threads_batch():
+    x = X.tile([32, 1])  # enough to repay joining autograd
     eager, net = (nn.Sequential(nn.BatchNorm1D(32), nn.Tanh()) for _ in range(2))
     astjit.compile(net, full_graph=True)
     for _ in range(3):
-        net(X)
+        net(x)
     assert variants(net)[0].executable.plan.native_operations == 2
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: net(X), range(12)))
+        list(pool.map(lambda _: net(x), range(12)))
     for _ in range(15):
-        eager(X)
+        eager(x)
     assert_same([eager[0]._mean, eager[0]._variance], [net[0]._mean, net[0]._variance])
 
 

@@ -19,7 +19,7 @@ import astjit
 from astjit import worker
 from astjit.signals import is_interruption
 
-X = paddle.linspace(-2, 2, 64 * 32).reshape([64, 32])
+X = paddle.linspace(-2, 2, 512 * 32).reshape([512, 32])  # enough to repay joining autograd
 
 
 class Deadline(Exception):
