@@ -8,11 +8,12 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from itertools import accumulate
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from itertools import accumulate, repeat
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any, cast
 
 import numpy as np
@@ -21,7 +22,7 @@ from paddle.optimizer import Optimizer
 
 from astjit import worker
 from astjit.analysis import forecast
-from astjit.bridge.paddle_api import is_replacement, operation_of
+from astjit.bridge.paddle_api import PADDLE_FOLDER, is_replacement, operation_of
 from astjit.bridge.paddle_internals import runs_forward_only, runs_hooks
 from astjit.compiler.ledger import Reserve
 from astjit.diagnostics import render
@@ -39,14 +40,22 @@ from astjit.runtime.regions import Region
 from astjit.runtime.scouting import Scout, is_host_work
 from astjit.runtime.warm_up import WarmUp
 from astjit.signals import raise_if_interruption
+from astjit.targets.cpu.short_cuts import Answer, with_short_cuts
 from astjit.transformers import Rewritten, Unconvertible
 
 MAX_RECURSION = 3  # appearances of one function on a path; deeper calls share the last
-_CALLED_AS_THEY_ARE = frozenset({type, np.ufunc, type(np.sum)})
+_CALLED_AS_THEY_ARE: frozenset[type] = frozenset({type, np.ufunc, type(np.sum)})
+_PLAIN_DATA = (np.ndarray, list, dict, tuple, str, set, np.matrix)  # whose subscripts and methods need no check
 _optimizers = worker.once(functools.partial(importlib.import_module, "astjit.runtime.optimizers"))
 _CALL_OF_A_LAYER = None if is_replacement(LAYER_CALL) else LAYER_CALL
 
 _Callee = tuple[CodeType, "Partition | None"]
+
+
+def _is_always_itself(function: FunctionType) -> bool:
+    """Whether a function that is not compiled lasts, and is no method that `callee` replaces for some owners."""
+    path = function.__code__.co_filename
+    return sources.belongs_to_module(function) and not path.startswith((PADDLE_FOLDER, sources.OWN_FOLDER))
 
 
 class CallPath:
@@ -60,11 +69,11 @@ class CallPath:
         self.python_lines: dict[int, Diagnostic | str] = {}  # with the reason; mere words if nothing is to blame
         self.warm_up: WarmUp = parent.warm_up if parent else WarmUp()
         self.reserve: Reserve = parent.reserve if parent else Reserve()
-        self.calls_to_rest = 0  # before the resting lines are tried again
+        self.countdown = repeat(True)  # each call takes an item; at the end, the resting lines are tried again
         self._resting: set[int] = set()  # the lines that run as Python only because compiling them did not repay
         self._retries = 0
         self._host_lines: dict[int, Diagnostic] = {}  # those that do host work themselves, not in what they call
-        self._permanent: dict[int, Any] = {}  # what stands for each builtin or function of Paddle, and holds it
+        self._answers: dict[int, Answer] = {}  # of `callee`, by the id of a lasting function, which each holds
         self._own_root: Callable[[], CallPath | None] = lambda: None  # if the function is a compiled target itself
         self.partitions: dict[tuple[int, int], Partition] = {}
         self._callees: dict[int, _Callee] = {}  # by the id of the code
@@ -107,6 +116,7 @@ class CallPath:
             path.partitions.clear()
             path._callees.clear()
             path._wrappers.clear()
+            path._answers.clear()
 
     def enter(self) -> None:
         """Make this the path of the calls that a recording leaves behind when it ends early."""
@@ -159,17 +169,20 @@ class CallPath:
             self._mark(stack, reason)
         if calls:
             self._resting |= self.python_lines.keys() - before
-            self.calls_to_rest = max(self.calls_to_rest, calls << self._retries)
+            self.countdown = repeat(True, max(operator.length_hint(self.countdown), (calls << self._retries) - 1))
 
-    def count_call(self) -> None:
-        """Count a call of a function that has resting lines, and give those back to the compiler after the last."""
-        self.calls_to_rest = max(self.calls_to_rest - 1, 0)
-        if not self.calls_to_rest:
-            lines, self._resting = self._resting, set()
-            for line in lines:
-                self.python_lines.pop(line, None)
-            self._retries += 1
-            self._outdate()
+    def try_again(self) -> None:
+        """Give the resting lines back to the compiler."""
+        lines, self._resting, self.countdown = self._resting, set(), repeat(True)
+        for line in lines:
+            self.python_lines.pop(line, None)
+        self._retries += 1
+        self._outdate()
+
+    @functools.cached_property
+    def call(self) -> Callable[[Any], Any]:
+        """The hook: `callee`, behind native short cuts."""
+        return with_short_cuts(self.callee, RECORDERS, _CALLED_AS_THEY_ARE, _PLAIN_DATA, self._answers)
 
     def callee(self, function: Any) -> Any:
         """What an eager statement calls in place of `function`. Every call pays for this, so the usual come first."""
@@ -178,16 +191,16 @@ class CallPath:
                 return dispatch.callee(function)
             if current.scout:
                 self._scout(current.scout, function)
-        if (permanent := self._permanent.get(id(function))) is not None:
-            return permanent
+        if (answer := self._answers.get(id(function))) and not answer.conditions:
+            return answer.value
         kind = type(function)
         if kind in _CALLED_AS_THEY_ARE:
             return function
         if kind is BuiltinFunctionType:
             if issubclass(owner := type(function.__self__), Tensor):
                 return checked_method(function)
-            if owner is ModuleType:
-                return self._permanent.setdefault(id(function), checked(function))
+            if owner is ModuleType or owner is NoneType:
+                return self._answers.setdefault(id(function), Answer(checked(function))).value
             return checked(function) if function.__module__ else function
         if kind is FunctionType:
             code = function.__code__
@@ -195,19 +208,36 @@ class CallPath:
             if not known and function in checkpoints.RECOMPUTES:
                 return checkpoints.compiling(function, self.callee)
             partition = known[1] if known and known[0] is code else self._meet(function)
-            return partition.instantiate(function) if partition and not current.is_waiting else checked(function)
+            return self._twin(function, partition) if partition and not current.is_waiting else checked(function)
         if kind is MethodType:
             return checked_method(function) if issubclass(type(function.__self__), Tensor) else self._method(function)
         if kind is functools.partial:
             return functools.partial(self.callee(function.func), *function.args, **function.keywords)
         if type(method := kind.__call__) is FunctionType and not kinds.is_a(function, type):
-            return self.callee(MethodType(method, function))
+            return self.call(MethodType(method, function))
         return checked(function)
+
+    def _twin(self, function: FunctionType, partition: Partition) -> Any:
+        """The function with its partition's code. That is dearer to make than a small call, so it is kept if it may."""
+        twin = partition.instantiate(function)
+        if self.parent and function is not LAYER_CALL and sources.belongs_to_module(function):
+            countdown = partition.path.countdown
+            conditions = (
+                (function, "__code__", partition.original),
+                (function, "__defaults__", twin.__defaults__),
+                (function, "__kwdefaults__", twin.__kwdefaults__),
+                (partition, "is_stale", False),
+                (partition, "code", twin.__code__),
+                (partition.path, "countdown", countdown),
+                (current, "is_waiting", False),
+            )
+            self._answers[id(function)] = Answer(twin, conditions, countdown)
+        return twin
 
     def _method(self, method: MethodType) -> Any:
         function, owner = LAYER_CALL if method.__func__ is call_layer else method.__func__, method.__self__
         if function is _CALL_OF_A_LAYER and runs_forward_only(owner):
-            return self.callee(cast(Any, owner).forward)
+            return self.call(cast(Any, owner).forward)
         if in_python := programs.in_place_of(method):
             return self.callee(in_python)
         may_fuse = issubclass(type(owner), Optimizer) and not self.options.verify
@@ -234,8 +264,8 @@ class CallPath:
         code, is_operation = function.__code__, operation_of(function) is not None
         is_compiled = not is_operation and self._wants(function)
         partition = self.child(key_of(code)).partition(function) if is_compiled else None
-        if partition is None and (stand_in := checked(function)) is not function:
-            self._permanent[id(function)] = stand_in
+        if partition is None and ((stand_in := checked(function)) is not function or _is_always_itself(function)):
+            self._answers[id(function)] = Answer(stand_in)
         elif function.__dict__:
             self._wrappers[function] = code, partition
         elif not is_operation:  # another function with this code may be none
@@ -267,13 +297,13 @@ class Partition:
         self.reason: Diagnostic | None = None  # why the function runs as it was written
         self._is_inferred = False
         self._runtime = ModuleType("rt")
-        on = methods_by(path.callee)
-        vars(self._runtime).update(vars(hooks), call=path.callee, call_numpy=path.callee, on=on, numpy=on)
+        call, on, view = path.call, methods_by(path.call), with_short_cuts(hooks.__call__, RECORDERS, _PLAIN_DATA)
+        vars(self._runtime).update(vars(hooks), __call__=view, call=call, call_numpy=call, on=on, numpy=on)
 
     def instantiate(self, function: FunctionType, arguments: dict[str, Any] | None = None) -> Any:
         """The function with the rewritten code, which is brought up to date first."""
-        if self.path.calls_to_rest:
-            self.path.count_call()
+        if not next(self.path.countdown, False):
+            self.path.try_again()
         if self.is_stale:
             self._refresh(function, arguments or {})
         return function if self.code is self.original else sources.instantiate(self.code, function)

@@ -1,11 +1,13 @@
 """Which functions are rewritten, and their source and rewritten code, kept for as long as the original lives."""
 
 import ast
+import builtins
 import functools
 import importlib
 import inspect
 import linecache
 import marshal
+import sys
 import types
 import weakref
 from collections.abc import Callable, Collection, Mapping
@@ -67,6 +69,7 @@ class Original:
             tree,
             eager_lines=eager_lines,
             numpy_calls=forecast.numpy_calls(tree, live),
+            shadowed=[name for name, thing in live.items() if thing is not vars(builtins).get(name)],
             free=self.source.free,
             class_name=self.source.class_name,
             inline=inline,
@@ -182,6 +185,14 @@ def live_names(function: types.FunctionType) -> dict[str, Any]:
 
 def module_name(function: types.FunctionType) -> str:
     return str(function.__globals__.get("__name__", ""))
+
+
+def belongs_to_module(function: types.FunctionType) -> bool:
+    """Whether it is a function or a method that an imported module defines, so that holding it keeps nothing alive."""
+    if "<" in function.__qualname__ or function.__dict__ or function.__code__.co_freevars not in ((), ("__class__",)):
+        return False
+    module = sys.modules.get(module_name(function))
+    return type(module) is types.ModuleType and vars(module) is function.__globals__
 
 
 def can_record(function: types.FunctionType) -> bool:

@@ -102,8 +102,8 @@ def wrap(function: types.FunctionType, compiled: Compiled) -> Any:
         if root is not compiled.root or function.__code__ is not partition.original:
             partition, twin = compiled.root.child(key_of(function.__code__)).partition(function), None
             root = compiled.root
-        if partition.path.calls_to_rest:
-            partition.path.count_call()
+        if not next(partition.path.countdown, False):
+            partition.path.try_again()
         chosen = twin
         is_current = chosen is not None and not partition.is_stale and chosen.__code__ is partition.code
         is_current = is_current and function.__defaults__ is defaults

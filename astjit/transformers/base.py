@@ -51,6 +51,7 @@ class Facts:
     eager_lines: Collection[int]
     numpy_calls: Collection[gast.Call]
     inline: bool  # the whole body is recorded into its caller's region
+    integers: Collection[str] = ()  # the locals that only ever hold a plain `int`
     regions: list[RegionPlan] = field(default_factory=list)
     recordings: set[gast.With] = field(default_factory=set)  # the blocks that hold the regions' statements
 

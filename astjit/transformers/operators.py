@@ -1,9 +1,11 @@
 """The passes for operators and subscripts."""
 
+from collections.abc import Collection
 from typing import Any
 
 import gast
 
+from astjit.analysis.integers import is_integer
 from astjit.transformers.base import Transformer
 from astjit.transformers.syntax import hook, is_view, name, place, view
 
@@ -39,7 +41,7 @@ class Subscripts(Transformer):
 
     def visit_Subscript(self, node: gast.Subscript) -> gast.AST:
         self.generic_visit(node)
-        if self.recorded or isinstance(node.ctx, gast.Store) or not _is_plain_index(node.slice):
+        if self.recorded or isinstance(node.ctx, gast.Store) or not _is_plain_index(node.slice, self.facts.integers):
             node.value = view(node.value, at=node)
         return node
 
@@ -63,7 +65,7 @@ class Operators(Transformer):
 
     def visit_BinOp(self, node: gast.BinOp) -> gast.AST:
         self.generic_visit(node)
-        if not self.wants(node.op) or _is_literal(node):
+        if not self.wants(node.op) or _is_literal(node) or (not self.recorded and _is_harmless(node.right)):
             return node
         if isinstance(node.op, _DANGEROUS):  # the tensor may be either operand
             return hook(ARITHMETIC[type(node.op)], node.left, node.right, at=node)
@@ -146,11 +148,18 @@ def _compared(node: gast.Compare) -> gast.AST:
     return node
 
 
-def _is_plain_index(node: gast.AST) -> bool:
-    """Whether it holds only slices and literals, so that reading a tensor with it needs no check."""
+def _is_plain_index(node: gast.AST, integers: Collection[str]) -> bool:
+    """Whether it holds only slices, integers and literals, so that reading a tensor with it needs no check."""
     if isinstance(node, gast.Tuple):
-        return all(not isinstance(item, gast.Tuple) and _is_plain_index(item) for item in node.elts)
-    return isinstance(node, gast.Slice) or (_is_literal(node) and type(getattr(node, "value", 0)) is not bool)
+        return all(not isinstance(item, gast.Tuple) and _is_plain_index(item, integers) for item in node.elts)
+    if isinstance(node, gast.Slice) or is_integer(node, integers):
+        return True
+    return _is_literal(node) and type(getattr(node, "value", 0)) is not bool
+
+
+def _is_harmless(node: gast.AST) -> bool:
+    """Whether it is a literal divisor or exponent that no tensor can trap or hang on."""
+    return isinstance(node, gast.Constant) and type(node.value) in (int, float) and 0 < node.value < 1 << 16
 
 
 def _is_literal(node: gast.AST) -> bool:

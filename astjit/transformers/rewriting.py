@@ -7,6 +7,7 @@ from itertools import islice
 import gast
 
 from astjit.analysis.cfg import control_flow
+from astjit.analysis.integers import integer_names
 from astjit.analysis.live_names import Liveness
 from astjit.analysis.scopes import levels, scope_of, walk_scope
 from astjit.transformers.base import Facts, RegionPlan, Transformer
@@ -64,6 +65,7 @@ def rewrite(
     *,
     eager_lines: Collection[int] = (),
     numpy_calls: Collection[gast.Call] = (),
+    shadowed: Collection[str] = (),
     free: Collection[str] = (),
     class_name: str = "",
     inline: bool = False,
@@ -74,6 +76,7 @@ def rewrite(
     constructs = check_convertible(function, inline or has_no_region)
     scope, flow = scope_of(function, free), control_flow(function)
     facts = Facts(constructs, scope, flow, Liveness(flow, scope), class_name, eager_lines, numpy_calls, inline)
+    facts.integers = () if inline else integer_names(function, scope, shadowed)
     for transformer in passes:
         transformer(facts).run(function)
     return Rewritten(function, facts.regions)

@@ -203,6 +203,9 @@ def test_a_little_work_after_a_write_does_not_force_a_backup():
     assert "journal.save" not in executable_of(agree(step, (paddle.to_tensor(MATRIX), ROW))).source
 
 
+STATISTICS = paddle.zeros([64]), paddle.ones([64])
+
+
 def mean_square(x, weight):
     return x.square().mean()
 
@@ -212,8 +215,7 @@ def depthwise(x, weight):
 
 
 def normalised(x, weight):
-    statistics = paddle.zeros_like(weight), paddle.ones_like(weight)
-    return F.batch_norm(x, *statistics, weight, weight, training=True)
+    return F.batch_norm(x, *STATISTICS, weight, weight, training=True)
 
 
 def product(x, weight):

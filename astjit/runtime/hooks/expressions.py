@@ -4,6 +4,8 @@ import functools
 import operator
 from typing import Any
 
+from paddle import Tensor
+
 from astjit.runtime.models import operators
 from astjit.runtime.models.dispatch import call, perform
 from astjit.runtime.operands import checked
@@ -17,7 +19,7 @@ def _dangerous(function: Any, modeller: Any) -> Any:
     def hook(left: Any, right: Any) -> Any:
         if RECORDERS and current.recorder:
             return perform(modeller, function, left, right)
-        return (function if type(left) is type(right) is int else safe)(left, right)
+        return (safe if isinstance(left, Tensor) or isinstance(right, Tensor) else function)(left, right)
 
     return hook
 

@@ -3,7 +3,6 @@
 Common loads and tests have short cuts in machine code. Whatever a short cut is unsure of goes to the row's function.
 """
 
-import ctypes
 import operator
 import os
 from array import array
@@ -18,6 +17,7 @@ from astjit.bridge import paddle_layout, paddle_setup
 from astjit.targets import checks
 from astjit.targets.cpu.llvm import jit
 from astjit.targets.cpu.llvm.assembly import Module
+from astjit.targets.cpu.llvm.objects import class_of, item, items
 from astjit.targets.cpu.llvm.registers import Index, Register, is_null, required
 
 Checker = Callable[..., Sequence[Any] | None]
@@ -56,16 +56,6 @@ def _object(code: Module, name: str) -> Register:
     return code.constant(f"@checker_{name}", "ptr")
 
 
-def _items(items: Register) -> Register:
-    """Where a tuple keeps its items."""
-    return items.code.advance(items, "int8", tuple.__basicsize__)
-
-
-def _class_of(thing: Register) -> Register:
-    code = thing.code
-    return code.load(code.advance(thing, "int8", object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)), "ptr")
-
-
 def _word(words: Register, position: Index, dtype: str = "ptr") -> Register:
     return words.code.load(words.code.advance(words, dtype, position), dtype)
 
@@ -78,7 +68,7 @@ def _require(condition: Register) -> None:
 
 
 def _require_instance(thing: Register, cls: str) -> None:
-    _require(thing.code.call("int32", "PyType_IsSubtype", _class_of(thing), _object(thing.code, cls)) > 0)
+    _require(thing.code.call("int32", "PyType_IsSubtype", class_of(thing), _object(thing.code, cls)) > 0)
 
 
 def _identical(code: Module, first: Register, second: Register) -> None:
@@ -86,11 +76,11 @@ def _identical(code: Module, first: Register, second: Register) -> None:
 
 
 def _has_class(code: Module, value: Register, cls: Register) -> None:
-    _identical(code, _class_of(value), cls)
+    _identical(code, class_of(value), cls)
 
 
 def _equals(code: Module, value: Register, expected: Register) -> None:
-    _has_class(code, value, _class_of(expected))
+    _has_class(code, value, class_of(expected))
     equality = code.call("int32", "PyObject_RichCompareBool", value, expected, code.constant(_EQUAL, "int32"))
     code.exit_if(equality < 0)
     _require(equality > 0)
@@ -133,14 +123,14 @@ def _has_shape(code: Module, thing: Register, pattern: Register) -> None:
     _identical(code, rank, code.call("int64", "PyTuple_Size", pattern))
     for axis in code.loop(0, rank):
         size = _word(sizes, axis, "int64")
-        wanted = code.call("int64", "PyLong_AsSsize_t", _word(_items(pattern), axis))
+        wanted = code.call("int64", "PyLong_AsSsize_t", item(pattern, axis))
         _require(wanted.compare("eq", checks.ANY_SIZE).select(size > 0, size.compare("eq", wanted)))
 
 
 def _all_have(code: Module, things: Register, name: Register, expected: Register) -> None:
     for at in code.loop(0, code.call("int64", "PyTuple_Size", things)):
-        found = required(code.call("ptr", "PyObject_GetAttr", _word(_items(things), at), name))
-        is_alike = _class_of(found).compare("eq", _class_of(expected))
+        found = required(code.call("ptr", "PyObject_GetAttr", item(things, at), name))
+        is_alike = class_of(found).compare("eq", class_of(expected))
         equality = code.call("int32", "PyObject_RichCompareBool", found, expected, code.constant(_EQUAL, "int32"))
         code.call("void", "Py_DecRef", found)
         code.exit_if(equality < 0)
@@ -149,7 +139,7 @@ def _all_have(code: Module, things: Register, name: Register, expected: Register
 
 def _all_have_shape(code: Module, things: Register, cls: Register, pattern: Register) -> None:
     for at in code.loop(0, code.call("int64", "PyTuple_Size", things)):
-        _has_class(code, thing := _word(_items(things), at), cls)
+        _has_class(code, thing := item(things, at), cls)
         _has_shape(code, thing, pattern)
 
 
@@ -177,19 +167,19 @@ class _Loop:
     def __init__(self, owned: Register, arguments: Register, tests: dict[Any, Callable[..., Any]]) -> None:
         self.code = code = owned.code
         self.opcodes: dict[tuple[int, int, bool], int] = {}  # by a function's id, its arity, and whether it is a test
-        table, places, constants, count = (_word(_items(owned), part) for part in range(4))
+        table, places, constants, count = (item(owned, part) for part in range(4))
         self.places = code.call("ptr", "PyBytes_AsString", places)
         # A tuple owns what is loaded, and may be released half filled.
         loaded = required(code.call("ptr", "PyTuple_New", code.call("int64", "PyLong_AsSsize_t", count)))
         self.banks = code.stack(8 * 3)
         for number, bank in enumerate((arguments, loaded, constants)):
-            code.store(code.advance(self.banks, "ptr", number), _items(bank))
+            code.store(code.advance(self.banks, "ptr", number), items(bank))
 
         rows = code.call("ptr", "PyBytes_AsString", table)
         for offset in code.loop(0, code.call("int64", "PyBytes_Size", table), 4 * 4):
             row = code.advance(rows, "int8", offset)
             opcode, target, self.start, length = (_word(row, n, "int32").convert("sext", "int64") for n in range(4))
-            self.target = code.advance(_items(loaded), "ptr", target)
+            self.target = code.advance(items(loaded), "ptr", target)
             is_test = target.compare("eq", _TEST)
             numbers = range(1, 1 + len(_LOADS) + len(tests))
             code.write(f"switch {opcode}, label %call [{' '.join(f'i64 {n}, label %case{n}' for n in numbers)}]")
@@ -227,7 +217,7 @@ class _Loop:
         operands = required(code.call("ptr", "PyTuple_New", length - 1))
         for number in code.loop(1, length):
             code.call("void", "Py_IncRef", operand := self._operand(number))
-            code.store(code.advance(_items(operands), "ptr", number - 1), operand)
+            code.store(code.advance(items(operands), "ptr", number - 1), operand)
         result = code.call("ptr", "PyObject_CallObject", self._operand(0), operands)
         code.call("void", "Py_DecRef", operands)
         code.exit_if(is_null(result))
