@@ -39,13 +39,14 @@ class Request:
         """The result, or None. Given the `key` of another request of this form, it is that one's."""
         if self.key and (encoded := store.load(key or self.key)):
             with suppress(Exception):
-                return encoding.decode(encoded, self._fingerprint.outsiders)
+                form, result = encoding.decode(encoded, self._fingerprint.outsiders)
+                return result if form == self._fingerprint.form else None
         return None
 
     def save(self, result: Any) -> None:
         if self.key:
             with suppress(NotPlainError, RecursionError):
-                store.save(self.key, encoding.encode(result, self._fingerprint.places))
+                store.save(self.key, encoding.encode((self._fingerprint.form, result), self._fingerprint.places))
 
     def answer(self, make: Callable[..., T], *arguments: Any) -> T:
         """The result that was kept, or else `make(*arguments)`, which is kept."""

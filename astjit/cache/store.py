@@ -11,7 +11,7 @@ from pathlib import Path
 MAX_BYTES = 256 << 20
 _DIGEST_BYTES = 32
 _ENTRY_BYTES = 4096  # the least that a file takes on disk
-_ENTRY_NAME = re.compile(r"([0-9a-f]{8,}|tmp\w{8})\.object")  # the latter is half written
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(object|\w+\.partial)")
 _SAVES_PER_TRIM = 32
 _LARGE_BYTES = 1 << 20  # an entry that always trims
 
@@ -20,7 +20,7 @@ def load(key: str) -> bytes | None:
     """The entry with this key, or None if it is missing or corrupt."""
     try:
         path = _private_folder() / f"{key}.object"
-        entry = path.read_bytes()
+        entry = _read_own_file(path)
     except (OSError, RuntimeError):
         return None
     digest, contents = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
@@ -31,10 +31,23 @@ def load(key: str) -> bytes | None:
     return contents
 
 
+def _read_own_file(path: Path) -> bytes:
+    """Check the file that was opened, as whoever owns a folder above it could swap ours for another."""
+    with open(
+        path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
+    ) as file:  # a pipe would block
+        status = os.fstat(file.fileno())
+        is_entry = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_BYTES
+        return file.read() if is_entry and _is_private(status) else b""
+
+
 def save(key: str, contents: bytes) -> None:
+    """Keep an entry under a SHA-256 in hexadecimal, unless it would push out most of the others."""
+    if len(contents) > MAX_BYTES // 2:
+        return
     with suppress(OSError, RuntimeError):
         folder = _private_folder()
-        descriptor, partial = tempfile.mkstemp(suffix=".object", dir=folder)
+        descriptor, partial = tempfile.mkstemp(prefix=f"{key}.", suffix=".partial", dir=folder)
         try:
             with open(descriptor, "wb") as file:
                 file.write(_digest(key, contents) + contents)
@@ -65,10 +78,13 @@ def _private_folder() -> Path:
         raise PermissionError("who may write to the folder cannot be told")
     folder = location()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    status = folder.stat()
-    if status.st_uid != os.getuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    if not _is_private(folder.stat()):
         raise PermissionError(f"another user could have put code in {folder}")
     return folder
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 def entries() -> list[tuple[int, str]]:
@@ -77,7 +93,7 @@ def entries() -> list[tuple[int, str]]:
     with suppress(FileNotFoundError), os.scandir(location()) as listing:
         for entry in listing:
             with suppress(FileNotFoundError):  # another process may trim meanwhile
-                if _ENTRY_NAME.fullmatch(entry.name):
+                if _ENTRY_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
                     status = entry.stat(follow_symlinks=False)
                     found.append((status.st_mtime, status.st_size, entry.path))
     return [(size, path) for _, size, path in sorted(found, reverse=True)]

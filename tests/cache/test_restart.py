@@ -14,6 +14,7 @@ from command_line import astjit as command
 
 import astjit
 from astjit.cache import requests, store
+from astjit.cache.encoding import encode
 from astjit.compiler import notes, reuse
 from astjit.ops import OPS
 from astjit.runtime import recall, sources
@@ -123,7 +124,7 @@ def test_a_script_that_trains_remembers_no_sizes(run, sign, monkeypatch):
     assert [recordings(run(8, 9, 10)[0]) for _ in range(2)] == [2, 2]
 
 
-@pytest.mark.parametrize("contents", [b"", b"no pickle", b"cos\ngetcwd\n(tR."])
+@pytest.mark.parametrize("contents", [b"", b"no pickle", b"cos\ngetcwd\n(tR.", encode(42, {}), encode((1, 2), {})])
 def test_an_entry_that_cannot_be_read_costs_a_compilation(run, contents):
     run(8, 9, 10)
     for _, path in store.entries():
@@ -167,10 +168,12 @@ def test_the_command_shows_the_cache_and_clears_only_its_entries(run, tmp_path):
     assert command("cache").stdout == f"{tmp_path / 'objects'}: 0 entries, 0.0 MiB of 256 MiB\n"
     run(8, 8)
     count = len(store.entries())
-    (tmp_path / "objects" / "mine.object").write_text("")
+    mine = ["20250101.object", "mine.object", "tmp_results.object"]
+    for name in mine:
+        (tmp_path / "objects" / name).write_text("")
     assert f"{count} entries" in command("cache").stdout
     assert f"removed {count} entries" in command("cache", "--clear").stdout
-    assert os.listdir(tmp_path / "objects") == ["mine.object"]
+    assert sorted(os.listdir(tmp_path / "objects")) == mine
 
 
 def test_the_command_says_why_it_cannot_read_the_cache(tmp_path, monkeypatch):

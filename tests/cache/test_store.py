@@ -64,7 +64,7 @@ def test_a_folder_that_others_can_write_is_not_trusted(folder, compilations):
 
 def test_the_entries_used_longest_ago_make_room(folder, monkeypatch):
     monkeypatch.setattr(store, "MAX_BYTES", 25_000)
-    keys = [f"{number:08x}" for number in (1, 2, 3, 0)]  # storing the last one trims
+    keys = [f"{number:08x}".ljust(64, "0") for number in (1, 2, 3, 0)]  # storing the last one trims
     for age, key in enumerate(keys[:3]):
         store.save(key, bytes(10_000))
         os.utime(folder / f"{key}.object", (age, age))
@@ -77,7 +77,7 @@ def test_a_write_that_fails_leaves_no_file(folder):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
-        store.save("00000001", bytes(10_000))
+        store.save("1" * 64, bytes(10_000))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert list(folder.iterdir()) == []
@@ -85,5 +85,28 @@ def test_a_write_that_fails_leaves_no_file(folder):
 
 def test_an_interrupted_write_leaves_no_file(folder):
     with mock.patch("os.replace", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
-        store.save("00000001", bytes(10_000))
+        store.save("1" * 64, bytes(10_000))
     assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: os.symlink(path, path)])
+def test_what_is_no_file_is_neither_read_nor_in_the_way_of_trimming(folder, make):
+    store.save("1" * 64, b"an entry")
+    make(odd := folder / f"{'2' * 64}.object")
+    assert store.load("2" * 64) is None
+    store.trim(0)
+    assert list(folder.iterdir()) == [odd]
+
+
+def test_an_entry_that_others_can_write_is_not_trusted(folder, compilations):
+    answer()
+    (entry,) = folder.iterdir()
+    entry.chmod(0o666)
+    assert (answer(), answer(), len(compilations)) == (42, 42, 2)
+
+
+def test_a_huge_entry_pushes_out_no_other(folder, monkeypatch):
+    monkeypatch.setattr(store, "MAX_BYTES", 25_000)
+    store.save("1" * 64, b"small")
+    store.save("0" * 64, bytes(30_000))
+    assert (store.load("1" * 64), store.load("0" * 64)) == (b"small", None)
