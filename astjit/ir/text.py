@@ -1,4 +1,4 @@
-"""A graph as text: for people to read, or in a canonical form to hash."""
+"""A graph as text: for people to read, or in a canonical form to compare."""
 
 import hashlib
 import keyword
@@ -93,10 +93,6 @@ def canonical_text(graph: Graph) -> str:
     return _CanonicalPrinter(Names(keeps_names=False)).print(graph, "")
 
 
-def graph_hash(graph: Graph) -> str:
-    return hashlib.sha256(canonical_text(graph).encode()).hexdigest()
-
-
 class _Printer:
     def __init__(self, names: Names) -> None:
         self.names = names
@@ -177,4 +173,4 @@ class _CanonicalPrinter(_Printer):
     def leaf(self, item: Any) -> str:
         if isinstance(item, np.ndarray):
             return f"<{item.dtype.str}{item.shape} {hashlib.sha256(item.tobytes()).hexdigest()}>"
-        return f"<{graph_hash(item)}>" if isinstance(item, Graph) else super().leaf(item)
+        return f"<{canonical_text(item)!r}>" if isinstance(item, Graph) else super().leaf(item)

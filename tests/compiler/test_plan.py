@@ -127,7 +127,7 @@ def test_a_fault_in_a_decomposition_fails_a_test(slipping_tanh, full_graph, erro
 SCRIPT = """
 import paddle, astjit
 from paddle import nn
-from astjit.ir.text import graph_hash
+from astjit.ir.text import canonical_text
 from astjit.targets.cpu.program import kernels_text
 from agreement import variants
 
@@ -148,13 +148,13 @@ for shape in ([2, 3, 16, 16], [3, 3, 20, 24], [4, 3, 12, 28]):
     net(paddle.ones(shape)).sum().backward()
 plan = variants(net)[0].executable.plan
 assert not plan.recorded.inputs[0].tensor.is_static and plan.native_operations == plan.operations
-print(graph_hash(plan.recorded), graph_hash(plan.graph))
+print(canonical_text(plan.recorded), canonical_text(plan.graph))
 for program in (program for call in plan.natives.values() for program in call.programs):
     print(program.text, kernels_text(program.kernels))
 """
 
 
-def test_processes_agree_on_the_hash_and_the_llvm_text_at_run_time_sizes(tmp_path):
+def test_processes_agree_on_the_graph_and_the_llvm_text_at_run_time_sizes(tmp_path):
     def text(seed):
         environment = {**os.environ, "PYTHONHASHSEED": str(seed), "PYTHONPATH": os.pathsep.join(sys.path)}
         environment["ASTJIT_CACHE_DIR"] = str(tmp_path / f"cache{seed}")

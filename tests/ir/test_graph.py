@@ -8,7 +8,7 @@ from sketches import Sketch
 
 from astjit.ir.dtypes import Layout, dtype_named
 from astjit.ir.graph import Block, Graph, Node, Return, TensorType, Value
-from astjit.ir.text import graph_hash
+from astjit.ir.text import canonical_text
 from astjit.ir.verify import InvalidGraph, verified
 
 
@@ -52,8 +52,8 @@ def test_the_hash_tells_apart_all_that_computes_something_else_and_nothing_more(
     graphs[-1].body.nodes[0].grad_enabled ^= True
     graphs[-2].inputs[0].is_weight = True
     graphs[-3].inputs[0].type = replace(graphs[-3].inputs[0].type, layout=Layout("panels", (8,)))
-    assert len(set(map(graph_hash, graphs))) == len(graphs)
-    assert graph_hash(scaled(name="other")) == graph_hash(scaled())
+    assert len(set(map(canonical_text, graphs))) == len(graphs)
+    assert canonical_text(scaled(name="other")) == canonical_text(scaled())
 
 
 def test_a_pass_that_breaks_a_graph_is_named():
