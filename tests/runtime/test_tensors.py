@@ -5,7 +5,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from agreement import agree, assert_same, recordings, variants
+from agreement import agree, assert_same, load, ran_natively, recordings, variants
 from paddle import nn
 
 import astjit
@@ -172,15 +172,16 @@ def test_locals_do_not_outlive_a_call_that_meets_host_work():
         gc.enable()
 
 
+@pytest.mark.parametrize("method", ["set_value", "copy_"])
 @pytest.mark.parametrize("also_adds", [False, True])
-def test_set_value_is_native_and_leaves_versions_alone(also_adds):
+def test_set_value_is_native_and_leaves_versions_alone(also_adds, method):
     def history(jit):
         averages, count = [paddle.ones([size]) for size in (2, 3, 4)], paddle.zeros([2])
 
         @jit
         def run(weights, decay):
             for average, weight in zip(averages, weights):
-                average.set_value(decay * average + (1 - decay) * weight)
+                getattr(average, method)(decay * average + (1 - decay) * weight)
             if also_adds:
                 count.add_(paddle.tanh(count) * 2 + 1)
 
@@ -192,6 +193,22 @@ def test_set_value_is_native_and_leaves_versions_alone(also_adds):
     assert_same(history(lambda function: function)[1], got)
     assert also_adds or "set_value" not in variants(compiled)[0].executable.source
     assert variants(compiled)[0].executable.plan.native_calls
+
+
+@pytest.mark.parametrize(
+    "statement", ["x.copy_(y * 2, False)", "x.copy_(y * 2).add_(y)", "x = x.copy_(y * 2)", "return x.copy_(y * 2)"]
+)
+def test_copy_may_resize_its_target_and_gives_an_alias_of_it(statement):
+    run = load(f"def run(x, y):\n    y = paddle.tanh(y) * 2 + 1\n    {statement}\n    return x.scale_(3) + y")["run"]
+
+    def history(function):
+        sizes = [(3, 3), (3, 3), (3, 4), (3, 3), (3, 3), (3, 5), (3, 1), (3, 3)]
+        pairs = [(paddle.zeros([target]), paddle.ones([source])) for target, source in sizes]
+        return [(function(x, y).add_(y), x) for x, y in pairs]
+
+    compiled = astjit.compile(run)
+    assert_same(history(run), history(compiled))
+    assert ran_natively(compiled)
 
 
 def test_a_backward_pass_sees_what_set_value_wrote():

@@ -1,6 +1,7 @@
 """What Python reads from tensors and arrays, and the calls on them that are no operations."""
 
 import operator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,28 @@ import paddle
 
 from astjit.bridge import paddle_setup
 from astjit.bridge.callees import read_item
-from astjit.bridge.paddle_api import own_methods
+from astjit.bridge.paddle_api import is_replacement, layers_of, own_methods
 from astjit.ir.graph import Value
 from astjit.ops import CALLS, OPS
 from astjit.ops.effects import GRAD
 from astjit.runtime import checkpoints, kinds
 from astjit.runtime.kinds import MISSING
-from astjit.runtime.models.dispatch import Action, call, given, later, model, operate, resolver, then, unseen, watched
+from astjit.runtime.models.dispatch import (
+    Action,
+    call,
+    given,
+    later,
+    model,
+    modelled,
+    operate,
+    resolver,
+    then,
+    unseen,
+    watched,
+)
 from astjit.runtime.recording import lists, scalars
 from astjit.runtime.recording.context import HostWork
-from astjit.runtime.recording.operations import op_named
+from astjit.runtime.recording.operations import Operation, op_named
 from astjit.runtime.recording.recorder import Recorder
 
 # These follow from the type of a Value, which is guarded.
@@ -26,6 +39,7 @@ _METADATA = frozenset(
 )
 _FLAGS = frozenset({"trainable", "persistable", "is_leaf", "name"})  # guarded if read, on a tensor from outside
 _VIEWS = {name: operator.attrgetter(name) for name in ("T", "mT")}
+_COPY, _SET_VALUE = layers_of(paddle.Tensor.copy_)[-1], layers_of(paddle.Tensor.set_value)[-1]
 _MODELLED = frozenset({"shape", "size", "data", *_METADATA, *_FLAGS, *_VIEWS})
 
 
@@ -176,6 +190,27 @@ def is_contiguous(recorder: Recorder, function: Any, tensor: Any, /) -> None:
         raise HostWork("AJ203", "the strides of a tensor made in the graph are not eager's")
     answer = recorder.guards.load(entry.slot.label, function, entry.slot)
     recorder.guards.test_same(answer, function(tensor), "the strides of")
+
+
+@resolver
+def _copy_in_place(recorder: Recorder, function: Any) -> Any:
+    """`copy_` has no lasting identity to register a model under, since it is wrapped once a weight is frozen."""
+    is_copy = layers_of(function)[-1] is _COPY and not is_replacement(function)
+    return modelled(copy_into, function) if is_copy else None
+
+
+def copy_into(recorder: Recorder, function: Any, tensor: Any, source: Any, /, *flags: Any, **options: Any) -> Action:
+    """The model of `copy_`. Between like tensors it is `set_value`, which raises at the sizes where they differ."""
+    is_alike = kinds.is_tensor(source) and tensor.shape == source.shape and tensor.dtype == source.dtype
+    if not is_alike or any(type(flag) is not bool for flag in (*flags, *options.values())):
+        raise HostWork("AJ208", "`copy_` is given something other than a tensor of the same shape and dtype")
+    operation = Operation(recorder, OPS["Tensor.set_value"], _SET_VALUE, (tensor, source), {})
+
+    def finish(twin: Any) -> Any:
+        operation.finish(None)
+        return twin  # a second object for the tensor, which the graph does not know: a statement that uses it is eager
+
+    return then(recorder, partial(function, tensor, source, *flags, **options), finish)
 
 
 @model(paddle.Tensor.tolist, paddle.tolist, np.ndarray.tolist)
