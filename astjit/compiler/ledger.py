@@ -16,7 +16,7 @@ TRIES = 8  # a region may owe this many times the price of compiling all its cod
 # The shares of its price that a recording owes.
 IN_FULL = 1.0  # as if it were compiled, since its next use would do that
 UNFINISHED = 0.25
-PROGRESS = 0.0  # it adds an arm to a graph or lets a size vary, and there is only so much of that
+PROGRESS = 0.0  # it adds an arm, lets a size vary or meets a new dtype or rank, and there is only so much of that
 
 _STEP = 10.0  # of a recording
 _COMPILING = 15_000.0  # any variant

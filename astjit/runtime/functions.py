@@ -364,7 +364,7 @@ class Partition:
             raise GraphBreakError(render.text(reason)) from cause
         self.code, self.regions, self.is_stale = self.original, [], False
         is_new, self.reason = self.reason is None, reason
-        if is_new and reason.code in ("AJ302", "AJ901"):
+        if is_new and reason.code in ("AJ302", "AJ303", "AJ901"):
             events.warn(reason)
         elif is_new:
             events.report("breaks", reason)

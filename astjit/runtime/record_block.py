@@ -104,9 +104,8 @@ class RecordBlock:
         """How many references there are to each tensor among the region's inputs, by its id."""
         variables = {} if self.region.is_closed else locals_of(self.frame)
         names = [name for name in self.region.plan.inputs if is_tensor(variables.get(name))]
-        return {
-            id(variables[name]): sys.getrefcount(variables[name]) - 2 for name in names
-        }  # `variables`, the argument
+        ours = 2  # `variables`, and the argument of `getrefcount`
+        return {id(variables[name]): sys.getrefcount(variables[name]) - ours for name in names}
 
     def _take_turn(self) -> bool:
         """Whether this thread may record. Beside another it would only repeat that one's work, or disturb it."""

@@ -10,6 +10,7 @@ from astjit.compiler.ledger import IN_FULL, PROGRESS, UNFINISHED, Ledger, Reserv
 from astjit.diagnostics import render
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import GraphBreakError
+from astjit.ir.rewrite import is_tensor
 from astjit.runtime import events
 from astjit.runtime.blame import Suspects
 from astjit.runtime.decorators import Wrapped
@@ -82,6 +83,7 @@ class Region:
         self._ledger = Ledger(owner.reserve, owner.follows_a_loss)
         self._suspects = Suspects(plan.lines.start, partial(original.lines_that_read, plan.lines))
         self._lessons_counted = 0
+        self._tensor_kinds: set[tuple[str, int]] = set()  # the dtype and rank of each input so far
         self._spared_lines = frozenset(owner.python_lines).intersection(plan.lines)
         self._slips: set[str] = set()
 
@@ -103,7 +105,11 @@ class Region:
     def charge(self, recorder: Recorder, miss: Miss, is_extension: bool = False) -> None:
         """Enter a recording in the ledger, however it ended."""
         lessons = len(self.lessons.varied) + len(self.lessons.unrolled) + len(self.lessons.widened)
-        is_progress, self._lessons_counted = is_extension or lessons > self._lessons_counted, lessons
+        kinds = {(x.tensor.dtype, len(x.tensor.shape)) for x in recorder.outside.inputs if is_tensor(x)}
+        has_new_kind = bool(miss.reasons) and not kinds <= self._tensor_kinds
+        is_progress = is_extension or has_new_kind or lessons > self._lessons_counted
+        self._lessons_counted = lessons
+        self._tensor_kinds |= kinds
         weights = [tensor.name for value, tensor in recorder.outside.inputs.items() if value.is_weight]
         owed = PROGRESS if is_progress else UNFINISHED if recorder.stop else IN_FULL
         self._ledger.charge(recorder.trace.graph, recorder.steps, weights, owed)

@@ -10,6 +10,7 @@ import marshal
 import sys
 import types
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -26,6 +27,7 @@ from astjit.cache.requests import Request
 from astjit.ir.rewrite import reachable
 from astjit.runtime import kinds
 from astjit.runtime.recording.context import OWN_FOLDER, is_standard
+from astjit.runtime.recording.recorder import MAX_OPERATIONS
 from astjit.transformers import Rewritten, Unconvertible, rewrite
 from astjit.transformers.binding import compile_tree, link
 from astjit.transformers.rewriting import MAX_NODES, too_large
@@ -45,6 +47,7 @@ _HOST_PADDLE = (
     "paddle.framework.io",
 )
 _COMPILED_PADDLE = ("paddle.nn.layer", "paddle.vision.models", "paddle.distributed.parallel")
+_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.AugAssign, ast.Compare, ast.Call)
 
 
 @dataclass
@@ -80,13 +83,16 @@ class Original:
         return sorted({node.lineno for node in names if isinstance(node.ctx, ast.Load) and node.lineno in lines})
 
     def tree(self) -> gast.FunctionDef:
-        if self._is_too_large:  # which a conversion would take seconds to show
+        """A new tree. A size that converting or recording would take seconds to reveal is refused at once."""
+        if self._node_counts.total() > MAX_NODES + 1:
             raise too_large(self.line)
+        if sum(self._node_counts[kind] for kind in _OPERATIONS) > MAX_OPERATIONS:
+            raise Unconvertible("AJ303", f"the function has over {MAX_OPERATIONS:,} operators and calls", self.line)
         return _within_limits(self.source.tree, self.line)
 
     @functools.cached_property
-    def _is_too_large(self) -> bool:
-        return any(islice(ast.walk(self.source.definition), MAX_NODES + 1, None))
+    def _node_counts(self) -> Counter[type]:
+        return Counter(map(type, islice(ast.walk(self.source.definition), MAX_NODES + 2)))
 
     def compile(self, rewritten: Rewritten, objects: Mapping[str, Any]) -> types.CodeType:
         return link(self.unlinked(rewritten), objects)

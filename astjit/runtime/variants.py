@@ -98,9 +98,7 @@ class Variant:
         self.lowers_floats = True
         self.extensions = 0  # how many variants it has grown from
         self._trial_runs = 0
-        self._compilers: dict[
-            int, int
-        ] = {}  # the thread that is compiling it, by process, as a fork leaves that behind
+        self._compilers: dict[int, int] = {}  # the thread at work on it, by process, as a fork leaves that behind
         self._namespace: dict[str, Any] = {
             ITSELF: self,
             "constants": self.guards.constants,

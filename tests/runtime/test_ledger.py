@@ -15,7 +15,7 @@ from paddle import nn
 
 import astjit
 from astjit.compiler import ledger
-from astjit.runtime import events
+from astjit.runtime import events, sources
 from astjit.runtime.api import compiled_of
 
 X = paddle.to_tensor([0.5, -1.0, 2.0])
@@ -353,3 +353,30 @@ def test_a_compiled_callee_learns_the_host_work_that_its_callers_recording_met(f
         assert eager_lines(callee, inner) == [2]
         assert_same(outcome(inner, X), outcome(compiled, X))
         assert variants(callee)
+
+
+def test_each_dtype_and_rank_has_its_variant_whatever_the_credit(monkeypatch):
+    monkeypatch.setattr("astjit.runtime.functions.Reserve", lambda: ledger.Reserve(credit=0))
+    tensors = [paddle.ones([2] * rank, dtype) for rank in (1, 2, 3, 4) for dtype in ("float32", "float64", "int64")]
+    compiled, _ = called(lambda x: paddle.tanh(x.astype("float32") * 2) + 1, [(x,) for x in tensors + tensors[:1]])
+    assert len(variants(compiled)) == len(tensors) and ran_natively(compiled)
+
+
+@pytest.mark.parametrize("entry", ["run", "outer"])
+def test_a_function_with_too_many_operators_is_refused_before_it_is_rewritten(entry, monkeypatch):
+    monkeypatch.setattr(sources, "MAX_OPERATIONS", 20)
+    module = load("def run(x):\n" + "    x = x * 0.5 + 1\n" * 11 + "    return x\ndef outer(x):\n    return run(x)")
+    with pytest.warns(astjit.FallbackWarning, match="AJ303.*over 20 operators"):
+        compiled, _ = called(module[entry], [(X,)] * 3)
+    assert not variants(compiled)
+    with pytest.raises(astjit.GraphBreakError, match="AJ303"):
+        astjit.compile(module[entry], full_graph=True)(X)
+
+
+def test_keys_that_are_reached_through_the_values_are_the_calls_own():
+    def run(batch):
+        total = paddle.tanh(sum(batch.values())) * 2 + 1
+        return total, list(batch.values().mapping)
+
+    compiled, _ = called(run, [(dict(zip(keys, (X, X + 1))),) for keys in [*itertools.permutations("abc", 2)] * 2])
+    assert ran_natively(compiled)

@@ -24,6 +24,7 @@ _BINDS_PURELY = (
     *(types.FunctionType, staticmethod, classmethod),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
 )
+_VALUES: type = type({}.values())
 _STORED = (types.MemberDescriptorType, types.GetSetDescriptorType)  # as for `__slots__`, or a function's name
 
 
@@ -69,6 +70,8 @@ def _is_settled(recorder: Recorder, owner: Any, name: str) -> bool:
         return True
     if type(owner) in (types.MethodType, types.BuiltinMethodType):
         return name in ("__func__", "__self__", "__name__", "__doc__", "__qualname__")
+    if name == "mapping" and kinds.is_a(owner, _VALUES):
+        raise HostWork("AJ203", "`mapping` leads from a dict's values to its keys, which may not be guarded")
     is_builtin = type(owner).__module__ in ("builtins", "itertools") and not kinds.is_a(owner, types.ModuleType)
     return is_builtin and not recorder.outside.entry(owner)
 
