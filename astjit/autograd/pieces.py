@@ -78,17 +78,17 @@ class Piece:
 class ListStep:
     """A node that makes or reads a list, which Python runs. `forward` gives `(0, result)`, or None if it fails."""
 
-    def __init__(self, node: Node, forward: Function, is_native: bool) -> None:
+    def __init__(self, node: Node, inputs: list[Value], forward: Function, is_native: bool) -> None:
         self.node = node
         self.forward = forward
         self.is_native = is_native
-        self.inputs, self.outputs = node.operands, node.results
+        self.inputs, self.outputs = inputs, node.results
         self.seeded = list(filter(requires_grad, self.outputs))
         self.tracked = frozenset(self.seeded)
         self.read_inputs: list[int] = []
-        self._reached = [at for at, value in enumerate(self.inputs) if requires_grad(value)]
+        self._reached = [at for at, value in enumerate(node.operands) if requires_grad(value)]
         self._backward = Backward(
-            lambda: self._gradients, self.seeded, [self.inputs[at] for at in self._reached], [], False
+            lambda: self._gradients, self.seeded, [node.operands[at] for at in self._reached], [], False
         )
 
     def run(self, operands: list[Any]) -> Ran:

@@ -175,8 +175,9 @@ def _link_taped(call: NativeCall, in_paddle: Callable[[], Function], checked: Ch
     def step(node: Node, is_native: bool) -> Step:
         if node in call.blocks:
             return piece(call.blocks[node], is_native)
-        alone = Graph(node.operands, Block([node], Return(0, (node.result,))), call.recorded.name)
-        return ListStep(node, compile_python(alone, True, checked)[0], is_native)
+        inputs = list(dict.fromkeys(node.operands))
+        alone = Graph(inputs, Block([node], Return(0, (node.result,))), call.recorded.name)
+        return ListStep(node, inputs, compile_python(alone, True, checked)[0], is_native)
 
     def steps(is_native: bool) -> Pieces:
         return {

@@ -100,7 +100,7 @@ class Joins(Transformer):
         if suspends(nodes) or state_at(facts, after, nodes, "left", 0) is None:
             return None
         number, nodes = next(self.numbers), list(nodes)
-        grown = _receivers(nodes) & facts.scope.local - names_in(nodes).written
+        grown = _holders(nodes) & facts.scope.local
         grown = {local for local in grown if not facts.liveness.may_be_unbound(local, after)}
 
         def end() -> gast.AST:
@@ -130,7 +130,26 @@ def _may_break(node: gast.AST) -> bool:
     return any(isinstance(part, gast.Break) for part in walk_scope([node]))
 
 
-def _receivers(nodes: list[gast.AST]) -> set[str]:
-    """The names on which `append` or `extend` is called."""
-    methods = (part for part in walk_scope(nodes) if getattr(part, "attr", None) in ("append", "extend"))
-    return {method.value.id for method in methods if isinstance(method.value, gast.Name)}
+def _holders(nodes: list[gast.AST]) -> set[str]:
+    """The names that lead to a list which is appended to or extended, and that are bound by nothing but its `+=`."""
+    parts = list(walk_scope(nodes))
+    extended = [part.target for part in parts if _extends(part)]
+    receivers = [part.value for part in parts if getattr(part, "attr", None) in ("append", "extend")]
+    found = set()
+    for path in (*receivers, *extended):
+        while isinstance(path, gast.Attribute | gast.Subscript):
+            path = path.value
+        found |= {path.id} if isinstance(path, gast.Name) else set()
+    return found - _bound_by_more_than(extended, nodes)
+
+
+def _extends(node: gast.AST) -> bool:
+    is_sum = isinstance(node, gast.AugAssign) and isinstance(node.op, gast.Add)
+    return is_sum and isinstance(node.value, gast.List | gast.ListComp)
+
+
+def _bound_by_more_than(targets: list[gast.AST], nodes: list[gast.AST]) -> set[str]:
+    """The names that the nodes bind, less those that are assigned only at these targets."""
+    stores = (part for part in walk_scope(nodes) if isinstance(part, gast.Name) and not isinstance(part.ctx, gast.Load))
+    others = {store.id for store in stores if store not in targets}
+    return names_in(nodes).written - ({target.id for target in targets if isinstance(target, gast.Name)} - others)

@@ -42,11 +42,16 @@ def operations(compiled):
     return sum(effects.is_recorded(node) for variant in variants(compiled) for node in variant.graph.nodes())
 
 
+class Kept:
+    def __init__(self, first):
+        self.rows = [first]
+
+
 def in_a_row(count, form, start="", end="return x"):
     lines = [start, *(form.format(k=k) for k in range(count)), end]
     body = "\n".join(f"    {line}" for part in lines for line in part.splitlines())
     helpers = "def step(x, k):\n    if x[k, 0] > 0:\n        return x * 1.01\n    return x * 0.99\n"
-    return load(f"{helpers}def run(x):\n{body}\n")["run"]
+    return load(f"{helpers}def run(x):\n{body}\n", Kept=Kept)["run"]
 
 
 FORMS = {
@@ -85,6 +90,21 @@ def test_a_count_and_a_list_come_through_joins():
     form = "if x[{k}, 0] > 0:\n    count += 1\n    kept.append(x[{k}] * 2)"
     function = in_a_row(7, form, "count, kept = 0, [x[0] + 1]", "return paddle.stack(kept).sum(0) * count, len(kept)")
     assert paths(served(function, at_random(7, 60))) == 1
+
+
+@pytest.mark.parametrize(
+    ("start", "append", "items"),
+    [
+        ("kept = [x[0] + 1]", "kept += [{}]", "kept"),
+        ("kept = dict(rows=[x[0] + 1])", "kept['rows'].append({})", "kept['rows']"),
+        ("kept = Kept(x[0] + 1)", "kept.rows.extend([{}])", "kept.rows"),
+        ("h = x[0] + 1\nkept = [h]", "h = h + {}\n    kept.append(h)", "kept"),
+    ],
+)
+def test_any_way_to_append_comes_through_joins(start, append, items):
+    form = "if x[{k}, 0] > 0:\n    " + append.format("x[{k}] * 2")
+    compiled = served(in_a_row(5, form, start, f"return paddle.stack({items}).sum(0)"), at_random(5, 40))
+    assert paths(compiled) == 1 and recordings(compiled) <= 12
 
 
 def test_continue_meets_the_end_of_its_round():
@@ -200,6 +220,13 @@ def writes_in_an_arm(x):
     return y * 2 + 1
 
 
+def tracks_what_an_arm_may_have_given(x):
+    y = x * 1
+    z = y if x[0, 0] > 0 else y * 2
+    y.stop_gradient = False
+    return paddle.tanh(z * 2 + 1) * 3 + paddle.exp(z * 0.1), paddle.tanh(x) * 2 + 1
+
+
 def pins_in_an_arm(x):
     n = int(x[2, 0])
     if x[0, 0] > 0:
@@ -262,13 +289,28 @@ def copies(x):
     [
         *(keeps_an_alias, keeps_an_alias_of_its_own, iterates_an_alias, swaps, asks_for_identity, copies),
         *(writes_what_an_arm_gave, writes_what_an_arm_may_have_given, writes_in_an_arm),
-        *(pins_in_an_arm, pins_after_the_join, leaves_other_constants),
+        *(tracks_what_an_arm_may_have_given, pins_in_an_arm, pins_after_the_join, leaves_other_constants),
         *(changes_its_own_object, advances_an_iterator, picks_a_list, recurses),
     ],
 )
 def test_nothing_of_one_arm_leaks_past_the_join(function, order):
     calls = signs([(-1) ** order] * 4) + at_random(4, 40, order)
     served(function, calls)
+
+
+def test_an_arm_that_sets_the_grad_mode_stays_a_path():
+    def run(x):
+        y = x * 2 + 1
+        if x[0, 0] > 0:
+            paddle.set_grad_enabled(False)
+        return y
+
+    compiled = astjit.compile(run, full_graph=True)
+    for (x,) in at_random(1, 12):
+        with paddle.enable_grad():
+            compiled(x)
+            assert paddle.is_grad_enabled() == bool(x[0, 0] < 0)
+    assert ran_natively(compiled)
 
 
 def test_the_input_itself_comes_back_if_no_arm_replaces_it():

@@ -1,5 +1,6 @@
 """Loops that carry lists, and loops over what varies, each in one variant for any count."""
 
+import numpy as np
 import paddle
 import pytest
 from agreement import assert_same, ran_natively, recordings, variants
@@ -93,9 +94,23 @@ def counts_and_compares(x):
     return x.mean(0) * sum(1 for _ in x) + max(k * (9 - k) for k in range(len(x)))
 
 
+def counts_down(x):
+    gain, gains = x[0] * 0, []
+    for t in reversed(range(len(x))):
+        gain = paddle.tanh(x[t]) + gain * 0.9
+        gains.append(gain)
+    return paddle.concat(x=gains, axis=0)
+
+
+def extends_and_maps(x):
+    kept = [x[0] * 2]
+    kept.extend(row * 2 + 1 for row in map(paddle.tanh, reversed(x)))
+    return paddle.stack(kept, 1)
+
+
 NATIVE = [
     *(appends, comprehends, concatenates_other_sizes, sums_a_list, sums_a_generator, lists_a_generator),
-    *(zips_and_enumerates, reads_its_last, nests, counts_and_compares),
+    *(zips_and_enumerates, reads_its_last, nests, counts_and_compares, counts_down, extends_and_maps),
 ]
 
 
@@ -121,6 +136,10 @@ def passes_twice(x):
     return paddle.stack([a * b + 1 for a, b in zip(kept, x)])
 
 
+def reverses_and_adds(x):
+    return paddle.stack([x[0]] + list(reversed([paddle.tanh(row) * 2 + 1 for row in x])))  # noqa: RUF005
+
+
 def sorts_in_each_round(x):
     return paddle.stack([paddle.sort(paddle.tanh(row) * 2 + 1) for row in x])
 
@@ -135,7 +154,8 @@ def writes_an_item_later(x):
 
 
 @pytest.mark.parametrize(
-    "function", [returns_its_list, picks_by_number, passes_twice, sorts_in_each_round, writes_an_item_later]
+    "function",
+    [returns_its_list, picks_by_number, passes_twice, reverses_and_adds, sorts_in_each_round, writes_an_item_later],
 )
 def test_a_real_list_is_carried_where_a_pile_would_not_do(function):
     assert any(node.op == effects.APPEND for node in served(function, rows).graph.nodes())
@@ -167,6 +187,46 @@ def test_a_filter_and_a_continue():
 )
 def test_an_argument_that_is_a_list_of_any_length(function, arguments):
     assert served(function, arguments).is_one_call
+
+
+def test_two_arguments_whose_lengths_change_together():
+    def run(xs, ys):
+        return paddle.stack([paddle.tanh(a * b).sum() + ys[at].mean() for at, (a, b) in enumerate(zip(xs, ys))])
+
+    assert served(run, lambda count: items(count) + items(count)).is_one_call
+
+
+def test_the_rows_of_an_array_of_any_length():
+    def run(array):
+        return sum(np.tanh(row) * 2 for row in array)
+
+    compiled = astjit.compile(run, full_graph=True)
+    for count in COUNTS[:4] * 2:
+        assert_same(run(array := rows(count)[0].numpy()), compiled(array))
+    assert recordings(compiled) == 2
+
+
+def tracks_an_item(xs, _):
+    kept = [paddle.tanh(x) * 2 for x in xs]
+    kept[0].stop_gradient = False
+    return paddle.tanh(kept[len(kept) // 3] * 2 + 1) * 3
+
+
+def tracks_what_may_be_an_item(xs, other):
+    other.stop_gradient = False
+    return paddle.stack([paddle.tanh(x * 2 + 1) * 3 for x in xs])
+
+
+@pytest.mark.parametrize("function", [tracks_an_item, tracks_what_may_be_an_item])
+def test_an_item_that_comes_to_require_a_gradient(function):
+    def arguments(count, is_item):
+        (xs,) = items(count)
+        return xs, xs[1] if is_item else xs[1] * 1
+
+    compiled = astjit.compile(function, full_graph=True)
+    for call in [(3, False), (4, False), (4, False), (2, False), (4, True), (2, True)]:
+        assert_same(function(*arguments(*call)), compiled(*arguments(*call)))
+    assert ran_natively(compiled)
 
 
 def test_padding_to_the_longest_of_any_number():
@@ -265,6 +325,17 @@ def test_gradients_of_a_list_join_autograd_once_and_add_one_row_a_round(finish):
     assert call.is_taped and not plan.graph.loops()
     in_loop = (block for block in call.blocks.values() if block.backwards and len(block.recorded.inputs) > 3)
     assert any("scatter_add" in step.label for block in in_loop for step in block.backwards[-1].steps)
+
+
+def test_gradients_of_a_list_that_holds_a_tensor_twice():
+    def run(x, w):
+        states = [paddle.tanh(x[0].tile([256, 1]))]
+        for row in x:
+            states += [paddle.tanh(states[-1] @ w * 0.1 + row)] * 2
+        return paddle.stack(states)
+
+    (call,) = served(run, with_weight, with_gradients).natives.values()
+    assert call.is_taped
 
 
 def test_rows_share_a_backward_where_the_loop_runs_from_python(monkeypatch):

@@ -38,11 +38,11 @@ def left(number: int, thing: Any, depth: int = 1) -> Any:
     return thing if result is MISSING else result
 
 
-def join(number: int, things: list[Any], *grown: Any) -> None:
-    """End an arm of a statement, with what its names hold and the lists that arms may append to."""
+def join(number: int, things: list[Any], *holders: Any) -> None:
+    """End an arm of a statement, with what its names hold and what holds the lists that arms may append to."""
     frame = sys._getframe(1)
     if (recorder := current.recorder) and (found := recorder.forks.close(frame, number)):
-        attempt(recorder, joins.meet, recorder, found, frame, things, grown, 1)
+        attempt(recorder, joins.meet, recorder, found, frame, things, holders, 1)
 
 
 def joined(number: int, value: list[Any], returns: bool = False) -> Any:

@@ -168,7 +168,7 @@ def rearrange(recorder: Recorder, function: Any, container: Any, /, *args: Any, 
 # Sequences
 
 
-@methods(SEQUENCES, "extend extendleft __iadd__")
+@methods((collections.deque,), "extend extendleft __iadd__")  # and of a list, unless it is filled round by round
 def extend(recorder: Recorder, function: Any, container: Any, items: Any, /) -> Action:
     if type(items) is not _Items:
         return lambda: call(function, container, _Items(iteration.iterable(items)))

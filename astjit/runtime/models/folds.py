@@ -8,7 +8,7 @@ from typing import Any
 
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
-from astjit.runtime.models import iteration, stepping
+from astjit.runtime.models import containers, iteration, stepping
 from astjit.runtime.models.dispatch import Action, call, model, plain, pure, then, truth
 from astjit.runtime.models.operators import Link
 from astjit.runtime.recording import lists
@@ -33,14 +33,30 @@ def _folded(recorder: Recorder, things: Any, state: list[Any], step: Callable[[A
 
 @model(list)
 def listed(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
-    if len(args) != 1 or kwargs or not (type(args[0]) is types.GeneratorType or _has_rows(recorder, args[0])):
+    if len(args) != 1 or kwargs or not _feeds_a_list(recorder, args[0]):
         return iteration.combine(recorder, function, *args, **kwargs)
     items: list[Any] = []
     return _folded(recorder, args[0], [items], partial(call, list.append, items))
 
 
-def _has_rows(recorder: Recorder, things: Any) -> bool:
-    return (kinds.is_tensor(things) or type(things) is list) and stepping.can_step(recorder, things)
+@model(list.extend, list.__iadd__)
+def extended(recorder: Recorder, function: Any, items: Any, things: Any, /) -> Action:
+    is_own = type(items) is list and not recorder.outside.entry(items)
+    if not is_own or things is items or not _feeds_a_list(recorder, things):
+        return containers.extend(recorder, function, items, things)
+    fold = _folded(recorder, things, [items], partial(call, list.append, items))
+
+    def action() -> Any:
+        fold()
+        return None if function is list.extend else items
+
+    return action
+
+
+def _feeds_a_list(recorder: Recorder, things: Any) -> bool:
+    """Whether it may give any number of tensors."""
+    may_hold_tensors = kinds.is_tensor(things) or type(things) in (list, map)
+    return type(things) is types.GeneratorType or (may_hold_tensors and stepping.can_step(recorder, things))
 
 
 @model(sum)

@@ -11,7 +11,18 @@ from typing import Any
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import stepping, tensors
-from astjit.runtime.models.dispatch import Action, by_special, call, later, model, perform, plain, resolver, truth
+from astjit.runtime.models.dispatch import (
+    Action,
+    by_special,
+    call,
+    given,
+    later,
+    model,
+    perform,
+    plain,
+    resolver,
+    truth,
+)
 from astjit.runtime.recording import lists
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
@@ -152,6 +163,8 @@ def backwards(recorder: Recorder, _: Any, thing: Any, /) -> Action:
     method = MISSING if kinds.is_constant(thing) else recorder.classes.special(thing, "__reversed__")
     if is_python(method):
         return later(call, method, thing)
+    if stepping.can_step(recorder, thing) and (stepped := stepping.backwards(recorder, thing)):
+        return given(stepped)
     if method is MISSING and hasattr(type(thing), "__getitem__") and not kinds.is_a(thing, (tuple, str, bytes, range)):
         return later(reversed, _Reversed(thing))
     if kinds.is_a(thing, (*kinds.CONTAINERS, tuple)) and recorder.classes.overload(thing, "__iter__"):
@@ -233,7 +246,7 @@ _ADAPTERS: dict[str, Any] = {
 }
 
 
-@model(*_SIGNATURES.keys() - {list, zip, enumerate})
+@model(*_SIGNATURES.keys() - {list, zip, map, enumerate})
 def combine(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
     """Let Python's own function move the items about, on arguments that record what is done to them."""
     letters = _SIGNATURES[function].ljust(len(args), _SIGNATURES[function][-1])
@@ -257,6 +270,13 @@ def zipped(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> A
         return combine(recorder, function, *args, **kwargs)
     plain(recorder, kwargs.values())
     return later(function, *(stepping.stepper(recorder, things) for things in args), **kwargs)
+
+
+@model(map)
+def mapped(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Action:
+    if kwargs or not _are_stepped(recorder, args[1:]):
+        return combine(recorder, function, *args, **kwargs)
+    return later(function, _ADAPTERS["f"](args[0]), *(stepping.stepper(recorder, things) for things in args[1:]))
 
 
 @model(enumerate)

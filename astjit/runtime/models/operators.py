@@ -13,7 +13,7 @@ from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import dispatch, iteration, tensors
 from astjit.runtime.models.containers import SEQUENCES, is_equal
 from astjit.runtime.models.dispatch import Action, by_special, call, given, later, model, operate, plain, pure, truth
-from astjit.runtime.recording import layouts, scalars
+from astjit.runtime.recording import layouts, lists, scalars
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.operations import Operation, op_named
 from astjit.runtime.recording.recorder import Recorder
@@ -100,6 +100,9 @@ def _equality(recorder: Recorder, function: Any, left: Any, right: Any) -> Actio
 
 
 def _join(recorder: Recorder, function: Any, left: Any, right: Any) -> Action:
+    are_lists = function is operator.add and type(left) is type(right) is list
+    if are_lists and (lists.followed(recorder, left) or lists.followed(recorder, right)):
+        return lambda: call(list.__iadd__, call(list, left), right)
     for side in (left, right):
         if kinds.is_a(side, SEQUENCES):
             recorder.outside.expand(side)

@@ -31,8 +31,13 @@ class Stepper:
     def is_bounded(self) -> bool:
         return self.stop is not None
 
+    @property
+    def _ends_with_list(self) -> bool:
+        """Whether it goes on to the end of a list, which may grow meanwhile."""
+        return type(self.source) is list and self.step > 0
+
     def left(self) -> int:
-        stop = len(self.source) if type(self.source) is list else self.stop
+        stop = len(self.source) if self._ends_with_list else self.stop
         return len(range(self.position, stop or 0, self.step)[: sys.maxsize])
 
     def __iter__(self) -> "Stepper":
@@ -40,8 +45,10 @@ class Stepper:
 
     def __next__(self) -> Any:
         apply = call if current.recorder else _plainly
-        stop = apply(len, self.source) if type(self.source) is list else self.stop  # a list may grow meanwhile
+        stop = apply(len, self.source) if self._ends_with_list else self.stop
         if stop is not None and not apply(operator.lt if self.step > 0 else operator.gt, self.position, stop):
+            raise StopIteration
+        if type(self.source) is list and self.position >= len(self.source):  # it has shrunk, which ends any recording
             raise StopIteration
         at, self.position = self.position, apply(operator.add, self.position, self.step)
         return at if self.source is None else apply(operator.getitem, self.source, at)
@@ -52,17 +59,22 @@ def _plainly(function: Any, *args: Any) -> Any:
 
 
 def can_step(recorder: Recorder, things: Any) -> bool:
-    """Whether it is a range, a tensor with rows, a followed list, or a `zip` of their steppers."""
+    """Whether it is a range, a tensor with rows, a followed list, or a `zip` or `map` of their steppers.
+
+    An array will do if its length varies. NumPy's calls are native only outside loops, so others do better unrolled.
+    """
     if kinds.is_tensor(things):
         return bool(things.ndim)
-    if type(things) is zip:
+    if kinds.is_array(things):
+        return bool(things.ndim) and not isinstance(recorder.value_of(things).tensor.shape[0], int)
+    if type(things) in (zip, map):
         return not recorder.outside.entry(things) and bool(steppers_of(things))
     return type(things) is range or bool(lists.followed(recorder, things))
 
 
 def stepper(recorder: Recorder, things: Any) -> Iterator[Any]:
     """An iterator over what `can_step`."""
-    if type(things) is zip:
+    if type(things) in (zip, map):
         recorder.changes.advance(things)
         return things
     if type(things) is range:
@@ -76,11 +88,26 @@ def stepper(recorder: Recorder, things: Any) -> Iterator[Any]:
     return Stepper(0, count, source=things, is_symbolic=scalars.is_symbolic(recorder, count))
 
 
+def backwards(recorder: Recorder, things: Any) -> Iterator[Any] | None:
+    """`reversed` of what `can_step`, if its length varies and it counts by ones."""
+    forward = None if type(things) in (zip, map) else stepper(recorder, things)
+    if not (isinstance(forward, Stepper) and forward.is_symbolic and forward.step == 1):
+        return None
+    stop: Any = lists.length(recorder, known) if (known := lists.followed(recorder, things)) else forward.stop
+    last, before = (scalars.applied(recorder, operator.sub, (end, 1), end - 1) for end in (stop, forward.position))
+    return map(_itself, Stepper(last, before, -1, forward.source, is_symbolic=True))  # user code gets one of C's
+
+
+def _itself(thing: Any) -> Any:
+    return thing
+
+
 def steppers_of(iterator: Any) -> list[Stepper]:
     """The steppers that are all of an iterator's state. None at all if it has any other."""
     if type(iterator) is Stepper:
         return [iterator]
-    parts = list(map(steppers_of, iterator.__reduce__()[1])) if type(iterator) is zip else []
+    sources = iterator.__reduce__()[1] if type(iterator) in (zip, map) else ()
+    parts = list(map(steppers_of, sources[1:] if type(iterator) is map else sources))
     return [each for part in parts for each in part] if all(parts) else []
 
 

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from astjit.bridge import paddle_internals
 from astjit.ir.graph import Loop, TensorType, Value, Varying
 from astjit.runtime import kinds
 from astjit.runtime.recording import lists, scalars
@@ -155,6 +156,7 @@ class Cycle:
         order = list(own)
         pattern = [_Parameter(order.index(id(leaf))) if id(leaf) in own else leaf for leaf in leaves]
         pattern += [_List(id(known.items), form) for known, (form, _, _) in zip(followed, carried)]
+        pattern.append(paddle_internals.has_grad())
         values = (*named, *(value for _, more, _ in carried for value in more))
 
         form = next((form for form in self.forms if self._fits(form, pattern, values)), None)

@@ -4,10 +4,18 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from astjit.ir.graph import Value
 from astjit.runtime.recording.context import Site
+
+
+class Read(NamedTuple):
+    """A subscript of a followed list."""
+
+    version: Value  # of the list
+    at: Value | int
+    example: int  # what `at` was
 
 
 @dataclass(eq=False)
@@ -21,7 +29,7 @@ class FollowedList:
     first: tuple[Value, ...] = ()  # the items that it began with
     last: Value | None = None
     is_uniform: bool = True  # all its items require a gradient, or none does
-    reads: dict[Value, tuple[Value, Any]] = field(default_factory=dict)  # the version and the index that gave each item
+    reads: dict[Value, Read] = field(default_factory=dict)  # what gave each item
 
 
 class Gathering:

@@ -20,6 +20,7 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
+from astjit.bridge import paddle_internals
 from astjit.ir.graph import Join, Node, TensorType, Value
 from astjit.ir.rewrite import is_tensor
 from astjit.ops import effects
@@ -73,12 +74,12 @@ def may_meet(recorder: Recorder, fork: Fork) -> bool:
     ):
         return False
     nodes = recorder.trace.nodes[fork.parting.nodes :]
-    own = _new_tensors(nodes, with_views=True)
+    own = new_tensors(nodes, with_views=True)
     rebound = (node.args[0] for node in nodes if node.op in (effects.ITSELF, "Tensor.contiguous"))
     return own.issuperset(value for node in nodes for value in node.writes) and own.issuperset(rebound)
 
 
-def _new_tensors(nodes: list[Node], with_views: bool) -> set[Value]:
+def new_tensors(nodes: list[Node], with_views: bool) -> set[Value]:
     """The tensors to which these nodes give memory of their own, and perhaps the views of those."""
     own: set[Value] = set()
     for node in nodes:
@@ -94,11 +95,12 @@ def names_of(thing: Any, frame: FrameType) -> int:
 
 
 def meet(
-    recorder: Recorder, fork: Fork, frame: FrameType | None, things: list[Any], grown: Sequence[Any], names: int
+    recorder: Recorder, fork: Fork, frame: FrameType | None, things: list[Any], holders: Sequence[Any], names: int
 ) -> None:
-    """End an arm. `things` are what the variables of a `frame` hold, or else an expression's value; `grown` are lists.
+    """End an arm. `things` are what the variables of a `frame` hold, or else an expression's value.
 
-    Each thing may have so many `names` that are not read again but for its sake.
+    Each thing may have so many `names` that are not read again but for its sake. `holders` are the same objects in
+    every arm, and are or hold the lists that one may append to.
     """
     trace, parting, depth = recorder.trace, fork.parting, len(recorder.position.stack())
     assert parting
@@ -106,8 +108,9 @@ def meet(
     join = next((join for join, label in labels if (label.site, label.depth) == (fork.site, depth)), None)
     if not join and (trace.is_on_known_path or trace.unjoined == parting.unjoined):
         return
+    grown = list({id(items): items for holder in holders for items in _lists_in(recorder, holder)}.values())
     try:
-        state = _State(recorder, fork, _held_alone(recorder, frame, things, names), things, grown)
+        state = _State(recorder, fork, _held_alone(recorder, frame, things, grown, names), things, grown)
     except _Unfit:
         return
     if trace.is_on_known_path:
@@ -120,6 +123,22 @@ def meet(
         return
     trace.meet(parting, join, tuple(state.values), fork.is_open)
     state.bind(join)
+
+
+def _lists_in(recorder: Recorder, holder: Any, depth: int = 2) -> list[list[Any]]:
+    """The region's own lists that an object is, or that are among its items or attributes."""
+    kind = type(holder)
+    if recorder.outside.entry(holder):
+        return []
+    if kind is list and not (holder and type(holder[0]) is list):
+        return [holder]
+    if kind in (list, tuple):
+        parts = holder
+    elif kinds.is_a(holder, dict):
+        parts = dict.values(holder)
+    else:
+        parts = getattr(holder, "__dict__", {}).values() if holder in recorder.made else ()
+    return [items for part in parts for items in _lists_in(recorder, part, depth - 1)] if depth else []
 
 
 def _fits(join: Join, state: "_State") -> bool:
@@ -150,12 +169,24 @@ def _cure(thing: Any, other: tuple[Any, ...]) -> str | None:
     return "lists" if type(thing) is list and thing and other[0] == "grown" and other[1:] else None
 
 
-def _held_alone(recorder: Recorder, frame: FrameType | None, things: list[Any], names: int) -> set[int]:
-    """The ids of the things to which nothing in the region refers but this list and their names."""
+def _is_followed(recorder: Recorder, items: list[Any]) -> bool:
+    """Whether a join takes one of the region's own lists as a whole."""
+    is_wanted = id(items) in recorder.gathering.lists or "lists" in recorder.lessons.widened
+    return is_wanted and lists.can_follow(recorder, items)
+
+
+def _held_alone(
+    recorder: Recorder, frame: FrameType | None, things: list[Any], grown: list[list[Any]], names: int
+) -> set[int]:
+    """The ids of the things to which nothing in the region refers but this list and their names.
+
+    The last item of a followed list does not count, as the join carries that too.
+    """
     outside, alone = recorder.outside, set()
+    last = Counter(id(items[-1]) for items in grown if _is_followed(recorder, items))
     for key, count in Counter(map(id, things)).items():
         at = list(map(id, things)).index(key)
-        allowed = count * (1 + names)
+        allowed = count * (1 + names) + last[key]
         if key in outside.holders and frame is recorder.position.frame and count == 1 and not recorder.changes.effects:
             recorder.value_of(things[at])  # the region's caller holds an input too, but does not run meanwhile
             allowed = outside.holders[key] + count + _OUR_REFERENCES
@@ -178,19 +209,20 @@ class _State:
         self._places: dict[int, int] = {}  # of every leaf and container, to tell which are one object
         self._lists: list[list[Any]] = []  # to be followed
         self._nodes = recorder.trace.nodes[fork.parting.nodes :]
+        self._places.update({id(items): at for at, items in enumerate(grown)})
         forms = [self._describe(thing, id(thing) in alone) for thing in things] + list(map(self._describe_grown, grown))
         if not self._places.keys() >= fork.older.intersection(recorder.changes.grown[fork.grown :]):
             raise _Unfit
         if self.shared and not recorder.may_divide:
             raise _Unfit  # export has no later call to record what a blind one cannot
         self.values = list(map(recorder.value_of, self.leaves))
-        own = _new_tensors(self._nodes, with_views=False)
+        own = new_tensors(self._nodes, with_views=False)
         self.followed = [lists.follow(recorder, items, fork.site) for items in self._lists]
         self._carried = [lists.carried(recorder, known, self.values[: len(self.leaves)]) for known in self.followed]
         self.values += [value for _, values, _ in self._carried for value in values]
         borrowed = (at for at, value in enumerate(self.values) if value not in own or at >= len(self.leaves))
         self.borrowed = frozenset(at for at in borrowed if is_tensor(self.values[at]))
-        self.form = (*forms, *(form for form, _, _ in self._carried))
+        self.form = (*forms, *(form for form, _, _ in self._carried), paddle_internals.has_grad())
 
     def _is_new(self, thing: Any) -> bool:
         return self.recorder.values.bound_since(thing, self.fork.clock) and not self.recorder.outside.is_input(thing)
@@ -222,15 +254,10 @@ class _State:
         parts = [self._describe(thing[key], is_alone and sys.getrefcount(thing[key]) == 2) for key in keys]
         return kind.__name__, *parts, *(self._describe(key, False) for key in (keys if kind is dict else ()))
 
-    def _describe_grown(self, items: Any) -> tuple[Any, ...]:
-        """The form of what a name holds on which an arm may call `append`. It is the same object in every arm."""
+    def _describe_grown(self, items: list[Any]) -> tuple[Any, ...]:
+        """The form of a list that an arm may append to. It is the same object in every arm."""
         recorder = self.recorder
-        if type(items) is not list or recorder.outside.entry(items) or id(items) in self._places:
-            return ("other",)
-        self._places[id(items)] = len(self._places)
-        if id(items) in recorder.gathering.lists or (
-            "lists" in recorder.lessons.widened and lists.can_follow(recorder, items)
-        ):
+        if _is_followed(recorder, items):
             self._lists.append(items)
             return "grown", "followed"
         tensors = filter(kinds.is_tensor, items)  # anything else was there before, or is a change

@@ -19,7 +19,7 @@ from astjit.ops import effects
 from astjit.runtime.guards import Varied
 from astjit.runtime.recording import scalars
 from astjit.runtime.recording.context import Site
-from astjit.runtime.recording.gathering import FollowedList
+from astjit.runtime.recording.gathering import FollowedList, Read
 from astjit.runtime.recording.outside import LENGTH, Entry
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.trace import of_any_size
@@ -124,13 +124,19 @@ def rebind(known: FollowedList, form: Any, named: list[Value], params: Iterable[
 
 
 def _varies(recorder: Recorder, entry: Entry) -> bool:
-    """Whether its length has changed, and the recording knows nothing yet of it or of its items."""
-    label, items = entry.slot.label, entry.thing
-    if (label, LENGTH) not in recorder.outside.varied or not recorder.may_roll((label,)):
+    """Whether its length has changed, and the recording knows nothing yet of it or of its items.
+
+    The guards tell only of the first list that changes, so one that is as long as that is taken to change with it.
+    """
+    label, items, outside = entry.slot.label, entry.thing, recorder.outside
+    lengths = (len(known.items) for known in recorder.gathering.lists.values() if outside.entry(known.items))
+    if not ((label, LENGTH) in outside.varied or len(items) in lengths) or not recorder.may_roll((label,)):
         return False
     if entry.expanded or entry.read or entry.before is not None or not _are_alike(items):
         return False
-    if any(recorder.outside.entry(item) or recorder.values.get(item) or vars(item) for item in items):
+    if any(outside.entry(item) or recorder.values.get(item) or vars(item) for item in items):
+        return False
+    if any("stop_gradient" in other.written for other in outside.entries.values()):  # an item, in some other call
         return False
     is_plain = all(item.is_contiguous() and 0 not in item.shape for item in items)
     return is_plain and all(checks.all_have(tuple(items), name, getattr(items[0], name)) for name in _TRAITS)
@@ -199,19 +205,23 @@ def member(recorder: Recorder, known: FollowedList, index: int) -> None:
     """Let the item at an index that is in range stand for what the graph finds there."""
     items, at, outside = known.items, scalars.operand(recorder, index), recorder.outside
     bound = recorder.value_of(items[index]) if outside.entry(items[index]) else recorder.values.current(items[index])
-    if bound and known.reads.get(bound) == (known.value, at):
+    earlier = known.reads.get(bound) if bound else None
+    if earlier and (earlier.version, earlier.at) == (known.value, at):
         return
     value = known.last if at == -1 else known.first[at] if at in range(len(known.first)) else None
     if value and value is bound:
         return
     if bound and sys.getrefcount(items[index]) > 2:  # another name holds it too, and must go on meaning what it does
-        give_up(recorder, known)
+        if not earlier or (earlier.version, earlier.example) != (known.value, index):
+            give_up(recorder, known)
+        recorder.expect(scalars.node(recorder, "scalar.eq", (earlier.at, at), True), True)  # two counters in step
+        return
     if value is None:
         if not known.is_uniform:
             give_up(recorder, known)
         kind = type_of(items[index], [n for n, size in enumerate(_item_type(known).shape) if not isinstance(size, int)])
         value = recorder.add(Node(effects.MEMBER, (known.value, at), {}, Value(kind))).result
-        known.reads[value] = known.value, at
+        known.reads[value] = Read(known.value, at, int(index))
         recorder.lineage.note_derived(value, (), reads_data=not outside.entry(items))
         recorder.lineage.note_input(value)
         recorder.lineage.note_uncertain(value, partial(give_up, recorder, known))

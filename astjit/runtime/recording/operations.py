@@ -12,7 +12,7 @@ from astjit.ops import CALLS, effects
 from astjit.ops.registry import Kind, OpDef
 from astjit.passes.strides import reads_strides
 from astjit.runtime import kinds
-from astjit.runtime.recording import layouts, lists, scalars
+from astjit.runtime.recording import layouts, lists, retyping, scalars
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 from astjit.runtime.recording.values import type_of
@@ -26,11 +26,10 @@ class Operation:
         self.op = op
         self.tensors: list[Any] = []
         callee = "" if op.python else name_of(function, op.name)
-        known = lists.followed(recorder, args[0]) if _joins_list(op, args, kwargs) else None
-        for axis in (*args[1:], *kwargs.values()) if known else ():
-            scalars.pin(recorder, axis)
-        translated = (known.value, *args[1:]) if known else self._translate(args)
-        self.node = Node(op.name, translated, self._translate(kwargs), callee=callee)
+        if whole := op.name in effects.JOINING_LISTS and _list_and_axis(recorder, *args, **kwargs):
+            self.node = Node(op.name, whole, {}, callee=callee)
+        else:
+            self.node = Node(op.name, self._translate(args), self._translate(kwargs), callee=callee)
         self.written = [thing for thing in op.writes(args, kwargs) if thing is not None] if op.writes else []
         self.node.writes = tuple(recorder.value_of(thing) for thing in leaves_of(self.written))
         recorder.lineage.claim(*self.node.writes)
@@ -206,6 +205,7 @@ class Operation:
             recorder.outside.will_write(tensor, "stop_gradient")
             if recorder.lineage.shares_input(old):
                 recorder.outside.guard_distinct(recorder.outside.inputs.values())
+            retyping.require_one_value(recorder, tensor)
             recorder.rebind(tensor, effects.ITSELF, Value(new, is_strided=old.is_strided))
 
 
@@ -215,11 +215,17 @@ def op_named(name: str) -> OpDef:
     return CALLS[name]
 
 
-def _joins_list(op: OpDef, args: Any, kwargs: Any) -> bool:
-    """Whether it stacks or concatenates its first argument, along an axis that is a plain int."""
-    if op.name not in effects.JOINING_LISTS or not 0 < len(args) <= 2 or not kwargs.keys() <= {"axis"}:
-        return False
-    return all(type(axis) is int for axis in (*args[1:], *kwargs.values()))
+def _list_and_axis(recorder: Recorder, /, *args: Any, **kwargs: Any) -> tuple[Value, int] | None:
+    """The operands of a `stack` or a `concat`, if it is given a followed list and at most a plain int besides."""
+    lists_given = [*args[:1], *(kwargs[name] for name in ("x", "tensors") if name in kwargs)]
+    axes = [*args[1:], *(kwargs[name] for name in ("axis", "dim") if name in kwargs)]
+    if len(lists_given) != 1 or len(axes) > 1 or len(args) + len(kwargs) > 1 + len(axes):
+        return None
+    axis = axes[0] if axes else 0
+    if type(axis) is not int or not (known := lists.followed(recorder, lists_given[0])):
+        return None
+    scalars.pin(recorder, axis)
+    return known.value, axis
 
 
 def _may_be_size(op: OpDef, value: Value) -> bool:

@@ -472,6 +472,8 @@ class Outside:
                 and (cls in whole or entry.expanded or entry.written or len in entry.read or keys & entry.read)
             )
         self.guard_distinct(self._keys.values())
+        if "stop_gradient" in keys:  # which the type of every input holds
+            self.guard_distinct(self.inputs.values())
 
 
 def _is_permanent_key(key: Any) -> bool:

@@ -50,6 +50,7 @@ class Trace:
         self._known_at: dict[Loop, frozenset[Value]] = {}  # ... and those at the head of each loop
         self.nodes: list[Node] = []  # all that it has passed
         self.joins: list[Join] = []  # at which it has met other paths
+        self._last_jump = 0  # how many nodes it had passed by then
         self._ambiguous: list[weakref.ref[Any]] = []
         self.blinded_at: set[Site] = set()
         self.decisions = 0  # on scalars that were not yet known
@@ -113,6 +114,7 @@ class Trace:
             self._clear_ahead()
             end = self._block.end = Loop(params, initial, Block(), location)
         self._known_at[end] = frozenset(self.known)
+        self._last_jump = len(self.nodes)
         self._enter(end.body)
         return end
 
@@ -185,6 +187,10 @@ class Trace:
     def is_on_known_path(self) -> bool:
         return bool(self._next_node() or self._block.end)
 
+    def since_last_jump(self) -> list[Node]:
+        """The nodes that every run has just passed if it comes here."""
+        return self.nodes[self._last_jump :]
+
     def _next_node(self) -> Node | None:
         return self._block.nodes[self._position] if self._position < len(self._block.nodes) else None
 
@@ -199,6 +205,7 @@ class Trace:
         if not (isinstance(end, Jump) and end.target is target and self._are_same(end.values, values)):
             self._clear_ahead()
             self._block.end = Jump(target, values)
+        self._last_jump = len(self.nodes)
         self._enter(target.entry)
 
     def _are_same(self, old: tuple[Value, ...], new: tuple[Value, ...]) -> bool:
