@@ -11,6 +11,7 @@ import inspect
 import operator
 import sys
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, repeat
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, NoneType
@@ -45,7 +46,7 @@ from astjit.transformers import Rewritten, Unconvertible
 
 MAX_RECURSION = 3  # appearances of one function on a path; deeper calls share the last
 _CALLED_AS_THEY_ARE: frozenset[type] = frozenset({type, np.ufunc, type(np.sum)})
-_PLAIN_DATA = (np.ndarray, list, dict, tuple, str, set, np.matrix)  # whose subscripts and methods need no check
+_PLAIN_DATA = (np.ndarray, list, dict, tuple, str, set, deque, np.matrix)  # whose subscripts and methods need no check
 _optimizers = worker.once(functools.partial(importlib.import_module, "astjit.runtime.optimizers"))
 _CALL_OF_A_LAYER = None if is_replacement(LAYER_CALL) else LAYER_CALL
 
@@ -56,6 +57,10 @@ def _is_always_itself(function: FunctionType) -> bool:
     """Whether a function that is not compiled lasts, and is no method that `callee` replaces for some owners."""
     path = function.__code__.co_filename
     return sources.belongs_to_module(function) and not path.startswith((PADDLE_FOLDER, sources.OWN_FOLDER))
+
+
+def _as_it_is(function: FunctionType) -> FunctionType:
+    return function
 
 
 class CallPath:
@@ -74,6 +79,7 @@ class CallPath:
         self._retries = 0
         self._host_lines: dict[int, Diagnostic] = {}  # those that do host work themselves, not in what they call
         self._answers: dict[int, Answer] = {}  # of `callee`, by the id of a lasting function, which each holds
+        self._makers: dict[int, Answer] = {}  # of the twins of closures, by the id of their code
         self._own_root: Callable[[], CallPath | None] = lambda: None  # if the function is a compiled target itself
         self.partitions: dict[tuple[int, int], Partition] = {}
         self._callees: dict[int, _Callee] = {}  # by the id of the code
@@ -117,6 +123,7 @@ class CallPath:
             path._callees.clear()
             path._wrappers.clear()
             path._answers.clear()
+            path._makers.clear()
 
     def enter(self) -> None:
         """Make this the path of the calls that a recording leaves behind when it ends early."""
@@ -182,7 +189,7 @@ class CallPath:
     @functools.cached_property
     def call(self) -> Callable[[Any], Any]:
         """The hook: `callee`, behind native short cuts."""
-        return with_short_cuts(self.callee, RECORDERS, _CALLED_AS_THEY_ARE, _PLAIN_DATA, self._answers)
+        return with_short_cuts(self.callee, RECORDERS, _CALLED_AS_THEY_ARE, _PLAIN_DATA, self._answers, self._makers)
 
     def callee(self, function: Any) -> Any:
         """What an eager statement calls in place of `function`. Every call pays for this, so the usual come first."""
@@ -210,7 +217,7 @@ class CallPath:
             partition = known[1] if known and known[0] is code else self._meet(function)
             return self._twin(function, partition) if partition and not current.is_waiting else checked(function)
         if kind is MethodType:
-            return checked_method(function) if issubclass(type(function.__self__), Tensor) else self._method(function)
+            return (self._tensor_method if issubclass(type(function.__self__), Tensor) else self._method)(function)
         if kind is functools.partial:
             return functools.partial(self.callee(function.func), *function.args, **function.keywords)
         if type(method := kind.__call__) is FunctionType and not kinds.is_a(function, type):
@@ -218,21 +225,37 @@ class CallPath:
         return checked(function)
 
     def _twin(self, function: FunctionType, partition: Partition) -> Any:
-        """The function with its partition's code. That is dearer to make than a small call, so it is kept if it may."""
+        """The function with its partition's code. Making it takes longer than a small call, so it is kept if it may be.
+
+        A closure's twin would keep its variables alive, so for those only the way to make one is kept.
+        """
         twin = partition.instantiate(function)
-        if self.parent and function is not LAYER_CALL and sources.belongs_to_module(function):
-            countdown = partition.path.countdown
-            conditions = (
+        if self.parent is None or function is LAYER_CALL:
+            return twin
+        countdown = partition.path.countdown
+        is_current = (
+            (partition, "is_stale", False),
+            (partition, "code", twin.__code__),
+            (partition.path, "countdown", countdown),
+            (current, "is_waiting", False),
+        )
+        if sources.belongs_to_module(function):
+            is_unchanged = (
                 (function, "__code__", partition.original),
                 (function, "__defaults__", twin.__defaults__),
                 (function, "__kwdefaults__", twin.__kwdefaults__),
-                (partition, "is_stale", False),
-                (partition, "code", twin.__code__),
-                (partition.path, "countdown", countdown),
-                (current, "is_waiting", False),
             )
-            self._answers[id(function)] = Answer(twin, conditions, countdown)
+            self._answers[id(function)] = Answer(twin, is_unchanged + is_current, countdown)
+        elif not function.__dict__:
+            make = _as_it_is if twin is function else functools.partial(sources.instantiate, twin.__code__)
+            self._makers[id(partition.original)] = Answer(make, is_current, countdown)
         return twin
+
+    def _tensor_method(self, method: MethodType) -> Any:
+        stand_in, function = checked_method(method), method.__func__
+        if type(function) is FunctionType and function.__code__.co_filename.startswith(PADDLE_FOLDER):
+            self._answers[id(function)] = Answer(stand_in.__func__)
+        return stand_in
 
     def _method(self, method: MethodType) -> Any:
         function, owner = LAYER_CALL if method.__func__ is call_layer else method.__func__, method.__self__
@@ -243,7 +266,7 @@ class CallPath:
         may_fuse = issubclass(type(owner), Optimizer) and not self.options.verify
         if may_fuse and (fused := _optimizers().in_place_of(method)):
             return fused
-        inner = self.callee(function)
+        inner = self.call(function)
         return method if inner is method.__func__ else MethodType(inner, owner)
 
     def _scout(self, scout: Scout, function: Any) -> None:

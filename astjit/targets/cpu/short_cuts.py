@@ -6,7 +6,7 @@ NumPy code may meet a hook at every call and subscript, and nearly always the ho
 import os
 from collections.abc import Callable, Collection, Iterator
 from itertools import repeat
-from types import BuiltinFunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from astjit import worker
@@ -34,24 +34,21 @@ def with_short_cuts(
     classes: Collection[type],
     owners: Collection[type] = (),
     answers: dict[int, Answer] | None = None,
+    makers: dict[int, Answer] | None = None,
 ) -> Hook:
     """A function that is equal to `hook`, provided that the hook does this whenever the set `unless` is empty.
 
     It gives back an instance of exactly one of the `classes`, and a builtin method of exactly one of the `owners`. For
-    a function whose id is in `answers` it gives that answer, bound if the function was. The set and the dict may
-    go on changing.
+    a function whose id is in `answers` it gives that answer, bound if the function was. For one without attributes,
+    the id of whose code is in `makers`, it calls that answer with it. The set and the dicts may go on changing.
     """
     if not (loaded := _load()):
         return hook
     code, address = loaded
-    owned = hook, unless, tuple(classes), tuple(owners), {} if answers is None else answers
-    kinds = BuiltinFunctionType, MethodType
+    tables = ({} if table is None else table for table in (answers, makers))
+    owned = hook, unless, tuple(classes), tuple(owners), *tables
+    kinds = BuiltinFunctionType, MethodType, FunctionType
     return jit.builtin(hook.__name__, address, code, *owned, *kinds, flags=_METH_O)
-
-
-def _give(thing: Register) -> None:
-    thing.code.call("void", "Py_IncRef", thing)
-    thing.code.ret(thing)
 
 
 def _give_if_among(thing: Register, cls: Register, classes: Register) -> None:
@@ -59,7 +56,7 @@ def _give_if_among(thing: Register, cls: Register, classes: Register) -> None:
     code = thing.code
     for position in code.loop(0, length(classes)):
         with code.when(item(classes, position).compare("eq", cls)):
-            _give(thing)
+            code.ret(_new_reference(thing))
 
 
 def _write_use(code: Module, answer: Register) -> Register:
@@ -74,19 +71,29 @@ def _write_use(code: Module, answer: Register) -> Register:
     return code.constant(1)
 
 
-def _answer(answers: Register, function: Register, bound_to: Register | None = None) -> None:
-    """Return the function's answer, if it has one that holds."""
+def _new_reference(thing: Register) -> Register:
+    thing.code.call("void", "Py_IncRef", thing)
+    return thing
+
+
+def _has_no_attributes(function: Register) -> Register:
     code = function.code
-    key = required(code.call("ptr", "PyLong_FromVoidPtr", function))
+    attributes = required(code.call("ptr", "PyObject_GenericGetDict", function, code.null))
+    count = code.call("int64", "PyDict_Size", attributes)
+    code.call("void", "Py_DecRef", attributes)
+    return count.compare("eq", 0)
+
+
+def _answer(answers: Register, subject: Register, use: Callable[[Register], Register] = _new_reference) -> None:
+    """If the subject has an answer that holds, return the new reference that `use` makes of its value."""
+    code = subject.code
+    key = required(code.call("ptr", "PyLong_FromVoidPtr", subject))
     answer = code.call("ptr", "PyDict_GetItem", answers, key)
     code.call("void", "Py_DecRef", key)
     with code.when(~is_null(answer)):
         code.call("void", "Py_IncRef", answer)  # reading an attribute may start a collection, and so another thread
         with code.when(code.call("int64", "use", answer) > 0):
-            if bound_to is None:
-                code.call("void", "Py_IncRef", value := item(answer, 0))
-            else:
-                value = code.call("ptr", "PyMethod_New", item(answer, 0), bound_to)
+            value = use(item(answer, 0))
             code.call("void", "Py_DecRef", answer)
             code.ret(value)
         code.call("void", "Py_DecRef", answer)
@@ -94,7 +101,7 @@ def _answer(answers: Register, function: Register, bound_to: Register | None = N
 
 
 def _write_front(code: Module, owned: Register, thing: Register) -> Register:
-    hook, unless, classes, owners, answers, builtin, method = (item(owned, position) for position in range(7))
+    hook, unless, classes, owners, answers, makers, builtin, method, function = (item(owned, at) for at in range(9))
     with code.when(code.call("int64", "PySet_Size", unless).compare("eq", 0)):
         _give_if_among(thing, class_of(thing), classes)
         with code.when(class_of(thing).compare("eq", builtin)):
@@ -102,8 +109,12 @@ def _write_front(code: Module, owned: Register, thing: Register) -> Register:
             with code.when(~is_null(owner)):
                 _give_if_among(thing, class_of(owner), owners)
         with code.when(class_of(thing).compare("eq", method)):
-            _answer(answers, code.call("ptr", "PyMethod_Function", thing), code.call("ptr", "PyMethod_Self", thing))
+            unbound, owner = (code.call("ptr", f"PyMethod_{part}", thing) for part in ("Function", "Self"))
+            _answer(answers, unbound, lambda value: code.call("ptr", "PyMethod_New", value, owner))
         _answer(answers, thing)
+        with code.when(class_of(thing).compare("eq", function)), code.when(_has_no_attributes(thing)):
+            original = code.call("ptr", "PyFunction_GetCode", thing)
+            _answer(makers, original, lambda make: code.call("ptr", "PyObject_CallOneArg", make, thing))
     return code.call("ptr", "PyObject_CallOneArg", hook, thing)
 
 

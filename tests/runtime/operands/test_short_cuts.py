@@ -1,6 +1,7 @@
 """Hooks that are left out, or answered by machine code, change nothing: least of all the check."""
 
 import sys
+import weakref
 
 import gast
 import numpy as np
@@ -106,13 +107,42 @@ def peaks(rows):
         print(end="", flush=bool(np.max(rows[i].copy()) ** 2 + pick(rows, i).sum()))
 
 
-def test_numpy_statements_enter_none_of_the_hooks_python():
-    compiled, rows, entered = astjit.compile(peaks), np.ones((50, 3)), []
+def own_functions_entered(compiled, *arguments):
+    """The names of astjit's Python functions that a call enters, once it has settled."""
+    entered = []
     for _ in range(5):
-        compiled(rows)
+        compiled(*arguments)
     sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code))
     try:
-        compiled(rows)
+        compiled(*arguments)
     finally:
         sys.setprofile(None)
-    assert sum(code.co_filename.startswith(astjit.__path__[0]) for code in entered) < 10
+    return [code.co_name for code in entered if code.co_filename.startswith(astjit.__path__[0])]
+
+
+def test_numpy_statements_enter_none_of_the_hooks_python():
+    assert len(own_functions_entered(astjit.compile(peaks), np.ones((50, 3)))) < 10
+
+
+def apply(step, x):
+    return print(end="") or step(x)
+
+
+def picker(index):
+    return lambda x: print(end="") or x.abs()[index]
+
+
+def test_closures_and_methods_of_tensors_are_not_looked_up_again():
+    assert "callee" not in own_functions_entered(astjit.compile(apply), picker(0), MATRIX)
+
+
+def test_each_closure_of_one_code_has_its_own_variables_and_is_not_kept_alive():
+    compiled, rows = astjit.compile(apply), paddle.arange(6.0)
+    for number in range(6):
+        step = picker(index := paddle.to_tensor([number]))
+        assert_same(step(rows), compiled(step, rows))
+    reference = weakref.ref(index)
+    del step, index
+    assert reference() is None
+    with pytest.raises(IndexError, match="holds 100"):
+        compiled(picker(WILD), rows)
