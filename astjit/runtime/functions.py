@@ -34,7 +34,7 @@ from astjit.runtime.decorators import unwrapped, wrapped_by
 from astjit.runtime.hooks.places import methods_by
 from astjit.runtime.interception import LAYER_CALL, call_layer
 from astjit.runtime.models import dispatch, programs
-from astjit.runtime.operands import checked, checked_method
+from astjit.runtime.operands import checked, checked_method, quickened
 from astjit.runtime.recording.context import RECORDERS, FunctionKey, Stack, current, frames, key_of
 from astjit.runtime.recording.recorder import Options
 from astjit.runtime.regions import Region
@@ -59,10 +59,6 @@ def _is_always_itself(function: FunctionType) -> bool:
     return sources.belongs_to_module(function) and not path.startswith((PADDLE_FOLDER, sources.OWN_FOLDER))
 
 
-def _as_it_is(function: FunctionType) -> FunctionType:
-    return function
-
-
 class CallPath:
     """One function, as called from one chain of eager statements. The root stands for the caller of the target."""
 
@@ -79,7 +75,7 @@ class CallPath:
         self._retries = 0
         self._host_lines: dict[int, Diagnostic] = {}  # those that do host work themselves, not in what they call
         self._answers: dict[int, Answer] = {}  # of `callee`, by the id of a lasting function, which each holds
-        self._makers: dict[int, Answer] = {}  # of the twins of closures, by the id of their code
+        self._codes: dict[int, Answer] = {}  # the rewritten code of closures, by the id of their own
         self._own_root: Callable[[], CallPath | None] = lambda: None  # if the function is a compiled target itself
         self.partitions: dict[tuple[int, int], Partition] = {}
         self._callees: dict[int, _Callee] = {}  # by the id of the code
@@ -123,7 +119,7 @@ class CallPath:
             path._callees.clear()
             path._wrappers.clear()
             path._answers.clear()
-            path._makers.clear()
+            path._codes.clear()
 
     def enter(self) -> None:
         """Make this the path of the calls that a recording leaves behind when it ends early."""
@@ -189,7 +185,7 @@ class CallPath:
     @functools.cached_property
     def call(self) -> Callable[[Any], Any]:
         """The hook: `callee`, behind native short cuts."""
-        return with_short_cuts(self.callee, RECORDERS, _CALLED_AS_THEY_ARE, _PLAIN_DATA, self._answers, self._makers)
+        return with_short_cuts(self.callee, RECORDERS, _CALLED_AS_THEY_ARE, _PLAIN_DATA, self._answers, self._codes)
 
     def callee(self, function: Any) -> Any:
         """What an eager statement calls in place of `function`. Every call pays for this, so the usual come first."""
@@ -207,7 +203,7 @@ class CallPath:
             if issubclass(owner := type(function.__self__), Tensor):
                 return checked_method(function)
             if owner is ModuleType or owner is NoneType:
-                return self._answers.setdefault(id(function), Answer(checked(function))).value
+                return self._answers.setdefault(id(function), Answer(quickened(checked(function)))).value
             return checked(function) if function.__module__ else function
         if kind is FunctionType:
             code = function.__code__
@@ -227,7 +223,7 @@ class CallPath:
     def _twin(self, function: FunctionType, partition: Partition) -> Any:
         """The function with its partition's code. Making it takes longer than a small call, so it is kept if it may be.
 
-        A closure's twin would keep its variables alive, so for those only the way to make one is kept.
+        A closure's twin would keep its variables alive, so for those only the code is kept.
         """
         twin = partition.instantiate(function)
         if self.parent is None or function is LAYER_CALL:
@@ -247,14 +243,13 @@ class CallPath:
             )
             self._answers[id(function)] = Answer(twin, is_unchanged + is_current, countdown)
         elif not function.__dict__:
-            make = _as_it_is if twin is function else functools.partial(sources.instantiate, twin.__code__)
-            self._makers[id(partition.original)] = Answer(make, is_current, countdown)
+            self._codes[id(partition.original)] = Answer(twin.__code__, is_current, countdown)
         return twin
 
     def _tensor_method(self, method: MethodType) -> Any:
         stand_in, function = checked_method(method), method.__func__
         if type(function) is FunctionType and function.__code__.co_filename.startswith(PADDLE_FOLDER):
-            self._answers[id(function)] = Answer(stand_in.__func__)
+            self._answers[id(function)] = Answer(quickened(stand_in.__func__))
         return stand_in
 
     def _method(self, method: MethodType) -> Any:
@@ -288,7 +283,7 @@ class CallPath:
         is_compiled = not is_operation and self._wants(function)
         partition = self.child(key_of(code)).partition(function) if is_compiled else None
         if partition is None and ((stand_in := checked(function)) is not function or _is_always_itself(function)):
-            self._answers[id(function)] = Answer(stand_in)
+            self._answers[id(function)] = Answer(quickened(stand_in))
         elif function.__dict__:
             self._wrappers[function] = code, partition
         elif not is_operation:  # another function with this code may be none

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
@@ -27,6 +28,7 @@ from astjit.runtime.operands.call_rules import (
 )
 from astjit.runtime.operands.integers import check_division, check_power
 from astjit.runtime.operands.nll import nll_loss
+from astjit.targets.cpu.short_cuts import with_bypass
 
 Function = Callable[..., Any]
 
@@ -34,6 +36,7 @@ Function = Callable[..., Any]
 _CONVERTERS = frozenset({"to_tensor", "tensor", "as_tensor", "asarray", "from_numpy", "assign"})
 
 _SUBSTITUTES: dict[Function, Function] = {own_functional.nll_loss: nll_loss}
+_bypasses: dict[Function, Callable[[], Function]] = {}  # by the wrapper
 
 
 def checked(function: Any) -> Any:
@@ -59,6 +62,11 @@ def checked_method(method: Any) -> Any:
         )
     wrapper = _wrappers.get(getattr(Tensor, method.__name__, None))
     return method if wrapper is None else MethodType(wrapper, method.__self__)
+
+
+def quickened(stand_in: Any) -> Any:
+    """What `checked` gave, for a caller that keeps it: machine code takes the usual calls past the check."""
+    return _bypasses[stand_in]() if type(stand_in) is FunctionType and stand_in in _bypasses else stand_in
 
 
 def checked_node(node: Node) -> Function:
@@ -121,6 +129,7 @@ def _wrap(function: Function) -> Function:
         except FatalOperand as fatal:
             raise fatal.as_error(name) from None
 
+    _bypasses[wrapper] = functools.cache(lambda: with_bypass(wrapper, safe, unchecked, 0 if rules else sys.maxsize))
     return wrapper
 
 
@@ -159,7 +168,7 @@ def _getitem(container: Any, index: Any) -> Any:
 
 @functools.wraps(operator.setitem)
 def _setitem(container: Any, index: Any, value: Any) -> None:
-    if isinstance(container, Tensor):
+    if isinstance(container, Tensor) and not (type(index) is int and type(value) is float):
         is_advanced = subscripts.is_advanced(index)
         if is_advanced:
             _enforce("a subscript", subscripts.check_subscript, container, index)

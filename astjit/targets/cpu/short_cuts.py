@@ -9,6 +9,8 @@ from itertools import repeat
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from astjit import worker
 from astjit.targets.cpu.llvm import jit
 from astjit.targets.cpu.llvm.assembly import Module
@@ -18,6 +20,8 @@ from astjit.targets.cpu.llvm.registers import Register, is_null, required
 Hook = Callable[[Any], Any]
 
 _METH_O = 8
+_METH_FASTCALL_KEYWORDS = 0x82
+_COPIED = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__")  # from a function to its twin
 
 
 class Answer(NamedTuple):
@@ -34,21 +38,31 @@ def with_short_cuts(
     classes: Collection[type],
     owners: Collection[type] = (),
     answers: dict[int, Answer] | None = None,
-    makers: dict[int, Answer] | None = None,
+    codes: dict[int, Answer] | None = None,
 ) -> Hook:
     """A function that is equal to `hook`, provided that the hook does this whenever the set `unless` is empty.
 
     It gives back an instance of exactly one of the `classes`, and a builtin method of exactly one of the `owners`. For
     a function whose id is in `answers` it gives that answer, bound if the function was. For one without attributes,
-    the id of whose code is in `makers`, it calls that answer with it. The set and the dicts may go on changing.
+    the id of whose code is in `codes`, it gives a twin with that answer for its code. The set and the dicts may go on
+    changing.
     """
-    if not (loaded := _load()):
+    if not (code := _load()):
         return hook
-    code, address = loaded
-    tables = ({} if table is None else table for table in (answers, makers))
+    tables = ({} if table is None else table for table in (answers, codes))
     owned = hook, unless, tuple(classes), tuple(owners), *tables
     kinds = BuiltinFunctionType, MethodType, FunctionType
-    return jit.builtin(hook.__name__, address, code, *owned, *kinds, flags=_METH_O)
+    return jit.builtin(hook.__name__, code.address("front"), code, *owned, *kinds, _COPIED, flags=_METH_O)
+
+
+def with_bypass(
+    wrapper: Callable[..., Any], function: Callable[..., Any], most_positional: int, most_keywords: int
+) -> Callable[..., Any]:
+    """A function that is equal to `wrapper`, provided that it only passes on so few arguments with no array."""
+    if not (code := _load()):
+        return wrapper
+    owned = wrapper, function, most_positional, most_keywords, np.ndarray, list, tuple, ()
+    return jit.builtin(wrapper.__name__, code.address("bypass"), code, *owned, flags=_METH_FASTCALL_KEYWORDS)
 
 
 def _give_if_among(thing: Register, cls: Register, classes: Register) -> None:
@@ -100,8 +114,46 @@ def _answer(answers: Register, subject: Register, use: Callable[[Register], Regi
         code.exit_if(~is_null(code.call("ptr", "PyErr_Occurred")))
 
 
+def _write_twin(code: Module, function: Register, new_code: Register, copied: Register) -> Register:
+    with code.when(code.call("ptr", "PyFunction_GetCode", function).compare("eq", new_code)):
+        code.ret(_new_reference(function))
+    twin = required(code.call("ptr", "PyFunction_New", new_code, code.call("ptr", "PyFunction_GetGlobals", function)))
+    with code.when(~is_null(closure := code.call("ptr", "PyFunction_GetClosure", function))):
+        code.call("int32", "PyFunction_SetClosure", twin, closure)
+    for position in code.loop(0, length(copied)):
+        value = required(code.call("ptr", "PyObject_GetAttr", function, name := item(copied, position)))
+        status = code.call("int32", "PyObject_SetAttr", twin, name, value)
+        code.call("void", "Py_DecRef", value)
+        code.exit_if(status < 0)
+    return twin
+
+
+def _write_may_bypass(code: Module, owned: Register, arguments: Register, count: Register, names: Register) -> Register:
+    """Gives 1 if the arguments are few enough and hold no array, and else 0. Nested lists are not searched."""
+    most_positional, most_keywords = (code.call("int64", "PyLong_AsSsize_t", item(owned, at)) for at in (2, 3))
+    array, lists, tuples, no_names = (item(owned, position) for position in range(4, 8))
+    keywords = length(is_null(names).select(no_names, names))
+    code.exit_if((count > most_positional) | (keywords > most_keywords))
+    for position in code.loop(0, count + keywords):
+        argument = code.load(code.advance(arguments, "ptr", position), "ptr")
+        code.exit_if(class_of(argument).compare("eq", array))
+        for sequence, api in ((lists, "PyList_GetItem"), (tuples, "PyTuple_GetItem")):
+            with code.when(class_of(argument).compare("eq", sequence)):
+                for index in code.loop(0, length(argument)):
+                    cls = class_of(code.call("ptr", api, argument, index))
+                    code.exit_if(cls.compare("eq", array) | cls.compare("eq", lists) | cls.compare("eq", tuples))
+    return code.constant(1)
+
+
+def _write_bypass(code: Module, owned: Register, arguments: Register, count: Register, names: Register) -> Register:
+    chosen = item(owned, code.call("int64", "may_bypass", owned, arguments, count, names))
+    return code.call("ptr", "PyObject_Vectorcall", chosen, arguments, count, names)
+
+
 def _write_front(code: Module, owned: Register, thing: Register) -> Register:
-    hook, unless, classes, owners, answers, makers, builtin, method, function = (item(owned, at) for at in range(9))
+    hook, unless, classes, owners, answers, codes, builtin, method, function, copied = (
+        item(owned, position) for position in range(10)
+    )
     with code.when(code.call("int64", "PySet_Size", unless).compare("eq", 0)):
         _give_if_among(thing, class_of(thing), classes)
         with code.when(class_of(thing).compare("eq", builtin)):
@@ -114,20 +166,22 @@ def _write_front(code: Module, owned: Register, thing: Register) -> Register:
         _answer(answers, thing)
         with code.when(class_of(thing).compare("eq", function)), code.when(_has_no_attributes(thing)):
             original = code.call("ptr", "PyFunction_GetCode", thing)
-            _answer(makers, original, lambda make: code.call("ptr", "PyObject_CallOneArg", make, thing))
+            _answer(codes, original, lambda new_code: code.call("ptr", "twin", thing, new_code, copied))
     return code.call("ptr", "PyObject_CallOneArg", hook, thing)
 
 
 @worker.once
-def _load() -> tuple[jit.MachineCode, int] | None:
-    """The front's code and address, or None where there can be no machine code."""
+def _load() -> jit.MachineCode | None:
+    """None where there can be no machine code."""
     if os.name != "posix":
         return None
     module = Module()
     module.define("use", _write_use, "int64", "ptr")
+    module.define("twin", _write_twin, "ptr", "ptr", "ptr", "ptr")
+    module.define("may_bypass", _write_may_bypass, "int64", "ptr", "ptr", "int64", "ptr")
+    module.define("bypass", _write_bypass, "ptr", "ptr", "ptr", "int64", "ptr")
     module.define("front", _write_front, "ptr", "ptr", "ptr")
     try:
-        code = jit.MachineCode(module.text)
+        return jit.MachineCode(module.text)
     except Exception:  # the hooks work without it, and the first graph that meets this fault reports it
         return None
-    return code, code.address("front")

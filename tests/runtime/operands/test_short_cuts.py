@@ -12,7 +12,7 @@ from agreement import assert_same
 import astjit
 from astjit.analysis.integers import integer_names
 from astjit.analysis.scopes import scope_of
-from astjit.targets.cpu.short_cuts import Answer, with_short_cuts
+from astjit.targets.cpu.short_cuts import Answer, with_bypass, with_short_cuts
 
 MATRIX, WILD = paddle.ones([2, 3]), paddle.to_tensor([100])
 
@@ -74,6 +74,13 @@ def test_an_answer_serves_while_it_holds_and_has_uses():
     assert sys.getrefcount(stand_in) == references
 
 
+def test_only_few_arguments_without_an_array_go_past_the_wrapper():
+    call, array = with_bypass(lambda *_, **__: None, lambda *args, **kwargs: (args, kwargs), 2, 1), np.ones(1)
+    assert (call(), call(1, [2, MATRIX], axis=(3,))) == (((), {}), ((1, [2, MATRIX]), {"axis": (3,)}))
+    stopped = [call(array), call(1, [2, array]), call(axis=(array,)), call([[array]]), call(1, 2, 3), call(a=1, b=2)]
+    assert stopped == [None] * 6
+
+
 def pick(x, index, gain=2, *, shift=0):
     print(end="")
     return x[index] * gain + shift
@@ -129,11 +136,12 @@ def apply(step, x):
 
 
 def picker(index):
-    return lambda x: print(end="") or x.abs()[index]
+    return lambda x, gain=2, *, shift=index: print(end="") or x.abs()[index] * gain + shift.cast(x.dtype)
 
 
 def test_closures_and_methods_of_tensors_are_not_looked_up_again():
-    assert "callee" not in own_functions_entered(astjit.compile(apply), picker(0), MATRIX)
+    entered = own_functions_entered(astjit.compile(apply), picker(paddle.to_tensor([0])), MATRIX)
+    assert {"callee", "instantiate", "wrapper"}.isdisjoint(entered)
 
 
 def test_each_closure_of_one_code_has_its_own_variables_and_is_not_kept_alive():

@@ -22,6 +22,6 @@ def class_of(thing: Register) -> Register:
 
 
 def length(container: Register) -> Register:
-    """The number of items of a tuple."""
+    """The number of items of a tuple or a list."""
     code = container.code
     return code.load(code.advance(container, "int8", object.__basicsize__), "int64")
