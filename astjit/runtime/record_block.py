@@ -31,7 +31,7 @@ from astjit.signals import is_interruption, raise_if_interruption
 if TYPE_CHECKING:
     from astjit.runtime.regions import Region
 
-MAX_FRUITLESS = 8  # recordings in a row
+MAX_FRUITLESS = 8  # recordings in a row, and one more for each join that would be lost
 
 
 @dataclass(frozen=True)
@@ -185,10 +185,8 @@ class RecordBlock:
             assert recorder.stop is not None
             if error is not None and is_interruption(error):  # recording draws out the entry to a `no_grad` block
                 paddle_internals.set_has_grad(recorder.grad_enabled)
-            else:
-                self.region.charge(
-                    recorder, self.miss, is_extension=recorder.stop.keeps_graph and recorder.trace.added > 0
-                )
+            else:  # breaking off is the price of joins, and MAX_FRUITLESS bounds it
+                self.region.charge(recorder, self.miss, is_extension=recorder.stop.keeps_graph)
             if recorder.stop.keeps_graph:
                 self._keep_part(recorder)
             elif recorder.stop.error is None:
@@ -230,12 +228,12 @@ class RecordBlock:
     def _keep_part(self, recorder: Recorder) -> None:
         """Keep the arms that a recording completed before it broke off. If there keep being none, change its joins."""
         region, graph, lessons = self.region, recorder.trace.graph, self.region.lessons
-        if self.base and recorder.trace.added and graph.body in complete_blocks(graph):
+        if self.base and _complete_ends(graph) not in (0, _complete_ends(self.base.recorded)):
             variant = self._variant(recorder, self.base.endings)
             region.admit(Outcome(variant, self.base, self.miss, self.siblings, recorder.position))
             return
         lessons.fruitless += 1
-        if lessons.fruitless >= MAX_FRUITLESS:
+        if lessons.fruitless >= MAX_FRUITLESS + len(graph.targets()):
             lessons.unrolled |= recorder.trace.blinded_at
             region.discard(self.base)
 
@@ -264,3 +262,9 @@ class RecordBlock:
                 variant.compile_ahead()
         elif not region.options.verify:
             region.retread(variant, self.siblings)
+
+
+def _complete_ends(graph: Graph) -> int:
+    """How many jumps and returns lie on paths that a run can take to their end."""
+    complete = complete_blocks(graph)
+    return sum(not block.children for block in complete) if graph.body in complete else 0

@@ -155,6 +155,12 @@ def test_layers_that_may_give_back_their_input():
     assert paths(compiled) <= 2
 
 
+def test_an_arm_is_recorded_while_an_earlier_layer_has_given_back_its_input():
+    net = nn.Sequential(*map(Gated, range(3)))
+    calls = signs([1, 1, 1], [-1, 1, -1], [1, -1, 1], [-1, 1, -1], [-1, -1, -1], [1, 1, -1])
+    assert recordings(served(lambda x: net(x) + x, calls)) == 3
+
+
 def keeps_an_alias(x):
     before = x
     if x[0, 0] > 0:

@@ -73,7 +73,7 @@ def attribute(recorder: Recorder, tensor: Any, name: str) -> Action:
     if name == "data" and kinds.is_tensor(tensor):
         return later(call, own_methods.detach, tensor)
     entry = recorder.outside.entry(tensor)
-    if name in _FLAGS and entry and not entry.written:
+    if name in _FLAGS and entry and not (entry.written or recorder.outside.is_replaced(tensor)):
         return given(recorder.outside.attribute(entry, name, f"{entry.slot.label}.{name}"))
     found = recorder.classes.attribute(type(tensor), name)
     if found is MISSING:

@@ -9,7 +9,7 @@ else holds that too, one object would have to stand for two Values: the paramete
 
 - if that arm is the first, the tensor stays what it was, and the join is *provisional*. The first arm that gives new
   tensors records anew what follows;
-- otherwise the recording goes *blind*: it follows the known paths, and breaks off rather than add to them.
+- otherwise the recording goes *blind*: it follows the known paths, and breaks off rather than add a use of that tensor.
 """
 
 import sys
@@ -117,6 +117,7 @@ def meet(
         if join is None or join is not trace.next_join or not (trace.is_blind or _fits(join, state)):
             return
     elif join is None:
+        trace.require_sight_of(state.values)
         label = Label(fork.site, depth, state.form, bool(state.shared), state.borrowed)
         join = trace.open_join(parting, state.parameters(), location_of(recorder.position.stack()), label)
     elif not _admit(recorder, join, state, [*things, *grown]):

@@ -113,8 +113,8 @@ class Recorder:
         self.steps = 0  # pieces of bookkeeping, by which a recording is priced
 
         self.position = position = Position(frame)  # where it stands in the user's code
-        self.trace = Trace(graph)  # where it stands in the graph
         self.values = values = Values()  # the Value of each tensor, array and symbolic number
+        self.trace = Trace(graph, values.get)  # where it stands in the graph
         self.lineage = Lineage()  # what each Value depends on
         self.arrays = OwnArrays(values)  # which arrays share memory
         self.made = OwnObjects()  # the other objects that it made

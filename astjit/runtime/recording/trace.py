@@ -5,7 +5,7 @@ grows a new arm where a condition first comes out differently.
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -42,8 +42,9 @@ class Parting(NamedTuple):
 
 
 class Trace:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, value_of: Callable[[Any], Value | None]) -> None:
         self.graph = graph
+        self._value_of = value_of
         self._block = graph.body
         self._position = 0
         self.known: set[Value] = set()  # the scalars that this path has pinned
@@ -64,7 +65,7 @@ class Trace:
         """Give the graph's node for this call: an equal one that is already there, or else this one."""
         existing = self._next_node()
         if existing is None or not _same_call(existing, node, self.is_blind):
-            self._clear_ahead()
+            self._clear_ahead(node.operands)
             self._block.nodes.append(existing := node)
         self._position += 1
         self.nodes.append(existing)
@@ -81,7 +82,6 @@ class Trace:
             self._enter(join.body)
         existing = self._next_node()
         if existing and existing.op == "expect" and existing.args[0] is subject and existing.args[1] != outcome:
-            self.require_sight()
             arm = Block(self._block.nodes[self._position + 1 :], self._block.end)
             del self._block.nodes[self._position :]
             self._block.end = Switch(subject, {existing.args[1]: arm}, location)
@@ -90,7 +90,6 @@ class Trace:
             self.add(Node("expect", (subject, outcome), location=location))
             return False
         if is_new := outcome not in end.arms:
-            self.require_sight()
             self.added += 1
         self._enter(end.arms.setdefault(outcome, Block()))
         return is_new
@@ -140,7 +139,6 @@ class Trace:
 
     def open_join(self, parting: Parting, params: tuple[Value, ...], location: Location, label: Any) -> Join:
         """Put all that follows a parting into the body of a new join."""
-        self.require_sight()
         around = list(self.joins_around(parting))
         block, position = (around[-1].body, 0) if around else (parting.block, parting.position)
         join = Join(params, Block(block.nodes[position:], block.end), Block(), location, label)
@@ -151,7 +149,6 @@ class Trace:
         return join
 
     def forget_after(self, join: Join) -> None:
-        self.require_sight()
         join.after = Block()
 
     def meet(self, parting: Parting, join: Join, values: tuple[Value, ...], is_open: bool) -> None:
@@ -167,18 +164,23 @@ class Trace:
         return end.target if isinstance(end, Jump) and isinstance(end.target, Join) else None
 
     def go_blind(self, tensor: Any, site: Site) -> None:
-        """Note a tensor that stands for two Values. While it lives, the known paths can be followed, not extended."""
-        self._ambiguous.append(weakref.ref(tensor))
+        """Note a tensor that stands for two Values. While it lives, paths can grow only by what does not read it."""
+        if all(other() is not tensor for other in self._ambiguous):
+            self._ambiguous.append(weakref.ref(tensor))
         self.blinded_at.add(site)
 
     @property
     def is_blind(self) -> bool:
-        while self._ambiguous and self._ambiguous[-1]() is None:
-            self._ambiguous.pop()
+        if self._ambiguous:
+            self._ambiguous = [tensor for tensor in self._ambiguous if tensor() is not None]
         return bool(self._ambiguous)
 
     def require_sight(self) -> None:
         if self.is_blind:
+            raise BreakOff
+
+    def require_sight_of(self, values: Iterable[Value]) -> None:
+        if self.is_blind and not {self._value_of(tensor()) for tensor in self._ambiguous}.isdisjoint(values):
             raise BreakOff
 
     # Where it stands
@@ -203,7 +205,7 @@ class Trace:
     def _jump(self, target: Loop | Join, values: tuple[Value, ...]) -> None:
         end = self._next_end()
         if not (isinstance(end, Jump) and end.target is target and self._are_same(end.values, values)):
-            self._clear_ahead()
+            self._clear_ahead(values if isinstance(target, Join) else None)
             self._block.end = Jump(target, values)
         self._last_jump = len(self.nodes)
         self._enter(target.entry)
@@ -211,9 +213,12 @@ class Trace:
     def _are_same(self, old: tuple[Value, ...], new: tuple[Value, ...]) -> bool:
         return old == new or (self.is_blind and len(old) == len(new))
 
-    def _clear_ahead(self) -> None:
-        """Make room for something new."""
-        self.require_sight()
+    def _clear_ahead(self, operands: Iterable[Value] | None = None) -> None:
+        """Make room for something new. Without `operands`, it may depend on any tensor."""
+        if operands is None or self.is_on_known_path:
+            self.require_sight()
+        else:
+            self.require_sight_of(operands)
         self.added += 1
         if self.is_on_known_path:
             self.diverged += 1
