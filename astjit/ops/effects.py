@@ -19,9 +19,7 @@ CHOOSE = define("astjit.choose", view=True).name  # (x, key, others): `others.ge
 FROM_NUMPY = define("astjit.from_numpy").name  # (x): a tensor, from one of NumPy's values
 TO_NUMPY = define("astjit.to_numpy").name  # (x, is_number): the other way
 LIST = define("astjit.list", python=lambda *items: list(items)).name  # (*items)
-APPEND = define(
-    "astjit.append", saves="nothing"
-).name  # (list, x): the list with `x` too. The old one is not read again
+APPEND = define("astjit.append", saves="nothing").name  # (list, x): with `x` too; the old one is not read again
 MEMBER = define("astjit.member", python=operator.getitem, fallible=True).name  # (list, index)
 LENGTH = define("astjit.length", python=len).name  # (list)
 TOTAL = define("astjit.total", saves="nothing").name  # (list): Python's `sum` of it

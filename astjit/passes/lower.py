@@ -196,7 +196,7 @@ class _Lowering(Emitter):
         self.terms[param] = Pile(self.families[param], [self.numbers.atom(size, natural=True) for size in sizes])
         return sizes
 
-    def meet(self, meeting: "_Meeting") -> None:
+    def meet(self, meeting: _Meeting) -> None:
         """Bring in a join's parameters. A size that its arms do not agree on is one more."""
         self.nodes = meeting.block.nodes
         params: list[Value] = []

@@ -291,6 +291,17 @@ def iterates_while_it_grows(x):
     return total
 
 
+def test_the_last_item_may_be_the_first():
+    def run(x):
+        kept = [paddle.tanh(row) * 2 + 1 for row in x]
+        return kept[-1] * 2 + 1, kept[-1] is kept[0]
+
+    compiled = astjit.compile(run, full_graph=True)
+    for count in (3, 4, 4, 1, 4):
+        assert_same(run(*rows(count)), compiled(*rows(count)))
+    assert ran_natively(compiled)
+
+
 @pytest.mark.parametrize("function", [slices_its_list, iterates_while_it_grows])
 def test_any_other_use_of_a_list_takes_its_items_one_by_one(function):
     compiled = astjit.compile(function, full_graph=True)

@@ -168,8 +168,9 @@ def rearrange(recorder: Recorder, function: Any, container: Any, /, *args: Any, 
 # Sequences
 
 
-@methods((collections.deque,), "extend extendleft __iadd__")  # and of a list, unless it is filled round by round
+@methods((collections.deque,), "extend extendleft __iadd__")
 def extend(recorder: Recorder, function: Any, container: Any, items: Any, /) -> Action:
+    """Take all the items first. A list comes here too, unless `folds.extended` fills it round by round."""
     if type(items) is not _Items:
         return lambda: call(function, container, _Items(iteration.iterable(items)))
     if _grows(recorder, container, items):

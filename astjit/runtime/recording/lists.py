@@ -209,6 +209,8 @@ def member(recorder: Recorder, known: FollowedList, index: int) -> None:
     if earlier and (earlier.version, earlier.at) == (known.value, at):
         return
     value = known.last if at == -1 else known.first[at] if at in range(len(known.first)) else None
+    if value:  # in a list of one item, the first is the last
+        recorder.lineage.note_uncertain(value, partial(give_up, recorder, known))
     if value and value is bound:
         return
     if bound and sys.getrefcount(items[index]) > 2:  # another name holds it too, and must go on meaning what it does
