@@ -210,9 +210,14 @@ def call_legacy(name: str, args: Sequence[Any]) -> Any:
     """Call the successor of a kernel in `_legacy_C_ops`, which takes its attributes as names followed by values."""
     if name not in _SUCCESSORS:
         raise NotImplementedError("it has no static form")
+    return callable_named(f"_C_ops.{name}")(*in_order(name, args))
+
+
+def in_order(name: str, args: Sequence[Any]) -> list[Any]:
+    """The arguments of such a kernel, as its successor takes them."""
     tensors, defaults = _SUCCESSORS[name]
     given = defaults | dict(zip(args[tensors::2], args[tensors + 1 :: 2]))
-    return callable_named(f"_C_ops.{name}")(*args[:tensors], *(given[attribute] for attribute in defaults))
+    return [*args[:tensors], *(given[attribute] for attribute in defaults)]
 
 
 def is_present(result: Any) -> bool:

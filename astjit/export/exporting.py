@@ -11,11 +11,11 @@ import paddle
 
 from astjit.bridge import paddle_static
 from astjit.bridge.paddle_static import Program
-from astjit.export import paths, runtimes, saving
+from astjit.export import detection, paths, runtimes, saving
 from astjit.export.checking import Expectation, has_onnx
 from astjit.export.control import Control
 from astjit.export.memory import Memory
-from astjit.export.nodes import Faults, Nodes
+from astjit.export.nodes import Faults, Nodes, Spelling
 from astjit.export.recording import Capture, Run, StartOver
 from astjit.export.refusals import StateError, refusal
 from astjit.export.signature import Dynamic, Example, inputs_of, parameter_names
@@ -60,22 +60,23 @@ def export(
 def _write(capture: Capture, prefix: str, faults: Faults) -> list[str]:
     """Save the first spelling of the model that is right everywhere, or else in `paddle.jit.load`. Give what is not."""
 
-    def save(prefer_primitives: bool) -> None:
-        _build(capture, prefer_primitives, faults).save(*(prefix + suffix for suffix in saving.SUFFIXES))
+    def save(spelling: Spelling) -> None:
+        _build(capture, spelling, faults).save(*(prefix + suffix for suffix in saving.SUFFIXES))
 
     expected, caveats = Expectation(capture), []
-    in_inference: dict[bool, str | None] = {}  # for each spelling that is right when loaded
-    for prefer_primitives in (False, True):
-        save(prefer_primitives)
+    in_inference: dict[Spelling, str | None] = {}  # for each spelling that is right when loaded
+    has_substitutes = has_onnx() and any(map(detection.is_substituted, capture.graph.nodes()))
+    for spelling in Spelling if has_substitutes else (Spelling.PLAIN, Spelling.PRIMITIVES):
+        save(spelling)
         if (difference := expected.difference_when_loaded(prefix)) is None:
-            in_inference[prefer_primitives] = expected.difference_in(0, prefix)
-            if in_inference[prefer_primitives] is None:
+            in_inference[spelling] = expected.difference_in(0, prefix)
+            if in_inference[spelling] is None:
                 break
     else:
         if not in_inference:
             way_out = "call `eval()` if it draws random numbers; otherwise export parts of it to find the operation"
             raise refusal(None, f"the exported model differs from eager: {difference}", way_out)
-        save(chosen := min(in_inference))
+        save(chosen := next(iter(in_inference)))
         problem = f"in Paddle Inference with default settings {in_inference[chosen]}"
         caveats.append(f"{_RIGHT}, but {problem}\nhelp: {expected.way_round_inference(prefix)}")
     if has_onnx() and (difference := expected.difference_in(runtimes.ONNX, prefix)):
@@ -105,14 +106,14 @@ def _capture(target: Any, examples: Sequence[Example], dynamic: Dynamic) -> Capt
             is_warm = True  # a first call often fills a cache, which later ones only read
 
 
-def _build(capture: Capture, prefer_primitives: bool, faults: Faults) -> Program:
+def _build(capture: Capture, spelling: Spelling, faults: Faults) -> Program:
     program = Program()
     with program.building(), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the recordings have already given the model's warnings
         fed = [paddle.static.data(each.name, each.shape, each.dtype) for each in capture.inputs]
         terms = capture.constants | {value: fed[position] for value, position in capture.arguments.items()}
         graph = tidy(capture.graph)
-        control = Control(graph, Nodes(program, capture, graph, prefer_primitives, faults))
+        control = Control(graph, Nodes(program, capture, graph, spelling, faults))
         program.finish(control.block(graph.body, Memory(program, terms)))
     return program
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
+from enum import Enum, auto
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from astjit.bridge.callees import function_of
 from astjit.bridge.paddle_static import Program, Static
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.errors import ExportError
-from astjit.export import decomposed, lists, numbers, portable, static_calls
+from astjit.export import decomposed, detection, lists, numbers, portable, static_calls
 from astjit.export.memory import Memory, View
 from astjit.export.numbers import dtype_of, typed
 from astjit.export.paths import sources_of
@@ -33,10 +34,16 @@ Faults = dict[str, Diagnostic]  # the compiler's own failures, by their message
 _CONSTANTS = ("paddle.to_tensor", "paddle.assign", "paddle.as_tensor", "paddle.linspace", "paddle.logspace")
 
 
+class Spelling(Enum):
+    """The ways to write a model, in the order in which they are tried."""
+
+    FOR_ONNX = auto()  # without the kernels that `detection` can replace
+    PLAIN = auto()
+    PRIMITIVES = auto()
+
+
 class Nodes:
-    def __init__(
-        self, program: Program, capture: Capture, graph: Graph, prefer_primitives: bool, faults: Faults
-    ) -> None:
+    def __init__(self, program: Program, capture: Capture, graph: Graph, spelling: Spelling, faults: Faults) -> None:
         self.program = program
         self.faults = faults
         self.weights = set(capture.constants)
@@ -46,7 +53,7 @@ class Nodes:
         from_sizes = {value for value, sources in sources_of(graph).items() if not sources} - capture.from_data
         self.pinnable = from_sizes if all(each.is_exercised for each in capture.inputs) else set()
         self.settled = settled_values(capture)
-        self.prefer_primitives = prefer_primitives
+        self.spelling = spelling
         self._parameters: dict[Hashable, tuple[Any, Static]] = {}
 
     def term(self, value: Value, memory: Memory) -> Any:
@@ -124,9 +131,11 @@ class Nodes:
         """Add a call by replaying it or by decomposing it, whichever works, and give the terms of its results."""
         ways = [self._replayed, self._decomposed]
         is_numpy = any(map(effects.is_numpy, node.results))
-        is_preferred = is_numpy or self.prefer_primitives or node.op in portable.NOT_IN_ONNX
+        is_preferred = is_numpy or self.spelling is Spelling.PRIMITIVES or node.op in portable.NOT_IN_ONNX
         if not static_calls.is_cast(node) and (is_preferred or static_calls.loses_precision(node)):
             ways.reverse()
+        if self.spelling is Spelling.FOR_ONNX and detection.is_substituted(node):
+            ways.insert(0, self._substituted)
         failures = {}
         for way in ways:
             take_back = paddle_static.checkpoint()
@@ -145,6 +154,10 @@ class Nodes:
     def _replayed(self, node: Node, memory: Memory) -> dict[Value, Any]:
         result = static_calls.replay(node, *self._arguments(node, memory))
         return static_calls.matched(node.result, result, set(node.results) - self.unused)
+
+    def _substituted(self, node: Node, memory: Memory) -> dict[Value, Any]:
+        args, kwargs = self._arguments(node, memory)
+        return static_calls.matched(node.result, detection.SUBSTITUTES[node.op](*args, **kwargs), node.results)
 
     def _decomposed(self, node: Node, memory: Memory) -> dict[Value, Any]:
         try:

@@ -12,7 +12,7 @@ from astjit.diagnostics.diagnostic import Location
 from astjit.diagnostics.errors import ExportError
 from astjit.export.recording import Capture, StartOver
 from astjit.export.refusals import refusal
-from astjit.export.settled import settled_values
+from astjit.export.settled import counted_values, settled_values
 from astjit.ir.graph import Graph, Join, Loop, Switch, Value
 from astjit.ir.rewrite import is_scalar_node
 from astjit.passes.tidying import complete_blocks
@@ -49,12 +49,13 @@ def complete(capture: Capture) -> None:
         if gap is None:
             return
         is_new = "tensor" in gap.sources and gap.other_arm not in reached
+        is_count = is_new and gap.subject in counted_values(capture)  # which needs no example, as a size needs none
         try:
             capture.record(capture.reversals[gap.subject])
         except StartOver:
             raise
         except ExportError:
-            if not gap.sources:  # a size at which the model makes no sense, such as a loop over no rows
+            if is_count or not gap.sources:  # a size at which the model makes no sense, such as a loop over no rows
                 asserted.add(gap.subject)
                 continue
             if not is_new:
@@ -63,7 +64,7 @@ def complete(capture: Capture) -> None:
             raise_if_interruption(error)
             asserted.add(gap.subject)
             continue
-        if is_new:
+        if is_new and not is_count:
             problem = f"this condition on a tensor was {gap.outcome} in every example"
             raise refusal(gap.location, problem, f"add an example for which it is {not gap.outcome}")
     problem = f"the branches on tensors make over {MAX_PATHS} paths"

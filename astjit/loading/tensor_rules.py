@@ -28,6 +28,7 @@ templates(
         "meshgrid": "paddle.meshgrid(inputs)",
         "nonzero": "paddle.nonzero(condition)",
         "topk": "out, indices = paddle.topk(x, k, axis=axis, largest=largest, sorted=sorted)",
+        "argsort": "out, indices = paddle.sort(x, axis, descending), paddle.argsort(x, axis, descending, stable)",
         "index_add": "paddle.index_add(x, index, axis, add_value)",
         "take_along_axis": "paddle.take_along_axis(arr, indices, axis, broadcast=False)",
         "put_along_axis": "paddle.put_along_axis(arr, indices, values, axis, reduce, include_self, broadcast=False)",

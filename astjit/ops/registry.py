@@ -67,6 +67,7 @@ class OpDef:
     sized_by: tuple[int | str, ...] = ()  # ... or only on tensors given for these parameters (positions and keywords)
     sized_when: Condition | None = None  # ... or only in the forms of the call for which this holds
     sized_by_floats: bool = False  # a float may decide one, as a step or a scale does
+    gives_counts: bool = False  # its results of under two axes hold sizes, such as how many boxes each image keeps
 
     # What eager's autograd does with it
     saves: Literal["unknown", "nothing", "operands", "factors"] = "unknown"  # factors: both, unless one is a number

@@ -307,12 +307,12 @@ def of_sizes(sizes: Sequence[Size], dtype: str) -> Tensor:
     return result
 
 
-@operation("paddle.shape")
+@operation("paddle.shape", gives_counts=True)
 def shape_of(x: Any) -> Tensor:
     return of_sizes(x.shape, recorded_dtype())
 
 
-@operation("paddle.numel")
+@operation("paddle.numel", gives_counts=True)
 def numel(x: Any) -> Tensor:
     return reshape_to(of_sizes([x.size], recorded_dtype()), [])
 
@@ -331,6 +331,6 @@ declare("paddle", "narrow unfold", **_PICKED)
 declare("paddle", "diagonal", **_PERMUTED)
 declare("paddle", "dsplit hsplit tensor_split vsplit", **_VIEW)
 declare("F", "diag_embed pixel_unshuffle zeropad2d", sized_by=after(1))
-declare("_C_ops", "numel")
+declare("_C_ops", "numel", gives_counts=True)
 declare("_C_ops", "concat", sized_by=after(1))
 declare("_C_ops", "split", **_PICKED)
