@@ -101,7 +101,7 @@ def _stack(x: Sequence[Static], axis: int = 0, **others: Any) -> Static:
     """paddle2onnx takes a vector of one element for a number, and oneDNN a number for such a vector."""
     if x[0].shape in ([], [1]) and all(part.shape == x[0].shape for part in x):
         axis = others.get("dim", axis)
-        return paddle.concat([part.unsqueeze(0) for part in x], axis % (x[0].ndim + 1))
+        return paddle.concat([part.reshape([1, *part.shape]) for part in x], axis % (x[0].ndim + 1))
     return paddle.stack(x, **others) if "dim" in others else paddle.stack(x, axis, **others)
 
 

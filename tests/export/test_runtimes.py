@@ -64,6 +64,7 @@ class Block(nn.Layer):
         mask[:-4], mask[-4:-2] = 1.0, 2.0
         mask = paddle.where(paddle.ones([4, 64], "bool").tril(), mask, -1e9)
         ratios = paddle.stack([x[:, 0, 0], x[:, 0, 1]], -1)
+        ratios = ratios * paddle.stack([x[0][0][0], x[0][0][1]])
         return swiglu(self.gate(scale * x), x), x.sin() + paddle.where(x > 0, x, x.cos()), mask, ratios
 
 
