@@ -112,7 +112,7 @@ def _suppression(
     columns = typed(labels, "float32").unsqueeze(1), paddle.gather(scores, places).unsqueeze(1)
     detections = paddle.concat([*columns, paddle.gather(bboxes.reshape([-1, 4]), places)], 1)
     origins = (places - labels * rows) * typed(classes, "int64") + labels  # oneDNN would lose a plain factor
-    real = _places(places != spare)
+    real = _places(paddle.not_equal(places, spare))
     return paddle.gather(detections, real), paddle.gather(typed(origins, "int32").unsqueeze(1), real), _count(real)
 
 

@@ -90,7 +90,7 @@ class Scope:
         if array.size <= LONGEST_LITERAL and array.size:
             return expression("paddle.to_tensor(data, dtype)", data=shortest(array.tolist(), dtype), dtype=dtype)
         self.constants[name := f"_constant_{len(self.constants)}"] = paddle.to_tensor(array, dtype)
-        return ast.Name(name, ast.Load())
+        return expression("x.clone()", x=ast.Name(name, ast.Load()))  # it may reach the caller, who may write to it
 
 
 class Call(Mapping[str, Any]):

@@ -49,7 +49,8 @@ def _programs_of(stem: Path) -> list[Path]:
 
 
 def _only_stem_in(folder: Path) -> Path:
-    stems = sorted({path.with_suffix("") for path in folder.iterdir() if path.suffix in SUFFIXES})
+    files = (path for path in folder.iterdir() if path.is_file() and not path.name.startswith("._"))  # macOS's notes
+    stems = sorted({path.with_suffix("") for path in files if path.suffix in SUFFIXES})
     stems = [stem for stem in stems if Path(f"{stem}{WEIGHTS_SUFFIX}").exists()] or stems  # other JSON may lie there
     if not stems:
         raise FileNotFoundError(f"{folder}: the folder holds no {' or '.join(SUFFIXES)} file")
@@ -84,7 +85,7 @@ def read_program(file: File) -> Program:
 def read_weights(file: File, program: Program) -> Iterator[tuple[str, np.ndarray]]:
     """The weights that the program uses, each as a view of the file.
 
-    Paddle's own reader believes every length that it finds, and fills a truncated tensor with whatever is in memory.
+    Paddle's `load_combine_func` accepts a last tensor that is cut short, and allocates what a damaged length asks for.
     """
     tensors = _tensors_in(file)
     if len(tensors) != len(program.stored):

@@ -1,6 +1,7 @@
 """`astjit.create_predictor`: Paddle Inference's interface, over a loaded and compiled model."""
 
 import math
+import os
 import warnings
 from collections.abc import Sequence
 from typing import Any, overload
@@ -56,11 +57,9 @@ def _model_of(config: inference.Config) -> LoadedModel:
         return layers.load_files(config.prog_file(), config.params_file())
     if not (path := config.prog_file() or config.model_dir()):
         raise ValueError("the config names no model")
-    try:
-        program_path, weights_path = files.find(path)
-        return layers.load_files(program_path, weights_path)
-    except FileNotFoundError as error:  # the oldest layout has a file for each weight
-        raise AstjitError(str(error)) from None
+    if os.path.isfile(os.path.join(path, "__model__")):
+        raise AstjitError(f"{path} is in the oldest layout, with a file for each weight")
+    return layers.load_files(*files.find(path))
 
 
 def _buffer(read: Any) -> bytes:

@@ -22,7 +22,7 @@ RULES: dict[str, Rule] = {}
 
 _NAMESPACES = ("F", "paddle", "paddle.linalg")
 # Marks of kernels that reach beyond their operands: to a file, to other processes, or to the sequences of a `LoD`.
-_REFUSED = ("read_file", "sequence_", "c_", "send_v2", "recv_v2")
+_REFUSED = ("read_file", "check_numerics", "sequence_", "c_", "send_v2", "recv_v2")
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:

@@ -38,7 +38,8 @@ def test_a_branch_on_a_count_needs_no_example(tmp_path):
     astjit.export(padded, tmp_path / "model", [(boxes, scores)])
     for model in (paddle.jit.load(str(tmp_path / "model")), astjit.load(tmp_path)):
         for shift, rows in ((0, 4), (0.91, 2), (9, 1)):
-            assert len(wanted := padded(boxes, scores - shift)) == rows
+            wanted = padded(boxes, scores - shift)
+            assert len(wanted) == rows
             assert_close(model(boxes, scores - shift), wanted)
 
 
@@ -82,5 +83,6 @@ def test_two_stages_run_everywhere(tmp_path, monkeypatch):
 
 def test_the_kernels_stay_where_onnx_is_not_wanted(tmp_path):
     astjit.export(two_stages, tmp_path / "model", [regions(4, 0)])
-    assert "generate_proposals" in astjit.source(model := astjit.load(tmp_path))
+    model = astjit.load(tmp_path)
+    assert "generate_proposals" in astjit.source(model)
     assert_close(model(*regions(4, 1)), two_stages(*regions(4, 1)))

@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -44,8 +45,27 @@ def test_it_compiles_to_one_native_call_for_all_sizes(saved):
 
 @pytest.mark.parametrize("name", ["", "inference", "inference.json", "inference.pdiparams"])
 def test_it_is_found_by_any_of_its_names(saved, stem, name):
-    (stem.parent / "config.json").write_text("{}")
+    for other in ("config.json", "._inference.json", "._inference.pdiparams"):
+        (stem.parent / other).write_text("{}")
     assert_close(astjit.load(str(stem.parent / name))(image(1, 3, 4, 4).numpy()), saved[0](image(1, 3, 4, 4)))
+
+
+def test_a_path_may_have_spaces_dots_and_any_letters(saved, tmp_path):
+    (folder := tmp_path / "模型 v1.2.json").mkdir()
+    for suffix in (".json", ".pdiparams"):
+        shutil.copy(f"{saved[1]}{suffix}", folder / f"det é.v4{suffix}")
+    for name in ("", "det é.v4", "det é.v4.json", "det é.v4.pdiparams"):
+        assert_close(astjit.load(folder / name)(image(1, 3, 4, 4)), saved[0](image(1, 3, 4, 4)))
+
+
+def test_a_write_to_a_result_does_not_reach_the_model(tmp_path):
+    def function(x):
+        return -x, paddle.assign(np.arange(40, dtype="float32")).reshape([4, 10])
+
+    model = astjit.compile(astjit.load(save(function, tmp_path / "model", [1])), freeze=True)
+    for _ in range(4):
+        assert_close(outputs := model(image(1)), function(image(1)))
+        outputs[1].zero_()
 
 
 def test_it_is_an_ordinary_layer(saved, tmp_path):

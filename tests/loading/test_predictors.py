@@ -105,6 +105,7 @@ def test_mistakes_get_clear_errors(saved):
         (TypeError, "list of tensors", lambda: predictor.run([np.ones(3)])),
         (TypeError, "NumPy array", lambda: predictor.get_input_handle("image").copy_from_cpu([1.0])),
         (TypeError, "Config, not str", lambda: astjit.create_predictor("model")),
+        (FileNotFoundError, "absent", lambda: astjit.create_predictor(inference.Config(f"{saved[1]}-absent"))),
         (ValueError, "names no model", lambda: astjit.create_predictor(inference.Config())),
     ]:
         with pytest.raises(error, match=message):
