@@ -78,7 +78,7 @@ def _distribution(
     sides = (sides + float(pixel_offset)) * typed(sides >= 0, "float32")
     ratios = paddle.sqrt(sides[:, 0] * sides[:, 1]) / typed(refer_scale, "float32")
     levels = paddle.floor(paddle.log2(ratios + 1e-6) + refer_level).clip(min_level, max_level)
-    members = [_places(typed(levels, "int64") == level) for level in range(min_level, max_level + 1)]
+    members = [_places(paddle.equal(levels, typed(each, "float32"))) for each in range(min_level, max_level + 1)]
     restoring = typed(paddle.argsort(paddle.concat(members)), "int32").unsqueeze(1)
     return [paddle.gather(fpn_rois, each) for each in members], restoring, list(map(_count, members))
 
