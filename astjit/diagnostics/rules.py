@@ -198,9 +198,10 @@ _rule(
 _rule(
     "AJ303",
     "Too many operations in one recording",
-    "A Python loop is unrolled while it is recorded. Past a limit, compiling the graph would cost more than it saves.",
+    "A loop that the graph cannot hold, such as one that fills a dict, is written out round by round. "
+    "Past a limit, compiling that would cost more than it saves.",
     "compile the body of the loop instead of the whole loop, or let a tensor's axis do the looping",
-    _step("return paddle.stack([x * gain for gain in range(60_000)])"),
+    _step("return {gain: x * gain for gain in range(60_000)}"),
     _step('return x * paddle.arange(60_000, dtype="float32").unsqueeze(1)'),
     static=False,
 )
