@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import tempfile
+import threading
 
 import paddle
 import pytest
@@ -10,6 +11,7 @@ from astjit.cache import requests
 from astjit.compiler import frozen
 from astjit.export import exporting
 from astjit.ir import verify
+from astjit.runtime.recording import sharing
 from astjit.targets.cpu.llvm import target
 
 settings.register_profile(
@@ -54,6 +56,16 @@ def serving():
     frozen.forget_packed_weights()
     with paddle.no_grad():
         yield
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """The test runner may have threads of its own."""
+    others, count = threading.active_count() - 1, threading.active_count
+    monkeypatch.setattr(threading, "active_count", lambda: count() - others)
+    main = threading.current_thread()
+    monkeypatch.setattr(threading, "main_thread", lambda: main)
+    assert sharing.is_alone()
 
 
 def _requires_grad_(tensor):

@@ -134,8 +134,11 @@ def test_another_language_is_refused_by_name_and_skipped_in_a_folder():
 def test_another_kind_of_file_is_refused_though_it_parses(name):
     Path(name).write_text('{"a": 1}')
     for command in ("check", "dump"):
-        done = astjit(command, name)
-        assert done.exit_code == 2 and f"{name} is neither a Python file nor a notebook" in done.output
+        done, may_be_a_model = astjit(command, name), command == "dump" and name.endswith(".json")
+        cause = (
+            ": this is no model" if may_be_a_model else " is neither a Python file nor a notebook"
+        )
+        assert done.exit_code == 2 and name + cause in done.output
 
 
 def test_a_script_is_known_by_its_first_line():

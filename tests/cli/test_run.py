@@ -178,7 +178,8 @@ def test_compile_gives_an_unchanged_script_the_same_results(monkeypatch):
     want, done = results(python("fit.py")), run("--compile", "-m", "fit")
     assert len(want) == 18 and results(done) == pytest.approx(want, rel=1e-4, abs=1e-5)
     assert "fit.py:14 in forward: 2 variants, 2 compiled" in done.stderr  # for training, and for the rest
-    assert "2 regions recorded, 2 compiled; 0 statements ran as Python" in done.stderr  # the other is the loss
+    # The others are the loss, and the loaded model, which is called only once.
+    assert "3 regions recorded, 2 compiled; 0 statements ran as Python" in done.stderr
     assert " = native(" in done.stderr and "Warning: AJ" not in done.stderr
 
 

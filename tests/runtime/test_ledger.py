@@ -288,7 +288,7 @@ def test_the_values_of_a_dict_need_no_variant_for_its_keys():
 
 
 @pytest.mark.parametrize("use", ["batch['a'] = x * 3", "x = x + batch.get('a', 0)", "x = x * ord(next(iter(batch)))"])
-def test_keys_that_matter_beside_the_values_are_guarded(use):
+def test_keys_that_matter_beside_the_values_are_guarded(use, alone):
     text = f"def run(x, batch):\n    values = batch.values()\n    {use}\n    return paddle.stack([x, *values]) * 2"
     run = load(text)["run"]
     compiled = astjit.compile(run, full_graph=True)

@@ -17,7 +17,6 @@ from paddle import nn
 import astjit
 from astjit import worker
 from astjit.bridge import paddle_watch
-from astjit.runtime.recording import sharing
 from astjit.runtime.recording.operations import Operation
 from astjit.targets.replay import undo
 
@@ -52,16 +51,6 @@ def company():
     (thread := threading.Thread(target=done.wait)).start()
     yield
     done.set(), thread.join()
-
-
-@pytest.fixture
-def alone(monkeypatch):
-    """The test runner may have threads of its own."""
-    others, count = threading.active_count() - 1, threading.active_count
-    monkeypatch.setattr(threading, "active_count", lambda: count() - others)
-    main = threading.current_thread()
-    monkeypatch.setattr(threading, "main_thread", lambda: main)
-    assert sharing.is_alone()
 
 
 COUNTER = """
