@@ -135,9 +135,7 @@ def test_another_kind_of_file_is_refused_though_it_parses(name):
     Path(name).write_text('{"a": 1}')
     for command in ("check", "dump"):
         done, may_be_a_model = astjit(command, name), command == "dump" and name.endswith(".json")
-        cause = (
-            ": this is no model" if may_be_a_model else " is neither a Python file nor a notebook"
-        )
+        cause = ": this is no model" if may_be_a_model else " is neither a Python file nor a notebook"
         assert done.exit_code == 2 and name + cause in done.output
 
 
