@@ -1,11 +1,14 @@
 """The CPU that code is generated for: the host, or the host with features masked so that other paths can be tested."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from llvmlite import binding as llvm
+
+_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,10 @@ class Target:
     cpu: str
     features: frozenset[str]
     poisons: bool = False  # for tests: idle lanes and fresh memory hold NaN, so that a use of them shows
+    # The data caches. Where the system does not tell, these are small enough for any recent CPU.
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 512 << 10
+    l3_bytes: int = 8 << 20  # shared with other cores
 
     @property
     def is_x86(self) -> bool:
@@ -42,7 +49,18 @@ _overrides: list[Target] = []
 @cache
 def host() -> Target:
     features = frozenset(name for name, enabled in llvm.get_host_cpu_features().items() if enabled)
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, **cache_sizes(_CACHES))
+
+
+def cache_sizes(folder: Path) -> dict[str, int]:
+    """The fields of `Target` that Linux's description of a core's caches gives."""
+    sizes = {}
+    for entry in folder.glob("index*"):
+        with suppress(OSError, ValueError):
+            level, kind, size = ((entry / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction" and level in ("1", "2", "3") and (kilobytes := int(size.removesuffix("K"))) >= 16:
+                sizes[f"l{level}_bytes"] = kilobytes << 10
+    return sizes
 
 
 def current() -> Target:
