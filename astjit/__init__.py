@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from astjit import collector
+from astjit.cores import set_num_threads
 from astjit.diagnostics.errors import AstjitError, ExportError, FallbackWarning, GraphBreakError, MismatchError
 from astjit.front import compile, eager, reset
 
@@ -33,6 +34,7 @@ __all__ = [
     "export",
     "load",
     "reset",
+    "set_num_threads",
     "source",
 ]
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from importlib import import_module
 from typing import Any, TypeVar, overload
 
-from astjit import collector
+from astjit import collector, cores
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 Dynamic = bool | Mapping[str, int | Collection[int]] | None
@@ -29,6 +29,7 @@ def run_time() -> Any:
     global _was_off
     with collector.paused():
         if not is_set("ASTJIT_DISABLE") and import_module("astjit.unsupported").IS_KNOWN:
+            cores.follow_environment()
             return import_module(_RUN_TIME)
     _was_off = True
     return None

@@ -7,6 +7,8 @@ import paddle
 import pytest
 from hypothesis import HealthCheck, settings
 
+import astjit
+from astjit import cores
 from astjit.cache import requests
 from astjit.compiler import frozen
 from astjit.export import exporting
@@ -56,6 +58,13 @@ def serving():
     frozen.forget_packed_weights()
     with paddle.no_grad():
         yield
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """`astjit.set_num_threads`, until the test ends."""
+    monkeypatch.setattr(cores.chosen, "value", 0)
+    return astjit.set_num_threads
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import mmap
 import numpy as np
 import primitive_reference
 
+from astjit import cores
 from astjit.ir.graph import Graph, Node, Return, ScalarType, TensorType, Value, map_values
 from astjit.ir.primitives import COMPARISONS, CONTRACTIONS
 from astjit.targets.cpu.loading import address_of
@@ -61,11 +62,15 @@ class Primitives:
         """Compares with the reference, and gives the operations that are left."""
         selected = self.select(*results, frozen=frozen)
         expected = primitive_reference.evaluate(self.graph, *self.arguments)
-        for at_end in (True, False):
-            for got, wanted in zip(
-                run(selected, *self.arguments, *self.packed, at_end=at_end), expected[1:], strict=True
-            ):
-                assert_close(got, wanted)
+        alone = run(selected, *self.arguments, *self.packed)
+        before, cores.chosen.value = cores.chosen.value, 3
+        try:
+            shared = run(selected, *self.arguments, *self.packed, at_end=False)
+        finally:
+            cores.chosen.value = before
+        for one, other, wanted in zip(alone, shared, expected[1:], strict=True):
+            assert_close(one, wanted)
+            np.testing.assert_array_equal(other, one, "the number of threads has changed a result")
         return [node.op for node in selected.nodes() if not node.op.startswith("scalar.")]
 
 

@@ -1,5 +1,6 @@
 """Models for the tests of loading, written by Paddle's own exporters in either format."""
 
+import sys
 import warnings
 
 import numpy as np
@@ -32,6 +33,11 @@ class Reader(nn.Linear):
 def save(model, path, *shapes):
     """Write a Layer or a function of float32 tensors with `paddle.jit.save`, and give the stem."""
     specs = [InputSpec(shape, "float32") for shape in shapes]
+    # `x[i] = y` in static mode leaves a note under the program's id. A new program at that address would follow it to
+    # a value that has been freed.
+    for package in ("dy2static", "pir_dy2static"):
+        if recorder := sys.modules.get(f"paddle.jit.{package}.parameter_recorder"):
+            recorder._global_inplace_map.params_dict.clear()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         paddle.jit.save(paddle.jit.to_static(model, input_spec=specs, full_graph=True), str(path))

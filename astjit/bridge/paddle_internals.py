@@ -1,5 +1,6 @@
 """Paddle's private classes, the insides of a Layer, and global state: modes, defaults and the random stream."""
 
+import ctypes
 import functools
 import types
 from collections.abc import Callable
@@ -45,7 +46,10 @@ MODE_QUERIES = (
 in_to_static_mode = dygraph.in_to_static_mode
 in_profiler_mode = layers.in_profiler_mode
 
-CORE_LIBRARY = paddle.base.libpaddle.__file__
+# The C function, if any, that tells how many threads Paddle's kernels use: OpenMP's, or OpenBLAS's in wheels for ARM.
+# Several such libraries may be loaded, and looking through Paddle's own finds the one that it is bound to.
+_core = ctypes.CDLL(paddle.base.libpaddle.__file__)
+thread_count: Any = getattr(_core, "omp_get_max_threads", None) or getattr(_core, "openblas_get_num_threads", None)
 
 # The attributes of a Layer that hold its members and its hooks, and the method that may set it up at its first call.
 LAYER_REGISTERS = ("_parameters", "_sub_layers", "_buffers")

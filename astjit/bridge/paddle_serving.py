@@ -1,10 +1,9 @@
 """The private parts of `paddle.jit.load`'s Layers, and the state of Paddle that a predictor sets while it runs."""
 
 import contextlib
-import ctypes
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import paddle
@@ -12,7 +11,7 @@ from paddle.base import core, framework
 from paddle.jit.pir_translated_layer import PirTranslatedLayer
 
 from astjit.bridge import paddle_programs
-from astjit.bridge.paddle_internals import CORE_LIBRARY
+from astjit.bridge.paddle_internals import thread_count
 from astjit.bridge.paddle_programs import Program
 
 # The attributes of such a Layer: whether it is in evaluation mode, and for each method an object with its program.
@@ -49,8 +48,8 @@ def _tracer() -> Any:
 
 @contextlib.contextmanager
 def using_threads(count: int) -> Iterator[None]:
-    """Give the calling thread's work to so many threads, both in Paddle's kernels and in native code."""
-    before = _thread_count()()
+    """Set Paddle's number of threads meanwhile, which native code follows unless astjit was given its own."""
+    before = thread_count() if thread_count else 1
     try:
         if count != before:
             core.set_num_threads(count)
@@ -58,11 +57,6 @@ def using_threads(count: int) -> Iterator[None]:
     finally:
         if count != before:
             core.set_num_threads(before)
-
-
-@functools.cache
-def _thread_count() -> Callable[[], int]:
-    return getattr(ctypes.CDLL(CORE_LIBRARY), "omp_get_max_threads", lambda: 1)
 
 
 def as_tensor(data: Any) -> paddle.Tensor | None:

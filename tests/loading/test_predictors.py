@@ -14,7 +14,7 @@ from paddle import inference
 from saved_models import Reader, assert_close, config_of, image, save, save_old, saved_net
 
 import astjit
-from astjit.bridge.paddle_internals import CORE_LIBRARY
+from astjit.targets.cpu.llvm import threads
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +86,7 @@ def test_a_model_in_memory_in_either_format(saved, tmp_path):
 
 
 def test_the_configs_thread_count_holds_during_a_run(saved):
-    count = getattr(ctypes.CDLL(CORE_LIBRARY), "omp_get_max_threads", None) or pytest.skip("Paddle has no OpenMP")
+    count = ctypes.CFUNCTYPE(ctypes.c_int64)(threads.install().address("astjit_thread_count"))
     config, before, seen = config_of(saved[1]), count(), []
     config.set_cpu_math_library_num_threads(before + 1)
     predictor = astjit.create_predictor(config)

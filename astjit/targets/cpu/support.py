@@ -91,6 +91,7 @@ def _add_to(address: Register, amount: Register) -> None:
 def _hold_gil(code: Module, run: Register) -> None:
     state = code.load(word(run, _THREAD_STATE), "ptr")
     with code.when(~is_null(state)):
+        code.call("void", "astjit_count_caller", -1)
         code.call("void", "PyEval_RestoreThread", state)
         code.store(word(run, _THREAD_STATE), 0)
 
@@ -101,6 +102,7 @@ def _spend(code: Module, run: Register, work: Register) -> None:
     _add_to(word(run, WORK_DONE), work)
     with code.when((work > LARGE_WORK - 1) & is_null(code.load(word(run, _THREAD_STATE), "ptr"))):
         code.store(word(run, _THREAD_STATE), code.call("ptr", "PyEval_SaveThread"))
+        code.call("void", "astjit_count_caller", 1)
 
 
 @_function("void", "ptr", "ptr", "ptr", "int64", "int64")

@@ -1,8 +1,10 @@
-"""Large kernels on Paddle's threads, and compiled functions on several of Python's."""
+"""Large kernels on the pool of threads, and compiled functions on several of Python's."""
 
 import ctypes
 import multiprocessing
+import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,19 +12,34 @@ import paddle
 import pytest
 from native_graphs import Sketch, check, launches, run
 
-from astjit import worker
-from astjit.targets.cpu.llvm import jit, threads
+import astjit
+from astjit import cores, worker
+from astjit.targets.cpu.llvm import jit
+from astjit.targets.cpu.llvm.threads import install
 from astjit.targets.cpu.loading import compile_native
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 @pytest.fixture
-def two_threads():
-    before = ctypes.CFUNCTYPE(ctypes.c_int64)(threads.install().address("astjit_thread_count"))()
-    paddle.base.core.set_num_threads(2)
-    yield
-    paddle.base.core.set_num_threads(before)
+def two_threads(threads):
+    threads(2)
+
+
+def thread_count():
+    return ctypes.CFUNCTYPE(ctypes.c_int64)(install().address("astjit_thread_count"))()
+
+
+def parallel_for(task, count):
+    loop = ctypes.CFUNCTYPE(None, TASK, ctypes.c_void_p, ctypes.c_int64)(install().address("astjit_parallel_for"))
+    loop(TASK(lambda _, begin, end: task(begin, end)), None, count)
+
+
+def meet(count):
+    """Run a loop that ends well only if this many threads are in it at once."""
+    together, met = threading.Barrier(count, timeout=30), []
+    parallel_for(lambda *_: met.append(together.wait()), count)
+    assert sorted(met) == list(range(count))
 
 
 def mixed_graph(*shape):
@@ -41,17 +58,92 @@ def arguments(*shape):
 def test_the_parallel_loop_runs_each_step_once_and_relieves_a_slow_thread(two_threads, count):
     steps, others_are_done = [], threading.Event()
 
-    def task(_, begin, end):
+    def task(begin, end):
         if begin == 0:
             others_are_done.wait(30)
         steps.extend(range(begin, end))
         if len(steps) >= count - max(1, count // 16):
             others_are_done.set()
 
-    address = threads.install().address("astjit_parallel_for")
-    ctypes.CFUNCTYPE(None, TASK, ctypes.c_void_p, ctypes.c_int64)(address)(TASK(task), None, count)
+    parallel_for(task, count)
     assert sorted(steps) == list(range(count))
     assert steps.index(0) == count - max(1, count // 16)
+
+
+def test_helpers_are_added_and_woken(threads):
+    for count in (2, 5, 3):
+        threads(count)
+        meet(count)
+        time.sleep(0.05)  # in which they fall asleep
+
+
+def test_loops_of_any_length_from_several_callers_and_inside_tasks_miss_no_step(threads):
+    def steps_of(count):
+        steps = []
+        parallel_for(
+            lambda begin, end: parallel_for(lambda *part: steps.extend(range(begin, end)[slice(*part)]), end - begin),
+            count,
+        )
+        return sorted(steps)
+
+    threads(7)
+    with ThreadPoolExecutor(3) as pool:
+        for count, steps in enumerate(pool.map(steps_of, range(150))):
+            assert steps == list(range(count))
+
+
+def test_the_count_is_ours_or_else_the_environments_or_else_paddles(threads, monkeypatch):
+    before = thread_count()
+    paddle.base.core.set_num_threads(3)
+    try:
+        assert thread_count() == 3
+    finally:
+        paddle.base.core.set_num_threads(before)
+    for text, count in ((" 5\n", 5), ("all", len(os.sched_getaffinity(0))), ("100000", cores.MOST), ("", before)):
+        cores.chosen.value = 0
+        monkeypatch.setenv("ASTJIT_NUM_THREADS", text)
+        astjit.compile(abs)
+        assert thread_count() == count
+    monkeypatch.setenv("ASTJIT_NUM_THREADS", "5")
+    threads(np.int64(4))
+    astjit.compile(abs)
+    assert thread_count() == 4
+
+
+@pytest.mark.parametrize("count", [0, -1, 2.0, "2", True])
+def test_a_wrong_count_is_refused(threads, count):
+    with pytest.raises((TypeError, ValueError), match="None for every core"):
+        threads(count)
+
+
+@pytest.mark.parametrize("text", ["0", "two", "1.5"])
+def test_a_wrong_count_in_the_environment_is_named(threads, monkeypatch, text):
+    monkeypatch.setenv("ASTJIT_NUM_THREADS", text)
+    with pytest.raises(ValueError, match=f"ASTJIT_NUM_THREADS .* not '{text}'"):
+        astjit.compile(abs)
+
+
+def test_each_further_caller_takes_the_place_of_a_helper(threads):
+    function, inputs, counts, stop = compile_native(mixed_graph(515, 1031)), arguments(515, 1031), set(), []
+    count_caller = ctypes.CFUNCTYPE(None, ctypes.c_int64)(install().address("astjit_count_caller"))
+
+    def serve():
+        while not stop:
+            run(function, *inputs)
+
+    threads(3)
+    count_caller(2)
+    try:
+        assert thread_count() == 2
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(serve)
+            deadline = time.monotonic() + 30
+            while 1 not in counts and time.monotonic() < deadline:
+                counts.add(thread_count())
+            stop.append(True)
+    finally:
+        count_caller(-2)
+    assert 1 in counts and thread_count() == 3
 
 
 @pytest.mark.parametrize("shape", [(515, 1031), ()])
@@ -68,7 +160,7 @@ def test_a_forked_child_runs_large_kernels(two_threads):
     expected = run(function, *inputs)[2]
 
     def work():
-        paddle.base.core.set_num_threads(2)
+        meet(2)
         np.testing.assert_array_equal(run(function, *inputs)[2], expected)
 
     child = multiprocessing.get_context("fork").Process(target=work)

@@ -150,7 +150,9 @@ class Code(Module):
             yield first, self.min(step, stop - first)
 
     def thread_count(self, work: Register) -> Register:
-        return (work < _LEAST_PARALLEL_WORK).select(1, self.call("int64", "astjit_thread_count"))
+        """How many threads may share this work. That changes from call to call, so it must not change a result."""
+        least = 0 if self.cpu.poisons else _LEAST_PARALLEL_WORK  # tests split small problems too
+        return (work < least).select(1, self.call("int64", "astjit_thread_count"))
 
     def tasks(
         self, counts: Sequence[Any], workers: Register, *scratch: Index

@@ -146,7 +146,7 @@ class _Blocked:
             b_step=self.is_transposed.select(code.panel, product.b_step),
             b_panel=self.is_transposed.select(transposing.panel_distance(code, depth), b_panel),
         )
-        spare = dots.count(code, block)
+        spare = dots.count(code, block._replace(rows=product.rows))  # the same however threads share the rows
         block = block._replace(columns=patch.columns - spare)
         dots.gather(code, block, spare, task.gathered)
 

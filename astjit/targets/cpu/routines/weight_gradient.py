@@ -33,9 +33,10 @@ def _emit_dense(
     code: Code, slide: Slide, taps: Pointer, workers: Register, x: Pointer, dy: Pointer, result: Pointer
 ) -> None:
     """Write it as a product, whose rows are channels and taps, whose depth is positions, and columns filters."""
-    block_channels = code.even_part(ceil_div(slide.channels, workers), _BLOCK_TAPS // slide.tap_count)
+    most_channels = code.even_part(slide.channels, _BLOCK_TAPS // slide.tap_count)
+    block_channels = code.even_part(ceil_div(slide.channels, workers), most_channels)
     block_rows = code.even_part(slide.rows, _BLOCK_ROWS, code.panel)
-    blocks = Blocks(code, slide, _STAGE_BYTES // (block_channels + block_rows))
+    blocks = Blocks(code, slide, _STAGE_BYTES // (most_channels + block_rows))  # it sets the order of the sums
     positions = round_up(blocks.lines * blocks.columns, 8)
     pitch = block_rows + code.lanes
     sums_size = block_channels * slide.tap_count * pitch

@@ -7,7 +7,6 @@ from unittest import mock
 import numpy as np
 import pytest
 from native_graphs import AARCH64, AVX512, can_run
-from paddle.base import core
 from routine_runner import Primitives, run
 
 from astjit.targets.cpu.llvm import jit, target
@@ -58,13 +57,6 @@ def every_routine(images=2):
     return graph, [*results, graph("pool_grad", x.tensor.shape, x, dy, **attributes)]
 
 
-@pytest.fixture
-def three_threads():
-    core.set_num_threads(3)
-    yield
-    core.set_num_threads(1)
-
-
 HOST = target.host()
 
 
@@ -99,8 +91,9 @@ def test_code_is_emitted_for_cpus_that_cannot_run_here(cpu):
 
 
 @pytest.mark.parametrize("images", [1, 5])
-def test_paddles_threads_share_the_work(three_threads, images):
+def test_the_number_of_threads_changes_no_bit(threads, images):
     graph, results = every_routine(images)
+    threads(2)
     graph.check(*results)
 
 
@@ -114,7 +107,8 @@ def test_callers_may_overlap():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_routines_survive_a_fork(three_threads):
+def test_routines_survive_a_fork(threads):
+    threads(3)
     graph, results = every_routine()
     selected = graph.select(*results)
     expected = run(selected, *graph.arguments)
