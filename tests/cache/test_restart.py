@@ -194,11 +194,12 @@ from astjit.passes import lower
 from astjit.runtime.optimizers import fused_steps
 from astjit.targets.cpu import loading, program
 from astjit.targets.cpu.llvm import jit
+from astjit.targets.cpu.routines.code import Code
 from agreement import ran_natively
 
 work = collections.Counter()
 stages = (lower._Lowering, "__init__"), (program, "schedule"), (loading, "kernels_text"), (jit, "emit_object")
-for owner, name in stages:
+for owner, name in (*stages, (Code, "compile")):
     setattr(owner, name, lambda *args, f=getattr(owner, name), name=name: work.update([name]) or f(*args))
 
 paddle.seed(0)
@@ -238,5 +239,9 @@ def test_training_again_compiles_nothing_and_gives_the_same_bits(tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
     together = train("cache", "1"), train("other", "2", busy="1")
     (bits, work), (busy_bits, _) = (json.loads(process.communicate()[0]) for process in together)
-    assert (len(work), busy_bits) == (4, bits)
-    assert json.loads(train("cache", "3").communicate()[0]) == [bits, {}]
+    assert (len(work), busy_bits) == (5, bits)
+    for entry in (tmp_path / "other" / "objects").iterdir():  # as if trimming had taken what the routines call
+        if b"\0subroutine\0" in entry.read_bytes():
+            entry.unlink()
+    again, trimmed = (json.loads(process.communicate()[0]) for process in (train("cache", "3"), train("other", "4")))
+    assert (again, trimmed[0], sorted(trimmed[1])) == ([bits, {}], bits, ["compile", "emit_object"])

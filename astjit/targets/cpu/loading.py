@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -43,9 +43,8 @@ def address_of(link: Any, kept: list[Any]) -> int:
     match link:
         case None:
             return 0
-        case Symbol(module, arguments, function):
-            kept.append(getattr(routines_module(module), function)(target.current(), *arguments))
-            return int(kept[-1].address(function))
+        case Symbol():
+            return _load_routine(link, target.current()).address(link.function)
         case np.ndarray():
             kept.append(link)
             return int(link.ctypes.data)
@@ -58,6 +57,17 @@ def address_of(link: Any, kept: list[Any]) -> int:
         case _:
             return address_of(np.array([address_of(item, kept) for item in link], np.uintp), kept)
     return id(kept[-1])
+
+
+@cache
+def _load_routine(symbol: Symbol, cpu: target.Target) -> jit.MachineCode:
+    """A routine's code. The disk cache notes its key, so that the next process need not write its text to find it."""
+    note = request(symbol)
+    if (key := note.load()) and (code := jit.MachineCode.stored(key)):
+        return code
+    code = getattr(routines_module(symbol.module), symbol.function)(cpu, *symbol.arguments)
+    note.save(code.key)
+    return code
 
 
 @dataclass(frozen=True)

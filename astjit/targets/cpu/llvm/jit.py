@@ -19,6 +19,9 @@ from astjit.targets.cpu.llvm import target
 
 _FORMAT = 2  # part of every key on disk: raise it when the same text is to give another object file
 _METH_FASTCALL = 0x80
+_SHARED = "astjit_shared_"  # with its module's key, the name of a function that other modules call
+
+_shared: list["MachineCode"] = []  # their callers hold only names
 
 worker.hold_during_fork(llvm.ffi.lib._lock._lock)  # whichever thread drops a module takes it, to free the code
 
@@ -39,23 +42,26 @@ class MachineCode:
 
     @classmethod
     def stored(cls, key: str) -> "MachineCode | None":
-        """The module that had this `key` in an earlier process, if the disk cache still holds it."""
+        """The module that had this `key` in an earlier process, if the disk cache still holds all that it calls."""
         if (entry := store.load(key)) is None:
             return None
+        for name in _called_by(entry):
+            if name.startswith(_SHARED) and not llvm.address_of_symbol(name):
+                if (callee := cls.stored(name.removeprefix(_SHARED))) is None:
+                    return None
+                callee.share()
         loaded = cls.__new__(cls)
         loaded._load(key, entry, target.current())
         return loaded
 
     def _load(self, key: str, entry: bytes, cpu: target.Target) -> None:
-        """Load an entry: a line with the functions that it calls, and then an object file."""
         self.key = key
-        called, _, code = entry.partition(b"\n")
         # An engine frees code only when it is destroyed, so each module has its own.
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu, 0))
-        for name in called.decode().split():
+        for name in _called_by(entry):
             if not llvm.address_of_symbol(name):  # the engine would link a call to address 0
                 raise LookupError(f"this process has no function {name}")
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(entry.partition(b"\n")[2]))
         self._engine.finalize_object()
 
     def address(self, name: str) -> int:
@@ -63,6 +69,17 @@ class MachineCode:
         if not (address := self._engine.get_function_address(name)):
             raise KeyError(name)
         return address
+
+    def share(self) -> str:
+        """Let later modules call its function `subroutine`, by a name that is the same in every process."""
+        _shared.append(self)
+        define_symbol(name := f"{_SHARED}{self.key}", self.address("subroutine"))
+        return name
+
+
+def _called_by(entry: bytes) -> list[str]:
+    """An entry of the disk cache is a line with the functions that a module calls, and then an object file."""
+    return entry[: entry.index(b"\n")].decode().split()
 
 
 class Method(ctypes.Structure):

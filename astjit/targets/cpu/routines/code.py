@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +19,6 @@ LINE_BYTES = 64
 _LEAST_PARALLEL_WORK = 1 << 20  # multiply-adds
 
 Record = TypeVar("Record", bound=NamedTuple)
-_linked: list[jit.MachineCode] = []  # two threads may both miss the cache, and callers hold only a name
 
 
 def ceil_div(size: Any, step: Any) -> Any:
@@ -215,8 +213,5 @@ def load_subroutine(cpu: target.Target, dtype: str, write: Any, kinds: tuple[Any
     with code.function("subroutine", "int32", *dtypes) as parameters:
         given = iter(parameters)
         write(code, *(kind and (next(given) if kind is int else Pointer(next(given), kind)) for kind in kinds))
-    _linked.append(machine_code := code.compile())
-    # Named by its text, so that the text of its callers is the same in every process, and found in the disk cache.
-    digest = hashlib.sha256(f"{cpu.cpu}{sorted(cpu.features)}{code.text}".encode()).hexdigest()
-    jit.define_symbol(name := f"astjit_subroutine_{digest[:16]}", machine_code.address("subroutine"))
-    return name, machine_code
+    machine_code = code.compile()
+    return machine_code.share(), machine_code

@@ -79,11 +79,11 @@ def test_code_is_emitted_for_cpus_that_cannot_run_here(cpu):
 
     def emit(code):
         objects.append(jit.emit_object(code.text, code.cpu))
-        return mock.Mock(address=lambda name: 1)
+        return mock.Mock(address=lambda name: 1, share=lambda: f"shared{len(objects)}")
 
     graph, results = every_routine()
     foreign = Foreign(cpu.triple, cpu.cpu, cpu.features)
-    with target.targeting(foreign), mock.patch.object(Code, "compile", emit), mock.patch.object(jit, "define_symbol"):
+    with target.targeting(foreign), mock.patch.object(Code, "compile", emit):
         for node in graph.select(*results).nodes():
             if routine := node.kwargs.get("routine"):
                 address_of((routine.entry, routine.context), [])
