@@ -8,12 +8,13 @@ import os
 import sys
 from collections.abc import Callable, Collection, Mapping
 from importlib import import_module
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, get_args, overload
 
 from astjit import collector, cores
 
 Target = TypeVar("Target", bound=Callable[..., Any])
 Dynamic = bool | Mapping[str, int | Collection[int]] | None
+Precision = Literal["float32", "bfloat16", "int8"]
 
 _RUN_TIME = "astjit.runtime.api"
 _was_off = False  # then `reset` cannot tell what `compile` returned
@@ -37,34 +38,62 @@ def run_time() -> Any:
 
 @overload
 def compile(
-    target: Target, *, full_graph: bool = False, freeze: bool = False, verify: bool = False, dynamic: Dynamic = None
+    target: Target,
+    *,
+    full_graph: bool = False,
+    freeze: bool = False,
+    verify: bool = False,
+    dynamic: Dynamic = None,
+    precision: Precision = "float32",
 ) -> Target: ...
 @overload
 def compile(
-    *, full_graph: bool = False, freeze: bool = False, verify: bool = False, dynamic: Dynamic = None
+    *,
+    full_graph: bool = False,
+    freeze: bool = False,
+    verify: bool = False,
+    dynamic: Dynamic = None,
+    precision: Precision = "float32",
 ) -> Callable[[Target], Target]: ...
 
 
 def compile(
-    target: Any = None, *, full_graph: bool = False, freeze: bool = False, verify: bool = False, dynamic: Dynamic = None
+    target: Any = None,
+    *,
+    full_graph: bool = False,
+    freeze: bool = False,
+    verify: bool = False,
+    dynamic: Dynamic = None,
+    precision: Precision = "float32",
 ) -> Any:
     """Compile a function, a method, a Layer or any other callable. A Layer is changed in place and returned.
 
     `full_graph` raises `GraphBreakError` where a statement would run as Python. `freeze` packs the weights ahead, and
     again when they change. `verify` compares every compiled run with eager, and raises `MismatchError` at a difference.
     `dynamic` declares the sizes that will change: True for all of every argument, or as in `{"x": [0, 2]}`.
+    `precision` lets products with frozen weights be approximate, in "bfloat16" or "int8". It needs `freeze=True`.
     """
     options: dict[str, Any] = {"full_graph": full_graph, "freeze": freeze, "verify": verify}
     for name, value in options.items():
         if not isinstance(value, bool):
             raise TypeError(f"`{name}` must be True or False, not {value!r}")
     options["dynamic"] = _checked_dynamic(dynamic)
+    options["precision"] = _checked_precision(precision, freeze)
     if target is None:
         return functools.partial(compile, **options)
     if not callable(target) and not isinstance(target, classmethod):
         raise TypeError(f"astjit.compile takes a function, a method or a Layer, not {type(target).__name__}")
     api = run_time()
     return api.compile(target, api.Options(**options)) if api else target
+
+
+def _checked_precision(precision: object, freeze: bool) -> str:
+    if not isinstance(precision, str) or precision not in get_args(Precision):
+        error = ValueError if isinstance(precision, str) else TypeError
+        raise error(f'`precision` must be "float32", "bfloat16" or "int8", not {precision!r}')
+    if precision != "float32" and not freeze:
+        raise ValueError(f'only frozen weights are narrowed: write `freeze=True, precision="{precision}"`')
+    return str(precision)
 
 
 def _checked_dynamic(dynamic: Dynamic) -> bool | dict[str, tuple[int, ...]]:

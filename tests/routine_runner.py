@@ -48,10 +48,12 @@ class Primitives:
         sizes = [size if index == axis else 1 for index, size in enumerate(shape)]
         return self("broadcast", shape, self("reshape", sizes, vector))
 
-    def select(self, *results, frozen=()):
+    def select(self, *results, frozen=(), precision="float32"):
         """`self.packed` holds the packed forms of the frozen weights."""
         self.graph.body.end = Return(0, results)
-        selected, packed = select_routines(self.graph, [self.graph.inputs.index(weight) for weight in frozen])
+        selected, packed = select_routines(
+            self.graph, [self.graph.inputs.index(weight) for weight in frozen], precision
+        )
         self.packed = [pack(self.arguments[at], layout) for at, layout in packed]
         forms = selected.inputs[len(self.arguments) :]
         assert [form.shape for form in self.packed] == [value.tensor.shape for value in forms]

@@ -30,12 +30,13 @@ def plan_graph(recorded: Graph, settings: Settings) -> Plan:
     write_in_place(placed.graph)
     read_rows_together(placed.graph)
     frozen = {graph.inputs[at] for at in settings.frozen}
-    calls = {each: _plan_segment(each.segment, each.pieces, frozen) for each in dict.fromkeys(placed.segments.values())}
+    lowerings = dict.fromkeys(placed.segments.values())
+    calls = {each: _plan_segment(each.segment, each.pieces, frozen, settings.precision) for each in lowerings}
     natives = {segment.call: adapted(calls[each], each.segment, segment) for segment, each in placed.segments.items()}
     return Plan(recorded, settings, placed.graph, natives, placed.reasons, placed.faults, placed.is_one_call)
 
 
-def _plan_segment(segment: Segment, pieces: list[Graph], frozen: set[Value]) -> NativeCall:
+def _plan_segment(segment: Segment, pieces: list[Graph], frozen: set[Value], precision: str) -> NativeCall:
     blocks = {}
     for (start, recorded), lowered in zip(segment.pieces.items(), pieces):
         simplify(lowered)
@@ -47,7 +48,7 @@ def _plan_segment(segment: Segment, pieces: list[Graph], frozen: set[Value]) -> 
         forward = halves.forward if halves else lowered
         weights = [at for at, value in enumerate(recorded.inputs) if value in frozen]
         forward = with_log(forward) if segment.call.writes else forward
-        program = compile_program(forward, frozen=() if segment.differentiable_outputs else weights)
+        program = compile_program(forward, () if segment.differentiable_outputs else weights, precision=precision)
         blocks[start] = NativeBlock(recorded, forward, program, halves)
     return NativeCall(segment.graph, blocks, segment.is_taped)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from astjit.autograd.differentiate import Split
-from astjit.ir.graph import Graph, Loop, Node, Switch
+from astjit.ir.graph import Graph, Loop, Node, Switch, Value
 from astjit.ops import effects
 from astjit.targets.cpu import Program
 from astjit.targets.steps import Step
@@ -21,6 +21,7 @@ class Settings:
     lowers_arrays: bool = True  # NumPy's calls may run natively
     lowers_writes: bool = True  # native code may write into its inputs
     lowers_floats: bool = True  # a function may run natively with a changing float, which lowering may take for fixed
+    precision: str = "float32"  # of products with frozen inputs, where narrowing pays
 
 
 @dataclass(eq=False)
@@ -71,6 +72,13 @@ class Plan:
                     yield Step("call", node.op, node.location, self.reasons.get(node, ""))
             if isinstance(block.end, Switch | Loop) and block.end.location:
                 yield Step("loop" if isinstance(block.end, Loop) else "branch", "in Python", block.end.location)
+
+    @property
+    def narrowed(self) -> list[Value]:
+        """The weights that some product takes at the narrow precision."""
+        blocks = (block for call in self.natives.values() for block in call.blocks.values())
+        forms = ((block.recorded.inputs[at], layout) for block in blocks for at, layout in block.program.packed)
+        return list(dict.fromkeys(weight for weight, layout in forms if layout.name == self.settings.precision))
 
     @property
     def operations(self) -> int:

@@ -185,6 +185,7 @@ class Variant:
             self.grad_enabled,
             however_small=self.home.options.verify,
             lowers_floats=self.lowers_floats,
+            precision=self.home.options.precision,
         )
         self.executable = compile_graph(self.graph, settings, checked_node, self.may_borrow)
         self._namespace["run"] = self.executable.run

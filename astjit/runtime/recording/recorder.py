@@ -59,6 +59,7 @@ class Options:
     freeze: bool = False
     verify: bool = False
     dynamic: bool | Mapping[str, tuple[int, ...]] = False
+    precision: str = "float32"
 
     @property
     def is_thrifty(self) -> bool:

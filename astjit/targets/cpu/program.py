@@ -45,16 +45,18 @@ class Program:
         return list(dict.fromkeys(link for link in self.links if isinstance(link, Kernel)))
 
 
-def compile_program(graph: Graph, frozen: Collection[int] = (), reports: bool = True) -> Program:
+def compile_program(
+    graph: Graph, frozen: Collection[int] = (), reports: bool = True, precision: str = "float32"
+) -> Program:
     """Choose routines, fuse the rest into kernels, plan memory, and write the function that calls them all.
 
     `frozen` gives the positions of the inputs that may be packed ahead. An input that is written must overlap no other,
     and a run exits unless it is contiguous. An exit undoes no write; see `with_log`. With `reports`, a run tells
-    any observers of its steps.
+    any observers of its steps. Products with frozen inputs may be computed in `precision`.
     """
     graph, packed = expand_scans(graph), []
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
-        graph, packed = routines_module("selection").select_routines(graph, frozen)
+        graph, packed = routines_module("selection").select_routines(graph, frozen, precision)
     steps = schedule(graph)
     text, links, is_hot, arena_bytes = write_entry(steps, reports)
     return Program(graph.name, text, tuple(links), is_hot, tuple(steps.listed()), arena_bytes, tuple(packed))

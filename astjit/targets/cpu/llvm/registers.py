@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from astjit.targets.cpu.llvm.assembly import Module
 
 _TYPES = {"float32": "float", "float64": "double", "int32": "i32", "int64": "i64", "bool": "i1", "int8": "i8"}
+_TYPES |= {"int16": "i16", "bfloat16": "bfloat"}
 _SUFFIXES = {**_TYPES, "float32": "f32", "float64": "f64"}
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
 _ORDERINGS = ("lt", "le", "gt", "ge")  # of integers, LLVM has a signed and an unsigned form of each

@@ -12,9 +12,11 @@ from astjit.targets.cpu.routines.packing import Frozen
 def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
     """The nodes to put in a contraction's place.
 
-    Some are calls of routines already. A convolution may gain Winograd's factors as a third operand.
+    Some are calls of routines already. A third operand is the weight in a narrow format, or Winograd's factors.
     """
-    if node.op == "matmul":
+    if node.op == "matmul" and (narrow := frozen.narrowed(editor.view(node.args[1]))):
+        editor.add(node.op, node.result, node.result.tensor.shape, *node.args, narrow)
+    elif node.op == "matmul":
         editor.product(*node.args)
     elif node.op in POOLINGS:
         pooling.rewrite(editor, node)

@@ -8,10 +8,11 @@ import numpy as np
 
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Extent, Shape, product
-from astjit.targets.cpu.abi import Symbol
-from astjit.targets.cpu.routines import matmul, rolling, sliding, stencils
+from astjit.targets.cpu.abi import Routine, Symbol
+from astjit.targets.cpu.routines import matmul, narrow_product, narrow_rows, rolling, sliding, stencils
 from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.editor import Editor, View
+from astjit.targets.cpu.routines.narrow_formats import Kind
 from astjit.targets.cpu.routines.unfolding import operands
 from astjit.targets.cpu.routines.windows import Window
 
@@ -30,6 +31,8 @@ class Call:
 
 def plan(editor: Editor, node: Node) -> Call:
     """Choose the routine for a contraction in canonical form."""
+    if node.op == "matmul" and node.args[-1].tensor.layout.name in ("int8", "bfloat16"):
+        return _narrow_product(editor, *node.args)
     if node.op == "matmul":
         return _matmul(editor, *node.args)
     if node.op not in ("pool", "pool_grad"):
@@ -54,6 +57,22 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
         sizes = sizes._replace(b_offset=0, b_step=Code(dtype).panel, b_column=sizes.depth)
     axes = (*a.shape[:3], 1, b.shape[-1])
     return Call("matmul", Symbol("matmul", (dtype,)), [a.base, panels or b.base], sizes, axes, copiers)
+
+
+def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) -> Call:
+    """The whole batch shares the weight, so it is rows of one product. A call before it rounds them, if it must."""
+    dtype, (precision, (form, *_)) = left.tensor.dtype, weight.tensor.layout
+    *batch, depth = editor.shape(left)
+    rows, columns = product(batch), editor.shape(right)[-1]
+    a = editor.view(left).reshaped((rows, depth))
+    a = a if a and a.is_contiguous_along(-1) else View.dense(left, (rows, depth))
+    if form.kind is not Kind.HALVES:
+        rounding = Routine(f"to_{precision}", Symbol("narrow_rows", (dtype, form)))
+        sizes = narrow_rows.Rows(rows, depth, a.offset, a.strides[0])
+        a = editor.dense(editor.call(rounding, (rows, form.row_words(depth)), [a.base, weight], sizes))
+    shape = narrow_product.Product(rows, depth, columns, a.offset, a.strides[0])
+    code = Symbol("narrow_product", (dtype, form))
+    return Call(f"{precision}_matmul", code, [a.base, weight], shape, (1, 1, rows, 1, columns))
 
 
 def _convolution(editor: Editor, node: Node) -> Call:

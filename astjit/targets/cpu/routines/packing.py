@@ -18,9 +18,11 @@ from astjit.ir.graph import Graph, Node, TensorType, Value
 from astjit.ir.rewrite import blocks_leading_to
 from astjit.ir.sizes import atoms_of
 from astjit.ir.verify import verified
-from astjit.targets.cpu.routines import winograd
+from astjit.targets.cpu.llvm import target
+from astjit.targets.cpu.routines import narrow_weights, winograd
 from astjit.targets.cpu.routines.code import Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor, View
+from astjit.targets.cpu.routines.narrow_formats import Format, format_for
 
 _PAGE_ADVICE = 14, 23  # MADV_HUGEPAGE and MADV_POPULATE_WRITE
 _LEAST_USES = 4
@@ -30,8 +32,10 @@ _MOST_LIVE_ELEMENTS = 1 << 20  # a larger weight waits on memory however it is l
 class Frozen:
     """The inputs of a graph that are frozen, and a further input for each packed form of one that is asked for."""
 
-    def __init__(self, weights: Collection[Value]) -> None:
+    def __init__(self, weights: Collection[Value], precision: str) -> None:
         self.weights = weights
+        self.precision = precision
+        self.format = format_for(target.current(), precision)  # if products may be narrow
         self.forms: dict[tuple[Value, Layout], Value] = {}
 
     def __contains__(self, value: Value) -> bool:
@@ -39,6 +43,14 @@ class Frozen:
 
     def packed(self, weight: Value, shape: tuple[int, ...], layout: Layout) -> Value:
         return self.forms.setdefault((weight, layout), Value(TensorType(weight.tensor.dtype, shape, layout=layout)))
+
+    def narrowed(self, view: View) -> Value | None:
+        """The right operand of a product in the narrow format, if there is one and it suits this operand."""
+        matrix = self.format and view.base in self and view.base.tensor.dtype == "float32" and _Matrix.of(view)
+        if not (self.format and matrix and self.format.suits(matrix.depth, matrix.columns)):
+            return None
+        shape = (self.format.weight_words(matrix.depth, matrix.columns),)
+        return self.packed(matrix.base, shape, Layout(self.precision, (self.format, *matrix[1:])))
 
 
 class _Matrix(NamedTuple):
@@ -70,7 +82,7 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
     inputs = set(graph.inputs)
     readers: defaultdict[_Matrix, list[Node]] = defaultdict(list)
     for node in graph.nodes():
-        if node.op == "matmul" and node.result.tensor.dtype.is_float:
+        if node.op == "matmul" and len(node.args) == 2 and node.result.tensor.dtype.is_float:
             matrix = _Matrix.of(editor.view(node.args[1]))
             if matrix and matrix.base in inputs:
                 readers[matrix].append(node)
@@ -96,9 +108,18 @@ def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:
     return frozen.packed(matrix.base, shape, Layout("panels", (panel, *matrix[1:])))
 
 
-def _as_panels(base: np.ndarray, panel: int, offset: int, depth: int, columns: int, steps: Iterable[int]) -> np.ndarray:
+def _matrix_in(base: np.ndarray, offset: int, depth: int, columns: int, steps: Iterable[int]) -> np.ndarray:
     flat = np.ascontiguousarray(base).reshape(-1)[offset:]
-    values = np.lib.stride_tricks.as_strided(flat, (depth, columns), [step * base.itemsize for step in steps])
+    return np.lib.stride_tricks.as_strided(flat, (depth, columns), [step * base.itemsize for step in steps])
+
+
+def _as_narrow(base: np.ndarray, form: Format, *place: Any) -> np.ndarray:
+    values = _matrix_in(base, *place)
+    return narrow_weights.fill(_fresh_zeros((form.weight_words(*values.shape),), base.dtype), values, form)
+
+
+def _as_panels(base: np.ndarray, panel: int, offset: int, depth: int, columns: int, steps: Iterable[int]) -> np.ndarray:
+    values = _matrix_in(base, offset, depth, columns, steps)
     whole, rest = divmod(columns, panel)
     panels = _fresh_zeros((ceil_div(columns, panel), depth, panel), base.dtype)
     source, target = values[:, : whole * panel].reshape(depth, whole, panel), panels[:whole]
@@ -146,3 +167,4 @@ def _zero_if_finite(weight: np.ndarray) -> np.ndarray:
 
 # Each takes a weight and its layout's parameters, and gives the packed array.
 PACKERS: dict[str, Callable[..., Any]] = {"panels": _as_panels, "winograd": _transformed, "finite": _zero_if_finite}
+PACKERS |= {"int8": _as_narrow, "bfloat16": _as_narrow}

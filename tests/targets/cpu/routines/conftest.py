@@ -10,8 +10,8 @@ def routines(monkeypatch):
     names = []
     select_routines = selection.select_routines
 
-    def spy(graph, frozen):
-        selected = select_routines(graph, frozen)
+    def spy(*arguments):
+        selected = select_routines(*arguments)
         names.extend(node.kwargs["routine"].name for node in selected[0].nodes() if node.op == "routine")
         return selected
 

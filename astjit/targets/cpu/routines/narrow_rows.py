@@ -1,0 +1,138 @@
+"""Rounds the left operand of a narrow product to int8 or bfloat16, once for all the tiles that read it."""
+
+import operator
+from functools import reduce
+from typing import Any, NamedTuple
+
+from astjit.targets.cpu.llvm.registers import Register, Variable
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
+from astjit.targets.cpu.routines.narrow_formats import (
+    BLOCK,
+    BLOCK_STEPS,
+    BLOCK_WORDS,
+    LARGEST,
+    ROW_LENGTH,
+    SCALE,
+    START,
+    Format,
+    Kind,
+)
+
+_TASK_ELEMENTS = 1 << 12
+_ELEMENT_COST = 32  # in multiply-adds of a matrix product
+_ROUNDER = 1.5 * 2**23  # added to a small float, it leaves the nearest integer in the low bits
+_LEAST_SQUARED = 1e-15  # the squares of smaller numbers may underflow
+_LEAST_SCALE = 1e-36  # whose reciprocal is finite
+
+
+class Rows(NamedTuple):
+    """The routine's sizes. Each row is contiguous."""
+
+    rows: Any
+    depth: Any
+    offset: Any
+    row_step: Any
+
+
+@compiled
+def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form: Format) -> None:
+    """The buffers are the operand, the packed weight and the result. In int8 it exits at what is not finite."""
+    shape = sizes.read(Rows)
+    source, weight, result = (buffers.follow(index, code.dtype) for index in range(3))
+    height = code.even_part(shape.rows, _TASK_ELEMENTS // shape.depth)
+    workers = code.thread_count(shape.rows * shape.depth * _ELEMENT_COST)
+    failed = code.variable(0)
+    for (task,), (tail,) in code.tasks([ceil_div(shape.rows, height)], workers, BLOCK):
+        code.clear(tail.address, BLOCK * code.itemsize)
+        for index in code.loop(task * height, code.min((task + 1) * height, shape.rows)):
+            row = _Row(source + (shape.offset + index * shape.row_step), shape.depth, tail)
+            row.copy_tail(code)
+            words = result + index * form.row_words(shape.depth)
+            if form.kind is Kind.PAIRS:
+                _round_to_pairs(code, row, words)
+            else:
+                with code.when(~_find_scales(code, row, weight, words), is_rare=True):
+                    failed.store(1)
+                _round_to_bytes(code, row, weight, words, form)
+    code.ret(failed.load().convert("trunc", "int32"))
+
+
+class _Row(NamedTuple):
+    """A row that can be read in whole blocks, since what is left over has a copy among zeros."""
+
+    start: Pointer
+    depth: Register
+    tail: Pointer
+
+    def copy_tail(self, code: Code) -> None:
+        left = self.depth & BLOCK - 1
+        with code.when(left > 0):
+            code.copy(self.tail.address, (self.start + (self.depth - left)).address, left * code.itemsize)
+
+    def at(self, k: Register) -> Pointer:
+        return (self.start + k).unless(k >= (self.depth & -BLOCK), self.tail + (k & BLOCK - 1))
+
+
+def _round_to_pairs(code: Code, row: _Row, words: Pointer) -> None:
+    for k in code.loop(0, row.depth, code.lanes):
+        values = row.at(k).load(code.lanes)
+        bits = values.reinterpret()
+        rounded = (bits + 0x7FFF + (bits.apply("lshr", 16) & 1)).apply("lshr", 16)
+        rounded = values.compare("uno", values).select(-1, rounded)
+        (words.to("int16") + k).store(rounded.convert("trunc", "int16"))
+
+
+def _quarters(block: Pointer) -> list[Register]:
+    """A block as four vectors, one for each byte of its words."""
+    return [(block + start).load(BLOCK_STEPS) for start in range(0, BLOCK, BLOCK_STEPS)]
+
+
+def _terms(row: _Row, factors: Pointer, block: Register) -> list[Register]:
+    return list(map(operator.mul, _quarters(row.at(block * BLOCK)), _quarters(factors + block * BLOCK)))
+
+
+def _greater(first: Register, second: Register | float) -> Register:
+    return (first > second).select(first, second)
+
+
+def _find_scales(code: Code, row: _Row, weight: Pointer, words: Pointer) -> Register:
+    """Write each block's scale and the row's product with the weight's mean. Tell whether all of it is finite."""
+    blocks, mean = ceil_div(row.depth, BLOCK), weight + round_up(row.depth, BLOCK)
+    along, scales = Variable(code.constant(0.0, code.dtype, BLOCK_STEPS)), Variable(code.constant(0.0, code.dtype))
+    for block in code.loop(0, blocks, carried=[along, scales]):
+        terms = _terms(row, weight, block)
+        along.value += _dot(terms, _quarters(mean + block * BLOCK))
+        halves = terms[:2], terms[2:]
+        largest = _greater(*(abs(first) + abs(second) for first, second in halves)).fold(_greater)
+        length = _greater(*(_dot(half, half).fold() for half in halves)).intrinsic("sqrt")
+        length = (largest < _LEAST_SQUARED).select(largest * BLOCK_STEPS**0.5, length)
+        scale = _greater(_greater(largest * (1 / LARGEST), length * (1 / ROW_LENGTH)), _LEAST_SCALE)
+        (words + (block * BLOCK_WORDS + SCALE)).store(scale)
+        scales.value += scale
+    total = along.value.fold()
+    (words + blocks * BLOCK_WORDS).store(total)
+    return abs(total) + scales.value < float("inf")
+
+
+def _dot(first: list[Register], second: list[Register]) -> Register:
+    """The sum of the products of these vectors, lane by lane."""
+    pairs = zip(first[1:], second[1:])
+    return reduce(lambda total, pair: pair[0].intrinsic("fmuladd", pair[1], total), pairs, first[0] * second[0])
+
+
+def _round_to_bytes(code: Code, row: _Row, weight: Pointer, words: Pointer, form: Format) -> None:
+    """Write each block's terms, and the start for its sums that cancels the bias of the weights.
+
+    The rounder's own bits are so high that they drop out of both.
+    """
+    for block in code.loop(0, ceil_div(row.depth, BLOCK)):
+        place = words + block * BLOCK_WORDS
+        reciprocal = code.constant(1.0, code.dtype) / place[SCALE]
+        terms = [term.intrinsic("fmuladd", reciprocal, _ROUNDER).reinterpret() for term in _terms(row, weight, block)]
+        place.store(reduce(operator.or_, ((term & 0xFF) * (1 << 8 * byte) for byte, term in enumerate(terms))))
+        low, high = terms[0] + terms[1], terms[2] + terms[3]
+        if form.instruction and form.instruction.widening:
+            start = low.fold() * -form.bias & 0xFFFF | high.fold() * (-form.bias << 16)
+        else:
+            start = (low + high).fold() * -form.bias
+        (place + START).store(start)
