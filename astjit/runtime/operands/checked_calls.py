@@ -160,7 +160,7 @@ def _pow(base: Any, exp: Any, mod: Any = None) -> Any:
 
 @functools.wraps(operator.getitem)
 def _getitem(container: Any, index: Any) -> Any:
-    if type(index) is not int and isinstance(container, Tensor) and subscripts.is_advanced(index):
+    if type(index) is not int and isinstance(container, Tensor) and subscripts.may_stray(container, index):
         _enforce("a subscript", subscripts.check_subscript, container, index)
         return subscripts.read(container, index)
     return container[index]

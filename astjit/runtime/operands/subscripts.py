@@ -23,6 +23,13 @@ def is_advanced(index: Any) -> bool:
     return not _PLAIN.issuperset(map(type, subscript_items(index)))
 
 
+def may_stray(tensor: paddle.Tensor, index: Any) -> bool:
+    """Whether a read needs the check. That takes as long as reading a few rows, so a list of those is settled here."""
+    if type(index) is list and set(map(type, index)) == {int} and (shape := tensor.shape) and tensor.is_contiguous():
+        return min(index) < -shape[0] or max(index) >= shape[0]
+    return is_advanced(index)
+
+
 def check_subscript(tensor: paddle.Tensor, index: Any, parameter: str = "index") -> None:
     """Refuse an index array that points outside the tensor."""
     if isinstance(index, paddle.Tensor) and index.dtype == paddle.bool:

@@ -125,6 +125,14 @@ def test_an_image_smaller_than_the_window_is_refused_also_once_compiled(layout, 
         layer(images[-1])
 
 
+@pytest.mark.parametrize("stray", [2, -3, 2**40])
+def test_a_list_of_rows_is_read_up_to_its_bounds(stray):
+    read, x = checked(operator.getitem), paddle.arange(6).reshape([2, 3])
+    assert read(x, [1, -2]).tolist() == [[3, 4, 5], [0, 1, 2]]
+    with pytest.raises(IndexError, match=f"holds {stray}"):
+        read(x, [0, stray])
+
+
 @pytest.mark.parametrize("index", [[0], (0, T([1])), MATRIX > 0], ids=["list", "tensor", "mask"])
 def test_an_empty_value_through_an_index_array_writes_nothing(index):
     def assign(x, value):
