@@ -1,8 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+ARM ?= build/aarch64
+ARM_TESTS ?= tests/targets/cpu
 
-.PHONY: demo test lint test-versions benchmark
+.PHONY: demo test lint test-versions test-aarch64 benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -20,6 +22,10 @@ lint: $(VENV)/.installed-dev
 test-versions: $(BIN)/tox
 	PATH="$$(printf %s: "$$(pyenv root 2>/dev/null)"/versions/3.1*/bin)$$PATH" $(BIN)/tox $(TOX)
 
+# Runs the kernels, routines and threads on an emulated ARM CPU. Needs Debian's packages qemu-user and mmdebstrap.
+test-aarch64: $(ARM)/.installed
+	PYTHONPATH=$(ARM)/packages qemu-aarch64 -cpu neoverse-n1 -L $(ARM) $(ARM)/usr/bin/python3.11 -m pytest -q $(ARM_TESTS)
+
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/pip install -q torch
 	$(BIN)/python benchmarks/report.py
@@ -29,6 +35,15 @@ $(BIN)/python:
 
 $(BIN)/tox: | $(BIN)/python
 	$(BIN)/pip install -q tox
+
+$(ARM)/.installed: | $(BIN)/python
+	rm -rf $(ARM) && mkdir -p $(ARM)
+	mmdebstrap --quiet --variant=extract --arch=arm64 --include=python3.11,libstdc++6,libgomp1 bookworm $(ARM)
+	$(BIN)/pip install -q --target $(ARM)/packages --python-version 3.11 --only-binary :all: \
+		--platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 . hypothesis pytest scipy setuptools
+	# LLVM reads the CPU's features from this file, and would be given the host's.
+	mkdir -p $(ARM)/proc && echo 'Features : fp asimd atomics asimddp' > $(ARM)/proc/cpuinfo
+	touch $@
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e .
