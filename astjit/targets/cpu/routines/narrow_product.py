@@ -17,7 +17,7 @@ _COLUMNS = 512
 _GROUPS_IN_CACHE = 4  # this one, the next, and room for the rows
 _TASKS = 4  # for each thread
 _LEAST_ROWS_OF_WORK = 8  # fewer wait on memory just as long
-_LEAD_BYTES = 1024  # by which a single strip fetches ahead of itself
+_LEAD_BYTES = 8 << 10  # by which a single strip fetches ahead of itself
 
 
 class Product(NamedTuple):

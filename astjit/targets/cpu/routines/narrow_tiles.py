@@ -8,7 +8,8 @@ from astjit.targets.cpu.llvm.registers import Index, Register, Variable, type_of
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div
 from astjit.targets.cpu.routines.narrow_formats import BLOCK, BLOCK_STEPS, BLOCK_WORDS, SCALE, START, Format, Kind
 
-# The panels of a tile, by its rows. A flat one takes several, since a core fetches several streams faster than one.
+# The panels of a tile, by its rows. A flat one waits on memory, and a core fetches several long streams faster than one.
+# So it takes a panel from each of a few bands of the strip, and leaves fetching ahead to the CPU.
 PANELS = {1: 4, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
 MOST_ROWS = max(PANELS)
 
@@ -34,7 +35,7 @@ def multiply(code: Code, strip: Strip, form: Format) -> None:
         dtypes = ["ptr" if isinstance(field, Pointer) else "int64" for field in strip]
         with code.function(f"strip{height}", "int32", *dtypes) as parameters:
             own = Strip(*(Pointer(p, f.dtype) if isinstance(f, Pointer) else p for f, p in zip(strip, parameters)))
-            for first in code.loop(0, own.panels, PANELS[height]):
+            for first in code.loop(0, ceil_div(own.panels, PANELS[height])):
                 _Tile(code, form, own, height, first).emit()
         with code.when(strip.rows.compare("eq", height)):
             code.invoke(f"strip{height}", *strip)
@@ -47,15 +48,16 @@ def _recast(vector: Register, dtype: str) -> Register:
 
 
 class _Tile:
-    """Writes one tile. Where it is wider than the panels that are left, it repeats the last."""
+    """Writes one tile. Where a band has run out of panels, it repeats the last."""
 
     def __init__(self, code: Code, form: Format, strip: Strip, height: int, first: Register) -> None:
         self.code, self.form, self.strip = code, form, strip
-        numbers = [first, *(code.min(first + number, strip.panels - 1) for number in range(1, PANELS[height]))]
+        band = ceil_div(strip.panels, PANELS[height])
+        numbers = [first, *(code.min(first + band * number, strip.panels - 1) for number in range(1, PANELS[height]))]
         self.steps = form.steps(strip.depth)
         self.rows = [strip.a + strip.a_row * row for row in range(height)]
         self.panels = [strip.b + number * form.panel_words(strip.depth) for number in numbers]
-        self.aheads = [strip.ahead.to("int8") + number * self.steps * strip.ahead_step for number in numbers]
+        self.ahead = strip.ahead + first * self.steps * strip.ahead_step if len(numbers) == 1 else None
         self.columns = [number * form.panel + lane for number in numbers for lane in (0, code.lanes)]
 
     def emit(self) -> None:
@@ -108,9 +110,9 @@ class _Tile:
 
     def _add_step(self, sums: list[Variable], step: Register, word: Index) -> None:
         code, form = self.code, self.form
-        for ahead in self.aheads:
+        if self.ahead:
             for line in range(0, form.step_words * code.itemsize, LINE_BYTES):
-                (ahead + step * self.strip.ahead_step + line).prefetch()
+                (self.ahead + step * self.strip.ahead_step + line).prefetch()
         factors = (row[word].spread(code.lanes) for row in self.rows)
         vectors = (vector for panel in self.panels for vector in self._weights(panel + step * form.step_words))
         # The operands of which there are fewer stay in registers, and the others are loaded as they are needed.
