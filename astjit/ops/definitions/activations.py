@@ -111,7 +111,7 @@ def glu(x: Floats, axis: int = -1) -> Tensor:
     return value * sigmoid(gate)
 
 
-@operation("F.swiglu")
+@operation("F.swiglu", "paddle.incubate.nn.functional.swiglu")
 def swiglu(x: Floats, y: Tensor | None = None) -> Tensor:
     x, y = split(x, 2, -1) if y is None else (x, y.shaped(x.shape))
     gate = sigmoid(x)
@@ -208,4 +208,3 @@ def softshrink(x: Floats, threshold: float = 0.5) -> Tensor:
 
 declare("F", "hardshrink thresholded_relu")
 declare("F", "maxout", sized_by=after(1))
-declare("paddle.incubate.nn.functional", "swiglu")
