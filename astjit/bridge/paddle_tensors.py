@@ -96,6 +96,12 @@ def memory_of(tensor: paddle.Tensor) -> np.ndarray | None:
     return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
+def words_at(address: int, count: int) -> np.ndarray:
+    """So many 32-bit words of the process's memory, not copied. Only those that lie in a living tensor may be read."""
+    layout = {"data": (address, True), "shape": (count,), "typestr": np.dtype("uint32").str}
+    return np.asarray(SimpleNamespace(__array_interface__=layout)) if count else np.empty(0, "uint32")
+
+
 def twin_of(tensor: paddle.Tensor, requires_grad: bool = False) -> paddle.Tensor:
     """A tensor over the same memory. Unlike `detach`'s it has a version of its own, so autograd misses its writes."""
     twin = paddle.Tensor()

@@ -4,6 +4,7 @@ A packed form is one more input of a native function, so new weights need no new
 variants share it, and it is freed with the weight.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,51 +19,103 @@ from astjit.ir.dtypes import Layout
 from astjit.targets import cpu
 
 _SAMPLES = 16
+_WORD = 4  # bytes, of which the elements of a weight have one or two
 
 
 def with_packed_weights(function: Callable[..., Any], needs: Sequence[tuple[int, Layout]]) -> Callable[..., Any]:
     """A function of a graph's own inputs, for the code of a program that also takes these packed forms of them."""
     paddle_watch.watch_writes(_forget_between)
-    return lambda *arguments: function(*arguments, *[_packed(arguments[at], layout) for at, layout in needs])
+    (positions, layouts), caller = zip(*needs), object()
+
+    def run(*arguments: Any) -> Any:
+        weights = list(map(arguments.__getitem__, positions))
+        key = caller, id(weights[0])  # one function may serve several Layers in turn
+        bundle = _bundles.get(key)
+        if bundle is None or not bundle.is_current(weights):
+            bundle = _bundles[key] = _Bundle(weights, layouts)
+        return function(*arguments, *bundle.forms)
+
+    return run
+
+
+class _Seal:
+    """How to tell that some weights have changed. It asks all at once, since a decoder has hundreds for each token."""
+
+    __slots__ = ("_places", "_state", "_words")
+
+    def __init__(self, weights: Sequence[paddle.Tensor], samples: np.ndarray) -> None:
+        """`samples` are the addresses of words in the weights, whose memory the caller keeps alive."""
+        first, last = (int(samples.min()), int(samples.max())) if samples.size else (0, -_WORD)
+        self._words = paddle_tensors.words_at(first, (last - first) // _WORD + 1)
+        self._places = (samples - first) // _WORD
+        self._state = self._state_of(weights)
+
+    def _state_of(self, weights: Sequence[paddle.Tensor]) -> tuple[list[int], list[int], bytes]:
+        versions, addresses = list(map(inplace_version, weights)), list(map(paddle.Tensor.data_ptr, weights))
+        return versions, addresses, self._words.take(self._places).tobytes()
+
+    def is_intact(self, weights: Sequence[paddle.Tensor]) -> bool:
+        return self._state_of(weights) == self._state
 
 
 class _Packs:
-    """The packed forms of one weight, and how to tell that they are out of date."""
+    """The packed forms of one weight."""
 
-    __slots__ = ("end", "forms", "memory", "reference", "samples", "start", "state")
+    __slots__ = ("end", "forms", "memory", "reference", "samples", "seal", "start")
 
     def __init__(self, weight: paddle.Tensor) -> None:
         self.forms: dict[Layout, paddle.Tensor] = {}
-        self.reference = weakref.ref(weight, partial(_packs.pop, id(weight)))
+        self.reference = weakref.ref(weight, partial(_forget, id(weight)))
         self.memory = paddle_tensors.twin_of(weight)  # held, so that no other contents come to lie at this address
+        count, width = math.prod(weight.shape), weight.element_size()
         self.start = weight.data_ptr()
-        self.end = self.start + weight.size * weight.element_size()
+        self.end = self.start + count * width
         # Writes by C++ alone, as through `out=`, replace the whole tensor, so a few elements show them.
-        elements = paddle_tensors.memory_of(self.memory)
-        self.samples = np.empty(0) if elements is None else elements.reshape(-1)[:: elements.size // _SAMPLES | 1]
-        self.state = self.state_of(weight)
+        elements = np.arange(0, count if weight.is_contiguous() else 0, count // _SAMPLES | 1)
+        self.samples = np.add.outer(self.start + elements * width, np.arange(0, width, _WORD)).reshape(-1)
+        self.seal = _Seal([weight], self.samples)
 
-    def state_of(self, weight: paddle.Tensor) -> tuple[int, int, bytes]:
-        return inplace_version(weight), weight.data_ptr(), self.samples.tobytes()
+
+class _Bundle:
+    """The packed forms that one call takes."""
+
+    __slots__ = ("_packs", "_seal", "forms")
+
+    def __init__(self, weights: list[paddle.Tensor], layouts: Sequence[Layout]) -> None:
+        self._packs = list(map(_packs_of, weights))
+        self._seal = _Seal(weights, np.concatenate([packs.samples for packs in self._packs]))
+        for weight, packs, layout in zip(weights, self._packs, layouts):
+            if layout not in packs.forms:
+                packs.forms[layout] = paddle_tensors.tensor_over(cpu.pack(paddle_tensors.array_over(weight), layout))
+        self.forms = [packs.forms[layout] for packs, layout in zip(self._packs, layouts)]
+
+    def is_current(self, weights: list[paddle.Tensor]) -> bool:
+        return list(map(_packs.get, map(id, weights))) == self._packs and self._seal.is_intact(weights)
 
 
 _packs: dict[int, _Packs] = {}  # by the weight's id
+_bundles: dict[tuple[object, int], _Bundle] = {}
 
 
-def _packed(weight: paddle.Tensor, layout: Layout) -> paddle.Tensor:
+def _packs_of(weight: paddle.Tensor) -> _Packs:
     packs = _packs.get(id(weight))
-    if packs is None or packs.state != packs.state_of(weight):
+    if packs is None or not packs.seal.is_intact([weight]):
+        _forget(id(weight))
         packs = _packs[id(weight)] = _Packs(weight)
-    if layout not in packs.forms:
-        packs.forms[layout] = paddle_tensors.tensor_over(cpu.pack(paddle_tensors.array_over(weight), layout))
-    return packs.forms[layout]
+    return packs
+
+
+def _forget(key: int, _reference: object = None) -> None:
+    if _packs.pop(key, None):
+        _bundles.clear()  # which would keep its memory
 
 
 def _forget_between(start: int, end: int) -> None:
     for key, packs in list(_packs.items()):
         if start < packs.end and packs.start < end:
-            _packs.pop(key, None)
+            _forget(key)
 
 
 def forget_packed_weights() -> None:
     _packs.clear()
+    _bundles.clear()

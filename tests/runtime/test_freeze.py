@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import sys
 
 import numpy as np
 import paddle
@@ -11,6 +12,7 @@ from paddle import nn
 
 import astjit
 from astjit.compiler import frozen
+from astjit.targets.cpu.routines import pages
 
 X = paddle.linspace(-2, 2, 2 * 32 * 16 * 16).sin().reshape([2, 32, 16, 16])
 
@@ -113,7 +115,27 @@ def test_weights_are_packed_once_for_all_sizes_and_freed_with_the_weight():
         compiled(X[:rows])
     assert list(map(id, first)) == list(map(id, forms()))
     del compiled
-    assert not frozen._packs
+    assert not frozen._packs and not frozen._bundles
+
+
+def test_layers_that_share_a_graph_keep_their_own_weights():
+    layers, x = [nn.Linear(256, 256) for _ in range(3)], X.reshape([-1, 256])
+    compiled = astjit.compile(lambda layer, x: layer(x).tanh(), full_graph=True, freeze=True)
+    for layer in layers * 3:
+        assert_same(layer(x).tanh(), compiled(layer, x))
+        layers[1].weight.scale_(0.5)
+    assert native_calls(compiled) and len(frozen._packs) == 3
+
+
+def test_the_pages_of_a_packed_weight_are_given_back_with_it():
+    first, second = (pages.fresh_zeros((300, 300), "float32") for _ in range(2))
+    first[:], second[:] = 1, 2
+    place = ctypes.c_float.from_address(first.ctypes.data)
+    view = first[1:]
+    del first
+    assert place.value == 1
+    del view
+    assert (second == 2).all() and (place.value == 0 or sys.platform != "linux")
 
 
 def test_a_write_elsewhere_in_the_region_leaves_the_weights_frozen():

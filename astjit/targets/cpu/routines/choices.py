@@ -9,7 +9,7 @@ import numpy as np
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.abi import Routine, Symbol
-from astjit.targets.cpu.routines import matmul, narrow_product, narrow_rows, rolling, sliding, stencils
+from astjit.targets.cpu.routines import matmul, narrow_product, narrow_rows, rolling, sliding, stencils, streaming
 from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.narrow_formats import Kind
@@ -56,7 +56,11 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
     if panels:
         sizes = sizes._replace(b_offset=0, b_step=Code(dtype).panel, b_column=sizes.depth)
     axes = (*a.shape[:3], 1, b.shape[-1])
-    return Call("matmul", Symbol("matmul", (dtype,)), [a.base, panels or b.base], sizes, axes, copiers)
+    blocked = Symbol("matmul", (dtype,))
+    if panels and streaming.suits(sizes):
+        context = *copiers, None if isinstance(sizes.rows, int) else blocked
+        return Call("matmul", Symbol("streaming", (dtype,)), [a.base, panels], sizes, axes, context)
+    return Call("matmul", blocked, [a.base, panels or b.base], sizes, axes, copiers)
 
 
 def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) -> Call:

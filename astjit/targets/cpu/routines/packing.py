@@ -3,12 +3,8 @@
 A weight that several products read is laid out as panels once: until it changes if it is frozen, else in each run.
 """
 
-import math
-import mmap
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +19,8 @@ from astjit.targets.cpu.routines import narrow_weights, winograd
 from astjit.targets.cpu.routines.code import Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.narrow_formats import Format, format_for
+from astjit.targets.cpu.routines.pages import fresh_zeros
 
-_PAGE_ADVICE = 14, 23  # MADV_HUGEPAGE and MADV_POPULATE_WRITE
 _LEAST_USES = 4
 _MOST_LIVE_ELEMENTS = 1 << 20  # a larger weight waits on memory however it is laid out
 
@@ -115,28 +111,19 @@ def _matrix_in(base: np.ndarray, offset: int, depth: int, columns: int, steps: I
 
 def _as_narrow(base: np.ndarray, form: Format, *place: Any) -> np.ndarray:
     values = _matrix_in(base, *place)
-    return narrow_weights.fill(_fresh_zeros((form.weight_words(*values.shape),), base.dtype), values, form)
+    return narrow_weights.fill(fresh_zeros((form.weight_words(*values.shape),), base.dtype), values, form)
 
 
 def _as_panels(base: np.ndarray, panel: int, offset: int, depth: int, columns: int, steps: Iterable[int]) -> np.ndarray:
     values = _matrix_in(base, offset, depth, columns, steps)
     whole, rest = divmod(columns, panel)
-    panels = _fresh_zeros((ceil_div(columns, panel), depth, panel), base.dtype)
+    panels = fresh_zeros((ceil_div(columns, panel), depth, panel), base.dtype)
     source, target = values[:, : whole * panel].reshape(depth, whole, panel), panels[:whole]
     if source.strides[-1] == base.itemsize:  # NumPy moves a panel's row faster as one element
         source, target = (array.view(f"V{panel * base.itemsize}") for array in (source, target))
     target[:] = source.swapaxes(0, 1)
     panels[whole:, :, :rest] = values[:, whole * panel :]
     return panels
-
-
-def _fresh_zeros(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    """An aligned array, whose pages Linux is asked for all at once: a fault for each takes longer than filling it."""
-    memory = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
-    for advice in _PAGE_ADVICE if sys.platform == "linux" else ():
-        with suppress(OSError):
-            memory.madvise(advice)
-    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def _live_panels(editor: Editor, matrix: _Matrix) -> Value:

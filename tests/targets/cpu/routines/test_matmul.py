@@ -163,6 +163,19 @@ def test_a_frozen_weight_is_read_once(sizes, transposed):
     assert_close(run(selected, x, np.zeros_like(weight), *graph.packed)[0], x @ (weight.T if transposed else weight))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("depth", "columns"), [(77, 1031), (2051, 70)])
+@pytest.mark.parametrize(("rows", "varies"), [(1, False), (3, False), (0, True), (2, True), (7, True), (9, True)])
+def test_a_few_rows_stream_through_a_packed_weight(rows, varies, depth, columns, dtype):
+    graph = Primitives(dtype)
+    rows, weight = graph.size(rows) if varies else rows, graph.input(depth, columns)
+    y = graph("matmul", (rows, columns), matrix(graph, rows, depth, transposed=varies), weight)
+    y = graph("add", (rows, columns), y, graph.input(rows, columns))
+    graph.check(y, frozen={weight})
+    (call,) = (node for node in graph.select(y, frozen={weight}).nodes() if node.op == "routine")
+    assert call.kwargs["routine"].entry.module == "streaming"
+
+
 def test_integers_are_left_to_paddle():
     graph = Primitives("int64")
     graph("matmul", (2, 2), graph.input(2, 2), graph.input(2, 2))
