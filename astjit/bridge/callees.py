@@ -60,14 +60,19 @@ def _store(statistic: paddle.Tensor, share: paddle.Tensor, momentum: float) -> N
     paddle_tensors.twin_of(statistic)[...] = statistic * momentum + share
 
 
+def _dropped(x: paddle.Tensor, is_kept: paddle.Tensor, p: float, has_axes: bool) -> paddle.Tensor:
+    scaled = x * own_paddle.cast(is_kept, x.dtype) / (1 - p)
+    return scaled if has_axes else own_paddle.where(is_kept, scaled, own_paddle.zeros_like(x))
+
+
 def _to_numpy(x: paddle.Tensor, is_number: bool) -> Any:
     return own_methods.numpy(x)[()] if is_number else paddle_tensors.array_from_tensor(x)
 
 
 _functions: dict[str, Any] = {
     "item": read_item,
-    "pure.F.dropout": lambda x, mask: own_paddle.where(mask == 0, mask, x * mask),
-    effects.DROPOUT_MASK: lambda shape, dtype, p, axes: own_functional.dropout(own_paddle.ones(shape, dtype), p, axes),
+    "pure.F.dropout": _dropped,
+    effects.DROPOUT_MASK: lambda shape, p, axes: own_functional.dropout(own_paddle.ones(shape, "float32"), p, axes) > 0,
     effects.ITSELF: lambda x: x,
     effects.STORE: _store,
     effects.APPEND: lambda items, x: items.append(x) or items,

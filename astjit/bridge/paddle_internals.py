@@ -89,6 +89,11 @@ def set_random_state(state: object) -> None:
     paddle.base.core.default_cpu_generator().set_state(state)
 
 
+def has_fixed_seed() -> bool:
+    """Whether the default program has a seed, from which `dropout` starts afresh in every call."""
+    return bool(paddle.static.default_main_program().random_seed)
+
+
 def wrap_engine(backward: Callable[..., Any], grad: Callable[..., Any]) -> None:
     """Send each `backward` and `paddle.grad` through these, which take autograd's own entry and then its arguments."""
     eager = paddle.base.core.eager

@@ -35,11 +35,12 @@ def _wrap(owner: Any, names: list[str], around: Callable[..., Any]) -> None:
 @functools.cache
 def watch_draws() -> None:
     """Start counting each thread's uses of the random stream."""
-    _wrap(paddle._C_ops, _DRAWS, _draw)
-    _wrap(core.Generator, ["manual_seed", "set_state"], _draw)
+    _wrap(paddle._C_ops, _DRAWS, draw)
+    _wrap(core.Generator, ["manual_seed", "set_state"], draw)
 
 
-def _draw(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def draw(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that uses the random stream, and count that."""
     thread = threading.get_ident()
     ended = (_draws[thread] | 1) + 1  # even, also if an interruption has left the count odd
     try:

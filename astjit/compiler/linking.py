@@ -20,7 +20,7 @@ from astjit.autograd.pieces import ListStep, Piece
 from astjit.autograd.tape import Pieces, Step, Taped
 from astjit.bridge import paddle_watch
 from astjit.bridge.paddle_internals import SavedTensorsHooks
-from astjit.compiler import profiler, statistics
+from astjit.compiler import masks, profiler, statistics
 from astjit.compiler.coverage import has_backward, lower_natively, writes_silently
 from astjit.compiler.frozen import with_packed_weights
 from astjit.compiler.overlap import overlap_test
@@ -41,6 +41,9 @@ from astjit.targets.replay.writer import Checked, compile_python
 
 Function = Callable[..., Any]
 
+# The effects that `purify` has parted from their arithmetic, and what compiles each.
+_OWN_CALLS = {effects.STORE: statistics.compile_store, effects.DROPOUT_MASK: masks.compile_draw}
+
 
 @dataclass(eq=False)
 class Executable:
@@ -56,8 +59,8 @@ class Executable:
         if plan.is_one_call:
             (self.run,), self.source = self.natives.values(), f"# {plan.graph.name} is one native call\n"
         else:
-            stores = (node for node in plan.graph.nodes() if node.op == effects.STORE)
-            given = {**self.natives, **{node: statistics.compile_store(node) for node in stores}}
+            own = (node for node in plan.graph.nodes() if node.op in _OWN_CALLS)
+            given = {**self.natives, **{node: _OWN_CALLS[node.op](node) for node in own}}
             self.run, self.source = compile_python(plan.graph, settings.grad_enabled, self.checked, given)
         if any(node.writes for node in self.natives):
             self.run = partial(_either, self.run, overlap_test(plan.graph), self._other_plan(lowers_writes=False))

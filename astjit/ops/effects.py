@@ -14,7 +14,7 @@ GRAD = "paddle.grad"
 # Calls that astjit adds. `astjit.bridge.callees` says how Python makes them.
 ITSELF = define("astjit.itself", view=True).name  # (x): the same tensor, whose type a write has just changed
 STORE = define("astjit.store").name  # (x, share, momentum): `x` becomes `x * momentum + share`, unseen by autograd
-DROPOUT_MASK = define("astjit.dropout_mask", random=True).name  # (shape, dtype, p, axes): what dropout makes of ones
+DROPOUT_MASK = define("astjit.dropout_mask", random=True).name  # (shape, p, axes): whether dropout keeps each
 CHOOSE = define("astjit.choose", view=True).name  # (x, key, others): `others.get(key, x)`
 FROM_NUMPY = define("astjit.from_numpy").name  # (x): a tensor, from one of NumPy's values
 TO_NUMPY = define("astjit.to_numpy").name  # (x, is_number): the other way

@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from astjit.ir.graph import Block, Graph, Node, ScalarType, Value, map_values, subscript_items, values_in
+import numpy as np
+
+from astjit.ir.graph import Block, Graph, Node, ScalarType, TensorType, Value, map_values, subscript_items, values_in
 from astjit.ir.rewrite import copy_graph, end_operands, is_tensor, map_end_operands, requires_grad
 from astjit.ir.verify import verified
 from astjit.ops import OPS, effects
@@ -154,13 +156,15 @@ def _without_statistics(node: Node) -> list[Node]:
 
 
 def _without_draw(node: Node) -> list[Node]:
-    """A dropout as Paddle's draw of its mask, and a product. Empty for any call whose draw needs more than a shape."""
+    """A dropout as the draw of its mask, and a product. Empty for any call whose draw needs more than a shape."""
     if node.op not in ("F.dropout", "F.dropout2d", "F.dropout3d") or node.writes or not 0 < len(node.args) <= 4:
         return []
     x, p, (axes, training) = node.args[0], argument(node.args, node.kwargs, 1, "p", 0.5), _dropout_options(node)
     if training is not True or node.kwargs.get("mode", "upscale_in_train") != "upscale_in_train":
         return []
-    if type(p) is not float or not 0 < p < 1 or x.tensor.device != "cpu" or not all(type(n) is int for n in axes or ()):
+    if type(p) is not float or not 0 < p < 1 or np.float32(p) == 1:  # at 1 Paddle draws nothing
+        return []
+    if x.tensor.device != "cpu" or not all(type(n) is int for n in axes or ()):
         return []
     drawn = [size if axes is None or axis in axes else 1 for axis, size in enumerate(x.tensor.shape)]
     sizes = {
@@ -169,10 +173,10 @@ def _without_draw(node: Node) -> list[Node]:
         if not isinstance(size, int)
     }
     shape = [sizes[axis].result if axis in sizes else size for axis, size in enumerate(drawn)]
-    mask = Value(replace(x.tensor, shape=tuple(drawn), requires_grad=False))
+    mask = Value(TensorType("bool", tuple(drawn)))
     made = partial(replace, node, kwargs={}, callee="")
-    draw = made(op=effects.DROPOUT_MASK, args=(shape, x.tensor.dtype, p, axes), result=mask)
-    return [*sizes.values(), draw, made(op="pure.F.dropout" if axes is None else "operator.mul", args=(x, mask))]
+    draw = made(op=effects.DROPOUT_MASK, args=(shape, p, axes), result=mask)
+    return [*sizes.values(), draw, made(op="pure.F.dropout", args=(x, mask, p, axes is not None))]
 
 
 def _dropout_options(node: Node) -> tuple[list[Any] | None, Any]:

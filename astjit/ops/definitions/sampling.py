@@ -6,7 +6,7 @@ from astjit.ops.arguments import Floats, Off
 from astjit.ops.builder import check
 from astjit.ops.registry import after, declare, first_if, operation, pure_form
 from astjit.ops.scalars import Number, single
-from astjit.ops.tensors import Tensor, select
+from astjit.ops.tensors import Tensor, gated, select, with_gradient
 
 
 @operation("F.dropout", random=True, writes=first_if(4, "inplace"), saves="factors")
@@ -23,9 +23,12 @@ def dropout(
 
 
 @pure_form("F.dropout")
-def masked(x: Tensor, mask: Tensor) -> Tensor:
+def masked(x: Tensor, is_kept: Tensor, p: float, has_axes: bool) -> Tensor:
     """Dropout by a mask, whose draw `astjit.passes.purify` has made a call of its own."""
-    return select(mask.eq(0), 0, x * mask)
+    if has_axes:
+        return gated(x * single(1 / (1 - p)), is_kept)
+    share = single(1 - single(p))
+    return with_gradient(select(is_kept, x / share, 0), (x, lambda g: gated(g, is_kept) / share))
 
 
 @operation("F.dropout2d", "F.dropout3d", random=True)

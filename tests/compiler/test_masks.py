@@ -1,0 +1,105 @@
+"""Dropout's masks are drawn natively, from Paddle's stream and to the bit."""
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+from agreement import ran_natively
+from native_graphs import CPUS, can_run
+
+import astjit
+from astjit.bridge import paddle_layout
+from astjit.compiler import masks
+from astjit.ir.graph import Node
+from astjit.ops import effects
+from astjit.targets.cpu import twister
+from astjit.targets.cpu.llvm import target
+
+pytestmark = pytest.mark.skipif(not paddle_layout.generator(), reason="Paddle's generator cannot be found here")
+
+# Each begins where the last ended, so they meet the engine's 312 words at every kind of position.
+COUNTS = (1, 7, 304, 312, 3, 0, 309, 313, 8, 1000, 20011)
+
+
+@pytest.fixture
+def native_draws(monkeypatch):
+    counts, real = [], twister.comparing_draws
+
+    def counting(cpu):
+        return lambda *arguments: counts.append(arguments[2]) or real(cpu)(*arguments)
+
+    monkeypatch.setattr(twister, "comparing_draws", counting)
+    return counts
+
+
+def seeded(function):
+    paddle.seed(11)
+    return [np.array(x) for x in (*function(), paddle.rand([5]))]
+
+
+def assert_same_bits(first, second):
+    for want, got in zip(seeded(first), seeded(second), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("cpu", [pytest.param(cpu, id=name) for name, cpu in CPUS.items() if can_run(cpu)])
+@pytest.mark.parametrize("axes", [None, [0]])
+def test_masks_and_the_stream_after_them_are_paddles(cpu, axes, native_draws):
+    for p in (0.1, 0.5, 0.999):
+        with target.targeting(cpu):
+            draw = masks.compile_draw(Node(effects.DROPOUT_MASK, ([1], p, axes)))
+        assert_same_bits(
+            lambda p=p: [F.dropout(paddle.ones([count]), p, axes) > 0 for count in COUNTS],
+            lambda p=p, draw=draw: [draw([count], p, axes) for count in COUNTS],
+        )
+    assert native_draws == 3 * list(filter(None, COUNTS))
+
+
+@pytest.mark.parametrize("p", [1e-30, 1e-15, 1e-7, 0.1, 0.25, 0.3, 0.5, 0.9999999])
+def test_the_least_draw_that_keeps_is_the_first_that_rounds_to_the_rate(p):
+    least = masks.least_kept(p)
+    below, at = np.array([least - 1, least], "uint64").astype("float32") / np.float32(2**64)
+    assert below < np.float32(p) <= at
+
+
+def doubled_and_dropped(x):
+    return F.dropout(x * 2, 0.3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_values_and_gradients_have_eagers_bits_also_where_they_are_not_finite(dtype, native_draws):
+    values = np.tile(np.array([0.7, np.inf, -1.3, np.nan, 3.1], dtype), 8)
+
+    def run(function):
+        for rows in (40, 35, 30, 25):
+            x = paddle.to_tensor(values[:rows], stop_gradient=False)
+            y = function(x)
+            y.backward(paddle.to_tensor(values[::-1][:rows]))
+            yield from (y, x.grad)
+
+    compiled = astjit.compile(doubled_and_dropped, verify=True)
+    assert_same_bits(lambda: run(doubled_and_dropped), lambda: run(compiled))
+    assert ran_natively(compiled)
+    assert 25 in native_draws
+
+
+def test_a_state_that_is_set_between_calls_is_the_one_drawn_from(native_draws):
+    compiled, x = astjit.compile(doubled_and_dropped), paddle.ones([5000])
+
+    def run(function):
+        state = paddle.get_rng_state()
+        for _ in range(4):
+            yield function(x)
+            paddle.set_rng_state(state)
+
+    assert_same_bits(lambda: run(doubled_and_dropped), lambda: run(compiled))
+    assert native_draws
+
+
+def test_the_seed_of_the_default_program_fixes_every_mask(monkeypatch):
+    compiled, x = astjit.compile(doubled_and_dropped), paddle.ones([5000])
+    for _ in range(3):
+        compiled(x)
+    monkeypatch.setattr(paddle.static.default_main_program(), "random_seed", 5)
+    assert_same_bits(lambda: [doubled_and_dropped(x) for _ in range(2)], lambda: [compiled(x) for _ in range(2)])
+    assert ran_natively(compiled)
