@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+from unittest import mock
 
 import numpy as np
 import primitive_reference
@@ -9,13 +10,33 @@ import primitive_reference
 from astjit import cores
 from astjit.ir.graph import Graph, Node, Return, ScalarType, TensorType, Value, map_values
 from astjit.ir.primitives import COMPARISONS, CONTRACTIONS
+from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.loading import address_of
 from astjit.targets.cpu.program import pack
+from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.selection import select_routines
 
 _ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+class Wide(target.Target):
+    """AVX-512's shapes of tile in the host's instructions."""
+
+    vector_bytes = 64
+    vector_registers = 32
+
+
+class Narrow(target.Target):
+    """NEON's."""
+
+    vector_bytes = 16
+    vector_registers = 32
+
+
+class _Foreign(target.Target):
+    """Equal to no real target, so the stand-ins cached for it reach no other test."""
 
 
 class Primitives:
@@ -74,6 +95,22 @@ class Primitives:
             assert_close(one, wanted)
             np.testing.assert_array_equal(other, one, "the number of threads has changed a result")
         return [node.op for node in selected.nodes() if not node.op.startswith("scalar.")]
+
+
+def emitted_for(cpu, select):
+    """The object files of the routines in the graph that `select` gives, for a CPU that cannot run here."""
+    objects = []
+
+    def emit(code):
+        objects.append(jit.emit_object(code.text, code.cpu))
+        return mock.Mock(address=lambda name: 1, share=lambda: f"shared{len(objects)}")
+
+    foreign = _Foreign(cpu.triple, cpu.cpu, cpu.features)
+    with target.targeting(foreign), mock.patch.object(Code, "compile", emit):
+        for node in select().nodes():
+            if routine := node.kwargs.get("routine"):
+                address_of((routine.entry, routine.context), [])
+    return objects
 
 
 def assert_close(got, wanted):

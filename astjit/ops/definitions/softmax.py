@@ -13,7 +13,7 @@ from astjit.ops.scalars import Number, pinned, same
 from astjit.ops.tensors import Tensor, full, iota, select, with_gradient
 
 LOWEST_LOGIT = -64.0  # Paddle raises to this whatever is further below the largest logit
-_LANES = 8  # of Paddle's vectors of float32
+LANES = 8  # of Paddle's vectors of float32
 
 
 def _floored(shifted: Tensor) -> Tensor:
@@ -44,9 +44,9 @@ class Logits:
         if not self.is_in_vectors:
             return _floored(shifted)
         in_lanes = select(shifted > LOWEST_LOGIT, shifted, LOWEST_LOGIT)
-        if same(size % _LANES, 0):
+        if same(size % LANES, 0):
             return in_lanes
-        return select(places < size - size % _LANES, in_lanes, _floored(shifted))
+        return select(places < size - size % LANES, in_lanes, _floored(shifted))
 
     def probabilities(self) -> Tensor:
         return self.weights * (1 / self.total)

@@ -109,6 +109,13 @@ def exp(x: Register) -> Register:
     return _polynomial(r, (1.0, 1.0, *form.exp_series)) * first * second
 
 
+def moderate_exp(x: Register) -> Register:
+    """`exp` where its result is a normal number, or NaN."""
+    r, exponent_bits = _split_exponential(x)
+    scale = _scaled(x.code.constant(1.0, x.dtype), exponent_bits)
+    return _polynomial(r, (1.0, 1.0, *_FORMATS[x.dtype].exp_series)) * scale
+
+
 def _bounded_expm1(x: Register) -> Register:
     r, exponent_bits = _split_exponential(x)
     scale = _scaled(x.code.constant(1.0, x.dtype), exponent_bits)

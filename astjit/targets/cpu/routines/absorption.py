@@ -9,10 +9,9 @@ from astjit.ir.graph import Node, Value
 from astjit.ir.primitives import COMPARISONS
 from astjit.ir.sizes import Shape
 from astjit.targets.cpu.routines.editor import Editor, View
-from astjit.targets.cpu.routines.epilogue import OPERATIONS, Epilogue, Level, Term
+from astjit.targets.cpu.routines.epilogue import MOST_OPERANDS, OPERATIONS, Epilogue, Level, Term
 
 _MOST_TERMS = 32
-_MOST_OPERANDS = 8
 _DEEPEST_PRODUCER = 5
 
 
@@ -69,7 +68,7 @@ class _Chain:
             index = self._operation(node.op, [self._argument(value) for value in node.args])
         else:
             index = None
-        if index is None or len(self.terms) > _MOST_TERMS or len(self.operands) > _MOST_OPERANDS:
+        if index is None or len(self.terms) > _MOST_TERMS or len(self.operands) > MOST_OPERANDS:
             return False
         self._indices[node.result] = index
         return True

@@ -18,6 +18,7 @@ from astjit.targets.cpu.routines.tiles import Fetch
 
 _COSTLY = frozenset({"exp", "tanh", "erf", "log", "log1p"})
 OPERATIONS = _COSTLY | COMPARISONS | {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "maximum", "minimum", "select"}
+MOST_OPERANDS = 8
 _LAYOUT_LENGTH = 5  # the offset of a view, and its strides but for the last
 
 
@@ -82,7 +83,7 @@ class Finisher:
 
     def __init__(self, code: Code, function: Register, buffers: Pointer, sizes: Pointer) -> None:
         header = sizes.read(Header)
-        self._code = code
+        self._code, self._operands = code, header.result
         self._arguments = function, buffers, sizes + len(header)
         self.result = buffers.follow(header.result, code.dtype)
         self.twin = buffers.follow(header.twin, code.dtype)
@@ -91,6 +92,17 @@ class Finisher:
 
     def __call__(self, patch: Patch) -> None:
         self._code.invoke(*self._arguments, *patch)
+
+    def aside(self, patch: Patch, destination: Pointer) -> None:
+        """Finish the lines of one row into memory that is laid out as the patch is, and not into the result."""
+        code, count, (function, buffers, layouts) = self._code, self._operands, self._arguments
+        own_buffers, own_layouts = (code.variable(0, (MOST_OPERANDS + 1) * words) for words in (1, _LAYOUT_LENGTH))
+        code.copy(own_buffers.address, buffers.address, count * 8)
+        code.copy(own_layouts.address, layouts.address, count * _LAYOUT_LENGTH * 8)
+        (own_buffers + count).store(destination.address)
+        for field, size in enumerate((-(patch.line * patch.line_pitch + patch.column), 0, 0, 0, patch.line_pitch)):
+            (own_layouts + count * _LAYOUT_LENGTH + field).store(size)
+        code.invoke(function, own_buffers, own_layouts, *patch)
 
     def fetches(self, offset: Register, rows: Register, row_pitch: Register) -> list[Fetch]:
         """What to prefetch while these rows of the result are computed, so that the epilogue does not wait for it."""

@@ -11,6 +11,7 @@ from astjit.ir.verify import verified
 from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.routines import canonical, epilogue
 from astjit.targets.cpu.routines.absorption import Fusion, fuse
+from astjit.targets.cpu.routines.attending import fuse_attention
 from astjit.targets.cpu.routines.choices import Call, plan
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.packing import Frozen, pack_weights
@@ -39,6 +40,7 @@ def select_routines(
     """
     graph, frozen = copy_graph(graph), Frozen({graph.inputs[at] for at in weights}, precision)
     make_room(graph)  # or a routine would read a view of an old version, and all of that would have to be kept
+    fuse_attention(graph, frozen)
     _restate(graph, frozen)
     pack_weights(graph, frozen)
     _replace_by_calls(graph)

@@ -8,7 +8,7 @@ from astjit.targets.cpu.routines.tiles import STRIP_ROWS
 
 GATHERED_STRIPS = 4
 GATHERED_ROWS = STRIP_ROWS + 2  # with room for the last strip, which need not begin at a multiple of the full height
-_SQUARE = 8
+SQUARE = 8
 
 
 def subroutine(cpu: target.Target, dtype: str, name: str) -> jit.MachineCode:
@@ -18,7 +18,7 @@ def subroutine(cpu: target.Target, dtype: str, name: str) -> jit.MachineCode:
 
 
 def panel_distance(code: Code, depth: Register) -> Register:
-    return round_up(depth, _SQUARE) * code.panel
+    return round_up(depth, SQUARE) * code.panel
 
 
 def gather_strips(code: Code, gathered: Pointer, a: Pointer, a_step: Register, depth: Register, rows: Register) -> None:
@@ -34,7 +34,7 @@ def pack_columns(
     code: Code, packed: Pointer, b: Pointer, b_column: Register, depth: Register, columns: Register
 ) -> None:
     """Copy `b[k + column * b_column]` into panels that lie `panel_distance` apart."""
-    panel, side, distance = code.panel, min(code.lanes, _SQUARE), panel_distance(code, depth)
+    panel, side, distance = code.panel, min(code.lanes, SQUARE), panel_distance(code, depth)
     for column in code.loop(0, columns, side):
         sources = [b + code.min(column + lane, columns - 1) * b_column for lane in range(side)]
         start = packed + (column // panel * distance + (column & panel - 1))

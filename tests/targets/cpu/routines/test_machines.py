@@ -2,34 +2,13 @@
 
 import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import numpy as np
 import pytest
 from native_graphs import AARCH64, AVX512, can_run
-from routine_runner import Primitives, run
+from routine_runner import Narrow, Primitives, Wide, emitted_for, run
 
-from astjit.targets.cpu.llvm import jit, target
-from astjit.targets.cpu.loading import address_of
-from astjit.targets.cpu.routines.code import Code
-
-
-class Wide(target.Target):
-    """AVX-512's shapes of tile in the host's instructions."""
-
-    vector_bytes = 64
-    vector_registers = 32
-
-
-class Narrow(target.Target):
-    """NEON's."""
-
-    vector_bytes = 16
-    vector_registers = 32
-
-
-class Foreign(target.Target):
-    """Equal to no real target, so the stand-ins cached for it reach no other test."""
+from astjit.targets.cpu.llvm import target
 
 
 def every_routine(images=2):
@@ -75,19 +54,8 @@ def test_other_vector_widths(cpu):
 
 @pytest.mark.parametrize("cpu", [AARCH64, AVX512], ids=["aarch64", "avx512"])
 def test_code_is_emitted_for_cpus_that_cannot_run_here(cpu):
-    objects = []
-
-    def emit(code):
-        objects.append(jit.emit_object(code.text, code.cpu))
-        return mock.Mock(address=lambda name: 1, share=lambda: f"shared{len(objects)}")
-
     graph, results = every_routine()
-    foreign = Foreign(cpu.triple, cpu.cpu, cpu.features)
-    with target.targeting(foreign), mock.patch.object(Code, "compile", emit):
-        for node in graph.select(*results).nodes():
-            if routine := node.kwargs.get("routine"):
-                address_of((routine.entry, routine.context), [])
-    assert len(objects) > 10
+    assert len(emitted_for(cpu, lambda: graph.select(*results))) > 10
 
 
 @pytest.mark.parametrize("images", [1, 5])

@@ -1,0 +1,207 @@
+"""The pass that finds attention among the primitives, however a model spells it, and calls its routine instead.
+
+Attention is a product, any elementwise work that an epilogue can do, a softmax along the rows, and another product.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from astjit.ir.graph import Graph, Node, Value
+from astjit.ir.primitives import COMPARISONS, VIEWS
+from astjit.ir.rewrite import count_uses
+from astjit.ir.sizes import Shape
+from astjit.ir.verify import verified
+from astjit.ops.definitions.softmax import LOWEST_LOGIT
+from astjit.passes.simplify import remove_dead_code
+from astjit.targets.cpu.abi import Routine, Symbol
+from astjit.targets.cpu.routines import epilogue
+from astjit.targets.cpu.routines.absorption import Fusion, fuse
+from astjit.targets.cpu.routines.editor import Editor, View
+from astjit.targets.cpu.routines.packing import Frozen
+
+_LEAST_QUERIES = 4  # fewer do not repay laying out K and V
+_LEAST_DEPTH = 8  # shallower products are better in fused kernels
+_GRID_AXES = 3
+_REACH = 512  # nodes from one product to the other, which keeps the pass linear
+
+# What `softmax.Logits` lowers to. A pattern is an operation with the patterns of its operands, a list of patterns of
+# which one must fit, a number that fills a tensor, or a name that stands for one value throughout.
+_IS_LATER_NAN = "and", ("ne", "logits", "logits"), ("broadcast", ("gt", "places", 0))
+_SHIFTED = "sub", "logits", ("broadcast", ("reduce_max", ("select", _IS_LATER_NAN, -math.inf, "logits")))
+_IN_LANES = "select", ("gt", _SHIFTED, LOWEST_LOGIT), _SHIFTED, LOWEST_LOGIT
+_IN_TAIL = "select", ("lt", _SHIFTED, LOWEST_LOGIT), LOWEST_LOGIT, _SHIFTED
+_WEIGHTS = "exp", [_IN_LANES, ("select", ("broadcast", ("lt", "places", "lanes")), _IN_LANES, _IN_TAIL)]
+_SOFTMAX = "mul", _WEIGHTS, ("broadcast", ("div", 1, ("reduce_sum", _WEIGHTS)))
+_USES_OF_LOGITS = 4
+
+
+class _Result(NamedTuple):
+    """The order of axes in which the heads are stored: that of the transposition which reads them, if there is one."""
+
+    shape: Shape  # before that transposition
+    order: tuple[int, ...]
+
+    @property
+    def stored(self) -> Shape:
+        return tuple(self.shape[axis] for axis in self.order)
+
+    @property
+    def inverse(self) -> tuple[int, ...]:
+        return tuple(map(self.order.index, range(len(self.order))))
+
+
+@verified
+def fuse_attention(graph: Graph, frozen: Frozen) -> None:
+    """Replace each attention whose scores and probabilities nothing else reads, as a backward pass would."""
+    if not any(node.op == "reduce_max" for node in graph.nodes()):
+        return
+    finder, has_changed = _Finder(graph, frozen), False
+    for block in graph.blocks():
+        places = {node: place for place, node in enumerate(block.nodes)}
+        calls = {node: call for node in block.nodes if (call := finder.call_for(node, block.nodes, places))}
+        block.nodes = [new for node in block.nodes for new in calls.get(node, [node])]
+        has_changed |= bool(calls)
+    if has_changed:
+        remove_dead_code(graph)
+
+
+class _Finder:
+    def __init__(self, graph: Graph, frozen: Frozen) -> None:
+        self.editor, self.frozen, self.uses = Editor(graph), frozen, count_uses(graph)
+        self.readers = {value: node for node in graph.nodes() for value in node.operands if self.uses[value] == 1}
+
+    def call_for(self, weighing: Node, nodes: list[Node], places: dict[Node, int]) -> list[Node] | None:
+        """The nodes to put in the place of a product, if it ends an attention that lies among these nodes."""
+        editor = self.editor
+        if weighing.op != "matmul" or (logits := self._logits(weighing.args[0])) is None:
+            return None
+        last = places.get(editor.definitions.get(logits, weighing), -1)
+        for first in range(last, max(last - _REACH, -1), -1):
+            if self._suits(scoring := nodes[first], weighing, logits):
+                between = [self._with_float_mask(node, logits) for node in nodes[first + 1 : last + 1]]
+                result = self._result(weighing.result)
+                for grid in self._grids(scoring, between, result):
+                    axes = *grid, *editor.shape(logits)[-2:]
+                    fusion = fuse(editor, scoring, axes, between, self.uses)
+                    if fusion.nodes[-1].result is logits:
+                        self._add_call(weighing, fusion, axes, result)
+                        return editor.take(weighing)
+        editor.added()
+        return None
+
+    def _logits(self, probabilities: Value) -> Value | None:
+        """The operand of a softmax that gives only this value."""
+        while (node := self.editor.definitions.get(probabilities)) and self.uses[probabilities] == 1:
+            if node.op != "reshape":
+                names: dict[str, Value] = {}
+                is_softmax = self._fits(_SOFTMAX, probabilities, names) and self.uses[node.args[0]] == 2
+                return names["logits"] if is_softmax and self.uses[names["logits"]] == _USES_OF_LOGITS else None
+            probabilities = node.args[0]
+        return None
+
+    def _fits(self, pattern: Any, value: Value, names: dict[str, Value]) -> bool:
+        if isinstance(pattern, str):
+            return names.setdefault(pattern, value) is value
+        if isinstance(pattern, list):
+            return any(self._fits(choice, value, names) for choice in pattern)
+        if not isinstance(pattern, tuple):
+            return bool(self._fill(value) == pattern)
+        node, (op, *operands) = self.editor.definitions.get(value), pattern
+        if node is None or node.op != op:
+            return False
+        along_rows = "axes" not in node.kwargs or list(node.kwargs["axes"]) == [len(value.tensor.shape) - 1]
+        return along_rows and all(self._fits(inner, arg, names) for inner, arg in zip(operands, node.args))
+
+    def _fill(self, value: Value) -> float | None:
+        node = self.editor.definitions.get(value)
+        return float(node.args[0]) if node and node.op == "full" and not isinstance(node.args[0], Value) else None
+
+    def _suits(self, scoring: Node, weighing: Node, logits: Value) -> bool:
+        if scoring.op != "matmul" or logits.tensor.dtype != "float32":
+            return False
+        shapes = {self.editor.shape(value)[-2:] for value in (scoring.result, logits, weighing.args[0])}
+        (queries, depth), (keys, width) = (
+            value.tensor.example_shape[-2:] for value in (scoring.args[0], weighing.args[1])
+        )
+        is_large = queries >= _LEAST_QUERIES and keys >= _LEAST_QUERIES and min(depth, width) >= _LEAST_DEPTH
+        is_packed = any(self.editor.view(node.args[1]).base in self.frozen for node in (scoring, weighing))
+        return len(shapes) == 1 and is_large and not is_packed
+
+    def _with_float_mask(self, node: Node, logits: Value) -> Node:
+        """The node, or for a `select` by a mask in memory an equal one by a comparison, which an epilogue can make."""
+        if node.op != "select" or node.result.tensor.dtype != logits.tensor.dtype:
+            return node
+        return replace(node, args=(self._compared(node.args[0], logits), *node.args[1:]))
+
+    def _compared(self, mask: Value, like: Value) -> Value:
+        editor, shape, node = self.editor, mask.tensor.shape, self.editor.definitions.get(mask)
+        if node and node.op in VIEWS:
+            return editor.add(node.op, mask, shape, self._compared(node.args[0], like), **node.kwargs)
+        if node and node.op in COMPARISONS and node.args[0].tensor.dtype == like.tensor.dtype:
+            return mask
+        return editor.add(
+            "ne", mask, shape, editor.add("cast", like, shape, mask), editor.add("full", like, shape, 0.0)
+        )
+
+    def _result(self, value: Value) -> _Result:
+        shape, reader = self.editor.shape(value), self.readers.get(value)
+        if reader and reader.op == "reshape" and self.editor.shape(reader.result)[-2:] == shape[-2:]:
+            return self._result(reader.result)
+        keeps_rows = reader and reader.op == "transpose" and reader.kwargs["perm"][-1] == len(shape) - 1
+        return _Result(shape, tuple(reader.kwargs["perm"] if reader and keeps_rows else range(len(shape))))
+
+    def _grids(self, scoring: Node, between: list[Node], result: _Result) -> Iterator[Shape]:
+        """The ways in which the model itself arranges the heads, finest first."""
+        editor, count = self.editor, self.editor.extents.count
+        reshaped = [
+            node.result for node in between if node.op == "reshape" and count(node.result) == count(scoring.result)
+        ]
+        shapes = [editor.shape(value) for value in (scoring.result, *reshaped)]
+        shapes = [result.shape, *(shape for shape in shapes if shape[-2:] == shapes[0][-2:])]
+        grids = dict.fromkeys(tuple(size for size in shape[:-2] if size != 1) for shape in shapes)
+        for grid in sorted(grids, key=len, reverse=True):
+            if len(grid) <= _GRID_AXES:
+                yield (*grid, *[1] * (_GRID_AXES - len(grid)))
+
+    def _add_call(self, weighing: Node, fusion: Fusion, axes: Shape, result: _Result) -> None:
+        editor, (queries, keys), grid = self.editor, fusion.nodes[0].args, axes[:_GRID_AXES]
+        queries, scale = self._unscaled(queries)
+        q, v = (self._heads(value, grid, [-1]) for value in (queries, weighing.args[1]))
+        k = self._heads(keys, grid, [-1, -2]).transposed((0, 1, 2, 4, 3))
+        shape = (*q.shape[:-1], v.shape[-1])
+        place = View.dense(weighing.result, result.stored).transposed(result.inverse).reshaped(shape)
+        if place is None:
+            result, place = _Result(shape, tuple(range(len(shape)))), View.dense(weighing.result, shape)
+
+        count = len(fusion.operands)
+        sizes = [*axes, q.shape[-1], v.shape[-1]]
+        sizes += [size for view in (q, k, v, place) for size in (view.offset, *view.strides)]
+        sizes += epilogue.Header(count, count, int(fusion.epilogue == epilogue.Epilogue()))
+        sizes += [size for view in fusion.operands for size in (view.offset, *view.strides[:-1])]
+        dtype = queries.tensor.dtype
+        context = Symbol("epilogue", (dtype, fusion.epilogue), "finish"), np.array([scale], dtype)
+        name = "+".join(["attention", *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
+        buffers = [view.base for view in (q, k, v, *fusion.operands)]
+        stored = editor.call(Routine(name, Symbol("attention", (dtype,)), context), result.stored, buffers, sizes)
+        heads = editor.add("transpose", stored, result.shape, stored, perm=result.inverse)
+        editor.reshaped(heads, weighing.result.tensor.shape)
+
+    def _unscaled(self, queries: Value) -> tuple[Value, float]:
+        """The queries before a number multiplied them, and that number. Adding zero changes no sum of products."""
+        node = self.editor.definitions.get(queries)
+        if node and node.op == "add" and self._fill(node.args[1]) == 0:
+            return self._unscaled(node.args[0])
+        for factor, other in (node.args, node.args[::-1]) if node and node.op == "mul" else ():
+            if (scale := self._fill(factor)) is not None and abs(scale) <= 1:
+                return other, scale
+        return queries, 1.0
+
+    def _heads(self, value: Value, grid: Shape, contiguous: list[int]) -> View:
+        """A stack of matrices over the grid: where it lies if it is contiguous along one of these axes, else a copy."""
+        shape = *grid, *self.editor.shape(value)[-2:]
+        view = self.editor.view(value).reshaped(shape)
+        return view if view and any(view.strides[axis] == 1 for axis in contiguous) else View.dense(value, shape)
