@@ -49,7 +49,7 @@ _overrides: list[Target] = []
 @cache
 def host() -> Target:
     features = frozenset(name for name, enabled in llvm.get_host_cpu_features().items() if enabled)
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, **cache_sizes(_CACHES))
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, False, **cache_sizes(_CACHES))
 
 
 def cache_sizes(folder: Path) -> dict[str, int]:
