@@ -196,6 +196,32 @@ def _adaptive_pool_grad(shape, x, dy, kind):
     return result
 
 
+def _blend_matrix(rows, index, weights):
+    """For each table, what each row counts for in each sum."""
+    return np.einsum("gbmkr,gbmk->bmr", index[..., None] == np.arange(rows), _wide(weights))
+
+
+def _picked(tables, index):
+    is_inside = (index >= 0) & (index < tables.shape[1])
+    padded = np.pad(_wide(tables), [(0, 0), (0, 1), (0, 0)])
+    return padded[np.arange(len(tables))[:, None, None], np.where(is_inside, index, -1)]
+
+
+def _outer_matrix(shape, which, down, shares, across, weights):
+    """What each row of each table counts for in each sum."""
+    down, across = down[:, :, None, :, None], across[:, None, :, None, :]
+    hits = np.where((down < 0) | (across < 0), -1, down + across)[..., None] == np.arange(shape[1])
+    matrix = np.einsum("nijgkr,nig,njk,nb->nijbr", hits, _wide(shares), weights, which[:, None] == np.arange(shape[0]))
+    return matrix.reshape(len(which), down.shape[1] * across.shape[2], *shape[:2])
+
+
+def _order(shape, x, descending, method):
+    """Equal elements stay in order, which only "stable_sort" promises."""
+    if descending:
+        return (x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable"))[..., ::-1][..., : shape[-1]]
+    return np.argsort(x, kind="stable")[..., : shape[-1]]
+
+
 def _real_power(a, b):
     result = a**b
     _require(not isinstance(result, complex))
@@ -236,6 +262,9 @@ PLAIN = {
     "reduce_min": _reduce(np.min),
     "argmax": _best(np.argmax),
     "argmin": _best(np.argmin),
+    "blend": lambda tables, index, weights: (_picked(tables, index) * weights[..., None]).sum((0, 3)),
+    "blend_weight_grad": lambda tables, index, dy: (_picked(tables, index) * dy[:, :, None]).sum(4),
+    "outer_blend": lambda tables, *taps: np.einsum("npbr,brc->npc", _outer_matrix(tables.shape, *taps), tables),
     "cumsum": lambda x, axis: np.cumsum(_wide(x), axis),
 }
 
@@ -245,6 +274,9 @@ SHAPED = {
     "broadcast": lambda shape, x: np.broadcast_to(x, shape),
     "reshape": lambda shape, x: x.reshape(shape),
     "slice": _slice,
+    "blend_table_grad": lambda shape, dy, *taps: np.einsum("bmr,bmc->brc", _blend_matrix(shape[1], *taps), dy),
+    "outer_blend_grad": lambda shape, dy, *taps: np.einsum("npbr,npc->brc", _outer_matrix(shape, *taps), dy),
+    "order": _order,
     "conv": _conv,
     "conv_input_grad": _conv_input_grad,
     "conv_weight_grad": _conv_weight_grad,

@@ -60,8 +60,8 @@ class Primitives:
         self.arguments.append(argument)
         return value
 
-    def __call__(self, op, shape, *args, **kwargs):
-        result = Value(TensorType("bool" if op in COMPARISONS else self.dtype, tuple(shape)))
+    def __call__(self, op, shape, *args, dtype=None, **kwargs):
+        result = Value(TensorType(dtype or ("bool" if op in COMPARISONS else self.dtype), tuple(shape)))
         self.graph.body.nodes.append(Node(op, args, kwargs, result))
         return result
 
@@ -125,7 +125,8 @@ def run(graph, *arguments, at_end=True):
             primitive_reference._run(node, values)
             continue
         shape = map_values(values.__getitem__, node.result.tensor.shape)
-        arrays = [*(values[value] for value in node.args), np.full(shape, np.nan, node.result.tensor.dtype)]
+        dtype = node.result.tensor.dtype
+        arrays = [*(values[value] for value in node.args), np.full(shape, np.nan if dtype.is_float else -1, dtype)]
         buffers = [_guarded(array, at_end) for array in arrays]
         call(node, buffers, map_values(values.__getitem__, node.kwargs["sizes"]))
         values[node.result] = buffers[-1]

@@ -9,7 +9,7 @@ import paddle
 from astjit.bridge.paddle_static import Static
 from astjit.export.numbers import typed
 from astjit.ir.graph import Block, Graph, Node, Return, ScalarType, Value, Varying, map_values
-from astjit.ir.primitives import CONTRACTIONS
+from astjit.ir.primitives import CONTRACTIONS, LOOKUPS
 from astjit.ir.rewrite import is_tensor
 from astjit.ops import OPS, effects
 from astjit.ops.builder import Refusal
@@ -18,7 +18,7 @@ from astjit.passes.numpy_calls import array_form, tensor_type
 from astjit.targets.replay.evaluation import evaluate
 
 Shape = Sequence[int | Static]
-_NOT_PORTABLE = CONTRACTIONS - {"matmul", "conv"}
+_NOT_PORTABLE = CONTRACTIONS - {"matmul", "conv"} | LOOKUPS
 
 
 def decompose(node: Node, term_of: Callable[[Value], Any]) -> tuple[Graph, list[Any]]:

@@ -82,6 +82,28 @@ CONTRACTIONS = {
     *POOLINGS,
 }
 
+# Weighted sums of the rows of B tables, [B, R, C]. An index is an int32, and one out of range picks a row of zeros.
+BLENDS = {
+    "blend",  # (tables, index, weights): the last two are [G, B, M, K], and the result [B, M, C] sums over G and K
+    "blend_table_grad",  # (dy, index, weights)
+    "blend_weight_grad",  # (tables, index, dy)
+    # (tables, which[N], down, its weights, across, its weights): `down` is [N, I, G] and `across` [N, J, K]. The result
+    # [N, I * J, C] sums over G and K the row `down + across` of the table `which`. A negative term picks zeros too.
+    "outer_blend",
+    "outer_blend_grad",  # (dy, the same five)
+}
+
+ORDERINGS = {
+    # (x, descending=, method=): the int64 positions of the first elements in each row, when it is sorted with NaN as
+    # the greatest. Equal elements are as Paddle's "sort", "stable_sort", "top" or "unsorted_top" leaves them.
+    "order",
+    # (boxes[B, M, 4], scores[B, C, M], least_score=, most_overlap=, candidates=, background=, normalized=): for each
+    # image, the int64 positions among its scores of the best that non-maximum suppression keeps, by class; then -1
+    "suppress",
+}
+
+LOOKUPS = BLENDS | ORDERINGS  # their data decides what they read, so they too become `routine` nodes
+
 # Scalar nodes have Python's meaning, so either target runs them. Native code keeps int, float and bool in 64 bits, and
 # exits where Python would raise or an int would overflow.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
@@ -98,4 +120,4 @@ SCALARS = {
 }
 SCALAR_CALL = "scalar.call"  # (*numbers): the node's callee, which only Python can run
 
-PRIMITIVES = ELEMENTWISE | SOURCES | MOVEMENTS | REDUCTIONS | SCANS | LOOPS | CONTRACTIONS | SCALARS
+PRIMITIVES = ELEMENTWISE | SOURCES | MOVEMENTS | REDUCTIONS | SCANS | LOOPS | CONTRACTIONS | LOOKUPS | SCALARS

@@ -130,8 +130,10 @@ def _dtypes_fit(op: str, dtypes: list[DType], result: DType) -> bool:
         return result == "bool" and len(dtypes) == 2 and dtypes[0] == dtypes[1]
     if op == "select":
         return dtypes == ["bool", result, result]
-    if op in ("argmax", "argmin"):
+    if op in ("argmax", "argmin", *primitives.ORDERINGS):
         return result == "int64"
+    if op in primitives.BLENDS:
+        return result.is_float and set(dtypes) == {result, "int32"}
     if op in ("gather", "scatter_add"):
         return dtypes[1].is_int and set(dtypes[::2]) == {result}
     if op == "update":
@@ -163,6 +165,12 @@ def _shapes_fit(node: Node, types: list[TensorType], result: TensorType) -> bool
         case "update":
             has_strides = len(attributes["strides"]) == len(types[1].shape)
             return has_strides and _agree(shape, result.shape) and _agree(types[1].shape, types[-1].shape)
+        case "blend":
+            return _agree(types[1].shape, types[2].shape) and _agree((*types[1].shape[1:3], shape[2]), result.shape)
+        case "blend_weight_grad":
+            return _agree(types[1].shape, result.shape)
+        case "suppress":
+            return _agree((*shape[:1], *types[1].shape[2:], 4), shape) and len(result.shape) == 2
         case "matmul":
             other = types[1].shape
             return _agree(shape[-1:], other[-2:-1]) and _agree((*shape[:-1], other[-1]), result.shape)

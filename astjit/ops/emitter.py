@@ -27,6 +27,7 @@ class Emitter:
         self.dtype = dtype_named("float32")  # of the call's first recorded result
         self.shape: tuple[int, ...] = ()  # likewise, as it was when recorded
         self.differentiable = False  # whether a recorded result requires a gradient
+        self.takes_gradients = False  # whether the graph calls `paddle.grad`, which may ask about any tensor in it
         self.numbers = Numbers(self.add)
         self.compute = self.numbers.compute
         self.resolve = self.numbers.resolve

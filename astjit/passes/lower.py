@@ -111,6 +111,7 @@ class _Lowering(Emitter):
     def run(self, graph: Graph, facts: Sequence[Extent] = ()) -> Lowered:
         with self.building():
             body, self.families = Block(self.nodes), families(graph)
+            self.takes_gradients = any(node.op == effects.GRAD for node in graph.nodes())
             inputs, self.inputs = self.define(graph.inputs), set(graph.inputs)
             input_atoms = len(self.numbers.atoms)
             for zero in facts:

@@ -66,7 +66,9 @@ def test_arrays_are_converted_only_for_work_that_repays_it():
     assert executable_of(agree(every_step_escapes, (MATRIX,))).plan.native_calls == 0
 
 
-@pytest.mark.parametrize(("make", "left"), [(lambda: paddle.zeros([N, N]), 0), (lambda: paddle.ones([N, N]).sort(), 1)])
+@pytest.mark.parametrize(
+    ("make", "left"), [(lambda: paddle.zeros([N, N]), 0), (lambda: paddle.ones([N, N]).msort(), 1)]
+)
 def test_a_large_tensor_is_not_copied_to_write_a_few_rows(make, left):
     def function(x):
         out = make()

@@ -66,15 +66,15 @@ def test_a_graph_that_is_all_native_is_the_builtin_itself():
 
 def test_independent_chains_share_their_native_calls():
     g = Sketch(*[paddle.ones([6])] * 3)
-    g.finish(*(g("paddle.exp", g("paddle.sort", g("paddle.sin", x))) for x in g.inputs))
+    g.finish(*(g("paddle.exp", g("paddle.msort", g("paddle.sin", x))) for x in g.inputs))
     executable = check(g)
-    assert executable.plan.native_calls == 2 and calls_left(executable) == ["paddle.sort"] * 3
+    assert executable.plan.native_calls == 2 and calls_left(executable) == ["paddle.msort"] * 3
 
 
 def test_a_native_call_that_would_not_pay_is_not_made():
     for size, expected in ((4, 0), (100_000, 1)):
         g = Sketch(paddle.ones([size]))
-        g.finish(g("paddle.sort", g("paddle.sin", g.inputs[0])))
+        g.finish(g("paddle.msort", g("paddle.sin", g.inputs[0])))
         assert check(g, however_small=False).plan.native_calls == expected
 
 
@@ -163,11 +163,11 @@ def test_python_goes_on_after_a_native_loop():
     g = Sketch(*COUNTS[1])
     x = countdown(g, lambda x: g("paddle.tanh", x))
     g("Tensor.scale_", x, 2.0)
-    g.finish(g("paddle.sort", x))
+    g.finish(g("paddle.msort", x))
     assert "while" not in check(g, *COUNTS).source
 
 
-@pytest.mark.parametrize("op", ["paddle.sort", "paddle.concat"])
+@pytest.mark.parametrize("op", ["paddle.msort", "paddle.concat"])
 def test_a_loop_with_a_paddle_call_or_a_growing_tensor_stays_python(op):
     g = Sketch(*COUNTS[1], varying=[[0], []])
     g.finish(countdown(g, lambda x: g(op, [x, x]) if op == "paddle.concat" else g(op, g("paddle.cos", x))))
@@ -179,9 +179,9 @@ def test_a_native_branch_gives_back_only_the_arm_that_needs_paddle():
     g = Sketch(paddle.ones([3]))
     y = g("paddle.sin", g.inputs[0])
     for positive in g.branch(g.truth(g("operator.gt", g("paddle.sum", y), 0))):
-        g.finish(g("paddle.exp" if positive else "paddle.sort", y), y)
+        g.finish(g("paddle.exp" if positive else "paddle.msort", y), y)
     executable = check(g, [paddle.rand([3])], [-paddle.rand([3])])
-    assert executable.plan.native_calls == 1 and calls_left(executable) == ["paddle.sort"]
+    assert executable.plan.native_calls == 1 and calls_left(executable) == ["paddle.msort"]
 
 
 def test_work_after_a_size_that_depends_on_values_is_native():
@@ -202,7 +202,7 @@ def test_an_unused_division_by_zero_still_exits():
 def test_a_native_call_that_only_checks_a_condition_exits():
     g = Sketch(paddle.ones([3]), varying=[[0]])
     g.expect(g.truth(g("operator.gt", g("paddle.sum", g.inputs[0]), 0)), True)
-    g.finish(g("paddle.sort", g.inputs[0]))
+    g.finish(g("paddle.msort", g.inputs[0]))
     assert check(g, [paddle.rand([5])]).run(-paddle.ones([4])) is None
 
 

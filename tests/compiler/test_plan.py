@@ -27,7 +27,7 @@ class Net(nn.Layer):
 
     def forward(self, x):
         y = F.relu(self.conv(x))
-        y = self.head(self.norm(y)) * y.detach().sort()
+        y = self.head(self.norm(y)) * y.detach().msort()
         return F.softmax(y).sum(1)
 
 
@@ -71,7 +71,7 @@ def test_each_step_has_a_line_forward_and_backward():
     def block(x, w):
         y = paddle.matmul(x, w)
         y = F.softmax(y)
-        return x.sort() * paddle.matmul(y, w).exp().sum()
+        return x.msort() * paddle.matmul(y, w).exp().sum()
 
     compiled, first = astjit.compile(block), block.__code__.co_firstlineno
     x, w = paddle.randn([256, 256]), paddle.randn([256, 256]).requires_grad_()
@@ -87,12 +87,12 @@ def test_each_step_has_a_line_forward_and_backward():
 
 def test_explain_says_why_a_call_is_not_native():
     def mixed(x):
-        return paddle.tanh(x).sort().exp() + x.astype("float16").astype("float32") + paddle.round(x, 2).sin().cos()
+        return paddle.tanh(x).msort().exp() + x.astype("float16").astype("float32") + paddle.round(x, 2).sin().cos()
 
     report = astjit.explain(mixed, paddle.randn([256, 256]))
     reasons = {box.label: box.reason for box in report.regions[0].variants[0].steps if box.reason}
-    assert reasons.keys() == {"paddle.sort", "Tensor.astype", "paddle.round"}
-    assert "1 x paddle.sort not native: it has no native form" in str(report)
+    assert reasons.keys() == {"paddle.msort", "Tensor.astype", "paddle.round"}
+    assert "1 x paddle.msort not native: it has no native form" in str(report)
     assert "dtype" in reasons["Tensor.astype"]
 
 

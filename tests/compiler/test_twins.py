@@ -17,7 +17,7 @@ class Stage(nn.Layer):
         self.linear, self.slope = nn.Linear(16, 16), slope
 
     def forward(self, x):
-        return F.leaky_relu(self.linear(x), self.slope).sort()  # Paddle sorts, which ends the segment
+        return F.leaky_relu(self.linear(x), self.slope).msort()  # Paddle sorts, which ends the segment
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_twins_are_lowered_once_and_keep_their_own_weights_and_layers(lowered, s
 def test_a_refusal_holds_for_every_twin(lowered):
     def chain(x):
         for _ in range(3):
-            x = F.interpolate(x.tanh() + 1, scale_factor=1, mode="bicubic").exp().sort()
+            x = F.interpolate(x.tanh() + 1, scale_factor=1, mode="bicubic").exp().msort()
         return x
 
     compiled, x = astjit.compile(chain, full_graph=True), paddle.randn([1, 2, 4, 4])

@@ -66,7 +66,7 @@ class Program:
             "{0} - {0}.max()",
             "{}.sum(-1)",
             "{}.cumsum(0) % 7",
-            "{}.sort()",
+            "{}.msort()",
             "{} @ b.T % 7",
         ]
         self.define(self.pick(forms if self.names[x].ndim else forms[:2]).format(x))

@@ -88,7 +88,7 @@ def later_paddle_call(cache, x, n, index):
 
 def later_segment(cache, x, n, index):
     write_thrice(cache, x, n)
-    cache[0] = cache.sort()[-1]
+    cache[0] = cache.msort()[-1]
     return cache[index]
 
 

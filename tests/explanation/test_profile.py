@@ -69,14 +69,14 @@ PRODUCT = line_of(Block.forward, "self.fc")
 def test_the_first_lines_name_a_dear_sort():
     def rank(x):
         y = paddle.tanh(x) * 2 + 1
-        order = y.sort()
+        order = y.msort()
         return order.exp() * 2 + 1
 
     report = astjit.explain(rank, paddle.rand([256, 2048]))
-    opening, line = "\n".join(str(report).splitlines()[:5]), line_of(rank, "y.sort")
-    assert f"test_profile.py:{line} `paddle.sort` stays in Paddle: it has no native form" in opening
+    opening, line = "\n".join(str(report).splitlines()[:5]), line_of(rank, "y.msort")
+    assert f"test_profile.py:{line} `paddle.msort` stays in Paddle: it has no native form" in opening
     dearest = report.profile.left_to_paddle[0]
-    assert (dearest.label, dearest.location.line, dearest.reason) == ("paddle.sort", line, "it has no native form")
+    assert (dearest.label, dearest.location.line, dearest.reason) == ("paddle.msort", line, "it has no native form")
     assert {at for at, _ in places(report, Part.NATIVE)} == {line - 1, line + 1}
     assert all(report.profile.times.parts.values())
     assert sum(cost.seconds for cost in report.profile.costs) == pytest.approx(report.seconds)

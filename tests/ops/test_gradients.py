@@ -52,6 +52,15 @@ def batch_norm(training):
     return [IMAGE, (4,), (4,)], build
 
 
+def grid_sample(*settings):
+    return [IMAGE, (N, 3, 2, 2)], lambda g, x, grid: g("F.grid_sample", x, g("operator.mul", grid, 0.5), *settings)
+
+
+def roi_align(g, x, aligned=True):
+    boxes = g("paddle.to_tensor", [[0.5, -2, 9, 5.5], [2, 2, 2.5, 7], [1, 3, 5, 3.5]], "float64")
+    return g("paddle.vision.ops.roi_align", x, boxes, g("paddle.to_tensor", [1, 2], "int32"), (2, 3), aligned=aligned)
+
+
 CASES = {
     **{op: unary(f"paddle.{op}") for op in ["abs", "exp", "expm1", "tanh", "erf", "sin", "cos", "square", "sum"]},
     **{op: unary(f"paddle.{op}") for op in ["atan", "sinh", "cosh", "asinh"]},
@@ -88,6 +97,12 @@ CASES = {
     "depthwise_conv": call("F.conv2d", IMAGE, (4, 1, 3, 3), padding=2, dilation=2, groups=4),
     "pointwise_conv": call("F.conv2d", IMAGE, (3, 4, 1, 1)),
     "transposed_conv": call("F.conv2d_transpose", IMAGE, (4, 3, 3, 3), stride=2, padding=1),
+    "sort": unary("paddle.sort", 0, True),
+    "grid_sample": grid_sample("bilinear", "zeros", False),
+    "reflected_grid_sample": grid_sample("bilinear", "reflection", False),
+    "nearest_grid_sample": grid_sample("nearest", "border", True),
+    "roi_align": ([(2, 4, N, 6)], lambda g, x: roi_align(g, x, aligned=False)),
+    "thin_roi_align": ([(2, 4, N, 6)], roi_align),  # Paddle's gradient is that of a wider box
     "max_pool": unary("F.max_pool2d", 3, 2, 1, shape=IMAGE),
     "avg_pool": unary("F.avg_pool2d", 3, 2, 1, shape=IMAGE),
     "adaptive_pool": unary("F.adaptive_avg_pool2d", 1, shape=IMAGE),
@@ -150,7 +165,7 @@ def test_native_gradient_is_eagers(name, varying):
     check()
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("cast", "detach")])
+@pytest.mark.parametrize("name", [name for name in CASES if name not in ("cast", "detach", "thin_roi_align")])
 def test_second_derivative_is_the_slope_of_eagers_gradient(name, monkeypatch):
     """By finite differences. Where Paddle has no second derivative, the backward as Paddle calls is still checked."""
     run, eager, segment = compiled(name, varying=True)

@@ -90,7 +90,7 @@ def test_an_index_out_of_range_exits(call, distant):
 
 @pytest.mark.parametrize(
     "call",
-    ["x.astype('float16')", "x.sort()", "x.norm(3)", "F.dropout(x, 0.5)", "x[mask, None]", "x[:0]", "x.round(2)"],
+    ["x.astype('float16')", "x.msort()", "x.norm(3)", "F.dropout(x, 0.5)", "x[mask, None]", "x[:0]", "x.round(2)"],
 )
 def test_what_is_not_covered_stays_and_leaves_nothing_behind(call):
     graph = cases.record(call)
@@ -113,8 +113,8 @@ def test_a_node_stays_if_the_recorded_type_is_another():
 
 
 def test_sizes_are_read_after_a_call_that_stays():
-    graph = cases.lowered(cases.record("x.sort() + 1", varying=True))
-    call = next(node for node in graph.nodes() if node.op == "paddle.sort")
+    graph = cases.lowered(cases.record("x.msort() + 1", varying=True))
+    call = next(node for node in graph.nodes() if node.op == "paddle.msort")
     reads = graph.body.nodes[graph.body.nodes.index(call) + 1 :][:2]
     assert tuple(node.result for node in reads) == call.result.tensor.shape
 

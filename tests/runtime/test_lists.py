@@ -141,7 +141,7 @@ def reverses_and_adds(x):
 
 
 def sorts_in_each_round(x):
-    return paddle.stack([paddle.sort(paddle.tanh(row) * 2 + 1) for row in x])
+    return paddle.stack([paddle.msort(paddle.tanh(row) * 2 + 1) for row in x])
 
 
 def writes_an_item_later(x):

@@ -265,7 +265,7 @@ def test_a_loop_sees_a_flag_that_was_reset_before_it(cleared, statement, by_sign
         cancelled_run("rounds < limit", statement, by_signal=by_signal, prelude=f"self.cancelled = {cleared}")
 
 
-@pytest.mark.parametrize("operation", ["paddle.sin", "paddle.sort", "paddle.sin with gradients"])
+@pytest.mark.parametrize("operation", ["paddle.sin", "paddle.msort", "paddle.sin with gradients"])
 def test_a_loop_notices_a_flag_that_a_callee_reads(operation):
     x = X.clone()
     x.stop_gradient = "gradients" not in operation

@@ -113,12 +113,12 @@ def test_no_signal_is_lost_and_later_calls_are_right(earlier_calls, step):
     want = seeded(net)
 
     def prepare():
-        compiled = astjit.compile(lambda x: net(x).sort() * 2 / 2, full_graph=True)
+        compiled = astjit.compile(lambda x: net(x).msort() * 2 / 2, full_graph=True)
         for _ in range(earlier_calls):
             compiled(X)
 
         def check():
-            assert_same([want.sort()] * 3, [seeded(compiled) for _ in range(3)])
+            assert_same([want.msort()] * 3, [seeded(compiled) for _ in range(3)])
             assert native_calls(compiled) and paddle.is_grad_enabled()
 
         return compiled, check

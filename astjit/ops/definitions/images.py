@@ -345,7 +345,7 @@ def _linear(x: Tensor, axis: int, count: Size, scale: float | None, align_corner
     return x.take(low, axis) * (1 - weight) + x.take(high, axis) * weight
 
 
-declare("F", "conv3d grid_sample temporal_shift")
+declare("F", "conv3d temporal_shift")
 declare("F", "adaptive_avg_pool3d adaptive_max_pool3d avg_pool3d lp_pool1d lp_pool2d max_pool3d", sized_by=after(1))
 declare("F", "affine_grid fold unfold", sized_by=after(1))
 declare("F", "conv3d_transpose", sized_by=after(3))

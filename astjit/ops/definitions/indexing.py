@@ -166,14 +166,14 @@ def _masked(x: Tensor, items: Sequence[Any]) -> Tensor:
     mask = mask.shaped(x.shape[axis : axis + mask.ndim])
     check(x.size > 0, "Paddle gives other shapes for empty tensors")
     x = x.reshape([*x.shape[:axis], mask.size, *x.shape[axis + mask.ndim :]])
-    return x.take(_positions(mask.reshape([mask.size]), BUILDER.get().shape[axis]), axis)
+    return x.take(true_positions(mask.reshape([mask.size]), BUILDER.get().shape[axis]), axis)
 
 
 def _takes_all(run: slice) -> bool:
     return run.start is None and run.stop is None and run.step is None
 
 
-def _positions(mask: Tensor, recorded_count: int) -> Tensor:
+def true_positions(mask: Tensor, recorded_count: int) -> Tensor:
     """Where a vector is true. Each position is added at its rank among those, and the others add nothing."""
     ranks = emit("cumsum", [mask.cast("int64")], "int64", mask.shape, axis=0)
     count = compute("max", BUILDER.get().item(ranks.slice(0, mask.size - 1, 1), recorded_count), 0)

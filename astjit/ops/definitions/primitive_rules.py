@@ -121,6 +121,11 @@ _GRADIENTS: dict[str, Any] = {
         lambda g, y, x, dy, **window: _like("conv_input_grad", x, [dy, g], window),
         lambda g, y, x, dy, **window: _like("conv", dy, [x, g], window),
     ),
+    "blend": (
+        lambda g, y, tables, index, weights: _like("blend_table_grad", tables, [g, index, weights], {}),
+        None,
+        lambda g, y, tables, index, weights: _like("blend_weight_grad", weights, [tables, index, g], {}),
+    ),
     "pool": (lambda g, y, x, **window: _like("pool_grad", x, [x, g], window),),
     "adaptive_pool": (_adaptive_pool_grad,),
     "adaptive_pool_grad": (_average_again, _average_again),

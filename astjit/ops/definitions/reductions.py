@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from astjit.ops.arguments import Converted, Floats, Real, axes_of, axis_of, flat_unless, is_constant, numeric
+from astjit.ops.blends import weighted_samples
 from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.definitions.unary import exp, log, sign, sqrt
 from astjit.ops.registry import LAYER, after, declare, operation
@@ -28,7 +29,9 @@ def sum_(x: Tensor, axis: Any = None, dtype: Any = None, keepdim: bool = False) 
     if isinstance(dtype, bool):  # sum(x, axis, keepdim)
         keepdim = dtype
     check(not x.is_float or x.dtype == recorded_dtype() or x.size > 0, "Paddle does not convert an empty sum")
-    return reduce("reduce_sum", numeric(x.cast(recorded_dtype())), axis, keepdim)
+    terms, axes = numeric(x.cast(recorded_dtype())), axes_of(axis, x.ndim)
+    blended = weighted_samples(terms, axes)
+    return finish(terms.sum(axes) if blended is None else blended, axes, keepdim)
 
 
 @operation("paddle.count_nonzero", sized_by=after(1))

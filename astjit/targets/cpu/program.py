@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 from types import ModuleType
@@ -11,7 +12,7 @@ import numpy as np
 
 from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Graph, Node, ScalarType, TensorType, Value, Varying
-from astjit.ir.primitives import CONTRACTIONS, DTYPES, PRIMITIVES, SCALARS, TRANSCENDENTAL
+from astjit.ir.primitives import CONTRACTIONS, DTYPES, LOOKUPS, PRIMITIVES, SCALARS, TRANSCENDENTAL
 from astjit.targets.cpu.entry import write_entry
 from astjit.targets.cpu.kernels.kernel import Kernel
 from astjit.targets.cpu.kernels.nests import write_kernel
@@ -55,6 +56,8 @@ def compile_program(
     any observers of its steps. Products with frozen inputs may be computed in `precision`.
     """
     graph, packed = expand_scans(graph), []
+    if any(node.op in LOOKUPS for node in graph.nodes()):
+        graph = routines_module("lookups").select_lookups(graph)
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
         graph, packed = routines_module("selection").select_routines(graph, frozen, precision)
     steps = schedule(graph)
@@ -78,6 +81,8 @@ def supports(node: Node) -> bool:
         return False
     if node.op in CONTRACTIONS:
         return bool(routines_module("selection").supports(node))
+    if node.op == "order" and sys.platform != "linux":  # another C++ library leaves equal elements in another order
+        return bool(node.kwargs["method"] == "stable_sort")
     if node.op not in PRIMITIVES:
         return False
     if not all(_supports_type(value.type, node) for value in (*node.operands, *node.results)):

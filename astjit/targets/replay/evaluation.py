@@ -13,6 +13,7 @@ from astjit.bridge.paddle_api import own_paddle as paddle
 from astjit.ir.graph import Graph, Node, TensorType
 from astjit.ir.primitives import COMPARISONS, OPERATORS
 from astjit.ir.rewrite import copy_graph, is_scalar_node
+from astjit.targets.replay.lookups import LOOKUPS
 from astjit.targets.replay.writer import compile_python
 
 Shape = Sequence[int]
@@ -196,4 +197,5 @@ _BY_RESULT: dict[str, Callable[..., Tensor]] = {
     "pool_grad": _pool_grad,
     "adaptive_pool": _adaptive_pool,
     "adaptive_pool_grad": _adaptive_pool_grad,
+    **LOOKUPS,
 }

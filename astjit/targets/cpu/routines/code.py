@@ -147,6 +147,13 @@ class Code(Module):
         for first in self.loop(start, stop, step):
             yield first, self.min(step, stop - first)
 
+    def while_(self, condition: Callable[[], Register], *carried: Variable) -> Iterator[None]:
+        """Loop for as long as the condition holds. It is written twice: before the loop, and after the body."""
+        step = Variable(self.constant(0))
+        for _ in self.loop(0, condition().select(1, 0), step, carried):
+            yield
+            step.value = condition().select(0, 1)
+
     def thread_count(self, work: Register) -> Register:
         """How many threads may share this work. That changes from call to call, so it must not change a result."""
         least = 0 if self.cpu.poisons else _LEAST_PARALLEL_WORK  # tests split small problems too
