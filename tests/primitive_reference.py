@@ -232,7 +232,8 @@ _COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le
 _SAME_NAME = ("abs", "floor", "ceil", "trunc", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
 
 PLAIN = {
-    **{name: getattr(np, name) for name in (*_SAME_NAME, "add", "maximum", "minimum", "matmul")},
+    **{name: getattr(np, name) for name in (*_SAME_NAME, "add", "maximum", "minimum")},
+    "matmul": lambda a, b, **hint: a @ b,
     **_COMPARISONS,
     "neg": np.negative,
     "not": np.invert,

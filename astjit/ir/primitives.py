@@ -75,7 +75,9 @@ POOLINGS = {
 
 # These become `routine` nodes before kernels are scheduled. Images are NCHW; padding is (top, left, bottom, right).
 CONTRACTIONS = {
-    "matmul",  # (a, b): [..., M, K] by [..., K, N], with equal leading axes
+    # (a, b): [..., M, K] by [..., K, N], with equal leading axes. Of two matrices, `gradient=` may hint that the one at
+    # this position is a gradient, of which many rows may be zero.
+    "matmul",
     "conv",  # (x, weight, strides=, padding=, dilations=, groups=): weight is [O, I / groups, H, W]
     "conv_input_grad",  # (dy, weight, same attributes): also a transposed convolution
     "conv_weight_grad",  # (x, dy, same attributes)

@@ -20,8 +20,9 @@ from astjit.ops.scalars import same
 from astjit.ops.tensors import Tensor, elementwise, emit, full, gated, iota, select
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    return emit("matmul", [a, b], a.dtype, [*a.shape[:-1], b.shape[-1]])
+def _product(a: Tensor, b: Tensor, gradient: int) -> Tensor:
+    hint = {"gradient": gradient} if a.ndim == 2 else {}
+    return emit("matmul", [a, b], a.dtype, [*a.shape[:-1], b.shape[-1]], **hint)
 
 
 def _share(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
@@ -108,7 +109,10 @@ _GRADIENTS: dict[str, Any] = {
     "reduce_max": (_extremum,),
     "reduce_min": (_extremum,),
     "cumsum": (_reverse_cumsum,),
-    "matmul": (lambda g, y, a, b: _product(g, swap_last(b)), lambda g, y, a, b: _product(swap_last(a), g)),
+    "matmul": (
+        lambda g, y, a, b, **hint: _product(g, swap_last(b), gradient=0),
+        lambda g, y, a, b, **hint: _product(swap_last(a), g, gradient=1),
+    ),
     "conv": (
         lambda g, y, x, w, **window: _like("conv_input_grad", x, [g, w], window),
         lambda g, y, x, w, **window: _like("conv_weight_grad", w, [x, g], window),

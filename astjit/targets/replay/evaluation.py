@@ -159,14 +159,13 @@ def _adaptive_pool_grad(shape: Shape, dtype: str, x: Tensor, dy: Tensor, kind: s
     return down.T @ dy @ across
 
 
-_SAME_NAME = (
-    "neg abs floor ceil round trunc sqrt exp expm1 log log1p tanh erf sin cos atan pow maximum minimum matmul cumsum"
-)
+_SAME_NAME = "neg abs floor ceil round trunc sqrt exp expm1 log log1p tanh erf sin cos atan pow maximum minimum cumsum"
 
 _BY_OPERANDS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(paddle, name) for name in _SAME_NAME.split()},
     **{name: getattr(operator, name) for name in ("floordiv", "mod", *COMPARISONS)},
     **OPERATORS,
+    "matmul": lambda a, b, **hint: paddle.matmul(a, b),
     "select": paddle.where,
     "constant": paddle.to_tensor,
     "transpose": lambda x, perm: x.transpose(list(perm)),

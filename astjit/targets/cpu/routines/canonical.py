@@ -4,7 +4,7 @@ from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ir.primitives import POOLINGS
 from astjit.ir.sizes import product
-from astjit.targets.cpu.routines import pooling, unfolding, winograd
+from astjit.targets.cpu.routines import idle_rows, pooling, unfolding, winograd
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.packing import Frozen
 
@@ -16,6 +16,8 @@ def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
     """
     if node.op == "matmul" and (narrow := frozen.narrowed(editor.view(node.args[1]))):
         editor.add(node.op, node.result, node.result.tensor.shape, *node.args, narrow)
+    elif idle_rows.suits(node):
+        editor.add(node.op, node.result, node.result.tensor.shape, *node.args, **node.kwargs)
     elif node.op == "matmul":
         editor.product(*node.args)
     elif node.op in POOLINGS:

@@ -1,7 +1,7 @@
 """For each contraction: which routine computes it, on which buffers and sizes."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,19 @@ import numpy as np
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.abi import Routine, Symbol
-from astjit.targets.cpu.routines import matmul, narrow_product, narrow_rows, rolling, sliding, stencils, streaming
+from astjit.targets.cpu.routines import (
+    idle_rows,
+    matmul,
+    narrow_product,
+    narrow_rows,
+    rolling,
+    sliding,
+    stencils,
+    streaming,
+)
 from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.editor import Editor, View
+from astjit.targets.cpu.routines.epilogue import Epilogue
 from astjit.targets.cpu.routines.narrow_formats import Kind
 from astjit.targets.cpu.routines.unfolding import operands
 from astjit.targets.cpu.routines.windows import Window
@@ -34,7 +44,8 @@ def plan(editor: Editor, node: Node) -> Call:
     if node.op == "matmul" and node.args[-1].tensor.layout.name in ("int8", "bfloat16"):
         return _narrow_product(editor, *node.args)
     if node.op == "matmul":
-        return _matmul(editor, *node.args)
+        call = _matmul(editor, *node.args)
+        return _without_idle_rows(call, node) if "gradient" in node.kwargs and len(node.args) == 2 else call
     if node.op not in ("pool", "pool_grad"):
         return _convolution(editor, node)
     window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")
@@ -61,6 +72,14 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
         context = *copiers, None if isinstance(sizes.rows, int) else blocked
         return Call("matmul", Symbol("streaming", (dtype,)), [a.base, panels], sizes, axes, context)
     return Call("matmul", blocked, [a.base, panels or b.base], sizes, axes, copiers)
+
+
+def _without_idle_rows(blocked: Call, node: Node) -> Call:
+    if not (name := idle_rows.routine_for(node, matmul.Product._make(blocked.sizes))):
+        return blocked
+    dtype = node.result.tensor.dtype
+    context = *blocked.context, blocked.code, Symbol("epilogue", (dtype, Epilogue()), "finish")
+    return replace(blocked, code=Symbol("idle_rows", (dtype, name)), context=context)
 
 
 def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) -> Call:

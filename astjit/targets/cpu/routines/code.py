@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import accumulate
@@ -107,6 +107,13 @@ class Code(Module):
         self.store(address, initial)
         return Pointer(address, "int64")
 
+    def table(self, words: Sequence[Index]) -> Pointer:
+        """These integers or addresses, on the stack."""
+        table = Pointer(self.stack(8 * len(words)), "int64")
+        for slot, content in enumerate(words):
+            (table + slot).store(content)
+        return table
+
     def filled(self, number: float) -> Register:
         return self.constant(number, self.dtype, self.lanes)
 
@@ -183,6 +190,10 @@ class Code(Module):
             self.call("void", "astjit_parallel_for", task, shared.address, total)
         self.return_if(failed.load() > 0, 1)
 
+    def memory(self, *sizes: Index) -> AbstractContextManager[list[Pointer]]:
+        """Buffers of these many elements, for a body that does not return. Without memory the routine fails."""
+        return self._scratch(sizes, self.variable(0))
+
     @contextmanager
     def _scratch(self, sizes: Sequence[Index], failed: Pointer) -> Iterator[list[Pointer]]:
         """Allocate a task's private buffers. Each is aligned, and has a vector to spare."""
@@ -191,7 +202,7 @@ class Code(Module):
         memory = self.call("ptr", "malloc", size + LINE_BYTES)
         with self.when(is_null(memory)):
             failed.store(1)
-        self.return_if(is_null(memory))
+        self.return_if(is_null(memory), 1)
         first = (Pointer(memory, "int8") + (-memory.convert("ptrtoint", "int64") & LINE_BYTES - 1)).to(self.dtype)
         self.fresh(first.address, size)
         yield list(accumulate(lengths[:-1], initial=first))
