@@ -11,13 +11,16 @@ from pathlib import Path
 
 import paddle
 
+from astjit.bridge import paddle_tensors
 from astjit.bridge.paddle_internals import HAS_DEVICES
 
 TENSOR_OFFSET = object.__basicsize__
 RANK_OFFSET = 9 * 8
 STATE_WORDS, ENGINE_WORD = 5, 3  # of a generator's state, and the one that points to its engine
+_DIMS_BYTES = 10 * 8
 
 _ACCESSORS = ("defined", "is_dense_tensor", "dtype", "dims")
+_STRIDES = "_ZNK6paddle6Tensor7stridesEv"
 
 
 @cache
@@ -44,5 +47,29 @@ def generator() -> int:
     return int(find()[0])
 
 
+def holders_of(tensor: paddle.Tensor) -> ctypes.c_int32:
+    """How many dense tensors share this one's memory, which stays up to date for as long as it keeps that memory."""
+    return ctypes.c_int32.from_address(_holder_of(tensor)[1] + 8)  # the block of a shared pointer begins with a vtable
+
+
+@cache
+def counts_holders() -> bool:
+    """Whether `holders_of` works. Only a pair of words that just the sharers have in common is followed."""
+    if not (accessors() and hasattr(_core_library(), _STRIDES)):
+        return False
+    tensor, other = (paddle_tensors.empty([1], paddle.float32, paddle.CPUPlace()) for _ in range(2))
+    twin, own = paddle_tensors.twin_of(tensor), _holder_of(tensor)
+    if own != _holder_of(twin) or not set(own).isdisjoint(_holder_of(other)):
+        return False
+    return (holders_of(tensor).value, holders_of(other).value) == (2, 1)
+
+
+def _holder_of(tensor: paddle.Tensor) -> list[int]:
+    """The shared pointer to a tensor's memory, which follows its strides (`phi/core/dense_tensor.h`)."""
+    strides = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_size_t)((_STRIDES, _core_library()))
+    return list((ctypes.c_size_t * 2).from_address(strides(id(tensor) + TENSOR_OFFSET) + _DIMS_BYTES))
+
+
+@cache
 def _core_library() -> ctypes.CDLL:
     return ctypes.CDLL(str(Path(paddle.__file__).with_name("libs") / "libphi_core.so"))

@@ -110,6 +110,11 @@ def current() -> Setup:
     return setup
 
 
+def last_seen() -> Setup:
+    """The setup as the guards of the running region have found it, which costs next to nothing to ask."""
+    return _last[1] if _last else current()
+
+
 def is_current(setup: Setup) -> bool:
     return current() is setup
 

@@ -15,6 +15,7 @@ from astjit.bridge.paddle_api import own_methods, own_paddle
 # Operations without the checks of their public wrappers, and the parts of a tensor that autograd is built from.
 reshape = paddle._C_ops.reshape
 concat = paddle._C_ops.concat
+as_strided = paddle._C_ops.as_strided  # (x, shape, strides, offset): a view, which shares the version
 unbind = paddle._C_ops.unbind
 add_gradient_hook = paddle.Tensor._register_grad_hook
 inplace_version = paddle.Tensor._inplace_version

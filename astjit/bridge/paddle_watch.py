@@ -66,7 +66,8 @@ def watch_writes(listener: Callable[[int, int], None]) -> None:
     if not _write_listeners:
         _wrap(paddle._C_ops, _WRITES, _write)
         _wrap(paddle.Tensor, ["copy_", "set_tensor"], _write)
-        _wrap(core.DenseTensor, ["set"], _write)
+        # What is given out through DLPack may be written at any time.
+        _wrap(core.DenseTensor, ["set", "_to_dlpack", "_to_dlpack_versioned"], _write)
     _write_listeners.append(listener)
 
 

@@ -12,6 +12,7 @@ from astjit.ir.sizes import Extent, Polynomial, evaluate, product
 from astjit.ops import OPS
 from astjit.ops.effects import LENGTH, MEMBER, MEMBER_SIZE, PILED, PUSH
 from astjit.targets.cpu.arena import MemoryPlan
+from astjit.targets.cpu.growth import LENGTHENED
 from astjit.targets.cpu.kernels.kernel import LARGE_WORK, Address, Argument, Launch
 from astjit.targets.cpu.kernels.stages import Buffer
 from astjit.targets.cpu.llvm.assembly import Module
@@ -98,6 +99,8 @@ class _Writer:
         self._pending: list[_Path] = []
         self._extents: dict[Extent, Register] = {}
         self._outputs: dict[Value, tuple[Register, Register]] = {}  # where a returned tensor is held, and its memory
+        self._shorter: dict[Value, Value] = {}  # for a returned tensor, the input that it lengthens
+        self._kept: dict[Buffer, Register] = {}  # for such a tensor, the bytes that need no copying
         self._work = 0
         self._is_observed = call(code, "is_observed") if reports else None
         self._unreported = _light_rounds(schedule)
@@ -166,14 +169,17 @@ class _Writer:
         returned = dict.fromkeys(passed_on(block) if isinstance(block.end, Return) else ())
         waiting, may_allocate = [value for value in returned if value not in self._inputs], True
         for step in self._schedule.steps[block]:
-            if isinstance(step, Node) and step.op not in ("routine", PILED):
+            if isinstance(step, Node) and step.op == LENGTHENED and self._buffers[step.result] in self.plan.outputs:
+                self._shorter[self.plan.outputs[self._buffers[step.result]]] = step.args[0]
+        for step in self._schedule.steps[block]:
+            if isinstance(step, Node) and step.op not in ("routine", PILED, LENGTHENED):
                 self._scalar_step(step)
                 may_allocate = True
                 continue
             if may_allocate:  # early and together, so that the GIL need not be taken back between kernels
                 waiting, may_allocate = [value for value in waiting if not self._allocate(value)], False
-            if isinstance(step, Node) and step.op == PILED:
-                self._take_pile(step)
+            if isinstance(step, Node) and step.op != "routine":
+                (self._take_pile if step.op == PILED else self._lengthen)(step)
                 continue
             if block not in self._unreported:
                 self._report(described(step))
@@ -254,6 +260,11 @@ class _Writer:
         buffer = self._buffers[node.result]
         size = self._size(buffer.bytes)
         self._code.copy(self._address(buffer), self._reserve(self.plan.piles[node.kwargs["pile"]], size), size)
+
+    def _lengthen(self, node: Node) -> None:
+        old, new = self._buffers[node.args[0]], self._buffers[node.result]
+        size, kept = self._size(old.bytes), self._kept.get(new, 0)
+        call(self._code, "complete", self._address(new), self._address(old), kept, size)
 
     def _launch(self, launch: Launch) -> None:
         code, kernel = self._code, launch.kernel
@@ -365,14 +376,20 @@ class _Writer:
             return False
         owner = word(self._owned, len(self._inputs) + len(self._outputs))
         dtype, size = value.tensor.dtype, self._size(self._buffers[value].bytes)
-        if isinstance(size, int) and 0 < size <= _MOST_COPIED_BYTES:
+        kept: Index = 0
+        if old := self._shorter.get(value):
+            self._fill_frame([self._input_object(old), self._size(self._buffers[old].bytes), *map(self._size, shape)])
+            data = required(call(code, "allocate_longer", self._run, self._frame, len(shape), self._link(dtype), owner))
+            kept = self._kept[self._buffers[value]] = code.load(self._frame, "int64")
+        elif isinstance(size, int) and 0 < size <= _MOST_COPIED_BYTES:
             data = required(call(code, "allocate_like", self._run, self._link(TensorType(dtype, shape)), owner))
         else:
             self._fill_frame([self._size(extent) for extent in shape])
             data = required(call(code, "allocate", self._run, self._frame, len(shape), self._link(dtype), owner))
         if not isinstance(size, int) or size >= LEAST_MAPPED_BYTES:
             call(code, "prefer_huge_pages", data, size)
-        self._outputs[value] = owner, code.fresh(data, size)
+        code.fresh(code.advance(data, "int8", kept), size - kept if old else size)
+        self._outputs[value] = owner, data
         return True
 
     def _return(self, end: Return) -> None:

@@ -60,7 +60,7 @@ def compile_program(
         graph = routines_module("lookups").select_lookups(graph)
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
         graph, packed = routines_module("selection").select_routines(graph, frozen, precision)
-    steps = schedule(graph)
+    steps = schedule(graph, lengthens=bool(frozen))
     text, links, is_hot, arena_bytes = write_entry(steps, reports)
     return Program(graph.name, text, tuple(links), is_hot, tuple(steps.listed()), arena_bytes, tuple(packed))
 

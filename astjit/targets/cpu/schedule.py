@@ -9,6 +9,7 @@ from astjit.ir.primitives import SCALARS, VIEWS
 from astjit.ir.rewrite import copy_graph, end_operands
 from astjit.ir.sizes import Extents, product
 from astjit.ops.effects import LENGTH, MEMBER, MEMBER_SIZE, PILED, PUSH
+from astjit.targets.cpu.growth import LENGTHENED, lengthen_inputs
 from astjit.targets.cpu.kernels.demand import stored_values
 from astjit.targets.cpu.kernels.expansions import expand
 from astjit.targets.cpu.kernels.fusion import Fuser, Group
@@ -18,7 +19,7 @@ from astjit.targets.cpu.kernels.stages import Affine, Buffer, Instruction, Stage
 from astjit.targets.cpu.updates import IN_PLACE, make_room
 from astjit.targets.steps import Step
 
-_CALLS = ("routine", "backup", PUSH, PILED, MEMBER)
+_CALLS = ("routine", "backup", LENGTHENED, PUSH, PILED, MEMBER)
 _NUMBERS = SCALARS | {LENGTH, MEMBER_SIZE}
 
 
@@ -60,12 +61,17 @@ def in_memory(node: Node) -> list[Value]:
     return tensors(node.args) if node.op in (*_CALLS, "item") else []
 
 
-def schedule(graph: Graph) -> Schedule:
-    """Choose the values to store, make a stage of each, and fuse the stages into kernels."""
+def schedule(graph: Graph, lengthens: bool = False) -> Schedule:
+    """Choose the values to store, make a stage of each, and fuse the stages into kernels.
+
+    With `lengthens`, results that begin with an input grow as `growth` describes.
+    """
     graph = copy_graph(graph)
     for block in graph.blocks():
         block.nodes = list(expand(block.nodes))
     make_room(graph)
+    if lengthens:
+        lengthen_inputs(graph)
     extents, nodes, in_order = Extents(graph), {block: block.nodes for block in graph.blocks()}, list(graph.nodes())
     updates = [node for node in in_order if node.op in IN_PLACE]
     exported = [value for block in nodes for value in passed_on(block)]

@@ -17,9 +17,11 @@ import paddle
 from astjit import watch, worker
 from astjit.bridge import paddle_tensors
 from astjit.targets import steps
+from astjit.targets.cpu import growth
 from astjit.targets.cpu.kernels.kernel import LARGE_WORK
 from astjit.targets.cpu.llvm import jit, target, threads
 from astjit.targets.cpu.llvm.assembly import Module
+from astjit.targets.cpu.llvm.objects import item as item_of
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable, is_null, required, word
 
 # The words of a run. The thread's state is saved there while the GIL is released.
@@ -33,6 +35,7 @@ _LARGE_ARENA_BYTES = 32 << 20
 _MOST_KEPT_BYTES = 1 << 30
 _PATIENCE = 128  # runs; a power of two
 LEAST_MAPPED_BYTES = 32 << 20  # from this size on, glibc gives every block fresh pages
+_SAMPLES = 8
 WORK_BETWEEN_POLLS = 1 << 28  # some milliseconds
 
 # How a word relates to a Python object.
@@ -49,6 +52,7 @@ _OBJECTS = {
     "clone": paddle.Tensor.clone,  # `contiguous` works in place, and would part the caller's view from its base
     "empty": paddle_tensors.empty,  # DLPack would be faster, but Paddle deadlocks freeing a tensor imported twice over
     "copy_to": paddle_tensors.copy_to,
+    "lengthened": growth.lengthened,
     "place": paddle.CPUPlace(),
     "is_outdated": watch.is_outdated,
     "observers": steps.observers,
@@ -212,16 +216,53 @@ def _measure(code: Module, tensor: Register, axis: Register, size: Register) -> 
 @_function("ptr", "ptr", "ptr", "int64", "ptr", "ptr")
 def _allocate(code: Module, run: Register, sizes: Register, rank: Register, dtype: Register, owner: Register) -> Index:
     """Leaves a new tensor in `owner`, and gives its memory."""
+    shape = _new_shape(code, run, sizes, rank, owner)
+    tensor = _call_python(code, "empty", shape, dtype, _object(code, "place"))
+    code.store(owner, tensor)
+    _release(shape)
+    return call(code, "data", required(tensor))
+
+
+def _new_shape(code: Module, run: Register, sizes: Register, rank: Register, owner: Register) -> Register:
+    """A list of the sizes, which is left in `owner` in case of an exit."""
     call(code, "hold_gil", run)
     shape = required(code.call("ptr", "PyList_New", rank))
     code.store(owner, shape)
     for axis in code.loop(0, rank):
         size = required(code.call("ptr", "PyLong_FromLongLong", code.load(word(sizes, axis), "int64")))
         code.call("int32", "PyList_SetItem", shape, axis, size)
-    tensor = _call_python(code, "empty", shape, dtype, _object(code, "place"))
+    return shape
+
+
+@_function("ptr", "ptr", "ptr", "int64", "ptr", "ptr")
+def _allocate_longer(
+    code: Module, run: Register, words: Register, rank: Register, dtype: Register, owner: Register
+) -> Index:
+    """As `allocate`, for `words` of an input, its bytes and the sizes. The first becomes the bytes that are kept."""
+    old, sizes = code.load(words, "ptr"), word(words, 2)
+    code.store(words, 0)
+    with code.when(code.load(word(words, 1), "int64") < growth.LEAST_BYTES):
+        code.ret(call(code, "allocate", run, sizes, rank, dtype, owner))
+    shape = _new_shape(code, run, sizes, rank, owner)
+    code.store(word(run, _IS_INTERRUPTED), 1)  # a signal's handler may raise there
+    pair = required(_call_python(code, "lengthened", old, shape, dtype))
+    code.store(word(run, _IS_INTERRUPTED), 0)
+    code.call("void", "Py_IncRef", tensor := item_of(pair, 0))
     code.store(owner, tensor)
+    code.store(words, code.call("int64", "PyLong_AsLongLong", item_of(pair, 1)))
+    _release(pair)
     _release(shape)
-    return call(code, "data", required(tensor))
+    return call(code, "data", tensor)
+
+
+@_function("void", "ptr", "ptr", "int64", "int64")
+def _complete(code: Module, new: Register, old: Register, kept: Register, size: Register) -> None:
+    """Copy so many bytes, but for those `kept`. A write by C++ alone replaces a whole tensor, so samples show it."""
+    start = Variable(code.min(kept, size))
+    for at in code.loop(0, start.value - 7, (start.value // _SAMPLES) | 8, carried=[start]):
+        ours, theirs = (code.load(code.advance(memory, "int8", at), "int64") for memory in (new, old))
+        start.value = ours.compare("eq", theirs).select(start.value, 0)
+    code.copy(code.advance(new, "int8", start.value), code.advance(old, "int8", start.value), size - start.value)
 
 
 @_function("void", "ptr", "int64")
