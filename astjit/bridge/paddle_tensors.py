@@ -84,11 +84,6 @@ def nodes_after(node: Any) -> list[Any]:
     return [other for other in node.next_functions if other is not None]
 
 
-def tensor_over(array: np.ndarray) -> paddle.Tensor:
-    """A tensor whose memory is that of a contiguous array, which it keeps alive."""
-    return paddle.Tensor(value=array, place=_CPU, zero_copy=True)
-
-
 def memory_of(tensor: paddle.Tensor) -> np.ndarray | None:
     """The elements of a contiguous tensor on the CPU as opaque bytes, not copied. Only good while the tensor lives."""
     if not (tensor.is_dense() and tensor.place.is_cpu_place() and tensor.is_contiguous() and tensor.data_ptr()):

@@ -18,7 +18,7 @@ from astjit.bridge.paddle_tensors import inplace_version
 from astjit.ir.dtypes import Layout
 from astjit.targets import cpu
 
-_SAMPLES = 16
+_PLACES, _RUN = 4, 4  # a weight is sampled in a few short runs, as each place is a miss in every cache
 _WORD = 4  # bytes, of which the elements of a weight have one or two
 
 
@@ -33,7 +33,7 @@ def with_packed_weights(function: Callable[..., Any], needs: Sequence[tuple[int,
         bundle = _bundles.get(key)
         if bundle is None or not bundle.is_current(weights):
             bundle = _bundles[key] = _Bundle(weights, layouts)
-        return function(*arguments, *bundle.forms)
+        return function(*arguments, *bundle.addresses)
 
     return run
 
@@ -64,14 +64,15 @@ class _Packs:
     __slots__ = ("end", "forms", "memory", "reference", "samples", "seal", "start")
 
     def __init__(self, weight: paddle.Tensor) -> None:
-        self.forms: dict[Layout, paddle.Tensor] = {}
+        self.forms: dict[Layout, np.ndarray] = {}
         self.reference = weakref.ref(weight, partial(_forget, id(weight)))
         self.memory = paddle_tensors.twin_of(weight)  # held, so that no other contents come to lie at this address
         count, width = math.prod(weight.shape), weight.element_size()
         self.start = weight.data_ptr()
         self.end = self.start + count * width
         # Writes by C++ alone, as through `out=`, replace the whole tensor, so a few elements show them.
-        elements = np.arange(0, count if weight.is_contiguous() else 0, count // _SAMPLES | 1)
+        runs = np.add.outer(np.arange(1, 2 * _PLACES, 2) * count // (2 * _PLACES + 1), np.arange(_RUN))
+        elements = runs[runs < count * weight.is_contiguous()]
         self.samples = np.add.outer(self.start + elements * width, np.arange(0, width, _WORD)).reshape(-1)
         self.seal = _Seal([weight], self.samples)
 
@@ -79,15 +80,15 @@ class _Packs:
 class _Bundle:
     """The packed forms that one call takes."""
 
-    __slots__ = ("_packs", "_seal", "forms")
+    __slots__ = ("_packs", "_seal", "addresses")
 
     def __init__(self, weights: list[paddle.Tensor], layouts: Sequence[Layout]) -> None:
         self._packs = list(map(_packs_of, weights))
         self._seal = _Seal(weights, np.concatenate([packs.samples for packs in self._packs]))
         for weight, packs, layout in zip(weights, self._packs, layouts):
             if layout not in packs.forms:
-                packs.forms[layout] = paddle_tensors.tensor_over(cpu.pack(paddle_tensors.array_over(weight), layout))
-        self.forms = [packs.forms[layout] for packs, layout in zip(self._packs, layouts)]
+                packs.forms[layout] = np.ascontiguousarray(cpu.pack(paddle_tensors.array_over(weight), layout))
+        self.addresses = [packs.forms[layout].ctypes.data for packs, layout in zip(self._packs, layouts)]
 
     def is_current(self, weights: list[paddle.Tensor]) -> bool:
         return list(map(_packs.get, map(id, weights))) == self._packs and self._seal.is_intact(weights)

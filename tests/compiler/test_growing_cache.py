@@ -23,6 +23,7 @@ class Remembering(nn.Layer):
         self.key = nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x, cache):
+        cache = cache.reshape([x.shape[0], -1, 2, WIDTH // 2])
         cache = paddle.concat([cache, self.key(x).reshape([x.shape[0], -1, 2, WIDTH // 2])], axis=1)
         return cache.mean(1).reshape(x.shape).tanh(), cache
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from astjit.ir.dtypes import dtype_named
+from astjit.ir.dtypes import ROW_MAJOR, dtype_named
 from astjit.ir.graph import Block, Join, Jump, Loop, Node, Return, Switch, TensorType, Value
 from astjit.ir.sizes import Extent, Polynomial, evaluate, product
 from astjit.ops import OPS
@@ -129,7 +129,7 @@ class _Writer:
         kinds = ["written" if value in written else self._kind_of_input(value) for value in self._inputs]
         code.exit_if(~call(code, "unbox", self._arguments, self._kinds(kinds), len(kinds), self._words, self._owned))
         for (value, number), kind in zip(self._inputs.items(), kinds):
-            if kind not in ("tensor", "written", "unused"):
+            if kind not in ("tensor", "written", "unused") and value not in self._buffers:
                 self._scalars[value] = code.load(word(self._words, number), kind)
         for size, (tensor, axis) in self._schedule.extents.measured.items():
             code.exit_if(~call(code, "measure", self._input_object(tensor), axis, self._frame))
@@ -143,7 +143,8 @@ class _Writer:
 
     def _kind_of_input(self, value: Value) -> str:
         if isinstance(value.type, TensorType):
-            return "tensor" if value in self._buffers else "unused"
+            kind = "tensor" if value.tensor.layout == ROW_MAJOR else "int64"  # a packed weight comes as its address
+            return kind if value in self._buffers else "unused"
         return "unused" if value.type.kind is list else dtype_of(value)  # a list is passed on as it is
 
     def _leave(self, result: Register) -> None:
@@ -170,7 +171,7 @@ class _Writer:
         waiting, may_allocate = [value for value in returned if value not in self._inputs], True
         for step in self._schedule.steps[block]:
             if isinstance(step, Node) and step.op == LENGTHENED and self._buffers[step.result] in self.plan.outputs:
-                self._shorter[self.plan.outputs[self._buffers[step.result]]] = step.args[0]
+                self._shorter[self.plan.outputs[self._buffers[step.result]]] = step.kwargs["owner"]
         for step in self._schedule.steps[block]:
             if isinstance(step, Node) and step.op not in ("routine", PILED, LENGTHENED):
                 self._scalar_step(step)

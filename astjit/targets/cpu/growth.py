@@ -20,22 +20,24 @@ from astjit.ir.graph import Graph, Node, Return, Value
 from astjit.ir.sizes import Extents, dense_strides
 from astjit.ir.verify import verified
 
-LENGTHENED = "lengthened"  # (x): a longer tensor, which begins with the elements of x
+LENGTHENED = "lengthened"  # (x, owner=): a longer tensor that begins with x, which is all of the input `owner`
 LEAST_BYTES = 32 << 10  # fewer are copied in less time than it takes to find a room
 
 
 @verified
 def lengthen_inputs(graph: Graph) -> None:
     """Restate each returned `concat` that begins with all of an input as updates of that input, `lengthened`."""
-    inputs = set(graph.inputs)
+    owners = {value: value for value in graph.inputs}
+    for node in graph.nodes():
+        if node.op == "reshape" and node.args[0] in owners:  # as when its sizes are checked to be another's
+            owners[node.result] = owners[node.args[0]]
     for block in graph.blocks():
         returned = set(block.end.values) if isinstance(block.end, Return) else set()
         joined = (node for node in block.nodes if node.op == "concat" and node.result in returned)
-        if growing := {node for node in joined if node.args[0] in inputs and _may_grow(node)}:
+        if growing := [node for node in joined if node.args[0] in owners and _may_grow(node)]:
             extents = Extents(graph)
-            block.nodes = [
-                new for node in block.nodes for new in (_as_updates(node, extents) if node in growing else [node])
-            ]
+            restated = {node: _as_updates(node, owners[node.args[0]], extents) for node in growing}
+            block.nodes = [new for node in block.nodes for new in restated.get(node, [node])]
 
 
 def _may_grow(concat: Node) -> bool:
@@ -44,17 +46,16 @@ def _may_grow(concat: Node) -> bool:
     return isinstance(shape[axis], Value) and all(size == 1 for size in shape[:axis])
 
 
-def _as_updates(concat: Node, extents: Extents) -> list[Node]:
+def _as_updates(concat: Node, owner: Value, extents: Extents) -> list[Node]:
     (old, *parts), nodes = concat.args, list[Node]()
     axis, steps = concat.kwargs["axis"], dense_strides(extents.shape(concat.result))
     strides = (0,) * axis + tuple(extents.as_size(step, nodes) for step in steps[axis:])
     offsets = [extents.as_size(total, nodes) for total in accumulate(map(extents.count, concat.args[:-1]))]
-    nodes.append(Node(LENGTHENED, (old,), {}, Value(concat.result.type), location=concat.location))
+    nodes.append(Node(LENGTHENED, (old,), {"owner": owner}, Value(concat.result.type), location=concat.location))
     for part, offset in zip(parts, offsets):
         place = {"offset": offset, "strides": strides}
-        nodes.append(
-            Node("update", (nodes[-1].result, part), place, Value(concat.result.type), location=concat.location)
-        )
+        result = Value(concat.result.type)
+        nodes.append(Node("update", (nodes[-1].result, part), place, result, location=concat.location))
     nodes[-1].result = concat.result
     return nodes
 

@@ -23,7 +23,7 @@ from astjit.targets.steps import Step
 
 
 def load(program: Program) -> Callable[..., tuple[Any, ...] | None]:
-    """The program as a function of its inputs and packed weights, which gives `(return.index, *values)` or None."""
+    """The program as a function of its inputs and the packed weights' addresses: `(return.index, *values)` or None."""
     support.install()
     kernels = _load_kernels(program.kernels)
     code = jit.MachineCode(program.text, effort=2 if program.is_hot else 0)

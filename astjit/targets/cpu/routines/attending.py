@@ -4,7 +4,7 @@ Attention is a product, any elementwise work that an epilogue can do, a softmax 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -18,12 +18,12 @@ from astjit.ir.verify import verified
 from astjit.ops.definitions.softmax import LOWEST_LOGIT
 from astjit.passes.simplify import remove_dead_code
 from astjit.targets.cpu.abi import Routine, Symbol
-from astjit.targets.cpu.routines import epilogue
+from astjit.targets.cpu.routines import epilogue, recalling
 from astjit.targets.cpu.routines.absorption import Fusion, fuse
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.packing import Frozen
 
-_LEAST_QUERIES = 4  # fewer do not repay laying out K and V
+_LEAST_KEYS = 4
 _LEAST_DEPTH = 8  # shallower products are better in fused kernels
 _GRID_AXES = 3
 _REACH = 512  # nodes from one product to the other, which keeps the pass linear
@@ -84,7 +84,8 @@ class _Finder:
             if self._suits(scoring := nodes[first], weighing, logits):
                 between = [self._with_float_mask(node, logits) for node in nodes[first + 1 : last + 1]]
                 result = self._result(weighing.result)
-                for grid in self._grids(scoring, between, result):
+                grids = self._grids(scoring, between, result)
+                for grid in self._arranged(grids, scoring, weighing) if _has_few_queries(scoring) else grids:
                     axes = *grid, *editor.shape(logits)[-2:]
                     fusion = fuse(editor, scoring, axes, between, self.uses)
                     if fusion.nodes[-1].result is logits:
@@ -124,10 +125,9 @@ class _Finder:
         if scoring.op != "matmul" or logits.tensor.dtype != "float32":
             return False
         shapes = {self.editor.shape(value)[-2:] for value in (scoring.result, logits, weighing.args[0])}
-        (queries, depth), (keys, width) = (
-            value.tensor.example_shape[-2:] for value in (scoring.args[0], weighing.args[1])
-        )
-        is_large = queries >= _LEAST_QUERIES and keys >= _LEAST_QUERIES and min(depth, width) >= _LEAST_DEPTH
+        (_, depth), (keys, width) = (value.tensor.example_shape[-2:] for value in (scoring.args[0], weighing.args[1]))
+        may_grow = _has_few_queries(scoring) and isinstance(logits.tensor.shape[-1], Value)
+        is_large = (keys >= _LEAST_KEYS or may_grow) and min(depth, width) >= _LEAST_DEPTH
         is_packed = any(self.editor.view(node.args[1]).base in self.frozen for node in (scoring, weighing))
         return len(shapes) == 1 and is_large and not is_packed
 
@@ -162,16 +162,24 @@ class _Finder:
         ]
         shapes = [editor.shape(value) for value in (scoring.result, *reshaped)]
         shapes = [result.shape, *(shape for shape in shapes if shape[-2:] == shapes[0][-2:])]
+        keys = editor.fine_view(scoring.args[1]).shape  # with one more axis if heads share them
+        shapes += [keys] * (keys[-2:] == editor.shape(scoring.args[1])[-2:])
         grids = dict.fromkeys(tuple(size for size in shape[:-2] if size != 1) for shape in shapes)
         for grid in sorted(grids, key=len, reverse=True):
             if len(grid) <= _GRID_AXES:
                 yield (*grid, *[1] * (_GRID_AXES - len(grid)))
 
+    def _arranged(self, grids: Iterable[Shape], scoring: Node, weighing: Node) -> Iterator[Shape]:
+        """Those grids that the routine for few queries can take, in its way."""
+        for grid in grids:
+            k, v = self._keys(scoring.args[1], grid), self._heads(weighing.args[1], grid, [-1])
+            yield from filter(None, [recalling.arranged(k, v)])
+
     def _add_call(self, weighing: Node, fusion: Fusion, axes: Shape, result: _Result) -> None:
         editor, (queries, keys), grid = self.editor, fusion.nodes[0].args, axes[:_GRID_AXES]
         queries, scale = self._unscaled(queries)
         q, v = (self._heads(value, grid, [-1]) for value in (queries, weighing.args[1]))
-        k = self._heads(keys, grid, [-1, -2]).transposed((0, 1, 2, 4, 3))
+        k = self._keys(keys, grid)
         shape = (*q.shape[:-1], v.shape[-1])
         place = View.dense(weighing.result, result.stored).transposed(result.inverse).reshaped(shape)
         if place is None:
@@ -183,10 +191,14 @@ class _Finder:
         sizes += epilogue.Header(count, count, int(fusion.epilogue == epilogue.Epilogue()))
         sizes += [size for view in fusion.operands for size in (view.offset, *view.strides[:-1])]
         dtype = queries.tensor.dtype
-        context = Symbol("epilogue", (dtype, fusion.epilogue), "finish"), np.array([scale], dtype)
+        context: list[Any] = [Symbol("epilogue", (dtype, fusion.epilogue), "finish"), np.array([scale], dtype)]
+        code = Symbol("attention", (dtype,))
+        if _has_few_queries(fusion.nodes[0]):
+            context += [] if isinstance(axes[-2], int) else [code]
+            code = Symbol("recalling", (dtype, recalling.height_for(grid[-1])))
         name = "+".join(["attention", *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
         buffers = [view.base for view in (q, k, v, *fusion.operands)]
-        stored = editor.call(Routine(name, Symbol("attention", (dtype,)), context), result.stored, buffers, sizes)
+        stored = editor.call(Routine(name, code, tuple(context)), result.stored, buffers, sizes)
         heads = editor.add("transpose", stored, result.shape, stored, perm=result.inverse)
         editor.reshaped(heads, weighing.result.tensor.shape)
 
@@ -200,8 +212,16 @@ class _Finder:
                 return other, scale
         return queries, 1.0
 
+    def _keys(self, value: Value, grid: Shape) -> View:
+        """The right operand of the scores, with a row for each key."""
+        return self._heads(value, grid, [-1, -2]).transposed((0, 1, 2, 4, 3))
+
     def _heads(self, value: Value, grid: Shape, contiguous: list[int]) -> View:
         """A stack of matrices over the grid: where it lies if it is contiguous along one of these axes, else a copy."""
         shape = *grid, *self.editor.shape(value)[-2:]
-        view = self.editor.view(value).reshaped(shape)
+        view = self.editor.fine_view(value).reshaped(shape) or self.editor.view(value).reshaped(shape)
         return view if view and any(view.strides[axis] == 1 for axis in contiguous) else View.dense(value, shape)
+
+
+def _has_few_queries(scoring: Node) -> bool:
+    return bool(scoring.result.tensor.example_shape[-2] <= recalling.MOST_QUERIES)

@@ -127,7 +127,7 @@ class _Head:
             with code.when(~self.finish.is_copy):
                 patch = Patch(scratch.products, 0, outer, middle, inner, 1, 0, heads.keys, self.pitch, first, rows)
                 self.finish.aside(patch, scratch.scores)
-            code.subroutine(_softmax, scratch.scores, self.pitch, rows, heads.keys)
+            code.subroutine(softmax, scratch.scores, self.pitch, rows, heads.keys)
             self._weigh(rows, scratch, result._replace(start=result.start + first * result.row))
 
     def _stage(self, q: _Matrix, rows: Register, staged: Pointer) -> None:
@@ -176,7 +176,7 @@ def _pack_rows(
             (panel + row * code.panel).store((b + row * b_row + column).load_where(mask))
 
 
-def _softmax(code: Code, scores: Pointer, pitch: Register, rows: Register, keys: Register) -> None:
+def softmax(code: Code, scores: Pointer, pitch: Register, rows: Register, keys: Register) -> None:
     """Turn rows that have room for whole vectors into the probabilities of `softmax.Logits`."""
 
     def higher(x: Register, peak: Register) -> Register:

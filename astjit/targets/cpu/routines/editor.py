@@ -1,12 +1,13 @@
 """What the passes that choose routines know about a graph's values, and how they add nodes to it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 from astjit.ir.graph import Graph, Node, Size, TensorType, Value
 from astjit.ir.primitives import VIEWS
-from astjit.ir.sizes import Extent, Extents, Shape, dense_strides, quotient
+from astjit.ir.sizes import Extent, Extents, Shape, dense_strides, quotient, refine
 from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.routines import matvec
 
@@ -181,3 +182,25 @@ class Editor:
             starts, steps = (map(self.extents.of, node.kwargs[name]) for name in ("starts", "steps"))
             return source.sliced(starts, steps, shape)
         return source.reshaped(shape) or self.dense(value)
+
+    def fine_view(self, value: Value) -> View:
+        """As `view`, but an axis that no one stride describes is cut into several, as that of repeated heads is."""
+        return self._cut_axes(value)[0]
+
+    def _cut_axes(self, value: Value) -> tuple[View, list[range]]:
+        """The fine view, and which of its axes make up each of the value's."""
+        node, shape = self.definitions.get(value), self.shape(value)
+        if node and node.op == "transpose":
+            source, groups = self._cut_axes(node.args[0])
+            groups = [groups[axis] for axis in node.kwargs["perm"]]
+            return source.transposed([axis for group in groups for axis in group]), _consecutive(groups)
+        if node and node.op == "reshape":
+            source = self.fine_view(node.args[0])
+            cuts = [cut or (1,) for cut in refine(shape, tuple(length for length, _ in source._runs())) or ()]
+            if cuts and (view := source.reshaped(tuple(size for cut in cuts for size in cut))):
+                return view, _consecutive(cuts)
+        return self.view(value), _consecutive([[size] for size in shape])
+
+
+def _consecutive(groups: Sequence[Sized]) -> list[range]:
+    return list(starmap(range, pairwise(accumulate(map(len, groups), initial=0))))
