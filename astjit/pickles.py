@@ -18,6 +18,13 @@ def compiled_layer(options: dict[str, Any], own_name: str | None, make: Callable
     return layer
 
 
+def with_weights(weights: list[Any], make: Callable[..., Any], *args: Any) -> Any:
+    """Make a frozen Layer. Paddle's pickles forget that a tensor is persistable, by which `freeze` knows a weight."""
+    for weight in weights:
+        weight.persistable = True
+    return make(*args)
+
+
 def compiled_forward(layer: Any, options: dict[str, Any], own_name: str | None) -> Any:
     api = import_module("astjit.runtime.api")
     return api.CompiledForward(layer, api.Options(**options), own_name)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from astjit.autograd.differentiate import Split
-from astjit.ir.graph import Graph, Loop, Node, Switch, Value
+from astjit.ir.graph import Graph, Loop, Node, Switch
 from astjit.ops import effects
 from astjit.targets.cpu import Program
 from astjit.targets.steps import Step
@@ -74,11 +74,12 @@ class Plan:
                 yield Step("loop" if isinstance(block.end, Loop) else "branch", "in Python", block.end.location)
 
     @property
-    def narrowed(self) -> list[Value]:
-        """The weights that some product takes at the narrow precision."""
+    def narrowed(self) -> list[int]:
+        """The positions of the inputs that some product takes at the narrow precision."""
         blocks = (block for call in self.natives.values() for block in call.blocks.values())
         forms = ((block.recorded.inputs[at], layout) for block in blocks for at, layout in block.program.packed)
-        return list(dict.fromkeys(weight for weight, layout in forms if layout.name == self.settings.precision))
+        weights = {weight for weight, layout in forms if layout.name == self.settings.precision}
+        return [at for at, value in enumerate(self.recorded.inputs) if value in weights]
 
     @property
     def operations(self) -> int:

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from astjit import worker
+from astjit.bridge import paddle_internals
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.explanation import report
 from astjit.explanation.attribution import profile_of
 from astjit.explanation.boxes import boxes_of
 from astjit.explanation.listings import listings_of
+from astjit.explanation.narrowing import narrowing_of
 from astjit.explanation.profile import Part
 from astjit.explanation.reasons import Reasons
 from astjit.explanation.source_outline import Outline
@@ -32,7 +34,8 @@ def explain(target: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Run the target, and report where its time goes, and its regions, eager statements, guards and kernels.
 
     It is called, side effects and all, until a call records and compiles nothing: once if it is warm already, and at
-    most eight times. That last call is profiled. A target that was not compiled is left so.
+    most eight times. That last call is profiled. A target that was not compiled is left so. One with narrow
+    weights is then called once more, as eager, to find the error.
     """
     if not callable(target):
         raise TypeError(f"astjit.explain takes a function, a method or a Layer, not {type(target).__name__}")
@@ -56,14 +59,18 @@ class _Study:
         self._compiled = compiled
         self._call = call
         self._result: Any = None
+        self._latest: tuple[Any, object] | None = None  # at a narrow precision: a result, and the random state before
         self._seen: list[events.Event] = []
 
     def call(self, stopwatch: Stopwatch) -> bool:
         """Time one call, and tell whether it recorded and compiled nothing."""
         warm_up = self._compiled.root.warm_up
         before, counted, waited = self._progress(), warm_up.compiling, worker.seconds_waited()
+        random_state = paddle_internals.random_state()
         with events.listen(self._seen.append):
             result = stopwatch.time(self._call)
+        if self._compiled.options.precision != "float32":
+            self._latest = result, random_state
         # Backward passes and optimizers are compiled where no target is known.
         warm_up.compiling = max(warm_up.compiling, counted + worker.seconds_waited() - waited)
         self._result = self._result if self.calls else result
@@ -103,6 +110,7 @@ class _Study:
             python_lines=python_lines,
             recompilations=tuple(report.Recompilation(*miss) for miss in dict.fromkeys(misses)),
             listings=tuple(listings_of(regions, python_lines, outline)),
+            narrowing=self._latest and narrowing_of(self._compiled, _regions(root), self._call, *self._latest),
             _measure=self.measure,
         )
 

@@ -100,6 +100,9 @@ def _sections(explanation: Report) -> Iterator[str]:
     for listing in explanation.listings:
         yield from _listing(listing, explanation)
     yield from _profile(explanation)
+    if narrowing := explanation.narrowing:
+        yield f"<h2>Precision</h2><p>{_text(narrowing)}</p>"
+        yield f"<ul>{''.join(f'<li>{_text(line)}</li>' for line in narrowing.lines)}</ul>"
     if explanation.eager_statements:
         yield "<h2>Eager statements</h2>"
         yield from (f"<pre>{_text(render.text(reason))}</pre>" for reason in explanation.eager_statements)

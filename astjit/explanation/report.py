@@ -1,6 +1,8 @@
 """The parts of an explanation, as data."""
 
 import os
+import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -96,6 +98,30 @@ class Listing:
     fates: dict[int, Fate]  # by line number
 
 
+@dataclass(frozen=True)
+class Narrowing:
+    """What `precision` has done."""
+
+    precision: str
+    weights: tuple[str, ...]  # that are narrow
+    errors: tuple[float, ...]  # each output's relative distance from eager's
+
+    def __str__(self) -> str:
+        if not self.weights:
+            reason = "that takes large, frozen float32 weights in compiled products, as under `paddle.no_grad()`"
+            return f"{self.precision}: nothing was narrowed; {reason}"
+        error = f"; the outputs are up to {max(self.errors):.2%} away from eager's" if self.errors else ""
+        return f"{self.precision}: {counted(len(self.weights), 'weight')} narrowed{error}"
+
+    @property
+    def lines(self) -> list[str]:
+        """The weights, with one line for those that differ only in the numbers of their Layers."""
+        alike = defaultdict(list)
+        for name in self.weights:
+            alike[re.sub(r"\b\d+\b", "*", name)].append(name)
+        return [names[0] if len(names) == 1 else f"{len(names)} x {pattern}" for pattern, names in alike.items()]
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     """All that was found about one target."""
@@ -112,6 +138,7 @@ class Report:
     python_lines: tuple[PythonLine, ...]
     recompilations: tuple[Recompilation, ...]
     listings: tuple[Listing, ...]
+    narrowing: Narrowing | None  # unless the precision is float32
 
     def _total(self, count: str) -> int:
         return sum(getattr(variant, count) for region in self.regions for variant in region.variants)

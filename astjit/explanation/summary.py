@@ -46,6 +46,7 @@ class Explanation(Report):
             f"native: {self.native_operation_share:.0%} of {counted(self.operations, 'recorded operation')}, "
             f"{self.native_time_share:.0%} of {self.timing}",
             advice.warm_up(self),
+            *self._narrowing_lines(),
             *self._profile_lines(),
             *self._region_lines(),
         ]
@@ -53,6 +54,10 @@ class Explanation(Report):
         if unblamed := [line for line in self.python_lines if not line.code]:
             lines += ["", "other lines that run as Python", *(f"  {place(line.location)}: {line}" for line in unblamed)]
         return "\n\n".join(["\n".join(map(render.printable, lines)), *map(render.text, self.eager_statements)])
+
+    def _narrowing_lines(self) -> Iterator[str]:
+        if self.narrowing:
+            yield from ("", str(self.narrowing), *(f"  {line}" for line in self.narrowing.lines))
 
     def _profile_lines(self) -> Iterator[str]:
         profile = self.profile

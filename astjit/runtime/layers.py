@@ -140,4 +140,7 @@ class Reducer:
         if type(state.get("forward")) is not CompiledForward:
             return make, args, state, *items
         forward = state.pop("forward")
+        if forward.options.freeze:
+            weights = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if tensor.persistable]
+            make, args = pickles.with_weights, (weights, make, *args)
         return pickles.compiled_layer, (vars(forward.options), forward.own_name, make, *args), state, *items

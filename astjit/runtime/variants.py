@@ -6,7 +6,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Protocol
 
@@ -141,6 +141,12 @@ class Variant:
         """Gives the graph as plain Paddle calls."""
         settings = Settings(native=False, grad_enabled=self.grad_enabled)
         return worker.once(partial(compile_graph, self.graph, settings, checked_node))
+
+    @cached_property
+    def exact(self) -> Executable:
+        """The graph with no weight packed or narrowed, for `verify`."""
+        settings = replace(self.compiled().plan.settings, frozen=frozenset())
+        return self.home.warm_up.compile(compile_graph, self.graph, settings, checked_node)
 
     def drop_borrowed_plan(self) -> bool:
         """Have the next run make a plan from this graph's own examples, if it has another. Tell whether it had."""

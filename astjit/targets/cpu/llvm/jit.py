@@ -128,7 +128,7 @@ def _new_machine(cpu: target.Target, effort: int) -> llvm.TargetMachine:
     _initialize()
     features = [f"+{name}" for name in sorted(cpu.features)]
     if cpu.features == target.host().features:  # a hypervisor may hide features that the CPU's name implies
-        features = [llvm.get_host_cpu_features().flatten()]
+        features = [llvm.get_host_cpu_features().flatten(), *features]
     # The default for a JIT is the large code model. The small one would need a module's sections to lie together, and
     # the memory manager that promises this aborts the process when it has underestimated them.
     architecture = llvm.Target.from_triple(cpu.triple)

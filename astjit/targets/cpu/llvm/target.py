@@ -1,5 +1,6 @@
 """The CPU that code is generated for: the host, or the host with features masked so that other paths can be tested."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from llvmlite import binding as llvm
 
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,15 @@ _overrides: list[Target] = []
 @cache
 def host() -> Target:
     features = frozenset(name for name, enabled in llvm.get_host_cpu_features().items() if enabled)
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        features |= arm_features(_CPU_INFO)
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, False, **cache_sizes(_CACHES))
+
+
+def arm_features(description: Path) -> set[str]:
+    """The dot products in Linux's description of an ARM CPU, which LLVM leaves out. Apple's all have those of int8."""
+    words = description.read_text().split() if description.exists() else ["asimddp"] * (sys.platform == "darwin")
+    return {feature for word, feature in (("asimddp", "dotprod"), ("bf16", "bf16")) if word in words}
 
 
 def cache_sizes(folder: Path) -> dict[str, int]:

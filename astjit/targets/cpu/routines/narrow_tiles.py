@@ -8,7 +8,7 @@ from astjit.targets.cpu.llvm.registers import Index, Register, Variable, type_of
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div
 from astjit.targets.cpu.routines.narrow_formats import BLOCK, BLOCK_STEPS, BLOCK_WORDS, SCALE, START, Format, Kind
 
-# The panels of a tile, by its rows. A flat one waits on memory, and a core fetches several long streams faster than one.
+# The panels of a tile, by its rows. A flat one waits on memory, and a core fetches several streams faster than one.
 # So it takes a panel from each of a few bands of the strip, and leaves fetching ahead to the CPU.
 PANELS = {1: 4, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
 MOST_ROWS = max(PANELS)
@@ -41,7 +41,7 @@ def multiply(code: Code, strip: Strip, form: Format) -> None:
             code.invoke(f"strip{height}", *strip)
 
 
-def _recast(vector: Register, dtype: str) -> Register:
+def recast(vector: Register, dtype: str) -> Register:
     """The same bits, as elements of another width."""
     lanes = vector.lanes * vector.dtype.bytes // dtype_named(dtype).bytes
     return vector.code.emit(dtype, lanes, f"bitcast {vector} to {type_of(dtype, lanes)}")
@@ -99,7 +99,7 @@ class _Tile:
 
     def _first_sums(self, start: Pointer) -> Register:
         words = start.to("int32").load().spread(self.code.lanes)
-        return _recast(words, "int16") if self.form.instruction and self.form.instruction.widening else words
+        return recast(words, "int16") if self.form.instruction and self.form.instruction.widening else words
 
     def _as_floats(self, sums: Register) -> Register:
         code, instruction = self.code, self.form.instruction
@@ -138,7 +138,7 @@ class _Tile:
         instruction = self.form.instruction
         if instruction is None:
             return weights.intrinsic("fmuladd", factor, sums)
-        name, operands = f"llvm.{instruction.name}", [_recast(x, instruction.operands) for x in (weights, factor)]
+        name, operands = f"llvm.{instruction.name}", [recast(x, instruction.operands) for x in (weights, factor)]
         if instruction.widening:  # these sums may wrap around, since the last is in range
             return sums + self.code.call(sums.dtype, name, *operands, lanes=sums.lanes)
         return self.code.call(sums.dtype, name, sums, *operands, lanes=sums.lanes)

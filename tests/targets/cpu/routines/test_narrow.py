@@ -1,0 +1,154 @@
+"""Products in int8 and bfloat16, on the host and with the instructions of other CPUs."""
+
+import tracemalloc
+from unittest import mock
+
+import numpy as np
+import pytest
+from emulated_dots import CPUS, emulating
+from llvmlite import binding as llvm
+from routine_runner import Primitives, emitted_for, run
+
+from astjit import cores
+from astjit.targets.cpu.llvm import jit, target
+from astjit.targets.cpu.program import pack
+from astjit.targets.cpu.routines.narrow_formats import Kind, format_for
+
+PRECISIONS = ["int8", "bfloat16"]
+RNG = np.random.default_rng(0)
+
+pytestmark = pytest.mark.skipif(not format_for(target.host(), "int8"), reason="this CPU has no dot products")
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape).astype("float32")
+
+
+def as_bfloat16(array):
+    """Rounded to eight significant bits."""
+    fractions, exponents = np.frexp(array)
+    return np.ldexp(np.rint(fractions * 256) / 256, exponents)
+
+
+def error(got, wanted, axis=None):
+    return np.max(np.linalg.norm(got - wanted, axis=axis) / np.linalg.norm(wanted, axis=axis))
+
+
+class Product:
+    """A weight's product with any number of rows."""
+
+    def __init__(self, weight, precision, transposed=False):
+        graph, (depth, columns) = Primitives(), weight.shape
+        rows = graph.size(2)
+        a, b = graph.input(rows, depth), graph.input(*(weight.T if transposed else weight).shape)
+        graph.arguments[-1] = np.ascontiguousarray(weight.T if transposed else weight)
+        right = graph("transpose", weight.shape, b, perm=(1, 0)) if transposed else b
+        self.selected = graph.select(graph("matmul", (rows, columns), a, right), frozen=[b], precision=precision)
+        self.weights = graph.arguments[-1], *graph.packed
+        self.names = [node.kwargs["routine"].name for node in self.selected.nodes() if node.op == "routine"]
+
+    def __call__(self, a, **options):
+        assert self.names[-1].startswith(("int8_", "bfloat16_"))
+        return run(self.selected, len(a), a, *self.weights, **options)[0]
+
+
+@pytest.mark.parametrize("cpu", ["host", "zen4", "skylake", "graviton3"])
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_every_height_and_ragged_sides(cpu, precision, monkeypatch):
+    kind = format_for(CPUS[cpu][0] if cpu in CPUS else target.host(), precision).kind
+    for depth, columns, transposed in (64, 64, False), (131, 77, True), (65, 1100, False):
+        a, weight = normal(20, depth), normal(depth, columns)
+        with emulating(cpu):
+            product = Product(weight, precision, transposed)
+            whole = product(a)
+            for rows in range(9):
+                np.testing.assert_array_equal(product(a[:rows], at_end=rows % 2), whole[:rows])
+            with monkeypatch.context() as patch:
+                patch.setattr(cores.chosen, "value", 3)
+                np.testing.assert_array_equal(product(a), whole)
+        if kind is Kind.BYTES:
+            assert 0.001 < error(whole, a @ weight, axis=1) < 0.025
+        else:
+            assert error(whole, (as_bfloat16(a) if kind is Kind.PAIRS else a) @ as_bfloat16(weight), axis=1) < 1e-5
+
+
+@pytest.mark.parametrize("cpu", ["host", "zen4", "skylake", "graviton3", "alderlake"])
+def test_no_sum_saturates_or_wraps_around(cpu):
+    """Each row lies along one column, so all of its products have one sign, and their sum is the largest possible."""
+    signs = np.sign(normal(128, 32))
+    columns = [signs, np.abs(signs), signs * np.abs(normal(128, 32)), np.eye(128, 32), np.tri(128, 32, -100)]
+    weight = np.hstack([*columns, *(-part for part in columns)]).astype("float32")
+    a = np.ascontiguousarray(weight.T)
+    with emulating(cpu):
+        got = Product(weight, "int8")(a)
+    np.testing.assert_allclose(got.diagonal(), np.square(a).sum(1), rtol=0.03)
+    np.testing.assert_allclose(got, Product(weight, "int8")(a), atol=1e-4)
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_llvm_emits_the_instruction(cpu, precision):
+    def assembly(text, cpu):
+        return jit._machine(cpu, 1).emit_assembly(llvm.parse_assembly(text))
+
+    model, *instructions = CPUS[cpu]
+    with mock.patch.object(jit, "emit_object", assembly):
+        texts = emitted_for(model, lambda: Product(normal(64, 64), precision).selected)
+    assert instructions[PRECISIONS.index(precision)] in "".join(texts)
+
+
+@pytest.mark.parametrize("rows_scale, weight_scale", [(1e-25, 1), (1e15, 1), (1, 1e-25), (1, 1e15)])
+def test_int8_takes_any_magnitude(rows_scale, weight_scale):
+    weight = np.sign(normal(128, 64))
+    a = np.vstack([weight.T[:4], np.zeros((1, 128), "float32")])
+    got = Product(weight * weight_scale, "int8")(a * rows_scale).astype("float64") / rows_scale / weight_scale
+    assert error(got, a @ weight) < 0.03 and not got[-1].any()
+
+
+def test_int8_survives_outlying_channels():
+    """As in GPT-2's head: where the inputs are huge, the weights hardly differ from one column to the next."""
+    a, weight, outliers = normal(8, 256), normal(256, 300), [3, 70, 200]
+    a[:, outliers] = 200
+    weight[outliers] = 2 + weight[outliers] / 50
+    got, wanted = Product(weight, "int8")(a), a @ weight
+    assert error(got - got.mean(1, keepdims=True), wanted - wanted.mean(1, keepdims=True)) < 0.05
+
+
+def test_one_outlier_coarsens_only_its_block():
+    a, weight = normal(8, 1024), normal(1024, 64)
+    a[:, 5], weight[5] = 60, np.sign(weight[5])
+    assert np.abs(Product(weight, "int8")(a) - a @ weight).mean() < 1.5  # one scale for a row gives about 3.5
+
+
+def test_each_column_has_its_own_scale():
+    a, weight = normal(30, 128), normal(128, 64) * np.logspace(-6, 0, 64, dtype="float32")
+    weight[:, 0] = 0
+    got = Product(weight, "int8")(a)
+    assert error(got[:, 1:], a @ weight[:, 1:], axis=0) < 0.04 and not got[:, 0].any()
+
+
+def test_layers_that_would_not_gain_stay_wide():
+    for shape in (16, 512), (512, 10), (32, 32):
+        assert not any("int8" in name for name in Product(normal(*shape), "int8").names)
+    with target.targeting(target.BASELINE):
+        assert Product(normal(64, 64), "int8").names == ["matmul"]
+
+
+@pytest.mark.parametrize("precision, share", [("int8", 0.26), ("bfloat16", 0.51)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_packing_takes_little_more_than_its_result(precision, share, transposed):
+    weight = normal(1024, 2048)
+    product = Product(weight, precision, transposed)
+    (base, packed), layout = product.weights, product.selected.inputs[-1].tensor.layout
+    tracemalloc.start()
+    try:
+        pack(base, layout)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert packed.nbytes < share * weight.nbytes and peak < (1 << 21)
+
+
+def test_arms_dot_products_are_found(tmp_path):
+    (description := tmp_path / "cpuinfo").write_text("processor\t: 0\nFeatures\t: fp asimd asimddp svebf16\n")
+    assert target.arm_features(description) == {"dotprod"}
