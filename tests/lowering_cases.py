@@ -70,6 +70,7 @@ INPUTS = {
     "signed": whole(-3, 3, "n"),
     "grid": whole(0, 3, "n", "m"),
     "image": normal(2, 4, "h", "w"),
+    "places": normal(2, "n", 3, 2),
     "signal": normal(2, 4, "w"),
     "filters": normal(6, 4, 3, 3),
     "square": normal(4, 1, 3, 3),

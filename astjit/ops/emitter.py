@@ -27,6 +27,7 @@ class Emitter:
         self.dtype = dtype_named("float32")  # of the call's first recorded result
         self.shape: tuple[int, ...] = ()  # likewise, as it was when recorded
         self.differentiable = False  # whether a recorded result requires a gradient
+        self.takes_empty = False  # whether a size that varies may have been recorded as 0
         self.takes_gradients = False  # whether the graph calls `paddle.grad`, which may ask about any tensor in it
         self.numbers = Numbers(self.add)
         self.compute = self.numbers.compute
@@ -60,7 +61,8 @@ class Emitter:
         is_padding = op == "full" and not any(isinstance(size, int) and not size for size in shape)
         shapes = (*[shape] * (not is_padding), *(x.shape for x in unchecked))
         check(dtype in DTYPES, "native code lacks its dtype")
-        check(all(all(map(example, sizes)) for sizes in shapes), "a tensor is empty")
+        is_filled = (lambda size: isinstance(size, Scalar) or size) if self.takes_empty else example
+        check(all(all(map(is_filled, sizes)) for sizes in shapes), "a tensor is empty")
         flows = self.differentiable and not detach and dtype_named(dtype).is_float
         return self.primitive(op, args, attributes, dtype, shape, flows and any(x.requires_grad for x in tensors))
 

@@ -84,6 +84,7 @@ class OpDef:
 
     # How to compute it
     decomposition: Callable[..., Any] | None = None  # the call in primitives, under its own signature
+    takes_empty: bool = False  # it is used even if a size that varies was recorded as 0, unless gradients are
     gradient: tuple[Callable[..., Any] | None, ...] | None = None  # of a primitive: a rule for each operand
     python: Callable[..., Any] | None = None  # what replays it, if that is no function of Paddle's or NumPy's
     respell: Callable[[Node, set[Value]], None] | None = None  # edits a node, given the values that are used

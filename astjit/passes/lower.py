@@ -293,6 +293,7 @@ class _Lowering(Emitter):
     def try_decomposing(self, node: Node) -> Refusal | None:
         """Add the call's primitives, or else nothing. A fault costs only this call, and is passed on in the refusal."""
         start, mark = len(self.nodes), self.numbers.mark()
+        self.takes_empty = OPS[node.op].takes_empty and not any(map(requires_grad, node.results))
         try:
             types = [value.tensor for value in (*node.operands, *node.results) if is_tensor(value)]
             check(all(each.dtype in DTYPES and each.device == "cpu" for each in types), "native code lacks its dtype")

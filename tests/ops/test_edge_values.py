@@ -63,7 +63,7 @@ def test_gradients_when_one_operand_is_frozen(call):
     """Some of Paddle's kernels then give another operand no gradient, or another one."""
     arguments = cases.draw(call, cases.RECORDED_SIZES, "float32", 1)
     for frozen in floats_of(call):
-        if re.match(rf"(F.prelu|paddle.addmm)\({frozen}\b", call):  # this kills eager
+        if re.match(rf"(F.prelu|F.grid_sample|paddle.addmm)\({frozen}\b", call):  # this kills eager
             continue
         joint = Joint(call, "float32", [name for name in floats_of(call) if name != frozen])
         joint.is_native = IS_LONG

@@ -6,7 +6,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from agreement import agree, variants
-from lowering_edges import difference
+from lowering_edges import Joint, difference
 from native_graphs import run
 
 import astjit
@@ -69,6 +69,16 @@ def test_grid_sample(settings, rank):
     native = Native(f"F.grid_sample(x, grid, {settings})", **inputs(2, 3, 4, 9))
     for sizes in [(2, 3, 4, 9), (1, 37, 1, 4), (3, 8, 5, 1)]:
         native.check(2e-5, **inputs(*sizes))
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_the_gradient_of_a_grid_is_finite_where_eagers_is(padding):
+    """Its terms are added in another order, so it may be NaN where eager's is infinite."""
+    joint = Joint(f"F.grid_sample(image, places, padding_mode='{padding}')", "float32")
+    for trial, *inputs in joint.trials(1):
+        given = [*inputs[0].values(), *inputs[1]]
+        got, wanted = run(joint.native, *given)[-1], joint.eager(*inputs)["gradient of places"]
+        assert difference(got, np.where(np.isinf(wanted) & np.isnan(got), got, wanted), 2e-5) is None, trial
 
 
 def test_a_few_samples_of_a_large_image_are_read_where_they_lie():
@@ -143,10 +153,21 @@ def test_roi_align(settings):
         return {"x": x, "boxes": boxes_in(sum(counts)), "counts": np.array(counts, "int32")}
 
     native = Native(f"paddle.vision.ops.roi_align(x, boxes, counts, {settings})", **(given := inputs(3, 12, 5, 9)))
-    for sizes in [(3, 12, 5, 9), (35, 9, 2, 0, 3), (8, 1, 4)]:
+    for sizes in [(3, 12, 5, 9), (35, 9, 2, 0, 3), (8, 1, 4), (2, 5, 0, 0)]:
         native.check(2e-5, **inputs(*sizes))
     assert native.exits(counts=np.array([5, 8], "int32")) and native.exits(counts=np.array([15, -1], "int32"))
     assert native.exits(boxes=given["boxes"] * np.nan) and native.exits(x=given["x"] * np.inf)
+
+
+def test_a_level_of_a_pyramid_may_have_no_boxes_when_it_is_recorded_or_later():
+    def levels(*counts):
+        boxes = {name: boxes_in(count) for name, count in zip("ab", counts)}
+        return boxes | {name: np.array([count], "int32") for name, count in zip("mn", counts)}
+
+    aligned = "paddle.vision.ops.roi_align(x, {}, 2, 0.25)".format
+    native = Native(f"paddle.concat([{aligned('a, m')}, {aligned('b, n')}])", x=normal(1, 5, 9, 9), **levels(0, 4))
+    for counts in [(0, 4), (3, 0), (2, 1), (0, 0)]:
+        native.check(2e-5, **levels(*counts))
 
 
 def hardest_for_quicksort(length):
@@ -175,6 +196,7 @@ def test_sorting_leaves_ties_where_eager_does(dtype, stable):
     native = Native(calls, x=np.zeros((2, 3), dtype))
     for x in rows_of(dtype):
         native.check(x=x)
+    native.check(x=np.zeros((2, 0), dtype))
 
 
 @pytest.mark.parametrize(("dtype", "settings"), [("float32", ""), ("int32", "largest=False, sorted=False")])

@@ -13,11 +13,11 @@ from astjit.ops.blends import pixels, sampled
 from astjit.ops.builder import BUILDER, check, is_old_paddle
 from astjit.ops.registry import operation
 from astjit.ops.scalars import Size, compute, pinned, product, single
-from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, iota, require, select, with_gradient
+from astjit.ops.tensors import Tensor, concat, elementwise, emit, full, gated, iota, require, select, with_gradient
 
 _INTERPOLATING = 16  # what Paddle takes for an element, in simple passes
 _FARTHEST = 2.0**30  # the operand check refuses a box beyond this
-_MOST_SAMPLES = 1024  # along one side of a bin
+_USUAL_SAMPLES, _MOST_SAMPLES = 3, 1024  # along one side of a bin
 
 
 def _interpolating(node: Node) -> float:
@@ -62,7 +62,8 @@ def grid_sample(
 
 def _clipped(place: Tensor, last: Tensor) -> Tensor:
     """Unlike a maximum and a minimum, it passes all of the gradient on at a bound."""
-    return select(place < 0, 0, select(place > last, last, place))
+    clipped = select(place < 0, 0, select(place > last, last, place))
+    return with_gradient(clipped, (place, lambda g: gated(g, clipped.eq(place))))
 
 
 def _reflected(place: Tensor, span: Tensor) -> Tensor:
@@ -96,16 +97,18 @@ def _neighbours(place: Tensor, size: Size, stride: Size, mode: str) -> list[_Nei
     return [at(low, (low + 1) - place), at(low + 1, place - low)]
 
 
-@operation("paddle.vision.ops.roi_align", fallible=True, **_RESAMPLING)
+@operation("paddle.vision.ops.roi_align", fallible=True, takes_empty=True, **_RESAMPLING)
 def roi_align(
     x: Floats,
-    boxes: Floats,
+    boxes: Any,
     boxes_num: Tensor,
     output_size: Any,
     spatial_scale: float = 1.0,
     sampling_ratio: int = -1,
     aligned: bool = True,
 ) -> Tensor:
+    """A level of a feature pyramid often has no boxes, so that takes no other way."""
+    check(isinstance(boxes, Tensor), "`boxes` is not a tensor")
     check(x.ndim == 4 and boxes.ndim == 2 and boxes_num.ndim == 1, "its operands' ranks are unusual")
     check(x.dtype == boxes.dtype, "its operands' dtypes differ")
     check(not boxes.needs_grad, "`boxes` requires a gradient")
@@ -113,10 +116,10 @@ def roi_align(
     bins = (list(map(pinned, integers(output_size))) * 2)[:2]
     check(min(bins) > 0 and sampling_ratio <= _MOST_SAMPLES, "a number of bins or samples is out of range")
     count, (images, channels, height, width) = boxes.shape[0], x.shape
-    check(x.size > 0 and count > 0 and height * width < 2**31, "an operand is empty or too large")
+    check(x.size > 0 and height * width < 2**31, "an image is empty or too large")
     which = _images_of_boxes(indices(boxes_num).resized(0, images), count)
     boxes = boxes.detach().resized(1, 4)
-    require(abs(boxes) < _FARTHEST)
+    _require_of_each(abs(boxes) < _FARTHEST)
     require(abs(x.detach().slice(2, 0, 1).slice(3, 0, 1)) < math.inf)  # Paddle's samples outside are this times zero
     corners = boxes * single(spatial_scale) - (0.5 if aligned else 0.0)
 
@@ -135,6 +138,11 @@ def roi_align(
     return rows.transpose([0, 2, 1]).reshape([count, channels, *bins])
 
 
+def _require_of_each(condition: Tensor) -> None:
+    """`require`, which no elements at all satisfy too."""
+    require((~condition).cast("int64").sum(range(condition.ndim)).eq(0))
+
+
 def _images_of_boxes(counts: Tensor, total: Size) -> Tensor:
     """For each box, the image that it belongs to, given how many each image has."""
     require((counts >= 0) & (counts <= total) & counts.sum([0]).eq(total))
@@ -148,8 +156,9 @@ def _bin_taps(start: Tensor, step: Tensor, bins: int, ratio: int, size: Size, st
     samples = full((), ratio, step.dtype)
     if ratio <= 0:
         samples = step.apply("ceil")
-        require((samples > 0) & (samples <= _MOST_SAMPLES))  # of no samples, Paddle's mean is NaN
-        most = compute("max", BUILDER.get().item(samples.reduce("reduce_max", [0]).cast("int64"), 2), 1)
+        _require_of_each((samples > 0) & (samples <= _MOST_SAMPLES))  # of no samples, Paddle's mean is NaN
+        largest = concat([samples, full([1, 1, 1], 1, step.dtype)], 0).reduce("reduce_max", [0])
+        most = compute("max", BUILDER.get().item(largest.cast("int64"), _USUAL_SAMPLES), 1)
     half = iota([2 * most], 0, step.dtype) * 0.5
     sample = half.apply("floor")
     place = start + step * (iota([bins, 1], 0, step.dtype) + (sample + 0.5) / samples)

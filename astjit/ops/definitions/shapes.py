@@ -8,7 +8,7 @@ from astjit.ir.graph import Node, Value
 from astjit.ops.arguments import axes_of, axis_of, fixed, flat_unless, integers, result_sizes, spread, tensors
 from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.registry import after, declare, operation
-from astjit.ops.scalars import Number, Shape, Size, pinned, product, replaced, same, single, unify
+from astjit.ops.scalars import Number, Shape, Size, example, pinned, product, replaced, same, single, unify
 from astjit.ops.tensors import Tensor, concat, full, iota, select
 
 _VIEW = {"view": True, "sized_by": after(1)}
@@ -198,10 +198,13 @@ def _with_sizes(result: Tensor, parts: Sequence[Tensor]) -> Tensor:
     return result
 
 
-@operation("paddle.concat", sized_by=after(1), saves="nothing", takes_list=True)
+@operation("paddle.concat", sized_by=after(1), saves="nothing", takes_list=True, takes_empty=True)
 def concatenate(x: list[Tensor], axis: int = 0) -> Tensor:
     check(all(part.ndim == x[0].ndim for part in x), "its operands' ranks differ")
-    return _with_sizes(concat(x, axis_of(axis, x[0].ndim)), x)
+    axis = axis_of(axis, x[0].ndim)
+    sections = {tuple(map(example, replaced(part.shape, axis))) for part in x if not same(part.shape[axis], 0)}
+    check(len(sections) < 2 and all(map(all, sections)), "an operand is empty across its axis, or differs there")
+    return _with_sizes(concat(x, axis), x)
 
 
 @operation("paddle.stack", sized_by=after(1), takes_list=True)

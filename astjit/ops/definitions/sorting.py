@@ -6,7 +6,7 @@ from typing import Any
 from astjit.ir.graph import Node
 from astjit.ir.rewrite import count_elements
 from astjit.ops.arguments import Numeric, axis_of
-from astjit.ops.builder import check
+from astjit.ops.builder import check, is_old_paddle
 from astjit.ops.registry import after, declare, operation
 from astjit.ops.scalars import Size
 from astjit.ops.tensors import Tensor, emit
@@ -25,8 +25,9 @@ def _first_in_order(x: Tensor, axis: Any, count: Size | None, descending: bool, 
     """So many elements along an axis, or all, and their positions."""
     axis = axis_of(axis, x.ndim)
     rows = x.detach().move(axis, x.ndim - 1)
+    check(count is None or 0 < count <= x.shape[axis], "it takes no elements, or more than there are")
+    check(x.shape[axis] < 2**31 and (not is_old_paddle() or x.size > 0), "its operand is too long, or empty")
     count = x.shape[axis] if count is None else count
-    check(0 < count <= x.shape[axis] < 2**31 and x.size > 0, "it takes no elements, or more than there are")
     order = emit("order", [rows], "int64", [*rows.shape[:-1], count], descending=descending, method=method)
     positions = order.move(x.ndim - 1, axis)
     return x.gather(positions, axis), positions
