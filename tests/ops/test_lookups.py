@@ -212,7 +212,7 @@ def test_top_k_picks_among_ties_as_eager_does(dtype, settings):
 @pytest.mark.parametrize(
     "call",
     [
-        "_C_ops.multiclass_nms3(boxes, scores, None, 0.3, 40, 9, 0.4, True, 1.0, -1)",
+        "_C_ops.multiclass_nms3(boxes, scores, paddle.ones([1], 'int32'), 0.3, 40, 9, 0.4, True, 1.0, -1)",
         "_legacy_C_ops.multiclass_nms3(boxes, scores, None, 'score_threshold', 0.3, 'nms_top_k', -1, 'keep_top_k', -1,"
         " 'normalized', False)",
     ],

@@ -28,7 +28,7 @@ def multiclass_nms(
     background_label: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Gives a row of class, score and corners for each box that is kept, its position, and each image's count."""
-    check(scores.ndim == 3 and rois_num is None, "each class has boxes of its own")
+    check(scores.ndim == 3, "each class has boxes of its own")
     check(boxes.dtype == scores.dtype == "float32", "its operands are not float32")
     check(single(nms_eta) >= 1, "its threshold adapts")
     images, classes, count = scores.shape
