@@ -253,7 +253,7 @@ PLAIN = {
     "cast": lambda x: x,
     "constant": lambda array: array,
     "transpose": lambda x, perm: x.transpose(perm),
-    "concat": lambda *xs, axis: np.concatenate(xs, axis),
+    "concat": lambda *xs, axis, homes=(): np.concatenate(xs, axis),
     "gather": lambda x, index, axis: x[_along(x, index, axis)],
     "scatter_add": _scatter_add,
     "update": _update,

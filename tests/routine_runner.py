@@ -113,6 +113,14 @@ def emitted_for(cpu, select):
     return objects
 
 
+def result_plane(plane, window, strides, padding, dilations=(1, 1)):
+    return [
+        (plane[axis] + padding[axis] + padding[axis + 2] - (window[axis] - 1) * dilations[axis] - 1) // strides[axis]
+        + 1
+        for axis in (0, 1)
+    ]
+
+
 def assert_close(got, wanted):
     scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1.0)
     np.testing.assert_allclose(got, wanted, rtol=0, atol=scale * np.finfo(wanted.dtype).eps * 50)

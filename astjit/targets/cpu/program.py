@@ -66,8 +66,9 @@ def compile_program(
 
 
 def pack(weight: np.ndarray, layout: Layout) -> np.ndarray:
-    """A weight in the layout that a program asks for."""
-    return routines_module("packing").PACKERS[layout.name](weight, *layout.parameters)
+    """A weight in the layout that a program asks for. A dotted name begins with its packer's module."""
+    module, _, name = layout.name.rpartition(".")
+    return routines_module(module or "packing").PACKERS[name](weight, *layout.parameters)
 
 
 def routines_module(module: str) -> ModuleType:

@@ -80,6 +80,10 @@ def schedule(graph: Graph, lengthens: bool = False) -> Schedule:
     inliner = Inliner(in_order, stored_values(nodes, set(exported), extents), extents)
     for node in updates:
         inliner.buffers[node.result] = inliner.buffer(node.args[0])
+    for node in in_order:
+        if homes := tensors(node.kwargs.get("homes", ())):  # parts of a concatenation that routines have written
+            inliner.buffers.update(dict.fromkeys([*homes, node.result], inliner.buffer(homes[0])))
+            exported += homes
     for value in (*exported, *(value for node in in_order if node.op in _CALLS for value in node.results)):
         inliner.buffer(value)
     not_computed = _NUMBERS.union(_CALLS, ["constant", "empty"])

@@ -6,6 +6,7 @@ is cut in two; where no cut helps, the value under the reshape is stored.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,8 @@ class Inliner:
         if node.op == "concat":
             stages: list[Stage] = []
             start: Extent = 0
-            for part in node.args:
-                stages += self._build(shape(part), _Nest.write_part, node, part, start)
+            for part, home in zip_longest(node.args, node.kwargs.get("homes", ())):
+                stages += [] if home else self._build(shape(part), _Nest.write_part, node, part, start)
                 start += shape(part)[node.kwargs["axis"]]
             return stages
         if node.op in ("update", "scatter_add"):

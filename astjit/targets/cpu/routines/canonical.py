@@ -4,7 +4,7 @@ from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ir.primitives import POOLINGS
 from astjit.ir.sizes import product
-from astjit.targets.cpu.routines import idle_rows, pooling, unfolding, winograd
+from astjit.targets.cpu.routines import idle_rows, pooling, unfolding
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.packing import Frozen
 
@@ -12,7 +12,7 @@ from astjit.targets.cpu.routines.packing import Frozen
 def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
     """The nodes to put in a contraction's place.
 
-    Some are calls of routines already. A third operand is the weight in a narrow format, or Winograd's factors.
+    Some are calls of routines already. A third operand is the weight in a narrow format.
     """
     if node.op == "matmul" and (narrow := frozen.narrowed(editor.view(node.args[1]))):
         editor.add(node.op, node.result, node.result.tensor.shape, *node.args, narrow)
@@ -26,13 +26,11 @@ def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
         unfolding.rewrite(editor, node)
     elif _is_pointwise(node):
         _pointwise(editor, node)
-    elif factors := _winograd_factors(node, frozen):
-        editor.add(node.op, node.result, node.result.tensor.shape, *node.args, factors, **node.kwargs)
     elif unfolding.is_faster(node):
         unfolding.rewrite(editor, node)
     else:
         if node.op == "conv_input_grad":
-            _require_finite(editor, node.args[1], frozen)
+            require_finite(editor, node.args[1], frozen)
         editor.add(node.op, node.result, node.result.tensor.shape, *node.args, **node.kwargs)
     return editor.take(node)
 
@@ -53,20 +51,7 @@ def _pointwise(editor: Editor, node: Node) -> None:
     editor.reshaped(result, node.result.tensor.shape)
 
 
-def _winograd_factors(node: Node, frozen: Frozen) -> Value | None:
-    """The weight's transformed form, if it is frozen and Winograd's method is faster for its shape."""
-    weight, groups, backward = node.args[1], node.kwargs["groups"], node.op == "conv_input_grad"
-    if node.op == "conv_weight_grad" or weight not in frozen or weight.tensor.shape[2:] != (3, 3):
-        return None
-    outputs, inputs, _, _ = weight.tensor.example_shape
-    images, _, height, width = node.result.tensor.example_shape
-    is_plain = {*node.kwargs["strides"], *node.kwargs["dilations"]} == {1}
-    if not (is_plain and winograd.is_faster(images, inputs, outputs // groups, height, width)):
-        return None
-    return frozen.packed(weight, (16, outputs * inputs), Layout("winograd", (groups, backward)))
-
-
-def _require_finite(editor: Editor, weight: Value, frozen: Frozen) -> None:
+def require_finite(editor: Editor, weight: Value, frozen: Frozen) -> None:
     """Exit unless the weight is finite. The routine pads with zeros, by which eager never multiplies a weight."""
     if weight in frozen:
         summed = frozen.packed(weight, (1,), Layout("finite"))

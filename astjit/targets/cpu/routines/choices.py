@@ -120,11 +120,7 @@ def _convolution(editor: Editor, node: Node) -> Call:
         return Call(node.op, code, list(node.args), sizes, None, window.tables())
     code = Symbol("sliding", (weight.tensor.dtype, sliding.DENSE, None))
     axes = images, groups, rows, *result_plane
-    x, _, *factors = node.args
-    if not factors:
-        return Call(node.op, code, [x, weight], sizes, axes, window.tables())
-    faster = Symbol("winograd", (weight.tensor.dtype,))
-    return Call(f"winograd_{node.op}", faster, [*factors, x, weight], sizes, axes, [*window.tables(), code])
+    return Call(node.op, code, list(node.args), sizes, axes, window.tables())
 
 
 def _stencil(editor: Editor, node: Node, kind: str, window: Window) -> Call:

@@ -15,7 +15,7 @@ from astjit.ir.rewrite import blocks_leading_to
 from astjit.ir.sizes import atoms_of
 from astjit.ir.verify import verified
 from astjit.targets.cpu.llvm import target
-from astjit.targets.cpu.routines import narrow_weights, winograd
+from astjit.targets.cpu.routines import narrow_weights
 from astjit.targets.cpu.routines.code import Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.narrow_formats import Format, format_for
@@ -95,7 +95,7 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
         for node in nodes:
             node.args = (*node.args, panels)
     graph.body.nodes[:0] = editor.added()
-    graph.inputs = [*graph.inputs, *frozen.forms.values()]
+    graph.inputs = [*graph.inputs, *(form for form in frozen.forms.values() if form not in inputs)]
 
 
 def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:
@@ -137,21 +137,10 @@ def _live_panels(editor: Editor, matrix: _Matrix) -> Value:
     return editor.add("transpose", values, (count, depth, panel), values, perm=(1, 0, 2))
 
 
-def _transformed(weight: np.ndarray, groups: int, backward: bool) -> np.ndarray:
-    """Winograd's factors of a weight. If that method is not safe for it, the first is NaN."""
-    windows = weight.reshape(groups, -1, weight.shape[1], 9)
-    with np.errstate(all="ignore"):
-        if winograd.suits(windows.swapaxes(1, 2) if backward else windows):
-            return winograd.weight_transform(weight.dtype.name, backward) @ windows.reshape(-1, 9).T
-    factors = np.zeros((16, weight.size // 9), weight.dtype)
-    factors[0, 0] = np.nan
-    return factors
-
-
 def _zero_if_finite(weight: np.ndarray) -> np.ndarray:
     return np.full(1, 0 if np.isfinite(weight).all() else np.nan, weight.dtype)
 
 
 # Each takes a weight and its layout's parameters, and gives the packed array.
-PACKERS: dict[str, Callable[..., Any]] = {"panels": _as_panels, "winograd": _transformed, "finite": _zero_if_finite}
+PACKERS: dict[str, Callable[..., Any]] = {"panels": _as_panels, "finite": _zero_if_finite}
 PACKERS |= {"int8": _as_narrow, "bfloat16": _as_narrow}

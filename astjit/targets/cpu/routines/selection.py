@@ -12,6 +12,9 @@ from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.routines import canonical, epilogue
 from astjit.targets.cpu.routines.absorption import Fusion, fuse
 from astjit.targets.cpu.routines.attending import fuse_attention
+from astjit.targets.cpu.routines.channels_last.layout import with_channels_last
+from astjit.targets.cpu.routines.channels_last.methods import SLIDE
+from astjit.targets.cpu.routines.channels_last.placing import Placer
 from astjit.targets.cpu.routines.choices import Call, plan
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.packing import Frozen, pack_weights
@@ -39,6 +42,7 @@ def select_routines(
     `weights` are the positions of the frozen inputs, and `precision` is that of the products with them.
     """
     graph, frozen = copy_graph(graph), Frozen({graph.inputs[at] for at in weights}, precision)
+    graph = with_channels_last(graph, frozen)
     make_room(graph)  # or a routine would read a view of an old version, and all of that would have to be kept
     fuse_attention(graph, frozen)
     _restate(graph, frozen)
@@ -58,39 +62,46 @@ def _restate(graph: Graph, frozen: Frozen) -> None:
 def _replace_by_calls(graph: Graph) -> None:
     """Put each call in the place of the last node that it fuses, where all its operands exist, but past no update."""
     editor = Editor(graph)
-    uses = count_uses(graph)
+    uses, has_updates = count_uses(graph), any(node.op in IN_PLACE for node in graph.nodes())
     for nodes in (block.nodes for block in graph.blocks()):
+        placer = Placer(editor, () if has_updates else nodes)  # an update of the whole would overwrite the parts
         replacements: dict[Node, list[Node]] = {}
         for position, node in enumerate(nodes):
-            if not supports(node):
+            if node.op != SLIDE and not supports(node):
                 continue
-            call = plan(editor, node)
+            call = node.kwargs["method"].call(editor, node) if node.op == SLIDE else plan(editor, node)
             later = (other for other in nodes[position + 1 : position + _FUSION_REACH] if other not in replacements)
             fusion = fuse(editor, node, call.axes, takewhile(lambda other: other.op not in IN_PLACE, later), uses)
-            _add_call(editor, call, fusion)
+            routine = _add_call(editor, call, fusion, placer if node.op == SLIDE else None)
             # An operand may be a view of a later contraction's result, which then has to stay in memory.
             uses.update(view.base for view in fusion.operands)
             replacements |= {fused: [] for fused in fusion.nodes}
             replacements[fusion.nodes[-1]] = editor.take(fusion.nodes[-1])
-            replacements[fusion.nodes[-1]][-1].location = node.location  # the contraction is most of the work
+            routine.location = node.location  # the contraction is most of the work
         nodes[:] = [new for node in nodes for new in replacements.get(node, [node])]
 
 
-def _add_call(editor: Editor, call: Call, fusion: Fusion) -> None:
-    result = fusion.nodes[-1].result
-    finish = Symbol("epilogue", (result.tensor.dtype, fusion.epilogue), "finish")
-    name = "+".join([call.name, *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
-    routine = Routine(name, call.code, (finish, *call.context))
-
+def _add_call(editor: Editor, call: Call, fusion: Fusion, placer: Placer | None) -> Node:
+    """Add a call with its epilogue, and give its node. One whose result has its channels last comes with a placer."""
+    result, dtype = fusion.nodes[-1].result, fusion.nodes[-1].result.tensor.dtype
+    finish, written = Symbol("epilogue", (dtype, fusion.epilogue), "finish"), result
     sizes = list(call.sizes)
     if call.axes:
         views = [*fusion.operands, View.dense(result, call.axes)]
         twin = next(index for index, view in enumerate(views) if view.strides == views[-1].strides and not view.offset)
+        if placer:
+            steady = tuple(view.strides[3] == 0 for view in fusion.operands)
+            finish = Symbol("channels_last.finishing", (dtype, fusion.epilogue, steady), "finish")
+            views[-1] = placer.view_of(result, call.axes)
+            written = views[-1].base
         sizes += epilogue.Header(len(views) - 1, twin, int(fusion.epilogue == epilogue.Epilogue()))
         sizes += [size for view in views for size in (view.offset, *view.strides[:-1])]
-    numbers = tuple(map(editor.size, sizes))
-    buffers = (*call.buffers, *(view.base for view in fusion.operands))
-    editor.append(Node("routine", buffers, {"routine": routine, "sizes": numbers}, result))
+    name = "+".join([call.name, *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
+    settings = {"routine": Routine(name, call.code, (finish, *call.context)), "sizes": tuple(map(editor.size, sizes))}
+    editor.append(node := Node("routine", (*call.buffers, *(view.base for view in fusion.operands)), settings, written))
+    if placer and written is not result:
+        placer.add_part(written, result)
+    return node
 
 
 def _remove_absorbed(graph: Graph) -> None:

@@ -54,7 +54,7 @@ def is_faster(node: Node) -> bool:
     filters, depth, positions = weight[0], math.prod(weight[1:]), math.prod(y[2:])
     copying = positions * depth * min(_copying_cycles(node))
     transposing = (positions * filters + depth * filters / x[0]) * _TRANSPOSED_ELEMENT
-    return (_tile_cycles(node, filters, depth, positions) + copying + transposing) * _LEAST_GAIN < _sliding_cycles(node)
+    return (_tile_cycles(node, filters, depth, positions) + copying + transposing) * _LEAST_GAIN < sliding_cycles(node)
 
 
 def _lanes(node: Node) -> int:
@@ -76,7 +76,7 @@ def _copying_cycles(node: Node) -> list[float]:
     return cycles
 
 
-def _sliding_cycles(node: Node) -> float:
+def sliding_cycles(node: Node) -> float:
     """For each image. The gradient of the source has every tap at every position, also where few of them reach it."""
     x, (filters, channels, *window), y = (value.tensor.example_shape for value in operands(node))
     strides, lanes, taps = node.kwargs["strides"], _lanes(node), math.prod(window)

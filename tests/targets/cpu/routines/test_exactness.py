@@ -51,7 +51,7 @@ def test_a_frozen_weight_that_is_pruned_later_needs_no_new_code(routines):
             wanted = F.conv2d(x, layer.weight, padding=1)
             for _ in range(3):
                 np.testing.assert_array_equal(np.sign(compiled(x).numpy()), np.sign(wanted.numpy()))
-        assert routines == ["winograd_conv"]
+        assert routines == ["winograd_4x4"]
 
 
 def differentiated(function, x, weight, make_seed):

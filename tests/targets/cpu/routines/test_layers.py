@@ -37,8 +37,8 @@ def test_a_network_at_changing_sizes(routines, freeze):
             if step == 4:
                 chosen = len(routines)
     assert len(routines) == chosen
-    assert {name.split("+")[0] for name in routines} >= {"conv", "pool", "matmul", "conv_input_grad"}
-    assert any(name.startswith("winograd") for name in routines) == freeze
+    assert {name.split("+")[0] for name in routines} >= {"conv", "pool", "conv_input_grad"}
+    assert any(name.startswith("winograd" if freeze else "matmul") for name in routines)
 
 
 @pytest.mark.parametrize("pool", [F.adaptive_avg_pool2d, F.adaptive_max_pool2d])

@@ -7,17 +7,9 @@ import paddle.nn.functional as F
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from routine_runner import Primitives, assert_close, run
+from routine_runner import Primitives, assert_close, result_plane, run
 
 from astjit.targets.cpu.routines import pooling, unfolding
-
-
-def result_plane(plane, window, strides, padding, dilations=(1, 1)):
-    return [
-        (plane[axis] + padding[axis] + padding[axis + 2] - (window[axis] - 1) * dilations[axis] - 1) // strides[axis]
-        + 1
-        for axis in (0, 1)
-    ]
 
 
 def check_convolution(images, inputs, outputs, plane, window, dtype="float32", varying=False, **attributes):
@@ -182,44 +174,3 @@ def test_max_pooling_treats_ties_nan_and_infinities_as_eager_does(dtype, by_boxe
     expected.backward(paddle.to_tensor(graph.arguments[1]))
     np.testing.assert_array_equal(pooled, expected.numpy())
     assert_close(gradient, tensor.grad.numpy())
-
-
-def winograd_graph(images, channels, rows, plane, padding=(1, 1, 1, 1), groups=1, dtype="float32"):
-    graph = Primitives(dtype)
-    attributes = {"strides": (1, 1), "padding": padding, "dilations": (1, 1), "groups": groups}
-    x, weight = graph.input(images, channels * groups, *plane), graph.input(rows * groups, channels, 3, 3)
-    shape = images, rows * groups, *result_plane(plane, (3, 3), (1, 1), padding)
-    y = graph("conv", shape, x, weight, **attributes)
-    y = graph("add", shape, y, graph.spread(graph.input(rows * groups), shape, 1))
-    dx = graph("conv_input_grad", x.tensor.shape, graph.input(*shape), weight, **attributes)
-    return graph, y, dx
-
-
-def frozen_weight(graph):
-    return {graph.graph.inputs[1]}
-
-
-@pytest.mark.parametrize(
-    "sizes",
-    [
-        (1, 33, 37, (23, 17)),
-        (2, 20, 26, (14, 14), (0, 0, 0, 0), 2),
-        (1, 24, 24, (4, 301), (2, 0, 1, 2)),
-        (9, 40, 31, (7, 7), (1, 1, 1, 1), 1, "float64"),
-    ],
-)
-def test_winograd_with_frozen_weights(sizes):
-    graph, *results = winograd_graph(*sizes)
-    assert graph.check(*results, frozen=frozen_weight(graph)) == ["routine"] * 2
-    assert [form.shape[0] for form in graph.packed] == [16, 16]
-
-
-@pytest.mark.parametrize("operand", [0, 1])
-@pytest.mark.parametrize("special", [np.inf, -np.inf, np.nan])
-def test_winograd_keeps_infinities(operand, special):
-    graph, y, _ = winograd_graph(1, 32, 32, (19, 21))
-    graph.graph.body.nodes.pop()  # the gradient, which exits on such a weight
-    graph.arguments[operand][0, 5, -1, -1] = special
-    graph.check(y, frozen=frozen_weight(graph))
-    (factors,) = graph.packed
-    assert np.isnan(factors[0, 0]) == (operand == 1)

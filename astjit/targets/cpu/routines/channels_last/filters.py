@@ -1,0 +1,74 @@
+"""How to pack a convolution's weight for each routine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from astjit.targets.cpu.routines.channels_last.panels import Panels
+from astjit.targets.cpu.routines.channels_last.schemes import HEADER, factors_of
+from astjit.targets.cpu.routines.code import ceil_div
+from astjit.targets.cpu.routines.pages import fresh_zeros
+
+_MOST_VANISHING = 1 / 8  # of a filter's windows
+
+
+def _by_panel(weight: np.ndarray, panels: Panels, is_flipped: bool) -> np.ndarray:
+    """With the axes group, panel, filter, channel and tap. A transposed convolution's weight is flipped."""
+    windows = weight.reshape(panels.groups, len(weight) // panels.groups, weight.shape[1], -1)
+    windows = windows.swapaxes(1, 2)[..., ::-1] if is_flipped else windows
+    if spare := panels.padded() - panels.filters:
+        windows = np.pad(windows, [(0, 0), (0, spare), (0, 0), (0, 0)])
+    return windows.reshape(panels.groups, -1, panels.panel, *windows.shape[2:])
+
+
+def _fill(packed: np.ndarray, values: np.ndarray) -> np.ndarray:
+    packed[: values.size].reshape(values.shape)[:] = values
+    return packed
+
+
+def _as_panels(weight: np.ndarray, panels: Panels, is_flipped: bool, is_planar: bool, step: int) -> np.ndarray:
+    """Each panel as its tile reads it: along the segments, `step` elements of each filter at a time."""
+    windows = _by_panel(weight, panels, is_flipped)
+    steps = windows.reshape(*windows.shape[:3], -1, step, windows.shape[-1])
+    order = (0, 1, 3, 5, 2, 4) if is_planar else (0, 1, 5, 3, 2, 4)
+    return _fill(fresh_zeros((windows.size,), weight.dtype), steps.transpose(order))
+
+
+def _as_factors(weight: np.ndarray, panels: Panels, is_flipped: bool, scheme: str) -> np.ndarray:
+    """The panels of each of a scheme's factors, or those of the weight itself if it does not suit."""
+    windows, (matrix, _) = _by_panel(weight, panels, is_flipped), factors_of(scheme)
+    packed = fresh_zeros((HEADER + len(matrix) * windows.size // 9,), weight.dtype)
+    taps = np.ascontiguousarray(windows.transpose(4, 0, 1, 3, 2))
+    with np.errstate(all="ignore"):
+        if _suits(taps, panels.filters):
+            packed[0] = 1
+            np.matmul(matrix.astype(weight.dtype), taps.reshape(9, -1), out=packed[HEADER:].reshape(len(matrix), -1))
+        else:
+            _fill(packed[HEADER:], taps.transpose(1, 2, 0, 3, 4))
+    return packed
+
+
+def _suits(taps: np.ndarray, filters: int) -> bool:
+    """Whether Winograd's rounding errors, which have either sign, can hide no exact zero and no certain sign.
+
+    So each filter must have both signs, and few windows in which a weight vanishes, as under a mask or after pruning.
+    The axes are tap, group, panel, channel and filter.
+    """
+    lowest, highest = taps.min(0), taps.max(0)
+    largest, smallest = np.maximum(highest, -lowest), abs(taps[0])
+    for tap in taps[1:]:
+        np.minimum(smallest, abs(tap), out=smallest)
+    is_dense = (smallest <= largest * (np.finfo(taps.dtype).eps / 2)).mean(2) <= _MOST_VANISHING
+    is_fit = is_dense & (lowest.min(2) < 0) & (highest.max(2) > 0)
+    return bool(is_fit.reshape(len(is_fit), -1)[:, :filters].all() and np.isfinite(largest.max()))
+
+
+def _as_lines(weight: np.ndarray, line: int, is_flipped: bool) -> np.ndarray:
+    """A depthwise weight, with the taps of each line of channels together."""
+    taps = weight.reshape(len(weight), -1)[:, :: -1 if is_flipped else 1]
+    lines = np.pad(taps, [(0, -len(taps) % line), (0, 0)]).reshape(ceil_div(len(taps), line), line, -1)
+    return _fill(fresh_zeros((lines.size,), weight.dtype), lines.swapaxes(1, 2))
+
+
+PACKERS: dict[str, Callable[..., Any]] = {"panels": _as_panels, "factors": _as_factors, "lines": _as_lines}

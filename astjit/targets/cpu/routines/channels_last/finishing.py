@@ -1,0 +1,129 @@
+"""The epilogue of a routine whose result has its channels last.
+
+It goes down the pixels with one cache line of channels at a time, so that what belongs to a channel stays in registers.
+Of an epilogue's five axes, the outer one is the image, the line is the pixel, and the column is the channel.
+"""
+
+from typing import Any, NamedTuple
+
+from astjit.targets.cpu.llvm import elementwise, jit, target
+from astjit.targets.cpu.llvm.registers import Index, Register
+from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer
+from astjit.targets.cpu.routines.epilogue import OPERATIONS, Epilogue, Header, Level
+
+
+class Patch(NamedTuple):
+    """Finished sums in scratch memory, and where they belong: `rows` runs of `count` pixels, `width` apart."""
+
+    values: Pointer
+    pitch: Any  # from pixel to pixel
+    image: Any
+    pixel: Any
+    count: Any
+    column: Any
+    columns: Any
+    rows: Any = 1
+    row_pitch: Any = 0
+    width: Any = 0
+
+
+class Place(NamedTuple):
+    """Where an operand of the epilogue, or the result, lies."""
+
+    start: Pointer
+    image_step: Register
+    pixel_step: Register
+
+    @classmethod
+    def of(cls, code: Code, buffers: Pointer, layouts: Pointer, index: Index) -> "Place":
+        offset, image_step, _, _, pixel_step = ((layouts + index * 5)[field] for field in range(5))
+        return cls(buffers.follow(index, code.dtype) + offset, image_step, pixel_step)
+
+    def at(self, image: Index, pixel: Index) -> Pointer:
+        return self.start + (self.image_step * image + self.pixel_step * pixel)
+
+
+class Finisher:
+    """A routine's handle on its epilogue, and on the `places` that this will wait for unless they are fetched."""
+
+    def __init__(self, code: Code, function: Register, buffers: Pointer, sizes: Pointer) -> None:
+        header = sizes.read(Header)
+        layouts = sizes + len(header)
+        self._code = code
+        self._arguments = function, buffers, layouts
+        self.places = [Place.of(code, buffers, layouts, index) for index in (header.result, header.twin)]
+
+    def __call__(self, patch: Patch) -> None:
+        self._code.invoke(*self._arguments, *patch)
+
+
+def finish(cpu: target.Target, dtype: str, epilogue: Epilogue, steady: tuple[bool, ...]) -> jit.MachineCode:
+    """The code that a `Finisher` calls. `steady` tells which operands are the same at every pixel."""
+    code = Code(dtype)
+    integers = ["int64"] * (len(Patch._fields) - 1)
+    with code.function("finish", "int32", "ptr", "ptr", "ptr", *integers) as (buffers, layouts, values, *fields):
+        tables = Pointer(buffers, "ptr"), Pointer(layouts, "int64")
+        places = [Place.of(code, *tables, index) for index in range(len(steady) + 1)]
+        _Sweeps(code, epilogue, steady, Patch(Pointer(values, dtype), *fields), places).emit()
+    return code.compile()
+
+
+class _Sweeps:
+    def __init__(
+        self, code: Code, epilogue: Epilogue, steady: tuple[bool, ...], patch: Patch, places: list[Place]
+    ) -> None:
+        self.code = code
+        self.terms = epilogue.terms
+        self.patch = patch
+        self.places = places
+        self.corners = [place.at(patch.image, patch.pixel) for place in places]
+        self.values: dict[int, Register] = {}
+        self.is_steady: list[bool] = []
+        for op, arguments in self.terms:
+            is_steady = steady[arguments[0]] if op == "operand" else op == "number"
+            self.is_steady.append(all(self.is_steady[term] for term in arguments) if op in OPERATIONS else is_steady)
+
+    def emit(self) -> None:
+        code, columns, block = self.code, self.patch.columns, LINE_BYTES // self.code.itemsize
+        for column in code.loop(0, columns & -block, block):
+            self._sweep(column, block, None)
+        for column in code.loop(columns & -block, columns, code.lanes):
+            self._sweep(column, code.lanes, code.within(column, columns))
+
+    def _sweep(self, column: Register, lanes: int, mask: Register | None) -> None:
+        code, patch = self.code, self.patch
+        channel = patch.column + column
+        self._evaluate(True, self.corners, channel, lanes, mask)
+        for row in code.loop(0, patch.rows):
+            firsts = [at + row * patch.width * place.pixel_step for at, place in zip(self.corners, self.places)]
+            sums = patch.values + (row * patch.row_pitch + column)
+            for pixel in code.loop(0, patch.count):
+                starts = [first + pixel * place.pixel_step for first, place in zip(firsts, self.places)]
+                self.values[0] = (sums + pixel * patch.pitch).load(lanes)
+                self._evaluate(False, starts, channel, lanes, mask)
+                result, value = starts[-1] + channel, self.values[len(self.terms) - 1]
+                if mask is None:
+                    result.store(value)
+                    continue
+                is_whole = column + lanes <= patch.columns  # a masked store is slow
+                with code.when(is_whole):
+                    result.store(value)
+                with code.when(~is_whole):
+                    result.store(value, mask)
+
+    def _evaluate(
+        self, is_steady: bool, starts: list[Pointer], channel: Register, lanes: int, mask: Register | None
+    ) -> None:
+        code, values = self.code, self.values
+        for index, (op, arguments) in enumerate(self.terms):
+            if self.is_steady[index] != is_steady or op == "product":
+                continue
+            if op == "number":
+                values[index] = code.constant(float.fromhex(arguments[0]), code.dtype, lanes)
+            elif op != "operand":
+                values[index] = elementwise.compute(op, code.dtype, *(values[term] for term in arguments))
+            elif arguments[1] != Level.COLUMN:
+                values[index] = starts[arguments[0]].load().spread(lanes)
+            else:
+                start = starts[arguments[0]] + channel
+                values[index] = start.load(lanes) if mask is None else start.load_where(mask)

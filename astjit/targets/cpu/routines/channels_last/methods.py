@@ -1,0 +1,266 @@
+"""The ways to compute a window over channels-last images: what each costs, what it packs, and its call."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from astjit.ir.dtypes import Layout
+from astjit.ir.graph import Node, Value
+from astjit.ir.sizes import Shape, product
+from astjit.targets.cpu.abi import Symbol
+from astjit.targets.cpu.routines.channels_last import direct, winograd
+from astjit.targets.cpu.routines.channels_last.channelwise import Strip
+from astjit.targets.cpu.routines.channels_last.geometry import Geometry
+from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, LEAST_HEIGHT, Panels
+from astjit.targets.cpu.routines.channels_last.schemes import HEADER, SCHEMES, factors_of
+from astjit.targets.cpu.routines.choices import Call
+from astjit.targets.cpu.routines.code import LINE_BYTES, Code, ceil_div, round_up
+from astjit.targets.cpu.routines.editor import Editor, View
+from astjit.targets.cpu.routines.packing import Frozen
+
+SLIDE = "slide"  # (x, *weights, method=): a node of this target's own, whose result has its channels last
+
+_STREAMED_BYTES = 8  # of weights in a cycle
+_MOST_PLANES = 4
+_MOST_TAPS = 31  # along a line, for which `channelwise` writes an instruction each
+_LEAST_CHANNELS = 16  # for Winograd
+_STRIP_PIXELS = range(10, 6, -1)  # enough to hide the latency of a multiply-add, and few enough for the registers
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A convolution or a pooling, at the sizes that were recorded. Channels and filters are those of one group."""
+
+    dtype: str
+    images: int
+    result_plane: tuple[int, ...]
+    groups: int
+    channels: int
+    filters: int
+    window: tuple[int, ...]
+    strides: tuple[int, int]
+    gaps: tuple[int, int]
+    padding: tuple[int, ...]
+    is_flipped: bool = False  # a transposed convolution of stride 1, which is a plain one with its weight turned round
+
+    @classmethod
+    def of(cls, node: Node) -> "Problem":
+        result, settings = node.result.tensor, node.kwargs
+        images, filters, *plane = result.example_shape
+        is_flipped, padding = node.op == "conv_input_grad", settings["padding"]
+        window = settings["window"] if node.op == "pool" else node.args[1].tensor.shape[2:]
+        groups, gaps = settings.get("groups", filters), settings.get("dilations", (1, 1))
+        if is_flipped:
+            padding = tuple((size - 1) * gap - margin for size, gap, margin in zip(window * 2, gaps * 2, padding))
+        counts = groups, node.args[0].tensor.example_shape[1] // groups, filters // groups
+        return cls(result.dtype, images, tuple(plane), *counts, window, settings["strides"], gaps, padding, is_flipped)
+
+    @cached_property
+    def code(self) -> Code:
+        return Code(self.dtype)
+
+    @property
+    def pixels(self) -> int:
+        return self.images * math.prod(self.result_plane)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.window)
+
+    def vectors(self, channels: int) -> int:
+        return ceil_div(channels, self.code.lanes)
+
+
+class Packed(NamedTuple):
+    """A form of the weight."""
+
+    size: int
+    packer: str
+    parameters: tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    problem: Problem
+    is_planar: bool = False  # whether it takes its source as NCHW
+
+    @abstractmethod
+    def packed(self) -> Packed: ...
+
+    @abstractmethod
+    def arithmetic(self) -> float:
+        """The cycles that it takes if its weights are at hand, where a cycle has two multiply-adds of vectors."""
+
+    @abstractmethod
+    def call(self, editor: Editor, node: Node) -> Call:
+        """The call for a `SLIDE` node."""
+
+    @cached_property
+    def bytes(self) -> int:
+        return self.packed().size * self.problem.code.itemsize
+
+    @cached_property
+    def cycles(self) -> float:
+        return max(self.arithmetic(), self.bytes / _STREAMED_BYTES)
+
+    def operands(self, weight: Value, frozen: Frozen) -> list[Value]:
+        """What its node takes after the source."""
+        size, packer, parameters = self.packed()
+        return [frozen.packed(weight, (size,), Layout(f"channels_last.filters.{packer}", parameters))]
+
+    def source(self, editor: Editor, node: Node) -> View:
+        """The source, where it lies if its last axis is contiguous there."""
+        view = editor.view(node.args[0])
+        return view if view.is_contiguous_along(-1) else editor.dense(node.args[0])
+
+    def geometry(self, source: View, result: Shape) -> Geometry:
+        problem = self.problem
+        window = *problem.padding[:2], *problem.window, *problem.strides, *problem.gaps
+        return Geometry._make([*source.shape, source.offset, *source.strides[:3], *result[1:3], *window])
+
+    def symbol(self, module: str, *arguments: Any, function: str = "routine") -> Symbol:
+        return Symbol(f"channels_last.{module}", (self.problem.dtype, *arguments), function)
+
+
+def _axes(result: Shape) -> Shape:
+    images, height, width, channels = result
+    return images, 1, 1, product([height, width]), channels
+
+
+class Direct(Method):
+    @cached_property
+    def panels(self) -> Panels:
+        problem, lanes = self.problem, self.problem.code.lanes
+        is_thin = problem.filters <= lanes // 2 and problem.channels % lanes == 0 and not self.is_planar
+        return Panels.of(problem.code, problem.groups, problem.filters, 1 if is_thin else lanes)
+
+    def packed(self) -> Packed:
+        problem, panels = self.problem, self.panels
+        size = problem.groups * panels.padded() * problem.channels * problem.taps
+        return Packed(size, "panels", (panels, problem.is_flipped, self.is_planar, problem.code.lanes // panels.unit))
+
+    def arithmetic(self) -> float:
+        problem = self.problem
+        staging = (problem.taps > 1) * problem.vectors(problem.channels) * math.prod(problem.strides)
+        return problem.pixels * problem.groups * (self.product(problem.channels * problem.taps) + staging)
+
+    def product(self, depth: int) -> float:
+        """The cycles for one pixel of one group. A tile that is one vector wide waits on the latency."""
+        problem, panels = self.problem, self.panels
+        if panels.unit == 1:
+            return problem.filters * (problem.vectors(depth) * 0.6 + 4)
+        return (depth + 2) * max(problem.vectors(problem.filters) / 2, 4 / HEIGHT)
+
+    def call(self, editor: Editor, node: Node) -> Call:
+        source, result = self.source(editor, node), editor.shape(node.result)
+        buffers, code = [source.base, *node.args[1:]], self.symbol("direct")
+        return Call("conv", code, buffers, self.sizes(source, result), _axes(result), self.links())
+
+    def links(self) -> tuple[Symbol | None, ...]:
+        tiles = (self.symbol("panels", width, self.panels.unit, function="multiply") for width in self.panels.widths())
+        return direct.Links(None, *tiles)[1:]
+
+    def sizes(self, source: View, result: Shape, marked_lines: int = 0) -> list[Any]:
+        problem, code = self.problem, self.problem.code
+        images, height, width, channels = source.shape
+        is_staged = self.is_planar or problem.taps > 1 or any(problem.padding)
+        planes, plane_step = (problem.channels, source.strides[1]) if self.is_planar else (1, 0)
+        flat = source.reshaped((images, product([height, width]), 1, channels))
+        if self.is_planar:
+            source = replace(source.transposed((0, 2, 3, 1)), shape=(images, *source.shape[2:], 1))
+        elif flat and not is_staged and problem.strides == (1, 1):  # a band may then end at any pixel
+            source, result = flat, flat.shape
+        pixel = problem.groups * problem.channels // planes
+        most = code.cpu.l2_bytes // 8 // code.itemsize // self.panels.panel  # of the depth, in one pass
+        pieces, run, piece_step = problem.window[1], pixel // problem.groups, pixel * problem.gaps[1]
+        if run == piece_step or pieces == 1:
+            pieces, run = 1, run * pieces
+            while run > most and run % (2 * code.lanes) == 0:
+                pieces, run = pieces * 2, run // 2
+            piece_step = run
+        depth = direct.Depth(
+            planes, plane_step, pieces, piece_step, run, max(most // run, 1), int(is_staged), marked_lines
+        )
+        return [*self.geometry(source, result), *self.panels, *depth]
+
+
+@dataclass(frozen=True)
+class Winograd(Direct):
+    scheme: str = ""
+
+    def packed(self) -> Packed:
+        size = HEADER + super().packed().size // 9 * len(factors_of(self.scheme)[0])
+        return Packed(size, "factors", (self.panels, self.problem.is_flipped, self.scheme))
+
+    def arithmetic(self) -> float:
+        problem, scheme = self.problem, SCHEMES[self.scheme]
+        tiles = problem.images * math.prod(ceil_div(size, scheme.results) for size in problem.result_plane)
+        transforms = 3 * problem.vectors(problem.channels) + 2 * problem.vectors(problem.filters)
+        products = max(tiles, LEAST_HEIGHT) * self.product(problem.channels)
+        return problem.groups * scheme.points**2 * (products + tiles * transforms)
+
+    def operands(self, weight: Value, frozen: Frozen) -> list[Value]:
+        return [*super().operands(weight, frozen), weight]
+
+    def call(self, editor: Editor, node: Node) -> Call:
+        problem, (_, factors, weight) = self.problem, node.args
+        source, result = self.source(editor, node), editor.shape(node.result)
+        steps = (9, 9 * problem.filters, -1, 8) if problem.is_flipped else (9 * problem.channels, 9, 1, 0)
+        tiling = winograd.Tiling(self._block(), 9 * problem.channels * problem.filters, *steps)
+        sizes = [*tiling, *self.sizes(source, result, SCHEMES[self.scheme].results)]
+        context = *self.links(), self.symbol("direct"), factors_of(self.scheme)[1]
+        code = self.symbol("winograd", self.scheme)
+        return Call(f"winograd_{self.scheme}", code, [weight, source.base, factors], sizes, _axes(result), context)
+
+    def _block(self) -> int:
+        """The tiles in a task: as many as stay in the cache, but enough to repay factors that do not."""
+        problem, code = self.problem, self.problem.code
+        tile = SCHEMES[self.scheme].points ** 2 * (problem.groups * problem.channels + self.panels.part) * code.itemsize
+        least = min(2 * ceil_div(self.bytes * 2, code.cpu.l2_bytes), 6)
+        return HEIGHT * max(code.cpu.l2_bytes // 2 // tile // HEIGHT, least)
+
+
+@dataclass(frozen=True)
+class Channelwise(Method):
+    kind: str = "weighted"
+
+    def packed(self) -> Packed:
+        problem, line = self.problem, LINE_BYTES // self.problem.code.itemsize
+        return Packed(round_up(problem.groups, line) * problem.taps, "lines", (line, problem.is_flipped))
+
+    def arithmetic(self) -> float:
+        problem = self.problem
+        return problem.pixels * problem.vectors(problem.groups) * (problem.taps / 2 + 1 + math.prod(problem.strides))
+
+    def call(self, editor: Editor, node: Node) -> Call:
+        problem, width = self.problem, self.problem.result_plane[1]
+        source, result = self.source(editor, node), editor.shape(node.result)
+        pixels = min(_STRIP_PIXELS, key=lambda count: ceil_div(width, count) * (max(count, 8) + 1))
+        code = self.symbol(
+            "channelwise", self.kind, Strip(pixels, problem.window[1], problem.strides[1], problem.gaps[1])
+        )
+        name = "conv" if self.kind == "weighted" else "pool"
+        return Call(name, code, [source.base, *node.args[1:]], self.geometry(source, result), _axes(result))
+
+
+def has_short_window(problem: Problem) -> bool:
+    return max(problem.window[1], problem.strides[1]) <= _MOST_TAPS
+
+
+def methods_for(problem: Problem, has_planes: bool) -> Iterator[Method]:
+    """Those that can compute a convolution. `has_planes` tells that its source is NCHW."""
+    if problem.channels == problem.filters == 1 and problem.groups > 1:
+        yield from [Channelwise(problem)] if has_short_window(problem) else []
+        return
+    yield Direct(problem, has_planes and problem.groups == 1 and problem.channels <= _MOST_PLANES)
+    if (
+        problem.window == (3, 3)
+        and problem.gaps == (1, 1)
+        and min(problem.channels, problem.filters) >= _LEAST_CHANNELS
+    ):
+        for name, scheme in SCHEMES.items():
+            if problem.strides == (scheme.stride, scheme.stride):
+                yield Winograd(problem, scheme=name)
