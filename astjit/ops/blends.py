@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from astjit.ops.builder import BUILDER
 from astjit.ops.scalars import Shape, Size, product, same, same_shape
-from astjit.ops.tensors import Tensor, emit, require
+from astjit.ops.tensors import Tensor, concat, emit, require
 
 
 class _Samples(NamedTuple):
@@ -55,7 +55,11 @@ def _summed(parts: list[_Samples], factor: Tensor) -> Tensor:
     start: Size = 0
     for table, index, weights, points in parts:
         shape = [index.shape[0], *factor.shape[:2], points]
-        totals.append(_blend(table, index.reshape(shape), weights.reshape(shape) * factor.slice(2, start, points)))
+        # Each corner is weighted before they are joined, so that this happens in the kernel that computes them.
+        corners = [corner for joined in _operands(weights, "reshape") for corner in _operands(joined, "concat")]
+        share = factor.slice(2, start, points).reshape([1, *index.shape[1:3]])
+        weighted = concat([corner * share for corner in corners or [weights.drop(3)]], 0)
+        totals.append(_blend(table, index.reshape(shape), weighted.reshape(shape)))
         start += points
     return reduce(add, totals)
 

@@ -124,9 +124,11 @@ def test_a_weighted_sum_of_samples_is_a_blend(join, is_fused):
     assert any("reduce_sum" in label for label in steps(served)) != is_fused
 
 
-def test_an_infinite_weight_of_samples_is_left_to_paddle():
+@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
+def test_an_infinite_weight_of_samples_is_left_to_paddle(mode):
     weights = normal(2, 1, 7, 3)
-    native = Native("(F.grid_sample(x, grid) * w).sum(3)", x=normal(2, 5, 4, 6), grid=normal(2, 7, 3, 2), w=weights)
+    call = f"(w * F.grid_sample(x, grid, '{mode}')).sum(3)"
+    native = Native(call, x=normal(2, 5, 4, 6), grid=normal(2, 7, 3, 2), w=weights)
     native.check(2e-5, w=np.where(weights > 1, np.nan, weights))
     assert native.exits(w=np.where(weights > 1, np.inf, weights))
 
