@@ -106,6 +106,29 @@ def sizes_among(inputs: Iterable[tuple[str, Any]], variables: Mapping[str, Any])
             yield name + "".join(f"[{key!r}]" for key in keys), None
 
 
+def tensors_among(inputs: Iterable[tuple[str, Any]]) -> dict[Path, Any]:
+    """The tensors that a region's named inputs hold, less any weights."""
+    return {path: leaf for path, leaf in _leaves(inputs) if kinds.is_tensor(leaf) and not leaf.persistable}
+
+
+def carried_axes(tensors: Mapping[Path, Any], before: Mapping[Path, list[int]]) -> dict[int, Iterable[int]]:
+    """The axes that are about to keep changing, by each tensor's id, given the shapes at the last recording.
+
+    A new tensor that has the length which another has just left behind is taken for state that the calls carry, such as
+    a decoder's cache after its prompt. Waiting to see that grow would cost a recording that serves no call.
+    """
+    changed: dict[Path, list[int]] = {}
+    for path, tensor in tensors.items():
+        if path in before and len(before[path]) == len(tensor.shape):
+            changed[path] = [axis for axis, size in enumerate(tensor.shape) if size != before[path][axis]]
+    lengths = {before[path][axis] for path, axes in changed.items() for axis in axes} - {0, 1}
+    new = ((path, tensor.shape) for path, tensor in tensors.items() if path not in before)
+    found = {path: [axis for axis, size in enumerate(shape) if size in lengths] for path, shape in new}
+    carried = {path: axes for path, axes in found.items() if len(axes) == 1}  # of two, either may be a coincidence
+    chosen = changed | carried if carried else {}
+    return {id(tensors[path]): [at for at in axes if tensors[path].shape[at] > 1] for path, axes in chosen.items()}
+
+
 def _tensors(variables: Iterable[tuple[str, Any]]) -> Iterator[Any]:
     """The tensors and arrays that the variables hold, less any weights."""
     leaves = (leaf for _, leaf in _leaves(variables))

@@ -148,8 +148,12 @@ class RecordBlock:
         recorder = Recorder(self.frame, guards, graph, region.lessons, region.options, is_part=is_part, wrapped=wrapped)
         recorder.position.look_out_for(self.miss.culprit)
         recorder.changes.may_bind_cells(region.plan.rebinds)
+        named = list(zip(region.plan.inputs, inputs))
+        if not self.base:
+            tensors = declared.tensors_among(named)
+            recorder.declare(declared.carried_axes(tensors, region.lessons.shapes))
+            region.lessons.shapes = {path: tensor.shape for path, tensor in tensors.items()}
         if region.options.dynamic:
-            named = list(zip(region.plan.inputs, inputs))
             recorder.declare(declared.free_axes(named, region.options.dynamic))
             region.lessons.varied.update(declared.sizes_among(named, locals_of(self.frame)) if is_part else ())
         if self.base:

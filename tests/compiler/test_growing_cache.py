@@ -6,7 +6,7 @@ import gc
 import numpy as np
 import paddle
 import pytest
-from agreement import assert_same, native_calls
+from agreement import assert_same, native_calls, recordings
 from paddle import nn
 
 import astjit
@@ -125,3 +125,17 @@ def test_one_cache_may_be_continued_in_several_ways(kept):
     eager, compiled = pair(freeze=True)
     np.testing.assert_allclose(list(branches(compiled))[-1], list(branches(eager))[-1], atol=1e-5)
     assert any(kept)
+
+
+@pytest.mark.parametrize(("prompt", "expected"), [(5, 2), (4, 3)], ids=["length", "length or width"])
+def test_a_cache_varies_from_its_first_step(prompt, expected):
+    def step(x, mask, cache):
+        cache = x.tanh() if cache is None else paddle.concat([cache, x.tanh()], axis=1)
+        return (cache * mask.unsqueeze(-1)).sum(1, keepdim=True), cache
+
+    compiled, x, cache = astjit.compile(step, full_graph=True), paddle.randn([1, prompt, 4]), None
+    for length in range(prompt, prompt + 6):
+        wanted = step(x, mask := paddle.rand([1, length]), cache)
+        x, cache = compiled(x, mask, cache)
+        assert_same(wanted, (x, cache))
+    assert recordings(compiled) == expected

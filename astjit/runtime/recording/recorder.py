@@ -74,6 +74,7 @@ class Lessons:
     varied: set[Varied] = field(default_factory=set)
     unrolled: set[Site] = field(default_factory=set)  # those whose rounds, arms or lengths must each be a path
     widened: set[Site | str] = field(default_factory=set)  # joins whose sizes differ, and "numbers" or "lists" at any
+    shapes: dict[Any, list[int]] = field(default_factory=dict)  # of the tensors among its inputs, the last time
     fruitless: int = 0  # how many recordings in a row broke off with nothing new
 
 

@@ -18,6 +18,7 @@ from astjit.targets.cpu.routines.channels_last.placing import Placer
 from astjit.targets.cpu.routines.choices import Call, plan
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.packing import Frozen, pack_weights
+from astjit.targets.cpu.routines.picking import pick_rows
 from astjit.targets.cpu.routines.unfolding import operands
 from astjit.targets.cpu.updates import IN_PLACE, make_room
 
@@ -42,6 +43,7 @@ def select_routines(
     `weights` are the positions of the frozen inputs, and `precision` is that of the products with them.
     """
     graph, frozen = copy_graph(graph), Frozen({graph.inputs[at] for at in weights}, precision)
+    pick_rows(graph)
     graph = with_channels_last(graph, frozen)
     make_room(graph)  # or a routine would read a view of an old version, and all of that would have to be kept
     fuse_attention(graph, frozen)

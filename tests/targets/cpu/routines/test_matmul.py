@@ -176,6 +176,20 @@ def test_a_few_rows_stream_through_a_packed_weight(rows, varies, depth, columns,
     assert call.kwargs["routine"].entry.module == "streaming"
 
 
+@pytest.mark.parametrize("varies", [False, True])
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_only_the_rows_that_are_read_are_computed(varies, is_returned):
+    graph = Primitives()
+    length, rows, start = (graph.size(7), graph.size(21), graph.size(5)) if varies else (7, 21, 5)
+    shape = 3, length, 70
+    y = graph("reshape", shape, graph("matmul", (rows, 70), graph.input(rows, 20), graph.input(20, 70)))
+    y = graph("mul", shape, graph.input(*shape), graph("add", shape, y, graph.spread(graph.input(70), shape, 2)))
+    results = graph("slice", (3, 2, 70), y, starts=(0, start, 0), steps=(1, 1, 1)), *[y] * is_returned
+    graph.check(*results)
+    (call,) = (node for node in graph.select(*results).nodes() if node.op == "routine")
+    assert np.prod(call.result.tensor.example_shape) == (21 if is_returned else 6) * 70
+
+
 def test_integers_are_left_to_paddle():
     graph = Primitives("int64")
     graph("matmul", (2, 2), graph.input(2, 2), graph.input(2, 2))
