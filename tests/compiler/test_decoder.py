@@ -127,3 +127,16 @@ def test_prefill_and_decoding_are_one_native_call(remember, position, monkeypatc
         assert len(program.packed) == 2 * LAYERS
         assert program.arena_bytes < 4 * np.prod(SHAPE), "the keys of a layer are copied"
         assert not any("copy" in step.label for step in program.steps)
+
+
+def test_a_repetition_penalty_writes_one_logit_several_times():
+    def penalised(logits, seen):
+        scores = logits.gather(seen) / 2 + paddle.arange(seen.shape[0], dtype="float32")
+        return paddle.scatter(logits, seen, scores).tanh(), logits
+
+    compiled, logits = astjit.compile(penalised, full_graph=True, dynamic={"seen": [0]}), paddle.randn([9])
+    for length in range(3, 9):
+        seen = paddle.to_tensor([4, 0, 8, 4, 4, 0, 2, 8][:length])
+        assert_same(penalised(logits.clone(), seen), compiled(logits.clone(), seen))
+    (variant,) = variants(compiled)
+    assert variant.executable.plan.native_calls == 1 and variant.tally.exits == 0

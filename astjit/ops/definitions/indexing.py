@@ -12,6 +12,7 @@ from astjit.ops.builder import BUILDER, check, recorded_dtype
 from astjit.ops.effects import has_one_array, is_numpy
 from astjit.ops.registry import Condition, after, argument, declare, operation
 from astjit.ops.scalars import Scalar, Size, broadcast_shapes, compute, example, pinned, product, replaced, same
+from astjit.ops.strided_places import Write, updated
 from astjit.ops.tensors import Tensor, constant, elementwise, emit, full, iota, require, select
 
 _ALONG_AN_AXIS = {"fallible": True, "sized_by": (2, "axis", "dim"), "selects": True}
@@ -314,9 +315,15 @@ def index_add(x: Tensor, index: Tensor, axis: int, value: Tensor, alpha: Literal
 
 @operation("paddle.scatter", fallible=True)
 def scatter(x: Tensor, index: Tensor, updates: Tensor, overwrite: bool = True) -> Tensor:
+    if overwrite and not (x.needs_grad or updates.needs_grad):
+        check(x.dtype == updates.dtype and x.ndim > 0 and index.ndim == 1, "its operands' dtypes or ranks do not fit")
+        index = indices(index)
+        require((index >= 0) & (index < x.shape[0]))
+        rows = updates.shaped(replaced(x.shape, 0, index.shape[0]))
+        return updated(x, Write(x, rows, index.along(0, x.ndim)))
     hits = add_at(iota([x.shape[axis_of(0, x.ndim)]]) * 0, index, indices(index) * 0 + 1, 0)
     if overwrite:
-        require(hits <= 1)  # the last write wins, which a sum cannot say
+        require(hits <= 1)  # the last write wins, which the gradient of a sum cannot say
     return add_at(select((hits > 0).along(0, x.ndim), 0, x), index, updates, 0)
 
 
