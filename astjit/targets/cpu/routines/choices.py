@@ -23,6 +23,7 @@ from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.epilogue import Epilogue
 from astjit.targets.cpu.routines.narrow_formats import Kind
+from astjit.targets.cpu.routines.tiled import choosing as tiled
 from astjit.targets.cpu.routines.unfolding import operands
 from astjit.targets.cpu.routines.windows import Window
 
@@ -47,7 +48,8 @@ def plan(editor: Editor, node: Node) -> Call:
         call = _matmul(editor, *node.args)
         return _without_idle_rows(call, node) if "gradient" in node.kwargs and len(node.args) == 2 else call
     if node.op not in ("pool", "pool_grad"):
-        return _convolution(editor, node)
+        call = _convolution(editor, node)
+        return _in_tiles(call, node) if tiled.is_faster(node) else call
     window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")
     return _stencil(editor, node, node.kwargs["kind"], window)
 
@@ -121,6 +123,12 @@ def _convolution(editor: Editor, node: Node) -> Call:
     code = Symbol("sliding", (weight.tensor.dtype, sliding.DENSE, None))
     axes = images, groups, rows, *result_plane
     return Call(node.op, code, list(node.args), sizes, axes, window.tables())
+
+
+def _in_tiles(direct: Call, node: Node) -> Call:
+    module = "tiled.weight_gradient" if node.op == "conv_weight_grad" else "tiled.convolution"
+    code = Symbol(module, (node.result.tensor.dtype,))
+    return replace(direct, name=f"tiled_{direct.name}", code=code, context=[*direct.context, direct.code])
 
 
 def _stencil(editor: Editor, node: Node, kind: str, window: Window) -> Call:

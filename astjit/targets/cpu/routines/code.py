@@ -101,6 +101,9 @@ class Code(Module):
         name, _ = load_subroutine(self.cpu, self.dtype, write, kinds)
         self.invoke(name, *(item for item in arguments if item is not None))
 
+    def add_to(self, sums: Pointer, terms: Pointer, size: Register) -> None:
+        self.subroutine(_add, sums, terms, size)
+
     def variable(self, initial: int, slots: int = 1) -> Pointer:
         """Integers on the stack, of which the first is set."""
         address = self.stack(8 * slots)
@@ -207,6 +210,13 @@ class Code(Module):
         self.fresh(first.address, size)
         yield list(accumulate(lengths[:-1], initial=first))
         self.call("void", "free", memory)
+
+
+def _add(code: Code, sums: Pointer, terms: Pointer, size: Register) -> None:
+    whole = size & -code.lanes
+    for start, stop, lanes in ((0, whole, code.lanes), (whole, size, 1)):
+        for at in code.loop(start, stop, lanes):
+            (sums + at).store((sums + at).load(lanes) + (terms + at).load(lanes))
 
 
 def compiled(write: Callable[..., None]) -> Callable[..., jit.MachineCode]:

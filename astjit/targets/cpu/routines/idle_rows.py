@@ -154,7 +154,7 @@ def _weight_gradient(call: _Call) -> None:
                 least = call.finite_survey(_Matrix(sums, product.columns, product.rows, product.columns))
                 with code.when((least.least < reach.value) | (least.active > 0)), code.memory(size) as (rest,):
                     add_up(rest, order + active, rows - active)
-                    code.subroutine(_add, sums, rest, size)
+                    code.add_to(sums, rest, size)
             with code.when(~finish.is_copy):
                 finish(Patch(sums, product.columns, 0, 0, 0, product.rows, 0, product.columns))
     call.end(is_done.value)
@@ -200,10 +200,3 @@ def _survey(code: Code, found: Pointer, order: Pointer, lists: Register, limit: 
     found.store(active.value)
     (found + 1).store(peaks.value.fold(lambda a, b: a.intrinsic("smax", b)))
     (found + 2).store(leasts.value.fold(lambda a, b: a.intrinsic("smin", b)))
-
-
-def _add(code: Code, sums: Pointer, terms: Pointer, size: Register) -> None:
-    whole = size & -code.lanes
-    for start, stop, lanes in ((0, whole, code.lanes), (whole, size, 1)):
-        for at in code.loop(start, stop, lanes):
-            (sums + at).store((sums + at).load(lanes) + (terms + at).load(lanes))

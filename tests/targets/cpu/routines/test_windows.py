@@ -104,7 +104,8 @@ def test_only_windows_that_waste_a_sliding_routine_are_unfolded():
     assert routines_for("conv", (4, 1, 30, 100), (20, 1, 4, 100)) == ["unfold", "matmul"]
     assert routines_for("conv_input_grad", (4, 2, 40, 50), (20, 2, 40, 1)) == ["matmul", "fold"]
     for op, (channels, side) in itertools.product(("conv", "conv_input_grad"), [(32, 56), (128, 14), (512, 7)]):
-        assert routines_for(op, (1, channels, side, side), (channels, channels, 3, 3), padding=(1, 1, 1, 1)) == [op]
+        chosen = routines_for(op, (1, channels, side, side), (channels, channels, 3, 3), padding=(1, 1, 1, 1))
+        assert chosen == [f"tiled_{op}" if side > 7 else op]
 
 
 @pytest.mark.parametrize(("window", "groups"), [(1, 1), (3, 1), (3, 2), (3, 10)])

@@ -81,16 +81,21 @@ SCHEMES = {
 }
 
 
-@cache
-def factors_of(name: str) -> tuple[np.ndarray, np.ndarray]:
-    """The matrix that takes a window's nine weights to its distinct factors, and which of them each point has."""
-    scheme = SCHEMES[name]
+def weighing(scheme: Scheme) -> np.ndarray:
+    """The matrix that takes three weights to the factor of each point."""
     spread, gather = np.array(scheme.spread(*np.eye(scheme.inputs))), np.array(scheme.gather(*np.eye(scheme.points)))
     terms = np.einsum("rp,pi->rip", gather, spread).reshape(-1, scheme.points)
     result, position, tap = np.ogrid[: scheme.results, : scheme.inputs, :3]
     wanted = (position == result * scheme.stride + tap).reshape(-1, 3).astype(float)
     matrix = np.linalg.lstsq(terms, wanted)[0]
     matrix[abs(matrix) < 1e-9] = 0
+    return matrix
+
+
+@cache
+def factors_of(name: str) -> tuple[np.ndarray, np.ndarray]:
+    """The matrix that takes a window's nine weights to its distinct factors, and which of them each point has."""
+    matrix = weighing(SCHEMES[name])
     _, firsts, which = np.unique(matrix.round(9), axis=0, return_index=True, return_inverse=True)
     which = which.reshape(-1)
     return np.kron(matrix[firsts], matrix[firsts]), (which[:, None] * len(firsts) + which).reshape(-1).astype(np.int64)
