@@ -172,6 +172,18 @@ def test_a_level_of_a_pyramid_may_have_no_boxes_when_it_is_recorded_or_later():
         native.check(2e-5, **levels(*counts))
 
 
+@pytest.mark.parametrize("count", [1, 40])
+def test_roi_align_reads_what_frozen_convolutions_give(count, serving):
+    layers = paddle.nn.Sequential(paddle.nn.Conv2D(16, 32, 3), paddle.nn.ReLU(), paddle.nn.Conv2D(32, 32, 1))
+    layers.eval()
+
+    def model(x, boxes, counts):
+        return paddle.vision.ops.roi_align(layers(x), boxes, counts, 2, 0.5)
+
+    arrays = normal(1, 16, 30, 30), boxes_in(count), np.array([count], "int32")
+    assert "outer_blend" in steps(agree(model, list(map(paddle.to_tensor, arrays)), freeze=True))
+
+
 def hardest_for_quicksort(length):
     """Numbers for which the median of three is always among the least, so that a heap takes over."""
     values, places = np.full(length, length), list(range(length))
