@@ -11,8 +11,8 @@ from astjit.targets.cpu.routines.matmul import Copiers, Product
 
 MOST_ROWS = 8  # with more, the arithmetic takes longer than the memory
 _LEAST_ELEMENTS = 1 << 16  # a smaller weight may well be in a cache
-_BANDS = 8
-_TURN_BYTES = 2048  # of one stream, before the next has its turn
+_BANDS = 4
+_TURN_BYTES, _LEAST_TURN = 1024, 8  # of one stream, and in steps of the depth, before the next has its turn
 _ELEMENT_COST = 16  # in multiply-adds of a matrix product
 
 
@@ -34,9 +34,12 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> N
     panels, pitch = ceil_div(product.columns, panel), _BANDS * panel
     workers = code.thread_count(product.depth * product.columns * _ELEMENT_COST)
     band = code.min(round_up(ceil_div(panels, _BANDS), workers), panels)
+    # With narrow panels, the tile of one row takes all the bands at once, and needs no turns.
+    has_no_turns = product.rows.compare("eq", 1) & (panel == 2 * code.lanes)
+    turn = has_no_turns.select(product.depth, max(_TURN_BYTES // (panel * code.itemsize), _LEAST_TURN))
     for (first,), (sums,) in code.tasks([band], workers, MOST_ROWS * pitch):
         columns, distance = ceil_div(panels - first, band) * panel, band * product.depth * panel
-        for k, depth in code.parts(0, product.depth, _TURN_BYTES // (panel * code.itemsize)):
+        for k, depth in code.parts(0, product.depth, turn):
             part = b + (first * product.depth + k) * panel
             for row, rows in tiles.strips(code, 0, product.rows):
                 factors, c = a + (row * product.a_row + k * product.a_step), sums + row * pitch
