@@ -7,10 +7,8 @@ which lets a NaN pass every clamp and come out at the end.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from astjit.targets.cpu.llvm import target
 from astjit.targets.cpu.llvm.registers import Operand, Register, Variable
@@ -38,6 +36,18 @@ _LONG_EXP = tuple(1 / math.factorial(k) for k in range(2, 14))
 _TANH_NUMERATOR = (1.0, 0.1338398, 0.003498996, 2.0661262e-05, 1.341982e-08)
 _TANH_DENOMINATOR = (1.0, 0.467173, 0.025890207, 0.00032910382, 7.804729e-07)
 _TANH_SATURATES = 9.0
+# log2(erfc(x)) / x, for the error of erf; and (2**r - 1) / r, where abs(r) <= 1 / 2
+_ERFC_EXPONENT = (
+    -1.627907,
+    -0.9184447,
+    -0.14832158,
+    0.027852297,
+    -2.6529454e-4,
+    -1.8279928e-3,
+    5.5727747e-4,
+    -5.9741396e-5,
+)
+_POWER_OF_TWO = (0.6931472, 0.2402265, 0.05550367, 0.009618065, 0.0013387565, 0.00015461823)
 
 _FORMATS = {
     "float32": _Format(23, 127, _SHORT_EXP, 4, 5, 9, (22713 / 32768, math.log(2) - 22713 / 32768)),
@@ -167,24 +177,19 @@ def log1p(x: Register) -> Register:
     return rounded.compare("eq", 1.0).select(x, log(rounded) + lost)
 
 
-@cache
-def _erf_coefficients() -> list[float]:
-    """A fit of -log(erfc(x)) / x, weighted by what an error in it does to erf(x)."""
-    points = _ERF_SATURATES * (1 - np.cos(np.linspace(0.002, np.pi, 200))) / 2
-    tails = np.array([math.erfc(point) for point in points])
-    weights = points * tails / (1 - tails) + 1e-4
-    return list(np.polynomial.polynomial.polyfit(points, -np.log(tails) / points, 9, w=weights))
-
-
 def erf(x: Register) -> Register:
     if x.dtype == "float64":
         result = x
         for lane in range(x.lanes):
             result = result.with_lane(lane, x.code.call(x.dtype, "erf", x.lane(lane)))
         return result
-    magnitude = _at_most(abs(x), _ERF_SATURATES)
-    negated = [-coefficient for coefficient in _erf_coefficients()]
-    return _bounded_expm1(magnitude * _polynomial(magnitude, negated)).intrinsic("copysign", x)
+    # It is 1 - 2**(n + r). The product is never rounded by itself, and the sum leaves the bits of 2**n at its low end.
+    form, magnitude = _FORMATS[x.dtype], _at_most(abs(x), _ERF_SATURATES)
+    slope, rounder = _polynomial(magnitude, _ERFC_EXPONENT), form.rounder + form.bias
+    shifted = _multiply_add(magnitude, slope, rounder)
+    r = _multiply_add(magnitude, slope, rounder - shifted)
+    scale = shifted.reinterpret().apply("shl", form.fraction_bits).reinterpret()
+    return _multiply_add(scale * r, _polynomial(r, _POWER_OF_TWO), scale - 1.0).intrinsic("copysign", x)
 
 
 def _reduced(x: Register) -> tuple[Register, Register]:

@@ -14,7 +14,7 @@ _ROUNDINGS = {"floor": "floor", "ceil": "ceil", "round": "nearbyint", "trunc": "
 
 # Roughly how many instructions each takes, where that is not one.
 COSTS = {"div": 4, "sqrt": 4, "floordiv": 40, "mod": 40, "pow": 80, "sin": 24, "cos": 24, "expm1": 40, "log1p": 40}
-COSTS |= {"exp": 22, "tanh": 18, "erf": 30, "log": 30, "atan": 30, "cumsum": 8, "literal": 0, "scalar": 0}
+COSTS |= {"exp": 22, "tanh": 18, "erf": 24, "log": 30, "atan": 30, "cumsum": 8, "literal": 0, "scalar": 0}
 
 
 def compute(op: str, dtype: str, *operands: Register, active: Register | None = None) -> Register:

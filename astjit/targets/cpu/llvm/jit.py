@@ -142,3 +142,4 @@ _machine = cache(_new_machine)
 def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()

@@ -42,6 +42,11 @@ class Target:
     def has_fma(self) -> bool:
         return "fma" in self.features or not self.is_x86
 
+    @property
+    def has_spare_adders(self) -> bool:
+        """Whether it can start as many vector additions as multiply-adds beside those, as AMD's can since Zen 3."""
+        return self.cpu.startswith("znver") and self.cpu not in ("znver1", "znver2") and self.has_fma
+
 
 BASELINE = Target("x86_64-unknown-linux-gnu", "x86-64", frozenset())
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from astjit.ir.graph import Graph, Node, Value
-from astjit.ir.primitives import COMPARISONS, VIEWS
+from astjit.ir.primitives import COMPARISONS
 from astjit.ir.rewrite import count_uses
 from astjit.ir.sizes import Shape
 from astjit.ir.verify import verified
@@ -82,7 +82,7 @@ class _Finder:
         last = places.get(editor.definitions.get(logits, weighing), -1)
         for first in range(last, max(last - _REACH, -1), -1):
             if self._suits(scoring := nodes[first], weighing, logits):
-                between = [self._with_float_mask(node, logits) for node in nodes[first + 1 : last + 1]]
+                between = [self._for_epilogue(node, logits) for node in nodes[first + 1 : last + 1]]
                 result = self._result(weighing.result)
                 grids = self._grids(scoring, between, result)
                 for grid in self._arranged(grids, scoring, weighing) if _has_few_queries(scoring) else grids:
@@ -131,21 +131,25 @@ class _Finder:
         is_packed = any(self.editor.view(node.args[1]).base in self.frozen for node in (scoring, weighing))
         return len(shapes) == 1 and is_large and not is_packed
 
-    def _with_float_mask(self, node: Node, logits: Value) -> Node:
-        """The node, or for a `select` by a mask in memory an equal one by a comparison, which an epilogue can make."""
-        if node.op != "select" or node.result.tensor.dtype != logits.tensor.dtype:
+    def _for_epilogue(self, node: Node, logits: Value) -> Node:
+        """The node, or if it may be a step on the way to the logits, an equal one whose operands an epilogue reads."""
+        count = self.editor.extents.count
+        if node.op not in epilogue.OPERATIONS or count(node.result) != count(logits):
             return node
-        return replace(node, args=(self._compared(node.args[0], logits), *node.args[1:]))
+        return replace(node, args=tuple(self._readable(operand, logits) for operand in node.args))
 
-    def _compared(self, mask: Value, like: Value) -> Value:
-        editor, shape, node = self.editor, mask.tensor.shape, self.editor.definitions.get(mask)
-        if node and node.op in VIEWS:
-            return editor.add(node.op, mask, shape, self._compared(node.args[0], like), **node.kwargs)
-        if node and node.op in COMPARISONS and node.args[0].tensor.dtype == like.tensor.dtype:
-            return mask
-        return editor.add(
-            "ne", mask, shape, editor.add("cast", like, shape, mask), editor.add("full", like, shape, 0.0)
-        )
+    def _readable(self, value: Value, like: Value) -> Value:
+        """The value with contiguous rows, or a mask as a comparison of such. Neither grows by a broadcast first."""
+        editor, shape, node = self.editor, value.tensor.shape, self.editor.definitions.get(value)
+        if node and node.op in ("broadcast", "reshape"):
+            source = self._readable(node.args[0], like)
+            return value if source is node.args[0] else editor.add(node.op, value, shape, source)
+        is_compared = node and node.op in COMPARISONS and node.args[0].tensor.dtype == like.tensor.dtype
+        if value.tensor.dtype == "bool" and not is_compared:
+            numbers, zeros = editor.add("cast", like, shape, value), editor.add("full", like, shape, 0.0)
+            return editor.add("ne", value, shape, numbers, zeros)
+        is_contiguous = not shape or editor.view(value).strides[-1] in (0, 1)
+        return value if is_contiguous else editor.add("copy", value, shape, value)
 
     def _result(self, value: Value) -> _Result:
         shape, reader = self.editor.shape(value), self.readers.get(value)

@@ -1,5 +1,6 @@
 """For each contraction: which routine computes it, on which buffers and sizes."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.routines import (
     idle_rows,
+    linear,
     matmul,
     narrow_product,
     narrow_rows,
@@ -69,11 +71,22 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
     if panels:
         sizes = sizes._replace(b_offset=0, b_step=Code(dtype).panel, b_column=sizes.depth)
     axes = (*a.shape[:3], 1, b.shape[-1])
-    blocked = Symbol("matmul", (dtype,))
-    if panels and streaming.suits(sizes):
-        context = *copiers, None if isinstance(sizes.rows, int) else blocked
-        return Call("matmul", Symbol("streaming", (dtype,)), [a.base, panels], sizes, axes, context)
-    return Call("matmul", blocked, [a.base, panels or b.base], sizes, axes, copiers)
+    code = (panels and _linear(left, panels, sizes)) or Symbol("matmul", (dtype,))
+    streamed = linear.STREAMED_ROWS if code.module == "linear" else streaming.MOST_ROWS
+    if panels and streaming.suits(sizes, streamed):
+        context = *copiers, None if isinstance(sizes.rows, int) else code
+        return Call("matmul", Symbol("streaming", (dtype, streamed)), [a.base, panels], sizes, axes, context)
+    return Call("matmul", code, [a.base, panels or b.base], sizes, axes, copiers)
+
+
+def _linear(left: Value, panels: Value, sizes: matmul.Product) -> Symbol | None:
+    """The routine for contiguous rows times a frozen weight, if that is the product and it is the faster one."""
+    layout, rows = panels.tensor.layout.name, math.prod(left.tensor.example_shape[:-1])
+    is_plain = layout in ("panels", "surveyed_panels") and sizes.outer == sizes.inner == sizes.a_step == 1
+    pairs = layout == "surveyed_panels"
+    if is_plain and linear.suits(sizes.depth, sizes.columns) and linear.is_faster(sizes, rows, pairs):
+        return Symbol("linear", (left.tensor.dtype, pairs))
+    return None
 
 
 def _without_idle_rows(blocked: Call, node: Node) -> Call:

@@ -163,8 +163,10 @@ class _Loops:
     def _line(self, products: Pointer, starts: list[Pointer]) -> None:
         """Finish one line. Masked stores are slow, so whole vectors cover it if one fits, and the last overlaps."""
         code, scalars, left = self.code, self.values, self.patch.columns
-        # Two vectors at a time hide the latency of a long polynomial.
-        for lanes in [2 * code.lanes] * any(term.op in _COSTLY for term in self.terms) + [code.lanes]:
+        # Several vectors at a time hide the latency of a long polynomial, and `erf` has two in a row.
+        operations = {term.op for term in self.terms}
+        vectors = 4 if "erf" in operations and code.cpu.vector_bytes < 64 else 2
+        for lanes in [vectors * code.lanes] * bool(operations & _COSTLY) + [code.lanes]:
             self.values = {index: value.spread(lanes) for index, value in scalars.items()}
             fits = left >= lanes
             for column in code.loop(0, fits.select(left, 0), lanes):

@@ -5,6 +5,7 @@ A weight that several products read is laid out as panels once: until it changes
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from astjit.ir.rewrite import blocks_leading_to
 from astjit.ir.sizes import atoms_of
 from astjit.ir.verify import verified
 from astjit.targets.cpu.llvm import target
-from astjit.targets.cpu.routines import narrow_weights
+from astjit.targets.cpu.routines import linear, narrow_weights, pairing
 from astjit.targets.cpu.routines.code import Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.narrow_formats import Format, format_for
@@ -99,9 +100,19 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
 
 
 def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:
-    panel = Code(matrix.base.tensor.dtype).panel
-    shape = ceil_div(matrix.columns, panel), matrix.depth, panel
-    return frozen.packed(matrix.base, shape, Layout("panels", (panel, *matrix[1:])))
+    """The same for any number of rows, so that all variants share them."""
+    code = Code(matrix.base.tensor.dtype)
+    pairs = code.cpu.has_spare_adders and code.dtype == "float32" and linear.suits(matrix.depth, matrix.columns)
+    shape = _shape_of_panels(code.panel, matrix.depth, matrix.columns, pairs)
+    return frozen.packed(
+        matrix.base, shape, Layout("surveyed_panels" if pairs else "panels", (code.panel, *matrix[1:]))
+    )
+
+
+def _shape_of_panels(panel: int, depth: int, columns: int, is_surveyed: bool) -> tuple[int, int]:
+    """As lines of a panel's width. A survey follows the panels: a line of surpluses for each, and one for the size."""
+    count = ceil_div(columns, panel)
+    return count * depth + (count + 1) * is_surveyed, panel
 
 
 def _matrix_in(base: np.ndarray, offset: int, depth: int, columns: int, steps: Iterable[int]) -> np.ndarray:
@@ -114,16 +125,21 @@ def _as_narrow(base: np.ndarray, form: Format, *place: Any) -> np.ndarray:
     return narrow_weights.fill(fresh_zeros((form.weight_words(*values.shape),), base.dtype), values, form)
 
 
-def _as_panels(base: np.ndarray, panel: int, offset: int, depth: int, columns: int, steps: Iterable[int]) -> np.ndarray:
-    values = _matrix_in(base, offset, depth, columns, steps)
+def _as_panels(base: np.ndarray, panel: int, *place: Any, is_surveyed: bool = False) -> np.ndarray:
+    values = _matrix_in(base, *place)
+    depth, columns = values.shape
     whole, rest = divmod(columns, panel)
-    panels = fresh_zeros((ceil_div(columns, panel), depth, panel), base.dtype)
+    lines = fresh_zeros(_shape_of_panels(panel, depth, columns, is_surveyed), base.dtype)
+    end = ceil_div(columns, panel) * depth
+    panels = lines[:end].reshape(-1, depth, panel)
     source, target = values[:, : whole * panel].reshape(depth, whole, panel), panels[:whole]
     if source.strides[-1] == base.itemsize:  # NumPy moves a panel's row faster as one element
         source, target = (array.view(f"V{panel * base.itemsize}") for array in (source, target))
     target[:] = source.swapaxes(0, 1)
     panels[whole:, :, :rest] = values[:, whole * panel :]
-    return panels
+    if is_surveyed:
+        lines[-1], lines[end:].reshape(-1)[:columns] = pairing.survey(values)
+    return lines
 
 
 def _live_panels(editor: Editor, matrix: _Matrix) -> Value:
@@ -143,4 +159,4 @@ def _zero_if_finite(weight: np.ndarray) -> np.ndarray:
 
 # Each takes a weight and its layout's parameters, and gives the packed array.
 PACKERS: dict[str, Callable[..., Any]] = {"panels": _as_panels, "finite": _zero_if_finite}
-PACKERS |= {"int8": _as_narrow, "bfloat16": _as_narrow}
+PACKERS |= {"surveyed_panels": partial(_as_panels, is_surveyed=True), "int8": _as_narrow, "bfloat16": _as_narrow}

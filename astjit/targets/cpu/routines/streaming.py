@@ -16,17 +16,17 @@ _TURN_BYTES, _LEAST_TURN = 1024, 8  # of one stream, and in steps of the depth, 
 _ELEMENT_COST = 16  # in multiply-adds of a matrix product
 
 
-def suits(product: Product) -> bool:
+def suits(product: Product, most_rows: int = MOST_ROWS) -> bool:
     """Whether to call this routine for a product whose B is packed. Rows that vary may come to be few."""
-    has_few_rows = not isinstance(product.rows, int) or product.rows <= MOST_ROWS
+    has_few_rows = not isinstance(product.rows, int) or product.rows <= most_rows
     return has_few_rows and product.outer == product.inner == 1 and product.depth * product.columns >= _LEAST_ELEMENTS
 
 
 @compiled
-def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> None:
-    """It takes what the blocked product does, and that routine last in context if the rows may be many."""
+def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, most_rows: int) -> None:
+    """It takes what the blocked product does, and last in context the routine for more rows, if there may be more."""
     product, panel = sizes.read(Product), code.panel
-    with code.when(product.rows > MOST_ROWS):
+    with code.when(product.rows > most_rows):
         code.ret(code.invoke(context[1 + len(Copiers._fields)], context, buffers, sizes))
     code.return_if(product.rows.compare("eq", 0))
     finish = Finisher(code, context[0], buffers + 2, sizes + len(product))
@@ -37,7 +37,7 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> N
     # With narrow panels, the tile of one row takes all the bands at once, and needs no turns.
     has_no_turns = product.rows.compare("eq", 1) & (panel == 2 * code.lanes)
     turn = has_no_turns.select(product.depth, max(_TURN_BYTES // (panel * code.itemsize), _LEAST_TURN))
-    for (first,), (sums,) in code.tasks([band], workers, MOST_ROWS * pitch):
+    for (first,), (sums,) in code.tasks([band], workers, most_rows * pitch):
         columns, distance = ceil_div(panels - first, band) * panel, band * product.depth * panel
         for k, depth in code.parts(0, product.depth, turn):
             part = b + (first * product.depth + k) * panel

@@ -36,7 +36,9 @@ def kept(q, k, v, mask):
 
 
 def windows(q, k, v, bias, mask):
-    scores = (paddle.matmul(q, k, transpose_y=True) + bias).reshape([2, 3, 2, 9, 9]) + mask.unsqueeze(1)
+    scores = (paddle.matmul(q, k, transpose_y=True) + bias.transpose([2, 0, 1])).reshape(
+        [2, 3, 2, 9, 9]
+    ) + mask.unsqueeze(1)
     return (F.softmax(scores.reshape([6, 2, 9, 9])) @ v).transpose([0, 2, 1, 3]).reshape([6, 9, 32])
 
 
@@ -54,7 +56,7 @@ SPELLINGS = {
     biased: (*HEADS, (2, 1, 1, 21)),
     filled: (*HEADS, (13, 21)),
     kept: (*HEADS, (2, 1, 13, 21)),
-    windows: (*[(6, 2, 9, 16)] * 3, (2, 9, 9), (3, 9, 9)),
+    windows: (*[(6, 2, 9, 16)] * 3, (9, 9, 2), (3, 9, 9)),
     flat: ((6, 7, 10), (6, 10, 32), (6, 32, 12)),
     causal: ((2, 11, 6, 8), (2, 11, 2, 8), (2, 11, 2, 8)),
 }
