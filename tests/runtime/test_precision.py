@@ -129,8 +129,8 @@ def test_verify_allows_the_precisions_error_and_no_more(precision, monkeypatch):
         function(x)
         assert variants(function)[0].executable.plan.narrowed
 
-    fill = narrow_weights.fill
-    monkeypatch.setattr(narrow_weights, "fill", lambda packed, weight, form: fill(packed, weight * 1.1, form))
+    packed = narrow_weights.packed
+    monkeypatch.setattr(narrow_weights, "packed", lambda weight, form: packed(weight * 1.1, form))
     frozen.forget_packed_weights()
     with pytest.raises(astjit.MismatchError, match=f"away from eager's, and {precision} is allowed"):
         compiled(x)

@@ -9,7 +9,7 @@ import numpy as np
 
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Extent, Shape, product
-from astjit.targets.cpu.abi import Routine, Symbol
+from astjit.targets.cpu.abi import Symbol
 from astjit.targets.cpu.routines import (
     idle_rows,
     linear,
@@ -105,9 +105,10 @@ def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) ->
     a = editor.view(left).reshaped((rows, depth))
     a = a if a and a.is_contiguous_along(-1) else View.dense(left, (rows, depth))
     if form.kind is not Kind.HALVES:
-        rounding = Routine(f"to_{precision}", Symbol("narrow_rows", (dtype, form)))
-        sizes = narrow_rows.Rows(rows, depth, a.offset, a.strides[0])
-        a = editor.dense(editor.call(rounding, (rows, form.row_words(depth)), [a.base, weight], sizes))
+        words = narrow_rows.add_call(
+            editor, a.base, narrow_rows.Rows(depth, a.offset, rows, a.strides[0], rows), weight, form
+        )
+        a = View.dense(words, (rows, form.row_words(depth)))
     shape = narrow_product.Product(rows, depth, columns, a.offset, a.strides[0])
     code = Symbol("narrow_product", (dtype, form))
     return Call(f"{precision}_matmul", code, [a.base, weight], shape, (1, 1, rows, 1, columns))

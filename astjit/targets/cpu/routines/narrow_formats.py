@@ -1,7 +1,8 @@
 """How narrow numbers lie in memory, and which instruction multiplies them on each CPU.
 
 All is counted in *words* of 32 bits. A weight is cut into *panels* of two vectors of columns. At each *step* along the
-depth, a tile loads the next words of a panel and multiplies them by one word of each row.
+depth, a tile loads the next words of a panel and multiplies them by one word of each row. A convolution's rows
+are pixels, and its panels run through the depth once for each *tap* of the window.
 
 In int8 a word is four terms, and sixteen steps are a *block*. A row has a scale for each block, so an outlying channel
 coarsens only its 63 neighbours. The scales hold the integers within the limits below, which are what AVX2 needs to add
@@ -29,9 +30,11 @@ _LEAST_ELEMENTS = 1 << 12
 
 
 class Kind(Enum):
-    BYTES = "four terms in int8"
-    PAIRS = "two terms in bfloat16"
-    HALVES = "one term of two columns in bfloat16, which are widened to multiply rows in float32"
+    """What a word of a weight holds. The value is the number of terms."""
+
+    BYTES = 4  # in int8
+    PAIRS = 2  # in bfloat16
+    HALVES = 1  # in bfloat16, for two columns. They are widened, and multiply rows in float32.
 
 
 class Instruction(NamedTuple):
@@ -74,6 +77,14 @@ class Format(NamedTuple):
     bias: int = 0  # that is added to each weight, because x86 takes one operand as unsigned
 
     @property
+    def precision(self) -> str:
+        return "int8" if self.kind is Kind.BYTES else "bfloat16"
+
+    @property
+    def widening(self) -> str:
+        return self.instruction.widening if self.instruction else ""
+
+    @property
     def step_words(self) -> int:
         return self.panel // 2 if self.kind is Kind.HALVES else self.panel
 
@@ -82,24 +93,26 @@ class Format(NamedTuple):
         is_deep = depth >= (BLOCK if self.kind is Kind.BYTES else _LEAST_SIDE)
         return is_deep and columns >= _LEAST_SIDE and depth * columns >= _LEAST_ELEMENTS
 
+    def padded(self, depth: Any) -> Any:
+        """The terms of a row, with the zeros that fill up its last block or word."""
+        return round_up(depth, BLOCK if self.kind is Kind.BYTES else self.kind.value)
+
     def steps(self, depth: Any) -> Any:
-        if self.kind is Kind.BYTES:
-            return ceil_div(depth, BLOCK) * BLOCK_STEPS
-        return ceil_div(depth, 2) if self.kind is Kind.PAIRS else depth
+        return ceil_div(self.padded(depth), self.kind.value)
 
     def header_words(self, depth: Any) -> Any:
-        return 2 * round_up(depth, BLOCK) if self.kind is Kind.BYTES else 0
+        return 2 * self.padded(depth) if self.kind is Kind.BYTES else 0
 
-    def panel_words(self, depth: Any) -> Any:
-        return self.steps(depth) * self.step_words + 2 * self.panel * (self.kind is Kind.BYTES)
+    def panel_words(self, depth: Any, taps: Any = 1) -> Any:
+        return taps * self.steps(depth) * self.step_words + 2 * self.panel * (self.kind is Kind.BYTES)
 
-    def weight_words(self, depth: int, columns: int) -> int:
-        return int(self.header_words(depth) + ceil_div(columns, self.panel) * self.panel_words(depth))
+    def weight_words(self, depth: int, columns: int, taps: int = 1) -> int:
+        return int(self.header_words(depth) + ceil_div(columns, self.panel) * self.panel_words(depth, taps))
 
     def row_words(self, depth: Any) -> Any:
         if self.kind is Kind.BYTES:
             return ceil_div(depth, BLOCK) * BLOCK_WORDS + 1
-        return round_up(self.steps(depth), self.panel // 4) if self.kind is Kind.PAIRS else depth
+        return round_up(self.steps(depth), self.panel // 4)  # they are stored half a vector at a time
 
 
 def format_for(cpu: Target, precision: str) -> Format | None:

@@ -1,11 +1,15 @@
-"""Rounds the left operand of a narrow product to int8 or bfloat16, once for all the tiles that read it."""
+"""Rounds the rows of a narrow product, or the pixels of a convolution, to int8 or bfloat16, once for all tiles."""
 
 import operator
+from collections.abc import Iterator
 from functools import reduce
 from typing import Any, NamedTuple
 
+from astjit.ir.graph import Value
+from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
+from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.narrow_formats import (
     BLOCK,
     BLOCK_STEPS,
@@ -26,12 +30,30 @@ _LEAST_SCALE = 1e-36  # whose reciprocal is finite
 
 
 class Rows(NamedTuple):
-    """The routine's sizes. Each row is contiguous."""
+    """The routine's sizes: a grid of contiguous rows, and the zeros that are to surround each image of them.
 
-    rows: Any
+    A matrix is one image, with a row on each line.
+    """
+
     depth: Any
     offset: Any
-    row_step: Any
+    height: Any
+    line_step: Any
+    padded_height: Any
+    top: Any = 0
+    width: Any = 1
+    row_step: Any = 0
+    padded_width: Any = 1
+    left: Any = 0
+    images: Any = 1
+    image_step: Any = 0
+
+
+def add_call(editor: Editor, source: Value, shape: Rows, weight: Value, form: Format) -> Value:
+    """Add a call of the routine, whose result has the axes image, line, row and word."""
+    rounding = Routine(f"to_{form.precision}", Symbol("narrow_rows", (source.tensor.dtype, form)))
+    words = shape.images, shape.padded_height, shape.padded_width, form.row_words(shape.depth)
+    return editor.call(rounding, words, [source, weight], shape)
 
 
 @compiled
@@ -39,38 +61,61 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
     """The buffers are the operand, the packed weight and the result. In int8 it exits at what is not finite."""
     shape = sizes.read(Rows)
     source, weight, result = (buffers.follow(index, code.dtype) for index in range(3))
-    height = code.even_part(shape.rows, _TASK_ELEMENTS // shape.depth)
-    workers = code.thread_count(shape.rows * shape.depth * _ELEMENT_COST)
-    failed = code.variable(0)
-    for (task,), (tail,) in code.tasks([ceil_div(shape.rows, height)], workers, BLOCK):
-        code.clear(tail.address, BLOCK * code.itemsize)
-        for index in code.loop(task * height, code.min((task + 1) * height, shape.rows)):
-            row = _Row(source + (shape.offset + index * shape.row_step), shape.depth, tail)
-            row.copy_tail(code)
-            words = result + index * form.row_words(shape.depth)
+    length, pitch = shape.padded_width * shape.depth, form.row_words(shape.depth)
+    lines = code.even_part(shape.padded_height, _TASK_ELEMENTS // code.max(length, 1))
+    workers = code.thread_count(shape.images * shape.padded_height * length * _ELEMENT_COST)
+    unit, failed = BLOCK if form.kind is Kind.BYTES else code.lanes, code.variable(0)
+    for (image, band), (tail,) in code.tasks([shape.images, ceil_div(shape.padded_height, lines)], workers, unit):
+        code.clear(tail.address, unit * code.itemsize)
+        for line in code.loop(band * lines, code.min((band + 1) * lines, shape.padded_height)):
+            y, words = line - shape.top, result + (image * shape.padded_height + line) * shape.padded_width * pitch
+            count = y.compare("ult", shape.height).select(shape.width, 0)
+            for start, stop in (0, shape.left), (shape.left + count, shape.padded_width):
+                with code.when(stop > start):
+                    code.clear((words + start * pitch).address, (stop - start) * pitch * code.itemsize)
+            first = source + (shape.offset + image * shape.image_step + y * shape.line_step)
+            rows = _Line(_Row(first, shape.depth, tail, unit), shape.row_step, count, words + shape.left * pitch, pitch)
             if form.kind is Kind.PAIRS:
-                _round_to_pairs(code, row, words)
-            else:
-                with code.when(~_find_scales(code, row, weight, words), is_rare=True):
+                for row, place in rows.each(code):
+                    _round_to_pairs(code, row, place)
+                continue
+            # In two passes, since the CPU overlaps the rounds of a loop only if they are short.
+            for row, place in rows.each(code):
+                with code.when(~_find_scales(code, row, weight, place), is_rare=True):
                     failed.store(1)
-                _round_to_bytes(code, row, weight, words, form)
+            for row, place in rows.each(code):
+                _round_to_bytes(code, row, weight, place, form)
     code.ret(failed.load().convert("trunc", "int32"))
 
 
 class _Row(NamedTuple):
-    """A row that can be read in whole blocks, since what is left over has a copy among zeros."""
+    """A row that can be read in whole units, since what is left over has a copy among zeros."""
 
     start: Pointer
     depth: Register
     tail: Pointer
-
-    def copy_tail(self, code: Code) -> None:
-        left = self.depth & BLOCK - 1
-        with code.when(left > 0):
-            code.copy(self.tail.address, (self.start + (self.depth - left)).address, left * code.itemsize)
+    unit: int
 
     def at(self, k: Register) -> Pointer:
-        return (self.start + k).unless(k >= (self.depth & -BLOCK), self.tail + (k & BLOCK - 1))
+        return (self.start + k).unless(k + self.unit > self.depth, self.tail)
+
+
+class _Line(NamedTuple):
+    first: _Row
+    row_step: Register
+    length: Register
+    words: Pointer
+    pitch: Register
+
+    def each(self, code: Code) -> Iterator[tuple[_Row, Pointer]]:
+        """Loop over the rows, each with the place of its words."""
+        start, depth, tail, unit = self.first
+        left = depth & unit - 1
+        for x in code.loop(0, self.length):
+            row = self.first._replace(start=start + x * self.row_step)
+            with code.when(left > 0):
+                code.copy(tail.address, (row.start + (depth - left)).address, left * code.itemsize)
+            yield row, self.words + x * self.pitch
 
 
 def _round_to_pairs(code: Code, row: _Row, words: Pointer) -> None:
@@ -131,7 +176,7 @@ def _round_to_bytes(code: Code, row: _Row, weight: Pointer, words: Pointer, form
         terms = [term.intrinsic("fmuladd", reciprocal, _ROUNDER).reinterpret() for term in _terms(row, weight, block)]
         place.store(reduce(operator.or_, ((term & 0xFF) * (1 << 8 * byte) for byte, term in enumerate(terms))))
         low, high = terms[0] + terms[1], terms[2] + terms[3]
-        if form.instruction and form.instruction.widening:
+        if form.widening:
             start = low.fold() * -form.bias & 0xFFFF | high.fold() * (-form.bias << 16)
         else:
             start = (low + high).fold() * -form.bias

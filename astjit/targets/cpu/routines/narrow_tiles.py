@@ -1,6 +1,7 @@
 """The register tiles of narrow products: a few rows by a few panels, over the whole depth."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any, NamedTuple
 
 from astjit.ir.dtypes import dtype_named
@@ -12,6 +13,8 @@ from astjit.targets.cpu.routines.narrow_formats import BLOCK, BLOCK_STEPS, BLOCK
 # So it takes a panel from each of a few bands of the strip, and leaves fetching ahead to the CPU.
 PANELS = {1: 4, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
 MOST_ROWS = max(PANELS)
+_GROUPS_IN_CACHE = 4  # this one, the next, and room for the rows
+_LEAD_BYTES = 8 << 10  # by which a group's only strip fetches ahead of itself
 
 
 class Strip(NamedTuple):
@@ -21,7 +24,9 @@ class Strip(NamedTuple):
     panels: Any
     depth: Any
     a: Any
-    a_row: Any
+    starts: Any  # each row's offset into A
+    taps: Any  # each tap's further offset
+    tap_count: Any
     b: Any
     c: Any
     c_row: Any
@@ -29,16 +34,62 @@ class Strip(NamedTuple):
     ahead_step: Any  # how many bytes further at each step
 
 
-def multiply(code: Code, strip: Strip, form: Format) -> None:
-    """Write a call that computes a strip, and the functions for it: one for each height."""
-    for height in PANELS:
-        dtypes = ["ptr" if isinstance(field, Pointer) else "int64" for field in strip]
-        with code.function(f"strip{height}", "int32", *dtypes) as parameters:
-            own = Strip(*(Pointer(p, f.dtype) if isinstance(f, Pointer) else p for f, p in zip(strip, parameters)))
-            for first in code.loop(0, ceil_div(own.panels, PANELS[height])):
-                _Tile(code, form, own, height, first).emit()
-        with code.when(strip.rows.compare("eq", height)):
-            code.invoke(f"strip{height}", *strip)
+class Group(NamedTuple):
+    """Some panels that stay in the second-level cache, while strips pass over them and fetch the group that follows."""
+
+    form: Format
+    depth: Register
+    tap_count: Index
+    start: Pointer
+    panels: Register
+    following: Pointer
+
+    @classmethod
+    def at(
+        cls, code: Code, form: Format, weight: Pointer, shape: tuple[Any, ...], first: Register, most: Register
+    ) -> "Group":
+        """The group from a panel on, of a packed weight with these taps, depth and columns."""
+        tap_count, depth, columns = shape
+        words, left = form.panel_words(depth, tap_count), ceil_div(columns, form.panel) - first
+        origin = weight + form.header_words(depth)
+        start = origin + first * words
+        return cls(
+            form, depth, tap_count, start, code.min(most, left), origin.unless(left > most, start + most * words)
+        )
+
+    def multiply(
+        self,
+        code: Code,
+        a: tuple[Pointer, ...],
+        rows: Register,
+        c: Pointer,
+        c_row: Register,
+        share: tuple[Register, Register],
+    ) -> None:
+        """Compute a strip. `a` is A with its starts and taps. `share` is the strip's number, and how many there are."""
+        number, strips = share
+        step = ceil_div(self.form.step_words * code.itemsize, strips)
+        ahead = self.following.to("int8") + number * self.panels * self.tap_count * self.form.steps(self.depth) * step
+        ahead = ahead.unless(strips <= 1, self.start.to("int8") + _LEAD_BYTES)
+        strip = Strip._make([rows, self.panels, self.depth, *a, self.tap_count, self.start, c, c_row, ahead, step])
+        code.subroutine(_writer(self.form), *strip)
+
+
+def cached_panels(code: Code, form: Format, depth: Register, tap_count: Index = 1) -> Register:
+    """The most panels in a group."""
+    return code.cpu.l2_bytes // _GROUPS_IN_CACHE // code.itemsize // form.panel_words(depth, tap_count)
+
+
+@cache
+def _writer(form: Format) -> Callable[..., None]:
+    def write(code: Code, *fields: Any) -> None:
+        strip = Strip(*fields)
+        for height, panels in PANELS.items():
+            with code.when(strip.rows.compare("eq", height)):
+                for first in code.loop(0, ceil_div(strip.panels, panels)):
+                    _Tile(code, form, strip, height, first).emit()
+
+    return write
 
 
 def recast(vector: Register, dtype: str) -> Register:
@@ -55,9 +106,11 @@ class _Tile:
         band = ceil_div(strip.panels, PANELS[height])
         numbers = [first, *(code.min(first + band * number, strip.panels - 1) for number in range(1, PANELS[height]))]
         self.steps = form.steps(strip.depth)
-        self.rows = [strip.a + strip.a_row * row for row in range(height)]
-        self.panels = [strip.b + number * form.panel_words(strip.depth) for number in numbers]
-        self.ahead = strip.ahead + first * self.steps * strip.ahead_step if len(numbers) == 1 else None
+        self.rows = [strip.a + strip.starts[row] for row in range(height)]
+        self.panels = [strip.b + number * form.panel_words(strip.depth, strip.tap_count) for number in numbers]
+        self.ahead = (
+            strip.ahead + first * strip.tap_count * self.steps * strip.ahead_step if len(numbers) == 1 else None
+        )
         self.columns = [number * form.panel + lane for number in numbers for lane in (0, code.lanes)]
 
     def emit(self) -> None:
@@ -67,48 +120,54 @@ class _Tile:
             place.store(result)
 
     def _float_sums(self) -> Iterator[Register]:
-        sums = self.code.sums(len(self.rows) * len(self.columns))
-        for step in self.code.loop(0, self.steps, carried=sums):
-            self._add_step(sums, step, step)
+        code, sums = self.code, self.code.sums(len(self.rows) * len(self.columns))
+        for tap in code.loop(0, self.strip.tap_count, carried=sums):
+            self._add_steps(sums, tap * self.steps, self.strip.taps[tap], self.steps)
         return (total.value for total in sums)
 
     def _scaled_sums(self) -> Iterator[Register]:
         """Integers fill the registers, so the sums of the blocks so far are kept in memory."""
-        code, lanes, width = self.code, self.code.lanes, len(self.columns)
+        code, lanes, width, panel = self.code, self.code.lanes, len(self.columns), self.form.panel
         memory = Pointer(code.stack(len(self.rows) * width * code.cpu.vector_bytes, LINE_BYTES), code.dtype)
         cells = [memory + number * lanes for number in range(len(self.rows) * width)]
         for cell in cells:
             cell.store(code.filled(0.0))
         blocks = ceil_div(self.strip.depth, BLOCK)
-        for block in code.loop(0, blocks):
-            at = block * BLOCK_WORDS
-            starts = (self._first_sums(row + (at + START)) for row in self.rows)
-            sums = [Variable(start) for start in starts for _ in self.columns]
-            for word in code.loop(at, at + BLOCK_STEPS, carried=sums):
-                self._add_step(sums, word - block * (BLOCK_WORDS - BLOCK_STEPS), word)
-            scales = (row[at + SCALE].spread(lanes) for row in self.rows)
-            for scale, total, cell in zip((scale for scale in scales for _ in self.columns), sums, cells):
-                cell.store(self._as_floats(total.value).intrinsic("fmuladd", scale, cell.load(lanes)))
-        ends = [panel + (self.steps * self.form.panel + lane) for panel in self.panels for lane in (0, lanes)]
+        for tap in code.loop(0, self.strip.tap_count):
+            offset = self.strip.taps[tap]
+            for block in code.loop(0, blocks):
+                self._add_block(cells, (tap * blocks + block) * BLOCK_STEPS, offset + block * BLOCK_WORDS)
+        length = self.strip.tap_count * self.steps * panel
+        scales = [start + (length + lane) for start in self.panels for lane in (0, lanes)]
         for number, row in enumerate(self.rows):
-            along = row[blocks * BLOCK_WORDS].spread(lanes)
-            for end, cell in zip(ends, cells[number * width :]):
-                yield cell.load(lanes).intrinsic(
-                    "fmuladd", end.load(lanes), (end + self.form.panel).load(lanes) * along
-                )
+            along_mean = row[blocks * BLOCK_WORDS].spread(lanes)
+            for scale, cell in zip(scales, cells[number * width :]):
+                share = (scale + panel).load(lanes)
+                yield cell.load(lanes).intrinsic("fmuladd", scale.load(lanes), share * along_mean)
 
-    def _first_sums(self, start: Pointer) -> Register:
-        words = start.to("int32").load().spread(self.code.lanes)
-        return recast(words, "int16") if self.form.instruction and self.form.instruction.widening else words
+    def _add_block(self, cells: list[Pointer], step: Register, word: Register) -> None:
+        lanes = self.code.lanes
+        starts = (row.to("int32")[word + START].spread(lanes) for row in self.rows)
+        starts = (recast(start, "int16") if self.form.widening else start for start in starts)
+        sums = [Variable(start) for start in starts for _ in self.columns]
+        self._add_steps(sums, step, word, BLOCK_STEPS)
+        scales = (row[word + SCALE].spread(lanes) for row in self.rows)
+        for scale, total, cell in zip((scale for scale in scales for _ in self.columns), sums, cells):
+            cell.store(self._as_floats(total.value).intrinsic("fmuladd", scale, cell.load(lanes)))
 
     def _as_floats(self, sums: Register) -> Register:
-        code, instruction = self.code, self.form.instruction
-        if instruction and instruction.widening:
+        code = self.code
+        if self.form.widening:
             ones = code.constant(1, sums.dtype, sums.lanes)
-            sums = code.call("int32", f"llvm.{instruction.widening}", sums, ones, lanes=code.lanes)
+            sums = code.call("int32", f"llvm.{self.form.widening}", sums, ones, lanes=code.lanes)
         return sums.convert("sitofp", code.dtype)
 
-    def _add_step(self, sums: list[Variable], step: Register, word: Index) -> None:
+    def _add_steps(self, sums: list[Variable], step: Register, word: Register, count: Index) -> None:
+        """Add so many steps, from this one of the panels and this word of the rows."""
+        for at in self.code.loop(word, word + count, carried=sums):
+            self._add_step(sums, step + (at - word), at)
+
+    def _add_step(self, sums: list[Variable], step: Register, word: Register) -> None:
         code, form = self.code, self.form
         if self.ahead:
             for line in range(0, form.step_words * code.itemsize, LINE_BYTES):

@@ -12,8 +12,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from astjit.targets.cpu.routines.code import ceil_div, round_up
+from astjit.targets.cpu.routines.code import ceil_div
 from astjit.targets.cpu.routines.narrow_formats import BLOCK, BLOCK_STEPS, LARGEST, WEIGHT_LENGTH, Format, Kind
+from astjit.targets.cpu.routines.pages import fresh_zeros
 
 _PART_ELEMENTS = 1 << 16  # which stay in the cache for all the passes over them
 _LEAST_FACTOR = 2.0**-10
@@ -21,28 +22,32 @@ _TINY = 1e-30
 _BYTE_SIGNS = np.uint32(0x80808080)
 _QUIET_NAN = 0x7FC0
 
+_Parts = Iterator[tuple[np.ndarray, np.ndarray]]
 
-def fill(packed: np.ndarray, weight: np.ndarray, form: Format) -> np.ndarray:
-    """Write a matrix into float32 zeros of `form.weight_words`, and give those."""
-    depth = len(weight)
-    header, panels = np.split(packed, [form.header_words(depth)])
-    panels = panels.reshape(-1, form.panel_words(depth))
+
+def packed(weight: np.ndarray, form: Format) -> np.ndarray:
+    """A weight with the axes tap, depth and column in a narrow format, whose words pass for float32."""
+    taps, depth, columns = weight.shape
+    words = fresh_zeros((form.weight_words(depth, columns, taps),), weight.dtype)
+    header, panels = np.split(words, [form.header_words(depth)])
+    parts = _parts(panels.reshape(-1, form.panel_words(depth, taps)), weight, form)
     with np.errstate(all="ignore"):
         if form.kind is Kind.BYTES:
-            _fill_bytes(header.reshape(2, -1), panels, weight, form)
+            _fill_bytes(header.reshape(2, -1), parts, weight, form)
         else:
-            _fill_bfloat16(panels, weight, form)
-    return packed
+            _fill_bfloat16(parts, form)
+    return words
 
 
-def _parts(panels: np.ndarray, weight: np.ndarray, depth: int, panel: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Runs of panels, each with a copy of its columns that zeros fill up to this depth and to whole panels."""
-    count = ceil_div(_PART_ELEMENTS, depth * panel)
+def _parts(panels: np.ndarray, weight: np.ndarray, form: Format) -> _Parts:
+    """Runs of panels, each with a matrix of its terms by its columns, which zeros fill up."""
+    taps, depth, _ = weight.shape
+    count = ceil_div(_PART_ELEMENTS, taps * depth * form.panel)
     for first in range(0, len(panels), count):
-        run, columns = panels[first : first + count], weight[:, first * panel : (first + count) * panel]
-        part = np.zeros((depth, len(run) * panel), np.float32)
-        part[: len(columns), : columns.shape[1]] = columns
-        yield run, part
+        run, columns = panels[first : first + count], weight[..., first * form.panel : (first + count) * form.panel]
+        part = np.zeros((taps, form.padded(depth), len(run) * form.panel), np.float32)
+        part[:, :depth, : columns.shape[2]] = columns
+        yield run, part.reshape(-1, part.shape[2])
 
 
 def _store(run: np.ndarray, words: np.ndarray) -> None:
@@ -51,25 +56,25 @@ def _store(run: np.ndarray, words: np.ndarray) -> None:
     run.view(words.dtype)[:, : by_panel[0].size].reshape(by_panel.shape)[...] = by_panel
 
 
-def _fill_bfloat16(panels: np.ndarray, weight: np.ndarray, form: Format) -> None:
-    is_paired = form.kind is Kind.PAIRS
-    for run, part in _parts(panels, weight, round_up(len(weight), 1 + is_paired), form.panel):
+def _fill_bfloat16(parts: _Parts, form: Format) -> None:
+    for run, part in parts:
         bits = part.view(np.uint32)
         rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to the nearest, and at a tie to even
         rounded[np.isnan(part)] = _QUIET_NAN
-        halves = rounded.reshape(-1, 2, part.shape[1] if is_paired else form.step_words)
-        _store(run, (halves[:, 0] | halves[:, 1] << 16).reshape(form.steps(len(weight)), -1))
+        halves = rounded.reshape(-1, 2, part.shape[1] if form.kind is Kind.PAIRS else form.step_words)
+        _store(run, (halves[:, 0] | halves[:, 1] << 16).reshape(form.steps(len(part)), -1))
 
 
-def _fill_bytes(header: np.ndarray, panels: np.ndarray, weight: np.ndarray, form: Format) -> None:
+def _fill_bytes(header: np.ndarray, parts: _Parts, weight: np.ndarray, form: Format) -> None:
     """A weight that is not finite leaves a mean that is not, at which every run exits."""
-    factors, mean = header
+    (factors, mean), (taps, depth, _) = header, weight.shape
     factors[:] = 1
-    mean[: len(weight)] = weight.mean(axis=1)
-    factors[: len(weight)] = _factors(weight, mean[: len(weight)])
+    mean[:depth] = weight.mean(axis=(0, 2))
+    factors[:depth] = _factors(weight, mean[:depth])
     mean /= factors
-    gauge = mean / max(np.square(mean).sum(), _TINY)
-    for run, part in _parts(panels, weight, len(mean), form.panel):
+    factors, mean = np.tile(header, taps)
+    gauge = mean * (taps == 1) / max(np.square(mean).sum(), _TINY)  # a window takes no share of the mean
+    for run, part in parts:
         part /= factors[:, None]
         shares = np.einsum("k,kn->n", gauge, part)
         part -= mean[:, None] * shares
@@ -82,7 +87,8 @@ def _fill_bytes(header: np.ndarray, panels: np.ndarray, weight: np.ndarray, form
 
 def _factors(weight: np.ndarray, mean: np.ndarray) -> np.ndarray:
     """Each channel's spread, as a part of the usual one. A strong channel is left so: it may hold one great weight."""
-    spreads = np.sqrt(np.maximum(np.einsum("kn,kn->k", weight, weight) / weight.shape[1] - np.square(mean), 0))
+    squares = np.einsum("tkn,tkn->k", weight, weight) / weight[:, 0].size
+    spreads = np.sqrt(np.maximum(squares - np.square(mean), 0))
     usual = np.median(spreads)
     return np.clip(spreads / usual, _LEAST_FACTOR, 1) if 0 < usual < np.inf else np.ones_like(spreads)
 

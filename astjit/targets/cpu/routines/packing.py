@@ -31,7 +31,6 @@ class Frozen:
 
     def __init__(self, weights: Collection[Value], precision: str) -> None:
         self.weights = weights
-        self.precision = precision
         self.format = format_for(target.current(), precision)  # if products may be narrow
         self.forms: dict[tuple[Value, Layout], Value] = {}
 
@@ -47,7 +46,7 @@ class Frozen:
         if not (self.format and matrix and self.format.suits(matrix.depth, matrix.columns)):
             return None
         shape = (self.format.weight_words(matrix.depth, matrix.columns),)
-        return self.packed(matrix.base, shape, Layout(self.precision, (self.format, *matrix[1:])))
+        return self.packed(matrix.base, shape, Layout(self.format.precision, (self.format, *matrix[1:])))
 
 
 class _Matrix(NamedTuple):
@@ -121,8 +120,7 @@ def _matrix_in(base: np.ndarray, offset: int, depth: int, columns: int, steps: I
 
 
 def _as_narrow(base: np.ndarray, form: Format, *place: Any) -> np.ndarray:
-    values = _matrix_in(base, *place)
-    return narrow_weights.fill(fresh_zeros((form.weight_words(*values.shape),), base.dtype), values, form)
+    return narrow_weights.packed(_matrix_in(base, *place)[None], form)
 
 
 def _as_panels(base: np.ndarray, panel: int, *place: Any, is_surveyed: bool = False) -> np.ndarray:
