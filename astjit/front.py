@@ -71,7 +71,7 @@ def compile(
     `full_graph` raises `GraphBreakError` where a statement would run as Python. `freeze` packs the weights ahead, and
     again when they change. `verify` compares every compiled run with eager, and raises `MismatchError` at a difference.
     `dynamic` declares the sizes that will change: True for all of every argument, or as in `{"x": [0, 2]}`.
-    `precision` lets products with frozen weights be approximate, in "bfloat16" or "int8". It needs `freeze=True`.
+    `precision` lets products and convolutions be approximate, in "bfloat16" or "int8". It needs `freeze=True`.
     """
     options: dict[str, Any] = {"full_graph": full_graph, "freeze": freeze, "verify": verify}
     for name, value in options.items():

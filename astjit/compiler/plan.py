@@ -78,7 +78,7 @@ class Plan:
         """The positions of the inputs that some product takes at the narrow precision."""
         blocks = (block for call in self.natives.values() for block in call.blocks.values())
         forms = ((block.recorded.inputs[at], layout) for block in blocks for at, layout in block.program.packed)
-        weights = {weight for weight, layout in forms if layout.name == self.settings.precision}
+        weights = {weight for weight, layout in forms if layout.name.endswith(self.settings.precision)}
         return [at for at, value in enumerate(self.recorded.inputs) if value in weights]
 
     @property

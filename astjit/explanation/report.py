@@ -108,7 +108,7 @@ class Narrowing:
 
     def __str__(self) -> str:
         if not self.weights:
-            reason = "that takes large, frozen float32 weights in compiled products, as under `paddle.no_grad()`"
+            reason = "that takes large, frozen float32 weights in compiled code, as under `paddle.no_grad()`"
             return f"{self.precision}: nothing was narrowed; {reason}"
         error = f"; the outputs are up to {max(self.errors):.2%} away from eager's" if self.errors else ""
         return f"{self.precision}: {counted(len(self.weights), 'weight')} narrowed{error}"

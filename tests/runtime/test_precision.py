@@ -69,6 +69,21 @@ def test_a_loaded_model_takes_it(tmp_path):
     assert_at("int8", astjit.compile(astjit.load(tmp_path / "model"), freeze=True, precision="int8"), x, model(x))
 
 
+def test_convolutions_are_narrow_where_that_pays():
+    layers = (
+        nn.Conv2D(3, 64, 3),
+        nn.Conv2D(64, 128, 1),
+        nn.BatchNorm2D(128),
+        nn.ReLU(),
+        nn.Conv2D(128, 128, 3, groups=128),
+    )
+    model, x = nn.Sequential(*layers), paddle.randn([2, 3, 24, 24])
+    model.eval()
+    wanted = model(x)
+    assert_at("int8", astjit.compile(model, freeze=True, precision="int8"), x, wanted)
+    assert astjit.explain(model, x).narrowing.weights == ("self.1.weight",)
+
+
 def test_a_narrow_weight_has_no_other_copy_and_follows_its_source():
     model, other, x = nn.Linear(128, 64), nn.Linear(128, 64), paddle.randn([9, 128])
     astjit.compile(model, freeze=True, precision="int8")

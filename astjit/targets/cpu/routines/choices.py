@@ -106,7 +106,7 @@ def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) ->
     a = a if a and a.is_contiguous_along(-1) else View.dense(left, (rows, depth))
     if form.kind is not Kind.HALVES:
         words = narrow_rows.add_call(
-            editor, a.base, narrow_rows.Rows(depth, a.offset, rows, a.strides[0], rows), weight, form
+            editor, narrow_rows.Rows(depth, a.offset, rows, a.strides[0], rows), form, a.base, weight
         )
         a = View.dense(words, (rows, form.row_words(depth)))
     shape = narrow_product.Product(rows, depth, columns, a.offset, a.strides[0])

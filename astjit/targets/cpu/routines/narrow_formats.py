@@ -88,10 +88,10 @@ class Format(NamedTuple):
     def step_words(self) -> int:
         return self.panel // 2 if self.kind is Kind.HALVES else self.panel
 
-    def suits(self, depth: int, columns: int) -> bool:
+    def suits(self, depth: int, columns: int, taps: int = 1) -> bool:
         """Whether a weight repays rounding the rows. A small one also has too few terms for its errors to cancel."""
-        is_deep = depth >= (BLOCK if self.kind is Kind.BYTES else _LEAST_SIDE)
-        return is_deep and columns >= _LEAST_SIDE and depth * columns >= _LEAST_ELEMENTS
+        is_deep = depth >= (BLOCK * 3 // 4 if self.kind is Kind.BYTES else _LEAST_SIDE)
+        return is_deep and columns >= _LEAST_SIDE and taps * depth * columns >= _LEAST_ELEMENTS
 
     def padded(self, depth: Any) -> Any:
         """The terms of a row, with the zeros that fill up its last block or word."""

@@ -49,41 +49,46 @@ class Rows(NamedTuple):
     image_step: Any = 0
 
 
-def add_call(editor: Editor, source: Value, shape: Rows, weight: Value, form: Format) -> Value:
-    """Add a call of the routine, whose result has the axes image, line, row and word."""
-    rounding = Routine(f"to_{form.precision}", Symbol("narrow_rows", (source.tensor.dtype, form)))
+def add_call(editor: Editor, shape: Rows, form: Format, source: Value, weight: Value, *centres: Value) -> Value:
+    """Add a call of the routine, whose result has the axes image, line, row and word.
+
+    `centres` may give a matrix with a row for each image. In int8 its beginning is taken from all that image's rows.
+    """
+    rounding = Routine(f"to_{form.precision}", Symbol("narrow_rows", (source.tensor.dtype, form, bool(centres))))
     words = shape.images, shape.padded_height, shape.padded_width, form.row_words(shape.depth)
-    return editor.call(rounding, words, [source, weight], shape)
+    return editor.call(
+        rounding, words, [source, weight, *centres], [*shape, *(editor.shape(each)[1] for each in centres)]
+    )
 
 
 @compiled
-def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form: Format) -> None:
-    """The buffers are the operand, the packed weight and the result. In int8 it exits at what is not finite."""
+def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form: Format, has_centres: bool) -> None:
+    """In int8 it exits at a row or a weight that is not finite."""
     shape = sizes.read(Rows)
-    source, weight, result = (buffers.follow(index, code.dtype) for index in range(3))
+    source, weight, result = (buffers.follow(index, code.dtype) for index in (0, 1, 2 + has_centres))
     length, pitch = shape.padded_width * shape.depth, form.row_words(shape.depth)
     lines = code.even_part(shape.padded_height, _TASK_ELEMENTS // code.max(length, 1))
     workers = code.thread_count(shape.images * shape.padded_height * length * _ELEMENT_COST)
     unit, failed = BLOCK if form.kind is Kind.BYTES else code.lanes, code.variable(0)
-    for (image, band), (tail,) in code.tasks([shape.images, ceil_div(shape.padded_height, lines)], workers, unit):
-        code.clear(tail.address, unit * code.itemsize)
-        for line in code.loop(band * lines, code.min((band + 1) * lines, shape.padded_height)):
-            y, words = line - shape.top, result + (image * shape.padded_height + line) * shape.padded_width * pitch
-            count = y.compare("ult", shape.height).select(shape.width, 0)
-            for start, stop in (0, shape.left), (shape.left + count, shape.padded_width):
-                with code.when(stop > start):
-                    code.clear((words + start * pitch).address, (stop - start) * pitch * code.itemsize)
-            first = source + (shape.offset + image * shape.image_step + y * shape.line_step)
-            rows = _Line(_Row(first, shape.depth, tail, unit), shape.row_step, count, words + shape.left * pitch, pitch)
+    grid = shape.images, ceil_div(shape.padded_height, lines)
+    for (image, band), (zeros,) in code.tasks(grid, workers, shape.depth + unit):
+        with code.once():
+            code.clear(zeros.address, (shape.depth + unit) * code.itemsize)
+        centre = buffers.follow(2, code.dtype) + image * sizes[len(shape)] if has_centres else None
+        for number in code.loop(band * lines, code.min((band + 1) * lines, shape.padded_height)):
+            y, words = number - shape.top, result + (image * shape.padded_height + number) * shape.padded_width * pitch
+            start = source + (shape.offset + image * shape.image_step + y * shape.line_step)
+            width = y.compare("ult", shape.height).select(shape.width, 0)
+            line = _Line(shape, start, width, _Row(zeros, shape.depth, zeros + shape.depth, unit, centre), words, pitch)
             if form.kind is Kind.PAIRS:
-                for row, place in rows.each(code):
+                for row, place in line.rows(code):
                     _round_to_pairs(code, row, place)
                 continue
             # In two passes, since the CPU overlaps the rounds of a loop only if they are short.
-            for row, place in rows.each(code):
+            for row, place in line.rows(code):
                 with code.when(~_find_scales(code, row, weight, place), is_rare=True):
                     failed.store(1)
-            for row, place in rows.each(code):
+            for row, place in line.rows(code):
                 _round_to_bytes(code, row, weight, place, form)
     code.ret(failed.load().convert("trunc", "int32"))
 
@@ -95,27 +100,30 @@ class _Row(NamedTuple):
     depth: Register
     tail: Pointer
     unit: int
+    centre: Pointer | None
 
     def at(self, k: Register) -> Pointer:
         return (self.start + k).unless(k + self.unit > self.depth, self.tail)
 
 
 class _Line(NamedTuple):
-    first: _Row
-    row_step: Register
-    length: Register
+    shape: Rows
+    start: Pointer
+    width: Register  # none, above and below the image
+    padding: _Row
     words: Pointer
     pitch: Register
 
-    def each(self, code: Code) -> Iterator[tuple[_Row, Pointer]]:
-        """Loop over the rows, each with the place of its words."""
-        start, depth, tail, unit = self.first
-        left = depth & unit - 1
-        for x in code.loop(0, self.length):
-            row = self.first._replace(start=start + x * self.row_step)
+    def rows(self, code: Code) -> Iterator[tuple[_Row, Pointer]]:
+        """Loop over the rows, padding included, each with the place of its words."""
+        shape, padding = self.shape, self.padding
+        left = shape.depth & padding.unit - 1
+        for number in code.loop(0, shape.padded_width):
+            x = number - shape.left
+            start = padding.start.unless(x.compare("ult", self.width), self.start + x * shape.row_step)
             with code.when(left > 0):
-                code.copy(tail.address, (row.start + (depth - left)).address, left * code.itemsize)
-            yield row, self.words + x * self.pitch
+                code.copy(padding.tail.address, (start + (shape.depth - left)).address, left * code.itemsize)
+            yield padding._replace(start=start), self.words + number * self.pitch
 
 
 def _round_to_pairs(code: Code, row: _Row, words: Pointer) -> None:
@@ -133,7 +141,10 @@ def _quarters(block: Pointer) -> list[Register]:
 
 
 def _terms(row: _Row, factors: Pointer, block: Register) -> list[Register]:
-    return list(map(operator.mul, _quarters(row.at(block * BLOCK)), _quarters(factors + block * BLOCK)))
+    terms = _quarters(row.at(block * BLOCK))
+    if row.centre:
+        terms = list(map(operator.sub, terms, _quarters(row.centre + block * BLOCK)))
+    return list(map(operator.mul, terms, _quarters(factors + block * BLOCK)))
 
 
 def _greater(first: Register, second: Register | float) -> Register:

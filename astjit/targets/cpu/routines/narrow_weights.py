@@ -5,7 +5,7 @@ are, they would meet those inputs with the error of their column's largest. So i
 
     weight[k, n] = factor[k] * (mean[k] * share[n] + rest[k, n])
 
-where the factors bring weak channels up to the usual spread. The routines apply factors and mean in float32.
+where the factors bring each channel towards the usual spread. The routines apply factors and mean in float32.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from astjit.targets.cpu.routines.narrow_formats import BLOCK, BLOCK_STEPS, LARGE
 from astjit.targets.cpu.routines.pages import fresh_zeros
 
 _PART_ELEMENTS = 1 << 16  # which stay in the cache for all the passes over them
-_LEAST_FACTOR = 2.0**-10
+_FACTORS = 2.0**-10, 4.0  # the least and the most
 _TINY = 1e-30
 _BYTE_SIGNS = np.uint32(0x80808080)
 _QUIET_NAN = 0x7FC0
@@ -86,11 +86,11 @@ def _fill_bytes(header: np.ndarray, parts: _Parts, weight: np.ndarray, form: For
 
 
 def _factors(weight: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """Each channel's spread, as a part of the usual one. A strong channel is left so: it may hold one great weight."""
+    """Each channel's spread, as a part of the usual one."""
     squares = np.einsum("tkn,tkn->k", weight, weight) / weight[:, 0].size
     spreads = np.sqrt(np.maximum(squares - np.square(mean), 0))
     usual = np.median(spreads)
-    return np.clip(spreads / usual, _LEAST_FACTOR, 1) if 0 < usual < np.inf else np.ones_like(spreads)
+    return np.clip(spreads / usual, *_FACTORS) if 0 < usual < np.inf else np.ones_like(spreads)
 
 
 def _scale_down(part: np.ndarray) -> np.ndarray:

@@ -1,17 +1,20 @@
-"""Products in int8 and bfloat16, on the host and with the instructions of other CPUs."""
+"""Products and convolutions in int8 and bfloat16, on the host and with the instructions of other CPUs."""
 
 import tracemalloc
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
+import primitive_reference
 import pytest
 from emulated_dots import CPUS, emulating
 from llvmlite import binding as llvm
-from routine_runner import Primitives, emitted_for, run
+from routine_runner import Primitives, emitted_for, result_plane, run
 
 from astjit import cores
 from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.program import pack
+from astjit.targets.cpu.routines.channels_last import methods
 from astjit.targets.cpu.routines.narrow_formats import Kind, format_for
 
 PRECISIONS = ["int8", "bfloat16"]
@@ -34,6 +37,13 @@ def error(got, wanted, axis=None):
     return np.max(np.linalg.norm(got - wanted, axis=axis) / np.linalg.norm(wanted, axis=axis))
 
 
+@contextmanager
+def three_threads():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cores.chosen, "value", 3)
+        yield
+
+
 class Product:
     """A weight's product with any number of rows."""
 
@@ -54,7 +64,7 @@ class Product:
 
 @pytest.mark.parametrize("cpu", ["host", "zen4", "skylake", "graviton3"])
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_every_height_and_ragged_sides(cpu, precision, monkeypatch):
+def test_every_height_and_ragged_sides(cpu, precision):
     kind = format_for(CPUS[cpu][0] if cpu in CPUS else target.host(), precision).kind
     for depth, columns, transposed in (64, 64, False), (131, 77, True), (65, 1100, False):
         a, weight = normal(20, depth), normal(depth, columns)
@@ -63,8 +73,7 @@ def test_every_height_and_ragged_sides(cpu, precision, monkeypatch):
             whole = product(a)
             for rows in range(9):
                 np.testing.assert_array_equal(product(a[:rows], at_end=rows % 2), whole[:rows])
-            with monkeypatch.context() as patch:
-                patch.setattr(cores.chosen, "value", 3)
+            with three_threads():
                 np.testing.assert_array_equal(product(a), whole)
         if kind is Kind.BYTES:
             assert 0.001 < error(whole, a @ weight, axis=1) < 0.025
@@ -139,14 +148,70 @@ def test_layers_that_would_not_gain_stay_wide():
 def test_packing_takes_little_more_than_its_result(precision, share, transposed):
     weight = normal(1024, 2048)
     product = Product(weight, precision, transposed)
-    (base, packed), layout = product.weights, product.selected.inputs[-1].tensor.layout
+    (base, packed), form = product.weights, product.selected.inputs[-1].tensor.layout
     tracemalloc.start()
     try:
-        pack(base, layout)
+        pack(base, form)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     assert packed.nbytes < share * weight.nbytes and peak < (1 << 21)
+
+
+@pytest.fixture
+def narrow_at_any_cost(monkeypatch):
+    monkeypatch.setattr(methods.Narrow, "cycles", -1e9)
+
+
+def convolved(precision, x, weight, strides=(1, 1), padding=(0, 0, 0, 0), dilations=(1, 1)):
+    """The narrow result and the exact one, with a bias for an epilogue. The code is chosen for a larger image."""
+    graph, settings = Primitives(), {"strides": strides, "padding": padding, "dilations": dilations, "groups": 1}
+
+    def sizes(images, *plane):
+        return [images, *plane, *result_plane(plane, weight.shape[2:], strides, padding, dilations)]
+
+    images, height, width, *plane = map(graph.size, sizes(2, 30, 30))
+    source, filters, bias = (
+        graph.input(images, x.shape[1], height, width),
+        graph.input(*weight.shape),
+        graph.input(len(weight)),
+    )
+    graph.arguments[:-1] = *sizes(len(x), *x.shape[2:]), x, weight
+    shape = images, len(weight), *plane
+    y = graph("add", shape, graph("conv", shape, source, filters, **settings), graph.spread(bias, shape, 1))
+    selected = graph.select(y, frozen=[filters], precision=precision)
+    assert f"{precision}_conv+add" in [node.kwargs["routine"].name for node in selected.nodes() if node.op == "routine"]
+    (got,) = run(selected, *graph.arguments, *graph.packed)
+    with three_threads():
+        np.testing.assert_array_equal(run(selected, *graph.arguments, *graph.packed, at_end=False)[0], got)
+    return got, primitive_reference.evaluate(graph.graph, *graph.arguments)[1]
+
+
+@pytest.mark.usefixtures("narrow_at_any_cost")
+@pytest.mark.parametrize(
+    "cpu, precision", [("host", "int8"), ("zen4", "int8"), ("zen4", "bfloat16"), ("graviton3", "bfloat16")]
+)
+@pytest.mark.parametrize(
+    "image, filters, settings",
+    [
+        ((1, 64, 21, 23), (80, 1, 1), {}),
+        ((2, 131, 5, 8), (33, 1, 1), {"strides": (2, 3)}),
+        ((3, 70, 6, 5), (40, 3, 3), {"padding": (1, 1, 1, 1)}),
+        ((1, 49, 9, 7), (70, 2, 3), {"strides": (2, 1), "padding": (0, 3, 2, 1), "dilations": (3, 2)}),
+        ((1, 64, 1, 1), (64, 1, 1), {"padding": (1, 0, 0, 0)}),
+        ((0, 64, 4, 4), (64, 3, 3), {}),
+    ],
+)
+def test_convolutions(cpu, precision, image, filters, settings):
+    with emulating(cpu):
+        got, wanted = convolved(precision, normal(*image), normal(filters[0], image[1], *filters[1:]), **settings)
+    assert np.linalg.norm(got - wanted) <= {"int8": 0.025, "bfloat16": 0.004}[precision] * np.linalg.norm(wanted)
+
+
+@pytest.mark.usefixtures("narrow_at_any_cost")
+def test_what_an_images_pixels_share_costs_no_precision():
+    got, wanted = convolved("int8", normal(2, 64, 12, 12) + 50 * normal(2, 64, 1, 1), normal(64, 64, 3, 3))
+    assert np.linalg.norm(got - wanted) < 0.025 * np.linalg.norm(wanted - wanted.mean((2, 3), keepdims=True))
 
 
 def test_arms_dot_products_are_found(tmp_path):

@@ -59,7 +59,7 @@ def _choose(graph: Graph, frozen: Frozen) -> dict[Node, Method]:
     reached: set[Value] = set()  # what comes from such convolutions
     for node in graph.nodes():
         if _may_move(node, frozen) and min((problem := Problem.of(node)).padding) >= 0:
-            options[node] = list(methods_for(problem, node.args[0] not in reached))
+            options[node] = list(methods_for(problem, node.args[0] not in reached, frozen.format))
         if node in options or (node.op in _PASSING and not reached.isdisjoint(node.args)):
             reached.add(node.result)
     options = {node: methods for node, methods in options.items() if methods}

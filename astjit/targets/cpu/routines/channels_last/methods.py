@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Shape, product
-from astjit.targets.cpu.abi import Symbol
-from astjit.targets.cpu.routines.channels_last import direct, winograd
+from astjit.targets.cpu.abi import Routine, Symbol
+from astjit.targets.cpu.routines import narrow_rows
+from astjit.targets.cpu.routines.channels_last import centring, direct, narrow, winograd
 from astjit.targets.cpu.routines.channels_last.channelwise import Strip
 from astjit.targets.cpu.routines.channels_last.geometry import Geometry
 from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, LEAST_HEIGHT, Panels
@@ -19,6 +20,7 @@ from astjit.targets.cpu.routines.channels_last.schemes import HEADER, SCHEMES, f
 from astjit.targets.cpu.routines.choices import Call
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, ceil_div, round_up
 from astjit.targets.cpu.routines.editor import Editor, View
+from astjit.targets.cpu.routines.narrow_formats import Format, Kind
 from astjit.targets.cpu.routines.packing import Frozen
 
 SLIDE = "slide"  # (x, *weights, method=): a node of this target's own, whose result has its channels last
@@ -246,16 +248,70 @@ class Channelwise(Method):
         return Call(name, code, [source.base, *node.args[1:]], self.geometry(source, result), _axes(result))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Narrow(Method):
+    form: Format
+
+    @property
+    def is_centred(self) -> bool:
+        return self.form.kind is Kind.BYTES
+
+    def packed(self) -> Packed:
+        problem, form = self.problem, self.form
+        return Packed(form.weight_words(problem.channels, problem.filters, problem.taps), form.precision, (form,))
+
+    def arithmetic(self) -> float:
+        problem, form = self.problem, self.form
+        steps = problem.taps * form.steps(problem.channels) * (0.8 if form.widening else 0.53) + 1
+        rounded = problem.vectors(problem.channels) * (math.prod(problem.strides) if problem.taps > 1 else 1)
+        pixel = steps * problem.vectors(round_up(problem.filters, form.panel)) + rounded * (8 if self.is_centred else 3)
+        original = problem.filters * problem.channels * problem.taps * problem.code.itemsize
+        return problem.pixels * pixel + self.is_centred * original / _STREAMED_BYTES
+
+    def operands(self, weight: Value, frozen: Frozen) -> list[Value]:
+        return [*super().operands(weight, frozen), weight]
+
+    def call(self, editor: Editor, node: Node) -> Call:
+        problem, form, (_, weight, original), strides = self.problem, self.form, node.args, self.problem.strides
+        source, result = self.source(editor, node), editor.shape(node.result)
+        if problem.taps == 1 and not any(problem.padding):  # only the pixels that are read need rounding
+            source, strides = source.sliced((0,) * 4, (1, *strides, 1), (*result[:3], problem.channels)), (1, 1)
+        rows, centres = self._rows(source, result, strides), []
+        if self.is_centred:
+            routine = Routine("centres", self.symbol("centring", form))
+            shape = rows.images, centring.length(form, problem.channels, problem.filters)
+            centres.append(editor.call(routine, shape, [source.base, original], [*rows, problem.filters, problem.taps]))
+        buffers = [narrow_rows.add_call(editor, rows, form, source.base, weight, *centres), weight, *centres]
+        pitch = form.row_words(problem.channels)
+        line = rows.padded_width * pitch
+        steps = (count * step for counts in (strides, problem.gaps) for count, step in zip(counts, (line, pitch)))
+        sizes = narrow.Windows._make([*result, problem.channels, *problem.window, rows.padded_height * line, *steps])
+        return Call(f"{form.precision}_conv", self.symbol("narrow", form), buffers, sizes, _axes(result))
+
+    def _rows(self, source: View, result: Shape, strides: tuple[int, int]) -> narrow_rows.Rows:
+        """The source, padded or cut to just what the windows reach."""
+        problem, (images, *plane, channels) = self.problem, source.shape
+        sizes = [channels, source.offset]
+        for axis in range(2):
+            reach = (result[1 + axis] - 1) * strides[axis] + (problem.window[axis] - 1) * problem.gaps[axis] + 1
+            sizes += plane[axis], source.strides[1 + axis], reach, problem.padding[axis]
+        return narrow_rows.Rows._make([*sizes, images, source.strides[0]])
+
+
 def has_short_window(problem: Problem) -> bool:
     return max(problem.window[1], problem.strides[1]) <= _MOST_TAPS
 
 
-def methods_for(problem: Problem, has_planes: bool) -> Iterator[Method]:
+def methods_for(problem: Problem, has_planes: bool, form: Format | None) -> Iterator[Method]:
     """Those that can compute a convolution. `has_planes` tells that its source is NCHW."""
     if problem.channels == problem.filters == 1 and problem.groups > 1:
         yield from [Channelwise(problem)] if has_short_window(problem) else []
         return
     yield Direct(problem, has_planes and problem.groups == 1 and problem.channels <= _MOST_PLANES)
+    is_plain = problem.dtype == "float32" and problem.groups == 1 and not problem.is_flipped
+    has_dots = form and form.instruction  # a convolution seldom waits on its weights, so widening them gains nothing
+    if form and has_dots and is_plain and form.suits(problem.channels, problem.filters, problem.taps):
+        yield Narrow(problem, form=form)
     if (
         problem.window == (3, 3)
         and problem.gaps == (1, 1)
