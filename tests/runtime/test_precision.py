@@ -145,7 +145,7 @@ def test_verify_allows_the_precisions_error_and_no_more(precision, monkeypatch):
         assert variants(function)[0].executable.plan.narrowed
 
     packed = narrow_weights.packed
-    monkeypatch.setattr(narrow_weights, "packed", lambda weight, form: packed(weight * 1.1, form))
+    monkeypatch.setattr(narrow_weights, "packed", lambda weight, *rest: packed(weight * 1.1, *rest))
     frozen.forget_packed_weights()
     with pytest.raises(astjit.MismatchError, match=f"away from eager's, and {precision} is allowed"):
         compiled(x)

@@ -99,9 +99,8 @@ def _without_idle_rows(blocked: Call, node: Node) -> Call:
 
 def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) -> Call:
     """The whole batch shares the weight, so it is rows of one product. A call before it rounds them, if it must."""
-    dtype, (precision, (form, *_)) = left.tensor.dtype, weight.tensor.layout
-    *batch, depth = editor.shape(left)
-    rows, columns = product(batch), editor.shape(right)[-1]
+    dtype, (precision, (form, survey, *_)) = left.tensor.dtype, weight.tensor.layout
+    rows, (depth, columns) = product(editor.shape(left)[:-1]), right.tensor.example_shape[-2:]
     a = editor.view(left).reshaped((rows, depth))
     a = a if a and a.is_contiguous_along(-1) else View.dense(left, (rows, depth))
     if form.kind is not Kind.HALVES:
@@ -109,9 +108,12 @@ def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) ->
             editor, narrow_rows.Rows(depth, a.offset, rows, a.strides[0], rows), form, a.base, weight
         )
         a = View.dense(words, (rows, form.row_words(depth)))
-    shape = narrow_product.Product(rows, depth, columns, a.offset, a.strides[0])
-    code = Symbol("narrow_product", (dtype, form))
-    return Call(f"{precision}_matmul", code, [a.base, weight], shape, (1, 1, rows, 1, columns))
+    sizes = matmul.Product(1, 1, rows, depth, columns, a.offset, 0, 0, a.strides[0], 1, 0, 0, 0, 0, 0)
+    has_few_rows = isinstance(rows, int) and rows <= narrow_product.WIDENING_ROWS
+    widens_ahead = form.kind is Kind.HALVES and linear.suits(depth, columns) and not has_few_rows
+    context = [Symbol("linear", (dtype, survey > 0, form)) if widens_ahead else None]
+    code, axes = Symbol("narrow_product", (dtype, form)), (1, 1, rows, 1, columns)
+    return Call(f"{precision}_matmul", code, [a.base, weight], sizes, axes, context)
 
 
 def _convolution(editor: Editor, node: Node) -> Call:

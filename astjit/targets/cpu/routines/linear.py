@@ -2,7 +2,7 @@
 
 A task lays out its rows in the order in which tiles read them. Then a piece of one panel at a time stays in the
 first-level cache, while all the strips pass over it and fetch the next piece. Where the CPU gains by it, the tiles
-take terms in pairs; see `pairing`.
+take terms in pairs; see `pairing`. A weight in bfloat16 is widened a piece at a time.
 """
 
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from astjit.targets.cpu.routines import pairing, streaming
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.matmul import Product
+from astjit.targets.cpu.routines.narrow_formats import Format
+from astjit.targets.cpu.routines.narrow_tiles import widened
 from astjit.targets.cpu.routines.pairing import GROUP, PAIRS
 
 STREAMED_ROWS = 2  # so few are better left to `streaming`
@@ -70,12 +72,14 @@ class _Piece(NamedTuple):
 
 
 @compiled
-def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, pairs: bool) -> None:
+def routine(
+    code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, pairs: bool, form: Format | None = None
+) -> None:
     """It takes what the blocked product does. With `pairs`, the panels are followed by the weight's `survey`."""
     product = sizes.read(Product)
     code.return_if(product.rows.compare("eq", 0))
     finish = Finisher(code, context[0], buffers + 2, sizes + len(product))
-    _Tasks(code, product, finish, buffers.follow(1, code.dtype), pairs).emit(buffers.follow(0, code.dtype))
+    _Tasks(code, product, finish, buffers.follow(1, code.dtype), pairs, form).emit(buffers.follow(0, code.dtype))
 
 
 class _Block(NamedTuple):
@@ -86,15 +90,19 @@ class _Block(NamedTuple):
     staged: Pointer
     notes: Pointer | None
     sums: Pointer
+    piece: Pointer  # for a narrow weight's
 
 
 class _Tasks:
     """Writes the product as tasks, each for a block of rows. Threads share its columns too if the rows are few."""
 
-    def __init__(self, code: Code, product: Product, finish: Finisher, weight: Pointer, pairs: bool) -> None:
-        self.code, self.product, self.finish, self.weight = code, product, finish, weight
+    def __init__(
+        self, code: Code, product: Product, finish: Finisher, weight: Pointer, pairs: bool, form: Format | None
+    ) -> None:
+        self.code, self.product, self.finish, self.weight, self.form = code, product, finish, weight, form
         padded = round_up(product.columns, code.panel)
-        self.surpluses = weight + padded * product.depth if pairs else None
+        size = form.weight_words(product.depth, product.columns) if form else padded * product.depth
+        self.surpluses = weight + size if pairs else None
         self.usual = self.surpluses + padded if self.surpluses else None
         # The next piece and a strip pass through the first-level cache too.
         steps = max(code.cpu.l1_bytes * 3 // 8 // (code.panel * code.itemsize), _LEAST_STEPS)
@@ -111,10 +119,17 @@ class _Tasks:
         # Few rows are in the cache anyway, and wait on the weight, which comes fastest in the order in which it lies.
         together = (height < _SLOW_ROWS).select(code.panel, _COLUMNS)
         grid = ceil_div(product.rows, height), ceil_div(product.columns, width)
-        scratch = height * product.depth, height * len(_Notes._fields), height * self.pitch
-        for (number, share), (staged, notes, sums) in code.tasks(grid, workers, *scratch):
+        scratch = (
+            height * product.depth,
+            height * len(_Notes._fields),
+            height * self.pitch,
+            self.depth * code.panel if self.form else 0,
+        )
+        for (number, share), (staged, notes, sums, piece) in code.tasks(grid, workers, *scratch):
             row = number * height
-            block = _Block(row, code.min(height, product.rows - row), staged, notes if self.usual else None, sums)
+            block = _Block(
+                row, code.min(height, product.rows - row), staged, notes if self.usual else None, sums, piece
+            )
             source = a + (product.a_offset + row * product.a_row), product.a_row, block.rows, product.depth
             code.subroutine(_stage, staged, *source, self.depth, block.notes, self.usual)
             for column, columns in code.parts(share * width, code.min((share + 1) * width, product.columns), _COLUMNS):
@@ -124,12 +139,14 @@ class _Tasks:
 
     def _multiply(self, block: _Block, column: Register, columns: Register) -> None:
         code, product, panel = self.code, self.product, self.code.panel
-        strips, panels = ceil_div(block.rows, _HEIGHT), self.weight + column * product.depth
+        strips = ceil_div(block.rows, _HEIGHT)
         for k, depth in code.parts(0, product.depth, self.depth):
             is_last = k + depth >= product.depth
-            next_round = panels + is_last.select(columns * product.depth, (k + depth) * panel)
+            next_round = self._at(column + is_last.select(columns, 0), is_last.select(0, k + depth))
             for offset in code.loop(0, columns, panel):
-                b = panels + (offset * product.depth + k * panel)
+                b = self._at(column + offset, k)
+                if self.form:
+                    b = self._widened(self.form, column + offset, k, depth, block.piece)
                 piece = _Piece(
                     strips=strips,
                     depth=depth,
@@ -138,11 +155,29 @@ class _Tasks:
                     c=block.sums + offset,
                     c_row=self.pitch,
                     accumulate=k,
-                    following=next_round.unless(offset + panel < columns, b + panel * product.depth),
+                    following=next_round.unless(offset + panel < columns, self._at(column + offset + panel, k)),
                     notes=block.notes,
                     surpluses=self.surpluses + (column + offset) if self.surpluses else None,
                 )
                 code.subroutine(_pass_strips, *piece)
+
+    def _at(self, column: Register, k: Register) -> Pointer:
+        """Where a step lies of the panel that begins at this column."""
+        if self.form:
+            return self.weight + (column * self.product.depth + k * self.form.panel).apply("udiv", 2)
+        return self.weight + (column * self.product.depth + k * self.code.panel)
+
+    def _widened(self, form: Format, column: Register, k: Register, depth: Register, piece: Pointer) -> Pointer:
+        """Fill a piece from the narrow panels that it spans. Beyond the last, it repeats that."""
+        code, last = self.code, (self.product.columns - 1) & -form.panel
+        for offset in range(0, code.panel, form.panel):
+            words = self._at(code.min(column + offset, last), k)
+            for first in code.loop(0, depth, GROUP):
+                source, target = words + first * form.step_words, piece + (first * code.panel + offset)
+                for step in range(GROUP):
+                    for half, vector in enumerate(widened(code, source + step * form.step_words)):
+                        (target + (step * code.panel + half * code.lanes)).store(vector)
+        return piece
 
 
 def _stage(

@@ -106,8 +106,8 @@ class Format(NamedTuple):
     def panel_words(self, depth: Any, taps: Any = 1) -> Any:
         return taps * self.steps(depth) * self.step_words + 2 * self.panel * (self.kind is Kind.BYTES)
 
-    def weight_words(self, depth: int, columns: int, taps: int = 1) -> int:
-        return int(self.header_words(depth) + ceil_div(columns, self.panel) * self.panel_words(depth, taps))
+    def weight_words(self, depth: Any, columns: Any, taps: int = 1) -> Any:
+        return ceil_div(columns, self.panel) * self.panel_words(depth, taps) + self.header_words(depth)
 
     def row_words(self, depth: Any) -> Any:
         if self.kind is Kind.BYTES:

@@ -4,12 +4,14 @@ A task takes a *group* of panels that stays in the second-level cache, and passe
 those fetch the next group, each its part, so the weight streams from memory once and behind the arithmetic.
 """
 
-from typing import Any, NamedTuple
-
+from astjit.targets.cpu.llvm.registers import is_null
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
+from astjit.targets.cpu.routines.matmul import Product
 from astjit.targets.cpu.routines.narrow_formats import Format
 from astjit.targets.cpu.routines.narrow_tiles import MOST_ROWS, PANELS, Group, cached_panels
+
+WIDENING_ROWS = 16  # for more, bfloat16 is better widened once than by every tile
 
 _ROWS = 384
 _COLUMNS = 512
@@ -17,19 +19,15 @@ _TASKS = 4  # for each thread
 _LEAST_ROWS_OF_WORK = 8  # fewer wait on memory just as long
 
 
-class Product(NamedTuple):
-    """The routine's sizes. Each row of A is contiguous, and as `narrow_rows` leaves it if its format needs that."""
-
-    rows: Any
-    depth: Any
-    columns: Any
-    a_offset: Any
-    a_row: Any
-
-
 @compiled
 def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form: Format) -> None:
+    """One product, whose rows of A are contiguous, and as `narrow_rows` leaves them if the format needs that.
+
+    After the epilogue, the context may hold a routine for more than `WIDENING_ROWS`.
+    """
     product = sizes.read(Product)
+    with code.when(~is_null(context[1]) & (product.rows > WIDENING_ROWS)):
+        code.ret(code.invoke(context[1], context, buffers, sizes))
     finish = Finisher(code, context[0], buffers + 2, sizes + len(product))
     a, weight = buffers.follow(0, code.dtype) + product.a_offset, buffers.follow(1, code.dtype)
     code.return_if(product.rows.compare("eq", 0))

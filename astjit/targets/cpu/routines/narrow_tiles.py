@@ -92,6 +92,12 @@ def _writer(form: Format) -> Callable[..., None]:
     return write
 
 
+def widened(code: Code, words: Pointer) -> list[Register]:
+    """A step of a panel of `Kind.HALVES`, as two vectors of float32."""
+    both = words.to("int32").load(code.lanes)
+    return [both.apply("shl", 16).reinterpret(), (both & -0x10000).reinterpret()]
+
+
 def recast(vector: Register, dtype: str) -> Register:
     """The same bits, as elements of another width."""
     lanes = vector.lanes * vector.dtype.bytes // dtype_named(dtype).bytes
@@ -188,10 +194,11 @@ class _Tile:
     def _weights(self, words: Pointer) -> list[Register]:
         """The two vectors of a panel's step."""
         lanes = self.code.lanes
-        if self.form.kind is not Kind.HALVES:
-            return [words.load(lanes), (words + lanes).load(lanes)]
-        both = words.to("int32").load(lanes)
-        return [both.apply("shl", 16).reinterpret(), (both & -0x10000).reinterpret()]
+        return (
+            widened(self.code, words)
+            if self.form.kind is Kind.HALVES
+            else [words.load(lanes), (words + lanes).load(lanes)]
+        )
 
     def _multiply_add(self, sums: Register, weights: Register, factor: Register) -> Register:
         instruction = self.form.instruction

@@ -20,16 +20,16 @@ _PART_ELEMENTS = 1 << 16  # which stay in the cache for all the passes over them
 _FACTORS = 2.0**-10, 4.0  # the least and the most
 _TINY = 1e-30
 _BYTE_SIGNS = np.uint32(0x80808080)
-_QUIET_NAN = 0x7FC0
 
 _Parts = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
-def packed(weight: np.ndarray, form: Format) -> np.ndarray:
-    """A weight with the axes tap, depth and column in a narrow format, whose words pass for float32."""
+def packed(weight: np.ndarray, form: Format, spare: int = 0) -> np.ndarray:
+    """A weight with the axes tap, depth and column in a narrow format, and spare words. All pass for float32."""
     taps, depth, columns = weight.shape
-    words = fresh_zeros((form.weight_words(depth, columns, taps),), weight.dtype)
-    header, panels = np.split(words, [form.header_words(depth)])
+    size = form.weight_words(depth, columns, taps)
+    words = fresh_zeros((size + spare,), weight.dtype)
+    header, panels = np.split(words[:size], [form.header_words(depth)])
     parts = _parts(panels.reshape(-1, form.panel_words(depth, taps)), weight, form)
     with np.errstate(all="ignore"):
         if form.kind is Kind.BYTES:
@@ -56,13 +56,22 @@ def _store(run: np.ndarray, words: np.ndarray) -> None:
     run.view(words.dtype)[:, : by_panel[0].size].reshape(by_panel.shape)[...] = by_panel
 
 
+def in_bfloat16(values: np.ndarray) -> np.ndarray:
+    """The nearest float32 whose low half is zero, and at a tie the even one."""
+    bits = values.view(np.uint32)
+    rounded: np.ndarray = ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
+    rounded[np.isnan(values)] = np.nan
+    return rounded
+
+
 def _fill_bfloat16(parts: _Parts, form: Format) -> None:
     for run, part in parts:
-        bits = part.view(np.uint32)
-        rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16  # to the nearest, and at a tie to even
-        rounded[np.isnan(part)] = _QUIET_NAN
-        halves = rounded.reshape(-1, 2, part.shape[1] if form.kind is Kind.PAIRS else form.step_words)
-        _store(run, (halves[:, 0] | halves[:, 1] << 16).reshape(form.steps(len(part)), -1))
+        halves = (
+            in_bfloat16(part)
+            .view(np.uint32)
+            .reshape(-1, 2, part.shape[1] if form.kind is Kind.PAIRS else form.step_words)
+        )
+        _store(run, (halves[:, 0] >> 16 | halves[:, 1]).reshape(form.steps(len(part)), -1))
 
 
 def _fill_bytes(header: np.ndarray, parts: _Parts, weight: np.ndarray, form: Format) -> None:

@@ -19,7 +19,7 @@ from astjit.targets.cpu.llvm import target
 from astjit.targets.cpu.routines import linear, narrow_weights, pairing
 from astjit.targets.cpu.routines.code import Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor, View
-from astjit.targets.cpu.routines.narrow_formats import Format, format_for
+from astjit.targets.cpu.routines.narrow_formats import Format, Kind, format_for
 from astjit.targets.cpu.routines.pages import fresh_zeros
 
 _LEAST_USES = 4
@@ -45,8 +45,11 @@ class Frozen:
         matrix = self.format and view.base in self and view.base.tensor.dtype == "float32" and _Matrix.of(view)
         if not (self.format and matrix and self.format.suits(matrix.depth, matrix.columns)):
             return None
-        shape = (self.format.weight_words(matrix.depth, matrix.columns),)
-        return self.packed(matrix.base, shape, Layout(self.format.precision, (self.format, *matrix[1:])))
+        is_surveyed = self.format.kind is Kind.HALVES and _takes_pairs(matrix)
+        panel = Code("float32").panel
+        survey = (ceil_div(matrix.columns, panel) + 1) * panel * is_surveyed  # in words
+        shape = (self.format.weight_words(matrix.depth, matrix.columns) + survey,)
+        return self.packed(matrix.base, shape, Layout(self.format.precision, (self.format, survey, *matrix[1:])))
 
 
 class _Matrix(NamedTuple):
@@ -98,10 +101,15 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
     graph.inputs = [*graph.inputs, *(form for form in frozen.forms.values() if form not in inputs)]
 
 
+def _takes_pairs(matrix: _Matrix) -> bool:
+    is_float32 = matrix.base.tensor.dtype == "float32"
+    return target.current().has_spare_adders and is_float32 and linear.suits(matrix.depth, matrix.columns)
+
+
 def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:
     """The same for any number of rows, so that all variants share them."""
     code = Code(matrix.base.tensor.dtype)
-    pairs = code.cpu.has_spare_adders and code.dtype == "float32" and linear.suits(matrix.depth, matrix.columns)
+    pairs = _takes_pairs(matrix)
     shape = _shape_of_panels(code.panel, matrix.depth, matrix.columns, pairs)
     return frozen.packed(
         matrix.base, shape, Layout("surveyed_panels" if pairs else "panels", (code.panel, *matrix[1:]))
@@ -119,8 +127,14 @@ def _matrix_in(base: np.ndarray, offset: int, depth: int, columns: int, steps: I
     return np.lib.stride_tricks.as_strided(flat, (depth, columns), [step * base.itemsize for step in steps])
 
 
-def _as_narrow(base: np.ndarray, form: Format, *place: Any) -> np.ndarray:
-    return narrow_weights.packed(_matrix_in(base, *place)[None], form)
+def _as_narrow(base: np.ndarray, form: Format, survey: int, *place: Any) -> np.ndarray:
+    values = _matrix_in(base, *place)
+    words = narrow_weights.packed(values[None], form, survey)
+    if survey:
+        usual, surpluses = pairing.survey(values, narrow_weights.in_bfloat16)
+        words[-survey:] = usual
+        words[-survey:][: len(surpluses)] = surpluses
+    return words
 
 
 def _as_panels(base: np.ndarray, panel: int, *place: Any, is_surveyed: bool = False) -> np.ndarray:

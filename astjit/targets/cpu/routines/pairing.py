@@ -10,7 +10,7 @@ for those two measures to be close. Any other row or weight, and any that is not
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -31,7 +31,9 @@ _EXPONENT_BITS = 0x7F800000
 _SAVED_BYTES, _INITIAL_CONTROL = 576, 0x37F  # of the x87 unit
 
 
-def survey(weight: np.ndarray) -> tuple[float, np.ndarray]:
+def survey(
+    weight: np.ndarray, as_stored: Callable[[np.ndarray], np.ndarray] = np.ascontiguousarray
+) -> tuple[float, np.ndarray]:
     """The size of a weight's usual element, and each column's surplus. The size is 0 if pairs are not safe for it."""
     depth, columns = weight.shape
     height = max(_PASS_ELEMENTS // columns // GROUP, 4) * GROUP
@@ -41,7 +43,7 @@ def survey(weight: np.ndarray) -> tuple[float, np.ndarray]:
         # An estimate serves, so that one pass over the memory does all.
         least = np.abs(weight[:: max(depth // GROUP, 1)]).mean() * _NEGLIGIBLE
         for first in range(0, depth, height):
-            sizes = np.abs(part := np.ascontiguousarray(weight[first : first + height]))
+            sizes = np.abs(part := as_stored(weight[first : first + height]))
             rows[first : first + height] = np.einsum("kn->k", sizes) / columns
             sums += part.sum(0)
             masses += sizes.sum(0)

@@ -67,7 +67,7 @@ class Product:
 def test_every_height_and_ragged_sides(cpu, precision):
     kind = format_for(CPUS[cpu][0] if cpu in CPUS else target.host(), precision).kind
     for depth, columns, transposed in (64, 64, False), (131, 77, True), (65, 1100, False):
-        a, weight = normal(20, depth), normal(depth, columns)
+        a, weight = normal(16, depth), normal(depth, columns)
         with emulating(cpu):
             product = Product(weight, precision, transposed)
             whole = product(a)
@@ -79,6 +79,17 @@ def test_every_height_and_ragged_sides(cpu, precision):
             assert 0.001 < error(whole, a @ weight, axis=1) < 0.025
         else:
             assert error(whole, (as_bfloat16(a) if kind is Kind.PAIRS else a) @ as_bfloat16(weight), axis=1) < 1e-5
+
+
+@pytest.mark.parametrize("cpu", ["haswell", "skylake"])
+@pytest.mark.parametrize("has_spare_adders", [False, True])
+def test_many_rows_widen_bfloat16_once(cpu, has_spare_adders, monkeypatch):
+    monkeypatch.setattr(target.Target, "has_spare_adders", has_spare_adders)
+    a, weight = normal(50, 520), normal(520, 150)
+    with emulating(cpu):
+        product = Product(weight, "bfloat16", transposed=has_spare_adders)
+        assert product.selected.body.nodes[-1].kwargs["routine"].context[1].module == "linear"
+        assert error(product(a), a @ as_bfloat16(weight), axis=1) < 1e-5
 
 
 @pytest.mark.parametrize("cpu", ["host", "zen4", "skylake", "graviton3", "alderlake"])
