@@ -126,6 +126,20 @@ def moderate_exp(x: Register) -> Register:
     return _polynomial(r, (1.0, 1.0, *_FORMATS[x.dtype].exp_series)) * scale
 
 
+def one_plus_exp(x: Register) -> Register:
+    """The sigmoid's denominator, in half the instructions of `exp`: beside 1, nothing that underflows shows."""
+    form = _FORMATS[x.dtype]
+    x = _at_most(x, (form.bias + 1.25) * math.log(2))
+    x = (x < -form.fraction_bits).select(-form.fraction_bits, x)
+    # The sum leaves the exponent of half the scale at its low end, so only the last step can overflow.
+    rounder = form.rounder + form.bias - 1
+    shifted = _multiply_add(x, 1 / math.log(2), rounder)
+    n = shifted - rounder
+    r = _multiply_add(n, -form.ln2[1], _multiply_add(n, -form.ln2[0], x))
+    doubled = _polynomial(r, [2 * coefficient for coefficient in (1.0, 1.0, *form.exp_series)])
+    return _multiply_add(doubled, shifted.reinterpret().apply("shl", form.fraction_bits).reinterpret(), 1.0)
+
+
 def _bounded_expm1(x: Register) -> Register:
     r, exponent_bits = _split_exponential(x)
     scale = _scaled(x.code.constant(1.0, x.dtype), exponent_bits)

@@ -16,8 +16,8 @@ from astjit.targets.cpu.llvm.registers import Index, Register
 from astjit.targets.cpu.routines.code import Code, Pointer
 from astjit.targets.cpu.routines.tiles import Fetch
 
-_COSTLY = frozenset({"exp", "tanh", "erf", "log", "log1p"})
-OPERATIONS = _COSTLY | COMPARISONS | {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "maximum", "minimum", "select"}
+COSTLY = frozenset({"exp", "tanh", "erf", "log", "log1p"})
+OPERATIONS = COSTLY | COMPARISONS | {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "maximum", "minimum", "select"}
 MOST_OPERANDS = 8
 _LAYOUT_LENGTH = 5  # the offset of a view, and its strides but for the last
 
@@ -166,7 +166,7 @@ class _Loops:
         # Several vectors at a time hide the latency of a long polynomial, and `erf` has two in a row.
         operations = {term.op for term in self.terms}
         vectors = 4 if "erf" in operations and code.cpu.vector_bytes < 64 else 2
-        for lanes in [vectors * code.lanes] * bool(operations & _COSTLY) + [code.lanes]:
+        for lanes in [vectors * code.lanes] * bool(operations & COSTLY) + [code.lanes]:
             self.values = {index: value.spread(lanes) for index, value in scalars.items()}
             fits = left >= lanes
             for column in code.loop(0, fits.select(left, 0), lanes):

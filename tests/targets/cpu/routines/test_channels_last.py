@@ -45,7 +45,7 @@ def pairs(low, high):
 
 def only(monkeypatch, scheme):
     def methods_for(*arguments):
-        return [method for method in methods.methods_for(*arguments) if getattr(method, "scheme", None) == scheme]
+        return [each for each in methods.methods_for(*arguments) if getattr(each, "scheme", type(each)) == scheme]
 
     monkeypatch.setattr(layout, "methods_for", methods_for)
 
@@ -70,6 +70,10 @@ class Network(Primitives):
     def biased(self, x):
         return self("add", x.tensor.shape, x, self.spread(self.input(x.tensor.shape[1]), x.tensor.shape, 1))
 
+    def rectified(self, x):
+        shape, zeros = x.tensor.shape, self("full", x.tensor.shape, 0.0)
+        return self("select", shape, self("gt", shape, x, zeros), x, zeros)
+
     def checked(self, *results):
         """Compares with the reference, and gives the modules of the routines."""
         self.check(*results, frozen=self.weights)
@@ -83,7 +87,7 @@ def every_routine():
     net = Network()
     x = net.conv(net.input(2, 3, 27, 30), 24, (3, 3), padding=SAME)
     x = net.biased(net.conv(x, 24, (3, 3), padding=SAME, groups=24))
-    x = net.conv(net.conv(x, 84, (3, 3), padding=SAME), 32)
+    x = net.conv(net.rectified(net.conv(x, 192, (3, 3), padding=SAME)), 128)
     return net, [net.conv(x, 2, (3, 3)), net.pool(x, "max", (3, 3), (2, 2), SAME)]
 
 
@@ -104,6 +108,20 @@ class TestRoutines:
     def test_a_deep_filter_is_taken_in_chunks(self, channels, window):
         net = Network()
         assert net.checked(net.conv(net.input(1, channels, 5, 7), 20, window)) == ["direct"]
+
+    @pytest.mark.parametrize(
+        ("channels", "filters", "window", "settings"),
+        [(128, 170, (1, 1), {}), (80, 88, (2, 3), {"padding": SAME, "strides": (2, 1), "groups": 2})],
+    )
+    def test_skipping_zeros(self, monkeypatch, channels, filters, window, settings):
+        only(monkeypatch, methods.Sparse)
+        net = Network()
+        y = net.conv(net.rectified(net.input(2, channels, 15, 17)), filters, window, **settings)
+        net.arguments[0][0, :, 3:7] = -1
+        with target.targeting(
+            target.current() if target.current().vector_bytes > 16 else Wide(**vars(target.current()))
+        ):
+            assert net.checked(net.biased(y)) == ["direct"]
 
     @pytest.mark.parametrize("scheme", methods.SCHEMES)
     @pytest.mark.parametrize(
@@ -266,6 +284,31 @@ def test_a_network_takes_any_size_without_new_code(routines, serving):
         if step == 2:
             chosen = list(routines)
     assert routines == chosen and any(name.startswith("winograd") for name in routines)
+
+
+@pytest.mark.parametrize("special", [np.inf, np.nan])
+def test_zeros_are_not_skipped_beside_what_is_not_finite(routines, serving, special):
+    model = nn.Sequential(nn.Conv2D(3, 128, 1), nn.ReLU(), nn.Conv2D(128, 256, 1)).eval()
+    compiled, x = astjit.compile(model.forward, full_graph=True, freeze=True), paddle.randn([1, 3, 16, 16])
+    for changed in None, x, model[2].weight:
+        if changed is not None:
+            changed[0, 1, 0, 0] = special
+        for _ in range(3):
+            np.testing.assert_allclose(compiled(x).numpy(), model(x).numpy(), atol=1e-5)
+    assert routines[:2] == [
+        "conv+add+gt+select",
+        "sparse_conv+add" if target.current().vector_bytes > 16 else "conv+add",
+    ]
+
+
+def test_a_sigmoid_saturates_as_it_does_unfused(always):
+    net, ramp = Network(), np.float32([*np.linspace(-120, 120, 475), -88.6, -88.8, np.inf, -np.inf, np.nan])
+    x = net.conv(net.input(1, 1, 20, 24), 19)
+    net.arguments[0].flat, net.arguments[1][:] = ramp, 1
+    ones = net("full", shape := x.tensor.shape, 1.0)
+    y = net("div", shape, ones, net("add", shape, ones, net("exp", shape, net("neg", shape, x))))
+    (got,) = run(net.select(y, frozen=net.weights), *net.arguments, *net.packed)
+    np.testing.assert_allclose(got, primitive_reference.evaluate(net.graph, *net.arguments)[1], rtol=2e-6)
 
 
 def test_only_the_result_is_transposed_and_no_part_is_copied():

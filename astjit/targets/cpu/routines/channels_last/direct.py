@@ -25,6 +25,7 @@ class Depth(NamedTuple):
     piece_step: Any
     run: Any
     chunk: Any  # the segments whose weights stay in the cache together
+    pixels: Any  # in a pass
     is_staged: Any
     marked_lines: Any  # in a band that has a mark
 
@@ -67,13 +68,12 @@ class _Bands:
         self.size = self.segments * depth.run  # of a filter
         self.workers = code.thread_count(geometry.pixels() * self.size * panels.groups * panels.filters)
         self.pitch = round_up(panels.part, code.lanes)
-        self.pixels = code.cpu.l1_bytes // 2 // code.itemsize // HEIGHT // self.pitch * HEIGHT  # in a pass
 
         self.is_staged, self.has_marks = depth.is_staged > 0, ~is_null(links.marks)
         self.width = (geometry.result_width - 1) * geometry.stride_x + (geometry.window_width - 1) * geometry.gap_x + 1
         line = self.width * geometry.channels
         fitting = code.cpu.l2_bytes // 8 // code.itemsize // (line * depth.planes * geometry.stride_y)
-        most = code.max(ceil_div(self.pixels, geometry.result_width), self.is_staged.select(fitting, 0))
+        most = code.max(ceil_div(self.depth.pixels, geometry.result_width), self.is_staged.select(fitting, 0))
         lines, self.share = share_out(code, self.workers, geometry.images, geometry.result_height, most, panels.parts())
         self.lines = self.has_marks.select(depth.marked_lines, lines)
 
@@ -91,7 +91,7 @@ class _Bands:
         bands, word = ceil_div(geometry.result_height, self.lines), 8 // code.itemsize
         grid = ceil_div(parts, self.share), geometry.images, bands
         tables = self.lines * geometry.result_width * word, self.segments * word
-        sizes = *tables, self.plane * self.depth.planes, (self.pixels + HEIGHT) * self.pitch
+        sizes = *tables, self.plane * self.depth.planes, (self.depth.pixels + HEIGHT) * self.pitch
         marks = Pointer(self.links.marks, "int8")
         always = code.variable(-1).to("int8")
         for (share, image, band), (starts, segments, staged, sums) in code.tasks(grid, self.workers, *sizes):
@@ -106,7 +106,7 @@ class _Bands:
                     self._stage(staged, geometry.at(source, image, 0, 0), top - geometry.top, lines)
                 a = geometry.at(source, image, top, 0).unless(self.is_staged, staged)
                 count, first_part = lines * geometry.result_width, share * self.share
-                for first, pixels in code.parts(0, count, code.even_part(count, self.pixels)):
+                for first, pixels in code.parts(0, count, code.even_part(count, self.depth.pixels)):
                     patch = Patch(sums, self.pitch, image, line * geometry.result_width + first, pixels, 0, 0)
                     for number in code.loop(first_part, code.min(first_part + self.share, parts)):
                         part = Part.numbered(code, self.panels, number)

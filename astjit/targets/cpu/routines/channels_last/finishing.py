@@ -4,12 +4,16 @@ It goes down the pixels with one cache line of channels at a time, so that what 
 Of an epilogue's five axes, the outer one is the image, the line is the pixel, and the column is the channel.
 """
 
+from itertools import product
 from typing import Any, NamedTuple
 
-from astjit.targets.cpu.llvm import elementwise, jit, target
+from astjit.targets.cpu.llvm import elementary, elementwise, jit, target
 from astjit.targets.cpu.llvm.registers import Index, Register
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer
-from astjit.targets.cpu.routines.epilogue import OPERATIONS, Epilogue, Header, Level
+from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div
+from astjit.targets.cpu.routines.epilogue import COSTLY, OPERATIONS, Epilogue, Header, Level, Term
+
+_COSTLY_VECTORS = 4
+_ONE = Term("number", ((1.0).hex(),))
 
 
 class Patch(NamedTuple):
@@ -68,6 +72,11 @@ def finish(cpu: target.Target, dtype: str, epilogue: Epilogue, steady: tuple[boo
     return code.compile()
 
 
+class _Pixel(NamedTuple):
+    values: dict[int, Register]  # of the terms
+    starts: list[Pointer]  # in each operand, and in the result
+
+
 class _Sweeps:
     def __init__(
         self, code: Code, epilogue: Epilogue, steady: tuple[bool, ...], patch: Patch, places: list[Place]
@@ -77,7 +86,6 @@ class _Sweeps:
         self.patch = patch
         self.places = places
         self.corners = [place.at(patch.image, patch.pixel) for place in places]
-        self.values: dict[int, Register] = {}
         self.is_steady: list[bool] = []
         for op, arguments in self.terms:
             is_steady = steady[arguments[0]] if op == "operand" else op == "number"
@@ -85,41 +93,51 @@ class _Sweeps:
 
     def emit(self) -> None:
         code, columns, block = self.code, self.patch.columns, LINE_BYTES // self.code.itemsize
+        # Several vectors at a time hide the latency of a long polynomial.
+        vectors = _COSTLY_VECTORS if any(term.op in COSTLY for term in self.terms) else 1
         for column in code.loop(0, columns & -block, block):
-            self._sweep(column, block, None)
+            self._sweep(column, block, ceil_div(vectors * code.lanes, block), None)
         for column in code.loop(columns & -block, columns, code.lanes):
-            self._sweep(column, code.lanes, code.within(column, columns))
+            self._sweep(column, code.lanes, ceil_div(vectors, 2), code.within(column, columns))
 
-    def _sweep(self, column: Register, lanes: int, mask: Register | None) -> None:
+    def _sweep(self, column: Register, lanes: int, together: int, mask: Register | None) -> None:
+        """Finish some channels of all the pixels, so many `together`. The last pixel may be done again."""
         code, patch = self.code, self.patch
-        channel = patch.column + column
-        self._evaluate(True, self.corners, channel, lanes, mask)
+        channel, steady = patch.column + column, _Pixel({}, self.corners)
+        self._evaluate(True, [steady], channel, lanes, mask)
         for row in code.loop(0, patch.rows):
             firsts = [at + row * patch.width * place.pixel_step for at, place in zip(self.corners, self.places)]
             sums = patch.values + (row * patch.row_pitch + column)
-            for pixel in code.loop(0, patch.count):
-                starts = [first + pixel * place.pixel_step for first, place in zip(firsts, self.places)]
-                self.values[0] = (sums + pixel * patch.pitch).load(lanes)
-                self._evaluate(False, starts, channel, lanes, mask)
-                result, value = starts[-1] + channel, self.values[len(self.terms) - 1]
+            for first in code.loop(0, patch.count, together):
+                pixels = []
+                for number in (first, *(code.min(first + more, patch.count - 1) for more in range(1, together))):
+                    starts = [start + number * place.pixel_step for start, place in zip(firsts, self.places)]
+                    pixels.append(_Pixel({**steady.values, 0: (sums + number * patch.pitch).load(lanes)}, starts))
+                self._evaluate(False, pixels, channel, lanes, mask)
                 if mask is None:
-                    result.store(value)
+                    self._store(pixels, channel, None)
                     continue
                 is_whole = column + lanes <= patch.columns  # a masked store is slow
                 with code.when(is_whole):
-                    result.store(value)
+                    self._store(pixels, channel, None)
                 with code.when(~is_whole):
-                    result.store(value, mask)
+                    self._store(pixels, channel, mask)
+
+    def _store(self, pixels: list[_Pixel], channel: Register, mask: Register | None) -> None:
+        for values, starts in pixels:
+            (starts[-1] + channel).store(values[len(self.terms) - 1], mask)
 
     def _evaluate(
-        self, is_steady: bool, starts: list[Pointer], channel: Register, lanes: int, mask: Register | None
+        self, is_steady: bool, pixels: list[_Pixel], channel: Register, lanes: int, mask: Register | None
     ) -> None:
-        code, values = self.code, self.values
-        for index, (op, arguments) in enumerate(self.terms):
+        code = self.code
+        for (index, (op, arguments)), (values, starts) in product(enumerate(self.terms), pixels):
             if self.is_steady[index] != is_steady or op == "product":
                 continue
             if op == "number":
                 values[index] = code.constant(float.fromhex(arguments[0]), code.dtype, lanes)
+            elif op == "add" and self.terms[arguments[0]] == _ONE and self.terms[arguments[1]].op == "exp":
+                values[index] = elementary.one_plus_exp(values[self.terms[arguments[1]].arguments[0]])
             elif op != "operand":
                 values[index] = elementwise.compute(op, code.dtype, *(values[term] for term in arguments))
             elif arguments[1] != Level.COLUMN:

@@ -20,6 +20,7 @@ from astjit.targets.cpu.routines.channels_last.methods import (
     methods_for,
 )
 from astjit.targets.cpu.routines.channels_last.orders import MOVABLE, Mover
+from astjit.targets.cpu.routines.channels_last.sparse import shares_of_zeros
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.packing import Frozen
 
@@ -57,9 +58,11 @@ def with_channels_last(graph: Graph, frozen: Frozen) -> Graph:
 def _choose(graph: Graph, frozen: Frozen) -> dict[Node, Method]:
     options: dict[Node, list[Method]] = {}
     reached: set[Value] = set()  # what comes from such convolutions
+    zeros = shares_of_zeros(list(graph.nodes()))
     for node in graph.nodes():
         if _may_move(node, frozen) and min((problem := Problem.of(node)).padding) >= 0:
-            options[node] = list(methods_for(problem, node.args[0] not in reached, frozen.format))
+            x = node.args[0]
+            options[node] = list(methods_for(problem, x not in reached, zeros.get(x, 0), frozen.format))
         if node in options or (node.op in _PASSING and not reached.isdisjoint(node.args)):
             reached.add(node.result)
     options = {node: methods for node, methods in options.items() if methods}
@@ -131,7 +134,7 @@ def _replaced(mover: Mover, node: Node, method: Method | None, frozen: Frozen) -
     editor = mover.editor
     if method:
         x, weight = node.args
-        if method.problem.is_flipped:
+        if method.needs_finite_weight:
             require_finite(editor, weight, frozen)
         source = mover.in_order(x, (0, 1, 2, 3) if method.is_planar else _ORDER)
         mover.adopt(node.result, _slide(editor, node.result, method, source, *method.operands(weight, frozen)), _ORDER)

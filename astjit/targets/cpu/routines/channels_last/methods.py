@@ -12,7 +12,7 @@ from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Shape, product
 from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.routines import narrow_rows
-from astjit.targets.cpu.routines.channels_last import centring, direct, narrow, winograd
+from astjit.targets.cpu.routines.channels_last import centring, direct, narrow, sparse, winograd
 from astjit.targets.cpu.routines.channels_last.channelwise import Strip
 from astjit.targets.cpu.routines.channels_last.geometry import Geometry
 from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, LEAST_HEIGHT, Panels
@@ -25,10 +25,13 @@ from astjit.targets.cpu.routines.packing import Frozen
 
 SLIDE = "slide"  # (x, *weights, method=): a node of this target's own, whose result has its channels last
 
-_STREAMED_BYTES = 8  # of weights in a cycle
+_STREAMED_BYTES = 4  # of weights in a cycle
 _MOST_PLANES = 4
 _MOST_TAPS = 31  # along a line, for which `channelwise` writes an instruction each
 _LEAST_CHANNELS = 16  # for Winograd
+_SPARSE_VECTORS = {32: 12, 64: 8}  # by their bytes. With narrower ones, loads cannot keep up with multiply-adds.
+_SPARSE_PIXELS = 200  # in a pass, which has to bring its weights into the first-level cache
+_SPARSE_RUN_CYCLES = 45  # for finding the zeros of a run, and for the end of its loop
 _STRIP_PIXELS = range(10, 6, -1)  # enough to hide the latency of a multiply-add, and few enough for the registers
 
 
@@ -100,6 +103,11 @@ class Method(ABC):
     def call(self, editor: Editor, node: Node) -> Call:
         """The call for a `SLIDE` node."""
 
+    @property
+    def needs_finite_weight(self) -> bool:
+        """Whether it multiplies the weight by other zeros than eager does."""
+        return self.problem.is_flipped
+
     @cached_property
     def bytes(self) -> int:
         return self.packed().size * self.problem.code.itemsize
@@ -133,11 +141,15 @@ def _axes(result: Shape) -> Shape:
 
 
 class Direct(Method):
+    name = "conv"
+
     @cached_property
     def panels(self) -> Panels:
         problem, lanes = self.problem, self.problem.code.lanes
         is_thin = problem.filters <= lanes // 2 and problem.channels % lanes == 0 and not self.is_planar
-        return Panels.of(problem.code, problem.groups, problem.filters, 1 if is_thin else lanes)
+        return Panels.of(
+            problem.code, problem.groups, problem.filters, 1 if is_thin else lanes, problem.code.panel // lanes
+        )
 
     def packed(self) -> Packed:
         problem, panels = self.problem, self.panels
@@ -159,14 +171,14 @@ class Direct(Method):
     def call(self, editor: Editor, node: Node) -> Call:
         source, result = self.source(editor, node), editor.shape(node.result)
         buffers, code = [source.base, *node.args[1:]], self.symbol("direct")
-        return Call("conv", code, buffers, self.sizes(source, result), _axes(result), self.links())
+        return Call(self.name, code, buffers, self.sizes(source, result), _axes(result), self.links())
 
     def links(self) -> tuple[Symbol | None, ...]:
         tiles = (self.symbol("panels", width, self.panels.unit, function="multiply") for width in self.panels.widths())
         return direct.Links(None, *tiles)[1:]
 
     def sizes(self, source: View, result: Shape, marked_lines: int = 0) -> list[Any]:
-        problem, code = self.problem, self.problem.code
+        problem = self.problem
         images, height, width, channels = source.shape
         is_staged = self.is_planar or problem.taps > 1 or any(problem.padding)
         planes, plane_step = (problem.channels, source.strides[1]) if self.is_planar else (1, 0)
@@ -176,17 +188,67 @@ class Direct(Method):
         elif flat and not is_staged and problem.strides == (1, 1):  # a band may then end at any pixel
             source, result = flat, flat.shape
         pixel = problem.groups * problem.channels // planes
-        most = code.cpu.l2_bytes // 8 // code.itemsize // self.panels.panel  # of the depth, in one pass
         pieces, run, piece_step = problem.window[1], pixel // problem.groups, pixel * problem.gaps[1]
         if run == piece_step or pieces == 1:
-            pieces, run = 1, run * pieces
-            while run > most and run % (2 * code.lanes) == 0:
-                pieces, run = pieces * 2, run // 2
-            piece_step = run
+            piece_step = self.run(run * pieces)
+            pieces, run = run * pieces // piece_step, piece_step
         depth = direct.Depth(
-            planes, plane_step, pieces, piece_step, run, max(most // run, 1), int(is_staged), marked_lines
+            planes, plane_step, pieces, piece_step, run, *self.passes(run), int(is_staged), marked_lines
         )
         return [*self.geometry(source, result), *self.panels, *depth]
+
+    def run(self, length: int) -> int:
+        """The length of the segments into which so many contiguous elements are cut."""
+        while length > self._most_depth() and length % (2 * self.problem.code.lanes) == 0:
+            length //= 2
+        return length
+
+    def passes(self, run: int) -> tuple[int, int]:
+        """The most segments and pixels in a pass. Its sums stay in the first-level cache."""
+        code = self.problem.code
+        pixels = code.cpu.l1_bytes // 2 // code.itemsize // round_up(self.panels.part, code.lanes)
+        return max(self._most_depth() // run, 1), max(pixels // HEIGHT, 1) * HEIGHT
+
+    def _most_depth(self) -> int:
+        code = self.problem.code
+        return code.cpu.l2_bytes // 8 // code.itemsize // self.panels.panel
+
+
+@dataclass(frozen=True)
+class Sparse(Direct):
+    """The direct routine with the tile of `sparse`."""
+
+    name = "sparse_conv"
+    density: float = 1.0
+
+    @property
+    def needs_finite_weight(self) -> bool:
+        return True
+
+    @cached_property
+    def panels(self) -> Panels:
+        problem, code = self.problem, self.problem.code
+        return Panels.of(code, problem.groups, problem.filters, code.lanes, _SPARSE_VECTORS[code.cpu.vector_bytes])
+
+    def product(self, depth: int) -> float:
+        """A step takes as long as its loads, and no less than a multiply-add's latency."""
+        panels, width = self.panels.padded() // self.panels.panel, self.panels.panel // self.panels.unit
+        steps = depth * self.density * max((width + 1) / 2, 4)
+        return panels * (steps + depth / self.run(self.problem.channels) * (width + _SPARSE_RUN_CYCLES))
+
+    def links(self) -> tuple[Symbol | None, ...]:
+        run = self.run(self.problem.channels)
+        tiles = (self.symbol("sparse", width, run, function="multiply") for width in self.panels.widths())
+        return direct.Links(None, *tiles)[1:]
+
+    def run(self, length: int) -> int:
+        """The longest that divides the channels, and for which a panel stays in the first-level cache."""
+        code = self.problem.code
+        most = min(code.cpu.l1_bytes * 3 // 4 // code.itemsize // self.panels.panel, sparse.LONGEST_RUN)
+        return max(run for run in range(sparse.BYTE, most + 1, sparse.BYTE) if self.problem.channels % run == 0)
+
+    def passes(self, run: int) -> tuple[int, int]:
+        return 1, _SPARSE_PIXELS
 
 
 @dataclass(frozen=True)
@@ -221,7 +283,7 @@ class Winograd(Direct):
         """The tiles in a task: as many as stay in the cache, but enough to repay factors that do not."""
         problem, code = self.problem, self.problem.code
         tile = SCHEMES[self.scheme].points ** 2 * (problem.groups * problem.channels + self.panels.part) * code.itemsize
-        least = min(2 * ceil_div(self.bytes * 2, code.cpu.l2_bytes), 6)
+        least = 2 if self.bytes <= code.cpu.l2_bytes // 2 else 4 if self.bytes <= code.cpu.l3_bytes // 8 else 6
         return HEIGHT * max(code.cpu.l2_bytes // 2 // tile // HEIGHT, least)
 
 
@@ -302,8 +364,8 @@ def has_short_window(problem: Problem) -> bool:
     return max(problem.window[1], problem.strides[1]) <= _MOST_TAPS
 
 
-def methods_for(problem: Problem, has_planes: bool, form: Format | None) -> Iterator[Method]:
-    """Those that can compute a convolution. `has_planes` tells that its source is NCHW."""
+def methods_for(problem: Problem, has_planes: bool, zeros: float, form: Format | None) -> Iterator[Method]:
+    """Those that can compute a convolution, given whether its source is NCHW, and the share of zeros in that."""
     if problem.channels == problem.filters == 1 and problem.groups > 1:
         yield from [Channelwise(problem)] if has_short_window(problem) else []
         return
@@ -312,6 +374,8 @@ def methods_for(problem: Problem, has_planes: bool, form: Format | None) -> Iter
     has_dots = form and form.instruction  # a convolution seldom waits on its weights, so widening them gains nothing
     if form and has_dots and is_plain and form.suits(problem.channels, problem.filters, problem.taps):
         yield Narrow(problem, form=form)
+    if zeros and problem.channels % sparse.BYTE == 0 and problem.code.cpu.vector_bytes in _SPARSE_VECTORS:
+        yield Sparse(problem, density=1 - zeros)
     if (
         problem.window == (3, 3)
         and problem.gaps == (1, 1)

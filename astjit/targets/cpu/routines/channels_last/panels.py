@@ -5,6 +5,7 @@ contiguous run, so that one tile serves any window, stride and dilation.
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from astjit.targets.cpu.llvm import jit, target
@@ -25,9 +26,10 @@ class Panels(NamedTuple):
     part: Any
 
     @classmethod
-    def of(cls, code: Code, groups: int, filters: int, unit: int) -> "Panels":
+    def of(cls, code: Code, groups: int, filters: int, unit: int, most: int) -> "Panels":
+        """With panels of about equal width, which have at `most` so many units."""
         units = ceil_div(filters, unit)
-        panel = ceil_div(units, ceil_div(units, code.panel // code.lanes)) * unit
+        panel = ceil_div(units, ceil_div(units, most)) * unit
         count = ceil_div(filters, panel)
         parts = ceil_div(count, max(_PART_BYTES // code.itemsize // panel, 1))
         return cls(groups, filters, unit, panel, ceil_div(count, parts) * panel)
@@ -96,13 +98,19 @@ def ahead_step(code: Code, panels: Panels, pixels: Index) -> Register:
     return code.min(ceil_div(panels.panel * code.itemsize, ceil_div(pixels, HEIGHT)), LINE_BYTES)
 
 
+@contextmanager
+def passing(code: Code) -> Iterator[Pass]:
+    """Write the function `multiply`, which takes the fields of a `Pass`."""
+    integers = ["int64"] * (len(Pass._fields) - len(_POINTERS))
+    with code.function("multiply", "int32", *["ptr"] * len(_POINTERS), *integers) as parameters:
+        pointers = [Pointer(address, kind or code.dtype) for address, kind in zip(parameters, _POINTERS)]
+        yield Pass(*pointers, *parameters[len(pointers) :])
+
+
 def multiply(cpu: target.Target, dtype: str, width: int, unit: int) -> jit.MachineCode:
     """The code of a `Pass`, for a panel of `width` units. Tiles of three heights cover the pixels exactly."""
     code = Code(dtype)
-    integers = ["int64"] * (len(Pass._fields) - len(_POINTERS))
-    with code.function("multiply", "int32", *["ptr"] * len(_POINTERS), *integers) as parameters:
-        pointers = [Pointer(address, kind or dtype) for address, kind in zip(parameters, _POINTERS)]
-        work = Pass(*pointers, *parameters[len(pointers) :])
+    with passing(code) as work:
         left, done, ahead = ceil_div(work.pixels, HEIGHT), code.constant(0), Variable(work.ahead.address)
         for height in range(HEIGHT, LEAST_HEIGHT - 1, -1):
             count = left if height == LEAST_HEIGHT else code.max(work.pixels - done - left * (height - 1), 0)

@@ -89,6 +89,24 @@ class _Run(NamedTuple):
     x: Register
 
 
+class _Cursor:
+    """Fetches the source of the next run in the order of its memory, which is not that in which it will be read."""
+
+    def __init__(self, corner: Pointer, geometry: Geometry) -> None:
+        self._corner, self._geometry = corner, geometry
+        self.state = [Variable(corner.address.code.constant(0)) for _ in range(2)]
+
+    def fetch(self, lines: int, channels: int) -> None:
+        (pixel, channel), geometry = self.state, self._geometry
+        at = self._corner + (pixel.value + channel.value)
+        for _ in range(lines):
+            at.prefetch()
+            at += geometry.line_step
+        is_last = channel.value + channels >= geometry.channels
+        pixel.value += is_last.select(geometry.pixel_step, 0)
+        channel.value = is_last.select(0, channel.value + channels)
+
+
 class _Blocks:
     """Writes the tasks. Each spreads a block of tiles, and then multiplies and gathers them, part by part."""
 
@@ -160,11 +178,13 @@ class _Blocks:
         corner = geometry.at(source, run.image, top, left + start)
         are_inside = [(top + y).compare("ult", geometry.height) for y in range(scheme.inputs)]
         steps = [is_inside.select(geometry.pixel_step, 0) for is_inside in are_inside]
-        for nominal in code.loop(0, geometry.channels, line):
+        following = _Cursor(corner + (stop - start) * geometry.pixel_step, geometry)
+        for nominal in code.loop(0, geometry.channels, line, following.state):
             channel = code.min(nominal, geometry.channels - line)  # the last line overlaps
             firsts = (corner + (geometry.line_step * y + channel) for y in range(scheme.inputs))
             lines = [Variable(zeros.unless(is_inside, first).address) for is_inside, first in zip(are_inside, firsts)]
-            for x in code.loop(start, stop, carried=lines):
+            for x in code.loop(start, stop, carried=[*lines, *following.state]):
+                following.fetch(scheme.inputs, line)
                 pixels = [Pointer(each.value, code.dtype) for each in lines]
                 for lane in range(0, line, code.lanes):
                     for point, value in enumerate(scheme.spread(*((at + lane).load(code.lanes) for at in pixels))):
@@ -193,18 +213,15 @@ class _Blocks:
         code, panels, channels = self.code, self.panels, self.channels
         size, rate = panels.groups * panels.padded() * channels, tiles.ahead_step(code, panels, count)
         own, following = part.position * channels, (part.position + round_up(part.columns, panels.panel)) * channels
+        following = (following < size).select(following, 0)
         points += part.group * channels
         for point in code.loop(0, self.points):
             is_last = point.compare("eq", self.points - 1)
-            onward = which[is_last.select(0, point + 1)] * size + is_last.select(
-                (following < size).select(following, 0), own
-            )
+            onward = factors + (which[is_last.select(0, point + 1)] * size + is_last.select(following, own))
             a, b = points + point * self.point_pitch, factors + (which[point] * size + own)
             for offset, tile in tiles.each_panel(code, panels, part, (self.links.tile, self.links.last_tile)):
                 weights, c = b + offset * channels, sums + (point * pitch + offset)
-                ahead = (weights + panels.panel * channels).unless(
-                    offset + panels.panel >= part.columns, factors + onward
-                )
+                ahead = onward.unless(offset + panels.panel < part.columns, weights + panels.panel * channels)
                 # The one segment begins at 0, as the first tile does.
                 pointers = a, starts, starts, weights, c, ahead, c, a + self.point_pitch + offset
                 numbers = count, 1, channels, panels.panel, self.sums_pitch, 0, rate, self.sums_pitch, self.tile_pitch
