@@ -19,7 +19,7 @@ from astjit.targets.cpu.routines.tiles import Fetch
 COSTLY = frozenset({"exp", "tanh", "erf", "log", "log1p"})
 OPERATIONS = COSTLY | COMPARISONS | {"add", "sub", "mul", "div", "neg", "abs", "sqrt", "maximum", "minimum", "select"}
 MOST_OPERANDS = 8
-_LAYOUT_LENGTH = 5  # the offset of a view, and its strides but for the last
+LAYOUT_LENGTH = 5  # the offset of a view, and its strides but for the last
 
 
 class Level(IntEnum):
@@ -96,12 +96,12 @@ class Finisher:
     def aside(self, patch: Patch, destination: Pointer) -> None:
         """Finish the lines of one row into memory that is laid out as the patch is, and not into the result."""
         code, count, (function, buffers, layouts) = self._code, self._operands, self._arguments
-        own_buffers, own_layouts = (code.variable(0, (MOST_OPERANDS + 1) * words) for words in (1, _LAYOUT_LENGTH))
+        own_buffers, own_layouts = (code.variable(0, (MOST_OPERANDS + 1) * words) for words in (1, LAYOUT_LENGTH))
         code.copy(own_buffers.address, buffers.address, count * 8)
-        code.copy(own_layouts.address, layouts.address, count * _LAYOUT_LENGTH * 8)
+        code.copy(own_layouts.address, layouts.address, count * LAYOUT_LENGTH * 8)
         (own_buffers + count).store(destination.address)
         for field, size in enumerate((-(patch.line * patch.line_pitch + patch.column), 0, 0, 0, patch.line_pitch)):
-            (own_layouts + count * _LAYOUT_LENGTH + field).store(size)
+            (own_layouts + count * LAYOUT_LENGTH + field).store(size)
         code.invoke(function, own_buffers, own_layouts, *patch)
 
     def fetches(self, offset: Register, rows: Register, row_pitch: Register) -> list[Fetch]:
@@ -134,8 +134,8 @@ class _View(NamedTuple):
     @classmethod
     def at(cls, patch: Patch, buffers: Register, layouts: Register, index: int) -> "_View":
         buffer = Pointer(buffers, "ptr").follow(index, patch.values.dtype)
-        layout = Pointer(layouts, "int64") + index * _LAYOUT_LENGTH
-        offset, outer, inner, row, line = (layout[field] for field in range(_LAYOUT_LENGTH))
+        layout = Pointer(layouts, "int64") + index * LAYOUT_LENGTH
+        offset, outer, inner, row, line = (layout[field] for field in range(LAYOUT_LENGTH))
         offset += patch.outer * outer + patch.inner * inner + patch.row * row + patch.line * line
         return cls(buffer + offset, row, line * patch.line_step)
 

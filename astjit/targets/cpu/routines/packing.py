@@ -40,6 +40,12 @@ class Frozen:
     def packed(self, weight: Value, shape: tuple[int, ...], layout: Layout) -> Value:
         return self.forms.setdefault((weight, layout), Value(TensorType(weight.tensor.dtype, shape, layout=layout)))
 
+    def panels(self, view: View) -> Value:
+        """The panels of a weight that is seen as one matrix."""
+        matrix = _Matrix.of(view)
+        assert matrix is not None
+        return _frozen_panels(self, matrix)
+
     def narrowed(self, view: View) -> Value | None:
         """The right operand of a product in the narrow format, if there is one and it suits this operand."""
         matrix = self.format and view.base in self and view.base.tensor.dtype == "float32" and _Matrix.of(view)

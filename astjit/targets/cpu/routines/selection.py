@@ -13,8 +13,8 @@ from astjit.targets.cpu.routines import canonical, epilogue
 from astjit.targets.cpu.routines.absorption import Fusion, fuse
 from astjit.targets.cpu.routines.attending import fuse_attention
 from astjit.targets.cpu.routines.channels_last.layout import with_channels_last
-from astjit.targets.cpu.routines.channels_last.methods import SLIDE
 from astjit.targets.cpu.routines.channels_last.placing import Placer
+from astjit.targets.cpu.routines.channels_last.problems import SLIDE
 from astjit.targets.cpu.routines.choices import Call, plan
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.packing import Frozen, pack_weights
@@ -92,7 +92,7 @@ def _add_call(editor: Editor, call: Call, fusion: Fusion, placer: Placer | None)
         views = [*fusion.operands, View.dense(result, call.axes)]
         twin = next(index for index, view in enumerate(views) if view.strides == views[-1].strides and not view.offset)
         if placer:
-            steady = tuple(view.strides[3] == 0 for view in fusion.operands)
+            steady = tuple(view.strides[2] == 0 for view in fusion.operands)
             finish = Symbol("channels_last.finishing", (dtype, fusion.epilogue, steady), "finish")
             views[-1] = placer.view_of(result, call.axes)
             written = views[-1].base

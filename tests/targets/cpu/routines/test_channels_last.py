@@ -123,6 +123,19 @@ class TestRoutines:
         ):
             assert net.checked(net.biased(y)) == ["direct"]
 
+    def test_paired_terms_read_and_write_parts_of_a_concatenation(self, monkeypatch):
+        monkeypatch.setattr(target.Target, "has_spare_adders", True)
+        if not target.current().has_fma or not target.current().is_x86:
+            pytest.skip("pairs are written in x86's instructions")
+        only(monkeypatch, methods.Paired)
+        net = Network()
+        x = net.conv(net.input(2, 64, 5, 7), 96)
+        y = net("concat", (2, 196, 5, 7), x, net.biased(net.conv(x, 100)), axis=1)
+        assert (
+            net.checked(y, net.conv(net("slice", (2, 192, 5, 7), y, starts=(0, 2, 0, 0), steps=(1,) * 4), 96))
+            == ["linear"] * 3
+        )
+
     @pytest.mark.parametrize("scheme", methods.SCHEMES)
     @pytest.mark.parametrize(
         ("images", "channels", "filters", "plane", "padding", "groups"),
@@ -204,7 +217,7 @@ class TestRoutines:
     def test_other_vector_widths(self, kind):
         net, results = every_routine()
         with target.targeting(kind(**vars(target.current()))):
-            assert set(net.checked(*results)) == {"direct", "winograd", "channelwise"}
+            assert set(net.checked(*results)) >= {"direct", "winograd", "channelwise"}
 
     @pytest.mark.parametrize("cpu", [AARCH64, AVX512], ids=["aarch64", "avx512"])
     def test_code_is_emitted_for_cpus_that_cannot_run_here(self, cpu):

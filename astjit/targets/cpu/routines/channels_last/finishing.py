@@ -1,7 +1,8 @@
 """The epilogue of a routine whose result has its channels last.
 
 It goes down the pixels with one cache line of channels at a time, so that what belongs to a channel stays in registers.
-Of an epilogue's five axes, the outer one is the image, the line is the pixel, and the column is the channel.
+Of an epilogue's five axes, the outer one is the image, the row is the pixel, and the column is the channel. It is
+called as any other is, but a patch's lines are further runs of pixels.
 """
 
 from itertools import product
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 
 from astjit.targets.cpu.llvm import elementary, elementwise, jit, target
 from astjit.targets.cpu.llvm.registers import Index, Register
+from astjit.targets.cpu.routines import epilogue
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div
-from astjit.targets.cpu.routines.epilogue import COSTLY, OPERATIONS, Epilogue, Header, Level, Term
+from astjit.targets.cpu.routines.epilogue import COSTLY, LAYOUT_LENGTH, OPERATIONS, Epilogue, Header, Level, Term
 
 _COSTLY_VECTORS = 4
 _ONE = Term("number", ((1.0).hex(),))
@@ -40,7 +42,7 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, code: Code, buffers: Pointer, layouts: Pointer, index: Index) -> "Place":
-        offset, image_step, _, _, pixel_step = ((layouts + index * 5)[field] for field in range(5))
+        offset, image_step, _, pixel_step = ((layouts + index * LAYOUT_LENGTH)[field] for field in range(4))
         return cls(buffers.follow(index, code.dtype) + offset, image_step, pixel_step)
 
     def at(self, image: Index, pixel: Index) -> Pointer:
@@ -58,17 +60,18 @@ class Finisher:
         self.places = [Place.of(code, buffers, layouts, index) for index in (header.result, header.twin)]
 
     def __call__(self, patch: Patch) -> None:
-        self._code.invoke(*self._arguments, *patch)
+        pixels = patch.values, patch.pitch, patch.image, 0, patch.pixel, patch.count, patch.column, patch.columns
+        self._code.invoke(*self._arguments, *epilogue.Patch(*pixels, patch.row_pitch, 0, patch.rows, patch.width))
 
 
-def finish(cpu: target.Target, dtype: str, epilogue: Epilogue, steady: tuple[bool, ...]) -> jit.MachineCode:
+def finish(cpu: target.Target, dtype: str, work: Epilogue, steady: tuple[bool, ...]) -> jit.MachineCode:
     """The code that a `Finisher` calls. `steady` tells which operands are the same at every pixel."""
     code = Code(dtype)
-    integers = ["int64"] * (len(Patch._fields) - 1)
+    integers = ["int64"] * (len(epilogue.Patch._fields) - 1)
     with code.function("finish", "int32", "ptr", "ptr", "ptr", *integers) as (buffers, layouts, values, *fields):
         tables = Pointer(buffers, "ptr"), Pointer(layouts, "int64")
         places = [Place.of(code, *tables, index) for index in range(len(steady) + 1)]
-        _Sweeps(code, epilogue, steady, Patch(Pointer(values, dtype), *fields), places).emit()
+        _Sweeps(code, work.terms, steady, epilogue.Patch(Pointer(values, dtype), *fields), places).emit()
     return code.compile()
 
 
@@ -79,13 +82,13 @@ class _Pixel(NamedTuple):
 
 class _Sweeps:
     def __init__(
-        self, code: Code, epilogue: Epilogue, steady: tuple[bool, ...], patch: Patch, places: list[Place]
+        self, code: Code, terms: tuple[Term, ...], steady: tuple[bool, ...], patch: epilogue.Patch, places: list[Place]
     ) -> None:
         self.code = code
-        self.terms = epilogue.terms
+        self.terms = terms
         self.patch = patch
         self.places = places
-        self.corners = [place.at(patch.image, patch.pixel) for place in places]
+        self.corners = [place.at(patch.outer, patch.row) for place in places]
         self.is_steady: list[bool] = []
         for op, arguments in self.terms:
             is_steady = steady[arguments[0]] if op == "operand" else op == "number"
@@ -105,14 +108,14 @@ class _Sweeps:
         code, patch = self.code, self.patch
         channel, steady = patch.column + column, _Pixel({}, self.corners)
         self._evaluate(True, [steady], channel, lanes, mask)
-        for row in code.loop(0, patch.rows):
-            firsts = [at + row * patch.width * place.pixel_step for at, place in zip(self.corners, self.places)]
-            sums = patch.values + (row * patch.row_pitch + column)
-            for first in code.loop(0, patch.count, together):
+        for line in code.loop(0, patch.lines):
+            firsts = [at + line * patch.line_step * place.pixel_step for at, place in zip(self.corners, self.places)]
+            sums = patch.values + (line * patch.line_pitch + column)
+            for first in code.loop(0, patch.rows, together):
                 pixels = []
-                for number in (first, *(code.min(first + more, patch.count - 1) for more in range(1, together))):
+                for number in (first, *(code.min(first + more, patch.rows - 1) for more in range(1, together))):
                     starts = [start + number * place.pixel_step for start, place in zip(firsts, self.places)]
-                    pixels.append(_Pixel({**steady.values, 0: (sums + number * patch.pitch).load(lanes)}, starts))
+                    pixels.append(_Pixel({**steady.values, 0: (sums + number * patch.row_pitch).load(lanes)}, starts))
                 self._evaluate(False, pixels, channel, lanes, mask)
                 if mask is None:
                     self._store(pixels, channel, None)

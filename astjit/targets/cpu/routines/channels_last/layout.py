@@ -11,15 +11,9 @@ from astjit.ir.rewrite import copy_graph, count_elements
 from astjit.ir.verify import verified
 from astjit.targets.cpu.routines import unfolding
 from astjit.targets.cpu.routines.canonical import require_finite
-from astjit.targets.cpu.routines.channels_last.methods import (
-    SLIDE,
-    Channelwise,
-    Method,
-    Problem,
-    has_short_window,
-    methods_for,
-)
+from astjit.targets.cpu.routines.channels_last.methods import Channelwise, has_short_window, methods_for
 from astjit.targets.cpu.routines.channels_last.orders import MOVABLE, Mover
+from astjit.targets.cpu.routines.channels_last.problems import SLIDE, Method, Problem
 from astjit.targets.cpu.routines.channels_last.sparse import shares_of_zeros
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.packing import Frozen

@@ -1,143 +1,34 @@
-"""The ways to compute a window over channels-last images: what each costs, what it packs, and its call."""
+"""The ways to compute a window over channels-last images."""
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Shape, product
 from astjit.targets.cpu.abi import Routine, Symbol
-from astjit.targets.cpu.routines import narrow_rows
+from astjit.targets.cpu.routines import linear, matmul, narrow_rows
 from astjit.targets.cpu.routines.channels_last import centring, direct, narrow, sparse, winograd
 from astjit.targets.cpu.routines.channels_last.channelwise import Strip
-from astjit.targets.cpu.routines.channels_last.geometry import Geometry
 from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, LEAST_HEIGHT, Panels
+from astjit.targets.cpu.routines.channels_last.problems import STREAMED_BYTES, Method, Packed, Problem, axes_of
 from astjit.targets.cpu.routines.channels_last.schemes import HEADER, SCHEMES, factors_of
 from astjit.targets.cpu.routines.choices import Call
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, ceil_div, round_up
+from astjit.targets.cpu.routines.code import LINE_BYTES, ceil_div, round_up
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.narrow_formats import Format, Kind
 from astjit.targets.cpu.routines.packing import Frozen
 
-SLIDE = "slide"  # (x, *weights, method=): a node of this target's own, whose result has its channels last
-
-_STREAMED_BYTES = 4  # of weights in a cycle
 _MOST_PLANES = 4
 _MOST_TAPS = 31  # along a line, for which `channelwise` writes an instruction each
 _LEAST_CHANNELS = 16  # for Winograd
 _SPARSE_VECTORS = {32: 12, 64: 8}  # by their bytes. With narrower ones, loads cannot keep up with multiply-adds.
 _SPARSE_PIXELS = 200  # in a pass, which has to bring its weights into the first-level cache
 _SPARSE_RUN_CYCLES = 45  # for finding the zeros of a run, and for the end of its loop
+_PAIRED_STEP = 0.41  # cycles for a vector, in place of a half
 _STRIP_PIXELS = range(10, 6, -1)  # enough to hide the latency of a multiply-add, and few enough for the registers
-
-
-@dataclass(frozen=True)
-class Problem:
-    """A convolution or a pooling, at the sizes that were recorded. Channels and filters are those of one group."""
-
-    dtype: str
-    images: int
-    result_plane: tuple[int, ...]
-    groups: int
-    channels: int
-    filters: int
-    window: tuple[int, ...]
-    strides: tuple[int, int]
-    gaps: tuple[int, int]
-    padding: tuple[int, ...]
-    is_flipped: bool = False  # a transposed convolution of stride 1, which is a plain one with its weight turned round
-
-    @classmethod
-    def of(cls, node: Node) -> "Problem":
-        result, settings = node.result.tensor, node.kwargs
-        images, filters, *plane = result.example_shape
-        is_flipped, padding = node.op == "conv_input_grad", settings["padding"]
-        window = settings["window"] if node.op == "pool" else node.args[1].tensor.shape[2:]
-        groups, gaps = settings.get("groups", filters), settings.get("dilations", (1, 1))
-        if is_flipped:
-            padding = tuple((size - 1) * gap - margin for size, gap, margin in zip(window * 2, gaps * 2, padding))
-        counts = groups, node.args[0].tensor.example_shape[1] // groups, filters // groups
-        return cls(result.dtype, images, tuple(plane), *counts, window, settings["strides"], gaps, padding, is_flipped)
-
-    @cached_property
-    def code(self) -> Code:
-        return Code(self.dtype)
-
-    @property
-    def pixels(self) -> int:
-        return self.images * math.prod(self.result_plane)
-
-    @property
-    def taps(self) -> int:
-        return math.prod(self.window)
-
-    def vectors(self, channels: int) -> int:
-        return ceil_div(channels, self.code.lanes)
-
-
-class Packed(NamedTuple):
-    """A form of the weight."""
-
-    size: int
-    packer: str
-    parameters: tuple[Any, ...]
-
-
-@dataclass(frozen=True)
-class Method(ABC):
-    problem: Problem
-    is_planar: bool = False  # whether it takes its source as NCHW
-
-    @abstractmethod
-    def packed(self) -> Packed: ...
-
-    @abstractmethod
-    def arithmetic(self) -> float:
-        """The cycles that it takes if its weights are at hand, where a cycle has two multiply-adds of vectors."""
-
-    @abstractmethod
-    def call(self, editor: Editor, node: Node) -> Call:
-        """The call for a `SLIDE` node."""
-
-    @property
-    def needs_finite_weight(self) -> bool:
-        """Whether it multiplies the weight by other zeros than eager does."""
-        return self.problem.is_flipped
-
-    @cached_property
-    def bytes(self) -> int:
-        return self.packed().size * self.problem.code.itemsize
-
-    @cached_property
-    def cycles(self) -> float:
-        return max(self.arithmetic(), self.bytes / _STREAMED_BYTES)
-
-    def operands(self, weight: Value, frozen: Frozen) -> list[Value]:
-        """What its node takes after the source."""
-        size, packer, parameters = self.packed()
-        return [frozen.packed(weight, (size,), Layout(f"channels_last.filters.{packer}", parameters))]
-
-    def source(self, editor: Editor, node: Node) -> View:
-        """The source, where it lies if its last axis is contiguous there."""
-        view = editor.view(node.args[0])
-        return view if view.is_contiguous_along(-1) else editor.dense(node.args[0])
-
-    def geometry(self, source: View, result: Shape) -> Geometry:
-        problem = self.problem
-        window = *problem.padding[:2], *problem.window, *problem.strides, *problem.gaps
-        return Geometry._make([*source.shape, source.offset, *source.strides[:3], *result[1:3], *window])
-
-    def symbol(self, module: str, *arguments: Any, function: str = "routine") -> Symbol:
-        return Symbol(f"channels_last.{module}", (self.problem.dtype, *arguments), function)
-
-
-def _axes(result: Shape) -> Shape:
-    images, height, width, channels = result
-    return images, 1, 1, product([height, width]), channels
 
 
 class Direct(Method):
@@ -171,7 +62,7 @@ class Direct(Method):
     def call(self, editor: Editor, node: Node) -> Call:
         source, result = self.source(editor, node), editor.shape(node.result)
         buffers, code = [source.base, *node.args[1:]], self.symbol("direct")
-        return Call(self.name, code, buffers, self.sizes(source, result), _axes(result), self.links())
+        return Call(self.name, code, buffers, self.sizes(source, result), axes_of(result), self.links())
 
     def links(self) -> tuple[Symbol | None, ...]:
         tiles = (self.symbol("panels", width, self.panels.unit, function="multiply") for width in self.panels.widths())
@@ -251,6 +142,31 @@ class Sparse(Direct):
         return 1, _SPARSE_PIXELS
 
 
+class Paired(Direct):
+    """A 1 x 1 convolution as the linear layer that it is, for the sake of that routine's paired terms."""
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        is_plain = {*problem.window, *problem.strides, problem.groups} == {1} and not any(problem.padding)
+        has_pairs = problem.code.cpu.has_spare_adders and problem.dtype == "float32"
+        return is_plain and has_pairs and not problem.is_flipped and linear.suits(problem.channels, problem.filters)
+
+    def product(self, depth: int) -> float:
+        return self.problem.vectors(self.problem.filters) * (depth * _PAIRED_STEP + 4) + self.problem.vectors(depth) * 4
+
+    def operands(self, weight: Value, frozen: Frozen) -> list[Value]:
+        depth = self.problem.channels
+        return [frozen.panels(View(weight, (depth, self.problem.filters), (1, depth)))]
+
+    def call(self, editor: Editor, node: Node) -> Call:
+        (x, panels), depth, columns = node.args, self.problem.channels, self.problem.filters
+        rows = product(editor.shape(x)[:3])
+        a = self.source(editor, node).reshaped((rows, depth)) or View.dense(x, (rows, depth))
+        steps = a.offset, 0, 0, *a.strides, 0, 0, 0, self.problem.code.panel, depth
+        sizes, code = matmul.Product._make([1, 1, rows, depth, columns, *steps]), Symbol("linear", ("float32", True))
+        return Call("paired_conv", code, [a.base, panels], sizes, (1, 1, rows, 1, columns))
+
+
 @dataclass(frozen=True)
 class Winograd(Direct):
     scheme: str = ""
@@ -277,7 +193,7 @@ class Winograd(Direct):
         sizes = [*tiling, *self.sizes(source, result, SCHEMES[self.scheme].results)]
         context = *self.links(), self.symbol("direct"), factors_of(self.scheme)[1]
         code = self.symbol("winograd", self.scheme)
-        return Call(f"winograd_{self.scheme}", code, [weight, source.base, factors], sizes, _axes(result), context)
+        return Call(f"winograd_{self.scheme}", code, [weight, source.base, factors], sizes, axes_of(result), context)
 
     def _block(self) -> int:
         """The tiles in a task: as many as stay in the cache, but enough to repay factors that do not."""
@@ -307,7 +223,7 @@ class Channelwise(Method):
             "channelwise", self.kind, Strip(pixels, problem.window[1], problem.strides[1], problem.gaps[1])
         )
         name = "conv" if self.kind == "weighted" else "pool"
-        return Call(name, code, [source.base, *node.args[1:]], self.geometry(source, result), _axes(result))
+        return Call(name, code, [source.base, *node.args[1:]], self.geometry(source, result), axes_of(result))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,7 +244,7 @@ class Narrow(Method):
         rounded = problem.vectors(problem.channels) * (math.prod(problem.strides) if problem.taps > 1 else 1)
         pixel = steps * problem.vectors(round_up(problem.filters, form.panel)) + rounded * (8 if self.is_centred else 3)
         original = problem.filters * problem.channels * problem.taps * problem.code.itemsize
-        return problem.pixels * pixel + self.is_centred * original / _STREAMED_BYTES
+        return problem.pixels * pixel + self.is_centred * original / STREAMED_BYTES
 
     def operands(self, weight: Value, frozen: Frozen) -> list[Value]:
         return [*super().operands(weight, frozen), weight]
@@ -348,7 +264,7 @@ class Narrow(Method):
         line = rows.padded_width * pitch
         steps = (count * step for counts in (strides, problem.gaps) for count, step in zip(counts, (line, pitch)))
         sizes = narrow.Windows._make([*result, problem.channels, *problem.window, rows.padded_height * line, *steps])
-        return Call(f"{form.precision}_conv", self.symbol("narrow", form), buffers, sizes, _axes(result))
+        return Call(f"{form.precision}_conv", self.symbol("narrow", form), buffers, sizes, axes_of(result))
 
     def _rows(self, source: View, result: Shape, strides: tuple[int, int]) -> narrow_rows.Rows:
         """The source, padded or cut to just what the windows reach."""
@@ -376,6 +292,8 @@ def methods_for(problem: Problem, has_planes: bool, zeros: float, form: Format |
         yield Narrow(problem, form=form)
     if zeros and problem.channels % sparse.BYTE == 0 and problem.code.cpu.vector_bytes in _SPARSE_VECTORS:
         yield Sparse(problem, density=1 - zeros)
+    if Paired.suits(problem):
+        yield Paired(problem)
     if (
         problem.window == (3, 3)
         and problem.gaps == (1, 1)
