@@ -17,7 +17,7 @@ from astjit.targets.cpu.routines.narrow_formats import Format
 from astjit.targets.cpu.routines.narrow_tiles import widened
 from astjit.targets.cpu.routines.pairing import GROUP, PAIRS
 
-STREAMED_ROWS = 2  # so few are better left to `streaming`
+STREAMED_ROWS = 6  # so few are better left to `streaming`, which takes them as one strip
 
 _HEIGHT = 4  # of a strip. A higher one would leave no registers for pairs, and waste more on a short sentence.
 _LEAST_DEPTH = 64
