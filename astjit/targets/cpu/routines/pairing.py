@@ -21,7 +21,9 @@ from astjit.targets.cpu.routines.code import Code
 GROUP = 8  # steps of the depth
 PAIRS = {0: 1.0, 4: -1.0}  # the steps of a group that are paired with the next, and their signs
 
-_UNEVENNESS = 16  # how much larger or smaller than the weight's usual element those of a row or a column may be
+# How much larger or smaller than the weight's usual element those of a row or a column may be. Errors grow by both
+# factors, whose product may be twice this.
+_UNEVENNESS = 16
 _NEGLIGIBLE = 2.0**-12  # of the usual element
 _FEW = 64  # a column may have one negligible element in so many
 _SPREAD = 32  # a row of A must be spread over one in so many of its elements
@@ -52,8 +54,9 @@ def survey(
             for step, sign in PAIRS.items():
                 surpluses += sign * np.einsum("kn,kn->n", part[step::GROUP], part[step + 1 :: GROUP])
         usual = rows.mean()
-        is_even = min(rows.min(), masses.min() / depth) * _UNEVENNESS > usual
-        is_even &= max(rows.max(), math.sqrt(squares.max() / depth)) < usual * _UNEVENNESS
+        by_rows = max(usual / rows.min(), rows.max() / usual)
+        by_columns = max(usual * depth / masses.min(), math.sqrt(squares.max() / depth) / usual)
+        is_even = max(by_rows, by_columns) < _UNEVENNESS and by_rows * by_columns < 2 * _UNEVENNESS
         is_dense = negligible.max() <= depth // _FEW + 2
         # Otherwise a result that must be positive could round to one that is not.
         has_both_signs = (np.abs(sums) < 0.99 * masses).all()

@@ -71,10 +71,10 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, "float32")
 
 
-def assert_within_rounding(x, weight):
+def assert_within_rounding(x, weight, tolerance=1e-6):
     """Each element's error must be small beside its own terms, as that of a plain product is."""
     x, weight = (each.astype("float32").astype("float64") for each in (x, weight))
-    assert (np.abs(paired(x, weight) - x @ weight) <= 1e-6 * (np.abs(x) @ np.abs(weight))).all()
+    assert (np.abs(paired(x, weight) - x @ weight) <= tolerance * (np.abs(x) @ np.abs(weight))).all()
 
 
 @needs_avx2
@@ -82,6 +82,17 @@ def test_rows_of_any_scale_keep_their_accuracy():
     scales = 10.0 ** np.linspace(-24, 24, 48)[:, None]
     for x in normal(48, 256), np.abs(normal(48, 256)) + 3, np.maximum(normal(48, 256), 0):
         assert_within_rounding(x * scales, normal(256, 96) * 0.02)
+
+
+@needs_avx2
+def test_at_every_limit_at_once_the_error_is_within_the_bound_of_a_plain_product():
+    depth = 384
+    x, weight = normal(16, depth) * 1e-3, normal(depth, 96)
+    x[:, :13] = np.sign(x[:, :13])  # nearly all of each row, on the weight's smallest rows
+    weight[:13] /= 5
+    weight[:, 5] /= 5
+    assert pairing.survey(weight)[0] > 0
+    assert_within_rounding(x, weight, depth * 2.0**-24)
 
 
 @needs_avx2
@@ -123,6 +134,7 @@ UNSAFE = {
     "positive": np.abs,
     "a small row": lambda weight: weight * np.where(np.arange(128) == 9, 1e-4, 1)[:, None],
     "a small column": lambda weight: weight * np.where(np.arange(96) == 9, 1e-2, 1),
+    "a smallish row and column": lambda weight: weight / np.outer(*(1 + 7 * (np.arange(n) == 9) for n in weight.shape)),
     "a large element": lambda weight: weight + 1e3 * (weight == weight.max()),
     "tiny": lambda weight: weight * 1e-20,
     "zero": np.zeros_like,
