@@ -19,11 +19,15 @@ from astjit.ir.dtypes import Layout
 from astjit.targets import cpu
 
 _PLACES, _RUN = 4, 4  # a weight is sampled in a few short runs, as each place is a miss in every cache
+_LEAST_COARSE, _COARSE_SAMPLES = 1 << 16, 256  # elements; a smaller weight may well stay in a cache
 _WORD = 4  # bytes, of which the elements of a weight have one or two
 
 
 def with_packed_weights(function: Callable[..., Any], needs: Sequence[tuple[int, Layout]]) -> Callable[..., Any]:
-    """A function of a graph's own inputs, for the code of a program that also takes these packed forms of them."""
+    """A function of a graph's own inputs, for the code of a program that also takes these packed forms of them.
+
+    It exits if a form cannot hold its weight.
+    """
     paddle_watch.watch_writes(_forget_between)
     (positions, layouts), caller = zip(*needs), object()
 
@@ -33,9 +37,25 @@ def with_packed_weights(function: Callable[..., Any], needs: Sequence[tuple[int,
         bundle = _bundles.get(key)
         if bundle is None or not bundle.is_current(weights):
             bundle = _bundles[key] = _Bundle(weights, layouts)
-        return function(*arguments, *bundle.addresses)
+        return function(*arguments, *bundle.addresses) if bundle.addresses else None
 
     return run
+
+
+def seems_coarse(weight: paddle.Tensor) -> bool:
+    """Whether a large matrix seems to come from a checkpoint in bfloat16, by a sample that is not just a few values."""
+    count = math.prod(weight.shape)
+    if count < _LEAST_COARSE or weight.ndim != 2 or weight.dtype != paddle.float32:
+        return False
+    if (memory := paddle_tensors.memory_of(weight)) is None:
+        return False
+    bits = memory.reshape(-1)[count // 2 :][:_COARSE_SAMPLES].view("uint32")
+    return not np.bitwise_or.reduce(bits) & 0xFFFF and len(set(bits.tolist())) > _COARSE_SAMPLES // 4
+
+
+def are_unfit(inputs: Sequence[Any]) -> bool:
+    """Whether a packed form has proved unable to hold one of these."""
+    return any(packs.is_unfit for packs in filter(None, map(_packs.get, map(id, inputs))))
 
 
 class _Seal:
@@ -61,10 +81,11 @@ class _Seal:
 class _Packs:
     """The packed forms of one weight."""
 
-    __slots__ = ("end", "forms", "memory", "reference", "samples", "seal", "start")
+    __slots__ = ("end", "forms", "is_unfit", "memory", "reference", "samples", "seal", "start")
 
     def __init__(self, weight: paddle.Tensor) -> None:
         self.forms: dict[Layout, np.ndarray] = {}
+        self.is_unfit = False  # for a form that was asked for
         self.reference = weakref.ref(weight, partial(_forget, id(weight)))
         self.memory = paddle_tensors.twin_of(weight)  # held, so that no other contents come to lie at this address
         count, width = math.prod(weight.shape), weight.element_size()
@@ -85,9 +106,13 @@ class _Bundle:
     def __init__(self, weights: list[paddle.Tensor], layouts: Sequence[Layout]) -> None:
         self._packs = list(map(_packs_of, weights))
         self._seal = _Seal(weights, np.concatenate([packs.samples for packs in self._packs]))
+        self.addresses: list[int] = []
         for weight, packs, layout in zip(weights, self._packs, layouts):
             if layout not in packs.forms:
-                packs.forms[layout] = np.ascontiguousarray(cpu.pack(paddle_tensors.array_over(weight), layout))
+                if (form := cpu.pack(paddle_tensors.array_over(weight), layout)) is None:
+                    packs.is_unfit = True
+                    return
+                packs.forms[layout] = np.ascontiguousarray(form)
         self.addresses = [packs.forms[layout].ctypes.data for packs, layout in zip(self._packs, layouts)]
 
     def is_current(self, weights: list[paddle.Tensor]) -> bool:

@@ -22,11 +22,12 @@ from astjit.bridge import paddle_watch
 from astjit.bridge.paddle_internals import SavedTensorsHooks
 from astjit.compiler import masks, profiler, statistics
 from astjit.compiler.coverage import has_backward, lower_natively, writes_silently
-from astjit.compiler.frozen import with_packed_weights
+from astjit.compiler.frozen import are_unfit, with_packed_weights
 from astjit.compiler.overlap import overlap_test
 from astjit.compiler.plan import NativeBlock, NativeCall, Plan, Settings
 from astjit.compiler.reuse import find_plan
 from astjit.diagnostics.errors import FallbackWarning
+from astjit.ir.dtypes import HALVES
 from astjit.ir.graph import Block, Graph, Node, Return
 from astjit.ir.rewrite import copy_graph, requires_grad, touches_list
 from astjit.ops import OPS, effects
@@ -54,7 +55,7 @@ class Executable:
     natives: Mapping[Node, Function]
 
     def __post_init__(self) -> None:
-        """Build `run`, with the fallbacks for overlapping inputs, NumPy's warnings and `saved_tensors_hooks`."""
+        """Build `run`, with the fallbacks for finer weights, overlaps, NumPy's warnings and `saved_tensors_hooks`."""
         plan, settings = self.plan, self.plan.settings
         if plan.is_one_call:
             (self.run,), self.source = self.natives.values(), f"# {plan.graph.name} is one native call\n"
@@ -62,6 +63,9 @@ class Executable:
             own = (node for node in plan.graph.nodes() if node.op in _OWN_CALLS)
             given = {**self.natives, **{node: _OWN_CALLS[node.op](node) for node in own}}
             self.run, self.source = compile_python(plan.graph, settings.grad_enabled, self.checked, given)
+        programs = (program for call in plan.natives.values() for program in call.programs)
+        if any(layout.name == HALVES for program in programs for _, layout in program.packed):
+            self.run = _until_unfit(self.run, self._other_plan(halves=False))
         if any(node.writes for node in self.natives):
             self.run = partial(_either, self.run, overlap_test(plan.graph), self._other_plan(lowers_writes=False))
         if any(OPS[node.op].kind is Kind.ARRAY for call in plan.natives.values() for node in call.recorded.nodes()):
@@ -104,6 +108,19 @@ def link(plan: Plan, checked: Checked | None = None) -> Executable:
 def _either(usual: Function, test: Callable[[Any], bool], otherwise: Callable[[], Function], *inputs: Any) -> Any:
     """Call the usual function if the inputs pass the test, and else the one that `otherwise` makes."""
     return (usual if test(inputs) else otherwise())(*inputs)
+
+
+def _until_unfit(usual: Function, otherwise: Callable[[], Function]) -> Function:
+    """The usual function until it exits for a weight that it cannot pack, and from then on the other."""
+    is_unfit = False
+
+    def run(*inputs: Any) -> Any:
+        nonlocal is_unfit
+        results = None if is_unfit else usual(*inputs)
+        is_unfit = is_unfit or (results is None and are_unfit(inputs))
+        return otherwise()(*inputs) if results is None and is_unfit else results
+
+    return run
 
 
 def _exiting_at_a_fault(name: str, make: Callable[[], Function]) -> Function:

@@ -31,12 +31,12 @@ def plan_graph(recorded: Graph, settings: Settings) -> Plan:
     read_rows_together(placed.graph)
     frozen = {graph.inputs[at] for at in settings.frozen}
     lowerings = dict.fromkeys(placed.segments.values())
-    calls = {each: _plan_segment(each.segment, each.pieces, frozen, settings.precision) for each in lowerings}
+    calls = {each: _plan_segment(each.segment, each.pieces, frozen, settings) for each in lowerings}
     natives = {segment.call: adapted(calls[each], each.segment, segment) for segment, each in placed.segments.items()}
     return Plan(recorded, settings, placed.graph, natives, placed.reasons, placed.faults, placed.is_one_call)
 
 
-def _plan_segment(segment: Segment, pieces: list[Graph], frozen: set[Value], precision: str) -> NativeCall:
+def _plan_segment(segment: Segment, pieces: list[Graph], frozen: set[Value], settings: Settings) -> NativeCall:
     blocks = {}
     for (start, recorded), lowered in zip(segment.pieces.items(), pieces):
         simplify(lowered)
@@ -48,7 +48,12 @@ def _plan_segment(segment: Segment, pieces: list[Graph], frozen: set[Value], pre
         forward = halves.forward if halves else lowered
         weights = [at for at, value in enumerate(recorded.inputs) if value in frozen]
         forward = with_log(forward) if segment.call.writes else forward
-        program = compile_program(forward, () if segment.differentiable_outputs else weights, precision=precision)
+        program = compile_program(
+            forward,
+            () if segment.differentiable_outputs else weights,
+            precision=settings.precision,
+            halves=settings.halves,
+        )
         blocks[start] = NativeBlock(recorded, forward, program, halves)
     return NativeCall(segment.graph, blocks, segment.is_taped)
 

@@ -21,6 +21,7 @@ class Settings:
     lowers_arrays: bool = True  # NumPy's calls may run natively
     lowers_writes: bool = True  # native code may write into its inputs
     lowers_floats: bool = True  # a function may run natively with a changing float, which lowering may take for fixed
+    halves: bool = True  # a frozen input that `is_coarse` may be packed without the bits that are all zero
     precision: str = "float32"  # of products with frozen inputs, where narrowing pays
 
 

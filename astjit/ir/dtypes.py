@@ -45,3 +45,4 @@ class Layout(NamedTuple):
 
 
 ROW_MAJOR = Layout()
+HALVES = "halves"  # names the layout of a float32 weight without the lower half of each element, which is zero

@@ -72,6 +72,7 @@ class Value:
     example: Any = None  # what a scalar was when recorded
     name: str = ""  # the user's name for an input or a loop variable
     is_weight: bool = False  # an input that is a Layer's parameter or buffer, which `freeze=True` may pack
+    is_coarse: bool = False  # a weight whose elements seem to be exact in bfloat16; only a hint, which packing checks
     is_strided: bool = False  # eager's may not be contiguous; for an input tensor only a hint, as no guard holds it
 
     @property

@@ -158,3 +158,38 @@ def test_reset_shows_a_write_through_a_raw_pointer():
         ctypes.memmove(model[3].weight.data_ptr() + 4, np.float32(5).tobytes(), 4)
     astjit.reset(compiled)
     assert_same([net(X)] * 2, [compiled(X), compiled(X)])
+
+
+def coarse(shape):
+    """Random float32 numbers that bfloat16 holds exactly."""
+    return (paddle.randn(shape).numpy().view("uint32") & 0xFFFF0000).view("float32")
+
+
+def layouts():
+    return sorted(layout.name for packs in frozen._packs.values() for layout in packs.forms)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_weight_from_bfloat16_is_packed_in_half_and_loses_nothing(transposed):
+    values = coarse([301, 283])
+    values[7, 5], values[5, 7] = 2.0**-100, -(2.0**100)
+    weight = paddle.create_parameter(values.shape, "float32")
+    weight.set_value(values)
+    compiled = astjit.compile(lambda x: paddle.matmul(x, weight, transpose_y=transposed), freeze=True, dynamic=True)
+    for rows in (300, 300, 1, 5):
+        wanted = (values.T if transposed else values)[:rows]
+        x = paddle.eye(len(wanted), values.shape[transposed]) * (1 + 2.0**-15)  # which rounding a row would lose
+        np.testing.assert_array_equal(compiled(x).numpy(), wanted * np.float32(1 + 2.0**-15))
+    assert native_calls(compiled) and layouts() == ["halves"]
+
+
+@pytest.mark.parametrize("is_later", [False, True])
+def test_one_finer_element_is_not_rounded(is_later):
+    layer, x, values = nn.Linear(256, 256, bias_attr=False), paddle.eye(4, 256), coarse([256, 256])
+    compiled = astjit.compile(lambda x: layer(x), full_graph=True, freeze=True)
+    for call in range(6):
+        values[3, 9] = 1 + 2.0**-20 * (call >= 3 * is_later)
+        layer.weight.set_value(values)
+        np.testing.assert_array_equal(compiled(x).numpy(), values[:4])
+        assert (layouts() == ["halves"]) == (is_later and call in (1, 2))
+    assert recordings(compiled) == 1 and layouts()

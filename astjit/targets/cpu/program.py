@@ -47,17 +47,18 @@ class Program:
 
 
 def compile_program(
-    graph: Graph, frozen: Collection[int] = (), reports: bool = True, precision: str = "float32"
+    graph: Graph, frozen: Collection[int] = (), reports: bool = True, precision: str = "float32", halves: bool = False
 ) -> Program:
     """Choose routines, fuse the rest into kernels, plan memory, and write the function that calls them all.
 
     `frozen` gives the positions of the inputs that may be packed ahead. An input that is written must overlap no other,
     and a run exits unless it is contiguous. An exit undoes no write; see `with_log`. With `reports`, a run tells
-    any observers of its steps. Products with frozen inputs may be computed in `precision`.
+    any observers of its steps. Products with frozen inputs may be computed in `precision`. With `halves`, those
+    that are coarse are packed in 16 bits, which `pack` refuses unless that loses nothing.
     """
     graph, packed = expand_scans(graph), []
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
-        graph, packed = routines_module("selection").select_routines(graph, frozen, precision)
+        graph, packed = routines_module("selection").select_routines(graph, frozen, precision, halves)
     if any(node.op in LOOKUPS for node in graph.nodes()):  # last, so that they read images in the layout chosen
         graph = routines_module("lookups").select_lookups(graph)
     steps = schedule(graph, lengthens=bool(frozen))
@@ -65,8 +66,8 @@ def compile_program(
     return Program(graph.name, text, tuple(links), is_hot, tuple(steps.listed()), arena_bytes, tuple(packed))
 
 
-def pack(weight: np.ndarray, layout: Layout) -> np.ndarray:
-    """A weight in the layout that a program asks for. A dotted name begins with its packer's module."""
+def pack(weight: np.ndarray, layout: Layout) -> np.ndarray | None:
+    """A weight in a layout, or None if that cannot hold it. A dotted name begins with its packer's module."""
     module, _, name = layout.name.rpartition(".")
     return routines_module(module or "packing").PACKERS[name](weight, *layout.parameters)
 

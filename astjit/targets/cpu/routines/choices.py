@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from astjit.ir.dtypes import HALVES
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.abi import Symbol
@@ -44,7 +45,7 @@ class Call:
 
 def plan(editor: Editor, node: Node) -> Call:
     """Choose the routine for a contraction in canonical form."""
-    if node.op == "matmul" and node.args[-1].tensor.layout.name in ("int8", "bfloat16"):
+    if node.op == "matmul" and node.args[-1].tensor.layout.name in ("int8", "bfloat16", HALVES):
         return _narrow_product(editor, *node.args)
     if node.op == "matmul":
         call = _matmul(editor, *node.args)

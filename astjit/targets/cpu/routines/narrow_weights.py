@@ -26,17 +26,36 @@ _Parts = Iterator[tuple[np.ndarray, np.ndarray]]
 
 def packed(weight: np.ndarray, form: Format, spare: int = 0) -> np.ndarray:
     """A weight with the axes tap, depth and column in a narrow format, and spare words. All pass for float32."""
-    taps, depth, columns = weight.shape
-    size = form.weight_words(depth, columns, taps)
-    words = fresh_zeros((size + spare,), weight.dtype)
-    header, panels = np.split(words[:size], [form.header_words(depth)])
-    parts = _parts(panels.reshape(-1, form.panel_words(depth, taps)), weight, form)
+    words, header, parts = _blank(weight, form, spare)
     with np.errstate(all="ignore"):
         if form.kind is Kind.BYTES:
             _fill_bytes(header.reshape(2, -1), parts, weight, form)
         else:
             _fill_bfloat16(parts, form)
     return words
+
+
+def packed_exactly(weight: np.ndarray, form: Format, spare: int = 0) -> np.ndarray | None:
+    """The same in `Kind.HALVES`, or None if that would round an element."""
+    (words, _, parts), apart = _blank(weight, form, spare), form.step_words
+    for run, part in parts:
+        bits = part.view(np.uint32).reshape(-1)
+        if np.bitwise_or.reduce(bits) & 0xFFFF:
+            return None
+        # Joining all the columns, and keeping every other vector of them, spares NumPy loops as short as a vector.
+        joined = bits >> 16
+        joined[:-apart] |= bits[apart:]
+        _store(run, joined.view(f"V{apart * joined.itemsize}")[::2].reshape(len(part), -1))
+    return words
+
+
+def _blank(weight: np.ndarray, form: Format, spare: int) -> tuple[np.ndarray, np.ndarray, _Parts]:
+    """Zeros for a packed weight, with their header and their parts."""
+    taps, depth, columns = weight.shape
+    size = form.weight_words(depth, columns, taps)
+    words = fresh_zeros((size + spare,), weight.dtype)
+    header, panels = np.split(words[:size], [form.header_words(depth)])
+    return words, header, _parts(panels.reshape(-1, form.panel_words(depth, taps)), weight, form)
 
 
 def _parts(panels: np.ndarray, weight: np.ndarray, form: Format) -> _Parts:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from astjit.ir.dtypes import Layout
+from astjit.ir.dtypes import HALVES, Layout
 from astjit.ir.graph import Graph, Node, TensorType, Value
 from astjit.ir.rewrite import blocks_leading_to
 from astjit.ir.sizes import atoms_of
@@ -29,9 +29,10 @@ _MOST_LIVE_ELEMENTS = 1 << 20  # a larger weight waits on memory however it is l
 class Frozen:
     """The inputs of a graph that are frozen, and a further input for each packed form of one that is asked for."""
 
-    def __init__(self, weights: Collection[Value], precision: str) -> None:
+    def __init__(self, weights: Collection[Value], precision: str, halves: bool = False) -> None:
         self.weights = weights
         self.format = format_for(target.current(), precision)  # if products may be narrow
+        self.halves = Format(Kind.HALVES, target.current().vector_bytes // 2) if halves else None  # for coarse weights
         self.forms: dict[tuple[Value, Layout], Value] = {}
 
     def __contains__(self, value: Value) -> bool:
@@ -48,14 +49,17 @@ class Frozen:
 
     def narrowed(self, view: View) -> Value | None:
         """The right operand of a product in the narrow format, if there is one and it suits this operand."""
-        matrix = self.format and view.base in self and view.base.tensor.dtype == "float32" and _Matrix.of(view)
-        if not (self.format and matrix and self.format.suits(matrix.depth, matrix.columns)):
+        form = self.format or (self.halves if view.base.is_coarse else None)
+        matrix = form and view.base in self and view.base.tensor.dtype == "float32" and _Matrix.of(view)
+        if not (form and matrix and form.suits(matrix.depth, matrix.columns)):
             return None
-        is_surveyed = self.format.kind is Kind.HALVES and _takes_pairs(matrix)
+        is_surveyed = form.kind is Kind.HALVES and _takes_pairs(matrix)
         panel = Code("float32").panel
         survey = (ceil_div(matrix.columns, panel) + 1) * panel * is_surveyed  # in words
-        shape = (self.format.weight_words(matrix.depth, matrix.columns) + survey,)
-        return self.packed(matrix.base, shape, Layout(self.format.precision, (self.format, survey, *matrix[1:])))
+        shape = (form.weight_words(matrix.depth, matrix.columns) + survey,)
+        return self.packed(
+            matrix.base, shape, Layout(form.precision if self.format else HALVES, (form, survey, *matrix[1:]))
+        )
 
 
 class _Matrix(NamedTuple):
@@ -133,11 +137,11 @@ def _matrix_in(base: np.ndarray, offset: int, depth: int, columns: int, steps: I
     return np.lib.stride_tricks.as_strided(flat, (depth, columns), [step * base.itemsize for step in steps])
 
 
-def _as_narrow(base: np.ndarray, form: Format, survey: int, *place: Any) -> np.ndarray:
+def _as_narrow(base: np.ndarray, form: Format, survey: int, *place: Any, is_exact: bool = False) -> np.ndarray | None:
     values = _matrix_in(base, *place)
-    words = narrow_weights.packed(values[None], form, survey)
-    if survey:
-        usual, surpluses = pairing.survey(values, narrow_weights.in_bfloat16)
+    words = (narrow_weights.packed_exactly if is_exact else narrow_weights.packed)(values[None], form, survey)
+    if survey and words is not None:
+        usual, surpluses = pairing.survey(values) if is_exact else pairing.survey(values, narrow_weights.in_bfloat16)
         words[-survey:] = usual
         words[-survey:][: len(surpluses)] = surpluses
     return words
@@ -177,4 +181,9 @@ def _zero_if_finite(weight: np.ndarray) -> np.ndarray:
 
 # Each takes a weight and its layout's parameters, and gives the packed array.
 PACKERS: dict[str, Callable[..., Any]] = {"panels": _as_panels, "finite": _zero_if_finite}
-PACKERS |= {"surveyed_panels": partial(_as_panels, is_surveyed=True), "int8": _as_narrow, "bfloat16": _as_narrow}
+PACKERS |= {
+    "surveyed_panels": partial(_as_panels, is_surveyed=True),
+    "int8": _as_narrow,
+    "bfloat16": _as_narrow,
+    HALVES: partial(_as_narrow, is_exact=True),
+}

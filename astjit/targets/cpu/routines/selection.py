@@ -36,13 +36,13 @@ def supports(node: Node) -> bool:
 
 @verified
 def select_routines(
-    graph: Graph, weights: Collection[int] = (), precision: str = "float32"
+    graph: Graph, weights: Collection[int] = (), precision: str = "float32", halves: bool = False
 ) -> tuple[Graph, list[tuple[int, Layout]]]:
     """A copy of the graph with "routine" nodes for its contractions, and the `Program.packed` that it takes as well.
 
     `weights` are the positions of the frozen inputs, and `precision` is that of the products with them.
     """
-    graph, frozen = copy_graph(graph), Frozen({graph.inputs[at] for at in weights}, precision)
+    graph, frozen = copy_graph(graph), Frozen({graph.inputs[at] for at in weights}, precision, halves)
     pick_rows(graph)
     graph = with_channels_last(graph, frozen)
     make_room(graph)  # or a routine would read a view of an old version, and all of that would have to be kept
