@@ -16,7 +16,7 @@ from astjit.targets.cpu.routines.code import ceil_div
 from astjit.targets.cpu.routines.narrow_formats import BLOCK, BLOCK_STEPS, LARGEST, WEIGHT_LENGTH, Format, Kind
 from astjit.targets.cpu.routines.pages import fresh_zeros
 
-_PART_ELEMENTS = 1 << 16  # which stay in the cache for all the passes over them
+_PART_ELEMENTS = 1 << 17  # which stay in the cache for all the passes over them
 _FACTORS = 2.0**-10, 4.0  # the least and the most
 _TINY = 1e-30
 _BYTE_SIGNS = np.uint32(0x80808080)

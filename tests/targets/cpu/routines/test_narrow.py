@@ -157,7 +157,7 @@ def test_layers_that_would_not_gain_stay_wide():
 @pytest.mark.parametrize("precision, share", [("int8", 0.26), ("bfloat16", 0.51)])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_packing_takes_little_more_than_its_result(precision, share, transposed):
-    weight = normal(1024, 2048)
+    weight = normal(1024, 3072)
     product = Product(weight, precision, transposed)
     (base, packed), form = product.weights, product.selected.inputs[-1].tensor.layout
     tracemalloc.start()
@@ -166,7 +166,7 @@ def test_packing_takes_little_more_than_its_result(precision, share, transposed)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert packed.nbytes < share * weight.nbytes and peak < (1 << 21)
+    assert packed.nbytes < share * weight.nbytes and peak < 3 << 20
 
 
 @pytest.fixture
