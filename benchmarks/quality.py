@@ -36,7 +36,7 @@ import astjit
 PRECISIONS = ["int8", "bfloat16"]
 TOPICS = ["objects", "execmodel", "exceptions", "truth", "compound"]
 WINDOWS, WINDOW = 8, 257  # so 2,048 tokens are predicted
-PAGES = 4
+PAGES = 12
 
 Verdicts = Iterator[tuple[str, str, bool]]  # a precision, its figure, and whether that is good enough
 
