@@ -283,13 +283,13 @@ class _Writer:
             code.exit_if(code.load(self._frame, "int64").compare("ne", 0))
 
     def _argument(self, argument: Argument) -> Index:
-        if isinstance(argument, Polynomial):
+        if isinstance(argument, int | Polynomial):
             return self._extent(argument)
         if isinstance(argument, Address):
             buffer, offset = argument
             return self._code.advance(self._address(buffer), buffer.dtype, self._extent(offset))
         scalar, dtype = argument
-        return cast(self._scalars[scalar], dtype)
+        return cast(self._scalar(scalar), dtype)
 
     def _routine(self, node: Node) -> None:
         code, routine = self._code, node.kwargs["routine"]

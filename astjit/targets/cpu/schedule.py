@@ -15,6 +15,7 @@ from astjit.targets.cpu.kernels.expansions import expand
 from astjit.targets.cpu.kernels.fusion import Fuser, Group
 from astjit.targets.cpu.kernels.inlining import Inliner
 from astjit.targets.cpu.kernels.kernel import Launch, launch_of
+from astjit.targets.cpu.kernels.sharing import shared
 from astjit.targets.cpu.kernels.stages import Affine, Buffer, Instruction, Stage
 from astjit.targets.cpu.updates import IN_PLACE, make_room
 from astjit.targets.steps import Step
@@ -101,7 +102,7 @@ def schedule(graph: Graph, lengthens: bool = False) -> Schedule:
     def launch(group: Group) -> Launch:
         made = [origins[stage] for stage in group.members]
         location = next((node.location for node in reversed(made) if node.location), None)
-        return launch_of(group, needed, "+".join(dict.fromkeys(node.op for node in made)), location)
+        return shared(launch_of(group, needed, "+".join(dict.fromkeys(node.op for node in made)), location))
 
     steps = {block: [launch(step) if isinstance(step, Group) else step for step in groups[block]] for block in groups}
     return Schedule(graph, extents, inliner.buffers, steps)

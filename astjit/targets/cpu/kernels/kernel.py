@@ -65,7 +65,7 @@ class Address(NamedTuple):
     offset: Extent
 
 
-Argument = Address | Polynomial | tuple[Value, str]  # the last is a scalar, and the dtype to give it
+Argument = Address | Extent | tuple[Value | float, str]  # the last is a scalar, and the dtype to give it
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +119,7 @@ def launch_of(group: Group, needed: set[Buffer], label: str, location: Location 
 def _dtype_of(argument: Argument) -> str:
     if isinstance(argument, Address):
         return "ptr"
-    return "int64" if isinstance(argument, Polynomial) else argument[1]
+    return "int64" if isinstance(argument, int | Polynomial) else argument[1]
 
 
 @dataclass

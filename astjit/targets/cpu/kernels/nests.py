@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from astjit.ir.dtypes import DType
 from astjit.ir.rewrite import reachable
-from astjit.ir.sizes import Extent, evaluate
+from astjit.ir.sizes import Extent, evaluate, quotient
 from astjit.targets.cpu.kernels.expansions import COMBINERS
 from astjit.targets.cpu.kernels.kernel import MOST_COPIES, Kernel
 from astjit.targets.cpu.kernels.stages import Affine, Instruction
@@ -17,6 +17,7 @@ from astjit.targets.cpu.llvm.lanes import Lanes
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable, required, word
 
 _RUN = 32  # how many elements a lane adds up before its partial sum is flushed
+SHORT_ROW = _RUN**2  # vectors, up to which the total of a row keeps its dtype
 _MOST_STACK_BYTES = 32 << 10
 _LIGHT, _HEAVY = 100, 800  # weights up to which a loop body is copied four times, and twice
 
@@ -152,7 +153,7 @@ class _Writer:
         kernel = self._kernel
         length, *others = kernel.loops[kernel.rows :]
         lanes = kernel.lanes if self._sweeps_lanes else 1
-        is_short = not others and isinstance(length, int) and length <= _RUN**2 * lanes
+        is_short = not others and isinstance(length, int) and length <= SHORT_ROW * lanes
         self._accumulators = {
             number: _Accumulator(self._code, op, dtype, kernel.lanes, not is_short)
             for number, (op, dtype, *_) in enumerate(kernel.body)
@@ -210,7 +211,7 @@ class _Writer:
             if loop == kernel.tile:
                 spans[1] = spans[1]._replace(step=1, copies=1)
             return [span for span in spans if span.start != span.stop]
-        if isinstance(extent, int) and extent % (width * copies) == 0:
+        if quotient(kernel.loops[loop], width * copies) is not None:
             return [_Span(start, stop, width * copies, copies)]
         # `start` is a multiple of every step, and steps are powers of two.
         spans = [_Span(start, stop & -(width * copies), width * copies, copies)]
