@@ -90,7 +90,8 @@ class _Blocked:
         self.is_wide = (product.columns >= _COLUMNS) & (product.b_column <= 1)
         self.streams = self.is_wide & ~self.is_transposed & (product.rows <= _STREAMING_ROWS)
         self.depth = code.even_part(product.depth, self.streams.select(_STREAMS, self._most_depth()))
-        most_columns = code.max(_FEW_COLUMNS, code.min(_BLOCK_BYTES // code.itemsize // self.depth, _COLUMNS))
+        block_bytes = (product.a_step > 1).select(2 * _BLOCK_BYTES, _BLOCK_BYTES)  # each block gathers a transposed A
+        most_columns = code.max(_FEW_COLUMNS, code.min(block_bytes // code.itemsize // self.depth, _COLUMNS))
         is_read_once = ~self.is_transposed & (product.rows <= STRIP_ROWS)
         most_columns = is_read_once.select(_COLUMNS, most_columns)
         most_columns = self.streams.select(_STREAMING_SUMS_BYTES // code.itemsize // product.rows, most_columns)

@@ -23,6 +23,7 @@ _FILTERS_PER_POSITION = 8  # with fewer, unfolding costs more than the idle lane
 _RUN = 6  # of starting to copy one
 _VECTOR = 3  # of copying one to memory
 _TRANSPOSED_ELEMENT = 0.5
+_STORED_WEIGHT = 3  # of clearing the sum of its gradient, and moving that into place
 _STRIP = 500  # of starting to multiply one, whose weights lie far apart
 
 _ACCUMULATING = 4  # the steps of a tile that take as long as adding its sums to memory
@@ -98,7 +99,8 @@ def sliding_cycles(node: Node) -> float:
     if node.op == "conv":
         return _tile_cycles(node, filters, channels * taps, computed) + staging
     blocks = ceil_div(lines, max(LEAST_POSITIONS // pitch, 1))  # each loads and stores all the sums
-    return _tile_cycles(node, filters, channels * taps, lines * columns + blocks * _ACCUMULATING) + staging
+    storing = filters * channels * taps * _STORED_WEIGHT / x[0]
+    return _tile_cycles(node, filters, channels * taps, lines * columns + blocks * _ACCUMULATING) + staging + storing
 
 
 def rewrite(editor: Editor, node: Node) -> None:

@@ -20,13 +20,13 @@ from astjit.targets.cpu.routines.tiled.spreading import (
     RUN_TILES,
     SCHEME,
     SIDE,
-    SQUARE,
     TAPS,
     Matrices,
     Points,
     Run,
 )
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Strip
+from astjit.targets.cpu.routines.transposing import SQUARE
 from astjit.targets.cpu.routines.windows import Slide
 
 _SMALL, _TIED = 2.0**-8, 2.0**-14  # beside the mean of its tile

@@ -10,6 +10,7 @@ from astjit.targets.cpu.llvm.lanes import transposed
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable
 from astjit.targets.cpu.routines.channels_last.schemes import SCHEMES, weighing
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, round_up
+from astjit.targets.cpu.routines.transposing import SQUARE
 from astjit.targets.cpu.routines.windows import Slide
 
 SCHEME = SCHEMES["4x4"]
@@ -18,7 +19,6 @@ GATHERING = np.array(SCHEME.gather(*np.eye(POINTS)))  # from points to results
 WEIGHING = weighing(SCHEME)  # from taps to points
 TAPS = 9
 RUN_TILES = 8
-SQUARE = 8  # the side of what is transposed in registers
 
 Transform = Callable[..., list[Register]]
 

@@ -12,8 +12,9 @@ from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines import tiles
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.tiled import spreading
-from astjit.targets.cpu.routines.tiled.spreading import POINTS, SQUARE, TAPS, Matrices, Points
+from astjit.targets.cpu.routines.tiled.spreading import POINTS, TAPS, Matrices, Points
 from astjit.targets.cpu.routines.tiles import Strip
+from astjit.targets.cpu.routines.transposing import SQUARE
 from astjit.targets.cpu.routines.windows import Slide
 
 _SMALL = 2.0**-8
