@@ -60,9 +60,11 @@ def _store(statistic: paddle.Tensor, share: paddle.Tensor, momentum: float) -> N
     paddle_tensors.twin_of(statistic)[...] = statistic * momentum + share
 
 
-def _dropped(x: paddle.Tensor, is_kept: paddle.Tensor, p: float, has_axes: bool) -> paddle.Tensor:
+def _dropped(x: paddle.Tensor, is_kept: paddle.Tensor, p: float, axes: list[int] | None) -> paddle.Tensor:
+    if any(is_kept.shape[axis] != x.shape[axis] for axis in (range(x.ndim) if axes is None else axes)):
+        raise ValueError("the mask was drawn for another size")
     scaled = x * own_paddle.cast(is_kept, x.dtype) / (1 - p)
-    return scaled if has_axes else own_paddle.where(is_kept, scaled, own_paddle.zeros_like(x))
+    return scaled if axes is not None else own_paddle.where(is_kept, scaled, own_paddle.zeros_like(x))
 
 
 def _to_numpy(x: paddle.Tensor, is_number: bool) -> Any:

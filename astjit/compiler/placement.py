@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from astjit.compiler.costs import unprofitable
 from astjit.compiler.coverage import Refusals, escaping_lists, has_native_type, list_obstacles, obstacle, unfit_writes
+from astjit.compiler.foresight import foreseen_sizes
 from astjit.compiler.plan import Settings
 from astjit.compiler.twins import Lowering, Lowerings
 from astjit.ir.graph import Graph, Jump, Loop, Node, Return, ScalarType, Target
@@ -19,7 +20,7 @@ from astjit.passes.lists import families
 from astjit.passes.numpy_calls import stand_in_tensors
 from astjit.passes.outline import Segment, outline
 from astjit.passes.outputs import keep_carried_inputs, sharing_culprits
-from astjit.passes.purify import purify
+from astjit.passes.purify import Foreseen, purify
 from astjit.passes.rows import has_one_backward, made_by, row_reads
 from astjit.passes.strides import exposed_views
 
@@ -50,8 +51,9 @@ def place(graph: Graph, settings: Settings) -> Placement:
         refused |= {node: Refusal(reason) for node in graph.nodes() if _takes_a_float(node)}
     placement = Placement(graph, reasons=dict.fromkeys(graph.nodes(), "no way to cut the graph was found"))
     lowerings = Lowerings({graph.inputs[at] for at in settings.frozen})
+    foreseen = foreseen_sizes(graph)
     for _ in range(_MOST_ROUNDS):
-        if isinstance(outcome := _try_placing(graph, refused, settings, lowerings), Placement):
+        if isinstance(outcome := _try_placing(graph, refused, settings, lowerings, foreseen), Placement):
             placement = outcome
             break
         refused = outcome | refused
@@ -87,13 +89,15 @@ def _magnifies_noise(node: Node) -> bool:
     return values <= _FEW_VALUES * channels
 
 
-def _try_placing(graph: Graph, refused: Refused, settings: Settings, lowerings: Lowerings) -> Placement | Refused:
+def _try_placing(
+    graph: Graph, refused: Refused, settings: Settings, lowerings: Lowerings, foreseen: Foreseen
+) -> Placement | Refused:
     """Place all but the refused, or find more to refuse. Lowering is slow, so it waits until nothing else objects."""
     no_writes = _obstacle_to_writes(graph, settings)
     in_paddle = (node for node in graph.nodes() if node.writes and (no_writes or node in refused or obstacle(node)))
     exposed = exposed_views(graph, [value for node in in_paddle for value in node.writes])
     refused = {**dict.fromkeys(exposed, Refusal("the program can tell how this view lies in memory")), **refused}
-    pure, originals = purify(graph, refused)
+    pure, originals = purify(graph, refused, foreseen)
     stand_ins = stand_in_tensors(pure, lambda node: settings.lowers_arrays and originals[node] not in refused)
     originals.update({node: originals[call] for node, call in stand_ins.items()})
 

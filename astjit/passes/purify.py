@@ -15,9 +15,11 @@ from astjit.ops import OPS, effects
 from astjit.ops.registry import argument
 from astjit.passes.aliases import Aliases
 
+Foreseen = dict[tuple[Value, int], int | tuple[Value, int]]  # by tensor and axis: a size, or an input and its axis
+
 
 @verified
-def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[Node, Node]]:
+def purify(graph: Graph, unchanged: Container[Hashable], foreseen: Foreseen) -> tuple[Graph, dict[Node, Node]]:
     """A copy with pure forms in place of calls that write or draw, except the `unchanged`; and each node's original."""
     same = _first_names(graph)
     private = _private_writes(graph, same, unchanged)
@@ -44,7 +46,7 @@ def purify(graph: Graph, unchanged: Container[Hashable]) -> tuple[Graph, dict[No
             elif node.op == effects.GRAD:
                 forms = _with_own_history(node, block.nodes, leaving)
             else:
-                forms = _without_statistics(node) or _without_draw(node)
+                forms = _without_draw(node, foreseen) if draws_a_mask(node) else _without_statistics(node)
             block.nodes += forms or [node]
             originals.update(dict.fromkeys(forms or [node], original))
         map_end_operands(latest, block.end)
@@ -155,28 +157,33 @@ def _without_statistics(node: Node) -> list[Node]:
     return [*zeros, pure, *stores]
 
 
-def _without_draw(node: Node) -> list[Node]:
-    """A dropout as the draw of its mask, and a product. Empty for any call whose draw needs more than a shape."""
+def draws_a_mask(node: Node) -> bool:
+    """Whether it is a dropout whose draw needs no more than a shape."""
     if node.op not in ("F.dropout", "F.dropout2d", "F.dropout3d") or node.writes or not 0 < len(node.args) <= 4:
-        return []
+        return False
     x, p, (axes, training) = node.args[0], argument(node.args, node.kwargs, 1, "p", 0.5), _dropout_options(node)
     if training is not True or node.kwargs.get("mode", "upscale_in_train") != "upscale_in_train":
-        return []
+        return False
     if type(p) is not float or not 0 < p < 1 or np.float32(p) == 1:  # at 1 Paddle draws nothing
-        return []
-    if x.tensor.device != "cpu" or not all(type(n) is int for n in axes or ()):
-        return []
-    drawn = [size if axes is None or axis in axes else 1 for axis, size in enumerate(x.tensor.shape)]
-    sizes = {
-        axis: Node("size", (x, axis), result=Value(ScalarType(int), size.example))
-        for axis, size in enumerate(drawn)
-        if not isinstance(size, int)
-    }
-    shape = [sizes[axis].result if axis in sizes else size for axis, size in enumerate(drawn)]
+        return False
+    return x.tensor.device == "cpu" and all(type(n) is int for n in axes or ())
+
+
+def _without_draw(node: Node, foreseen: Foreseen) -> list[Node]:
+    """A dropout as the draw of its mask, and a product, which checks the mask's sizes."""
+    x, p, (axes, _) = node.args[0], argument(node.args, node.kwargs, 1, "p", 0.5), _dropout_options(node)
+    nodes, drawn, shape = [], list(x.tensor.shape), list(x.tensor.shape)
+    for axis, size in enumerate(x.tensor.shape):
+        source = foreseen.get((x, axis), (x, axis)) if axes is None or axis in axes else 1
+        if isinstance(source, int):
+            drawn[axis] = shape[axis] = source
+        elif not isinstance(size, int):
+            nodes.append(Node("size", source, result=Value(ScalarType(int), size.example)))
+            shape[axis] = nodes[-1].result
     mask = Value(TensorType("bool", tuple(drawn)))
     made = partial(replace, node, kwargs={}, callee="")
     draw = made(op=effects.DROPOUT_MASK, args=(shape, p, axes), result=mask)
-    return [*sizes.values(), draw, made(op="pure.F.dropout", args=(x, mask, p, axes is not None))]
+    return [*nodes, draw, made(op="pure.F.dropout", args=(x, mask, p, axes))]
 
 
 def _dropout_options(node: Node) -> tuple[list[Any] | None, Any]:

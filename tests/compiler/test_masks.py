@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from agreement import ran_natively
+from agreement import ran_natively, variants
 from native_graphs import CPUS, can_run
 
 import astjit
@@ -103,3 +103,38 @@ def test_the_seed_of_the_default_program_fixes_every_mask(monkeypatch):
     monkeypatch.setattr(paddle.static.default_main_program(), "random_seed", 5)
     assert_same_bits(lambda: [doubled_and_dropped(x) for _ in range(2)], lambda: [compiled(x) for _ in range(2)])
     assert ran_natively(compiled)
+
+
+def residual_blocks(x, weight):
+    for _ in range(3):
+        x = x + F.dropout(paddle.tanh(x @ weight), 0.2)
+    return x.sum()
+
+
+def assert_close_at(shapes, function, compiled):
+    def run(target):
+        return lambda: [target(*(paddle.ones(shape).requires_grad_() / 50 for shape in each)) for each in shapes]
+
+    for want, got in zip(seeded(run(function)), seeded(run(compiled)), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-5)
+
+
+def test_sizes_that_change_cut_no_segment_at_a_draw(native_draws):
+    compiled = astjit.compile(residual_blocks)
+    assert_close_at([([4, length, 32], [32, 32]) for length in (20, 30, 25, 1, 40)], residual_blocks, compiled)
+    assert native_draws[-3:] == [4 * 40 * 32] * 3
+    assert [variant.executable.plan.native_calls for variant in variants(compiled) if variant.executable] == [1]
+
+
+def cross_scores(queries, keys):
+    return F.dropout(F.softmax(paddle.matmul(queries, keys, transpose_y=True)), 0.2).square().sum()
+
+
+def test_each_axis_of_a_mask_follows_its_own_input(native_draws):
+    compiled, lengths = (
+        astjit.compile(cross_scores),
+        [(140, 140), (150, 150), (145, 145), (1, 130), (160, 130), (130, 1)],
+    )
+    lengths += [(141 + number, 170 - number) for number in range(6)]
+    assert_close_at([([first, 64], [second, 64]) for first, second in lengths], cross_scores, compiled)
+    assert native_draws[-2:] == [145 * 166, 146 * 165]

@@ -2,14 +2,23 @@
 
 from typing import Any
 
+from astjit.ir.graph import Node
+from astjit.ir.rewrite import count_elements
 from astjit.ops.arguments import Floats, Off
 from astjit.ops.builder import check
-from astjit.ops.registry import after, declare, first_if, operation, pure_form
+from astjit.ops.registry import OPS, Kind, after, declare, first_if, operation, pure_form
 from astjit.ops.scalars import Number, single
 from astjit.ops.tensors import Tensor, gated, select, with_gradient
 
+_DRAW = 10  # elements of a simple pass, for each number that Paddle draws
 
-@operation("F.dropout", random=True, writes=first_if(4, "inplace"), saves="factors")
+
+def _drawing(node: Node) -> float:
+    """What the pure form spares, since its mask is drawn natively."""
+    return _DRAW * count_elements(node.operands[1:]) if OPS[node.op].kind is Kind.PURE else 0
+
+
+@operation("F.dropout", random=True, writes=first_if(4, "inplace"), saves="factors", extra_work=_drawing)
 def dropout(
     x: Floats,
     p: Number = 0.5,
@@ -23,9 +32,10 @@ def dropout(
 
 
 @pure_form("F.dropout")
-def masked(x: Tensor, is_kept: Tensor, p: float, has_axes: bool) -> Tensor:
+def masked(x: Tensor, is_kept: Tensor, p: float, axes: Any) -> Tensor:
     """Dropout by a mask, whose draw `astjit.passes.purify` has made a call of its own."""
-    if has_axes:
+    is_kept = is_kept.shaped([size if axes is None or axis in axes else 1 for axis, size in enumerate(x.shape)])
+    if axes is not None:
         return gated(x * single(1 / (1 - p)), is_kept)
     share = single(1 - single(p))
     return with_gradient(select(is_kept, x / share, 0), (x, lambda g: gated(g, is_kept) / share))
