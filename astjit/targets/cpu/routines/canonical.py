@@ -4,10 +4,9 @@ from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ir.primitives import POOLINGS
 from astjit.ir.sizes import product
-from astjit.targets.cpu.routines import idle_rows, pooling, unfolding
+from astjit.targets.cpu.routines import idle_rows, pooling, tiling, unfolding
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.packing import Frozen
-from astjit.targets.cpu.routines.tiled import choosing as tiled
 
 
 def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
@@ -27,7 +26,7 @@ def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
         unfolding.rewrite(editor, node)
     elif _is_pointwise(node):
         _pointwise(editor, node)
-    elif unfolding.is_faster(node) and not tiled.is_faster(node):
+    elif unfolding.is_faster(node) and not tiling.is_faster(node):
         unfolding.rewrite(editor, node)
     else:
         if node.op == "conv_input_grad":

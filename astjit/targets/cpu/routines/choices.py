@@ -21,12 +21,12 @@ from astjit.targets.cpu.routines import (
     sliding,
     stencils,
     streaming,
+    tiling,
 )
 from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.epilogue import Epilogue
 from astjit.targets.cpu.routines.narrow_formats import Kind
-from astjit.targets.cpu.routines.tiled import choosing as tiled
 from astjit.targets.cpu.routines.unfolding import operands
 from astjit.targets.cpu.routines.windows import Window
 
@@ -52,7 +52,7 @@ def plan(editor: Editor, node: Node) -> Call:
         return _without_idle_rows(call, node) if "gradient" in node.kwargs and len(node.args) == 2 else call
     if node.op not in ("pool", "pool_grad"):
         call = _convolution(editor, node)
-        return _in_tiles(call, node) if tiled.is_faster(node) else call
+        return _in_tiles(call, node) if tiling.is_faster(node) else call
     window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")
     return _stencil(editor, node, node.kwargs["kind"], window)
 

@@ -7,7 +7,7 @@ from native_graphs import CPUS, can_run
 from routine_runner import Primitives, run
 
 from astjit.targets.cpu.llvm import target
-from astjit.targets.cpu.routines.tiled import choosing
+from astjit.targets.cpu.routines import tiling
 
 OPS = "conv", "conv_input_grad", "conv_weight_grad"
 
@@ -28,7 +28,7 @@ class Layer:
         self.results = graph("neg", y.tensor.shape, y), graph("neg", dx.tensor.shape, dx), dw
 
     def computed(self, monkeypatch, in_tiles):
-        monkeypatch.setattr(choosing, "is_faster", lambda node: in_tiles)
+        monkeypatch.setattr(tiling, "is_faster", lambda node: in_tiles)
         monkeypatch.setattr("astjit.targets.cpu.routines.unfolding.is_faster", lambda node: False)
         selected = self.graph.select(*self.results)
         assert sum(node.op == "routine" and "tiled" in node.kwargs["routine"].name for node in selected.nodes()) == (

@@ -1,4 +1,4 @@
-"""Which convolutions are computed in tiles."""
+"""Which convolutions the routines in `tiled` compute."""
 
 import math
 
