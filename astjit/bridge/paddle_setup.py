@@ -48,7 +48,7 @@ _OTHERS = "getitem setitem eq ne lt le gt ge neg pos abs invert".split()
 _OPERATORS = frozenset(f"__{name}__" for name in (*_ARITHMETIC, *(f"r{name}" for name in _ARITHMETIC), *_OTHERS))
 
 _WORD = 8
-_DICT_VERSION = object.__basicsize__ + _WORD  # `ma_version_tag` follows the number of items
+DICT_VERSION = object.__basicsize__ + _WORD  # `ma_version_tag` follows the number of items
 
 
 class Setup(NamedTuple):
@@ -79,7 +79,7 @@ def _flag_addresses() -> Iterator[int]:
                 break
 
 
-_addresses = [*(id(namespace) + _DICT_VERSION for namespace in _NAMESPACES.values()), *_flag_addresses()]
+_addresses = [*(id(namespace) + DICT_VERSION for namespace in _NAMESPACES.values()), *_flag_addresses()]
 _SEES_FLAGS = len(_addresses) == len(_NAMESPACES) + len(_WATCHED_FLAGS)
 _memory = [memoryview((ctypes.c_char * _WORD).from_address(address)) for address in _addresses]
 

@@ -1,11 +1,16 @@
 """One native loop that runs any table of `checks`.
 
 Common loads and tests have short cuts in machine code. Whatever a short cut is unsure of goes to the row's function.
+
+Most rows ask a dict for a name. Such a row remembers its answer with the dict's version, which no other state of any
+dict has. After a large model has run, the tables of its dicts are in no cache, and so they need not be read.
 """
 
 import operator
 import os
+import sys
 from array import array
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +31,9 @@ _METH_VARARGS = 1
 _EQUAL = 2  # for `PyObject_RichCompareBool`
 _TEST = -1  # in place of the position that a row loads to
 _BANK_BITS = 2
-_OBJECTS = {"none": None, "dict": dict, "tensor": paddle.Tensor}
+_ROW_BYTES = 16  # in the table, and of what a row remembers
+_TRUSTS_VERSIONS = sys.version_info < (3, 13)  # which may store an attribute and leave the version of `__dict__` alone
+_OBJECTS = {"none": None, "dict": dict, "ordered": OrderedDict, "tensor": paddle.Tensor}
 
 
 def compile_checker(rows: Sequence[checks.Row], constants: Sequence[Any]) -> Checker:
@@ -39,11 +46,14 @@ def compile_checker(rows: Sequence[checks.Row], constants: Sequence[Any]) -> Che
     code, address, opcodes = _load()
     table, places, loaded = array("i"), array("i"), 0
     for call, is_test in rows:
-        opcode = opcodes.get((id(constants[call[0][1]]), len(call) - 1, is_test), 0)
+        function, (bank, last) = constants[call[0][1]], call[-1]
+        if _TRUSTS_VERSIONS and bank == checks.CONSTANTS and type(constants[last]) is str and len(call) == 3:
+            function = _BY_NAME.get((id(function), is_test), function)
+        opcode = opcodes.get((id(function), len(call) - 1, is_test), 0)
         table.extend((opcode, _TEST if is_test else loaded, len(places), len(call)))
         places.extend([position << _BANK_BITS | bank for bank, position in call])
         loaded += not is_test
-    owned = table.tobytes(), places.tobytes(), tuple(constants), loaded
+    owned = table.tobytes(), places.tobytes(), tuple(constants), loaded, bytearray(_ROW_BYTES * len(rows))
     return jit.builtin("check", address, code, *owned, flags=_METH_VARARGS)
 
 
@@ -89,6 +99,31 @@ def _equals(code: Module, value: Register, expected: Register) -> None:
 def _lacks(code: Module, mapping: Register, key: Register) -> None:
     _require_instance(mapping, "dict")
     code.exit_if(code.call("int32", "PyDict_Contains", mapping, key).compare("ne", 0))
+
+
+def _version(mapping: Register) -> Register:
+    return mapping.code.load(mapping.code.advance(mapping, "int8", paddle_setup.DICT_VERSION), "int64")
+
+
+def _lacks_name(code: Module, memo: Register, mapping: Register, name: Register) -> None:
+    _require_instance(mapping, "dict")
+    with code.when((version := _version(mapping)).compare("ne", _word(memo, 0, "int64"))):
+        _lacks(code, mapping, name)
+        code.store(memo, version)
+
+
+def _item_named(code: Module, memo: Register, mapping: Register, name: Register) -> Register:
+    """The memo only borrows the item, which the dict holds for as long as it has that version."""
+    cls = class_of(mapping)
+    _require(cls.compare("eq", _object(code, "dict")) | cls.compare("eq", _object(code, "ordered")))
+    with code.when((version := _version(mapping)).compare("ne", _word(memo, 0, "int64"))):
+        found = code.call("ptr", "PyDict_GetItemWithError", mapping, name)
+        code.exit_if(~is_null(code.call("ptr", "PyErr_Occurred")))
+        _require(~is_null(found))
+        code.store(memo, version)
+        code.store(code.advance(memo, "ptr", 1), found)
+    code.call("void", "Py_IncRef", found := _word(memo, 1))
+    return found
 
 
 def _has_length(code: Module, container: Register, length: Register) -> None:
@@ -144,6 +179,7 @@ def _all_have_shape(code: Module, things: Register, cls: Register, pattern: Regi
 
 
 _LOADS = {operator.getitem: "PyObject_GetItem", getattr: "PyObject_GetAttr"}
+_BY_NAME = {(id(operator.getitem), False): _item_named, (id(checks.lacks), True): _lacks_name}
 _TESTS: dict[Any, Callable[..., Any]] = {
     operator.is_: _identical,
     checks.has_class: _has_class,
@@ -167,7 +203,7 @@ class _Loop:
     def __init__(self, owned: Register, arguments: Register, tests: dict[Any, Callable[..., Any]]) -> None:
         self.code = code = owned.code
         self.opcodes: dict[tuple[int, int, bool], int] = {}  # by a function's id, its arity, and whether it is a test
-        table, places, constants, count = (item(owned, part) for part in range(4))
+        table, places, constants, count, memos = (item(owned, part) for part in range(5))
         self.places = code.call("ptr", "PyBytes_AsString", places)
         # A tuple owns what is loaded, and may be released half filled.
         loaded = required(code.call("ptr", "PyTuple_New", code.call("int64", "PyLong_AsSsize_t", count)))
@@ -175,13 +211,13 @@ class _Loop:
         for number, bank in enumerate((arguments, loaded, constants)):
             code.store(code.advance(self.banks, "ptr", number), items(bank))
 
-        rows = code.call("ptr", "PyBytes_AsString", table)
-        for offset in code.loop(0, code.call("int64", "PyBytes_Size", table), 4 * 4):
-            row = code.advance(rows, "int8", offset)
+        rows, memos = code.call("ptr", "PyBytes_AsString", table), code.call("ptr", "PyByteArray_AsString", memos)
+        for offset in code.loop(0, code.call("int64", "PyBytes_Size", table), _ROW_BYTES):
+            row, self.memo = (code.advance(start, "int8", offset) for start in (rows, memos))
             opcode, target, self.start, length = (_word(row, n, "int32").convert("sext", "int64") for n in range(4))
             self.target = code.advance(items(loaded), "ptr", target)
             is_test = target.compare("eq", _TEST)
-            numbers = range(1, 1 + len(_LOADS) + len(tests))
+            numbers = range(1, 1 + len(_LOADS) + len(_BY_NAME) + len(tests))
             code.write(f"switch {opcode}, label %call [{' '.join(f'i64 {n}, label %case{n}' for n in numbers)}]")
             self._write_short_cuts(tests)
             self._write_call(length, is_test)
@@ -207,6 +243,10 @@ class _Loop:
         for function, name in _LOADS.items():
             code.store(self.target, required(code.call("ptr", name, *self._case(function, 2, is_test=False))))
             code.jump("next")
+        code.store(self.target, _item_named(code, self.memo, *self._case(_item_named, 2, is_test=False)))
+        code.jump("next")
+        _lacks_name(code, self.memo, *self._case(_lacks_name, 2, is_test=True))
+        code.jump("next")
         for function, write in tests.items():
             write(code, *self._case(function, write.__code__.co_argcount - 1, is_test=True))
             code.jump("next")

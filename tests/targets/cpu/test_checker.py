@@ -107,3 +107,30 @@ def test_no_reference_outlives_a_check():
 def test_both_checkers_count_the_same_references():
     guards = table(lambda guards, x: guards.load("", sys.getrefcount, guards.item(x, "a")))
     assert native(guards)({"a": []})[1] == checker._interpret(guards.rows, guards.constants, {"a": []})[1] == 3
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict, partial(collections.defaultdict, list)])
+def test_a_remembered_answer_goes_with_any_change_of_its_dict(kind):
+    guards = table(lambda guards, x: (guards.item(x, "a"), guards.test(x, checks.lacks, "b")))
+    check, first, second = checker.compile_checker(guards.rows, guards.constants), kind(a=[1]), kind(a=[2])
+    for mapping in (first, first, second, first):
+        assert check(mapping)[0] is mapping["a"]
+    first["a"] = item = [3]
+    before = sys.getrefcount(item)
+    assert check(first)[0] is check(first)[0] is item
+    assert sys.getrefcount(item) == before
+    first["b"] = 0
+    assert fails(check, first) and fails(check, first)
+    first.clear()
+    assert fails(check, first) == (not isinstance(first, collections.defaultdict))
+
+
+def test_a_remembered_answer_follows_the_attributes_of_an_object():
+    class Holder:
+        pass
+
+    guards = table(lambda guards, x: guards.item(guards.attribute(x, "__dict__"), "a"))
+    check, holder = checker.compile_checker(guards.rows, guards.constants), Holder()
+    for count in range(100):  # enough for the interpreter to specialise the store
+        holder.a = [count]
+        assert check(holder)[1] is holder.a

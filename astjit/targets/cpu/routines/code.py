@@ -16,6 +16,7 @@ from astjit.targets.cpu.llvm.assembly import Module
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable, is_null
 
 LINE_BYTES = 64
+_STACK_BYTES = 8 << 10  # of scratch memory that is not worth a call of `malloc`
 _LEAST_PARALLEL_WORK = 1 << 20  # multiply-adds
 
 Record = TypeVar("Record", bound=NamedTuple)
@@ -202,14 +203,18 @@ class Code(Module):
         """Allocate a task's private buffers. Each is aligned, and has a vector to spare."""
         lengths = [round_up(size + self.lanes, LINE_BYTES // self.itemsize) for size in sizes]
         size = sum(lengths) * self.itemsize
-        memory = self.call("ptr", "malloc", size + LINE_BYTES)
+        taken, is_large = Variable(self.stack(_STACK_BYTES + LINE_BYTES)), self.constant(size) > _STACK_BYTES
+        with self.when(is_large, taken):
+            taken.value = self.call("ptr", "malloc", size + LINE_BYTES)
+        memory = taken.value
         with self.when(is_null(memory)):
             failed.store(1)
         self.return_if(is_null(memory), 1)
         first = (Pointer(memory, "int8") + (-memory.convert("ptrtoint", "int64") & LINE_BYTES - 1)).to(self.dtype)
         self.fresh(first.address, size)
         yield list(accumulate(lengths[:-1], initial=first))
-        self.call("void", "free", memory)
+        with self.when(is_large):
+            self.call("void", "free", memory)
 
 
 def _add(code: Code, sums: Pointer, terms: Pointer, size: Register) -> None:
