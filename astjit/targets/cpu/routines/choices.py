@@ -105,9 +105,8 @@ def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) ->
     a = editor.view(left).reshaped((rows, depth))
     a = a if a and a.is_contiguous_along(-1) else View.dense(left, (rows, depth))
     if form.kind is not Kind.HALVES:
-        words = narrow_rows.add_call(
-            editor, narrow_rows.Rows(depth, a.offset, rows, a.strides[0], rows), form, a.base, weight
-        )
+        matrix = narrow_rows.Rows(depth, a.offset, height=rows, line_step=a.strides[0], padded_height=rows)
+        words = narrow_rows.add_call(editor, matrix, form, a.base, weight)
         a = View.dense(words, (rows, form.row_words(depth)))
     sizes = matmul.Product(1, 1, rows, depth, columns, a.offset, 0, 0, a.strides[0], 1, 0, 0, 0, 0, 0)
     has_few_rows = isinstance(rows, int) and rows <= narrow_product.WIDENING_ROWS

@@ -9,7 +9,7 @@ from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.matmul import Product
 from astjit.targets.cpu.routines.narrow_formats import Format
-from astjit.targets.cpu.routines.narrow_tiles import MOST_ROWS, PANELS, Group, cached_panels
+from astjit.targets.cpu.routines.narrow_tiles import MOST_ROWS, PANELS, Operands, Weight
 
 WIDENING_ROWS = 16  # for more, bfloat16 is better widened once than by every tile
 
@@ -29,12 +29,13 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
     with code.when(~is_null(context[1]) & (product.rows > WIDENING_ROWS)):
         code.ret(code.invoke(context[1], context, buffers, sizes))
     finish = Finisher(code, context[0], buffers + 2, sizes + len(product))
-    a, weight = buffers.follow(0, code.dtype) + product.a_offset, buffers.follow(1, code.dtype)
+    a = buffers.follow(0, code.dtype) + product.a_offset
+    weight = Weight(form, buffers.follow(1, code.dtype), product.depth, product.columns)
     code.return_if(product.rows.compare("eq", 0))
     workers = code.thread_count(code.max(product.rows, _LEAST_ROWS_OF_WORK) * product.depth * product.columns)
 
-    panels, is_one_strip = ceil_div(product.columns, form.panel), product.rows <= MOST_ROWS
-    most = code.min(is_one_strip.select(panels, cached_panels(code, form, product.depth)), _COLUMNS // form.panel)
+    panels, is_one_strip = weight.panels(), product.rows <= MOST_ROWS
+    most = code.min(is_one_strip.select(panels, weight.cached_panels(code)), _COLUMNS // form.panel)
     # Threads share out the longer side.
     parts, is_tall = (workers > 1).select(workers * _TASKS, 1), product.rows > product.columns
     height = code.even_part(ceil_div(product.rows, is_tall.select(parts, 1)), _ROWS, MOST_ROWS)
@@ -46,13 +47,12 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
         starts, one_tap = code.variable(0, MOST_ROWS), code.variable(0)
         for row in range(1, MOST_ROWS):
             (starts + row).store(product.a_row * row)
-        group = Group.at(code, form, weight, (1, product.depth, product.columns), across * width, width)
+        group = weight.group(code, across * width, width)
         top, column = down * height, across * pitch
         rows, columns = code.min(height, product.rows - top), code.min(pitch, product.columns - column)
         strips = ceil_div(rows, MOST_ROWS)
         for number in code.loop(0, strips):
             start, stop = (top + rows * edge // strips for edge in (number, number + 1))
-            group.multiply(
-                code, (a + start * product.a_row, starts, one_tap), stop - start, sums, pitch, (number, strips)
-            )
+            operands = Operands(stop - start, a + start * product.a_row, starts, one_tap, sums, pitch)
+            group.multiply(code, operands, number, strips)
             finish(Patch(sums, pitch, 0, 0, start, stop - start, column, columns))

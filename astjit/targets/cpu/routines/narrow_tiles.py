@@ -34,50 +34,59 @@ class Strip(NamedTuple):
     ahead_step: Any  # how many bytes further at each step
 
 
+class Operands(NamedTuple):
+    """The fields of a `Strip` that do not come from the weight."""
+
+    rows: Register
+    a: Pointer
+    starts: Pointer
+    taps: Pointer
+    c: Pointer
+    c_row: Register
+
+
+class Weight(NamedTuple):
+    """A packed weight."""
+
+    form: Format
+    words: Pointer
+    depth: Register
+    columns: Register
+    tap_count: Index = 1
+
+    def panels(self) -> Any:
+        return ceil_div(self.columns, self.form.panel)
+
+    def panel_words(self) -> Any:
+        return self.form.panel_words(self.depth, self.tap_count)
+
+    def cached_panels(self, code: Code) -> Any:
+        """The most in a group."""
+        return code.cpu.l2_bytes // _GROUPS_IN_CACHE // code.itemsize // self.panel_words()
+
+    def group(self, code: Code, first: Register, most: Register) -> "Group":
+        """The group from this panel on. The first follows the last, for the next rows."""
+        origin, left = self.words + self.form.header_words(self.depth), self.panels() - first
+        start = origin + first * self.panel_words()
+        return Group(self, start, code.min(most, left), origin.unless(left > most, start + most * self.panel_words()))
+
+
 class Group(NamedTuple):
     """Some panels that stay in the second-level cache, while strips pass over them and fetch the group that follows."""
 
-    form: Format
-    depth: Register
-    tap_count: Index
+    weight: Weight
     start: Pointer
     panels: Register
     following: Pointer
 
-    @classmethod
-    def at(
-        cls, code: Code, form: Format, weight: Pointer, shape: tuple[Any, ...], first: Register, most: Register
-    ) -> "Group":
-        """The group from a panel on, of a packed weight with these taps, depth and columns."""
-        tap_count, depth, columns = shape
-        words, left = form.panel_words(depth, tap_count), ceil_div(columns, form.panel) - first
-        origin = weight + form.header_words(depth)
-        start = origin + first * words
-        return cls(
-            form, depth, tap_count, start, code.min(most, left), origin.unless(left > most, start + most * words)
-        )
-
-    def multiply(
-        self,
-        code: Code,
-        a: tuple[Pointer, ...],
-        rows: Register,
-        c: Pointer,
-        c_row: Register,
-        share: tuple[Register, Register],
-    ) -> None:
-        """Compute a strip. `a` is A with its starts and taps. `share` is the strip's number, and how many there are."""
-        number, strips = share
-        step = ceil_div(self.form.step_words * code.itemsize, strips)
-        ahead = self.following.to("int8") + number * self.panels * self.tap_count * self.form.steps(self.depth) * step
+    def multiply(self, code: Code, operands: Operands, number: Register, strips: Register) -> None:
+        """Compute one of so many strips."""
+        form, _, depth, _, tap_count = self.weight
+        step = ceil_div(form.step_words * code.itemsize, strips)
+        ahead = self.following.to("int8") + number * self.panels * tap_count * form.steps(depth) * step
         ahead = ahead.unless(strips <= 1, self.start.to("int8") + _LEAD_BYTES)
-        strip = Strip._make([rows, self.panels, self.depth, *a, self.tap_count, self.start, c, c_row, ahead, step])
-        code.subroutine(_writer(self.form), *strip)
-
-
-def cached_panels(code: Code, form: Format, depth: Register, tap_count: Index = 1) -> Register:
-    """The most panels in a group."""
-    return code.cpu.l2_bytes // _GROUPS_IN_CACHE // code.itemsize // form.panel_words(depth, tap_count)
+        own = {"panels": self.panels, "depth": depth, "tap_count": tap_count, "b": self.start}
+        code.subroutine(_writer(form), *Strip(**operands._asdict(), **own, ahead=ahead, ahead_step=step))
 
 
 @cache

@@ -11,7 +11,7 @@ from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import share_out
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
 from astjit.targets.cpu.routines.narrow_formats import Format, Kind
-from astjit.targets.cpu.routines.narrow_tiles import MOST_ROWS, Group, cached_panels
+from astjit.targets.cpu.routines.narrow_tiles import MOST_ROWS, Operands, Weight
 
 _PIXELS = 384  # in a task
 _FILTERS = 64  # in a group
@@ -39,15 +39,14 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
     """The buffers are the pixels and the packed weight, and in int8 the result of `centring`."""
     shape, is_centred = sizes.read(Windows), form.kind is Kind.BYTES
     finish = Finisher(code, context[0], buffers + (2 + is_centred), sizes + len(shape))
-    source, weight = buffers.follow(0, code.dtype), buffers.follow(1, code.dtype)
+    source = buffers.follow(0, code.dtype)
     pixels, tap_count = shape.height * shape.width, shape.window_height * shape.window_width
     code.return_if((shape.images * pixels).compare("eq", 0))
     workers = code.thread_count(shape.images * pixels * tap_count * shape.channels * shape.filters)
 
-    panels = ceil_div(shape.filters, form.panel)
-    width = code.even_part(
-        panels, code.min(cached_panels(code, form, shape.channels, tap_count), _FILTERS // form.panel)
-    )
+    weight = Weight(form, buffers.follow(1, code.dtype), shape.channels, shape.filters, tap_count)
+    panels = weight.panels()
+    width = code.even_part(panels, code.min(weight.cached_panels(code), _FILTERS // form.panel))
     pitch, groups = width * form.panel, ceil_div(panels, width)
     block, _ = share_out(code, workers, shape.images * groups, pixels, _PIXELS, 1)
     finished = code.cpu.l1_bytes // 2 // code.itemsize // MOST_ROWS // pitch  # strips at once
@@ -58,14 +57,14 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
         count, columns = code.min(block, pixels - top), code.min(pitch, shape.filters - column)
         _list_grid(code, starts, top, count, shape.width, shape.line_step, shape.pixel_step)
         _list_grid(code, taps, code.constant(0), tap_count, shape.window_width, shape.tap_line_step, shape.tap_step)
-        group = Group.at(code, form, weight, (tap_count, shape.channels, shape.filters), across * width, width)
+        group = weight.group(code, across * width, width)
         a, strips = source + image * shape.image_step, ceil_div(count, MOST_ROWS)
         for first, several in code.parts(0, strips, code.even_part(strips, finished)):
             begin, end = (count * edge // strips for edge in (first, first + several))
             for number in code.loop(first, first + several):
                 start, stop = (count * edge // strips for edge in (number, number + 1))
                 c = sums + (start - begin) * pitch
-                group.multiply(code, (a, starts + start, taps), stop - start, c, pitch, (number, strips))
+                group.multiply(code, Operands(stop - start, a, starts + start, taps, c, pitch), number, strips)
             patch = Patch(sums, pitch, image, top + begin, end - begin, column, columns)
             if is_centred:
                 centre = buffers.follow(2, code.dtype) + image * centring.length(form, shape.channels, shape.filters)
