@@ -101,7 +101,8 @@ class _Sweeps:
         for column in code.loop(0, columns & -block, block):
             self._sweep(column, block, ceil_div(vectors * code.lanes, block), None)
         for column in code.loop(columns & -block, columns, code.lanes):
-            self._sweep(column, code.lanes, ceil_div(vectors, 2), code.within(column, columns))
+            start = code.max(code.min(column, columns - code.lanes), 0)  # the last vector overlaps, if it can
+            self._sweep(start, code.lanes, ceil_div(vectors, 2), code.within(start, columns))
 
     def _sweep(self, column: Register, lanes: int, together: int, mask: Register | None) -> None:
         """Finish some channels of all the pixels, so many `together`. The last pixel may be done again."""

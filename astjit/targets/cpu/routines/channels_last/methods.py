@@ -219,11 +219,10 @@ class Channelwise(Method):
         problem, width = self.problem, self.problem.result_plane[1]
         source, result = self.source(editor, node), editor.shape(node.result)
         pixels = min(_STRIP_PIXELS, key=lambda count: ceil_div(width, count) * (max(count, 8) + 1))
-        code = self.symbol(
-            "channelwise", self.kind, Strip(pixels, problem.window[1], problem.strides[1], problem.gaps[1])
-        )
-        name = "conv" if self.kind == "weighted" else "pool"
-        return Call(name, code, [source.base, *node.args[1:]], self.geometry(source, result), axes_of(result))
+        strip = Strip(pixels, problem.window[1], problem.strides[1], problem.gaps[1])
+        code, fold = self.symbol("channelwise", self.kind), self.symbol("channelwise", self.kind, strip, function="fold")
+        name, sizes = "conv" if self.kind == "weighted" else "pool", [*self.geometry(source, result), pixels]
+        return Call(name, code, [source.base, *node.args[1:]], sizes, axes_of(result), [fold])
 
 
 @dataclass(frozen=True, kw_only=True)
