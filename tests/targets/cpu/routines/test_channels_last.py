@@ -130,10 +130,11 @@ class TestRoutines:
         only(monkeypatch, methods.Paired)
         net = Network()
         x = net.conv(net.input(2, 64, 5, 7), 96)
+        net.arguments[-1][7] = 0  # a dead filter, so this one is not paired
         y = net("concat", (2, 196, 5, 7), x, net.biased(net.conv(x, 100)), axis=1)
         assert (
             net.checked(y, net.conv(net("slice", (2, 192, 5, 7), y, starts=(0, 2, 0, 0), steps=(1,) * 4), 96))
-            == ["linear"] * 3
+            == ["pointwise"] * 3
         )
 
     @pytest.mark.parametrize("scheme", methods.SCHEMES)
@@ -171,10 +172,11 @@ class TestRoutines:
         only(monkeypatch, scheme)
         net, strides = Network(), (methods.SCHEMES[scheme].stride,) * 2
         y = net.conv(net.input(1, 32, 33, 33), 32, (3, 3), strides=strides, padding=SAME)
+        net.arguments[1][::3], net.arguments[1][1], net.arguments[1][:, ::4] = 0, net.arguments[1][1] * 1e-42, 0
         net.arguments[0][..., 9:15, 11:18] *= scale
         (got,) = run(net.select(y, frozen=net.weights), *net.arguments, *net.packed)
         _, wanted = primitive_reference.evaluate(net.graph, *net.arguments)
-        assert (abs(got - wanted).max(1) <= 1e-4 * abs(wanted).max(1)).all()
+        assert (abs(got - wanted).max(1) <= 1e-4 * abs(wanted).max(1)).all() and net.packed[0][0] == 1
 
     @pytest.mark.parametrize(("dtype", "groups"), [("float64", 1), ("float32", 2), ("float32", 40)])
     def test_a_transposed_convolution_of_stride_one(self, dtype, groups):

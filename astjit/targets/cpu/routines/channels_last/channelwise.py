@@ -108,7 +108,9 @@ class _Rings:
                             oldest.value = _around(oldest.value + self.slot_size, size)
                         staged.value = stop
                         places = sums + row * row_pitch, ring, weights + channel * taps
-                        code.invoke(fold, *_Line(*places, count, channels, geometry.window_height, oldest.value, step, size))
+                        code.invoke(
+                            fold, *_Line(*places, count, channels, geometry.window_height, oldest.value, step, size)
+                        )
                     where = image, first * geometry.result_width + left, count, channel, channels
                     finish(Patch(sums, line, *where, rows, row_pitch, geometry.result_width))
 

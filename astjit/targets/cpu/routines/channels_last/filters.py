@@ -7,12 +7,13 @@ import numpy as np
 
 from astjit.targets.cpu.routines import narrow_weights
 from astjit.targets.cpu.routines.channels_last.panels import Panels
-from astjit.targets.cpu.routines.channels_last.schemes import HEADER, factors_of
-from astjit.targets.cpu.routines.code import ceil_div
+from astjit.targets.cpu.routines.channels_last.schemes import DEAD, HEADER, factors_of
+from astjit.targets.cpu.routines.code import LINE_BYTES, ceil_div
 from astjit.targets.cpu.routines.narrow_formats import Format
 from astjit.targets.cpu.routines.pages import fresh_zeros
 
 _MOST_VANISHING = 1 / 8  # of a filter's windows
+_LEAST_WATCHED = 4  # live filters, among those whose results `winograd` looks at
 
 
 def _by_panel(weight: np.ndarray, panels: Panels, is_flipped: bool) -> np.ndarray:
@@ -43,7 +44,7 @@ def _as_factors(weight: np.ndarray, panels: Panels, is_flipped: bool, scheme: st
     packed = fresh_zeros((HEADER + len(matrix) * windows.size // 9,), weight.dtype)
     taps = np.ascontiguousarray(windows.transpose(4, 0, 1, 3, 2))
     with np.errstate(all="ignore"):
-        if _suits(taps, panels.filters):
+        if _suits(taps):
             packed[0] = 1
             np.matmul(matrix.astype(weight.dtype), taps.reshape(9, -1), out=packed[HEADER:].reshape(len(matrix), -1))
         else:
@@ -51,19 +52,23 @@ def _as_factors(weight: np.ndarray, panels: Panels, is_flipped: bool, scheme: st
     return packed
 
 
-def _suits(taps: np.ndarray, filters: int) -> bool:
+def _suits(taps: np.ndarray) -> bool:
     """Whether Winograd's rounding errors, which have either sign, can hide no exact zero and no certain sign.
 
     So each filter must have both signs, and few windows in which a weight vanishes, as under a mask or after pruning.
-    The axes are tap, group, panel, channel and filter.
+    The filters and channels that training has left dead do not count. The axes are tap, group, panel, channel, filter.
     """
-    lowest, highest = taps.min(0), taps.max(0)
-    largest, smallest = np.maximum(highest, -lowest), abs(taps[0])
+    smallest = abs(taps[0])
     for tap in taps[1:]:
         np.minimum(smallest, abs(tap), out=smallest)
-    is_dense = (smallest <= largest * (np.finfo(taps.dtype).eps / 2)).mean(2) <= _MOST_VANISHING
-    is_fit = is_dense & (lowest.min(2) < 0) & (highest.max(2) > 0)
-    return bool(is_fit.reshape(len(is_fit), -1)[:, :filters].all() and np.isfinite(largest.max()))
+    lowest, highest = taps.min(0), taps.max(0)
+    largest = np.maximum(highest, -lowest)
+    is_live = largest > DEAD
+    live_channels, live_filters = is_live.any((1, 3), keepdims=True), is_live.any(2)
+    vanishing = ((smallest <= largest * (np.finfo(taps.dtype).eps / 2)) & live_channels).sum(2)
+    is_fit = (vanishing <= live_channels.sum(2) * _MOST_VANISHING) & (lowest.min(2) < 0) & (highest.max(2) > 0)
+    watched = live_filters.reshape(len(is_fit), -1)[:, : LINE_BYTES // taps.itemsize].sum(1).min()
+    return bool((is_fit | ~live_filters).all() and watched >= _LEAST_WATCHED and np.isfinite(largest.max()))
 
 
 def _as_lines(weight: np.ndarray, line: int, is_flipped: bool) -> np.ndarray:

@@ -143,7 +143,14 @@ class Sparse(Direct):
 
 
 class Paired(Direct):
-    """A 1 x 1 convolution as the linear layer that it is, for the sake of that routine's paired terms."""
+    """A 1 x 1 convolution by `pointwise`."""
+
+    @cached_property
+    def panels(self) -> Panels:
+        code, filters = self.problem.code, self.problem.filters
+        return Panels.of(code, 1, round_up(filters, code.panel), code.lanes, code.panel // code.lanes)._replace(
+            filters=filters
+        )
 
     @staticmethod
     def suits(problem: Problem) -> bool:
@@ -163,8 +170,11 @@ class Paired(Direct):
         rows = product(editor.shape(x)[:3])
         a = self.source(editor, node).reshaped((rows, depth)) or View.dense(x, (rows, depth))
         steps = a.offset, 0, 0, *a.strides, 0, 0, 0, self.problem.code.panel, depth
-        sizes, code = matmul.Product._make([1, 1, rows, depth, columns, *steps]), Symbol("linear", ("float32", True))
-        return Call("paired_conv", code, [a.base, panels], sizes, (1, 1, rows, 1, columns))
+        shape, pixels = matmul.Product._make([1, 1, rows, depth, columns, *steps]), (1, rows, 1)
+        source = View(a.base, (*pixels, depth), (0, a.strides[0], 0, 1), a.offset)
+        sizes, code = [*shape, *self.sizes(source, (*pixels, columns))], self.symbol("pointwise")
+        context = *self.links(), self.symbol("direct"), Symbol("linear", ("float32", True))
+        return Call("paired_conv", code, [a.base, panels], sizes, (1, 1, rows, 1, columns), context)
 
 
 @dataclass(frozen=True)
@@ -220,7 +230,10 @@ class Channelwise(Method):
         source, result = self.source(editor, node), editor.shape(node.result)
         pixels = min(_STRIP_PIXELS, key=lambda count: ceil_div(width, count) * (max(count, 8) + 1))
         strip = Strip(pixels, problem.window[1], problem.strides[1], problem.gaps[1])
-        code, fold = self.symbol("channelwise", self.kind), self.symbol("channelwise", self.kind, strip, function="fold")
+        code, fold = (
+            self.symbol("channelwise", self.kind),
+            self.symbol("channelwise", self.kind, strip, function="fold"),
+        )
         name, sizes = "conv" if self.kind == "weighted" else "pool", [*self.geometry(source, result), pixels]
         return Call(name, code, [source.base, *node.args[1:]], sizes, axes_of(result), [fold])
 

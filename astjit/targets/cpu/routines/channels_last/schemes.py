@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 HEADER = 16  # elements before a weight's factors. The first is 0 if the weight's own panels follow in their place.
+DEAD = 2.0**-100  # a weight or a result below this is as good as zero
 
 # Of the points 0, ±a, ±b and infinity, these round half as much as the usual 1 and 2 do. Their powers are exact.
 _A, _B = 0.625, 1.5

@@ -14,7 +14,7 @@ from astjit.targets.cpu.routines.channels_last import panels as tiles
 from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import Geometry, share_out
 from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, Panels, Part, Pass
-from astjit.targets.cpu.routines.channels_last.schemes import HEADER, SCHEMES, Scheme
+from astjit.targets.cpu.routines.channels_last.schemes import DEAD, HEADER, SCHEMES, Scheme
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
 
 _SMALL = 2.0**-8  # beside the mean of its tile
@@ -270,7 +270,7 @@ class _Blocks:
         for y in code.loop(0, size, carried=[total]):
             sizes = [abs((corner + y * row_pitch + pitch * x).load(line)) for x in range(size)]
             total.value += sum(sizes[1:], sizes[0])
-        least = total.value * (_SMALL / size**2)
+        least = total.value * (_SMALL / size**2) + DEAD
         has_small = Variable(code.constant(False, "bool"))
         for y in code.loop(0, rows, carried=[has_small]):
             for x in code.loop(0, columns, carried=[has_small]):
