@@ -200,7 +200,7 @@ from agreement import ran_natively
 work = collections.Counter()
 stages = (lower._Lowering, "__init__"), (program, "schedule"), (loading, "kernels_text"), (jit, "emit_object")
 for owner, name in (*stages, (Code, "compile")):
-    setattr(owner, name, lambda *args, f=getattr(owner, name), name=name: work.update([name]) or f(*args))
+    setattr(owner, name, lambda *a, f=getattr(owner, name), name=name, **k: work.update([name]) or f(*a, **k))
 
 paddle.seed(0)
 teacher = astjit.compile(nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 4)), freeze=True)
