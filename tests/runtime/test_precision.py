@@ -106,6 +106,14 @@ def test_what_is_not_finite_lands_where_it_does_in_eager(precision, value):
         spoilt[1, 2] = 0
 
 
+def test_a_pixel_that_is_not_finite_spoils_no_other():
+    model, x = nn.Conv2D(128, 256, 1), paddle.randn([1, 128, 16, 16])
+    compiled = astjit.compile(lambda x: model(x), freeze=True, precision="int8")
+    assert_at("int8", compiled, x, model(x))
+    x[0, 0, 1, 1] = np.inf  # one of those that the image's centre is made from
+    np.testing.assert_allclose(compiled(x).numpy(), model(x).numpy(), atol=0.2)
+
+
 def test_training_and_float64_stay_exact():
     model, x = network(), paddle.randn([40, 64])
     with paddle.enable_grad():
@@ -145,7 +153,7 @@ def test_verify_allows_the_precisions_error_and_no_more(precision, monkeypatch):
         assert variants(function)[0].executable.plan.narrowed
 
     packed = narrow_weights.packed
-    monkeypatch.setattr(narrow_weights, "packed", lambda weight, *rest: packed(weight * 1.1, *rest))
+    monkeypatch.setattr(narrow_weights, "packed", lambda weight, *rest: packed(weight * 1.2, *rest))
     frozen.forget_packed_weights()
     with pytest.raises(astjit.MismatchError, match=f"away from eager's, and {precision} is allowed"):
         compiled(x)

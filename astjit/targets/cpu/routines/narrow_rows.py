@@ -52,7 +52,7 @@ class Rows(NamedTuple):
 def add_call(editor: Editor, shape: Rows, form: Format, source: Value, weight: Value, *centres: Value) -> Value:
     """Add a call of the routine, whose result has the axes image, line, row and word.
 
-    `centres` may give a matrix with a row for each image. In int8 its beginning is taken from all that image's rows.
+    `centres` may give a matrix with a row for each image. Its beginning is taken from all that image's rows.
     """
     rounding = Routine(f"to_{form.precision}", Symbol("narrow_rows", (source.tensor.dtype, form, bool(centres))))
     words = shape.images, shape.padded_height, shape.padded_width, form.row_words(shape.depth)
@@ -129,6 +129,8 @@ class _Line(NamedTuple):
 def _round_to_pairs(code: Code, row: _Row, words: Pointer) -> None:
     for k in code.loop(0, row.depth, code.lanes):
         values = row.at(k).load(code.lanes)
+        if row.centre:
+            values -= (row.centre + k).load(code.lanes)
         bits = values.reinterpret()
         rounded = (bits + 0x7FFF + (bits.apply("lshr", 16) & 1)).apply("lshr", 16)
         rounded = values.compare("uno", values).select(-1, rounded)

@@ -220,9 +220,19 @@ def test_convolutions(cpu, precision, image, filters, settings):
 
 
 @pytest.mark.usefixtures("narrow_at_any_cost")
-def test_what_an_images_pixels_share_costs_no_precision():
-    got, wanted = convolved("int8", normal(2, 64, 12, 12) + 50 * normal(2, 64, 1, 1), normal(64, 64, 3, 3))
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_what_an_images_pixels_share_costs_no_precision(precision):
+    with emulating("zen4"):
+        got, wanted = convolved(precision, normal(2, 64, 12, 12) + 50 * normal(2, 64, 1, 1), normal(64, 64, 3, 3))
     assert np.linalg.norm(got - wanted) < 0.025 * np.linalg.norm(wanted - wanted.mean((2, 3), keepdims=True))
+
+
+@pytest.mark.usefixtures("narrow_at_any_cost")
+def test_bfloat16_on_small_planes_is_not_centred(monkeypatch):
+    monkeypatch.setattr(methods, "_CENTRED_PIXELS", 1000)
+    x, weight = as_bfloat16(normal(1, 33, 4, 5)), as_bfloat16(normal(40, 33, 3, 3))
+    with emulating("zen4"):
+        assert error(*convolved("bfloat16", x, weight, padding=(1, 1, 1, 1))) < 1e-5
 
 
 def test_arms_dot_products_are_found(tmp_path):

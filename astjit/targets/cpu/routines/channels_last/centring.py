@@ -1,10 +1,11 @@
-"""Takes out of a convolution in int8 what all the pixels of an image have in common.
+"""Takes out of a narrow convolution what all the pixels of an image have in common.
 
-A channel's mean is often several times its spread. It would use up the range of the integers, and the weights' errors
-would shift every result alike. So only a pixel's distance from the image's *centre* is rounded, and the centre itself
-is convolved once, in float32.
+A channel's mean is often several times its spread. It would use up the few bits of a narrow number, and the weights'
+errors would shift every result alike. So only a pixel's distance from the image's *centre* is rounded, and the centre
+itself is convolved once, in float32.
 """
 
+import math
 from typing import Any
 
 from astjit.targets.cpu.llvm.registers import Register
@@ -24,13 +25,17 @@ def length(form: Format, channels: Any, filters: Any) -> Any:
 
 @compiled
 def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form: Format) -> None:
-    """The buffers are the source, the original weight and the result. The filters and taps follow the `Rows`."""
+    """The buffers are the source, the original weight and the result. The filters and taps follow the `Rows`.
+
+    It exits at a centre or a weight that is not finite, which would reach other results than in eager.
+    """
     shape = sizes.read(Rows)
     filters, taps = sizes[len(shape)], sizes[len(shape) + 1]
     source, weight, result = (buffers.follow(index, code.dtype) for index in range(3))
     padded, size = form.padded(shape.depth), shape.depth * taps
     workers = code.thread_count(shape.images * filters * size * _ELEMENT_COST)
     share = code.even_part(filters, ceil_div(filters, workers))
+    failed = code.variable(0)
     for (image, part), (centre, window) in code.tasks([shape.images, ceil_div(filters, share)], workers, padded, size):
         own = result + image * length(form, shape.depth, filters)
         _find_centre(code, source + (shape.offset + image * shape.image_step), shape, centre, padded)
@@ -42,6 +47,10 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
         first = part * share
         matrix = matvec.Matrix(code.min(share, filters - first), size, first * size, size)
         matvec.multiply(code, matrix, weight, window, own + (padded + first))
+        for number in code.loop(first, first + matrix.rows):
+            with code.when(~(abs(own[padded + number]) < math.inf), is_rare=True):
+                failed.store(1)
+    code.ret(failed.load().convert("trunc", "int32"))
 
 
 def _find_centre(code: Code, image: Pointer, shape: Rows, centre: Pointer, padded: Register) -> None:

@@ -22,6 +22,7 @@ from astjit.targets.cpu.routines.narrow_formats import Format, Kind
 from astjit.targets.cpu.routines.packing import Frozen
 
 _MOST_PLANES = 4
+_CENTRED_PIXELS = 128
 _MOST_TAPS = 31  # along a line, for which `channelwise` writes an instruction each
 _LEAST_CHANNELS = 16  # for Winograd
 _SPARSE_VECTORS = {32: 12, 64: 8}  # by their bytes. With narrower ones, loads cannot keep up with multiply-adds.
@@ -244,7 +245,8 @@ class Narrow(Method):
 
     @property
     def is_centred(self) -> bool:
-        return self.form.kind is Kind.BYTES
+        """In bfloat16 only where there are pixels enough to hide reading the original weight."""
+        return self.form.kind is Kind.BYTES or math.prod(self.problem.result_plane) >= _CENTRED_PIXELS
 
     def packed(self) -> Packed:
         problem, form = self.problem, self.form
@@ -254,7 +256,9 @@ class Narrow(Method):
         problem, form = self.problem, self.form
         steps = problem.taps * form.steps(problem.channels) * (0.8 if form.widening else 0.53) + 1
         rounded = problem.vectors(problem.channels) * (math.prod(problem.strides) if problem.taps > 1 else 1)
-        pixel = steps * problem.vectors(round_up(problem.filters, form.panel)) + rounded * (8 if self.is_centred else 3)
+        pixel = steps * problem.vectors(round_up(problem.filters, form.panel)) + rounded * (
+            8 if form.kind is Kind.BYTES else 3
+        )
         original = problem.filters * problem.channels * problem.taps * problem.code.itemsize
         return problem.pixels * pixel + self.is_centred * original / STREAMED_BYTES
 
@@ -276,7 +280,9 @@ class Narrow(Method):
         line = rows.padded_width * pitch
         steps = (count * step for counts in (strides, problem.gaps) for count, step in zip(counts, (line, pitch)))
         sizes = narrow.Windows._make([*result, problem.channels, *problem.window, rows.padded_height * line, *steps])
-        return Call(f"{form.precision}_conv", self.symbol("narrow", form), buffers, sizes, axes_of(result))
+        return Call(
+            f"{form.precision}_conv", self.symbol("narrow", form, self.is_centred), buffers, sizes, axes_of(result)
+        )
 
     def _rows(self, source: View, result: Shape, strides: tuple[int, int]) -> narrow_rows.Rows:
         """The source, padded or cut to just what the windows reach."""

@@ -10,7 +10,7 @@ from astjit.targets.cpu.routines.channels_last import centring
 from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import share_out
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
-from astjit.targets.cpu.routines.narrow_formats import Format, Kind
+from astjit.targets.cpu.routines.narrow_formats import Format
 from astjit.targets.cpu.routines.narrow_tiles import MOST_ROWS, Operands, Weight
 
 _PIXELS = 384  # in a task
@@ -35,9 +35,9 @@ class Windows(NamedTuple):
 
 
 @compiled
-def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form: Format) -> None:
-    """The buffers are the pixels and the packed weight, and in int8 the result of `centring`."""
-    shape, is_centred = sizes.read(Windows), form.kind is Kind.BYTES
+def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form: Format, is_centred: bool) -> None:
+    """The buffers are the pixels and the packed weight, and perhaps the result of `centring`."""
+    shape = sizes.read(Windows)
     finish = Finisher(code, context[0], buffers + (2 + is_centred), sizes + len(shape))
     source = buffers.follow(0, code.dtype)
     pixels, tap_count = shape.height * shape.width, shape.window_height * shape.window_width
