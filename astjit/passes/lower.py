@@ -31,9 +31,12 @@ from astjit.ops.emitter import Emitter, Predicate
 from astjit.ops.scalars import Scalar, example, kind_of, same
 from astjit.ops.strided_places import Write, place_of, retaken, updated
 from astjit.ops.tensors import Tensor
+from astjit.passes.equal_sizes import like_facts
 from astjit.passes.lists import Family, families, rank_of
 from astjit.passes.piles import Pile, lower_list_node
 from astjit.passes.purify import has_pure_form, reads_while_writing
+
+_LEAST_SAMPLED, _SAMPLED_PART = 256, 6  # of a graph with so many nodes, one part in so many is lowered on trial
 
 
 class Lowered(NamedTuple):
@@ -72,14 +75,25 @@ def lower(graph: Graph, supported: Predicate = lambda node: True) -> Lowered:
     """
     first = _Lowering(supported)
     try:
-        lowered = first.run(graph)
+        lowered = first.run(graph, _early_facts(graph, supported))
     except _ListRefused:
         return Lowered(Graph(body=Block([], Return(0, ()))), first.refusals)
-    if not (first.renamed_late and first.input_facts):
+    if not (first.renamed_late and len(first.input_facts) > first.assumed):
         return lowered
     # Kernels do not fuse well across a change of a size's name. So what has turned out to hold of the inputs is assumed
     # from the start, which leaves such changes to the inputs alone.
     return _Lowering(supported).run(graph, first.input_facts)
+
+
+def _early_facts(graph: Graph, supported: Predicate) -> list[Extent]:
+    """What the start of a long graph shows of its inputs' sizes, which mostly spares lowering all of it twice."""
+    tensors = [value for value in graph.inputs if is_tensor(value) and not value.tensor.is_static]
+    if len(tensors) < 2 or len(graph.body.nodes) < _LEAST_SAMPLED or families(graph):
+        return []
+    start = _Lowering(supported)
+    start.run(replace(graph, body=Block(graph.body.nodes[: len(graph.body.nodes) // _SAMPLED_PART], Return(0, ()))))
+    sizes = {value: start.input_sizes[value] for value in tensors}
+    return start.input_facts + like_facts(sizes, start.input_facts)
 
 
 @verified
@@ -107,6 +121,8 @@ class _Lowering(Emitter):
         self.families: dict[Value, Family] = {}
         self.branched = False  # whether the examples in sight may come from different runs
         self.input_facts: list[Extent] = []  # expressions in the inputs' sizes and numbers that must be 0
+        self.assumed = 0  # how many of those it began with
+        self.input_sizes: dict[Value, list[Extent]] = {}
 
     def run(self, graph: Graph, facts: Sequence[Extent] = ()) -> Lowered:
         with self.building():
@@ -114,8 +130,11 @@ class _Lowering(Emitter):
             self.takes_gradients = any(node.op == effects.GRAD for node in graph.nodes())
             inputs, self.inputs = self.define(graph.inputs), set(graph.inputs)
             input_atoms = len(self.numbers.atoms)
+            shapes = ((value, self.terms[value].shape) for value in filter(is_tensor, graph.inputs))
+            self.input_sizes = {value: [getattr(size, "form", size) for size in shape] for value, shape in shapes}
             for zero in facts:
                 self.numbers.expect_zero(zero)
+            self.assumed = len(self.numbers.zeros_among(input_atoms))
             pending: list[tuple[Block, Block, Any, Any, Any]] = [(graph.body, body, None, self.numbers.mark(), {})]
             while pending:
                 old, new, fact, mark, self.versions = pending.pop()

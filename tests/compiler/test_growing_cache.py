@@ -10,6 +10,7 @@ from agreement import assert_same, native_calls, recordings
 from paddle import nn
 
 import astjit
+from astjit.passes import lower
 from astjit.targets.cpu import growth
 
 WIDTH, LENGTH = 128, 80
@@ -139,3 +140,24 @@ def test_a_cache_varies_from_its_first_step(prompt, expected):
         x, cache = compiled(x, mask, cache)
         assert_same(wanted, (x, cache))
     assert recordings(compiled) == expected
+
+
+def test_many_caches_are_lowered_once_and_may_still_part_ways(monkeypatch):
+    def step(x, mask, caches):
+        longer = [paddle.concat([caches[0], x], axis=1)]
+        for cache in caches[1:-1]:
+            longer.append(paddle.concat([cache, x], axis=1))
+            x = ((longer[-1] + longer[0]) * mask).mean(1, keepdim=True).sin().cos()
+        return x + caches[-1].sum(1, keepdim=True), longer
+
+    lengths, run = [], lower._Lowering.run
+    monkeypatch.setattr(lower._Lowering, "run", lambda *given: lengths.append(len(given[1].body.nodes)) or run(*given))
+    compiled, x = (
+        astjit.compile(step, full_graph=True, dynamic={"mask": [1], **{f"caches_{at}": [1] for at in range(48)}}),
+        paddle.randn([1, 1, 4]),
+    )
+    for call, (length, last) in enumerate([(5, 5), (6, 6), (7, 3), (8, 2), (9, 4)]):
+        arguments = x, paddle.rand([1, length + 1, 1]), [paddle.randn([1, n, 4]) for n in [length] * 47 + [last]]
+        assert_same(step(*arguments), compiled(*arguments))
+        assert call != 1 or lengths.count(max(lengths)) == 1
+    assert native_calls(compiled)
