@@ -42,6 +42,8 @@ class _Line(NamedTuple):
     sums: Pointer
     ring: Pointer
     weights: Pointer
+    wanted: Pointer  # where the results will go, which is fetched unless the step is 0
+    wanted_step: Register
     pixels: Register
     channels: Register
     height: Register  # of the window
@@ -88,6 +90,11 @@ class _Rings:
         height, share = share_out(code, workers, geometry.images * across, geometry.result_height, most, parts)
         together = code.even_part(height, code.cpu.l1_bytes // 4 // LINE_BYTES // self.columns)  # for the epilogue
         row_pitch, size, step = self.columns * line, self.slots * self.slot_size, geometry.gap_y * self.slot_size
+        result, is_large = (
+            finish.places[0],
+            geometry.pixels() * geometry.channels > code.cpu.l3_bytes // 16 // code.itemsize,
+        )
+        wanted_step = is_large.select(result.pixel_step, 0)
         grid = geometry.images, ceil_div(geometry.result_height, height), across, ceil_div(parts, share)
         for (image, down, block, own), (ring, sums) in code.tasks(grid, workers, size, together * row_pitch):
             top, left = down * height, block * self.columns
@@ -107,10 +114,10 @@ class _Rings:
                             self._stage(ring + oldest.value, planes, y - geometry.top, x, width, channels)
                             oldest.value = _around(oldest.value + self.slot_size, size)
                         staged.value = stop
-                        places = sums + row * row_pitch, ring, weights + channel * taps
-                        code.invoke(
-                            fold, *_Line(*places, count, channels, geometry.window_height, oldest.value, step, size)
-                        )
+                        wanted = result.at(image, (first + row) * geometry.result_width + left) + channel
+                        places = sums + row * row_pitch, ring, weights + channel * taps, wanted
+                        window = geometry.window_height, oldest.value, step, size
+                        code.invoke(fold, *_Line(*places, wanted_step, count, channels, *window))
                     where = image, first * geometry.result_width + left, count, channel, channels
                     finish(Patch(sums, line, *where, rows, row_pitch, geometry.result_width))
 
@@ -149,9 +156,11 @@ def fold(cpu: target.Target, dtype: str, kind: str, strip: Strip) -> jit.Machine
     readers: dict[int, list[tuple[int, int]]] = {}
     for pixel, tap in np.ndindex(strip.pixels, strip.taps):
         readers.setdefault(pixel * strip.stride + tap * strip.gap, []).append((pixel, tap))
-    with code.function("fold", "int32", *["ptr"] * 3, *["int64"] * (len(_Line._fields) - 3)) as parameters:
-        work = _Line._make([*(Pointer(address, dtype) for address in parameters[:3]), *parameters[3:]])
+    with code.function("fold", "int32", *["ptr"] * 4, *["int64"] * (len(_Line._fields) - 4)) as parameters:
+        work = _Line._make([*(Pointer(address, dtype) for address in parameters[:4]), *parameters[4:]])
         for x in code.loop(0, work.pixels, strip.pixels):
+            for number in code.loop(x, x + (work.wanted_step > 0).select(strip.pixels, 0)):
+                (work.wanted + number * work.wanted_step).prefetch()
             for lane in code.loop(0, work.channels, code.lanes):
                 states = [Variable(code.filled(initial)) for _ in range(strip.pixels)]
                 slot, corner = Variable(work.first), work.ring + (x * (strip.stride * line) + lane)

@@ -14,7 +14,7 @@ from astjit.targets.cpu.routines import epilogue
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div
 from astjit.targets.cpu.routines.epilogue import COSTLY, LAYOUT_LENGTH, OPERATIONS, Epilogue, Header, Level, Term
 
-_COSTLY_VECTORS = 4
+_SHORT_CHAIN, _VECTORS = 11, 4
 _ONE = Term("number", ((1.0).hex(),))
 
 
@@ -96,8 +96,9 @@ class _Sweeps:
 
     def emit(self) -> None:
         code, columns, block = self.code, self.patch.columns, LINE_BYTES // self.code.itemsize
-        # Several vectors at a time hide the latency of a long polynomial.
-        vectors = _COSTLY_VECTORS if any(term.op in COSTLY for term in self.terms) else 1
+        # Several vectors at a time hide the latency of a long chain, such as a polynomial.
+        is_long = self.is_steady.count(False) > _SHORT_CHAIN or any(term.op in COSTLY for term in self.terms)
+        vectors = _VECTORS if is_long else 1
         for column in code.loop(0, columns & -block, block):
             self._sweep(column, block, ceil_div(vectors * code.lanes, block), None)
         for column in code.loop(columns & -block, columns, code.lanes):
