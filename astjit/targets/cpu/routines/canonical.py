@@ -23,11 +23,11 @@ def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
     elif node.op in POOLINGS:
         pooling.rewrite(editor, node)
     elif unfolding.has_few_positions(node):
-        unfolding.rewrite(editor, node)
+        unfolding.rewrite(editor, node, node.args[1] in frozen and not frozen.is_large)
     elif _is_pointwise(node):
         _pointwise(editor, node)
     elif unfolding.is_faster(node) and not tiling.is_faster(node):
-        unfolding.rewrite(editor, node)
+        unfolding.rewrite(editor, node, node.args[1] in frozen and not frozen.is_large)
     else:
         if node.op == "conv_input_grad":
             require_finite(editor, node.args[1], frozen)

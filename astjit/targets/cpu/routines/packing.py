@@ -5,14 +5,14 @@ A weight that several products read is laid out as panels once: until it changes
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from astjit.ir.dtypes import HALVES, Layout
 from astjit.ir.graph import Graph, Node, TensorType, Value
-from astjit.ir.rewrite import blocks_leading_to
+from astjit.ir.rewrite import blocks_leading_to, count_elements
 from astjit.ir.sizes import atoms_of
 from astjit.ir.verify import verified
 from astjit.targets.cpu.llvm import target
@@ -22,8 +22,13 @@ from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.narrow_formats import Format, Kind, format_for
 from astjit.targets.cpu.routines.pages import fresh_zeros
 
+_LARGE_BYTES = 256 << 20
 _LEAST_USES = 4
 _MOST_LIVE_ELEMENTS = 1 << 20  # a larger weight waits on memory however it is laid out
+
+
+def bytes_of(weight: Value) -> int:
+    return count_elements([weight]) * weight.tensor.dtype.bytes
 
 
 class Frozen:
@@ -34,6 +39,11 @@ class Frozen:
         self.format = format_for(target.current(), precision)  # if products may be narrow
         self.halves = Format(Kind.HALVES, target.current().vector_bytes // 2) if halves else None  # for coarse weights
         self.forms: dict[tuple[Value, Layout], Value] = {}
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether the weights are most of the process's memory, so that they should not all be kept twice."""
+        return sum(map(bytes_of, filter(self.__contains__, self.weights))) > _LARGE_BYTES
 
     def __contains__(self, value: Value) -> bool:
         return value in self.weights and value.tensor.is_static

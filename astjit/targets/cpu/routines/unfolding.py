@@ -8,9 +8,10 @@ import math
 from typing import Any
 
 from astjit.ir.graph import Node, Value
+from astjit.ir.rewrite import count_elements
 from astjit.ir.sizes import product
 from astjit.targets.cpu.abi import Routine, Symbol
-from astjit.targets.cpu.routines import folding
+from astjit.targets.cpu.routines import folding, matvec
 from astjit.targets.cpu.routines.code import Code, ceil_div, round_up
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS
@@ -18,6 +19,8 @@ from astjit.targets.cpu.routines.windows import LEAST_POSITIONS, staging_cycles
 
 _MOST_POSITIONS = 16
 _FILTERS_PER_POSITION = 8  # with fewer, unfolding costs more than the idle lanes do
+_STREAMED = 1 << 18  # elements of a weight, which then outgrows the second-level cache
+_FEW_WINDOWS = 64  # more would repay laying it out in each call
 
 # Rough costs in cycles.
 _RUN = 6  # of starting to copy one
@@ -103,10 +106,16 @@ def sliding_cycles(node: Node) -> float:
     return _tile_cycles(node, filters, channels * taps, lines * columns + blocks * _ACCUMULATING) + staging + storing
 
 
-def rewrite(editor: Editor, node: Node) -> None:
-    """Add what computes a convolution, or one of its gradients, as one product."""
+def rewrite(editor: Editor, node: Node, may_pack: bool) -> None:
+    """Add what computes a convolution, or one of its gradients, as one product.
+
+    The weight is its right operand. But if that is large and may not be packed, a few windows pass by it where it lies.
+    """
     x, weight, y = operands(node)
-    matrix = _Matrix(editor, node)
+    count = count_elements([y]) // max(weight.tensor.example_shape[0], 1)
+    is_streamed = node.op == "conv" and not may_pack and count_elements([weight]) >= _STREAMED and count <= _FEW_WINDOWS
+    has_dots = is_streamed and y.tensor.is_static and 1 < count <= matvec.MOST_VECTORS
+    matrix = _Matrix(editor, node, is_streamed and count > matvec.MOST_VECTORS)
     filters, (rows, depth) = weight.tensor.shape[0], matrix.shape
     images, _, *plane = editor.shape(y)
 
@@ -119,6 +128,12 @@ def rewrite(editor: Editor, node: Node) -> None:
         if matrix.is_transposed:
             sums = editor.reshaped(editor.product(weights, matrix.unfolded(x)), (filters, images, *plane))
             editor.add("transpose", x, y.tensor.shape, sums, perm=(1, 0, 2, 3))
+        elif has_dots:
+            routine = Routine("matvec", Symbol("matvec", (x.tensor.dtype, count)))
+            sums = editor.call(
+                routine, (rows, filters), [weight, matrix.unfolded(x)], matvec.Matrix(filters, depth, 0, depth)
+            )
+            regrouped(sums, (product(plane), filters), y.tensor.shape)
         else:
             sums = editor.product(matrix.unfolded(x), editor.swapped(weights))
             regrouped(sums, (product(plane), filters), y.tensor.shape)
@@ -135,7 +150,7 @@ def rewrite(editor: Editor, node: Node) -> None:
 class _Matrix:
     """Turns images into their windows and back."""
 
-    def __init__(self, editor: Editor, node: Node) -> None:
+    def __init__(self, editor: Editor, node: Node, is_right_operand: bool) -> None:
         self._editor = editor
         self._images, weight, y = map(editor.shape, operands(node))
         settings = (node.kwargs[name] for name in ("strides", "dilations", "padding"))
@@ -143,7 +158,8 @@ class _Matrix:
         self._is_identity = all(axis.size == axis.taps and axis.positions == 1 for axis in self._axes)
         self._is_identity &= not any(node.kwargs["padding"])
         plain, transposed = _copying_cycles(node)
-        self.is_transposed = transposed < plain and not (self._is_identity or has_few_positions(node))
+        is_cheaper = transposed < plain and not has_few_positions(node)
+        self.is_transposed = (is_cheaper or is_right_operand) and not self._is_identity
         self.shape = product([y[0], *y[2:]]), product(weight[1:])
 
     def unfolded(self, x: Value) -> Value:

@@ -17,6 +17,7 @@ from routine_runner import Narrow, Primitives, Wide, emitted_for, result_plane, 
 import astjit
 from astjit.compiler import placement
 from astjit.targets.cpu.llvm import target
+from astjit.targets.cpu.routines import packing
 from astjit.targets.cpu.routines.channels_last import layout, methods
 
 SAME = 1, 1, 1, 1
@@ -339,6 +340,14 @@ def test_only_the_result_is_transposed_and_no_part_is_copied():
 def test_a_lone_depthwise_convolution_does_not_repay_transposing():
     net = Network()
     assert net.checked(net.conv(net.input(1, 32, 32, 32), 32, (3, 3), padding=SAME, groups=32)) == ["rolling"]
+
+
+@pytest.mark.parametrize(("images", "side", "module"), [(1, 2, "matvec"), (3, 1, "matvec"), (2, 3, "matmul")])
+def test_a_large_model_does_not_pack_weights_over_tiny_planes(monkeypatch, images, side, module):
+    monkeypatch.setattr(packing, "_LARGE_BYTES", 1 << 20)
+    net = Network()
+    assert net.checked(net.conv(net.input(images, 171, side, side), 173, (3, 3), padding=SAME))[-1] == module
+    assert not net.packed
 
 
 def test_memory_goes_to_the_weights_that_gain_most_from_it(monkeypatch):

@@ -16,7 +16,7 @@ from astjit.targets.cpu.routines.channels_last.orders import MOVABLE, Mover
 from astjit.targets.cpu.routines.channels_last.problems import SLIDE, Method, Problem
 from astjit.targets.cpu.routines.channels_last.sparse import shares_of_zeros
 from astjit.targets.cpu.routines.editor import Editor
-from astjit.targets.cpu.routines.packing import Frozen
+from astjit.targets.cpu.routines.packing import Frozen, bytes_of
 
 _ORDER = 0, 2, 3, 1
 _PASSING = MOVABLE | {"pool"}  # what passes the layout on
@@ -91,13 +91,8 @@ def _allowance(frozen: Frozen, options: dict[Node, list[Method]]) -> float:
     All packed weights together may be half as large as the originals, of which those of products are always packed.
     To that comes the largest unfolded source, which eager needs and these routines do not.
     """
-
-    def size(value: Value) -> int:
-        return count_elements([value]) * value.tensor.dtype.bytes
-
-    spare = sum(
-        size(weight) * (0.5 if len(weight.tensor.shape) == 4 else -0.5) for weight in frozen.weights if weight in frozen
-    )
+    weights = filter(frozen.__contains__, frozen.weights)
+    spare = sum(bytes_of(weight) * (0.5 if len(weight.tensor.shape) == 4 else -0.5) for weight in weights)
     problems = (methods[0].problem for methods in options.values())
     unfolded = max(each.pixels // each.images * each.channels * each.taps * each.code.itemsize for each in problems)
     return _ALLOWANCE_BYTES + max(spare, 0) + unfolded
