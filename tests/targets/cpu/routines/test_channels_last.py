@@ -2,6 +2,7 @@
 
 import math
 import random
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -96,14 +97,22 @@ def every_routine():
 class TestRoutines:
     @given(st.data(), pairs(1, 4), pairs(1, 3), pairs(1, 5), pairs(0, 3), pairs(0, 3), pairs(0, 25), st.booleans())
     def test_any_dense_convolution(self, data, window, strides, dilations, before, after, extra, varying):
-        channels, filters = (data.draw(st.sampled_from([2, 3, 8, 13, 16, 41, 72])) for _ in range(2))
+        channels, filters = (data.draw(st.sampled_from([2, 3, 8, 13, 16, 41, 72, 128])) for _ in range(2))
         groups, images = data.draw(pairs(1, 2))
         spans = [(size - 1) * gap + 1 for size, gap in zip(window, dilations)]
         plane = [max(span - first - last, 1) + more for span, first, last, more in zip(spans, before, after, extra)]
         net, settings = Network(), {"strides": strides, "dilations": dilations, "padding": (*before, *after)}
         sizes = [*map(net.size if varying else int, (images, *plane))]
         x = net.input(sizes[0], channels * groups, *sizes[1:])
-        assert net.checked(net.conv(x, filters * groups, window, varying, groups=groups, **settings))[0] != "sliding"
+        y = net.conv(net.rectified(x), filters * groups, window, varying, groups=groups, **settings)
+        choice = data.draw(st.integers(0, 11))
+
+        def any_method(*arguments):
+            found = list(methods.methods_for(*arguments))
+            return [found[-choice % len(found)]]
+
+        with mock.patch.object(layout, "methods_for", any_method):
+            assert net.checked(y)[0] in ("direct", "winograd", "pointwise")
 
     @pytest.mark.parametrize(("channels", "window"), [(2100, (1, 1)), (512, (2, 3))])
     def test_a_deep_filter_is_taken_in_chunks(self, channels, window):
@@ -112,7 +121,11 @@ class TestRoutines:
 
     @pytest.mark.parametrize(
         ("channels", "filters", "window", "settings"),
-        [(128, 170, (1, 1), {}), (80, 88, (2, 3), {"padding": SAME, "strides": (2, 1), "groups": 2})],
+        [
+            (128, 170, (1, 1), {}),
+            (128, 88, (3, 3), {"dilations": (2, 2)}),
+            (256, 88, (2, 3), {"padding": SAME, "strides": (2, 1), "groups": 2}),
+        ],
     )
     def test_skipping_zeros(self, monkeypatch, channels, filters, window, settings):
         only(monkeypatch, methods.Sparse)

@@ -17,12 +17,13 @@ MARKS = 1 << 12  # bands share them if there are more
 
 
 class Depth(NamedTuple):
-    """A window's segments: for each plane and each line of the window, `pieces` runs."""
+    """A window's segments: for each plane, each line of the window and each of its `taps`, `pieces` runs in a row."""
 
     planes: Any
     plane_step: Any
+    taps: Any  # 1 if they follow one another in memory
+    tap_step: Any
     pieces: Any
-    piece_step: Any
     run: Any
     chunk: Any  # the segments whose weights stay in the cache together
     pixels: Any  # in a pass
@@ -64,7 +65,7 @@ class _Bands:
     ) -> None:
         self.code, self.geometry, self.panels, self.depth = code, geometry, panels, depth
         self.links, self.finish = links, finish
-        self.segments = depth.planes * geometry.window_height * depth.pieces
+        self.segments = depth.planes * geometry.window_height * depth.taps * depth.pieces
         self.size = self.segments * depth.run  # of a filter
         self.workers = code.thread_count(geometry.pixels() * self.size * panels.groups * panels.filters)
         self.pitch = round_up(panels.part, code.lanes)
@@ -120,9 +121,11 @@ class _Bands:
                 start = y * (geometry.stride_y * self.line_step) + x * (geometry.stride_x * self.pixel_step)
                 (starts + (y * geometry.result_width + x)).store(start)
         for number in code.loop(0, self.segments):
-            line, piece = number // depth.pieces, number % depth.pieces
+            tap, piece = number // depth.pieces, number % depth.pieces
+            line, x = tap // depth.taps, tap % depth.taps
             plane, y = line // geometry.window_height, line % geometry.window_height
-            (segments + number).store(plane * self.plane + y * self.gap * self.line_step + piece * depth.piece_step)
+            start = plane * self.plane + y * self.gap * self.line_step + x * depth.tap_step
+            (segments + number).store(start + piece * depth.run)
 
     def _stage(self, staged: Pointer, image: Pointer, top: Register, lines: Register) -> None:
         code, geometry = self.code, self.geometry

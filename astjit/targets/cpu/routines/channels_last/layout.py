@@ -32,7 +32,7 @@ def with_channels_last(graph: Graph, frozen: Frozen) -> Graph:
 
     It is the first pass to ask `frozen` for packed forms.
     """
-    chosen = _choose(graph, frozen)
+    chosen = _choose(graph, frozen) if any(_may_move(node, frozen) for node in graph.nodes()) else {}
     if not chosen:
         return graph
     graph, originals, trial = copy_graph(graph), graph, copy.copy(frozen)

@@ -80,13 +80,12 @@ class Direct(Method):
         elif flat and not is_staged and problem.strides == (1, 1):  # a band may then end at any pixel
             source, result = flat, flat.shape
         pixel = problem.groups * problem.channels // planes
-        pieces, run, piece_step = problem.window[1], pixel // problem.groups, pixel * problem.gaps[1]
-        if run == piece_step or pieces == 1:
-            piece_step = self.run(run * pieces)
-            pieces, run = run * pieces // piece_step, piece_step
-        depth = direct.Depth(
-            planes, plane_step, pieces, piece_step, run, *self.passes(run), int(is_staged), marked_lines
-        )
+        taps, length, tap_step = problem.window[1], pixel // problem.groups, pixel * problem.gaps[1]
+        if length == tap_step:
+            taps, length = 1, length * taps
+        run = self.run(length)
+        segments = planes, plane_step, taps, tap_step, length // run, run
+        depth = direct.Depth(*segments, *self.passes(run), int(is_staged), marked_lines)
         return [*self.geometry(source, result), *self.panels, *depth]
 
     def run(self, length: int) -> int:
