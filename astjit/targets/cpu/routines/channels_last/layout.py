@@ -22,6 +22,7 @@ _ORDER = 0, 2, 3, 1
 _PASSING = MOVABLE | {"pool"}  # what passes the layout on
 _LEAST_PIXELS = 16  # in a plane; a smaller one leaves tiles so flat that the whole batch is better one product
 _TRANSPOSING = 0.6  # cycles for an element
+_PLANAR_OVERHEAD = 1.08  # of the routines for NCHW, which do not find their weights packed
 _LEAST_PRICE = 1 / 256  # cycles for a byte
 _ALLOWANCE_BYTES = 160 << 20  # small beside Paddle itself
 
@@ -105,7 +106,11 @@ def _planar_cycles(node: Node, problem: Problem) -> float:
         steps = problem.taps * 0.8 + 3 * math.prod(problem.strides)
         return problem.images * problem.groups * lines * problem.vectors(width) * steps
     weights = count_elements(node.args[1:]) * problem.code.itemsize / 4  # which are not fetched ahead as well
-    return problem.images * max(1.05 * unfolding.sliding_cycles(node), weights)
+    if problem.taps == 1 and problem.strides == (1, 1):
+        cycles = count_elements(node.args[1:]) * problem.vectors(math.prod(problem.result_plane)) / 2
+    else:
+        cycles = unfolding.sliding_cycles(node)
+    return problem.images * max(_PLANAR_OVERHEAD * cycles, weights)
 
 
 def _leading_to(graph: Graph, methods: dict[Node, Method]) -> set[Value]:

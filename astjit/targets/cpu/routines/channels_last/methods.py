@@ -28,6 +28,7 @@ _LEAST_CHANNELS = 16  # for Winograd
 _SPARSE_VECTORS = {32: 12, 64: 8}  # by their bytes. With narrower ones, loads cannot keep up with multiply-adds.
 _SPARSE_PIXELS = 200  # in a pass, which has to bring its weights into the first-level cache
 _SPARSE_RUN_CYCLES = 45  # for finding the zeros of a run, and for the end of its loop
+_MASKED_STORE = 10  # cycles
 _PAIRED_STEP = 0.41  # cycles for a vector, in place of a half
 _STRIP_PIXELS = range(10, 6, -1)  # enough to hide the latency of a multiply-add, and few enough for the registers
 
@@ -51,7 +52,8 @@ class Direct(Method):
     def arithmetic(self) -> float:
         problem = self.problem
         staging = (problem.taps > 1) * problem.vectors(problem.channels) * math.prod(problem.strides)
-        return problem.pixels * problem.groups * (self.product(problem.channels * problem.taps) + staging)
+        storing = _MASKED_STORE if problem.filters < problem.code.lanes else 0
+        return problem.pixels * problem.groups * (self.product(problem.channels * problem.taps) + staging + storing)
 
     def product(self, depth: int) -> float:
         """The cycles for one pixel of one group. A tile that is one vector wide waits on the latency."""
