@@ -18,6 +18,7 @@ from astjit.targets.cpu.routines.stencils import FOLDS, Fold
 
 _TAP_COST = 4  # in multiply-adds of a matrix product
 _LEAST_LINES = 14  # in a block; fewer would not repay filling the ring
+_HALOS = 3  # a block is at least so many windows wide and high, or a dilated one would be mostly staging
 
 # A maximum is padded with the nearest pixel. That leaves even a NaN its effect, which is to erase what came before it.
 _FOLDS = FOLDS | {"max": Fold(float(np.finfo(np.float32).min), lambda best, x, _: (best > x).select(best, x))}
@@ -77,7 +78,8 @@ class _Rings:
         self.line = LINE_BYTES // code.itemsize
         self.slots = (geometry.window_height - 1) * geometry.gap_y + 1
         fitting = code.cpu.l1_bytes // 2 // LINE_BYTES // strip.stride // self.slots
-        self.columns = code.even_part(geometry.result_width, code.max(fitting, 2 * strip.pixels), strip.pixels)
+        least = code.max(2 * strip.pixels, _HALOS * (strip.taps - 1) * strip.gap)
+        self.columns = code.even_part(geometry.result_width, code.max(fitting, least), strip.pixels)
         self.slot_size = strip.reach(self.columns) * self.line
 
     def emit(self, source: Pointer, weights: Pointer, fold: Register, finish: Finisher) -> None:
@@ -86,7 +88,7 @@ class _Rings:
         workers = code.thread_count(geometry.pixels() * geometry.channels * taps * _TAP_COST)
         across = ceil_div(geometry.result_width, self.columns)
         touched = self.columns * geometry.channels * (geometry.stride_y * strip.stride + 1)
-        most = code.max(code.cpu.l2_bytes // 2 // code.itemsize // touched, _LEAST_LINES)
+        most = code.max(code.cpu.l2_bytes // 2 // code.itemsize // touched, code.max(_LEAST_LINES, _HALOS * self.slots))
         height, share = share_out(code, workers, geometry.images * across, geometry.result_height, most, parts)
         together = code.even_part(height, code.cpu.l1_bytes // 4 // LINE_BYTES // self.columns)  # for the epilogue
         row_pitch, size, step = self.columns * line, self.slots * self.slot_size, geometry.gap_y * self.slot_size

@@ -27,7 +27,8 @@ _MOST_TAPS = 31  # along a line, for which `channelwise` writes an instruction e
 _LEAST_CHANNELS = 16  # for Winograd
 _SPARSE_VECTORS = {32: 12, 64: 8}  # by their bytes. With narrower ones, loads cannot keep up with multiply-adds.
 _SPARSE_PIXELS = 200  # in a pass, which has to bring its weights into the first-level cache
-_SPARSE_RUN_CYCLES = 45  # for finding the zeros of a run, and for the end of its loop
+_SPARSE_RUN_TICKS = 45  # for finding the zeros of a run, and for the end of its loop
+_LATENCY = 4  # of a multiply-add, in clock ticks
 _MASKED_STORE = 10  # cycles
 _PAIRED_STEP = 0.41  # cycles for a vector, in place of a half
 _STRIP_PIXELS = range(10, 6, -1)  # enough to hide the latency of a multiply-add, and few enough for the registers
@@ -60,7 +61,7 @@ class Direct(Method):
         problem, panels = self.problem, self.panels
         if panels.unit == 1:
             return problem.filters * (problem.vectors(depth) * 0.6 + 4)
-        return (depth + 2) * max(problem.vectors(problem.filters) / 2, 4 / HEIGHT)
+        return (depth + 2) * max(problem.vectors(problem.filters) / 2, _LATENCY / problem.cycle / HEIGHT)
 
     def call(self, editor: Editor, node: Node) -> Call:
         source, result = self.source(editor, node), editor.shape(node.result)
@@ -126,8 +127,10 @@ class Sparse(Direct):
     def product(self, depth: int) -> float:
         """A step takes as long as its loads, and no less than a multiply-add's latency."""
         panels, width = self.panels.padded() // self.panels.panel, self.panels.panel // self.panels.unit
-        steps = depth * self.density * max((width + 1) / 2, 4)
-        return panels * (steps + depth / self.run(self.problem.channels) * (width + _SPARSE_RUN_CYCLES))
+        steps = depth * self.density * max((width + 1) / 2, _LATENCY / self.problem.cycle)
+        return panels * (
+            steps + depth / self.run(self.problem.channels) * (width + _SPARSE_RUN_TICKS / self.problem.cycle)
+        )
 
     def links(self) -> tuple[Symbol | None, ...]:
         run = self.run(self.problem.channels)

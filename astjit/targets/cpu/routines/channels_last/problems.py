@@ -18,7 +18,7 @@ from astjit.targets.cpu.routines.packing import Frozen
 
 SLIDE = "slide"  # (x, *weights, method=): a node of this target's own, whose result has its channels last
 
-STREAMED_BYTES = 4  # of weights in a cycle
+STREAMED_BYTES = 4  # of weights in a clock tick
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,11 @@ class Problem:
         return Code(self.dtype)
 
     @property
+    def cycle(self) -> int:
+        """The clock ticks in a *cycle*, the unit of costs, which is the time of two multiply-adds of vectors."""
+        return 2 if self.code.cpu.cpu == "znver4" and self.code.cpu.vector_bytes == 64 else 1  # it takes them in halves
+
+    @property
     def pixels(self) -> int:
         return self.images * math.prod(self.result_plane)
 
@@ -83,7 +88,7 @@ class Method(ABC):
 
     @abstractmethod
     def arithmetic(self) -> float:
-        """The cycles that it takes if its weights are at hand, where a cycle has two multiply-adds of vectors."""
+        """The cycles that it takes if its weights are at hand."""
 
     @abstractmethod
     def call(self, editor: Editor, node: Node) -> Call:
@@ -100,7 +105,7 @@ class Method(ABC):
 
     @cached_property
     def cycles(self) -> float:
-        return max(self.arithmetic(), self.bytes / STREAMED_BYTES)
+        return max(self.arithmetic(), self.bytes / STREAMED_BYTES / self.problem.cycle)
 
     def operands(self, weight: Value, frozen: Frozen) -> list[Value]:
         """What its node takes after the source."""
