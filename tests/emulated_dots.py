@@ -49,9 +49,15 @@ def _saturated_pairs(x, y):
     return _dot(x, y, "int8", 2, "zext").intrinsic("smin", 32767).intrinsic("smax", -32768).convert("trunc", "int16")
 
 
+def _flushed(x):
+    return (abs(x) < 2.0**-126).select(x * 0.0, x)
+
+
 def _bfloat16_pairs(sums, x, y):
-    for a, b in zip(*(_terms(vector, "int16", 2, "zext") for vector in (x, y))):
-        sums += a.apply("shl", 16).reinterpret() * b.apply("shl", 16).reinterpret()
+    """As on x86: the upper pair first, with subnormal numbers as zeros. Arm's last bit may differ."""
+    for pair in zip(*(reversed(_terms(vector, "int16", 2, "zext")) for vector in (x, y))):
+        a, b = (_flushed(term.apply("shl", 16).reinterpret()) for term in pair)
+        sums = _flushed(a.intrinsic("fmuladd", b, _flushed(sums)))
     return sums
 
 

@@ -2,10 +2,11 @@
 
 A task lays out its rows in the order in which tiles read them. Then a piece of one panel at a time stays in the
 first-level cache, while all the strips pass over it and fetch the next piece. Where the CPU gains by it, the tiles
-take terms in pairs; see `pairing`. A weight in bfloat16 is widened a piece at a time.
+take terms in pairs; see `pairing`. A weight in bfloat16 is widened by the first strip, which keeps that for the others.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable
@@ -69,6 +70,9 @@ class _Piece(NamedTuple):
     # Only where terms are paired:
     notes: Any
     surpluses: Any
+    # Only for a weight in bfloat16, where `b` is to be filled:
+    halves: Any = None
+    apart: Any = None  # the words from one of its panels to the next, where a piece spans two
 
 
 @compiled
@@ -144,14 +148,11 @@ class _Tasks:
             is_last = k + depth >= product.depth
             next_round = self._at(column + is_last.select(columns, 0), is_last.select(0, k + depth))
             for offset in code.loop(0, columns, panel):
-                b = self._at(column + offset, k)
-                if self.form:
-                    b = self._widened(self.form, column + offset, k, depth, block.piece)
                 piece = _Piece(
                     strips=strips,
                     depth=depth,
                     a=block.staged + k * strips * _HEIGHT,
-                    b=b,
+                    b=self._at(column + offset, k),
                     c=block.sums + offset,
                     c_row=self.pitch,
                     accumulate=k,
@@ -159,6 +160,10 @@ class _Tasks:
                     notes=block.notes,
                     surpluses=self.surpluses + (column + offset) if self.surpluses else None,
                 )
+                if self.form:  # beyond its last panel, it repeats that
+                    has_next = column + offset + self.form.panel < product.columns
+                    apart = has_next.select(self.form.panel_words(product.depth), 0)
+                    piece = piece._replace(b=block.piece, halves=piece.b, apart=apart)
                 code.subroutine(_pass_strips, *piece)
 
     def _at(self, column: Register, k: Register) -> Pointer:
@@ -166,18 +171,6 @@ class _Tasks:
         if self.form:
             return self.weight + (column * self.product.depth + k * self.form.panel).apply("udiv", 2)
         return self.weight + (column * self.product.depth + k * self.code.panel)
-
-    def _widened(self, form: Format, column: Register, k: Register, depth: Register, piece: Pointer) -> Pointer:
-        """Fill a piece from the narrow panels that it spans. Beyond the last, it repeats that."""
-        code, last = self.code, (self.product.columns - 1) & -form.panel
-        for offset in range(0, code.panel, form.panel):
-            words = self._at(code.min(column + offset, last), k)
-            for first in code.loop(0, depth, GROUP):
-                source, target = words + first * form.step_words, piece + (first * code.panel + offset)
-                for step in range(GROUP):
-                    for half, vector in enumerate(widened(code, source + step * form.step_words)):
-                        (target + (step * code.panel + half * code.lanes)).store(vector)
-        return piece
 
 
 def _stage(
@@ -244,40 +237,39 @@ def _folded(sums: Sequence[Variable]) -> Register:
     return vectors[0]
 
 
-class _Pace:
-    """How some strips fetch a piece evenly: a `distance` of it in each group of steps."""
+def _runs(code: Code, piece: _Piece) -> list[Index]:
+    """The words from the beginning of a piece of the weight to that of each of its contiguous parts."""
+    return [0, piece.apart] if piece.halves and code.panel > 2 * code.lanes else [0]
 
-    def __init__(self, code: Code, strips: Register) -> None:
-        size = GROUP * code.panel * code.itemsize
-        self._code, self._is_hurried = code, strips < _MANY_STRIPS
+
+class _Pace:
+    """How some strips fetch a piece evenly: a `distance` of each of its runs in each group of steps."""
+
+    def __init__(self, code: Code, piece: _Piece) -> None:
+        size = GROUP * (code.lanes if piece.halves else code.panel) * code.itemsize
         self._usual, self._most = (ceil_div(size // LINE_BYTES, count) for count in (_MANY_STRIPS, _FEWEST_STRIPS))
+        self._code, self._is_hurried = code, piece.strips * self._usual < size // LINE_BYTES
         fetches = self._is_hurried.select(self._most, self._usual)
-        stride = code.min(ceil_div(code.constant(size), strips * fetches), LINE_BYTES)
-        self._offsets = [fetch and stride * fetch for fetch in range(self._most)]
+        stride = code.min(ceil_div(code.constant(size), piece.strips * fetches), LINE_BYTES)
+        runs = [run * code.itemsize for run in _runs(code, piece)]
+        self._offsets = [[stride * fetch + run if fetch else run for run in runs] for fetch in range(self._most)]
         self.distance = stride * fetches
 
     def fetch(self, start: Pointer) -> None:
-        for offset in self._offsets[: self._usual]:
+        for offset in chain(*self._offsets[: self._usual]):
             (start + offset).prefetch()
         with self._code.when(self._is_hurried):
-            for offset in self._offsets[self._usual :]:
+            for offset in chain(*self._offsets[self._usual :]):
                 (start + offset).prefetch()
 
 
 def _pass_strips(code: Code, *fields: Any) -> None:
     piece = _Piece(*fields)
-    pace = _Pace(code, piece.strips)
-    for strip in code.loop(0, piece.strips):
-        tile = _Tile(code, piece, strip, pace)
-        if piece.notes is None:
-            tile.emit(None)
-            continue
-        notes = _Notes.at(piece.notes, strip)
-        is_paired = notes.is_paired.load() > 0.0
-        with code.when(is_paired):
-            tile.emit(notes)
-        with code.when(~is_paired):
-            tile.emit(None)
+    pace = _Pace(code, piece)
+    if piece.halves:
+        _Tile(code, piece, code.constant(0), pace).emit()
+    for strip in code.loop(1 if piece.halves else 0, piece.strips):
+        _Tile(code, piece._replace(halves=None), strip, pace).emit()
 
 
 def _opaque(address: Register) -> Register:
@@ -293,20 +285,30 @@ class _Tile(NamedTuple):
     strip: Register
     pace: _Pace
 
-    def emit(self, notes: _Notes | None) -> None:
+    def emit(self) -> None:
+        if self.piece.notes is None:
+            return self._multiply(None)
+        notes = _Notes.at(self.piece.notes, self.strip)
+        is_paired = notes.is_paired.load() > 0.0
+        with self.code.when(is_paired):
+            self._multiply(notes)
+        with self.code.when(~is_paired):
+            self._multiply(None)
+
+    def _multiply(self, notes: _Notes | None) -> None:
         """With notes, it pairs terms."""
         code, piece = self.code, self.piece
         rows = [code.sums(code.panel // code.lanes) for _ in range(_HEIGHT)]
         sums = [total for row in rows for total in row]
         first_ahead = piece.following.to("int8") + self.strip * piece.depth.apply("udiv", GROUP) * self.pace.distance
-        starts = piece.a + self.strip * piece.depth * _HEIGHT, piece.b, first_ahead
-        steps: tuple[Index, ...] = GROUP * _HEIGHT, GROUP * code.panel, self.pace.distance
+        starts = [piece.a + self.strip * piece.depth * _HEIGHT, first_ahead, piece.b, *filter(None, [piece.halves])]
+        steps: tuple[Index, ...] = GROUP * _HEIGHT, self.pace.distance, GROUP * code.panel, GROUP * code.lanes
         cursors = [Variable(start.address) for start in starts]
         for _ in code.loop(0, piece.depth, GROUP, [*sums, *cursors]):
-            a, b, ahead = (Pointer(cursor.value, start.dtype) for cursor, start in zip(cursors, starts))
+            a, ahead, *weight = places = [Pointer(cursor.value, start.dtype) for cursor, start in zip(cursors, starts)]
             self.pace.fetch(ahead)
-            self._group(a, b, rows, PAIRS if notes else {})
-            for cursor, place, step in zip(cursors, (a, b, ahead), steps):
+            self._group(a, weight, rows, PAIRS if notes else {})
+            for cursor, place, step in zip(cursors, places, steps):
                 cursor.value = _opaque((place + step).address)
         self._store(sums, notes)
 
@@ -332,12 +334,22 @@ class _Tile(NamedTuple):
             for cell, value in zip(cells, values):
                 cell.store(value)
 
-    def _group(self, a: Pointer, b: Pointer, rows: list[list[Variable]], pairs: dict[int, float]) -> None:
+    def _vectors(self, step: int, b: Pointer, halves: Pointer | None = None) -> list[Register]:
+        """A step of the weight. If it comes from `halves`, it is left in `b`."""
+        code = self.code
+        places = [b + (step * code.panel + at) for at in range(0, code.panel, code.lanes)]
+        if halves is None:
+            return [place.load(code.lanes) for place in places]
+        vectors = [each for run in _runs(code, self.piece) for each in widened(code, halves + run + step * code.lanes)]
+        for place, vector in zip(places, vectors, strict=True):
+            place.store(vector)
+        return vectors
+
+    def _group(self, a: Pointer, weight: list[Pointer], rows: list[list[Variable]], pairs: dict[int, float]) -> None:
         code = self.code
         for first in (step for step in range(GROUP) if step - 1 not in pairs):
             steps = range(first, first + 1 + (first in pairs))
-            places = [[b + (step * code.panel + at) for at in range(0, code.panel, code.lanes)] for step in steps]
-            vectors = [[place.load(code.lanes) for place in each] for each in places]
+            vectors = [self._vectors(step, *weight) for step in steps]
             for row, totals in enumerate(rows):
                 factors = [a[row * GROUP + step].spread(code.lanes) for step in steps]
                 if first in pairs:

@@ -27,6 +27,9 @@ WEIGHT_LENGTH, ROW_LENGTH = 220, 144
 
 _LEAST_SIDE = 32
 _LEAST_ELEMENTS = 1 << 12
+# What int8 costs, in multiply-adds of float32. The zeros that fill up a block count too.
+_TERM_COST, _WIDENED_TERM_COST = 0.3, 0.45
+_ROUNDING_COST, _ROW_COST = 16, 512  # for each element of a row, and for the row
 
 
 class Kind(Enum):
@@ -90,8 +93,14 @@ class Format(NamedTuple):
 
     def suits(self, depth: int, columns: int, taps: int = 1) -> bool:
         """Whether a weight repays rounding the rows. A small one also has too few terms for its errors to cancel."""
-        is_deep = depth >= (BLOCK * 3 // 4 if self.kind is Kind.BYTES else _LEAST_SIDE)
-        return is_deep and columns >= _LEAST_SIDE and taps * depth * columns >= _LEAST_ELEMENTS
+        elements = taps * depth * columns
+        if min(depth, columns) < _LEAST_SIDE or elements < _LEAST_ELEMENTS:
+            return False
+        if self.kind is not Kind.BYTES:
+            return True
+        term = _WIDENED_TERM_COST if self.widening else _TERM_COST
+        cost = self.padded(depth) * (taps * columns * term + _ROUNDING_COST) + _ROW_COST
+        return depth >= BLOCK * 3 // 4 and cost < elements
 
     def padded(self, depth: Any) -> Any:
         """The terms of a row, with the zeros that fill up its last block or word."""

@@ -11,7 +11,7 @@ from astjit.targets.cpu.routines.matmul import Product
 from astjit.targets.cpu.routines.narrow_formats import Format
 from astjit.targets.cpu.routines.narrow_tiles import MOST_ROWS, PANELS, Operands, Weight
 
-WIDENING_ROWS = 16  # for more, bfloat16 is better widened once than by every tile
+WIDENING_ROWS = MOST_ROWS  # for more, bfloat16 is better widened once than by every tile
 
 _ROWS = 384
 _COLUMNS = 512

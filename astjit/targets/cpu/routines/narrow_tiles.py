@@ -11,7 +11,8 @@ from astjit.targets.cpu.routines.narrow_formats import BLOCK, BLOCK_STEPS, BLOCK
 
 # The panels of a tile, by its rows. A flat one waits on memory, and a core fetches several streams faster than one.
 # So it takes a panel from each of a few bands of the strip, and leaves fetching ahead to the CPU.
-PANELS = {1: 4, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
+# Three rows by two panels would not fit AVX2's registers.
+PANELS = {1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1}
 MOST_ROWS = max(PANELS)
 _GROUPS_IN_CACHE = 4  # this one, the next, and room for the rows
 _LEAD_BYTES = 8 << 10  # by which a group's only strip fetches ahead of itself

@@ -1,5 +1,6 @@
 """Products and convolutions in int8 and bfloat16, on the host and with the instructions of other CPUs."""
 
+import re
 import tracemalloc
 from contextlib import contextmanager
 from unittest import mock
@@ -16,6 +17,7 @@ from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.program import pack
 from astjit.targets.cpu.routines.channels_last import methods
 from astjit.targets.cpu.routines.narrow_formats import Kind, format_for
+from astjit.targets.cpu.routines.narrow_tiles import MOST_ROWS
 
 PRECISIONS = ["int8", "bfloat16"]
 RNG = np.random.default_rng(0)
@@ -66,7 +68,7 @@ class Product:
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_every_height_and_ragged_sides(cpu, precision):
     kind = format_for(CPUS[cpu][0] if cpu in CPUS else target.host(), precision).kind
-    for depth, columns, transposed in (64, 64, False), (131, 77, True), (65, 1100, False):
+    for depth, columns, transposed in (64, 64, False), (131, 109, True), (65, 1100, False):
         a, weight = normal(16, depth), normal(depth, columns)
         with emulating(cpu):
             product = Product(weight, precision, transposed)
@@ -86,10 +88,12 @@ def test_every_height_and_ragged_sides(cpu, precision):
 def test_many_rows_widen_bfloat16_once(cpu, has_spare_adders, monkeypatch):
     monkeypatch.setattr(target.Target, "has_spare_adders", has_spare_adders)
     a, weight = normal(50, 520), normal(520, 150)
+    a[1, 1:] = 0  # which keeps the first strip from pairing
     with emulating(cpu):
         product = Product(weight, "bfloat16", transposed=has_spare_adders)
         assert product.selected.body.nodes[-1].kwargs["routine"].context[1].module == "linear"
-        assert error(product(a), a @ as_bfloat16(weight), axis=1) < 1e-5
+        for rows in a, a[4:], a[4:11]:
+            assert error(product(rows), rows @ as_bfloat16(weight), axis=1) < 1e-5
 
 
 @pytest.mark.parametrize("cpu", ["host", "zen4", "skylake", "graviton3", "alderlake"])
@@ -107,14 +111,18 @@ def test_no_sum_saturates_or_wraps_around(cpu):
 
 @pytest.mark.parametrize("cpu", CPUS)
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_llvm_emits_the_instruction(cpu, precision):
+def test_llvm_emits_the_instruction_and_spills_no_sum(cpu, precision):
     def assembly(text, cpu):
         return jit._machine(cpu, 1).emit_assembly(llvm.parse_assembly(text))
 
     model, *instructions = CPUS[cpu]
     with mock.patch.object(jit, "emit_object", assembly):
         texts = emitted_for(model, lambda: Product(normal(64, 64), precision).selected)
-    assert instructions[PRECISIONS.index(precision)] in "".join(texts)
+    instruction = instructions[PRECISIONS.index(precision)]
+    innermost = re.findall(r"(\.LBB\w+):\n((?:\t.*\n)*?\t\S+\t\1\n)", "".join(texts))
+    loops = [body for _, body in innermost if instruction in body]
+    assert len(loops) >= MOST_ROWS  # one for each height of tile
+    assert cpu == "core2" or not any(re.search(r"mm\d+, -?\d*\(%r[sb]p\)", body) for body in loops)
 
 
 @pytest.mark.parametrize("rows_scale, weight_scale", [(1e-25, 1), (1e15, 1), (1, 1e-25), (1, 1e15)])
@@ -148,7 +156,7 @@ def test_each_column_has_its_own_scale():
 
 
 def test_layers_that_would_not_gain_stay_wide():
-    for shape in (16, 512), (512, 10), (32, 32):
+    for shape in (16, 512), (512, 10), (32, 32), (65, 64), (144, 32):
         assert not any("int8" in name for name in Product(normal(*shape), "int8").names)
     with target.targeting(target.BASELINE):
         assert Product(normal(64, 64), "int8").names == ["matmul"]
@@ -206,7 +214,7 @@ def convolved(precision, x, weight, strides=(1, 1), padding=(0, 0, 0, 0), dilati
     "image, filters, settings",
     [
         ((1, 64, 21, 23), (80, 1, 1), {}),
-        ((2, 131, 5, 8), (33, 1, 1), {"strides": (2, 3)}),
+        ((2, 131, 5, 8), (97, 1, 1), {"strides": (2, 3)}),
         ((3, 70, 6, 5), (40, 3, 3), {"padding": (1, 1, 1, 1)}),
         ((1, 49, 9, 7), (70, 2, 3), {"strides": (2, 1), "padding": (0, 3, 2, 1), "dilations": (3, 2)}),
         ((1, 64, 1, 1), (64, 1, 1), {"padding": (1, 0, 0, 0)}),
