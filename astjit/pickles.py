@@ -19,7 +19,7 @@ def compiled_layer(options: dict[str, Any], own_name: str | None, make: Callable
 
 
 def with_weights(weights: list[Any], make: Callable[..., Any], *args: Any) -> Any:
-    """Make a frozen Layer. Paddle's pickles forget that a tensor is persistable, by which `freeze` knows a weight."""
+    """Make a frozen target. Paddle's pickles forget that a tensor is persistable, by which `freeze` knows a weight."""
     for weight in weights:
         weight.persistable = True
     return make(*args)

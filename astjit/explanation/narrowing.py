@@ -1,17 +1,19 @@
 """What a narrow precision has changed: which weights it took, and how far the outputs are from eager's."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from typing import Any
 
-import paddle
+import numpy as np
 
 from astjit.bridge import paddle_internals
 from astjit.explanation.attribution import dotted
 from astjit.explanation.report import Narrowing
 from astjit.runtime import kinds
+from astjit.runtime.declared import leaves_by_path
 from astjit.runtime.regions import Region
 from astjit.runtime.verification import distance
-from astjit.runtime.wrappers import Compiled
+from astjit.runtime.wrappers import Compiled, narrow_ones_disabled
 
 
 def narrowing_of(
@@ -21,12 +23,9 @@ def narrowing_of(
     weights = tuple(dict.fromkeys(name for region in regions for name in _narrow_weights(region)))
     if not weights:
         return Narrowing(compiled.options.precision, (), ())
-    was_disabled, compiled.is_disabled = compiled.is_disabled, True
-    try:
-        paddle_internals.set_random_state(random_state)
+    paddle_internals.set_random_state(random_state)
+    with narrow_ones_disabled():
         exact = call()
-    finally:
-        compiled.is_disabled = was_disabled
     return Narrowing(compiled.options.precision, weights, tuple(map(distance, _outputs(exact), _outputs(result))))
 
 
@@ -38,5 +37,12 @@ def _narrow_weights(region: Region) -> Iterator[str]:
             yield from (dotted(spell(labels[at])) for at in variant.executable.plan.narrowed)
 
 
-def _outputs(result: Any) -> list[Any]:
-    return [each for each in paddle.utils.flatten(result) if kinds.is_tensor_or_array(each) or type(each) is float]
+def _outputs(result: Any) -> Iterator[Any]:
+    """Its tensors and arrays. Floats that lie side by side count as one array, since any one may be near zero."""
+    for (_, are_floats), run in groupby(leaves_by_path([("", result)]), lambda at: (at[0][:-1], _is_float(at[1]))):
+        leaves = [leaf for _, leaf in run]
+        yield from [np.array(leaves)] if are_floats else filter(kinds.is_tensor_or_array, leaves)
+
+
+def _is_float(leaf: Any) -> bool:
+    return isinstance(leaf, float | np.floating)

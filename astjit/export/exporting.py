@@ -22,6 +22,7 @@ from astjit.export.signature import Dynamic, Example, inputs_of, parameter_names
 from astjit.passes.tidying import tidy
 from astjit.runtime import events
 from astjit.runtime.recording.recorder import Lessons
+from astjit.runtime.wrappers import narrow_ones_disabled
 
 _RIGHT = "the model gives eager's results in `paddle.jit.load`"
 
@@ -49,7 +50,7 @@ def export(
     if not paddle.in_dynamic_mode():
         raise refusal(None, "Paddle is in static mode", "call `paddle.disable_static()` first")
 
-    with paddle.no_grad(), _attributes_restored(target):
+    with paddle.no_grad(), narrow_ones_disabled(), _attributes_restored(target):
         capture = _capture(target, examples, dynamic or {})
         with saving.staged(Path(path)) as prefix, _faults_reported() as faults, paddle_static.exclusive_use():
             caveats = _write(capture, prefix, faults)

@@ -71,7 +71,7 @@ class Declaration:
         for name, given in bound.arguments.items():
             is_keywords = self._signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD
             variables.update(given if is_keywords else {name: given})
-        return {re.sub(r"\W", "_", "_".join(map(str, path))): leaf for path, leaf in _leaves(variables.items())}
+        return {re.sub(r"\W", "_", "_".join(map(str, path))): leaf for path, leaf in leaves_by_path(variables.items())}
 
     def _check(self, leaves: dict[str, Any]) -> None:
         """Raise ValueError for a name or an axis that the arguments lack. What is None may hold tensors later."""
@@ -101,14 +101,14 @@ def free_axes(inputs: Iterable[tuple[str, Any]], dynamic: Axes | bool) -> dict[i
 def sizes_among(inputs: Iterable[tuple[str, Any]], variables: Mapping[str, Any]) -> Iterator[Varied]:
     """The numbers in a region's inputs that an earlier statement may have read from the shape of a variable."""
     sizes = {size for tensor in _tensors(variables.items()) for size in tensor.shape}
-    for (name, *keys), leaf in _leaves(inputs):
+    for (name, *keys), leaf in leaves_by_path(inputs):
         if type(leaf) is int and leaf in sizes:
             yield name + "".join(f"[{key!r}]" for key in keys), None
 
 
 def tensors_among(inputs: Iterable[tuple[str, Any]]) -> dict[Path, Any]:
     """The tensors that a region's named inputs hold, less any weights."""
-    return {path: leaf for path, leaf in _leaves(inputs) if kinds.is_tensor(leaf) and not leaf.persistable}
+    return {path: leaf for path, leaf in leaves_by_path(inputs) if kinds.is_tensor(leaf) and not leaf.persistable}
 
 
 def carried_axes(tensors: Mapping[Path, Any], before: Mapping[Path, list[int]]) -> dict[int, Iterable[int]]:
@@ -131,11 +131,11 @@ def carried_axes(tensors: Mapping[Path, Any], before: Mapping[Path, list[int]]) 
 
 def _tensors(variables: Iterable[tuple[str, Any]]) -> Iterator[Any]:
     """The tensors and arrays that the variables hold, less any weights."""
-    leaves = (leaf for _, leaf in _leaves(variables))
+    leaves = (leaf for _, leaf in leaves_by_path(variables))
     return (leaf for leaf in leaves if kinds.is_array(leaf) or (kinds.is_tensor(leaf) and not leaf.persistable))
 
 
-def _leaves(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any]]:
+def leaves_by_path(variables: Iterable[tuple[str, Any]]) -> Iterator[tuple[Path, Any]]:
     """What the variables hold, through containers that may be huge or cyclic. An empty one counts as None."""
 
     def walk(path: Path, thing: Any) -> Iterator[tuple[Path, Any]]:

@@ -11,7 +11,7 @@ from paddle.nn import Layer
 from astjit import pickles
 from astjit.runtime import kinds
 from astjit.runtime.recording.recorder import Options
-from astjit.runtime.wrappers import Compiled, is_own_python, never_compiled, wrap
+from astjit.runtime.wrappers import Compiled, is_own_python, keeping_weights, never_compiled, wrap
 
 
 def compile_layer(layer: Layer, options: Options) -> None:
@@ -141,6 +141,5 @@ class Reducer:
             return make, args, state, *items
         forward = state.pop("forward")
         if forward.options.freeze:
-            weights = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if tensor.persistable]
-            make, args = pickles.with_weights, (weights, make, *args)
+            make, args = keeping_weights(layer, make, args)
         return pickles.compiled_layer, (vars(forward.options), forward.own_name, make, *args), state, *items

@@ -16,7 +16,7 @@ from astjit.runtime import kinds
 from astjit.runtime.variants import Variant
 
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float32": 1e-4, "complex64": 1e-4}
-_NARROW_TOLERANCES = {"bfloat16": 0.1, "int8": 0.25}  # of `distance`; a deep, untrained network comes to over half
+_NARROW_TOLERANCES = {"bfloat16": 0.1, "int8": 0.25}  # of `distance`; an untrained ResNet50 has 0.16 in int8
 
 _Pair = tuple[str, Any, Any]  # what it is, in eager, and compiled
 

@@ -7,7 +7,8 @@ import inspect
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -42,7 +43,9 @@ class Compiled:
         everything.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return pickles.compiled_callable, (self.target, vars(self.options))
+        reduced = pickles.compiled_callable, (self.target, vars(self.options))
+        owner = self.target.__self__ if type(self.target) is types.MethodType else None
+        return keeping_weights(owner, *reduced) if self.options.freeze and isinstance(owner, Layer) else reduced
 
     def __setstate__(self, state: tuple[Any, Options]) -> None:
         """Load a pickle of release 0.1."""
@@ -84,6 +87,25 @@ class Compiled:
             self._declaration = self._declaration or Declaration(self.options.dynamic, target)
             return self._declaration.call(self.root.callee(target), args, kwargs)
         return self.root.callee(target)(*args, **kwargs)
+
+
+def keeping_weights(layer: Layer, make: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """Extend a call in a pickle, so that `freeze` still knows this Layer's weights once it is loaded."""
+    weights = [tensor for tensor in (*layer.parameters(), *layer.buffers()) if tensor.persistable]
+    return pickles.with_weights, (weights, make, *args)
+
+
+@contextmanager
+def narrow_ones_disabled() -> Iterator[None]:
+    """Meanwhile all that has a narrow precision runs as eager, for a result to compare another with."""
+    narrow = [each for each in list(everything) if each.options.precision != "float32" and not each.is_disabled]
+    try:
+        for each in narrow:
+            each.is_disabled = True
+        yield
+    finally:
+        for each in narrow:
+            each.is_disabled = False
 
 
 def wrap(function: types.FunctionType, compiled: Compiled) -> Any:

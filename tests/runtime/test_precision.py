@@ -1,6 +1,7 @@
 """The option `precision`, as a user meets it."""
 
 import copy
+import dataclasses
 import pickle
 
 import numpy as np
@@ -19,7 +20,7 @@ BOUNDS = {"float32": (0, 1e-5), "bfloat16": (1e-4, 6e-3), "int8": (6e-3, 0.04)}
 
 
 def network():
-    return nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 64), nn.ReLU(), nn.Linear(64, 5))
+    return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 5))
 
 
 def assert_at(precision, compiled, x, wanted):
@@ -61,6 +62,21 @@ def test_copies_and_pickles_keep_it():
     astjit.compile(model, freeze=True, precision="int8")
     for twin in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert_at("int8", twin, x, wanted)
+
+
+def test_a_pickled_method_keeps_it():
+    model, x = network(), paddle.randn([9, 64])
+    method = astjit.compile(model.forward, freeze=True, precision="int8")
+    assert_at("int8", pickle.loads(pickle.dumps(method)), x, model(x))
+
+
+def test_a_narrow_model_is_exported_in_float32(tmp_path):
+    model, x = network(), paddle.randn([9, 64])
+    wanted = model(x)
+    assert_at("int8", astjit.compile(model, freeze=True, precision="int8"), x, wanted)
+    astjit.export(model, tmp_path / "model", [(x,)])
+    np.testing.assert_allclose(astjit.load(tmp_path / "model")(x).numpy(), wanted.numpy(), atol=1e-5)
+    assert_at("int8", model, x, wanted)
 
 
 def test_a_loaded_model_takes_it(tmp_path):
@@ -140,6 +156,19 @@ def test_explain_lists_the_weights_and_the_error(tmp_path):
     report.save(tmp_path / "report.html")
     for text in str(report), (tmp_path / "report.html").read_text():
         assert "int8: 2 weights narrowed" in text and f"{error:.2%}" in text and "2 x model.*.weight" in text
+
+
+def test_explain_finds_the_error_of_any_result_even_around_a_narrow_model():
+    model, x = network(), paddle.randn([9, 64])
+    wanted, box = model(x), dataclasses.make_dataclass("Box", ["content"])
+    assert_at("int8", astjit.compile(model, freeze=True, precision="int8"), x, wanted)
+
+    def packaged(x):
+        y = model(x)
+        return {"boxed": box(y), 1: y.flatten().tolist()}
+
+    errors = astjit.explain(astjit.compile(packaged, freeze=True, precision="int8"), x).narrowing.errors
+    assert errors == pytest.approx([float((model(x) - wanted).norm() / wanted.norm())] * 2, rel=1e-3)
 
 
 @pytest.mark.parametrize("precision", ["int8", "bfloat16"])
