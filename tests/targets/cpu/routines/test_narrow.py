@@ -184,7 +184,8 @@ def narrow_at_any_cost(monkeypatch):
 
 def convolved(precision, x, weight, strides=(1, 1), padding=(0, 0, 0, 0), dilations=(1, 1)):
     """The narrow result and the exact one, with a bias for an epilogue. The code is chosen for a larger image."""
-    graph, settings = Primitives(), {"strides": strides, "padding": padding, "dilations": dilations, "groups": 1}
+    graph, groups = Primitives(), x.shape[1] // weight.shape[1]
+    settings = {"strides": strides, "padding": padding, "dilations": dilations, "groups": groups}
 
     def sizes(images, *plane):
         return [images, *plane, *result_plane(plane, weight.shape[2:], strides, padding, dilations)]
@@ -225,6 +226,15 @@ def test_convolutions(cpu, precision, image, filters, settings):
     with emulating(cpu):
         got, wanted = convolved(precision, normal(*image), normal(filters[0], image[1], *filters[1:]), **settings)
     assert np.linalg.norm(got - wanted) <= {"int8": 0.025, "bfloat16": 0.004}[precision] * np.linalg.norm(wanted)
+
+
+@pytest.mark.usefixtures("narrow_at_any_cost")
+@pytest.mark.parametrize("cpu", ["zen4", "graviton3"])
+def test_bfloat16_takes_groups(cpu):
+    for filters, settings in ((96, 34, 5, 5), {"padding": (2, 2, 2, 2)}), ((192, 66, 1, 1), {"strides": (2, 1)}):
+        x, weight = as_bfloat16(normal(2, 3 * filters[1], 5, 7)), as_bfloat16(normal(*filters))
+        with emulating(cpu):
+            assert error(*convolved("bfloat16", x, weight, **settings)) < 1e-5
 
 
 @pytest.mark.usefixtures("narrow_at_any_cost")

@@ -247,14 +247,23 @@ class Channelwise(Method):
 class Narrow(Method):
     form: Format
 
+    @staticmethod
+    def suits(problem: Problem, form: Format) -> bool:
+        """It takes dot products: a convolution seldom waits on its weights, so widening them would gain nothing."""
+        splits_evenly = form.kind is Kind.PAIRS and problem.channels % 2 == problem.filters % form.panel == 0
+        is_plain = problem.dtype == "float32" and (problem.groups == 1 or splits_evenly) and not problem.is_flipped
+        return is_plain and bool(form.instruction) and form.suits(problem.channels, problem.filters, problem.taps)
+
     @property
     def is_centred(self) -> bool:
-        """In bfloat16 only where there are pixels enough to hide reading the original weight."""
-        return self.form.kind is Kind.BYTES or math.prod(self.problem.result_plane) >= _CENTRED_PIXELS
+        """In bfloat16 only without groups, and where there are pixels enough to hide reading the original weight."""
+        has_pixels = math.prod(self.problem.result_plane) >= _CENTRED_PIXELS
+        return self.form.kind is Kind.BYTES or (self.problem.groups == 1 and has_pixels)
 
     def packed(self) -> Packed:
         problem, form = self.problem, self.form
-        return Packed(form.weight_words(problem.channels, problem.filters, problem.taps), form.precision, (form,))
+        size = form.weight_words(problem.channels, problem.groups * problem.filters, problem.taps)
+        return Packed(size, form.precision, (form,))
 
     def arithmetic(self) -> float:
         problem, form = self.problem, self.form
@@ -264,7 +273,7 @@ class Narrow(Method):
             8 if form.kind is Kind.BYTES else 3
         )
         original = problem.filters * problem.channels * problem.taps * problem.code.itemsize
-        return problem.pixels * pixel + self.is_centred * original / STREAMED_BYTES
+        return problem.pixels * problem.groups * pixel + self.is_centred * original / STREAMED_BYTES
 
     def operands(self, weight: Value, frozen: Frozen) -> list[Value]:
         return [*super().operands(weight, frozen), weight]
@@ -273,17 +282,18 @@ class Narrow(Method):
         problem, form, (_, weight, original), strides = self.problem, self.form, node.args, self.problem.strides
         source, result = self.source(editor, node), editor.shape(node.result)
         if problem.taps == 1 and not any(problem.padding):  # only the pixels that are read need rounding
-            source, strides = source.sliced((0,) * 4, (1, *strides, 1), (*result[:3], problem.channels)), (1, 1)
+            source, strides = source.sliced((0,) * 4, (1, *strides, 1), (*result[:3], source.shape[3])), (1, 1)
         rows, centres = self._rows(source, result, strides), []
         if self.is_centred:
             routine = Routine("centres", self.symbol("centring", form))
             shape = rows.images, centring.length(form, problem.channels, problem.filters)
             centres.append(editor.call(routine, shape, [source.base, original], [*rows, problem.filters, problem.taps]))
         buffers = [narrow_rows.add_call(editor, rows, form, source.base, weight, *centres), weight, *centres]
-        pitch = form.row_words(problem.channels)
+        pitch = form.row_words(rows.depth)
         line = rows.padded_width * pitch
         steps = (count * step for counts in (strides, problem.gaps) for count, step in zip(counts, (line, pitch)))
-        sizes = narrow.Windows._make([*result, problem.channels, *problem.window, rows.padded_height * line, *steps])
+        window = problem.filters, problem.channels, *problem.window
+        sizes = narrow.Windows._make([*result, *window, rows.padded_height * line, *steps])
         return Call(
             f"{form.precision}_conv", self.symbol("narrow", form, self.is_centred), buffers, sizes, axes_of(result)
         )
@@ -308,9 +318,7 @@ def methods_for(problem: Problem, has_planes: bool, zeros: float, form: Format |
         yield from [Channelwise(problem)] if has_short_window(problem) else []
         return
     yield Direct(problem, has_planes and problem.groups == 1 and problem.channels <= _MOST_PLANES)
-    is_plain = problem.dtype == "float32" and problem.groups == 1 and not problem.is_flipped
-    has_dots = form and form.instruction  # a convolution seldom waits on its weights, so widening them gains nothing
-    if form and has_dots and is_plain and form.suits(problem.channels, problem.filters, problem.taps):
+    if form and Narrow.suits(problem, form):
         yield Narrow(problem, form=form)
     if zeros and problem.channels % sparse.BYTE == 0 and problem.code.cpu.vector_bytes in _SPARSE_VECTORS:
         yield Sparse(problem, density=1 - zeros)

@@ -24,7 +24,8 @@ class Windows(NamedTuple):
     height: Any  # of the result
     width: Any
     filters: Any
-    channels: Any
+    group_filters: Any  # that read the same channels. Unless they are all, they fill whole panels.
+    channels: Any  # that a filter reads
     window_height: Any
     window_width: Any
     image_step: Any
@@ -46,7 +47,8 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
 
     weight = Weight(form, buffers.follow(1, code.dtype), shape.channels, shape.filters, tap_count)
     panels = weight.panels()
-    width = code.even_part(panels, code.min(weight.cached_panels(code), _FILTERS // form.panel))
+    most = (shape.group_filters < shape.filters).select(1, _FILTERS // form.panel)
+    width = code.even_part(panels, code.min(weight.cached_panels(code), most))
     pitch, groups = width * form.panel, ceil_div(panels, width)
     block, _ = share_out(code, workers, shape.images * groups, pixels, _PIXELS, 1)
     finished = code.cpu.l1_bytes // 2 // code.itemsize // MOST_ROWS // pitch  # strips at once
@@ -58,7 +60,8 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
         _list_grid(code, starts, top, count, shape.width, shape.line_step, shape.pixel_step)
         _list_grid(code, taps, code.constant(0), tap_count, shape.window_width, shape.tap_line_step, shape.tap_step)
         group = weight.group(code, across * width, width)
-        a, strips = source + image * shape.image_step, ceil_div(count, MOST_ROWS)
+        a = source + (image * shape.image_step + column // shape.group_filters * form.steps(shape.channels))
+        strips = ceil_div(count, MOST_ROWS)
         for first, several in code.parts(0, strips, code.even_part(strips, finished)):
             begin, end = (count * edge // strips for edge in (first, first + several))
             for number in code.loop(first, first + several):
