@@ -7,9 +7,10 @@ from native_graphs import AARCH64, AVX2, AVX512
 from routine_runner import Narrow, Wide
 
 from astjit.targets.cpu.llvm import target
-from astjit.targets.cpu.routines import narrow_formats, packing
+from astjit.targets.cpu.routines import packing
 from astjit.targets.cpu.routines.code import Code
-from astjit.targets.cpu.routines.narrow_tiles import recast
+from astjit.targets.cpu.routines.narrow import formats
+from astjit.targets.cpu.routines.narrow.tiles import recast
 
 
 class Medium(target.Target):
@@ -87,6 +88,6 @@ def emulating(name):
         return
     cpu, host = CPUS[name][0], target.host()
     shaped = {16: Narrow, 32: Medium, 64: Wide}[cpu.vector_bytes](host.triple, host.cpu, host.features, poisons=True)
-    format_for = mock.patch.object(packing, "format_for", lambda _, kind: narrow_formats.format_for(cpu, kind))
+    format_for = mock.patch.object(packing, "format_for", lambda _, kind: formats.format_for(cpu, kind))
     with target.targeting(shaped), format_for, mock.patch.object(Code, "call", _emulating_call):
         yield

@@ -13,7 +13,7 @@ from paddle import nn
 import astjit
 from astjit.cache import requests
 from astjit.compiler import frozen
-from astjit.targets.cpu.routines import narrow_weights
+from astjit.targets.cpu.routines.narrow import weights
 
 pytestmark = pytest.mark.usefixtures("serving")
 BOUNDS = {"float32": (0, 1e-5), "bfloat16": (1e-4, 6e-3), "int8": (6e-3, 0.04)}
@@ -181,8 +181,8 @@ def test_verify_allows_the_precisions_error_and_no_more(precision, monkeypatch):
         function(x)
         assert variants(function)[0].executable.plan.narrowed
 
-    packed = narrow_weights.packed
-    monkeypatch.setattr(narrow_weights, "packed", lambda weight, *rest: packed(weight * 1.2, *rest))
+    packed = weights.packed
+    monkeypatch.setattr(weights, "packed", lambda weight, *rest: packed(weight * 1.2, *rest))
     frozen.forget_packed_weights()
     with pytest.raises(astjit.MismatchError, match=f"away from eager's, and {precision} is allowed"):
         compiled(x)

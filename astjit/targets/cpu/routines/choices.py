@@ -15,8 +15,6 @@ from astjit.targets.cpu.routines import (
     idle_rows,
     linear,
     matmul,
-    narrow_product,
-    narrow_rows,
     rolling,
     sliding,
     stencils,
@@ -26,7 +24,9 @@ from astjit.targets.cpu.routines import (
 from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.epilogue import Epilogue
-from astjit.targets.cpu.routines.narrow_formats import Kind
+from astjit.targets.cpu.routines.narrow.formats import Kind
+from astjit.targets.cpu.routines.narrow.product import WIDENING_ROWS
+from astjit.targets.cpu.routines.narrow.rows import Rows, add_rounding
 from astjit.targets.cpu.routines.unfolding import operands
 from astjit.targets.cpu.routines.windows import Window
 
@@ -105,14 +105,14 @@ def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) ->
     a = editor.view(left).reshaped((rows, depth))
     a = a if a and a.is_contiguous_along(-1) else View.dense(left, (rows, depth))
     if form.kind is not Kind.HALVES:
-        matrix = narrow_rows.Rows(depth, a.offset, height=rows, line_step=a.strides[0], padded_height=rows)
-        words = narrow_rows.add_call(editor, matrix, form, a.base, weight)
+        matrix = Rows(depth, a.offset, height=rows, line_step=a.strides[0], padded_height=rows)
+        words = add_rounding(editor, matrix, form, a.base, weight)
         a = View.dense(words, (rows, form.row_words(depth)))
     sizes = matmul.Product(1, 1, rows, depth, columns, a.offset, 0, 0, a.strides[0], 1, 0, 0, 0, 0, 0)
-    has_few_rows = isinstance(rows, int) and rows <= narrow_product.WIDENING_ROWS
+    has_few_rows = isinstance(rows, int) and rows <= WIDENING_ROWS
     widens_ahead = form.kind is Kind.HALVES and linear.suits(depth, columns) and not has_few_rows
     context = [Symbol("linear", (dtype, survey > 0, form)) if widens_ahead else None]
-    code, axes = Symbol("narrow_product", (dtype, form)), (1, 1, rows, 1, columns)
+    code, axes = Symbol("narrow.product", (dtype, form)), (1, 1, rows, 1, columns)
     return Call(f"{precision}_matmul", code, [a.base, weight], sizes, axes, context)
 
 

@@ -14,8 +14,8 @@ from astjit.targets.cpu.routines import pairing, streaming
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.matmul import Product
-from astjit.targets.cpu.routines.narrow_formats import Format
-from astjit.targets.cpu.routines.narrow_tiles import widened
+from astjit.targets.cpu.routines.narrow.formats import Format
+from astjit.targets.cpu.routines.narrow.tiles import widened
 from astjit.targets.cpu.routines.pairing import GROUP, PAIRS
 
 STREAMED_ROWS = 6  # so few are better left to `streaming`, which takes them as one strip

@@ -16,10 +16,11 @@ from astjit.ir.rewrite import blocks_leading_to, count_elements
 from astjit.ir.sizes import atoms_of
 from astjit.ir.verify import verified
 from astjit.targets.cpu.llvm import target
-from astjit.targets.cpu.routines import linear, narrow_weights, pairing
+from astjit.targets.cpu.routines import linear, pairing
 from astjit.targets.cpu.routines.code import Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor, View
-from astjit.targets.cpu.routines.narrow_formats import Format, Kind, format_for
+from astjit.targets.cpu.routines.narrow import weights
+from astjit.targets.cpu.routines.narrow.formats import Format, Kind, format_for
 from astjit.targets.cpu.routines.pages import fresh_zeros
 
 _LARGE_BYTES = 256 << 20
@@ -149,9 +150,9 @@ def _matrix_in(base: np.ndarray, offset: int, depth: int, columns: int, steps: I
 
 def _as_narrow(base: np.ndarray, form: Format, survey: int, *place: Any, is_exact: bool = False) -> np.ndarray | None:
     values = _matrix_in(base, *place)
-    words = (narrow_weights.packed_exactly if is_exact else narrow_weights.packed)(values[None], form, survey)
+    words = (weights.packed_exactly if is_exact else weights.packed)(values[None], form, survey)
     if survey and words is not None:
-        usual, surpluses = pairing.survey(values) if is_exact else pairing.survey(values, narrow_weights.in_bfloat16)
+        usual, surpluses = pairing.survey(values) if is_exact else pairing.survey(values, weights.in_bfloat16)
         words[-survey:] = usual
         words[-survey:][: len(surpluses)] = surpluses
     return words

@@ -16,8 +16,8 @@ from astjit import cores
 from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.program import pack
 from astjit.targets.cpu.routines.channels_last import methods
-from astjit.targets.cpu.routines.narrow_formats import Kind, format_for
-from astjit.targets.cpu.routines.narrow_tiles import MOST_ROWS
+from astjit.targets.cpu.routines.narrow.formats import Kind, format_for
+from astjit.targets.cpu.routines.narrow.tiles import MOST_ROWS
 
 PRECISIONS = ["int8", "bfloat16"]
 RNG = np.random.default_rng(0)

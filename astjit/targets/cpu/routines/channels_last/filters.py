@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from astjit.targets.cpu.routines import narrow_weights
 from astjit.targets.cpu.routines.channels_last.panels import Panels
 from astjit.targets.cpu.routines.channels_last.schemes import DEAD, HEADER, factors_of
 from astjit.targets.cpu.routines.code import LINE_BYTES, ceil_div
-from astjit.targets.cpu.routines.narrow_formats import Format
+from astjit.targets.cpu.routines.narrow import weights
+from astjit.targets.cpu.routines.narrow.formats import Format
 from astjit.targets.cpu.routines.pages import fresh_zeros
 
 _MOST_VANISHING = 1 / 8  # of a filter's windows
@@ -79,7 +79,7 @@ def _as_lines(weight: np.ndarray, line: int, is_flipped: bool) -> np.ndarray:
 
 
 def _as_narrow(weight: np.ndarray, form: Format) -> np.ndarray:
-    return narrow_weights.packed(weight.reshape(*weight.shape[:2], -1).T, form)
+    return weights.packed(weight.reshape(*weight.shape[:2], -1).T, form)
 
 
 PACKERS: dict[str, Callable[..., Any]] = {"panels": _as_panels, "factors": _as_factors, "lines": _as_lines}

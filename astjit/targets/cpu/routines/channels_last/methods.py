@@ -9,7 +9,7 @@ from typing import Any
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Shape, product
 from astjit.targets.cpu.abi import Routine, Symbol
-from astjit.targets.cpu.routines import linear, matmul, narrow_rows
+from astjit.targets.cpu.routines import linear, matmul
 from astjit.targets.cpu.routines.channels_last import centring, direct, narrow, sparse, winograd
 from astjit.targets.cpu.routines.channels_last.channelwise import Strip
 from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, LEAST_HEIGHT, Panels
@@ -18,7 +18,8 @@ from astjit.targets.cpu.routines.channels_last.schemes import HEADER, SCHEMES, f
 from astjit.targets.cpu.routines.choices import Call
 from astjit.targets.cpu.routines.code import LINE_BYTES, ceil_div, round_up
 from astjit.targets.cpu.routines.editor import Editor, View
-from astjit.targets.cpu.routines.narrow_formats import Format, Kind
+from astjit.targets.cpu.routines.narrow.formats import Format, Kind
+from astjit.targets.cpu.routines.narrow.rows import Rows, add_rounding
 from astjit.targets.cpu.routines.packing import Frozen
 
 _MOST_PLANES = 4
@@ -288,7 +289,7 @@ class Narrow(Method):
             routine = Routine("centres", self.symbol("centring", form))
             shape = rows.images, centring.length(form, problem.channels, problem.filters)
             centres.append(editor.call(routine, shape, [source.base, original], [*rows, problem.filters, problem.taps]))
-        buffers = [narrow_rows.add_call(editor, rows, form, source.base, weight, *centres), weight, *centres]
+        buffers = [add_rounding(editor, rows, form, source.base, weight, *centres), weight, *centres]
         pitch = form.row_words(rows.depth)
         line = rows.padded_width * pitch
         steps = (count * step for counts in (strides, problem.gaps) for count, step in zip(counts, (line, pitch)))
@@ -298,14 +299,14 @@ class Narrow(Method):
             f"{form.precision}_conv", self.symbol("narrow", form, self.is_centred), buffers, sizes, axes_of(result)
         )
 
-    def _rows(self, source: View, result: Shape, strides: tuple[int, int]) -> narrow_rows.Rows:
+    def _rows(self, source: View, result: Shape, strides: tuple[int, int]) -> Rows:
         """The source, padded or cut to just what the windows reach."""
         problem, (images, *plane, channels) = self.problem, source.shape
         sizes = [channels, source.offset]
         for axis in range(2):
             reach = (result[1 + axis] - 1) * strides[axis] + (problem.window[axis] - 1) * problem.gaps[axis] + 1
             sizes += plane[axis], source.strides[1 + axis], reach, problem.padding[axis]
-        return narrow_rows.Rows._make([*sizes, images, source.strides[0]])
+        return Rows._make([*sizes, images, source.strides[0]])
 
 
 def has_short_window(problem: Problem) -> bool:

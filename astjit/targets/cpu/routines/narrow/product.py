@@ -8,8 +8,8 @@ from astjit.targets.cpu.llvm.registers import is_null
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.matmul import Product
-from astjit.targets.cpu.routines.narrow_formats import Format
-from astjit.targets.cpu.routines.narrow_tiles import MOST_ROWS, PANELS, Operands, Weight
+from astjit.targets.cpu.routines.narrow.formats import Format
+from astjit.targets.cpu.routines.narrow.tiles import MOST_ROWS, PANELS, Operands, Weight
 
 WIDENING_ROWS = MOST_ROWS  # for more, bfloat16 is better widened once than by every tile
 
@@ -21,7 +21,7 @@ _LEAST_ROWS_OF_WORK = 8  # fewer wait on memory just as long
 
 @compiled
 def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form: Format) -> None:
-    """One product, whose rows of A are contiguous, and as `narrow_rows` leaves them if the format needs that.
+    """One product, whose rows of A are contiguous, and as `narrow.rows` leaves them if the format needs that.
 
     After the epilogue, the context may hold a routine for more than `WIDENING_ROWS`.
     """

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from astjit.targets.cpu.routines.code import ceil_div
-from astjit.targets.cpu.routines.narrow_formats import BLOCK, BLOCK_STEPS, LARGEST, WEIGHT_LENGTH, Format, Kind
+from astjit.targets.cpu.routines.narrow.formats import BLOCK, BLOCK_STEPS, LARGEST, WEIGHT_LENGTH, Format, Kind
 from astjit.targets.cpu.routines.pages import fresh_zeros
 
 _PART_ELEMENTS = 1 << 17  # which stay in the cache for all the passes over them

@@ -71,7 +71,7 @@ class Format(NamedTuple):
     """A precision as one CPU computes it. Its methods take ints or registers, and give numbers of words.
 
     A weight in int8 begins with two vectors over the depth, its *factors* and its *mean*, and each panel ends with its
-    columns' scales and shares of that mean; see `narrow_weights`. A row ends with its product with the mean.
+    columns' scales and shares of that mean; see `narrow.weights`. A row ends with its product with the mean.
     """
 
     kind: Kind

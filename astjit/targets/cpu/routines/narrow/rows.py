@@ -10,7 +10,7 @@ from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.editor import Editor
-from astjit.targets.cpu.routines.narrow_formats import (
+from astjit.targets.cpu.routines.narrow.formats import (
     BLOCK,
     BLOCK_STEPS,
     BLOCK_WORDS,
@@ -49,12 +49,12 @@ class Rows(NamedTuple):
     image_step: Any = 0
 
 
-def add_call(editor: Editor, shape: Rows, form: Format, source: Value, weight: Value, *centres: Value) -> Value:
+def add_rounding(editor: Editor, shape: Rows, form: Format, source: Value, weight: Value, *centres: Value) -> Value:
     """Add a call of the routine, whose result has the axes image, line, row and word.
 
     `centres` may give a matrix with a row for each image. Its beginning is taken from all that image's rows.
     """
-    rounding = Routine(f"to_{form.precision}", Symbol("narrow_rows", (source.tensor.dtype, form, bool(centres))))
+    rounding = Routine(f"to_{form.precision}", Symbol("narrow.rows", (source.tensor.dtype, form, bool(centres))))
     words = shape.images, shape.padded_height, shape.padded_width, form.row_words(shape.depth)
     return editor.call(
         rounding, words, [source, weight, *centres], [*shape, *(editor.shape(each)[1] for each in centres)]

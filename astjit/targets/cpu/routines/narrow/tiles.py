@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from astjit.ir.dtypes import dtype_named
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable, type_of
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div
-from astjit.targets.cpu.routines.narrow_formats import BLOCK, BLOCK_STEPS, BLOCK_WORDS, SCALE, START, Format, Kind
+from astjit.targets.cpu.routines.narrow.formats import BLOCK, BLOCK_STEPS, BLOCK_WORDS, SCALE, START, Format, Kind
 
 # The panels of a tile, by its rows. A flat one waits on memory, and a core fetches several streams faster than one.
 # So it takes a panel from each of a few bands of the strip, and leaves fetching ahead to the CPU.
