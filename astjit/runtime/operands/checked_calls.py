@@ -26,6 +26,7 @@ from astjit.runtime.operands.call_rules import (
     most_unchecked,
     rules_of,
 )
+from astjit.runtime.operands.first_gradients import grid_sample, prelu
 from astjit.runtime.operands.integers import check_division, check_power
 from astjit.runtime.operands.nll import nll_loss
 from astjit.targets.cpu.short_cuts import with_bypass
@@ -35,7 +36,11 @@ Function = Callable[..., Any]
 # These take arrays as data, and long lists that are not worth searching.
 _CONVERTERS = frozenset({"to_tensor", "tensor", "as_tensor", "asarray", "from_numpy", "assign"})
 
-_SUBSTITUTES: dict[Function, Function] = {own_functional.nll_loss: nll_loss}
+_SUBSTITUTES: dict[Function, Function] = {
+    own_functional.nll_loss: nll_loss,
+    own_functional.grid_sample: grid_sample,
+    own_functional.prelu: prelu,
+}
 _bypasses: dict[Function, Callable[[], Function]] = {}  # by the wrapper
 
 
