@@ -28,6 +28,7 @@ _NEGLIGIBLE = 2.0**-12  # of the usual element
 _FEW = 64  # a column may have one negligible element in so many
 _SPREAD = 32  # a row of A must be spread over one in so many of its elements
 _RANGE = 2.0**30  # within which, and its reciprocal, no sum overflows or underflows
+_FRACTION_BITS = 11  # below the usual element. The small ones of a weight in bfloat16 have more.
 _PASS_ELEMENTS = 1 << 16
 _EXPONENT_BITS = 0x7F800000
 _SAVED_BYTES, _INITIAL_CONTROL = 576, 0x37F  # of the x87 unit
@@ -43,7 +44,8 @@ def survey(
     rows = np.empty(depth)
     with np.errstate(all="ignore"):
         # An estimate serves, so that one pass over the memory does all.
-        least = np.abs(weight[:: max(depth // GROUP, 1)]).mean() * _NEGLIGIBLE
+        sample = weight[:: max(depth // GROUP, 1)]
+        least = np.abs(sample).mean() * _NEGLIGIBLE
         for first in range(0, depth, height):
             sizes = np.abs(part := as_stored(weight[first : first + height]))
             rows[first : first + height] = np.einsum("kn->k", sizes) / columns
@@ -60,9 +62,15 @@ def survey(
         is_dense = negligible.max() <= depth // _FEW + 2
         # Otherwise a result that must be positive could round to one that is not.
         has_both_signs = (np.abs(sums) < 0.99 * masses).all()
-    if is_even and is_dense and has_both_signs and 1 / _RANGE < usual < _RANGE:
+    if is_even and is_dense and has_both_signs and 1 / _RANGE < usual < _RANGE and not _is_fixed_point(sample, usual):
         return usual, surpluses
     return 0.0, np.zeros(columns)
+
+
+def _is_fixed_point(sample: np.ndarray, usual: float) -> bool:
+    """Whether these are integers or short binary fractions. A plain product of such is often exact, but pairs round."""
+    unit = min(2.0 ** (math.floor(math.log2(usual)) - _FRACTION_BITS), 1.0)
+    return bool((np.rint(units := sample / unit) == units).all())
 
 
 def scales(masses: Register, squares: Register, depth: Register, usual: Register) -> tuple[Register, Register]:

@@ -150,6 +150,17 @@ def test_an_uneven_weight_is_multiplied_plainly(name):
 
 
 @needs_avx2
+@pytest.mark.parametrize(("x_size", "weight_size", "unit"), [(2000, 30, 1), (1, 20000, 1), (2000, 30, 2.0**-7)])
+def test_a_product_of_integers_is_exact(x_size, weight_size, unit):
+    x, weight = (normal(16, 256) * x_size).round(), (normal(256, 96) * weight_size).round() * np.float32(unit)
+    np.testing.assert_array_equal(paired(x, weight), x.astype("float64") @ weight)
+
+
+def test_a_weight_in_bfloat16_is_not_taken_for_integers():
+    assert pairing.survey((normal(64, 96).view("int32") & -(1 << 16)).view("float32"))[0] > 0
+
+
+@needs_avx2
 def test_an_infinite_weight_reaches_only_its_column():
     x, weight = normal(16, 64), normal(64, 96)
     weight[1, 3] = np.inf
