@@ -5,7 +5,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from agreement import agree, variants
+from agreement import agree, ran_natively, variants
 from lowering_edges import Joint, difference
 from native_graphs import run
 
@@ -81,6 +81,13 @@ def test_the_gradient_of_a_grid_is_finite_where_eagers_is(padding):
         assert difference(got, np.where(np.isinf(wanted) & np.isnan(got), got, wanted), 2e-5) is None, trial
 
 
+def test_the_nearest_pixels_are_not_blended():
+    compiled = agree(
+        lambda x, grid: F.grid_sample(x, grid, "nearest"), [*map(paddle.randn, ([2, 1, 9, 9], [2, 30, 30, 2]))]
+    )
+    assert ran_natively(compiled) and "blend" not in steps(compiled)
+
+
 def test_a_few_samples_of_a_large_image_are_read_where_they_lie():
     native = Native("F.grid_sample(x, grid)", True, x=normal(2, 11, 40, 50), grid=normal(2, 3, 2, 2))
     native.check(2e-5)
@@ -124,10 +131,9 @@ def test_a_weighted_sum_of_samples_is_a_blend(join, is_fused):
     assert any("reduce_sum" in label for label in steps(served)) != is_fused
 
 
-@pytest.mark.parametrize("mode", ["bilinear", "nearest"])
-def test_an_infinite_weight_of_samples_is_left_to_paddle(mode):
+def test_an_infinite_weight_of_samples_is_left_to_paddle():
     weights = normal(2, 1, 7, 3)
-    call = f"(w * F.grid_sample(x, grid, '{mode}')).sum(3)"
+    call = "(w * F.grid_sample(x, grid)).sum(3)"
     native = Native(call, x=normal(2, 5, 4, 6), grid=normal(2, 7, 3, 2), w=weights)
     native.check(2e-5, w=np.where(weights > 1, np.nan, weights))
     assert native.exits(w=np.where(weights > 1, np.inf, weights))

@@ -57,7 +57,16 @@ def grid_sample(
         lines, insides, shares = zip(*corner)
         index.append(select(reduce(and_, insides), sum(lines[1:], lines[0]), -1))
         weights.append(reduce(mul, shares))
+    if mode == "nearest":
+        return _picked(x, index[0], weights[0]).reshape([*x.shape[:2], *plane])
     return sampled(x, concat(index, 0), concat(weights, 0), plane)
+
+
+def _picked(images: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """One pixel for each point, or zero. That is too little work to repay putting the channels last."""
+    index, weight = (each.transpose([1, 0, 2]) for each in (index, weight))
+    flat = images.reshape([*images.shape[:2], product(images.shape[2:])])
+    return select(index >= 0, flat.gather(elementwise("maximum", index, 0).cast("int64"), 2), 0) * weight
 
 
 def _clipped(place: Tensor, last: Tensor) -> Tensor:
