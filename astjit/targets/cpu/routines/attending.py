@@ -25,6 +25,8 @@ from astjit.targets.cpu.routines.packing import Frozen
 
 _LEAST_KEYS = 4
 _LEAST_DEPTH = 8  # shallower products are better in fused kernels
+_LARGE_HEAD = 1 << 21  # elements of K and V, beyond which their copies go to memory
+_MANY_QUERIES = 64
 _GRID_AXES = 3
 _REACH = 512  # nodes from one product to the other, which keeps the pass linear
 
@@ -129,7 +131,7 @@ class _Finder:
         may_grow = _has_few_queries(scoring) and isinstance(logits.tensor.shape[-1], Value)
         is_large = (keys >= _LEAST_KEYS or may_grow) and min(depth, width) >= _LEAST_DEPTH
         is_packed = any(self.editor.view(node.args[1]).base in self.frozen for node in (scoring, weighing))
-        return len(shapes) == 1 and is_large and not is_packed
+        return len(shapes) == 1 and is_large and not is_packed and _repays_copies(scoring, keys, depth + width)
 
     def _for_epilogue(self, node: Node, logits: Value) -> Node:
         """The node, or if it may be a step on the way to the logits, an equal one whose operands an epilogue reads."""
@@ -152,8 +154,10 @@ class _Finder:
         return value if is_contiguous else editor.add("copy", value, shape, value)
 
     def _result(self, value: Value) -> _Result:
-        shape, reader = self.editor.shape(value), self.readers.get(value)
-        if reader and reader.op == "reshape" and self.editor.shape(reader.result)[-2:] == shape[-2:]:
+        shape, reader, count = self.editor.shape(value), self.readers.get(value), self.editor.extents.count
+        # Sizes that multiply to another expression may be read, or be checked, only after the attention.
+        is_reshaped = reader and reader.op == "reshape" and count(reader.result) == count(value)
+        if reader and is_reshaped and self.editor.shape(reader.result)[-2:] == shape[-2:]:
             return self._result(reader.result)
         keeps_rows = reader and reader.op == "transpose" and reader.kwargs["perm"][-1] == len(shape) - 1
         return _Result(shape, tuple(reader.kwargs["perm"] if reader and keeps_rows else range(len(shape))))
@@ -229,3 +233,9 @@ class _Finder:
 
 def _has_few_queries(scoring: Node) -> bool:
     return bool(scoring.result.tensor.example_shape[-2] <= recalling.MOST_QUERIES)
+
+
+def _repays_copies(scoring: Node, keys: int, per_key: int) -> bool:
+    """Whether laying out a head's K and V, if the routine does so, costs less than storing its scores would."""
+    has_many_queries = scoring.result.tensor.example_shape[-2] >= max(per_key, _MANY_QUERIES)
+    return has_many_queries or _has_few_queries(scoring) or keys * per_key <= _LARGE_HEAD

@@ -91,6 +91,17 @@ def test_values_that_are_not_finite_at_changing_lengths(routines):
     assert routines == ["attention+add"]
 
 
+def test_heads_may_be_arranged_by_sizes_that_are_read_later(routines):
+    def regrouped(q, k, v, counts):
+        heads = F.softmax(paddle.bmm(q, k)) @ v
+        return heads.reshape([int(counts[0]), int(counts[1]), 7, 12]).transpose([0, 2, 1, 3]) * 2
+
+    compiled = astjit.compile(regrouped, full_graph=True)
+    for counts in [2, 3], [3, 2], [6, 1]:
+        check(compiled, regrouped, *map(paddle.randn, SPELLINGS[flat]), paddle.to_tensor(counts))
+    assert kinds(routines) == {"attention"}
+
+
 def test_an_encoder_copies_no_head(routines, serving):
     layer, x = nn.MultiHeadAttention(64, 4).eval(), paddle.randn([2, 10, 64])
     check(compiled := astjit.compile(layer, freeze=True), layer, x)
@@ -112,6 +123,12 @@ def test_a_softmax_down_the_columns_is_not_attention(routines):
         return F.softmax(paddle.matmul(q, k, transpose_y=True), axis=2) @ v
 
     check(astjit.compile(by_columns, full_graph=True), by_columns, *map(paddle.randn, HEADS))
+    assert kinds(routines) == {"matmul"}
+
+
+def test_a_few_queries_do_not_copy_a_large_memory(routines):
+    memory = paddle.to_tensor(np.random.default_rng(0).random((1, 1, 5000, 256), "float32"))
+    check(astjit.compile(plain, full_graph=True), plain, paddle.randn([1, 1, 4, 256]), memory, memory)
     assert kinds(routines) == {"matmul"}
 
 
