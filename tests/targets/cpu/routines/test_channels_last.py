@@ -376,3 +376,33 @@ def test_memory_goes_to_the_weights_that_gain_most_from_it(monkeypatch):
     assert sizes() == [2, 4]
     monkeypatch.setattr(layout, "_allowance", lambda *_: 0)
     assert sizes() == []
+
+
+class Refiner(nn.Layer):
+    """Concatenations in a loop, across a branch, and under a write."""
+
+    def __init__(self, data_format, writes):
+        super().__init__()
+        self.axis, self.writes = data_format.index("C"), writes
+        self.left, self.right = (nn.Conv2D(32, 16, 3, padding=1, data_format=data_format) for _ in range(2))
+
+    def forward(self, x, rounds):
+        while rounds > 0:
+            x = paddle.concat([F.relu(self.left(x)), paddle.tanh(self.right(x))], self.axis)
+            rounds = rounds - 1
+        part = self.left(x)
+        whole = paddle.concat([part, self.right(x)], self.axis)
+        if self.writes:
+            whole[:, 1:3] = 0
+        return (self.right(whole) + part if rounds.sum() < 0 else self.left(whole) * part), whole
+
+
+@pytest.mark.parametrize(("data_format", "writes"), [("NCHW", False), ("NHWC", False), ("NHWC", True)])
+def test_concatenations_amid_control_flow(routines, serving, data_format, writes):
+    model = Refiner(data_format, writes).eval()
+    compiled = astjit.compile(model.forward, freeze=True)
+    for rounds in 3.0, 2.5, 4.0, 3.5, 2.0, 1.5:
+        x = paddle.randn([1, 32, 16, 16] if data_format == "NCHW" else [1, 16, 16, 32])
+        for got, wanted in zip(*(function(x, paddle.to_tensor(rounds)) for function in (compiled, model)), strict=True):
+            np.testing.assert_allclose(got.numpy(), wanted.numpy(), atol=2e-5 * float(wanted.abs().max()))
+    assert routines and all(name.startswith("winograd") for name in routines)

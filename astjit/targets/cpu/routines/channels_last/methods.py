@@ -36,15 +36,16 @@ _STRIP_PIXELS = range(10, 6, -1)  # enough to hide the latency of a multiply-add
 
 
 class Direct(Method):
+    """By `direct`, whose sizes the methods below take too."""
+
     name = "conv"
 
     @cached_property
     def panels(self) -> Panels:
-        problem, lanes = self.problem, self.problem.code.lanes
-        is_thin = problem.filters <= lanes // 2 and problem.channels % lanes == 0 and not self.is_planar
-        return Panels.of(
-            problem.code, problem.groups, problem.filters, 1 if is_thin else lanes, problem.code.panel // lanes
-        )
+        """A few filters would leave most lanes idle, so their vectors run along the channels."""
+        problem, code = self.problem, self.problem.code
+        is_thin = problem.filters <= code.lanes // 2 and problem.channels % code.lanes == 0 and not self.is_planar
+        return Panels.of(code, problem.groups, problem.filters, 1 if is_thin else code.lanes, code.panel // code.lanes)
 
     def packed(self) -> Packed:
         problem, panels = self.problem, self.panels
@@ -129,9 +130,8 @@ class Sparse(Direct):
         """A step takes as long as its loads, and no less than a multiply-add's latency."""
         panels, width = self.panels.padded() // self.panels.panel, self.panels.panel // self.panels.unit
         steps = depth * self.density * max((width + 1) / 2, _LATENCY / self.problem.cycle)
-        return panels * (
-            steps + depth / self.run(self.problem.channels) * (width + _SPARSE_RUN_TICKS / self.problem.cycle)
-        )
+        runs = depth / self.run(self.problem.channels)
+        return panels * (steps + runs * (width + _SPARSE_RUN_TICKS / self.problem.cycle))
 
     def links(self) -> tuple[Symbol | None, ...]:
         run = self.run(self.problem.channels)
@@ -153,10 +153,10 @@ class Paired(Direct):
 
     @cached_property
     def panels(self) -> Panels:
+        """Those of a product's weight, which all have the full width."""
         code, filters = self.problem.code, self.problem.filters
-        return Panels.of(code, 1, round_up(filters, code.panel), code.lanes, code.panel // code.lanes)._replace(
-            filters=filters
-        )
+        whole = Panels.of(code, 1, round_up(filters, code.panel), code.lanes, code.panel // code.lanes)
+        return whole._replace(filters=filters)
 
     @staticmethod
     def suits(problem: Problem) -> bool:
@@ -185,6 +185,8 @@ class Paired(Direct):
 
 @dataclass(frozen=True)
 class Winograd(Direct):
+    """By `winograd`, which also takes what `direct` needs to stand in for it."""
+
     scheme: str = ""
 
     def packed(self) -> Packed:
@@ -221,6 +223,8 @@ class Winograd(Direct):
 
 @dataclass(frozen=True)
 class Channelwise(Method):
+    """A depthwise convolution, or a pooling of another `kind`, by `channelwise`."""
+
     kind: str = "weighted"
 
     def packed(self) -> Packed:
@@ -236,10 +240,8 @@ class Channelwise(Method):
         source, result = self.source(editor, node), editor.shape(node.result)
         pixels = min(_STRIP_PIXELS, key=lambda count: ceil_div(width, count) * (max(count, 8) + 1))
         strip = Strip(pixels, problem.window[1], problem.strides[1], problem.gaps[1])
-        code, fold = (
-            self.symbol("channelwise", self.kind),
-            self.symbol("channelwise", self.kind, strip, function="fold"),
-        )
+        code = self.symbol("channelwise", self.kind)
+        fold = self.symbol("channelwise", self.kind, strip, function="fold")
         name, sizes = "conv" if self.kind == "weighted" else "pool", [*self.geometry(source, result), pixels]
         return Call(name, code, [source.base, *node.args[1:]], sizes, axes_of(result), [fold])
 

@@ -80,6 +80,8 @@ class Packed(NamedTuple):
 
 @dataclass(frozen=True)
 class Method(ABC):
+    """One way to compute a problem. `layout` compares its cycles and bytes with those of the others."""
+
     problem: Problem
     is_planar: bool = False  # whether it takes its source as NCHW
 

@@ -210,6 +210,7 @@ class _Blocks:
         sums: Pointer,
         pitch: Register,
     ) -> None:
+        """A product for each point. Each fetches the factors and the points of the next."""
         code, panels, channels = self.code, self.panels, self.channels
         size, rate = panels.groups * panels.padded() * channels, tiles.ahead_step(code, panels, count)
         own, following = part.position * channels, (part.position + round_up(part.columns, panels.panel)) * channels
@@ -237,12 +238,8 @@ class _Blocks:
         row_pitch, pixel = run.length * size * pitch, run.y * geometry.result_width + run.x
         for tile in code.loop(0, run.length):
             for y in code.loop(0, scheme.points):
-                self._combine(
-                    between + y * size * pitch,
-                    pitch,
-                    sums + (tile * self.sums_pitch + y * scheme.points * pitch),
-                    pitch,
-                )
+                row = sums + (tile * self.sums_pitch + y * scheme.points * pitch)
+                self._combine(between + y * size * pitch, pitch, row, pitch)
             corner = results + tile * size * pitch
             self._combine(corner, row_pitch, between, size * pitch)
             with code.when(part.first.compare("eq", 0)):
