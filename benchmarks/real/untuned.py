@@ -14,6 +14,10 @@ def shufflenet_v2() -> Job:
     return _job(paddle.vision.models.shufflenet_v2_x1_0, _images((224, 224)))
 
 
+def pp_hgnet_tiny() -> Job:
+    return _job(load(f"{_CLAS}.legendary_models.pp_hgnet:PPHGNet_tiny"), _images((224, 224)))
+
+
 def convnext_tiny() -> Job:
     return _job(load(f"{_CLAS}.model_zoo.convnext:ConvNeXt_tiny"), _images((224, 224)))
 

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -44,7 +44,8 @@ def address_of(link: Any, kept: list[Any]) -> int:
         case None:
             return 0
         case Symbol():
-            return _load_routine(link, target.current()).address(link.function)
+            kept.append(code := _load_routine(link, target.current()))
+            return code.address(link.function)
         case np.ndarray():
             kept.append(link)
             return int(link.ctypes.data)
@@ -59,7 +60,7 @@ def address_of(link: Any, kept: list[Any]) -> int:
     return id(kept[-1])
 
 
-@cache
+@lru_cache(256)  # there is no end to the epilogues that graphs may ask for
 def _load_routine(symbol: Symbol, cpu: target.Target) -> jit.MachineCode:
     """A routine's code. The disk cache notes its key, so that the next process need not write its text to find it."""
     note = request(symbol)
