@@ -17,9 +17,11 @@ from astjit.bridge.paddle_internals import HAS_DEVICES
 TENSOR_OFFSET = object.__basicsize__
 RANK_OFFSET = 9 * 8
 STATE_WORDS, ENGINE_WORD = 5, 3  # of a generator's state, and the one that points to its engine
+_MOST_STATES = 1024
 _DIMS_BYTES = 10 * 8
 
 _ACCESSORS = ("defined", "is_dense_tensor", "dtype", "dims")
+_OF_GNU_LIBRARY = "_ZNSt13random_device9_M_getvalEv"  # other C++ libraries renew an engine's words at other times
 _STRIDES = "_ZNK6paddle6Tensor7stridesEv"
 
 
@@ -38,13 +40,28 @@ def accessors() -> dict[str, int]:
 
 @cache
 def generator() -> int:
-    """The address of the generator that the CPU's kernels draw from, or 0 if that cannot be found."""
+    """The address of the generator that the CPU's kernels draw from, or 0 if it is not found as expected."""
     try:
         find = _core_library()["_ZN3phi19DefaultCPUGeneratorEv"]
     except (OSError, AttributeError):
         return 0
     find.restype = ctypes.POINTER(ctypes.c_size_t)  # a shared pointer, which begins with the plain one
-    return int(find()[0])
+    address = int(find()[0])
+    return address if hasattr(_core_library(), _OF_GNU_LIBRARY) and is_generator(address) else 0
+
+
+def is_generator(address: int) -> bool:
+    """Whether the default generator's fields lie here as expected. Only words that look like a vector are followed."""
+    current, first, end, capacity = (ctypes.c_size_t * 4).from_address(address)
+    size = STATE_WORDS * 8
+    if (
+        not (0 < first <= first + current * size < end <= capacity < first + _MOST_STATES * size)
+        or (end - first) % size
+    ):
+        return False
+    state = (ctypes.c_size_t * STATE_WORDS).from_address(first + current * size)
+    is_shared = state[ENGINE_WORD] == state[ENGINE_WORD + 1] + 16  # `make_shared` puts it behind its counts
+    return bool(is_shared and state[1] == paddle.base.core.default_cpu_generator().initial_seed())
 
 
 def holders_of(tensor: paddle.Tensor) -> ctypes.c_int32:

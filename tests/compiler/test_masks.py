@@ -1,5 +1,7 @@
 """Dropout's masks are drawn natively, from Paddle's stream and to the bit."""
 
+import sys
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -15,7 +17,7 @@ from astjit.ops import effects
 from astjit.targets.cpu import twister
 from astjit.targets.cpu.llvm import target
 
-pytestmark = pytest.mark.skipif(not paddle_layout.generator(), reason="Paddle's generator cannot be found here")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Paddle's generator is found only on Linux")
 
 # Each begins where the last ended, so they meet the engine's 312 words at every kind of position.
 COUNTS = (1, 7, 304, 312, 3, 0, 309, 313, 8, 1000, 20011)
@@ -94,6 +96,29 @@ def test_a_state_that_is_set_between_calls_is_the_one_drawn_from(native_draws):
 
     assert_same_bits(lambda: run(doubled_and_dropped), lambda: run(compiled))
     assert native_draws
+
+
+@pytest.mark.parametrize("words", [(0, 0, 0, 0), (2**64 - 1, 11, 0, 8), (0, 8, 56, 56), (1, 8, 48, 48)], ids=str)
+def test_words_that_are_no_vector_of_states_are_not_followed(words):
+    fields = np.array(words, "uint64")
+    assert not paddle_layout.is_generator(fields.ctypes.data)
+
+
+def test_a_state_of_another_layout_is_noticed():
+    paddle.seed(11)
+    state = np.array([0, 11, 0, 1040, 1024], "uint64")
+    fields = np.array([0, 0, state.nbytes, state.nbytes], "uint64") + np.uint64([0, 1, 1, 1]) * state.ctypes.data
+    assert paddle_layout.is_generator(fields.ctypes.data)
+    state[:] = np.roll(state, 1)
+    assert not paddle_layout.is_generator(fields.ctypes.data)
+
+
+def test_paddle_draws_where_its_generator_is_not_found(monkeypatch, native_draws):
+    monkeypatch.setattr(paddle_layout, "generator", lambda: 0)
+    compiled, x = astjit.compile(doubled_and_dropped), paddle.ones([5000])
+    assert_same_bits(lambda: [doubled_and_dropped(x) for _ in range(4)], lambda: [compiled(x) for _ in range(4)])
+    assert ran_natively(compiled)
+    assert not native_draws
 
 
 def test_the_seed_of_the_default_program_fixes_every_mask(monkeypatch):
