@@ -118,3 +118,65 @@ def test_a_huge_source_beside_the_pixels_that_have_a_gradient(monkeypatch):
         primitive_reference.evaluate(layer.graph.graph, *layer.graph.arguments)[3],
     )
     np.testing.assert_allclose(*wanted, atol=1e-4)
+
+
+def assert_right_in_each_element(layer, monkeypatch):
+    """To a rounding of its own terms, and so exactly where those are all zero. Gives the results and the true ones."""
+
+    def exact(change):
+        arguments = (change(each.astype("float64")) for each in layer.graph.arguments)
+        return primitive_reference.evaluate(layer.graph.graph, *arguments)[1:]
+
+    results, wanted = layer.computed(monkeypatch, True), exact(np.positive)
+    for got, want, terms in zip(results, wanted, exact(np.abs), strict=True):
+        assert (abs(got - want) <= abs(terms) * 2e-5).all()
+    return zip(results, wanted)
+
+
+@pytest.mark.parametrize("cpu", [target.host(), CPUS["wide"]], ids=["host", "wide"])
+@pytest.mark.parametrize("padding", [(1, 1, 1, 1), (2, 0, 0, 2)], ids=str)
+def test_terms_that_cancel_give_zero_without_giving_up(cpu, padding, monkeypatch):
+    with target.targeting(cpu):
+        layer = Layer(5, height=42, width=39, padding=padding)
+        layer.x[:], layer.dy[:] = np.rint(layer.x * 2), np.rint(layer.dy)
+        layer.weight[:] = np.copysign(np.ceil(abs(layer.weight) * 40), layer.weight) / 4096
+        assert not layer.given_up(monkeypatch)
+        for got, want in assert_right_in_each_element(layer, monkeypatch):
+            assert not want.all()
+            np.testing.assert_array_equal(np.sign(got), np.sign(want))
+        layer.graph.check(*layer.results)
+
+
+def test_whole_numbers_stay_whole(monkeypatch):
+    layer = Layer()
+    layer.weight[:] = np.copysign(np.ceil(abs(layer.weight) * 100), layer.weight)
+    assert layer.given_up(monkeypatch) == ["conv", "conv_input_grad"]
+
+
+def test_the_gradient_of_one_pixel_keeps_the_zeros_of_the_source(monkeypatch):
+    layer = Layer()
+    layer.x[:] = layer.x.clip(0)
+    layer.dy[:, :, :, :5] = layer.dy[:, :, :, 6:] = layer.dy[:, :, 1:] = 0
+    assert_right_in_each_element(layer, monkeypatch)
+
+
+def test_a_bright_spot_that_only_the_last_filters_see(monkeypatch):
+    layer = Layer(width=60)
+    layer.x[0, 3, 5, 5] = 1e5
+    layer.weight[:16, 3] *= 1e-5
+    layer.dy[0, :, 4:7, 4:7] = 1
+    assert_right_in_each_element(layer, monkeypatch)
+
+
+def test_a_bright_spot_in_both_the_source_and_the_gradient(monkeypatch):
+    layer = Layer()
+    layer.x[0, :, 5, 5] *= 1e4
+    layer.dy[0, :, 5, 5] *= 1e4
+    assert_right_in_each_element(layer, monkeypatch)
+
+
+def test_a_weight_that_is_zero_by_chance_gives_zero(monkeypatch):
+    layer = Layer()
+    layer.x[:], layer.weight[20, 4, 1, 1] = 0, 0
+    layer.x[:, 4, ::3, ::3] = 1
+    assert not layer.computed(monkeypatch, True)[0][:, 20, ::3, ::3].any()

@@ -1,8 +1,8 @@
 """A convolution, or its gradient with respect to the source, which is one with the windows turned round.
 
-Each result has the rounding error of the largest in its tile. So there is doubt about a tile that is not finite, or has
-a pixel far smaller than the rest, as under a window of zeros; about a flat part of an image, whose pixels must tie for
-a maximum; and about weights that alone could make a result zero or give it a sign.
+Some things are common, and spoil too many results to mend them one by one: a tile that is not finite, or has a pixel
+far smaller than the rest, as under a window of zeros; a flat part of an image, whose pixels must tie for a maximum; and
+weights that alone could make a result zero, exact, or of one sign. For those it gives up at once.
 """
 
 from functools import reduce
@@ -14,8 +14,11 @@ from astjit.targets.cpu.llvm.registers import Index, Register, Variable
 from astjit.targets.cpu.routines import tiles
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
-from astjit.targets.cpu.routines.tiled import spreading
+from astjit.targets.cpu.routines.tiled import doubting, spreading
+from astjit.targets.cpu.routines.tiled.doubting import SMALL, Doubts, Magnitudes
 from astjit.targets.cpu.routines.tiled.spreading import (
+    MATRICES,
+    PEAKS,
     POINTS,
     RUN_TILES,
     SCHEME,
@@ -24,12 +27,16 @@ from astjit.targets.cpu.routines.tiled.spreading import (
     Matrices,
     Points,
     Run,
+    larger,
+    smaller,
 )
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Strip
 from astjit.targets.cpu.routines.transposing import SQUARE
 from astjit.targets.cpu.routines.windows import Slide
 
-_SMALL, _TIED = 2.0**-8, 2.0**-14  # beside the mean of its tile
+_TIED = 2.0**-14  # beside the mean of a tile
+_COARSE = 256.0  # weights that are whole when multiplied by this give exact results with whole numbers
+_MENDED = 256  # one result in so many may be computed alone
 _FACTORS_BYTES = 4 << 20
 _LEAST_TILES, _MOST_TILES = 4 * STRIP_ROWS, 16 * STRIP_ROWS  # in a block
 _RUN_PIXELS = RUN_TILES * SIDE  # in a line
@@ -37,26 +44,27 @@ _RUN_PIXELS = RUN_TILES * SIDE  # in a line
 
 @compiled
 def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> None:
-    slide = sizes.read(Slide)
-    blocks = _Blocks(code, slide, Finisher(code, context[0], buffers + 2, sizes + len(slide)))
-    blocks.emit(buffers.follow(0, code.dtype), buffers.follow(1, code.dtype))
-    code.return_if(blocks.doubts.load().compare("eq", 0))
+    blocks = _Blocks(code, context, buffers, sizes)
+    blocks.emit()
+    code.return_if(blocks.doubts.are_few())
     code.ret(code.invoke(context[3], context, buffers, sizes))
 
 
 class _Blocks:
     """Writes the tasks. Each makes the factors of a *slab* of filters, and takes blocks of tiles through them."""
 
-    def __init__(self, code: Code, slide: Slide, finish: Finisher) -> None:
-        self.code, self.slide, self.finish = code, slide, finish
-        self.tiling = spreading.Tiling(code, slide)
-        self.doubts = code.variable(0)
-        self.is_gradient = (slide.weight_channel > slide.weight_row).select(1, 0)
+    def __init__(self, code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> None:
+        self.code, self.sizes, self.slide = code, sizes, sizes.read(Slide)
+        self.finish = Finisher(code, context[0], buffers + 2, sizes + len(self.slide))
+        self.source, self.weight = (buffers.follow(index, code.dtype) for index in range(2))
+        self.tiling = spreading.Tiling(code, self.slide)
+        self.doubts = Doubts(code.table([self.tiling.count * SIDE**2 * self.slide.rows // _MENDED]))
+        self.is_gradient = doubting.is_turned(self.slide).select(1, 0)
         code.return_if(self.tiling.count.compare("eq", 0))
 
-    def emit(self, source: Pointer, weight: Pointer) -> None:
+    def emit(self) -> None:
         code, slide, tiling, count = self.code, self.slide, self.tiling, self.tiling.count
-        point_bytes = POINTS**2 * code.itemsize
+        point_bytes = MATRICES * code.itemsize
         workers = code.thread_count(count * POINTS**2 * slide.channels * slide.rows)
         # Threads share the tiles if there are enough, and else the filters.
         sharers = code.min(workers, ceil_div(count, _LEAST_TILES))
@@ -68,20 +76,20 @@ class _Blocks:
         pitches = round_up(slide.channels, code.lanes), slab, code.panel
         sizes = block * pitches[0], block * slab, slide.channels * slab
         distances = [Points.spacing(code, size) for size in sizes]
-        scratch = [distance * POINTS**2 for distance in distances]
+        scratch = [distance * MATRICES for distance in distances]
         for (number, own), memory in code.tasks([ceil_div(slide.rows, slab), sharers], workers, *scratch):
             points, sums, factors = map(Points, memory, pitches, distances)
             row = number * slab
             rows = code.min(slab, slide.rows - row)
             steps = slide.weight_row, slide.weight_channel
-            filters = _Filters(weight + row * slide.weight_row, rows, slide.channels, *steps, self.is_gradient)
-            code.subroutine(_weigh, self.doubts, *factors, *filters)
+            filters = _Filters(self.weight + row * slide.weight_row, rows, slide.channels, *steps, self.is_gradient)
+            code.subroutine(_weigh, *self.doubts, *factors, *filters)
             stop = count - own * share  # last to first, since padding that raises a doubt is mostly at the bottom
             for done, length in code.parts(0, code.min(share, stop), block):
                 first = stop - done - length
-                with code.when(self.doubts.load().compare("eq", 0)):
+                with code.when(self.doubts.are_few()):
                     for run in tiling.runs(first, length):
-                        tiling.spread_source(points, run, source, 0, slide.channels)
+                        tiling.spread_source(points, run, self.source, 0, slide.channels)
                     self._multiply(points, factors, sums, length, rows)
                     for run in tiling.runs(first, length):
                         self._gather(sums, run, row, rows)
@@ -89,7 +97,7 @@ class _Blocks:
     def _multiply(self, points: Points, factors: Points, sums: Points, count: Register, rows: Register) -> None:
         code, depth = self.code, self.slide.channels
         columns, share = round_up(rows, code.lanes), ceil_div(factors.distance, count)
-        for point in code.loop(0, POINTS**2):
+        for point in code.loop(0, MATRICES):
             for first, height in tiles.strips(code, 0, count):
                 a, b, c = points.at(point, first), factors.at(point), sums.at(point, first)
                 strip = Strip(height, columns, depth, a, points.pitch, b, depth * code.panel, c, sums.pitch)
@@ -102,23 +110,20 @@ class _Blocks:
             code.min(SIDE, slide.result_height - run.y),
             code.min(run.tiles * SIDE, slide.result_width - run.x),
         )
-        planes = spreading.on_stack(code, code.lanes * SIDE * _RUN_PIXELS)
+        pixels, planes = (spreading.on_stack(code, code.lanes * SIDE * _RUN_PIXELS) for _ in range(2))
+        image = self.source + run.image * slide.channels * slide.height * slide.width
         for offset, rows in code.parts(0, count, code.lanes):
-            row = first_row + offset
-            # Every filter reads all the channels, so the first few speak for the rest.
-            pixels = _Pixels(run.tiles, columns, row.compare("eq", 0).select(lines, 0), 1 - self.is_gradient)
-            own = sums._replace(start=sums.at(0, run.first) + offset)
-            code.subroutine(_gather, self.doubts, planes, *own, *pixels)
+            row, own = first_row + offset, sums._replace(start=sums.at(0, run.first) + offset)
+            code.subroutine(_gather, *self.doubts, pixels, run.tiles, *own)
+            with code.when(row.compare("eq", 0)):  # every filter reads all the channels, so a few speak for the rest
+                code.subroutine(_glance, *self.doubts, pixels, lines, columns, 1 - self.is_gradient)
+            place = _Place(self.sizes, image, self.weight + row * slide.weight_row, rows, run.y, run.x, lines, columns)
+            code.subroutine(_mend, *self.doubts, pixels, own.at(PEAKS), own.pitch, *place)
+            line = _RUN_PIXELS * code.lanes
+            matrices = Matrices(SIDE, columns, code.lanes, line, code.lanes, _RUN_PIXELS, SIDE * _RUN_PIXELS)
+            spreading.transpose(code, planes, pixels, matrices)
             patch = Patch(planes, SIDE * _RUN_PIXELS, run.image, 0, row, rows, run.x, columns)
             self.finish(patch._replace(line_pitch=_RUN_PIXELS, line=run.y, lines=lines))
-
-
-def _larger(first: Register, second: Register) -> Register:
-    return (first > second).select(first, second)
-
-
-def _smaller(first: Register, second: Register) -> Register:
-    return (first < second).select(first, second)
 
 
 class _Filters(NamedTuple):
@@ -130,10 +135,11 @@ class _Filters(NamedTuple):
     is_turned: Register
 
 
-def _weigh(code: Code, doubts: Pointer, *arguments: Any) -> None:
+def _weigh(code: Code, allowance: Pointer, *arguments: Any) -> None:
     """Make the factors of some filters, in panels.
 
-    Each filter must have both signs, and no weight that vanishes in its window but for one, which may be chance.
+    Each filter must have both signs, not only coarse weights, and no weight that vanishes in its window but for one,
+    which may be chance.
     """
     factors, filters = Points(*arguments[:3]), _Filters(*arguments[3:])
     lanes, channels = code.lanes, filters.channels
@@ -142,74 +148,108 @@ def _weigh(code: Code, doubts: Pointer, *arguments: Any) -> None:
     first_tap, tap_step = (filters.is_turned > 0).select((TAPS - 1) * lanes, 0), (1 - 2 * filters.is_turned) * lanes
     for row, rows in code.parts(0, filters.rows, lanes):
         panel = (row & -code.panel) * channels + (row & code.panel - 1)
-        lowest, highest, gaps = tallies = code.sums(3)
+        lowest, highest, gaps, fractions = tallies = code.sums(4)
         for first in code.loop(0, channels, SQUARE, tallies):
             count, steps = code.min(SQUARE, channels - first), (filters.channel_step, filters.row_step)
             weights = filters.start + (row * filters.row_step + first * filters.channel_step)
             spreading.transpose(code, taps, weights, Matrices(count, rows, TAPS, *steps, window, lanes))
             for channel in code.loop(0, count, carried=tallies):
                 values = [(taps + (channel * window + first_tap) + tap_step * tap).load(lanes) for tap in range(TAPS)]
-                low, high = reduce(_smaller, values), reduce(_larger, values)
-                noise = _larger(high, -low) * float(np.finfo(code.dtype).eps / 2)
-                lowest.value, highest.value = _smaller(lowest.value, low), _larger(highest.value, high)
-                gaps.value += (reduce(_smaller, map(abs, values)) > noise).select(code.filled(0.0), 1.0)
+                low, high = reduce(smaller, values), reduce(larger, values)
+                peak = larger(high, -low)
+                noise = peak * float(np.finfo(code.dtype).eps / 2)
+                fractions.value += peak * _COARSE - (peak * _COARSE).intrinsic("floor")
+                lowest.value, highest.value = smaller(lowest.value, low), larger(highest.value, high)
+                gaps.value += (reduce(smaller, map(abs, values)) > noise).select(code.filled(0.0), 1.0)
                 address = factors.at(0, first + channel) + panel
-                for factor in spreading.times_on_both_axes(spreading.WEIGHING, values):
+                for factor in (*spreading.times_on_both_axes(spreading.WEIGHING, values), peak):
                     address.store(factor)
                     address += factors.distance
-        with code.when(code.any(~((lowest.value < 0.0) & (highest.value > 0.0) & (gaps.value <= 1.0)))):
-            doubts.store(1)
+        suits = (lowest.value < 0.0) & (highest.value > 0.0) & (gaps.value <= 1.0) & (fractions.value > 0.0)
+        with code.when(code.any(~suits)):
+            Doubts(allowance).give_up()
             code.ret()
 
 
-class _Pixels(NamedTuple):
-    """Those of a run of tiles."""
-
-    tiles: Register
-    columns: Register
-    lines: Register  # to look at
-    may_tie: Register
-
-
-def _gather(code: Code, doubts: Pointer, planes: Pointer, *arguments: Any) -> None:
-    """From the products of a run of tiles to a vector's worth of planes."""
-    sums, run, lanes = Points(*arguments[:3]), _Pixels(*arguments[3:]), code.lanes
+def _gather(code: Code, allowance: Pointer, pixels: Pointer, count: Register, *fields: Any) -> None:
+    """From the products of a run of tiles to its lines of pixels, each a vector of filters."""
+    sums, lanes = Points(*fields), code.lanes
     line = _RUN_PIXELS * lanes
-    between, pixels = spreading.on_stack(code, POINTS * line), spreading.on_stack(code, SIDE * line)
+    between = spreading.on_stack(code, POINTS * line)
     for y in code.loop(0, POINTS):
-        for tile in code.loop(0, run.tiles):
+        for tile in code.loop(0, count):
             row = sums.at(y * POINTS, tile)
             for x, value in enumerate(SCHEME.gather(*((row + sums.distance * x).load(lanes) for x in range(POINTS)))):
                 (between + (y * line + tile * (SIDE * lanes)) + x * lanes).store(value)
     zero_if_finite = Variable(code.filled(0.0))
-    for at in code.loop(0, run.tiles * (SIDE * lanes), lanes, [zero_if_finite]):
+    for at in code.loop(0, count * (SIDE * lanes), lanes, [zero_if_finite]):
         values = SCHEME.gather(*((between + at + y * line).load(lanes) for y in range(POINTS)))
         for number, value in enumerate(values):
             (pixels + at + number * line).store(value)
         zero_if_finite.value += sum(values[1:], values[0]) * 0.0
     with code.when(code.any(zero_if_finite.value.compare("ne", 0.0))):
-        doubts.store(1)
-    for first, columns in code.parts(0, (run.lines > 0).select(run.columns, 0), SIDE):
-        with code.when(_is_doubtful(code, pixels + first * lanes, line, run._replace(columns=columns)), is_rare=True):
-            doubts.store(1)
-    matrices = Matrices(SIDE, run.columns, lanes, line, lanes, _RUN_PIXELS, SIDE * _RUN_PIXELS)
-    spreading.transpose(code, planes, pixels, matrices)
+        Doubts(allowance).give_up()
 
 
-def _is_doubtful(code: Code, tile: Pointer, line: int, pixels: _Pixels) -> Register:
-    """Whether one of a tile's pixels is small in every lane, or as good as equal to the one before or above it."""
+def _pixel(code: Code, pixels: Pointer, y: Index, x: Index) -> Pointer:
+    return pixels + (y * _RUN_PIXELS + x) * code.lanes
 
-    def at(y: Index, x: Index) -> Register:
-        return (tile + (y * line + x * code.lanes)).load(code.lanes)
 
-    total, is_doubtful = Variable(code.filled(0.0)), Variable(code.constant(False, "bool"))
-    for y in code.loop(0, SIDE, carried=[total]):
-        total.value = sum((abs(at(y, column)) for column in range(SIDE)), total.value)
-    mean = total.value * (1 / SIDE**2)
-    for y in code.loop(0, pixels.lines, carried=[is_doubtful]):
-        for x in code.loop(0, pixels.columns, carried=[is_doubtful]):
-            value = at(y, x)
-            is_doubtful.value |= ~code.any(abs(value) > mean * _SMALL)
-            for place, neighbour in (x, at(y, code.max(x - 1, 0))), (y, at(code.max(y - 1, 0), x)):
-                is_doubtful.value |= (place * pixels.may_tie > 0) & ~code.any(abs(value - neighbour) > mean * _TIED)
-    return is_doubtful.value & code.any(mean > 0.0)
+def _glance(code: Code, allowance: Pointer, pixels: Pointer, *sizes: Register) -> None:
+    """Give up if a pixel is small in every lane, or as good as equal to the one before or above it."""
+    lines, columns, may_tie = sizes
+    for first, count in code.parts(0, columns, SIDE):
+
+        def at(y: Index, x: Index, first: Register = first) -> Register:
+            return _pixel(code, pixels, y, first + x).load(code.lanes)
+
+        total, is_doubtful = Variable(code.filled(0.0)), Variable(code.constant(False, "bool"))
+        for y in code.loop(0, SIDE, carried=[total]):
+            total.value = sum((abs(at(y, column)) for column in range(SIDE)), total.value)
+        mean = total.value * (1 / SIDE**2)
+        for y in code.loop(0, lines, carried=[is_doubtful]):
+            for x in code.loop(0, count, carried=[is_doubtful]):
+                value = at(y, x)
+                is_doubtful.value |= ~code.any(abs(value) > mean * SMALL)
+                for place, neighbour in (x, at(y, code.max(x - 1, 0))), (y, at(code.max(y - 1, 0), x)):
+                    is_doubtful.value |= (place * may_tie > 0) & ~code.any(abs(value - neighbour) > mean * _TIED)
+        with code.when(is_doubtful.value & code.any(mean > 0.0), is_rare=True):
+            Doubts(allowance).give_up()
+
+
+class _Place(NamedTuple):
+    """Where the pixels of a run come from."""
+
+    sizes: Pointer
+    image: Pointer
+    filters: Pointer
+    rows: Register
+    y: Register
+    x: Register
+    lines: Register
+    columns: Register
+
+
+def _mend(code: Code, allowance: Pointer, pixels: Pointer, peaks: Pointer, pitch: Register, *fields: Any) -> None:
+    """Replace each result that is in doubt by its plain sum."""
+    place, limits = _Place(*fields), spreading.on_stack(code, code.lanes)
+    for first, count in code.parts(0, place.columns, SIDE):
+        found = Magnitudes(code)
+        for y in code.loop(0, place.lines, carried=found.variables):
+            for x in code.loop(first, first + count, carried=found.variables):
+                found.add(_pixel(code, pixels, y, x).load(code.lanes))
+        limit = found.limit(SIDE**2, (peaks + first // SIDE * pitch).load(code.lanes))
+        with code.when(code.any(found.least.value < limit), is_rare=True):
+            limits.store(limit)
+            for y in code.loop(0, place.lines):
+                for x in code.loop(first, first + count):
+                    _mend_pixel(code, Doubts(allowance), _pixel(code, pixels, y, x), limits, place, y, x)
+
+
+def _mend_pixel(code: Code, doubts: Doubts, pixel: Pointer, limits: Pointer, place: _Place, *at: Register) -> None:
+    is_any = code.any(abs(pixel.load(code.lanes)) < limits.load(code.lanes))
+    for row in code.loop(0, is_any.select(place.rows, 0)):
+        with code.when(abs(pixel[row]) < limits[row]), code.when(doubts.spend()):
+            slide, (y, x) = place.sizes.read(Slide), at
+            weights = place.filters + row * slide.weight_row
+            (pixel + row).store(doubting.pixel(code, slide, place.image, weights, place.y + y, place.x + x))

@@ -1,7 +1,10 @@
-"""From planes to *points*: each tile of an image becomes 36 rows of channels, one for each of 36 matrix products."""
+"""From planes to *points*: each tile of an image becomes 36 rows of channels, one for each of 36 matrix products.
+
+A last row has its *peak*, the largest magnitude in each channel.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +20,19 @@ SCHEME = SCHEMES["4x4"]
 SIDE, POINTS = SCHEME.results, SCHEME.points  # along one axis
 GATHERING = np.array(SCHEME.gather(*np.eye(POINTS)))  # from points to results
 WEIGHING = weighing(SCHEME)  # from taps to points
-TAPS = 9
+PEAKS, MATRICES = POINTS**2, POINTS**2 + 1  # the matrix of the peaks follows those of the points
+WINDOW, TAPS = 3, 9
 RUN_TILES = 8
 
 Transform = Callable[..., list[Register]]
+
+
+def larger(first: Register, second: Register) -> Register:
+    return (first > second).select(first, second)
+
+
+def smaller(first: Register, second: Register) -> Register:
+    return (first < second).select(first, second)
 
 
 def times(matrix: np.ndarray, *vectors: Register) -> list[Register]:
@@ -126,7 +138,7 @@ def _spread(code: Code, side: int, transform: Transform, *arguments: Any) -> Non
     """For one vector of channels at a time: stage the lines with their padding, and transform them down and across."""
     points, planes, crop, lanes = Points(*arguments[:3]), arguments[3], _Crop(*arguments[4:]), code.lanes
     line = (RUN_TILES * SIDE + side - SIDE + SQUARE) * lanes
-    staged, between = on_stack(code, side * line), on_stack(code, POINTS * line)
+    staged, between, peaks = (on_stack(code, lines * line) for lines in (side, POINTS, 1))
     columns = crop.tiles * SIDE + (side - SIDE)
     top, bottom = _inside(code, crop.top, side, crop.height)
     left, right = _inside(code, crop.left, columns, crop.width)
@@ -141,8 +153,15 @@ def _spread(code: Code, side: int, transform: Transform, *arguments: Any) -> Non
         matrices = Matrices(bottom - top, channels, right - left, crop.width, plane, line, lanes)
         transpose(code, staged + (top * line + left * lanes), corner + channel * plane, matrices)
         for at in code.loop(0, columns * lanes, lanes):
-            for point, value in enumerate(transform(*((staged + at + y * line).load(lanes) for y in range(side)))):
+            column = [(staged + at + y * line).load(lanes) for y in range(side)]
+            (peaks + at).store(reduce(larger, map(abs, column)))
+            for point, value in enumerate(transform(*column)):
                 (between + at + point * line).store(value)
+        for tile in code.loop(0, crop.tiles):
+            row = peaks + tile * (SIDE * lanes)
+            (points.at(PEAKS, tile) + channel).store(
+                reduce(larger, ((row + x * lanes).load(lanes) for x in range(side)))
+            )
         for y in code.loop(0, POINTS):
             for tile in code.loop(0, crop.tiles):
                 row, address = between + (y * line + tile * (SIDE * lanes)), points.at(y * POINTS, tile) + channel
