@@ -7,6 +7,7 @@ import functools
 import threading
 from collections import Counter
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
 import paddle
@@ -15,9 +16,9 @@ from paddle.base import core
 _DRAWS = """bernoulli binomial class_center_sample dirichlet dropout dropout_ exponential_ gaussian gaussian_inplace_
     gumbel_softmax multinomial poisson randint random_ randperm rrelu shuffle_batch standard_gamma
     truncated_gaussian_random uniform uniform_inplace_""".split()
-# Each writes its first argument.
+# Each writes its first argument, or leaves it sharing memory with a tensor that has another version.
 _WRITES = """adadelta_ adagrad_ adam_ adamax_ adamw_ asgd_ assign_value_ exponential_ full_ fused_adam_ lamb_
-    lars_momentum_ merged_adam_ merged_momentum_ momentum_ nadam_ radam_ rmsprop_ rprop_ sgd_""".split()
+    lars_momentum_ merged_adam_ merged_momentum_ momentum_ nadam_ radam_ rmsprop_ rprop_ set_ sgd_""".split()
 
 _draws: Counter[int] = Counter()  # by thread, how many have begun plus how many have ended
 _write_listeners: list[Callable[[int, int], None]] = []
@@ -76,7 +77,18 @@ def _write(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     finally:
         for written in args[:1]:
-            report_writes(written if isinstance(written, list | tuple) else [written])
+            report_written(written)
+
+
+def operations() -> list[BuiltinFunctionType]:
+    """The built-in functions that may be given an `out`."""
+    named = (*vars(core.eager.ops).values(), *vars(core.pir.ops).values())
+    return [function for function in named if type(function) is BuiltinFunctionType]
+
+
+def report_written(argument: Any) -> None:
+    """Report an argument of an operation, which is a tensor or several."""
+    report_writes(argument if isinstance(argument, list | tuple) else [argument])
 
 
 def report_writes(tensors: Any) -> None:

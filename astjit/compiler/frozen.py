@@ -29,6 +29,7 @@ def with_packed_weights(function: Callable[..., Any], needs: Sequence[tuple[int,
     It exits if a form cannot hold its weight.
     """
     paddle_watch.watch_writes(_forget_between)
+    cpu.watch_out_arguments()
     (positions, layouts), caller = zip(*needs), object()
 
     def run(*arguments: Any) -> Any:
@@ -66,6 +67,7 @@ class _Seal:
     def __init__(self, weights: Sequence[paddle.Tensor], samples: np.ndarray) -> None:
         """`samples` are the addresses of words in the weights, whose memory the caller keeps alive."""
         first, last = (int(samples.min()), int(samples.max())) if samples.size else (0, -_WORD)
+        first &= -_WORD  # NumPy would copy all of an unaligned array, with whatever lies between the weights
         self._words = paddle_tensors.words_at(first, (last - first) // _WORD + 1)
         self._places = (samples - first) // _WORD
         self._state = self._state_of(weights)
@@ -91,7 +93,7 @@ class _Packs:
         count, width = math.prod(weight.shape), weight.element_size()
         self.start = weight.data_ptr()
         self.end = self.start + count * width
-        # Writes by C++ alone, as through `out=`, replace the whole tensor, so a few elements show them.
+        # A write through a raw pointer mostly replaces the whole tensor, so a few elements show it.
         runs = np.add.outer(np.arange(1, 2 * _PLACES, 2) * count // (2 * _PLACES + 1), np.arange(_RUN))
         elements = runs[runs < count * weight.is_contiguous()]
         self.samples = np.add.outer(self.start + elements * width, np.arange(0, width, _WORD)).reshape(-1)
@@ -112,7 +114,7 @@ class _Bundle:
                 if (form := cpu.pack(paddle_tensors.array_over(weight), layout)) is None:
                     packs.is_unfit = True
                     return
-                packs.forms[layout] = np.ascontiguousarray(form)
+                packs.forms.setdefault(layout, np.ascontiguousarray(form))  # another thread's may be in use by now
         self.addresses = [packs.forms[layout].ctypes.data for packs, layout in zip(self._packs, layouts)]
 
     def is_current(self, weights: list[paddle.Tensor]) -> bool:

@@ -2,12 +2,13 @@
 
 import copy
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
 import pytest
 from agreement import assert_same, native_calls, recordings
-from paddle import nn
+from paddle import nn, sin
 
 import astjit
 from astjit.passes import lower
@@ -88,6 +89,11 @@ def through_dlpack(cache):
     paddle.from_dlpack(paddle.utils.dlpack.to_dlpack(cache))[0, 3, 1, 5] = 7.0
 
 
+@astjit.compile
+def overwrite(cache):
+    cache[0, 3, 1, 5] = 7.0
+
+
 MEDDLING = {
     "hold": lambda cache: cache,
     "hold a view": lambda cache: cache[0, 2:],
@@ -98,6 +104,13 @@ MEDDLING = {
     "copy_ into a view": lambda cache: (cache[0, 3, 1].copy_(paddle.ones([WIDTH // 2]), False), None)[1],
     "data": lambda cache: setattr(cache, "data", paddle.to_tensor(with_one_changed(cache))),
     "out": lambda cache: paddle.add(cache, cache, out=cache).clone(),
+    "out into a view": lambda cache: sin(paddle.ones([3]), out=cache[0, 3, 1, 5:8]).clone(),
+    "out of a wrapper": lambda cache: paddle.add(cache[0, 2, 1], cache[0, 4, 1], out=cache[0, 3, 1]).clone(),
+    "out that changes little": lambda cache: paddle.minimum(cache, cache.max() - 0.01, out=cache).clone(),
+    "set_": lambda cache: paddle.zeros([1]).set_(cache)[0, 3, 1].scale_(2.0).clone(),
+    "numpy": lambda cache: np.asarray(cache.get_tensor())[0, 3, 1, 5:8].fill(7),
+    "compiled": lambda cache: overwrite(cache),
+    "compiled view": lambda cache: overwrite(cache[:, 2:]),
     "dlpack": through_dlpack,
 }
 
@@ -161,3 +174,19 @@ def test_many_caches_are_lowered_once_and_may_still_part_ways(monkeypatch):
         assert_same(step(*arguments), compiled(*arguments))
         assert call != 1 or lengths.count(max(lengths)) == 1
     assert native_calls(compiled)
+
+
+def test_threads_grow_caches_of_their_own(kept):
+    def grow(model, seed):
+        rows = paddle.to_tensor(np.random.default_rng(seed).standard_normal((LENGTH + 40, 1, 1, WIDTH), "float32"))
+        cache = rows[:LENGTH].reshape([1, LENGTH, 2, WIDTH // 2])
+        with paddle.no_grad():
+            for row in rows[LENGTH:]:
+                cache = model(row, cache)[1]
+        return cache
+
+    eager, compiled = pair(freeze=True)
+    grow(compiled, 0)
+    with ThreadPoolExecutor(3) as pool:
+        assert_same([grow(eager, seed) for seed in range(6)], list(pool.map(grow, [compiled] * 6, range(6))))
+    assert any(kept)

@@ -12,6 +12,8 @@ from paddle import nn
 
 import astjit
 from astjit.compiler import frozen
+from astjit.ir.dtypes import Layout
+from astjit.targets import cpu
 from astjit.targets.cpu.routines import pages
 
 X = paddle.linspace(-2, 2, 2 * 32 * 16 * 16).sin().reshape([2, 32, 16, 16])
@@ -78,6 +80,8 @@ WRITES = {
     "pruning": lambda w: w.multiply_((w > 0).astype("float32")),
     "initializer": lambda w: nn.initializer.Constant(0.01)(w),
     "out": lambda w: paddle.add(w, w, out=w),
+    "out into a view": lambda w: paddle.exp(paddle.ones([1]), out=w.reshape([-1])[1:2]),
+    "through set_": lambda w: paddle.zeros([1]).set_(w.detach()).__setitem__((0, 1), 5.0),
     "fused step": fused_steps,
     **{name: step(getattr(paddle.optimizer, name)) for name in "SGD Momentum Adam Adagrad RMSProp Adamax".split()},
 }
@@ -125,6 +129,39 @@ def test_layers_that_share_a_graph_keep_their_own_weights():
         assert_same(layer(x).tanh(), compiled(layer, x))
         layers[1].weight.scale_(0.5)
     assert native_calls(compiled) and len(frozen._packs) == 3
+
+
+def test_a_form_that_a_call_has_taken_outlives_a_second_packing(monkeypatch):
+    """As when two threads find at once that a weight has changed."""
+    weight, layouts, others = paddle.randn([256, 256]), [Layout("panels", (16, 0, 256, 256, (256, 1)))], []
+
+    def pack_meanwhile(*arguments):
+        monkeypatch.undo()
+        others.append(frozen._Bundle([weight], layouts))
+        return cpu.pack(*arguments)
+
+    monkeypatch.setattr(cpu, "pack", pack_meanwhile)
+    assert frozen._Bundle([weight], layouts).addresses == others[0].addresses
+
+
+def test_weights_may_lie_unaligned_and_far_apart():
+    far, near = np.zeros(64 << 20, "uint8"), np.zeros(64, "uint8")
+    seal = frozen._Seal([], np.array([far.ctypes.data + 1, near.ctypes.data + 1]))
+    assert seal.is_intact([])
+    near[:] = 1
+    assert not seal.is_intact([])
+
+
+def test_watched_operations_take_and_refuse_what_they_did():
+    served(network())
+    x, out = paddle.ones([2, 3]), paddle.empty([2])
+    counts = sys.getrefcount(x), sys.getrefcount(out)
+    for options in {}, {"out": None}, {"out": out}:
+        assert paddle.amax(x, 1, **options).tolist() == paddle.amax(x=x, axis=1, **options).tolist() == [1, 1]
+        with pytest.raises(ValueError, match="dim"):
+            paddle.matmul(x, x, **options)
+    del options
+    assert (sys.getrefcount(x), sys.getrefcount(out)) == counts
 
 
 def test_the_pages_of_a_packed_weight_are_given_back_with_it():

@@ -19,6 +19,7 @@ from astjit.bridge.paddle_tensors import inplace_version
 from astjit.ir.graph import Graph, Node, Return, Value
 from astjit.ir.sizes import Extents, dense_strides
 from astjit.ir.verify import verified
+from astjit.targets.cpu.out_arguments import watch_out_arguments
 
 LENGTHENED = "lengthened"  # (x, owner=): a longer tensor that begins with x, which is all of the input `owner`
 LEAST_BYTES = 32 << 10  # fewer are copied in less time than it takes to find a room
@@ -102,6 +103,7 @@ def lengthened(old: paddle.Tensor, shape: list[int], dtype: Any) -> tuple[paddle
         kept = room.used * room.width
     else:
         paddle_watch.watch_writes(_expose_between)
+        watch_out_arguments()
         room, kept = _Room(count + count // 2, dtype), 0
     if previous:
         previous.spare = None

@@ -257,7 +257,7 @@ def _allocate_longer(
 
 @_function("void", "ptr", "ptr", "int64", "int64")
 def _complete(code: Module, new: Register, old: Register, kept: Register, size: Register) -> None:
-    """Copy so many bytes, but for those `kept`. A write by C++ alone replaces a whole tensor, so samples show it."""
+    """Copy so many bytes, but for those `kept`. Samples show if all were written through a raw pointer."""
     start = Variable(code.min(kept, size))
     for at in code.loop(0, start.value - 7, (start.value // _SAMPLES) | 8, carried=[start]):
         ours, theirs = (code.load(code.advance(memory, "int8", at), "int64") for memory in (new, old))
