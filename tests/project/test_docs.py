@@ -13,7 +13,7 @@ import astjit
 from astjit.runtime.api import compiled_of
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # The snippets of these pages have tests of their own.
 RUN_ELSEWHERE = {"rules.md"}
 
@@ -68,7 +68,7 @@ def test_links_lead_somewhere(page):
 
 def test_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in readme] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
