@@ -282,7 +282,7 @@ def test_a_written_buffer_leaves_the_weights_packed_and_a_written_weight_is_pack
     net.register_buffer("state", paddle.eye(32))
 
     def step(x):
-        net.state[1] = net(x)[0]
+        net.state[1] = net(x).sum(0)
         return x @ net.state
 
     def edit(weight, x):
@@ -294,7 +294,7 @@ def test_a_written_buffer_leaves_the_weights_packed_and_a_written_weight_is_pack
         for number in range(5):
             edited(net.weight.detach(), x + number)
             result = compiled(x)
-            assert_same((x @ net.state, net(x)[0]), (result, net.state[1]))
+            assert_same((x @ net.state, net(x).sum(0)), (result, net.state[1]))
     assert list(frozen._packs) == [id(net.weight)] and writing_calls(compiled) == writing_calls(edited) == 1
 
 
