@@ -21,11 +21,14 @@ PEERS = {
     "paddle-sot": "to_static (SOT)",
     "torch-compile": "torch.compile",
 }
+SUMMARIES = {"geomean": statistics.geometric_mean, "median": statistics.median, "least": min}
+LEGEND = "A speed-up is the other's time over astjit's: at 2.00x astjit is twice as fast, and below 1 it is slower."
 METHOD = """\
-Each figure is a peer's time over astjit's, so above 1 astjit is faster. A workload runs in a process of its own, on one
-thread, with a cold cache. The contenders take turns, and the best sample of each counts. Results are checked against
-eager before and after, on new inputs and weights. Warm-up is importing astjit and the first two rounds of calls. A
-dash is a peer that failed on that workload. The geomean leaves out `add_one`, which measures the cost of a call.
+A workload runs in a process of its own, on one thread, with a cold cache. The contenders take turns, and the best
+sample of each counts. Results are checked against eager before and after, on new inputs and weights. Warm-up is
+importing astjit and the first two rounds of calls. A dash is a peer that failed on that workload. The last three rows
+leave out `add_one`, which measures the cost of a call. A few tiny workloads raise the geomean, so the median is more
+typical.
 
 Ratios over eager and `to_static` are higher on AMD CPUs than on Intel's, because the MKL that Paddle bundles takes a
 slow path there. torch.compile is not affected, so judge by that column.
@@ -48,8 +51,9 @@ def table(rows: dict[str, Any]) -> str:
     def cell(value: float | None, form: str = "{:.2f}x") -> str:
         return "-" if value is None else form.format(value)
 
+    speed_ups = " | ".join(f"astjit's speed-up over {label}" for label in PEERS.values())
     lines = [
-        f"| workload | us per call | warm-up, s | {' | '.join(PEERS.values())} |",
+        f"| workload | astjit, us per call | astjit's warm-up, s | {speed_ups} |",
         "|---|" + "--:|" * (2 + len(PEERS)),
     ]
     for name, row in rows.items():
@@ -58,8 +62,9 @@ def table(rows: dict[str, Any]) -> str:
     scored = [
         [found for name, row in rows.items() if name != "add_one" and (found := ratio(row, peer))] for peer in PEERS
     ]
-    means = (cell(statistics.geometric_mean(found) if found else None) for found in scored)
-    return "\n".join([*lines, f"| **geomean** | | | {' | '.join(means)} |"])
+    for name, summary in SUMMARIES.items():
+        lines.append(f"| **{name}** | | | {' | '.join(cell(summary(found) if found else None) for found in scored)} |")
+    return "\n".join(lines)
 
 
 def chart(rows: dict[str, Any], path: Path) -> None:
@@ -86,7 +91,8 @@ def main() -> None:
     chart(rows, options.output / "results.png")
     packages = ", ".join(f"{name} {version(name)}" for name in ("astjit", "paddlepaddle", "torch", "numpy", "llvmlite"))
     machine = f"CPU: {llvmlite.binding.get_host_cpu_name()}. {platform.system()}, Python {platform.python_version()}"
-    sections = ["# Speed", table(rows), "![The table as a chart](results.png)", f"{machine}, {packages}.", METHOD]
+    picture = "![The table as a chart](results.png)"
+    sections = ["# Speed", LEGEND, table(rows), picture, f"{machine}, {packages}.", METHOD]
     (options.output / "results.md").write_text("\n\n".join(sections))
 
 
