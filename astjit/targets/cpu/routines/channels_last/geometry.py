@@ -39,8 +39,13 @@ class Geometry(NamedTuple):
 
     def inside(self, code: Code, x: Register, count: Index) -> tuple[Register, Register]:
         """Of so many columns from `x` on, where those within the source begin and end."""
-        start = code.min(code.max(-x, 0), count)
-        return start, code.max(code.min(self.width - x, count), start)
+        return inside(code, x, count, self.width)
+
+
+def inside(code: Code, first: Register, count: Index, size: Register) -> tuple[Register, Register]:
+    """Of so many positions from `first` on, where those within an axis of this size begin and end."""
+    start = code.min(code.max(-first, 0), count)
+    return start, code.max(code.min(size - first, count), start)
 
 
 def share_out(

@@ -5,15 +5,15 @@ NaN. So every tile is looked at. If one is not finite, or has a pixel far smalle
 zeros, then `direct` computes its lines again. For a weight that `filters` finds unsuited, it computes all of them.
 """
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from astjit.targets.cpu.llvm.registers import Index, Register, Variable, is_null
+from astjit.targets.cpu.llvm.registers import Register, Variable, is_null
 from astjit.targets.cpu.routines.channels_last import direct
 from astjit.targets.cpu.routines.channels_last import panels as tiles
 from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import Geometry, share_out
 from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, Panels, Part, Pass
+from astjit.targets.cpu.routines.channels_last.runs import Grid, Run
 from astjit.targets.cpu.routines.channels_last.schemes import DEAD, HEADER, SCHEMES, Scheme
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
 
@@ -78,17 +78,6 @@ def _copy_filter(code: Code, copy: Pointer, source: Pointer, channels: Register,
             (copy + (tap * channels + channel) * panel).store(source[channel * channel_step + tap * tap_step])
 
 
-class _Run(NamedTuple):
-    """Some tiles side by side, of which the first is number `first` in its block."""
-
-    first: Register
-    length: Register
-    band: Register  # counted through all the images
-    image: Register
-    y: Register  # in the result
-    x: Register
-
-
 class _Cursor:
     """Fetches the source of the next run in the order of its memory, which is not that in which it will be read."""
 
@@ -116,7 +105,7 @@ class _Blocks:
         self.code, self.scheme, self.geometry, self.panels = code, scheme, geometry, panels
         self.links, self.finish = links, finish
         self.points, self.line = scheme.points**2, LINE_BYTES // code.itemsize
-        self.down, self.across = (ceil_div(n, scheme.results) for n in (geometry.result_height, geometry.result_width))
+        self.grid = Grid(code, scheme.results, geometry.images, geometry.result_height, geometry.result_width)
         self.channels = geometry.channels // panels.groups
         self.point_pitch = round_up(geometry.channels, code.lanes)
         # An odd number of cache lines keeps the tiles out of each other's sets.
@@ -131,7 +120,7 @@ class _Blocks:
 
     def emit(self, most: Register, source: Pointer, factors: Pointer, which: Pointer) -> None:
         code, scheme, geometry, panels = self.code, self.scheme, self.geometry, self.panels
-        total, parts = geometry.images * self.down * self.across, panels.parts()
+        total, parts = self.grid.count, panels.parts()
         workers = code.thread_count(total * self.points * geometry.channels * panels.filters)
         block, share = share_out(code, workers, 1, total, most, parts)
         columns = (self.spread_tiles - 1) * scheme.results * scheme.stride + scheme.inputs
@@ -147,30 +136,21 @@ class _Blocks:
                 for index in code.loop(0, block):
                     (starts + index).store(index * self.tile_pitch)
             count = code.min(block, total - first)
-            for run in self._runs(first, count, self.spread_tiles):
+            for run in self.grid.runs(first, count, self.spread_tiles):
                 self._spread(run, source, zeros, between, points + run.first * self.tile_pitch)
             for index in code.loop(own * share, code.min((own + 1) * share, parts)):
                 part = Part.numbered(code, panels, index)
                 pitch = round_up(part.columns, code.lanes)
                 self._multiply(points, starts, count, factors, which, part, sums, pitch)
-                for run in self._runs(first, count, self.gathered_tiles):
+                for run in self.grid.runs(first, count, self.gathered_tiles):
                     self._gather(run, sums + run.first * self.sums_pitch, pitch, between, results, part)
 
-    def _runs(self, first: Register, count: Register, most: Index) -> Iterator[_Run]:
-        code, size = self.code, self.scheme.results
-        length = Variable(code.constant(0))
-        for index in code.loop(0, count, length):
-            band = (first + index).apply("udiv", self.across)
-            image, column = band.apply("udiv", self.down), first + index - band * self.across
-            length.value = code.min(code.min(most, count - index), self.across - column)
-            yield _Run(index, length.value, band, image, (band - image * self.down) * size, column * size)
-
-    def _spread(self, run: _Run, source: Pointer, zeros: Pointer, between: Pointer, points: Pointer) -> None:
+    def _spread(self, run: Run, source: Pointer, zeros: Pointer, between: Pointer, points: Pointer) -> None:
         """From the source to the points: down each column once, though tiles share some, and then across."""
         code, scheme, geometry, line = self.code, self.scheme, self.geometry, self.line
         advance, column_pitch = scheme.results * scheme.stride, scheme.points * line
         top, left = run.y * scheme.stride - geometry.top, run.x * scheme.stride - geometry.left
-        columns = (run.length - 1) * advance + scheme.inputs
+        columns = (run.tiles - 1) * advance + scheme.inputs
         start, stop = geometry.inside(code, left, columns)
         for first, last in (0, start), (stop, columns):
             with code.when(last > first):
@@ -191,7 +171,7 @@ class _Blocks:
                         (between + x * column_pitch + (point * line + lane)).store(value)
                 for each, pixel, step in zip(lines, pixels, steps):
                     each.value = (pixel + step).address
-            for tile in code.loop(0, run.length):
+            for tile in code.loop(0, run.tiles):
                 for y in code.loop(0, scheme.points):
                     row = between + (tile * (advance * column_pitch) + y * line)
                     at = points + (tile * self.tile_pitch + y * scheme.points * self.point_pitch + channel)
@@ -228,15 +208,13 @@ class _Blocks:
                 numbers = count, 1, channels, panels.panel, self.sums_pitch, 0, rate, self.sums_pitch, self.tile_pitch
                 code.invoke(tile, *Pass._make([*pointers, *numbers]))
 
-    def _gather(
-        self, run: _Run, sums: Pointer, pitch: Register, between: Pointer, results: Pointer, part: Part
-    ) -> None:
+    def _gather(self, run: Run, sums: Pointer, pitch: Register, between: Pointer, results: Pointer, part: Part) -> None:
         """From the products to the results: across, and then down."""
         code, scheme, geometry, size = self.code, self.scheme, self.geometry, self.scheme.results
         rows = code.min(size, geometry.result_height - run.y)
-        count = code.min(run.length * size, geometry.result_width - run.x)
-        row_pitch, pixel = run.length * size * pitch, run.y * geometry.result_width + run.x
-        for tile in code.loop(0, run.length):
+        count = code.min(run.tiles * size, geometry.result_width - run.x)
+        row_pitch, pixel = run.tiles * size * pitch, run.y * geometry.result_width + run.x
+        for tile in code.loop(0, run.tiles):
             for y in code.loop(0, scheme.points):
                 row = sums + (tile * self.sums_pitch + y * scheme.points * pitch)
                 self._combine(between + y * size * pitch, pitch, row, pitch)

@@ -12,6 +12,7 @@ import numpy as np
 
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable
 from astjit.targets.cpu.routines import tiles
+from astjit.targets.cpu.routines.channels_last.runs import Run
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.tiled import doubting, spreading
@@ -26,7 +27,6 @@ from astjit.targets.cpu.routines.tiled.spreading import (
     TAPS,
     Matrices,
     Points,
-    Run,
     larger,
     smaller,
 )
@@ -88,10 +88,10 @@ class _Blocks:
             for done, length in code.parts(0, code.min(share, stop), block):
                 first = stop - done - length
                 with code.when(self.doubts.are_few()):
-                    for run in tiling.runs(first, length):
+                    for run in tiling.runs(first, length, RUN_TILES):
                         tiling.spread_source(points, run, self.source, 0, slide.channels)
                     self._multiply(points, factors, sums, length, rows)
-                    for run in tiling.runs(first, length):
+                    for run in tiling.runs(first, length, RUN_TILES):
                         self._gather(sums, run, row, rows)
 
     def _multiply(self, points: Points, factors: Points, sums: Points, count: Register, rows: Register) -> None:

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from astjit.targets.cpu.llvm.lanes import transposed
-from astjit.targets.cpu.llvm.registers import Index, Register, Variable
+from astjit.targets.cpu.llvm.registers import Index, Register
+from astjit.targets.cpu.routines.channels_last.geometry import inside
+from astjit.targets.cpu.routines.channels_last.runs import Grid, Run
 from astjit.targets.cpu.routines.channels_last.schemes import SCHEMES, weighing
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, round_up
+from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, round_up
 from astjit.targets.cpu.routines.transposing import SQUARE
 from astjit.targets.cpu.routines.windows import Slide
 
@@ -58,16 +60,6 @@ def on_stack(code: Code, count: int) -> Pointer:
     return Pointer(code.stack(count * code.itemsize, LINE_BYTES), code.dtype)
 
 
-class Run(NamedTuple):
-    """Some tiles side by side, of which the `first` is numbered within its block, and has its corner at `y` and `x`."""
-
-    first: Register
-    tiles: Register
-    image: Register
-    y: Register
-    x: Register
-
-
 class Points(NamedTuple):
     """Scratch memory with a matrix for each point, which has a row of channels for each tile."""
 
@@ -85,22 +77,12 @@ class Points(NamedTuple):
         return self.start + (self.distance * point + self.pitch * row)
 
 
-class Tiling:
-    """How a convolution's result is cut into tiles, which are numbered through all the images."""
+class Tiling(Grid):
+    """The tiles of a convolution's result, and how to spread what belongs to them."""
 
     def __init__(self, code: Code, slide: Slide) -> None:
-        self.code, self.slide = code, slide
-        self.down, self.across = ceil_div(slide.result_height, SIDE), ceil_div(slide.result_width, SIDE)
-        self.count = slide.images * self.down * self.across
-
-    def runs(self, first: Register, count: Register) -> Iterator[Run]:
-        """Loop over a block of tiles."""
-        code, length = self.code, Variable(self.code.constant(0))
-        for index in code.loop(0, count, length):
-            band = (first + index).apply("udiv", self.across)
-            image, column = band.apply("udiv", self.down), first + index - band * self.across
-            length.value = code.min(code.min(RUN_TILES, count - index), self.across - column)
-            yield Run(index, length.value, image, (band - image * self.down) * SIDE, column * SIDE)
+        super().__init__(code, SIDE, slide.images, slide.result_height, slide.result_width)
+        self.slide = slide
 
     def spread_source(self, points: Points, run: Run, source: Pointer, first: Index, channels: Index) -> None:
         """Spread what a run's windows read of some channels."""
@@ -140,8 +122,8 @@ def _spread(code: Code, side: int, transform: Transform, *arguments: Any) -> Non
     line = (RUN_TILES * SIDE + side - SIDE + SQUARE) * lanes
     staged, between, peaks = (on_stack(code, lines * line) for lines in (side, POINTS, 1))
     columns = crop.tiles * SIDE + (side - SIDE)
-    top, bottom = _inside(code, crop.top, side, crop.height)
-    left, right = _inside(code, crop.left, columns, crop.width)
+    top, bottom = inside(code, crop.top, side, crop.height)
+    left, right = inside(code, crop.left, columns, crop.width)
     for y in code.loop(0, side):
         stop = (y - top).compare("ult", bottom - top).select(right, left)
         for first, last in (0, left), (stop, columns):
@@ -168,12 +150,6 @@ def _spread(code: Code, side: int, transform: Transform, *arguments: Any) -> Non
                 for value in transform(*((row + x * lanes).load(lanes) for x in range(side))):
                     address.store(value)
                     address += points.distance
-
-
-def _inside(code: Code, first: Register, count: Index, size: Register) -> tuple[Register, Register]:
-    """Of so many positions from `first` on, where those within an axis of this size begin and end."""
-    start = code.min(code.max(-first, 0), count)
-    return start, code.max(code.min(size - first, count), start)
 
 
 class Matrices(NamedTuple):

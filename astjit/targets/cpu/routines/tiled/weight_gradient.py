@@ -13,7 +13,7 @@ from astjit.targets.cpu.routines import tiles
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.tiled import doubting, spreading
 from astjit.targets.cpu.routines.tiled.doubting import SMALL, Doubts, Magnitudes
-from astjit.targets.cpu.routines.tiled.spreading import MATRICES, PEAKS, POINTS, TAPS, Matrices, Points
+from astjit.targets.cpu.routines.tiled.spreading import MATRICES, PEAKS, POINTS, RUN_TILES, TAPS, Matrices, Points
 from astjit.targets.cpu.routines.tiles import Strip
 from astjit.targets.cpu.routines.transposing import SQUARE
 from astjit.targets.cpu.routines.windows import Slide
@@ -61,7 +61,7 @@ def _emit(tiling: spreading.Tiling, shares: Register, doubts: Doubts, *tensors: 
         row, channel, start = down * most_rows, across * most_channels, own * share
         rows, channels = code.min(most_rows, slide.rows - row), code.min(most_channels, slide.channels - channel)
         for first, count in code.parts(start, code.min(start + share, tiling.count), block):
-            for run in tiling.runs(first, count):
+            for run in tiling.runs(first, count, RUN_TILES):
                 tiling.spread_source(of_source, run, source, channel, channels)
                 tiling.spread_gradient(of_gradient, run, gradient, row, rows)
             _multiply(code, of_source, of_gradient, sums, channels, round_up(rows, code.lanes), count, first - start)
