@@ -54,6 +54,12 @@ def seems_coarse(weight: paddle.Tensor) -> bool:
     return not np.bitwise_or.reduce(bits) & 0xFFFF and len(set(bits.tolist())) > _COARSE_SAMPLES // 4
 
 
+def forms_of(weight: paddle.Tensor) -> tuple[Layout, ...]:
+    """Those that a convolution's weight has been packed into. Any other weight has the same form at every size."""
+    packs = _packs.get(id(weight))
+    return tuple(packs.forms) if packs and weight.ndim == 4 else ()
+
+
 def are_unfit(inputs: Sequence[Any]) -> bool:
     """Whether a packed form has proved unable to hold one of these."""
     return any(packs.is_unfit for packs in filter(None, map(_packs.get, map(id, inputs))))

@@ -47,7 +47,7 @@ class Lowerings:
     def _likeness(self, graph: Graph) -> Hashable:
         values = [*graph.inputs, *(value for node in graph.nodes() for value in node.results)]
         examples = [value.tensor.example_shape if is_tensor(value) else value.example for value in values]
-        frozen = [(value in self._frozen, value.is_coarse) for value in graph.inputs]
+        frozen = [(value in self._frozen, value.is_coarse, value.packed_as) for value in graph.inputs]
         return canonical_text(graph), repr(examples), *frozen, *(node.location for node in graph.nodes())
 
 

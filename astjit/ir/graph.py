@@ -73,6 +73,7 @@ class Value:
     name: str = ""  # the user's name for an input or a loop variable
     is_weight: bool = False  # an input that is a Layer's parameter or buffer, which `freeze=True` may pack
     is_coarse: bool = False  # a weight whose elements seem to be exact in bfloat16; only a hint, which packing checks
+    packed_as: tuple[Layout, ...] = ()  # the forms that other variants have made of a weight; only a hint
     is_strided: bool = False  # eager's may not be contiguous; for an input tensor only a hint, as no guard holds it
 
     @property

@@ -14,6 +14,7 @@ from astjit import worker
 from astjit.bridge import paddle_internals
 from astjit.compiler import Executable, compile_graph
 from astjit.compiler.costs import eager_cost
+from astjit.compiler.frozen import forms_of
 from astjit.compiler.ledger import Tally
 from astjit.compiler.plan import Settings
 from astjit.diagnostics.diagnostic import Location
@@ -217,6 +218,8 @@ class Variant:
         if self._trial_runs < min(self.extensions - 1, MOST_TRIAL_RUNS):  # the next call is likely to need one more arm
             self._trial_runs += 1
             return self._made("run", lambda: self._plain().run)(*inputs)
+        for value, thing in zip(self.graph.inputs, inputs if self.home.options.freeze else ()):
+            value.packed_as = forms_of(thing) if value.is_weight else ()  # some may be newer than the recording
         return self._runner()(*inputs)
 
     @cached_property

@@ -16,7 +16,7 @@ from typing import Any
 
 from astjit.bridge import paddle_internals
 from astjit.bridge.paddle_api import operation_of
-from astjit.compiler.frozen import seems_coarse
+from astjit.compiler.frozen import forms_of, seems_coarse
 from astjit.ir.graph import Value
 from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
@@ -217,8 +217,10 @@ class Outside:
             self.test_attribute(entry, "persistable", "`persistable` of")
         kind = type_of(tensor, self._shape(tensor, slot))
         is_strided = kinds.is_tensor(tensor) and not tensor.is_contiguous()
-        hints = {"is_strided": is_strided, "is_coarse": is_weight and self.freeze and seems_coarse(tensor)}
-        value = self.input(slot, tensor, Value(kind, name=slot.label, is_weight=is_weight, **hints))
+        value = Value(kind, name=slot.label, is_weight=is_weight, is_strided=is_strided)
+        if is_weight and self.freeze:
+            value.is_coarse, value.packed_as = seems_coarse(tensor), forms_of(tensor)
+        value = self.input(slot, tensor, value)
         self.values.bind(tensor, value)
         return value
 

@@ -62,13 +62,13 @@ def survey(
         is_dense = negligible.max() <= depth // _FEW + 2
         # Otherwise a result that must be positive could round to one that is not.
         has_both_signs = (np.abs(sums) < 0.99 * masses).all()
-    if is_even and is_dense and has_both_signs and 1 / _RANGE < usual < _RANGE and not _is_fixed_point(sample, usual):
+    if is_even and is_dense and has_both_signs and 1 / _RANGE < usual < _RANGE and not is_fixed_point(sample, usual):
         return usual, surpluses
     return 0.0, np.zeros(columns)
 
 
-def _is_fixed_point(sample: np.ndarray, usual: float) -> bool:
-    """Whether these are integers or short binary fractions. A plain product of such is often exact, but pairs round."""
+def is_fixed_point(sample: np.ndarray, usual: float) -> bool:
+    """Whether these are integers or short binary fractions. Only a plain product of such is often exact."""
     unit = min(2.0 ** (math.floor(math.log2(usual)) - _FRACTION_BITS), 1.0)
     return bool((np.rint(units := sample / unit) == units).all())
 

@@ -16,10 +16,10 @@ from paddle import nn
 from routine_runner import Narrow, Primitives, Wide, emitted_for, result_plane, run
 
 import astjit
-from astjit.compiler import placement
+from astjit.compiler import frozen, placement
 from astjit.targets.cpu.llvm import target
 from astjit.targets.cpu.routines import packing
-from astjit.targets.cpu.routines.channels_last import layout, methods
+from astjit.targets.cpu.routines.channels_last import budget, layout, methods
 
 SAME = 1, 1, 1, 1
 
@@ -372,10 +372,46 @@ def test_memory_goes_to_the_weights_that_gain_most_from_it(monkeypatch):
         return [round(form.nbytes / net.arguments[1].nbytes) for form in net.packed]
 
     assert sizes() == [4, 4]
-    monkeypatch.setattr(layout, "_allowance", lambda *_: 6 * net.arguments[1].nbytes)
+    monkeypatch.setattr(budget, "_allowance", lambda *_: 6 * net.arguments[1].nbytes)
     assert sizes() == [2, 4]
-    monkeypatch.setattr(layout, "_allowance", lambda *_: 0)
+    monkeypatch.setattr(budget, "_allowance", lambda *_: 0)
     assert sizes() == []
+
+
+@pytest.mark.parametrize("sides", [(2, 2, 40, 40), (2, 40, 2, 40), (40, 40, 2, 2)])
+@pytest.mark.parametrize("room", [4.1, 100])
+def test_variants_share_their_forms_and_the_allowance(monkeypatch, always, serving, sides, room):
+    layer = nn.Conv2D(64, 64, 3, padding=1).eval()
+    monkeypatch.setattr(budget, "_allowance", lambda *_: room * layer.weight.numpy().nbytes)
+    functions = {side: astjit.compile(lambda x: layer(x), freeze=True, full_graph=True) for side in sides}
+    for side in sides:
+        x = paddle.randn([1, 64, side, side])
+        np.testing.assert_allclose(functions[side](x).numpy(), layer(x).numpy(), atol=5e-5)
+    sizes = [form.size / layer.weight.size for form in frozen._packs[id(layer.weight)].forms.values()]
+    assert sum(sizes) <= room
+    assert round(max(sizes)) == 4 or (room < 5 and sides[0] == 2)
+
+
+def test_a_weight_is_not_packed_again_for_a_small_gain():
+    net = Network()
+    y = net.conv(net.input(1, 128, 24, 24), 128, (3, 3), padding=SAME)
+    (call,) = net.calls(y)
+    net.weights[0].packed_as = tuple(value.tensor.layout for value in call.args if value.tensor.layout.parameters)
+    smaller = Network()
+    z = smaller.conv(smaller.input(8, 128, 6, 6), 128, (3, 3), padding=SAME)
+    assert smaller.calls(z)[0].kwargs["routine"].name == "winograd_2x2"
+    smaller.weights[0].packed_as = net.weights[0].packed_as
+    assert smaller.calls(z)[0].kwargs["routine"].name == "winograd_4x4"
+
+
+@pytest.mark.parametrize("unit", [1, 1 / 64])
+def test_a_convolution_of_integers_is_exact(routines, serving, unit):
+    layer = nn.Conv2D(32, 32, 3, padding=1, bias_attr=False).eval()
+    layer.weight.set_value(paddle.sign(layer.weight) * unit)
+    compiled, x = astjit.compile(layer.forward, freeze=True, full_graph=True), paddle.randn([1, 32, 24, 24]).sign()
+    for _ in range(3):
+        np.testing.assert_array_equal(compiled(x).numpy(), layer(x).numpy())
+    assert routines == ["winograd_4x4"]
 
 
 class Refiner(nn.Layer):

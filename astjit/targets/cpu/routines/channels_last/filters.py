@@ -11,6 +11,7 @@ from astjit.targets.cpu.routines.code import LINE_BYTES, ceil_div
 from astjit.targets.cpu.routines.narrow import weights
 from astjit.targets.cpu.routines.narrow.formats import Format
 from astjit.targets.cpu.routines.pages import fresh_zeros
+from astjit.targets.cpu.routines.pairing import is_fixed_point
 
 _MOST_VANISHING = 1 / 8  # of a filter's windows
 _LEAST_WATCHED = 4  # live filters, among those whose results `winograd` looks at
@@ -56,7 +57,8 @@ def _suits(taps: np.ndarray) -> bool:
     """Whether Winograd's rounding errors, which have either sign, can hide no exact zero and no certain sign.
 
     So each filter must have both signs, and few windows in which a weight vanishes, as under a mask or after pruning.
-    The filters and channels that training has left dead do not count. The axes are tap, group, panel, channel, filter.
+    The filters and channels that training has left dead do not count. Nor may the weights be integers, whose terms can
+    cancel exactly. The axes are tap, group, panel, channel and filter.
     """
     smallest = abs(taps[0])
     for tap in taps[1:]:
@@ -68,7 +70,9 @@ def _suits(taps: np.ndarray) -> bool:
     vanishing = ((smallest <= largest * (np.finfo(taps.dtype).eps / 2)) & live_channels).sum(2)
     is_fit = (vanishing <= live_channels.sum(2) * _MOST_VANISHING) & (lowest.min(2) < 0) & (highest.max(2) > 0)
     watched = live_filters.reshape(len(is_fit), -1)[:, : LINE_BYTES // taps.itemsize].sum(1).min()
-    return bool((is_fit | ~live_filters).all() and watched >= _LEAST_WATCHED and np.isfinite(largest.max()))
+    if watched < _LEAST_WATCHED or not np.isfinite(peak := largest.max()):
+        return False
+    return bool((is_fit | ~live_filters).all()) and not is_fixed_point(smallest, peak)
 
 
 def _as_lines(weight: np.ndarray, line: int, is_flipped: bool) -> np.ndarray:

@@ -1,7 +1,4 @@
-"""The pass that chooses which convolutions have their channels last, and the method of each.
-
-A method's packed weights cost memory. That has a price in cycles, which rises until all of them fit an allowance.
-"""
+"""The pass that chooses which convolutions have their channels last, and the method of each."""
 
 import copy
 import math
@@ -11,20 +8,19 @@ from astjit.ir.rewrite import copy_graph, count_elements
 from astjit.ir.verify import verified
 from astjit.targets.cpu.routines import unfolding
 from astjit.targets.cpu.routines.canonical import require_finite
+from astjit.targets.cpu.routines.channels_last.budget import afforded
 from astjit.targets.cpu.routines.channels_last.methods import Channelwise, has_short_window, methods_for
 from astjit.targets.cpu.routines.channels_last.orders import MOVABLE, Mover
 from astjit.targets.cpu.routines.channels_last.problems import SLIDE, Method, Problem
 from astjit.targets.cpu.routines.channels_last.sparse import shares_of_zeros
 from astjit.targets.cpu.routines.editor import Editor
-from astjit.targets.cpu.routines.packing import Frozen, bytes_of
+from astjit.targets.cpu.routines.packing import Frozen
 
 _ORDER = 0, 2, 3, 1
 _PASSING = MOVABLE | {"pool"}  # what passes the layout on
 _LEAST_PIXELS = 16  # in a plane; a smaller one leaves tiles so flat that the whole batch is better one product
 _TRANSPOSING = 0.6  # cycles for an element
 _PLANAR_OVERHEAD = 1.08  # of the routines for NCHW, which do not find their weights packed
-_LEAST_PRICE = 1 / 256  # cycles for a byte
-_ALLOWANCE_BYTES = 160 << 20  # small beside Paddle itself
 
 
 @verified
@@ -68,13 +64,7 @@ def _choose(graph: Graph, frozen: Frozen) -> dict[Node, Method]:
         node: _planar_cycles(node, methods[0].problem) + _TRANSPOSING * count_elements([node.args[0], node.result])
         for node, methods in options.items()
     }
-    allowance, price = _allowance(frozen, options), _LEAST_PRICE
-    while True:
-        best = {node: min(options[node], key=lambda method: method.cycles + price * method.bytes) for node in options}
-        chosen = {node: method for node, method in best.items() if method.cycles + price * method.bytes < staying[node]}
-        if sum({(node.args[1], method.bytes): method.bytes for node, method in chosen.items()}.values()) <= allowance:
-            return chosen
-        price *= 1.25
+    return afforded(options, staying, frozen)
 
 
 def _may_move(node: Node, frozen: Frozen) -> bool:
@@ -84,19 +74,6 @@ def _may_move(node: Node, frozen: Frozen) -> bool:
     has_pixels = math.prod(shape[2:]) >= _LEAST_PIXELS and not unfolding.has_few_positions(node)
     has_channels = all(isinstance(value.tensor.shape[1], int) for value in (x, node.result))
     return weight in frozen and has_pixels and has_channels and 0 not in (*shape, *x.tensor.example_shape)
-
-
-def _allowance(frozen: Frozen, options: dict[Node, list[Method]]) -> float:
-    """The bytes that packed convolutions may take.
-
-    All packed weights together may be half as large as the originals, of which those of products are always packed.
-    To that comes the largest unfolded source, which eager needs and these routines do not.
-    """
-    weights = filter(frozen.__contains__, frozen.weights)
-    spare = sum(bytes_of(weight) * (0.5 if len(weight.tensor.shape) == 4 else -0.5) for weight in weights)
-    problems = (methods[0].problem for methods in options.values())
-    unfolded = max(each.pixels // each.images * each.channels * each.taps * each.code.itemsize for each in problems)
-    return _ALLOWANCE_BYTES + max(spare, 0) + unfolded
 
 
 def _planar_cycles(node: Node, problem: Problem) -> float:
