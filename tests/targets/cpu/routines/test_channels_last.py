@@ -192,6 +192,14 @@ class TestRoutines:
         _, wanted = primitive_reference.evaluate(net.graph, *net.arguments)
         assert (abs(got - wanted).max(1) <= 1e-4 * abs(wanted).max(1)).all() and net.packed[0][0] == 1
 
+    def test_a_filter_that_has_lost_a_channel_gives_exact_zeros_where_only_that_is_lit(self, monkeypatch):
+        only(monkeypatch, "4x4")
+        net = Network()
+        y = net.conv(net.input(1, 32, 24, 24), 32, (3, 3), padding=SAME)
+        net.arguments[1][20, 0] = net.arguments[0][0, 1:, 6:15, 6:15] = 0
+        (got,) = run(net.select(y, frozen=net.weights), *net.arguments, *net.packed)
+        assert not got[0, 20, 7:14, 7:14].any() and got[0, 19, 7:14, 7:14].all()
+
     @pytest.mark.parametrize(("dtype", "groups"), [("float64", 1), ("float32", 2), ("float32", 40)])
     def test_a_transposed_convolution_of_stride_one(self, dtype, groups):
         net, settings = Network(dtype), {"strides": (1, 1), "padding": (1, 0, 2, 1), "dilations": (1, 1)}

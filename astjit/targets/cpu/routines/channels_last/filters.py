@@ -56,7 +56,7 @@ def _as_factors(weight: np.ndarray, panels: Panels, is_flipped: bool, scheme: st
 def _suits(taps: np.ndarray) -> bool:
     """Whether Winograd's rounding errors, which have either sign, can hide no exact zero and no certain sign.
 
-    So each filter must have both signs, and few windows in which a weight vanishes, as under a mask or after pruning.
+    So each filter must have both signs, no zero, as under a mask, and few windows in which a weight all but vanishes.
     The filters and channels that training has left dead do not count. Nor may the weights be integers, whose terms can
     cancel exactly. The axes are tap, group, panel, channel and filter.
     """
@@ -69,6 +69,7 @@ def _suits(taps: np.ndarray) -> bool:
     live_channels, live_filters = is_live.any((1, 3), keepdims=True), is_live.any(2)
     vanishing = ((smallest <= largest * (np.finfo(taps.dtype).eps / 2)) & live_channels).sum(2)
     is_fit = (vanishing <= live_channels.sum(2) * _MOST_VANISHING) & (lowest.min(2) < 0) & (highest.max(2) > 0)
+    is_fit &= ~((smallest == 0) & live_channels).any(2)
     watched = live_filters.reshape(len(is_fit), -1)[:, : LINE_BYTES // taps.itemsize].sum(1).min()
     if watched < _LEAST_WATCHED or not np.isfinite(peak := largest.max()):
         return False
