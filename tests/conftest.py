@@ -91,10 +91,18 @@ ON_PADDLE_3_2 = {
     "the call is new in Paddle 3.3": [
         *("paddle.greater(x", "other=y", "x.clamp(", "split_with_sizes([", "F.swiglu", "x.gather(1,", "x.gather(dim"),
         *("F.scaled_dot_product_attention(heads", "F.dropout-f(3, 4), 0.5, None, True, True"),
+        *("new_weights[out into a view", "each_spelling_is_one_routine[causal"),
     ],
     "gradients across dtypes stay in Paddle": ["test_native_gradient_is_eagers[cast"],
     "the step matches eager, but is fused": ["test_a_strided_parameter_is_left_to_paddle"],
-    "Paddle 3.2 cannot pickle a parameter": ["own_settings[pickled", "test_new_pickles_name"],
+    "Paddle 3.2 cannot pickle a parameter": [
+        "own_settings[pickled",
+        "test_new_pickles_name",
+        "test_copies_and_pickles_keep_it",
+        "test_a_pickled_method_keeps_it",
+        "unchanged_script_the_same_results",
+    ],
+    "the call stays in Paddle": ["test_grid_sample['nearest", "test_the_nearest_pixels"],
     "a new `.data` changes more than the values": ["uses_the_new_weights[data"],
     "Paddle 3.2 cannot save this model": ["test_export.py::test_sizes_that_depend_on_values"],
 }

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from astjit.cli.settings import tomllib
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -123,3 +125,9 @@ for refused in (astjit.source, astjit.explain, lambda f: astjit.export(f, "model
 """
     done = subprocess.run([sys.executable, "-W", "always", "-c", script], capture_output=True, text=True, check=True)
     assert (done.stdout.strip(), done.stderr.count("does not know Paddle 4.0.0")) == ("[2, 3]", 1)
+
+
+def test_one_environment_of_tox_has_the_lowest_version_of_each_dependency():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+    lowest = [re.split("[,;]", each)[0].replace(">=", "==") for each in project["project"]["dependencies"]]
+    assert project["tool"]["tox"]["env"]["py310-lowest"]["deps"] == lowest

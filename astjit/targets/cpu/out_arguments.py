@@ -14,7 +14,7 @@ from astjit import worker
 from astjit.bridge import paddle_watch
 from astjit.targets.cpu.llvm import jit
 from astjit.targets.cpu.llvm.assembly import Module
-from astjit.targets.cpu.llvm.objects import class_of, item, items, length
+from astjit.targets.cpu.llvm.objects import class_of, items, keywords_of
 from astjit.targets.cpu.llvm.registers import Register, Variable, is_null, required, word
 
 _SLOT = BuiltinFunctionType.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # the last word of `PyCFunctionObject`
@@ -45,20 +45,16 @@ def _keep_for_good(things: Any) -> None:
 
 def _vectorcall(code: Module, function: Register, arguments: Register, count: Register, names: Register) -> Register:
     count = count & _COUNT_BITS
-    positional, keywords = required(code.call("ptr", "PyTuple_New", count)), Variable(code.null)
+    positional = required(code.call("ptr", "PyTuple_New", count))
     for at in code.loop(0, count):
         code.call("void", "Py_IncRef", argument := code.load(word(arguments, at), "ptr"))
         code.store(word(items(positional), at), argument)
-    with code.when(~is_null(names), keywords):
-        keywords.value = required(code.call("ptr", "PyDict_New"))
-        for at in code.loop(0, length(names)):
-            value = code.load(word(arguments, count + at), "ptr")
-            code.exit_if(code.call("int32", "PyDict_SetItem", keywords.value, item(names, at), value) < 0)
+    keywords = keywords_of(word(arguments, count), names)
     call = code.call("ptr", "PyType_GetSlot", class_of(function), code.constant(_TP_CALL, "int32"))
-    result = Variable(code.call("ptr", call, function, positional, keywords.value))
+    result = Variable(code.call("ptr", call, function, positional, keywords))
     with code.when(~is_null(names) & ~is_null(result.value), result):
-        _report_out(code, keywords.value, result)
-    for owned in positional, keywords.value:
+        _report_out(code, keywords, result)
+    for owned in positional, keywords:
         code.call("void", "Py_DecRef", owned)
     return result.value
 

@@ -4,6 +4,7 @@ NumPy code may meet a hook at every call and subscript, and nearly always the ho
 """
 
 import os
+import sys
 from collections.abc import Callable, Collection, Iterator
 from itertools import repeat
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -14,8 +15,8 @@ import numpy as np
 from astjit import worker
 from astjit.targets.cpu.llvm import jit
 from astjit.targets.cpu.llvm.assembly import Module
-from astjit.targets.cpu.llvm.objects import class_of, item, length
-from astjit.targets.cpu.llvm.registers import Register, is_null, required
+from astjit.targets.cpu.llvm.objects import class_of, item, keywords_of, length
+from astjit.targets.cpu.llvm.registers import Register, is_null, required, word
 
 Hook = Callable[[Any], Any]
 
@@ -147,7 +148,12 @@ def _write_may_bypass(code: Module, owned: Register, arguments: Register, count:
 
 def _write_bypass(code: Module, owned: Register, arguments: Register, count: Register, names: Register) -> Register:
     chosen = item(owned, code.call("int64", "may_bypass", owned, arguments, count, names))
-    return code.call("ptr", "PyObject_Vectorcall", chosen, arguments, count, names)
+    if sys.version_info >= (3, 11):  # before which it is only in the headers
+        return code.call("ptr", "PyObject_Vectorcall", chosen, arguments, count, names)
+    keywords = keywords_of(word(arguments, count), names)
+    result = code.call("ptr", "PyObject_VectorcallDict", chosen, arguments, count, keywords)
+    code.call("void", "Py_DecRef", keywords)
+    return result
 
 
 def _write_front(code: Module, owned: Register, thing: Register) -> Register:
@@ -167,7 +173,8 @@ def _write_front(code: Module, owned: Register, thing: Register) -> Register:
         with code.when(class_of(thing).compare("eq", function)), code.when(_has_no_attributes(thing)):
             original = code.call("ptr", "PyFunction_GetCode", thing)
             _answer(codes, original, lambda new_code: code.call("ptr", "twin", thing, new_code, copied))
-    return code.call("ptr", "PyObject_CallOneArg", hook, thing)
+    code.store(vector := code.stack(8), thing)
+    return code.call("ptr", "PyObject_VectorcallDict", hook, vector, 1, code.null)
 
 
 @worker.once
