@@ -1,6 +1,7 @@
 """Softmax, its logarithm, and attention."""
 
 import math
+import platform
 from typing import Any
 
 from astjit.ops.arguments import Floats, Real, axis_of
@@ -14,6 +15,7 @@ from astjit.ops.tensors import Tensor, full, iota, select, with_gradient
 
 LOWEST_LOGIT = -64.0  # Paddle raises to this whatever is further below the largest logit
 LANES = 8  # of Paddle's vectors of float32
+_HAS_VECTORS = platform.machine().lower() in ("x86_64", "amd64")  # they are AVX, which its wheels for x86 require
 
 
 def _floored(shifted: Tensor) -> Tensor:
@@ -23,13 +25,14 @@ def _floored(shifted: Tensor) -> Tensor:
 class Logits:
     """The terms of a softmax: its rows less their peaks and raised to the floor, as Paddle's kernel computes them.
 
-    Along a last axis of float32 that kernel works in vectors. There the peak passes over a NaN unless it comes first,
-    and in whole vectors the floor takes NaN too. So a row that is all -inf is uniform if it has no tail.
+    On x86, along a last axis of float32, that kernel works in vectors. There the peak passes over a NaN unless it comes
+    first, and in whole vectors the floor takes NaN too. So a row that is all -inf is uniform if it has no tail.
     """
 
     def __init__(self, x: Tensor, axis: int) -> None:
         self.x, self.axis = x, axis
-        self.is_in_vectors = x.dtype == "float32" and all(same(size, 1) for size in x.shape[axis + 1 :])
+        later_sizes = x.shape[axis + 1 :]
+        self.is_in_vectors = _HAS_VECTORS and x.dtype == "float32" and all(same(size, 1) for size in later_sizes)
         self.places = iota([x.shape[axis]], dtype="int32").along(axis, x.ndim)
         plain = x.detach()  # the result does not depend on what is subtracted
         if self.is_in_vectors:

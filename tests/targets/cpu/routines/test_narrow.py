@@ -84,7 +84,7 @@ def test_every_height_and_ragged_sides(cpu, precision):
 
 
 @pytest.mark.parametrize("cpu", ["haswell", "skylake"])
-@pytest.mark.parametrize("has_spare_adders", [False, True])
+@pytest.mark.parametrize("has_spare_adders", [False, True] if target.host().is_x86 else [False])
 def test_many_rows_widen_bfloat16_once(cpu, has_spare_adders, monkeypatch):
     monkeypatch.setattr(target.Target, "has_spare_adders", has_spare_adders)
     a, weight = normal(50, 520), normal(520, 150)
