@@ -15,7 +15,7 @@ from astjit.ops.tensors import Tensor, full, iota, select, with_gradient
 
 LOWEST_LOGIT = -64.0  # Paddle raises to this whatever is further below the largest logit
 LANES = 8  # of Paddle's vectors of float32
-_HAS_VECTORS = platform.machine().lower() in ("x86_64", "amd64")  # they are AVX, which its wheels for x86 require
+HAS_VECTORS = platform.machine().lower() in ("x86_64", "amd64")  # they are AVX, which its wheels for x86 require
 
 
 def _floored(shifted: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ class Logits:
     def __init__(self, x: Tensor, axis: int) -> None:
         self.x, self.axis = x, axis
         later_sizes = x.shape[axis + 1 :]
-        self.is_in_vectors = _HAS_VECTORS and x.dtype == "float32" and all(same(size, 1) for size in later_sizes)
+        self.is_in_vectors = HAS_VECTORS and x.dtype == "float32" and all(same(size, 1) for size in later_sizes)
         self.places = iota([x.shape[axis]], dtype="int32").along(axis, x.ndim)
         plain = x.detach()  # the result does not depend on what is subtracted
         if self.is_in_vectors:

@@ -15,7 +15,7 @@ from astjit.ir.primitives import COMPARISONS
 from astjit.ir.rewrite import count_uses
 from astjit.ir.sizes import Shape
 from astjit.ir.verify import verified
-from astjit.ops.definitions.softmax import LOWEST_LOGIT
+from astjit.ops.definitions.softmax import HAS_VECTORS, LOWEST_LOGIT
 from astjit.passes.simplify import remove_dead_code
 from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.routines import epilogue, recalling
@@ -33,12 +33,14 @@ _REACH = 512  # nodes from one product to the other, which keeps the pass linear
 # What `softmax.Logits` lowers to. A pattern is an operation with the patterns of its operands, a list of patterns of
 # which one must fit, a number that fills a tensor, or a name that stands for one value throughout.
 _IS_LATER_NAN = "and", ("ne", "logits", "logits"), ("broadcast", ("gt", "places", 0))
-_SHIFTED = "sub", "logits", ("broadcast", ("reduce_max", ("select", _IS_LATER_NAN, -math.inf, "logits")))
+_CONTENDERS = ("select", _IS_LATER_NAN, -math.inf, "logits") if HAS_VECTORS else "logits"
+_SHIFTED = "sub", "logits", ("broadcast", ("reduce_max", _CONTENDERS))
 _IN_LANES = "select", ("gt", _SHIFTED, LOWEST_LOGIT), _SHIFTED, LOWEST_LOGIT
 _IN_TAIL = "select", ("lt", _SHIFTED, LOWEST_LOGIT), LOWEST_LOGIT, _SHIFTED
-_WEIGHTS = "exp", [_IN_LANES, ("select", ("broadcast", ("lt", "places", "lanes")), _IN_LANES, _IN_TAIL)]
+_IN_EITHER = "select", ("broadcast", ("lt", "places", "lanes")), _IN_LANES, _IN_TAIL
+_WEIGHTS = "exp", [_IN_LANES, _IN_EITHER] if HAS_VECTORS else _IN_TAIL
 _SOFTMAX = "mul", _WEIGHTS, ("broadcast", ("div", 1, ("reduce_sum", _WEIGHTS)))
-_USES_OF_LOGITS = 4
+_USES_OF_LOGITS = 4 if HAS_VECTORS else 2
 
 
 class _Result(NamedTuple):

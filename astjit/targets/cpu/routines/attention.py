@@ -6,7 +6,7 @@ for its softmax, which can therefore be Paddle's own, down to what becomes of Na
 
 from typing import Any, NamedTuple
 
-from astjit.ops.definitions.softmax import LANES, LOWEST_LOGIT
+from astjit.ops.definitions.softmax import HAS_VECTORS, LANES, LOWEST_LOGIT
 from astjit.targets.cpu.llvm import elementary
 from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines import tiles, transposing
@@ -182,7 +182,7 @@ def softmax(code: Code, scores: Pointer, pitch: Register, rows: Register, keys: 
     def higher(x: Register, peak: Register) -> Register:
         return (x > peak).select(x, peak)  # so only a NaN that comes first stays
 
-    lanes, in_lanes = code.lanes, keys & -LANES
+    lanes, in_lanes = code.lanes, keys & (-LANES if HAS_VECTORS else 0)
     whole = in_lanes & -lanes
     code.copies = _ROWS_AT_ONCE
     for first in code.loop(0, rows, code.copies):
