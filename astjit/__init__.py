@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from astjit.loading.predictors import create_predictor
     from astjit.runtime.api import source
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "AstjitError",
     "ExportError",

@@ -108,7 +108,7 @@ def test_wheel_from_the_sdist_holds_astjit_alone_and_runs_elsewhere(tmp_path):
     sources = (path for path in (ROOT / "astjit").rglob("*") if path.is_file() and path.suffix != ".pyc")
     assert {path.relative_to(ROOT).as_posix() for path in sources} <= set(names)
     version = subprocess.check_output([sys.executable, "-m", "astjit", "--version"], cwd=tmp_path / "site", text=True)
-    assert "0.1.0" in version
+    assert next(tmp_path.glob("*.whl")).name.startswith(f"astjit-{version.split()[-1]}-")
 
 
 def test_unknown_paddle_is_named_once_and_runs_eagerly():
