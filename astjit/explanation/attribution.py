@@ -38,7 +38,7 @@ class _Attribution:
     def __init__(self, stopwatch: Stopwatch, why_python: Callable[[Location], str]) -> None:
         self._steps = stopwatch.steps
         self._why_python = why_python
-        self._names = _layer_names(stopwatch)
+        self._names = layer_names(stopwatch)
         self._reasons: dict[Node, str] = {}
         # A backward step has the very Location of the node that it belongs to, which leads to that node's runs.
         self._forwards: dict[int, list[Activity]] = {}
@@ -84,7 +84,7 @@ def _line(scope: Activity, origin: Location | None) -> Location | None:
     return min(known, key=lambda each: is_library(each.path), default=None)
 
 
-def _layer_names(stopwatch: Stopwatch) -> dict[int, str]:
+def layer_names(stopwatch: Stopwatch) -> dict[int, str]:
     """A name for each Layer's id: the class of the outermost Layer that holds it, and the path from there."""
     inside = {key: _sublayers(layer) for key, layer in stopwatch.layers.items()}
     held = {key for sublayers in inside.values() for key in sublayers}

@@ -12,7 +12,7 @@ from astjit.explanation import report
 from astjit.explanation.attribution import profile_of
 from astjit.explanation.boxes import boxes_of
 from astjit.explanation.listings import listings_of
-from astjit.explanation.narrowing import narrowing_of
+from astjit.explanation.narrowing import narrow_weights, narrowing_of
 from astjit.explanation.profile import Part
 from astjit.explanation.reasons import Reasons
 from astjit.explanation.source_outline import Outline
@@ -110,9 +110,15 @@ class _Study:
             python_lines=python_lines,
             recompilations=tuple(report.Recompilation(*miss) for miss in dict.fromkeys(misses)),
             listings=tuple(listings_of(regions, python_lines, outline)),
-            narrowing=self._latest and narrowing_of(self._compiled, _regions(root), self._call, *self._latest),
+            narrowing=self._narrowing(stopwatch),
             _measure=self.measure,
         )
+
+    def _narrowing(self, stopwatch: Stopwatch) -> report.Narrowing | None:
+        if self._latest is None:
+            return None
+        weights = narrow_weights(_regions(self._compiled.root), stopwatch)
+        return narrowing_of(self._compiled, weights, self._call, *self._latest)
 
     def _eager_statements(self) -> tuple[Diagnostic, ...]:
         paths = list(self._compiled.root.walk())

@@ -8,7 +8,7 @@ import inspect
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from types import CodeType, FrameType, ModuleType
@@ -60,6 +60,7 @@ class Stopwatch:
         self.seconds: dict[Activity, float] = defaultdict(float)
         self.steps: dict[int, steps.Step] = {}  # by id, as equal steps may belong to different Layers
         self.layers: dict[int, Layer] = {}  # by id, outer ones first
+        self.weights: dict[tuple[variants.Variant, int], dict[int, Any]] = {}  # by variant and position, then by id
         self.gave_up = False  # unless it is patient it does so at a recording, which tracing would slow down
         self._is_patient = is_patient
         self._thread = threading.get_ident()
@@ -172,7 +173,20 @@ class Stopwatch:
         layers = tuple((label, id(thing)) for label, thing in given.items() if self._note(thing))
         guards = self._stack[-1]._replace(part=Part.GUARDS, work=None, run=Run(variant, layers))
         rest = guards._replace(part=Part.PYTHON)
-        return self._follow(guards, lambda line: guards if line <= variants.LINES_OF_GUARDS else rest)
+
+        def at_line(line: int) -> Activity:
+            if line == variants.LINES_OF_GUARDS + 1:
+                self._note_weights(variant, frame.f_locals["arguments"], frame.f_locals["loaded"])
+            return guards if line <= variants.LINES_OF_GUARDS else rest
+
+        return self._follow(guards, at_line)
+
+    def _note_weights(self, variant: variants.Variant, arguments: Sequence[Any], loaded: Sequence[Any]) -> None:
+        banks = arguments, loaded, variant.guards.constants
+        for at, (((bank, position), _), value) in enumerate(variant.guards.inputs.items()):
+            if value.is_weight:
+                weight = banks[bank][position]
+                self.weights.setdefault((variant, at), {})[id(weight)] = weight
 
     def _start_graph(self, frame: FrameType) -> Tracer:
         nodes, base = frame.f_globals[writer.NODES], self._stack[-1]

@@ -279,3 +279,23 @@ def test_sections_have_qualified_names_and_no_wrappers():
     whole = paddle.no_grad()(Block.forward)
     guards = astjit.explain(whole, Block(), x=X).regions[0].variants[0].guards
     assert guards[:2] == ("self", "x") and not [label for label in guards if re.match(r"(func|args|kwargs)\b", label)]
+
+
+@pytest.mark.usefixtures("serving")
+def test_narrow_weights_that_share_a_variant_are_told_apart():
+    def product(x, weight):
+        return paddle.tanh(x @ weight)
+
+    def products(x):
+        for weight in weights:
+            x = product(x, weight)
+            print(end="")
+        return x
+
+    def narrowed(target):
+        return astjit.explain(astjit.compile(target, freeze=True, precision="bfloat16"), X[:4]).narrowing.weights
+
+    model = Split()
+    weights = [block.fc.weight for block in model.blocks]
+    assert narrowed(products) == ("weight#1", "weight#2")
+    assert narrowed(model) == ("Split.blocks.0.fc.weight", "Split.blocks.1.fc.weight")
