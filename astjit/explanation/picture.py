@@ -1,12 +1,12 @@
 """A graph's boxes as SVG: rows from top to bottom, each box below all that it depends on."""
 
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from html import escape
 
 from astjit.diagnostics.render import printable
+from astjit.explanation.profile import place
 from astjit.explanation.report import Box
 
 MOST_BOXES = 300
@@ -18,9 +18,9 @@ def svg(boxes: Sequence[Box]) -> str:
     boxes = boxes[:MOST_BOXES]
     rows = _rows(boxes)
     columns = _columns(boxes, rows)
-    places = [(_MARGIN + columns[index, row] * _COLUMN, _MARGIN + row * _ROW) for index, row in enumerate(rows)]
+    corners = [(_MARGIN + columns[index, row] * _COLUMN, _MARGIN + row * _ROW) for index, row in enumerate(rows)]
     edges = [_edge(source, index, rows, columns) for index, box in enumerate(boxes) for source in box.after]
-    shapes = [_box(box, *place) for box, place in zip(boxes, places)]
+    shapes = [_box(box, *corner) for box, corner in zip(boxes, corners)]
     width = max(columns.values(), default=0) * _COLUMN + _WIDTH + 2 * _MARGIN
     height = max(rows, default=0) * _ROW + _HEIGHT + 2 * _MARGIN
     content = "".join(edges + shapes)
@@ -75,8 +75,8 @@ def _box(box: Box, x: int, y: int) -> str:
     def short(words: str) -> str:
         return escape(printable(words if len(words) <= _LETTERS else f"{words[: _LETTERS - 1]}…"))
 
-    place = box.location and f"{os.path.basename(box.location.path)}:{box.location.line}"
-    parts = box.label, box.type, box.fate and box.fate.value, box.reason, box.layer, place
+    line = box.location and place(box.location)
+    parts = box.label, box.type, box.fate and box.fate.value, box.reason, box.layer, line
     title = "\n".join(printable(part) for part in parts if part)
     return (
         f'<g class="{box.fate.name.lower() if box.fate else "plain"}" transform="translate({x} {y})">'

@@ -85,7 +85,7 @@ class Profile:
     @cached_property
     def layers(self) -> dict[str, Times]:
         """The time of each Layer, with that of its sublayers."""
-        return self._grouped(lambda cost: enclosing(cost.layer))
+        return self._grouped(lambda cost: _enclosing(cost.layer))
 
     @cached_property
     def left_to_paddle(self) -> list[Cost]:
@@ -109,7 +109,7 @@ class Profile:
         return dict(sorted(sums, key=lambda item: -item[1].total))
 
 
-def enclosing(layer: str) -> list[str]:
+def _enclosing(layer: str) -> list[str]:
     """The names of the Layers around this one, outermost first, and then its own."""
     steps = layer.split(".") if layer else []
     return [".".join(steps[: depth + 1]) for depth in range(len(steps))]

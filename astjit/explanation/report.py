@@ -9,7 +9,7 @@ from typing import Any
 
 from astjit.diagnostics.diagnostic import Diagnostic, Location
 from astjit.diagnostics.render import counted
-from astjit.explanation.profile import Profile, Times
+from astjit.explanation.profile import Profile, Times, place
 
 
 class Fate(Enum):
@@ -73,7 +73,7 @@ class Recompilation:
     reason: str
 
     def __str__(self) -> str:
-        return f"{os.path.basename(self.location.path)}:{self.location.line}: {self.reason}"
+        return f"{place(self.location)}: {self.reason}"
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,12 @@ class Outline:
         for node in ast.iter_child_nodes(parent):
             inner = prefix
             if isinstance(node, ast.stmt):
-                self._statements.update(dict.fromkeys(span_of(node), node))
+                self._statements.update(dict.fromkeys(_span_of(node), node))
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):
                 name = prefix + getattr(node, "name", "<lambda>")
                 inner = f"{name}."
                 if not isinstance(node, ast.ClassDef):
-                    self.functions.setdefault(span_of(node), name)
+                    self.functions.setdefault(_span_of(node), name)
             self._visit(node, inner)
 
     def function_at(self, line: int) -> range | None:
@@ -43,9 +43,9 @@ class Outline:
 
     def header(self, statement: ast.stmt) -> Iterator[int]:
         """The lines of a statement that belong to no statement within it."""
-        return (line for line in span_of(statement) if self._statements[line] is statement)
+        return (line for line in _span_of(statement) if self._statements[line] is statement)
 
 
-def span_of(node: ast.stmt | ast.expr) -> range:
+def _span_of(node: ast.stmt | ast.expr) -> range:
     first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
     return range(first, (node.end_lineno or first) + 1)

@@ -14,7 +14,7 @@ import paddle
 from paddle.nn import Layer
 
 from astjit.bridge.paddle_internals import HAS_DEVICES, LAYER_HOOKS
-from astjit.diagnostics.errors import ExportError
+from astjit.export.refusals import refusal
 from astjit.ops import OPS
 from astjit.ops.registry import Kind, OpDef
 from astjit.runtime import kinds
@@ -50,7 +50,7 @@ def stand_in(recorder: Recorder, function: Any) -> Any:
 def _register_hook(function: Any, layer: Any, hook: Any, *options: Any, **keywords: Any) -> Any:
     """Register a hook for the length of a call. Paddle's own handle counts in a global, and holds a weak reference."""
     if any((*options, *keywords.values())):
-        raise ExportError("a hook with options cannot be registered within the call\nhelp: register it beforehand")
+        raise refusal(None, "a hook with options cannot be registered within the call", "register it beforehand")
     table = dispatch.call(getattr, layer, LAYER_HOOKS[function is Layer.register_forward_post_hook])
     key = next(_hook_keys)
     dispatch.call(operator.setitem, table, key, hook)

@@ -119,10 +119,14 @@ class Call(Mapping[str, Any]):
             case "list[int]":
                 return self.scope.integers(operand)
             case "int":
-                return self.scope.integers(operand, 1)[0]
+                return self.integer(name)
             case "float":
                 return shortest(self.scope.scalar(operand), dtype)
         return self.scope.tensor(operand)
+
+    def integer(self, name: str) -> Number:
+        """The one element of an input."""
+        return self.scope.integers(self.inputs[name], 1)[0]
 
     def spell(self, template: str, /, **holes: Any) -> ast.expr:
         """An expression in which the operation's own arguments, and the further ones, stand for their names."""

@@ -81,7 +81,7 @@ def _from_nothing(call: Call) -> list[Number] | None:
         case "shape" | "shape64":
             return _shape(call, call.inputs["input"])
         case "numel":
-            return [functools.reduce(functools.partial(_apply, "multiply"), _shape(call, call.inputs["x"]), 1)]
+            return [_product(_shape(call, call.inputs["x"]))]
         case "array_length":
             return [call.spell("len(x)")]
     return None
@@ -106,6 +106,10 @@ def _apply(name: str, a: Number, b: Number) -> Number:
     return b if a == neutral else a if b == neutral else expression(template, a=a, b=b)
 
 
+def _product(numbers: list[Number]) -> Number:
+    return functools.reduce(functools.partial(_apply, "multiply"), numbers, 1)
+
+
 def _from_numbers(call: Call) -> list[Number] | None:
     name, scope = call.name, call.scope
     operands = [operand for operand in call.inputs.values() if operand]
@@ -115,9 +119,9 @@ def _from_numbers(call: Call) -> list[Number] | None:
         return _joined(call, operands[0])
     if (x := scope.numbers(operands[0])) is None or not isinstance(operands[0], Variable):
         return None
-    is_bool = operands[0].dtype == "bool"
     if operands[0].dtype not in _EXACT:
         return None
+    is_bool = operands[0].dtype == "bool"
     if name in _UNCHANGED or (name == "cast" and is_bool == (call.result.dtype == "bool")):
         return x
     if name in ("cast", "logical_not"):
@@ -150,7 +154,7 @@ def _from_integers(call: Call, x: list[Number]) -> list[Number] | None:
         case "gather" if _are_constant(places := call.scope.numbers(call.inputs["index"])):
             return [x[place] for place in places or ()]
         case "prod":
-            return [functools.reduce(functools.partial(_apply, "multiply"), x, 1)]
+            return [_product(x)]
         case "increment" if call["value"] % 1 == 0:
             return [_apply("add", number, int(call["value"])) for number in x]
         case "scale" if type(call["scale"]) is int and call["bias"] % 1 == 0:

@@ -62,7 +62,7 @@ def _clip(call: Call) -> ast.expr:
     if not call.result.dtype.startswith("int"):
         return call.spell("paddle.clip(x, min, max)")
     limits = np.iinfo(call.result.dtype)
-    low, high = (call.scope.integers(call.inputs[name], 1)[0] for name in ("min", "max"))
+    low, high = (call.integer(name) for name in ("min", "max"))
     low, high = (min(max(n, limits.min), limits.max) if type(n) is int else n for n in (low, high))
     return call.spell("paddle.clip(x, low, high)", low=low, high=high)
 
@@ -128,7 +128,7 @@ def _einsum(call: Call) -> ast.expr:
 
 @rule("argmax", "argmin")
 def _position(call: Call) -> ast.expr:
-    axis = None if call["flatten"] else call.scope.integers(call.inputs["axis"], 1)[0]
+    axis = None if call["flatten"] else call.integer("axis")
     return call.spell(f"paddle.{call.name}(x, axis, keepdim=keepdims, dtype=dtype)", axis=axis)
 
 
@@ -142,7 +142,7 @@ def _reduction(call: Call) -> ast.expr:
 def _cumsum(call: Call) -> ast.expr | None:
     if call["exclusive"] or call["reverse"]:
         return None
-    axis = None if call["flatten"] else call.scope.integers(call.inputs["axis"], 1)[0]
+    axis = None if call["flatten"] else call.integer("axis")
     return call.spell("paddle.cumsum(x, axis, kind)", axis=axis, kind=call.result.dtype)
 
 
@@ -204,13 +204,9 @@ def _set_value(call: Call) -> ast.expr:
     return copy
 
 
-def _place(call: Call, name: str) -> Any:
-    return call.scope.integers(call.inputs[name], 1)[0]
-
-
 @rule("array_read")
 def _read(call: Call) -> ast.expr:
-    return call.spell("array[i]", i=_place(call, "i"))
+    return call.spell("array[i]", i=call.integer("i"))
 
 
 @rule("array_write")
@@ -220,7 +216,7 @@ def _write(call: Call) -> ast.expr:
     if last and is_length and last.inputs["x"] is call.inputs["array"]:
         call.do("array.append(x)")
     else:
-        place = call.scope.bind("n", _place(call, "i"))
+        place = call.scope.bind("n", call.integer("i"))
         call.do("array.extend([None] * (i + 1 - len(array)))", i=place)
         call.do("array[i] = x", i=place)
     return call["array"]
@@ -236,12 +232,12 @@ def _pop(call: Call) -> ast.Assign:
 
 @rule("slice_array")
 def _slice_array(call: Call) -> ast.expr:
-    return call.spell("input[run]", run=_run(_place(call, "starts"), _place(call, "ends"), 1))
+    return call.spell("input[run]", run=_run(call.integer("starts"), call.integer("ends"), 1))
 
 
 @rule("slice_array_dense")
 def _pick_from_array(call: Call) -> ast.expr:
-    return call.spell("input[start]", start=_place(call, "starts"))
+    return call.spell("input[start]", start=call.integer("starts"))
 
 
 @rule("array_to_tensor")

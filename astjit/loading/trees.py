@@ -36,17 +36,13 @@ class _Filler(ast.NodeTransformer):
         return node(self.holes[name.id]) if name.id in self.holes else name
 
 
-def fill(template: str, holes: Mapping[str, Any]) -> Any:
+def statement(template: str, /, **holes: Any) -> Any:
     """The statement of a template, with data or expressions in place of the names that `holes` has."""
     return _Filler(holes).visit(ast.parse(template).body[0])
 
 
 def expression(template: str, /, **holes: Any) -> ast.expr:
-    return fill(template, holes).value
-
-
-def statement(template: str, /, **holes: Any) -> Any:
-    return fill(template, holes)
+    return statement(template, **holes).value
 
 
 def identifier(text: str, taken: Container[str]) -> str:

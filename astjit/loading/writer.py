@@ -10,8 +10,8 @@ from typing import Any
 import paddle
 
 from astjit.bridge.paddle_programs import Block, Operand, Operation, Program, Unsupported, Variable
-from astjit.loading import layer_rules, sizes, tensor_rules  # noqa: F401  (the first and the last add rules)
-from astjit.loading.calls import Call, Scope, Term
+from astjit.loading import layer_rules, sizes, tensor_rules  # noqa: F401  (the modules of rules register them)
+from astjit.loading.calls import Call, Number, Scope, Term
 from astjit.loading.spelling import spell
 from astjit.loading.tidying import tidy
 from astjit.loading.trees import expression, identifier, node, statement
@@ -87,10 +87,8 @@ class _Writer(Scope):
     def _find_writes(self, block: Block, own: set[Variable]) -> None:
         own.update(block.parameters)
         for operation in block.operations:
-            target, results = (
-                operation.overwrites,
-                [v for each in operation.outputs.values() for v in _variables_in(each)],
-            )
+            target = operation.overwrites
+            results = [variable for output in operation.outputs.values() for variable in _variables_in(output)]
             if isinstance(target, Variable) and operation.name not in _NO_WRITES:
                 self._owners[results[0]] = owner = self._owners.get(target, target)
                 if self._uses[target] > 1 or target not in own:
@@ -129,13 +127,16 @@ class _Writer(Scope):
         outputs = call.operation.outputs
         is_changing = isinstance(call.result, Variable) and self._owners.get(call.result, call.result) in self._changing
         if not is_changing and (numbers := sizes.evaluate(call)) is not None:
-            is_atom = lambda number: not isinstance(number, ast.expr) or number in self.variables  # noqa: E731
-            self.terms[call.result] = [number if is_atom(number) else self.bind("n", number) for number in numbers]
+            self.terms[call.result] = list(map(self._atom, numbers))
             return
         needed = {name for name, output in outputs.items() if any(self._uses[each] for each in _variables_in(output))}
         names, value = spell(call, needed)
         targets = tuple(self._target(outputs.get(name)) for name in names)
         self.assign(targets[0] if len(targets) == 1 else targets, value)
+
+    def _atom(self, number: Number) -> Number:
+        """A constant or a variable for the number, so that it is computed once."""
+        return self.bind("n", number) if isinstance(number, ast.expr) and number not in self.variables else number
 
     def _target(self, output: Operand) -> Any:
         """What a result is assigned to. A write in place gives a new value to the old variable."""

@@ -9,7 +9,7 @@ from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.llvm.assembly import Module
 from astjit.targets.cpu.llvm.registers import Register, Variable, word
 
-# The parameters of `std::mt19937_64`. An engine is these many words, and then the position of the next to be used.
+# The parameters of `std::mt19937_64`. An engine is so many words, and then the position of the next to be used.
 _WORDS, _MIDDLE = 312, 156
 _LOW_BITS = (1 << 31) - 1
 _MATRIX = 0xB5026F5AA96619E9
