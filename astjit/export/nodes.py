@@ -148,7 +148,8 @@ class Nodes:
                 take_back()
                 failures[way] = error
         cause = failures[self._replayed]
-        problem = f"`{node.op}` cannot be exported with these arguments: {str(cause).strip().splitlines()[0]}"
+        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        problem = f"`{node.op}` cannot be exported with these arguments: {reason}"
         raise refusal(node.location, problem, "use other operations here, or do this step outside the model") from cause
 
     def _replayed(self, node: Node, memory: Memory) -> dict[Value, Any]:

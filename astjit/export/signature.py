@@ -1,9 +1,11 @@
 """The inputs of an exported model, as its examples and `dynamic` describe them."""
 
+import gc
 import inspect
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from astjit.runtime import kinds
 
 Example = tuple[Any, ...]
 Dynamic = Mapping[str, int | Collection[int]]
+
+_CODE = type | ModuleType | FunctionType | BuiltinFunctionType | FrameType  # these lead to the whole program
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,19 @@ def tensors_of(nest: Any) -> list[paddle.Tensor]:
 
 def holder_of_tensors(nest: Any) -> str:
     """The class of an object in the nest, such as a dataclass, whose tensors `tensors_of` would pass over."""
-    for leaf in paddle.utils.flatten(nest):
-        names = [*getattr(leaf, "__dict__", ()), *getattr(leaf, "__slots__", ())]
-        if not kinds.is_tensor(leaf) and tensors_of([getattr(leaf, name, None) for name in names]):
-            return type(leaf).__name__
-    return ""
+    objects = (leaf for leaf in paddle.utils.flatten(nest) if not kinds.is_tensor(leaf))
+    return next((type(each).__name__ for each in objects if _holds_tensor(each)), "")
+
+
+def _holds_tensor(holder: Any) -> bool:
+    seen, pending = set(), [holder]
+    while pending:
+        if kinds.is_tensor(thing := pending.pop()):
+            return True
+        if id(thing) not in seen and not kinds.is_a(thing, _CODE):
+            seen.add(id(thing))
+            pending += gc.get_referents(thing)
+    return False
 
 
 def fresh(example: Example) -> Example:
@@ -105,5 +117,5 @@ def _input(name: str, tensors: list[Any], named: int | Collection[int]) -> Input
 
 def _is_same(first: Any, second: Any) -> bool:
     if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
-        return first.dtype == second.dtype and np.array_equal(first, second)
+        return first.dtype == second.dtype and np.array_equal(first, second, equal_nan=first.dtype.kind in "fc")
     return kinds.same(first, second)

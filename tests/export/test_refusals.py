@@ -4,6 +4,7 @@ import inspect
 import os
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -12,8 +13,9 @@ from paddle import nn
 
 import astjit
 from astjit.bridge.paddle_static import Program
-from astjit.export import paths
+from astjit.export import paths, static_calls
 from astjit.export.control import Control
+from astjit.export.signature import inputs_of
 
 T = paddle.to_tensor
 ONE, TWO = (T([1.0, 2.0]),), (T([-1.0, -2.0, -3.0]),)
@@ -59,6 +61,10 @@ def hides_a_result(x):
     return x, SimpleNamespace(y=x * 2)  # here
 
 
+def hides_a_result_deeply(x):
+    return x, SimpleNamespace(inner=SimpleNamespace(y=x * 2))  # here
+
+
 def changes_rank(x):
     if x.sum() > 0:  # here
         return x.sum()
@@ -91,6 +97,7 @@ def grows_a_list(x):
         (pins_a_value, "to be a constant"),
         (exponentiates_a_matrix, "no static form"),
         (hides_a_result, "inside a `SimpleNamespace`"),
+        (hides_a_result_deeply, "inside a `SimpleNamespace`"),
         (changes_rank, "different things"),
         (counts_calls, "keeps no state"),
         (grows_a_list, "stack or concatenate"),
@@ -105,6 +112,17 @@ def test_the_error_names_the_line_and_a_way_out(function, words, tmp_path, monke
     assert f"{__file__}:{line}" in str(caught.value)
     assert "help:" in str(caught.value)
     assert not os.listdir(tmp_path)
+
+
+def test_static_mode_may_reject_a_call_without_a_message(tmp_path, monkeypatch):
+    monkeypatch.setattr(static_calls, "replay", mock.Mock(side_effect=AssertionError))
+    with pytest.raises(astjit.ExportError, match="with these arguments: AssertionError"):
+        astjit.export(exponentiates_a_matrix, tmp_path / "model", [ONE])
+
+
+def test_an_array_with_a_nan_is_the_same_in_each_example():
+    examples = [(*each, np.array([np.nan, 1])) for each in (ONE, TWO)]
+    assert [each.name for each in inputs_of(["x", "table"], examples, {})] == ["x"]
 
 
 def test_a_size_named_dynamic_may_not_be_pinned(tmp_path):
