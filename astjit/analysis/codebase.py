@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from astjit.analysis.files import Unreadable, read_text
+from astjit.analysis.structure import first_line
 
 _WORD = re.compile(r"\w+")
 _IMPORT = re.compile(r"\bimport\b[ \t]*(\([^)]*\)|(?:.*\\\n)*.*)")
@@ -123,7 +124,7 @@ class _Outline:
         lines, statements = self.text.split("\n"), []
         for node in body:
             if not isinstance(node, ast.Import | ast.ImportFrom):
-                first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+                first = first_line(node)
                 text = "\n".join(lines[first - 1 : node.end_lineno])
                 span = range(first, (node.end_lineno or first) + 1)
                 statements.append(_Statement(span, set(_bound(node)) - {"__all__"}, set(_WORD.findall(text))))

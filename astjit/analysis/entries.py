@@ -8,7 +8,7 @@ from astjit.analysis.inference.expressions import converted, converter
 from astjit.analysis.inference.lattice import TENSOR, UNKNOWN, Array, Made, Type, only, single
 from astjit.analysis.inference.signatures import presumed_parameters
 from astjit.analysis.inference.whole_program import Facts, Function
-from astjit.analysis.scopes import parameters
+from astjit.analysis.structure import parameters
 
 DEFAULT = Converter(to_static=False, full_graph=False)
 

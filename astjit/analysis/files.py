@@ -12,7 +12,7 @@ from importlib.util import decode_source
 import gast
 
 from astjit.analysis import notebooks
-from astjit.analysis.scopes import levels
+from astjit.analysis.structure import levels
 from astjit.diagnostics.diagnostic import Diagnostic, Location, character_column
 
 MAX_FILE_DEPTH = 1000

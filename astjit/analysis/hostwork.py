@@ -25,7 +25,7 @@ from astjit.analysis.inference.lattice import (
 from astjit.analysis.inference.library_rules import COMPARISONS
 from astjit.analysis.inference.whole_program import Facts
 from astjit.analysis.replacements import help_for, replacement
-from astjit.analysis.scopes import walk_scope
+from astjit.analysis.structure import walk_scope
 from astjit.diagnostics.diagnostic import Diagnostic, Location, character_column
 from astjit.ops import CALLS
 

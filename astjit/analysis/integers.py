@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 import gast
 
-from astjit.analysis.scopes import Scope, names_in, walk_scope
+from astjit.analysis.scopes import Scope, names_in
+from astjit.analysis.structure import walk_scope
 
 _CLOSED = gast.Add | gast.Sub | gast.Mult | gast.FloorDiv | gast.Mod  # two integers give an integer
 _BIND_WITHOUT_A_NAME = gast.alias | gast.pattern | gast.FunctionDef | gast.AsyncFunctionDef | gast.ClassDef

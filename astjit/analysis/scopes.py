@@ -1,11 +1,11 @@
 """Which names a piece of a function reads and binds, and where each of them lives."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import gast
 
-FUNCTIONS = (gast.FunctionDef, gast.AsyncFunctionDef, gast.Lambda)
+from astjit.analysis.structure import evaluated_parts, parameters
 
 
 @dataclass
@@ -64,48 +64,6 @@ def mangle(name: str, class_name: str) -> str:
     """The key under which a name in a class's method is stored."""
     stem = class_name.lstrip("_")
     return f"_{stem}{name}" if stem and name.startswith("__") and not name.endswith("__") else name
-
-
-def walk_scope(nodes: Iterable[gast.AST]) -> Iterator[gast.AST]:
-    """The nodes and their descendants, leaving out the bodies of nested functions and classes."""
-    pending = list(nodes)
-    while pending:
-        node = pending.pop()
-        yield node
-        pending += evaluated_parts(node)
-
-
-def levels(tree: gast.AST) -> Iterator[list[gast.AST]]:
-    """The nodes at each depth, from the root down. It does not recurse, so no tree is too deep for it."""
-    level = [tree]
-    while level:
-        yield level
-        level = [child for node in level for child in gast.iter_child_nodes(node)]
-
-
-def evaluated_parts(node: gast.AST) -> Iterable[gast.AST]:
-    """The children of a node that run in the scope where it stands: of a definition, all but the body."""
-    if isinstance(node, gast.ClassDef):
-        return [*node.decorator_list, *node.bases, *node.keywords]
-    if not isinstance(node, FUNCTIONS):
-        return gast.iter_child_nodes(node)
-    annotations = [parameter.annotation for parameter in parameters(node)]
-    parts = [*getattr(node, "decorator_list", ()), *node.args.defaults, *node.args.kw_defaults, *annotations]
-    return filter(None, [*parts, getattr(node, "returns", None)])
-
-
-def parameters(function: gast.AST) -> list[gast.Name]:
-    arguments = function.args
-    listed = [*arguments.posonlyargs, *arguments.args, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg]
-    return [parameter for parameter in listed if parameter is not None]
-
-
-def defaults_of(function: gast.AST) -> dict[str, gast.AST]:
-    """The expression of each parameter that has a default."""
-    signature = function.args
-    positional = [*signature.posonlyargs, *signature.args]
-    written = [*zip(positional[::-1], signature.defaults[::-1]), *zip(signature.kwonlyargs, signature.kw_defaults)]
-    return {parameter.id: value for parameter, value in written if value}
 
 
 def _parameter_names(function: gast.AST) -> frozenset[str]:

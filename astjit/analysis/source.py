@@ -21,6 +21,8 @@ from typing import Any
 
 import gast
 
+from astjit.analysis.structure import first_line
+
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef
 
 
@@ -130,10 +132,10 @@ def _functions_at(
     pending: list[tuple[Any, tuple[Definition, ...]]] = [(module, ())]
     while pending:
         node, enclosing = pending.pop()
-        if isinstance(node, ast.FunctionDef | ast.Lambda) and _first_line(node) == line:
+        if isinstance(node, ast.FunctionDef | ast.Lambda) and first_line(node) == line:
             yield node, enclosing
         for child in ast.iter_child_nodes(node):
-            if not isinstance(child, ast.stmt) or _first_line(child) <= line <= (child.end_lineno or line):
+            if not isinstance(child, ast.stmt) or first_line(child) <= line <= (child.end_lineno or line):
                 is_inside = isinstance(node, Definition) and (isinstance(child, ast.stmt) or child is node.body)
                 pending.append((child, (*enclosing, node) if is_inside else enclosing))
 
@@ -146,7 +148,7 @@ def _bare(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> ast.Func
     body = [ast.copy_location(ast.Return(node.body), node.body)] if isinstance(node, ast.Lambda) else node.body
     blank: Any = ast.parse("def blank(): pass").body[0]
     fields = {"name": _name_of(node), "args": arguments, "body": body, "type_params": getattr(node, "type_params", [])}
-    return _replace(ast.copy_location(blank, node), **fields, lineno=_first_line(node))
+    return _replace(ast.copy_location(blank, node), **fields, lineno=first_line(node))
 
 
 def _replace(node: Any, **fields: Any) -> Any:
@@ -157,10 +159,6 @@ def _replace(node: Any, **fields: Any) -> Any:
 
 def _name_of(scope: Definition) -> str:
     return "<lambda>" if isinstance(scope, ast.Lambda) else scope.name
-
-
-def _first_line(node: ast.stmt | ast.expr) -> int:
-    return min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
 
 
 def _nested(code: CodeType, name: str) -> CodeType | None:

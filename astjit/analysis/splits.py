@@ -15,7 +15,7 @@ from astjit.analysis.hostwork import HostWork, host_work, is_array, spelling
 from astjit.analysis.inference.lattice import NONE, Array, Container, Made, Member, Named, Type, single
 from astjit.analysis.inference.whole_program import Facts, Function, matched
 from astjit.analysis.likely import likely_work, lists_constants
-from astjit.analysis.scopes import walk_scope
+from astjit.analysis.structure import blocks_of, walk_scope
 from astjit.ops import CALLS
 
 _COPY_AS_A_RULE = ("numpy.array", "numpy.asarray", "numpy.ascontiguousarray", "numpy.einsum", "numpy.meshgrid")
@@ -100,7 +100,7 @@ class _Divider:
 
     def _statement(self, statement: gast.AST, own: set[str]) -> set[str]:
         """Look at a statement, and give the variables that hold the region's own arrays after it."""
-        blocks = list(_blocks(statement))
+        blocks = list(blocks_of(statement))
         inner = {node for block in blocks for node in block}.union(*(getattr(statement, n, ()) for n in _CLAUSES))
         header = [part for part in gast.iter_child_nodes(statement) if part not in inner]
         nodes = list(walk_scope(header if blocks else [statement]))
@@ -196,13 +196,6 @@ class _Divider:
         for name, value in pairs:
             if _may_be_array(self._facts.types[value]) and self._is_own(value, own):
                 yield name
-
-
-def _blocks(statement: gast.AST) -> Iterator[list[gast.AST]]:
-    if isinstance(statement, gast.FunctionDef | gast.AsyncFunctionDef | gast.ClassDef):
-        return
-    for owner in [statement, *(clause for label in _CLAUSES for clause in getattr(statement, label, ()))]:
-        yield from filter(None, (getattr(owner, label, None) for label in ("body", "orelse", "finalbody")))
 
 
 def _is_write(node: gast.AST, facts: Facts) -> bool:

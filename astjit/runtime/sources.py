@@ -20,8 +20,9 @@ import gast
 
 from astjit import worker
 from astjit.analysis import forecast
-from astjit.analysis.scopes import mangle, names_in, walk_scope
+from astjit.analysis.scopes import mangle, names_in
 from astjit.analysis.source import FunctionSource, find_source
+from astjit.analysis.structure import walk_scope
 from astjit.bridge.paddle_api import PADDLE_FOLDER
 from astjit.cache.requests import Request
 from astjit.ir.rewrite import reachable

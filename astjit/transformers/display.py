@@ -12,6 +12,7 @@ from typing import Any
 
 import gast
 
+from astjit.analysis.structure import first_line
 from astjit.diagnostics.render import printable
 
 _FORMAT = "format --isolated --no-cache --line-length 120 --config format.skip-magic-trailing-comma=true -".split()
@@ -78,15 +79,15 @@ def _formatted(exact: str) -> str:
 def _strings(text: str) -> list[Any]:
     """The statements that are only a constant, such as docstrings, in the order of the text."""
     expressions = (node for node in _statements(ast.parse(text)) if isinstance(node, ast.Expr))
-    return sorted((node for node in expressions if isinstance(node.value, ast.Constant)), key=_first_line)
+    return sorted((node for node in expressions if isinstance(node.value, ast.Constant)), key=first_line)
 
 
 def _with_comments(text: str, shown: list[tuple[Any, Any]], source: Sequence[str], notes: Mapping[int, str]) -> str:
     """`shown` pairs each statement of the tree with its twin in the text, in the order of the text."""
     lines = text.split("\n")
     # A region's own statements come before the user's first one, and have its position.
-    first = {(_first_line(node), node.col_offset): twin for node, twin in reversed(shown)}
-    last = {(_first_line(node), node.col_offset): (node, twin) for node, twin in shown}
+    first = {(first_line(node), node.col_offset): twin for node, twin in reversed(shown)}
+    last = {(first_line(node), node.col_offset): (node, twin) for node, twin in shown}
     above: dict[int, list[str]] = {}
     spaced = set()
     for (line, column), (node, twin) in last.items():
@@ -94,15 +95,15 @@ def _with_comments(text: str, shown: list[tuple[Any, Any]], source: Sequence[str
             continue
         if not source[line - 1][:column].strip():
             gap = list(_gap_above(source, line))[::-1]
-            above[_first_line(twin)] = [comment for comment in gap if comment and not _CODING.match(comment)]
+            above[first_line(twin)] = [comment for comment in gap if comment and not _CODING.match(comment)]
             if "" in gap:
-                spaced.add(_first_line(first[line, column]))
+                spaced.add(first_line(first[line, column]))
         rest = source[node.end_lineno - 1].encode()[node.end_col_offset :].decode(errors="replace").strip()
         if rest.startswith("#") and not hasattr(node, "body") and not hasattr(node, "cases"):
             lines[twin.end_lineno - 1] += f"  {printable(rest)}"
     for line, note in sorted(notes.items()):
         _, twin = last[max(position for position in last if position[0] <= line)]
-        above.setdefault(_first_line(twin), []).append(f"# {note}")
+        above.setdefault(first_line(twin), []).append(f"# {note}")
 
     result: list[str] = []
     for number, code in enumerate(lines, 1):
@@ -119,7 +120,3 @@ def _gap_above(source: Sequence[str], line: int) -> Iterator[str]:
         if (text := source[index].strip()) and not text.startswith("#"):
             return
         yield text
-
-
-def _first_line(statement: Any) -> int:
-    return min(part.lineno for part in [statement, *getattr(statement, "decorator_list", ())])

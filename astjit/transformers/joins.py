@@ -7,7 +7,8 @@ from typing import Any
 import gast
 
 from astjit.analysis.cfg import Point
-from astjit.analysis.scopes import names_in, walk_scope
+from astjit.analysis.scopes import names_in
+from astjit.analysis.structure import walk_scope
 from astjit.transformers.base import Transformer
 from astjit.transformers.branches import BooleanOperators, Branches
 from astjit.transformers.rounds import end_rounds_with, open_blocks, state_at, suspends

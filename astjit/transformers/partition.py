@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence, Set
 
 import gast
 
-from astjit.analysis.scopes import FUNCTIONS, mangle, names_in, walk_scope
+from astjit.analysis.scopes import mangle, names_in
+from astjit.analysis.structure import FUNCTIONS, blocks_of, first_line, walk_scope
 from astjit.transformers.base import RegionPlan, Transformer
 from astjit.transformers.syntax import hook, name, names, statement, template
 
@@ -41,7 +42,7 @@ class Partition(Transformer):
     def find_eager(self, statements: Sequence[gast.AST]) -> bool:
         """Note which of the statements stay Python, and tell whether any does."""
         for node in statements:
-            blocks = list(_blocks(node))
+            blocks = list(blocks_of(node))
             holds_eager = [self.find_eager(block) for block in blocks]
             if any(holds_eager) or self.has_eager_header(node, blocks):
                 self.eager.add(node)
@@ -60,7 +61,7 @@ class Partition(Transformer):
         for is_eager, group in itertools.groupby(statements, self.eager.__contains__):
             run = list(group)
             if is_eager:
-                for block in (block for node in run for block in _blocks(node)):
+                for block in (block for node in run for block in blocks_of(node)):
                     block[:] = self.divide(block)
             elif self.is_whole or any(isinstance(node, _WORK) for node in walk_scope(run)):
                 run = self.region(run)
@@ -109,9 +110,8 @@ class Partition(Transformer):
             is_binding = isinstance(node, gast.Name) and isinstance(node.ctx, gast.Store)
             if is_binding and node.id in lines and hasattr(node, "lineno"):  # the name of `except ... as` has no line
                 lines[node.id].append(node.lineno)
-        first = min(part.lineno for part in [run[0], *getattr(run[0], "decorator_list", ())])
         return RegionPlan(
-            range(first, run[-1].end_lineno + 1),
+            range(first_line(run[0]), run[-1].end_lineno + 1),
             tuple(map(self.stored, inputs)),
             tuple(map(self.stored, outputs)),
             tuple(map(self.stored, sorted(cells))),
@@ -187,15 +187,6 @@ def _resume(kinds: list[str], at: gast.AST) -> list[gast.AST]:
 def _unbind(locals_: list[str], at: gast.AST) -> list[gast.AST]:
     text = "if local is rt.UNBOUND: del target"
     return [template(text, at, local=name(n, at), target=name(n, at, gast.Del))[0] for n in locals_]
-
-
-def _blocks(node: gast.AST) -> Iterator[list[gast.AST]]:
-    if isinstance(node, (*FUNCTIONS, gast.ClassDef)):
-        return
-    owners = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
-    for owner, label in itertools.product(owners, ("body", "orelse", "finalbody")):
-        if block := getattr(owner, label, None):
-            yield block
 
 
 def _header(node: gast.AST) -> Iterator[gast.AST]:

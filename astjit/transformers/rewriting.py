@@ -9,7 +9,8 @@ import gast
 from astjit.analysis.cfg import control_flow
 from astjit.analysis.integers import integer_names
 from astjit.analysis.live_names import Liveness
-from astjit.analysis.scopes import levels, scope_of, walk_scope
+from astjit.analysis.scopes import scope_of
+from astjit.analysis.structure import levels, walk_scope
 from astjit.transformers.base import Facts, RegionPlan, Transformer
 from astjit.transformers.branches import BooleanOperators, Branches
 from astjit.transformers.calls import Calls, NumPyCalls

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator
 import gast
 
 from astjit.analysis.cfg import Point
-from astjit.analysis.scopes import mangle, names_in, walk_scope
+from astjit.analysis.scopes import mangle, names_in
+from astjit.analysis.structure import walk_scope
 from astjit.transformers.base import Facts
 from astjit.transformers.syntax import hook, name, place
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import gast
 
-from astjit.analysis.scopes import mangle, names_in, parameters
+from astjit.analysis.scopes import mangle, names_in
+from astjit.analysis.structure import parameters
 from astjit.transformers.base import Transformer
 from astjit.transformers.syntax import hook, is_hook, name, place, statement, view
 
@@ -57,7 +58,7 @@ class NonLocalState(Transformer):
         paths = [
             ".".join(mangle(part, self.facts.class_name) for part in path)
             for annotation in annotations
-            for path in dotted_names(annotation)
+            for path in _dotted_names(annotation)
         ]
         return [*[statement(hook("annotates", *dict.fromkeys(paths), at=node))] * bool(paths), self.generic_visit(node)]
 
@@ -67,14 +68,14 @@ class NonLocalState(Transformer):
         return [statement(hook("unconverted", "a class statement", at=node)), node]
 
 
-def dotted_names(node: gast.AST, attributes: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
+def _dotted_names(node: gast.AST, attributes: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
     if isinstance(node, gast.Name):
         yield node.id, *attributes
     elif isinstance(node, gast.Attribute):
-        yield from dotted_names(node.value, (node.attr, *attributes))
+        yield from _dotted_names(node.value, (node.attr, *attributes))
     else:
         for child in gast.iter_child_nodes(node):
-            yield from dotted_names(child)
+            yield from _dotted_names(child)
 
 
 class Attributes(Transformer):

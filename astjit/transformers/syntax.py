@@ -19,7 +19,7 @@ _IN_TEMPLATES = {generated[1:]: generated for generated in (RUNTIME, OUTCOME, *O
 def is_generated(node: gast.AST) -> bool:
     """Whether an expression is a generated name, or a call, attribute or item of one."""
     node = node.func if isinstance(node, gast.Call) else node
-    return is_generated_name(node.value if isinstance(node, gast.Attribute | gast.Subscript) else node)
+    return _is_generated_name(node.value if isinstance(node, gast.Attribute | gast.Subscript) else node)
 
 
 def is_hook(node: gast.AST, *functions: str) -> bool:
@@ -27,10 +27,10 @@ def is_hook(node: gast.AST, *functions: str) -> bool:
 
 
 def is_view(node: gast.AST) -> bool:
-    return isinstance(node, gast.Call) and is_generated_name(node.func)
+    return isinstance(node, gast.Call) and _is_generated_name(node.func)
 
 
-def is_generated_name(node: gast.AST) -> bool:
+def _is_generated_name(node: gast.AST) -> bool:
     return isinstance(node, gast.Name) and node.id.startswith("$")
 
 

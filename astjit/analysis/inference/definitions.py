@@ -22,7 +22,7 @@ from astjit.analysis.inference.lattice import (
 )
 from astjit.analysis.inference.names import scan
 from astjit.analysis.inference.whole_program import Facts, Function, matched
-from astjit.analysis.scopes import parameters
+from astjit.analysis.structure import parameters
 
 LAYER_METHODS = frozenset(
     {"add_parameter", "add_sublayer", "create_parameter", "register_forward_post_hook", "register_forward_pre_hook"}

@@ -34,7 +34,7 @@ from astjit.analysis.inference.lattice import (
 )
 from astjit.analysis.inference.names import registered_name
 from astjit.analysis.inference.whole_program import Facts, Function, Scope
-from astjit.analysis.scopes import defaults_of, parameters
+from astjit.analysis.structure import defaults_of, parameters
 
 _FIXED_TYPES = {gast.JoinedStr: STR, gast.Slice: SLICE}  # whatever their parts are
 _CONVERTERS = {"astjit.compile": False, "paddle.jit.to_static": True, "paddle.jit.api.to_static": True}

@@ -12,7 +12,7 @@ from astjit.analysis.inference.construction import constructed
 from astjit.analysis.inference.definitions import Class, Instance
 from astjit.analysis.inference.lattice import UNKNOWN, Arguments, Type, constant, literal, only, single
 from astjit.analysis.inference.whole_program import Facts
-from astjit.analysis.scopes import defaults_of
+from astjit.analysis.structure import defaults_of
 
 
 class Registry:

@@ -33,8 +33,8 @@ from astjit.analysis.inference.lattice import (
 )
 from astjit.analysis.inference.statements import interpret
 from astjit.analysis.inference.whole_program import Facts, Function, Program, Scope
-from astjit.analysis.scopes import parameters
 from astjit.analysis.source import find_source
+from astjit.analysis.structure import parameters
 
 _PUBLIC_MODULES = (
     *("paddle.nn.functional", "paddle", "scipy.optimize", "scipy.special", "scipy.spatial.distance", "cv2", "time"),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import gast
 
-from astjit.analysis.scopes import FUNCTIONS, evaluated_parts, parameters
+from astjit.analysis.structure import FUNCTIONS, evaluated_parts, parameters
 
 _SCOPES = (*FUNCTIONS, gast.ClassDef)
 _COMPREHENSIONS = (gast.ListComp, gast.SetComp, gast.DictComp, gast.GeneratorExp)
@@ -26,7 +26,6 @@ class Names:
     doubtful: set[str] = field(default_factory=set)  # tested by `isinstance` or counted by `range`: maybe no tensor
     tested: set[str] = field(default_factory=set)  # compared, or taken for true or false
     yields: bool = False
-    defines_classes: bool = False
 
 
 def scan(scope: gast.AST, known: dict[gast.AST, Names]) -> Names:
@@ -86,7 +85,6 @@ def _note_scope(names: Names, node: gast.AST, inner: Names) -> None:
     names.escaping |= inner.mentioned
     names.mentioned |= inner.mentioned
     names.foreign_attributes |= inner.foreign_attributes
-    names.defines_classes |= inner.defines_classes or isinstance(node, gast.ClassDef)
     for attribute, sites in inner.attribute_sites.items() if not isinstance(node, gast.ClassDef) else ():
         names.attribute_sites[attribute] += sites
 

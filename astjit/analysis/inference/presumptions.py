@@ -21,7 +21,7 @@ from astjit.analysis.inference.lattice import (
     single,
 )
 from astjit.analysis.inference.whole_program import Facts, Function
-from astjit.analysis.scopes import FUNCTIONS, defaults_of
+from astjit.analysis.structure import FUNCTIONS, defaults_of
 from astjit.ops import CALLS
 
 MATRIX = Made("numpy.matrix")

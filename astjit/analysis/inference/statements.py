@@ -31,7 +31,7 @@ from astjit.analysis.inference.lattice import (
 )
 from astjit.analysis.inference.names import scan
 from astjit.analysis.inference.whole_program import Facts, Function
-from astjit.analysis.scopes import parameters
+from astjit.analysis.structure import parameters
 
 # A chain such as `a = b; b = c; c = d` needs a round for each link. Giving up on it keeps inference linear.
 _ROUNDS_BEFORE_GIVING_UP = 6

@@ -9,7 +9,8 @@ from typing import Any
 
 import gast
 
-from astjit.analysis.scopes import names_in, walk_scope
+from astjit.analysis.scopes import names_in
+from astjit.analysis.structure import walk_scope
 from astjit.bridge.paddle_api import PADDLE_FOLDER
 from astjit.runtime import kinds, sources
 from astjit.runtime.hooks.concurrency import caught
