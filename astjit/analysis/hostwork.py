@@ -38,6 +38,15 @@ _FRAME_READERS = ("builtins.eval", "builtins.exec", "builtins.locals")
 _FORMATTERS = ("builtins.str", "builtins.repr", "builtins.format")
 _ARRAY_WRITERS = ("fill", "itemset", "partition", "put", "resize", "sort")
 _SHAPE_READERS = ("numpy.shape", "numpy.ndim", "numpy.size", "numpy.isscalar")
+_WHAT_A_CALL_DOES = {
+    "AJ102": "can read any variable",
+    "AJ201": "runs on the host",
+    "AJ203": "runs as Python on every call",
+    "AJ204": "draws on the host, afresh on every call",
+    "AJ205": "reads a tensor's values",
+    "AJ206": "acts on Paddle's autograd",
+    "AJ208": "writes into a NumPy array",
+}
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,14 @@ class HostWork:
         column, is_one_line = character_column(line, node.col_offset), node.end_lineno == node.lineno
         end_column = character_column(line, node.end_col_offset) if is_one_line else len(line.rstrip()) + 1
         return Diagnostic(self.code, self.message, Location(path, node.lineno, column, end_column, function), self.help)
+
+
+def split_at(node: gast.AST, code: str, cause: str, help: str = "") -> HostWork:
+    return HostWork(node, code, f"{cause}, so the graph is split here", help)
+
+
+def array_write(node: gast.AST) -> HostWork:
+    return split_at(node, "AJ208", "this writes into a NumPy array")
 
 
 def calls_into_numpy(facts: Facts) -> set[gast.Call]:
@@ -79,8 +96,7 @@ def presumed_backwards(function: gast.FunctionDef, facts: Facts) -> Iterator[Hos
     for call in (node.value for node in walk_scope(function.body) if isinstance(node, gast.Expr)):
         is_plain = isinstance(call, gast.Call) and getattr(call.func, "attr", "") == "backward" and not call.args
         if is_plain and facts.types.get(call.func) == UNKNOWN:
-            message = f"`{spelling(call.func)}` acts on Paddle's autograd, so the graph is split here"
-            yield HostWork(call, "AJ206", message)
+            yield split_at(call, "AJ206", f"`{spelling(call.func)}` {_WHAT_A_CALL_DOES['AJ206']}")
 
 
 def _examine(node: gast.AST, facts: Facts) -> Iterator[HostWork]:
@@ -96,18 +112,17 @@ def _examine(node: gast.AST, facts: Facts) -> Iterator[HostWork]:
     elif isinstance(node, gast.AugAssign):
         yield from _mixture(node, [types[node], types[node.value]])
         if is_array(types[node]) and not isinstance(node.target, gast.Subscript) and not _is_local(node.target, facts):
-            yield HostWork(node, "AJ208", "this writes into a NumPy array, so the graph is split here")
+            yield array_write(node)
     elif isinstance(node, gast.Subscript) and not isinstance(node.ctx, gast.Del):
         stored = [types[node]] if isinstance(node.ctx, gast.Store) else []
         if stored and is_array(types[node.value]) and not _is_local(node.value, facts):
-            yield HostWork(node, "AJ208", "this writes into a NumPy array, so the graph is split here")
+            yield array_write(node)
         elif types[node.value] == TENSOR or is_array(types[node.value]):
             yield from _mixture(node, [types[node.value], *spread([types[node.slice]]), *stored])
     elif isinstance(node, gast.FormattedValue) and types[node.value] == TENSOR:
-        yield HostWork(node.value, "AJ205", "formatting a tensor reads its values, so the graph is split here")
+        yield split_at(node.value, "AJ205", "formatting a tensor reads its values")
     elif isinstance(node, gast.ClassDef):
-        message = "a `class` statement runs as Python, so the graph is split here"
-        yield HostWork(node, "AJ102", message, "move it out of the function")
+        yield split_at(node, "AJ102", "a `class` statement runs as Python", "move it out of the function")
 
 
 def _is_local(node: gast.AST, facts: Facts) -> bool:
@@ -135,7 +150,7 @@ def _call(node: gast.Call, callee: Atom, arguments: Arguments, result: Type) -> 
     name = spelling(node.func)
     function = called_function(callee)
     if function and function.eager:
-        return HostWork(node, "AJ209", f"`{name}` is marked `astjit.eager`, so the graph is split here")
+        return split_at(node, "AJ209", f"`{name}` is marked `astjit.eager`")
     path = callee.path if isinstance(callee, Named) else ""
     if path.startswith("paddle.") and path not in (*_AUTOGRAD, *_INPUT_AND_OUTPUT, "paddle.to_tensor"):
         return next(_mixture(node, spread(arguments.all())), None)
@@ -143,16 +158,7 @@ def _call(node: gast.Call, callee: Atom, arguments: Arguments, result: Type) -> 
     if not code:
         is_tensor_method = isinstance(callee, Member) and callee.owner == A_TENSOR
         return next(_mixture(node, [TENSOR, *spread(arguments.all())]), None) if is_tensor_method else None
-    what = {
-        "AJ102": "can read any variable",
-        "AJ201": "runs on the host",
-        "AJ203": "runs as Python on every call",
-        "AJ204": "draws on the host, afresh on every call",
-        "AJ205": "reads a tensor's values",
-        "AJ206": "acts on Paddle's autograd",
-        "AJ208": "writes into a NumPy array",
-    }[code]
-    return HostWork(node, code, f"`{name}` {what}, so the graph is split here", _help(code, callee))
+    return split_at(node, code, f"`{name}` {_WHAT_A_CALL_DOES[code]}", _help(code, callee))
 
 
 def _function_code(path: str, arguments: Arguments, result: Type) -> str:

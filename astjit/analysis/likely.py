@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import gast
 
-from astjit.analysis.hostwork import HostWork, spelling, spread
+from astjit.analysis.hostwork import HostWork, spelling, split_at, spread
 from astjit.analysis.inference.lattice import (
     A_TENSOR,
     NONE,
@@ -32,7 +32,6 @@ _HOST_MODULES = tuple(
     f"{name}." for name in "PIL datetime json matplotlib os pandas pathlib re sklearn torch tqdm uuid".split()
 )
 _PADDLE_STATE = ("paddle.create_parameter", "paddle.seed", "paddle.set_default_dtype", "paddle.set_device")
-_SPLIT = "so the graph is split here"
 
 
 def likely_work(facts: Facts) -> Iterator[HostWork]:
@@ -45,7 +44,7 @@ def likely_work(facts: Facts) -> Iterator[HostWork]:
                 yield work
         elif isinstance(node, gast.Attribute | gast.BinOp) and _uses_a_matrix(node, facts):
             help = "use a plain array, with `@` for products and `np.linalg.inv` for `.I`"
-            yield HostWork(node, "AJ201", f"work on a `numpy.matrix` runs on the host, {_SPLIT}", help)
+            yield split_at(node, "AJ201", "work on a `numpy.matrix` runs on the host", help)
 
 
 def lists_constants(node: gast.AST, facts: Facts) -> bool:
@@ -62,18 +61,18 @@ def lists_constants(node: gast.AST, facts: Facts) -> bool:
 def _call(node: gast.Call, path: str, arguments: Arguments) -> HostWork | None:
     name = spelling(node.func)
     if path.startswith(_HOST_MODULES):
-        return HostWork(node, "AJ203", f"`{name}` runs as Python on every call, {_SPLIT}")
+        return split_at(node, "AJ203", f"`{name}` runs as Python on every call")
     if path in _PADDLE_STATE:
         help = "move the call out of the compiled function"
-        return HostWork(node, "AJ208", f"`{name}` changes Paddle's own state, {_SPLIT}", help)
+        return split_at(node, "AJ208", f"`{name}` changes Paddle's own state", help)
     if not path.startswith(("numpy.", "scipy.")):
         return None
     if path not in CALLS and path.removeprefix("numpy.") not in _RECORDED:
-        return HostWork(node, "AJ201", f"`{name}` runs on the host, {_SPLIT}", help_for(path))
+        return split_at(node, "AJ201", f"`{name}` runs on the host", help_for(path))
     given = sum(operand - NONE == TENSOR for operand in _operands(arguments))
     if path in CALLS and given > (CALLS[path].takes_tensor and (arguments.get(0) or NONE) - NONE == TENSOR):
         help = f"{help_for(path).partition(';')[0]}; NumPy stays in the graph if it is given `tensor.numpy()`"
-        return HostWork(node, "AJ201", f"`{name}` is given a tensor and runs on the host, {_SPLIT}", help)
+        return split_at(node, "AJ201", f"`{name}` is given a tensor and runs on the host", help)
     return None
 
 

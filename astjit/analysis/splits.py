@@ -11,7 +11,7 @@ from functools import cached_property
 import gast
 
 from astjit.analysis.entries import infer_converted, targets
-from astjit.analysis.hostwork import HostWork, host_work, is_array, spelling
+from astjit.analysis.hostwork import HostWork, array_write, host_work, is_array, spelling
 from astjit.analysis.inference.lattice import NONE, Array, Container, Made, Member, Named, Type, single
 from astjit.analysis.inference.whole_program import Facts, Function, matched
 from astjit.analysis.likely import likely_work, lists_constants
@@ -21,7 +21,6 @@ from astjit.ops import CALLS
 _COPY_AS_A_RULE = ("numpy.array", "numpy.asarray", "numpy.ascontiguousarray", "numpy.einsum", "numpy.meshgrid")
 _VIEWS = {name for name, op in CALLS.items() if op.view and name.startswith("numpy.") and name not in _COPY_AS_A_RULE}
 _CLAUSES = ("handlers", "cases")
-_WRITE = "this writes into a NumPy array, so the graph is split here"
 _LATE_WRITE = "this writes into a NumPy array that was made before a split, so it runs as Python too"
 _LATE_HELP = "make the array after the last split, or build a new value, as with `np.where`"
 
@@ -132,7 +131,7 @@ class _Divider:
         if self._is_own(array, own):
             return
         if not self._is_own(array, self._made_here):
-            self._add(HostWork(node, "AJ208", _WRITE))
+            self._add(array_write(node))
         elif not is_eager_anyway and _is_divided_again(self._facts):
             self._add(HostWork(node, "AJ208", _LATE_WRITE, _LATE_HELP))
 
