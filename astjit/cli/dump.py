@@ -2,9 +2,7 @@
 
 import difflib
 import os
-import re
-import textwrap
-from collections import ChainMap, defaultdict
+from collections import ChainMap
 from collections.abc import Iterator
 
 import gast
@@ -13,13 +11,12 @@ import astjit
 from astjit.analysis.entries import functions, infer_converted
 from astjit.analysis.files import SourceFile
 from astjit.analysis.hostwork import HostWork, calls_into_numpy, host_work
-from astjit.analysis.inference.lattice import describe
 from astjit.analysis.inference.project import Project
 from astjit.analysis.inference.whole_program import Facts
 from astjit.analysis.scopes import scope_of
-from astjit.cli.comments import logical_lines
-from astjit.cli.named_functions import Definition, definitions_in
+from astjit.cli.named_functions import Definition, definitions_in, named, no_such_function, split
 from astjit.cli.terminal import UsageError
+from astjit.cli.typed_source import with_types
 from astjit.diagnostics.render import printable
 from astjit.loading import SUFFIXES, WEIGHTS_SUFFIX
 from astjit.transformers import PASSES, Unconvertible, rewrite, unparse
@@ -44,21 +41,20 @@ def dump(target: str, after: str | None, diff: bool, types: bool) -> str:
             raise UsageError("a model is shown as the Python that `astjit.load` writes, which takes no option")
         return _model_source(target)
     passes = PASSES[: names.index(after) + 1] if after else PASSES
-    path, wanted = _split(target)
+    path, wanted = split(target)
     project = Project(presumes=True)
     module = project.load(path)
     source = project.sources[module.path]
     facts = {one.node: one for one in _inferred(module)}
-    definitions = list(definitions_in(source.tree))
-    chosen = _named(definitions, wanted, path) if wanted else [one for one in definitions if not one.outer_functions]
+    chosen = _chosen(list(definitions_in(source.tree)), wanted, path)
     if types:
-        return _with_types(source, [module, *facts.values()], chosen if wanted else None)
+        return with_types(source, [module, *facts.values()], chosen if wanted else None)
 
     tree = gast.Module([_standing_alone(one) for one in chosen], []) if wanted else source.tree
     before = unparse(tree, source.lines) if diff else ""
-    work = {one.node: host_work(facts[one.node]) if one.node in facts else [] for one in chosen}
-    notes = {one.node: _rewrite(one, facts.get(one.node), work[one.node], passes, source) for one in chosen}
-    rewritten = unparse(tree, source.lines, dict(ChainMap(*notes.values())))
+    work = [host_work(facts[one.node]) if one.node in facts else [] for one in chosen]  # before any tree is changed
+    notes = [_rewrite(one, facts.get(one.node), found, passes, source) for one, found in zip(chosen, work)]
+    rewritten = unparse(tree, source.lines, ChainMap(*notes))
     if not diff:
         return rewritten
     labels = printable(target), printable(f"{target} after {after or 'all passes'}")
@@ -80,12 +76,6 @@ def _model_source(target: str) -> str:
         raise UsageError(str(error).partition("\n")[0]) from None
 
 
-def _split(target: str) -> tuple[str, str]:
-    path, _, name = target.rpartition(":")
-    is_name = path and all(part.isidentifier() for part in name.split("."))
-    return (path, name) if is_name and not os.path.exists(target) else (target, "")
-
-
 def _inferred(scope: Facts) -> Iterator[Facts]:
     for function in functions(scope):
         if facts := infer_converted(function):
@@ -93,17 +83,14 @@ def _inferred(scope: Facts) -> Iterator[Facts]:
             yield from _inferred(facts)
 
 
-def _named(definitions: list[Definition], wanted: str, path: str) -> list[Definition]:
-    """A function by its qualified name, the methods of a class, or the one function whose name ends like this."""
-    exact = [one for one in definitions if one.name == wanted]
-    methods = [one for one in definitions if one.name.rpartition(".")[0] == wanted]
-    ending = [one for one in definitions if one.name.endswith(f".{wanted}")]
-    if not exact and not methods and len(names := sorted({one.name for one in ending})) > 1:
-        raise UsageError(f"{path}: {wanted} may be any of {', '.join(names)}")
-    if not (found := exact or methods or ending):
-        close = difflib.get_close_matches(wanted, [one.name for one in definitions], 1)
-        raise UsageError(f"{path}: there is no function {wanted}" + (f"; did you mean {close[0]}?" if close else ""))
-    return found
+def _chosen(definitions: list[Definition], wanted: str, path: str) -> list[Definition]:
+    """The functions that a name stands for, or without one, those that are in no other function."""
+    if not wanted:
+        return [one for one in definitions if not one.outer_functions]
+    names = [one.name for one in definitions]
+    if not (found := named(names, wanted, path)):
+        raise no_such_function(names, wanted, path)
+    return [one for one in definitions if one.name in found]
 
 
 def _free(definition: Definition) -> set[str]:
@@ -137,28 +124,3 @@ def _rewrite(
         note = f"{source.name_of(obstacle.line)}: {obstacle.code} {obstacle}, so the function is not converted"
         return {node.lineno: note}
     return {line: f"{source.name_of(line)}: {work.code} {work.message}" for line, work in eager.items()}
-
-
-def _with_types(source: SourceFile, scopes: list[Facts], chosen: list[Definition] | None) -> str:
-    conclusions = defaultdict(list)
-    for facts in scopes:
-        for node, label in _conclusions(facts):
-            if hasattr(node, "lineno"):  # the name of `except ... as` has no line
-                conclusions[node.lineno].append((node.col_offset, label))
-    lines = ["".join(c if c == "\t" else printable(c) for c in line.replace("\f", "")) for line in source.lines]
-    for span, _ in logical_lines(source.text):
-        if labels := [label for line in span for _, label in sorted(conclusions[line])]:
-            lines[span[-1] - 1] = f"{lines[span[-1] - 1].rstrip()}  # {', '.join(dict.fromkeys(labels))}"
-    for index, line in enumerate(lines[:2]):  # the output is not in the file's encoding
-        lines[index] = "" if re.match(r"\s*#.*coding[:=]", line) else line
-    if chosen is None:
-        return "\n".join(lines).rstrip()
-    return "\n\n".join(textwrap.dedent("\n".join(lines[one.node.lineno - 1 : one.node.end_lineno])) for one in chosen)
-
-
-def _conclusions(facts: Facts) -> Iterator[tuple[gast.AST, str]]:
-    for node, type_ in facts.types.items():
-        if isinstance(node, gast.Return) and node.value:
-            yield node, f"returns {describe(facts.types[node.value])}"
-        elif isinstance(node, gast.Name | gast.Attribute) and isinstance(node.ctx, gast.Store | gast.Param):
-            yield node, f"{getattr(node, 'id', None) or '.' + node.attr}: {describe(type_)}"

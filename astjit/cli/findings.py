@@ -18,7 +18,7 @@ from astjit.analysis.inference.project import Project
 from astjit.analysis.inference.whole_program import Facts, Function
 from astjit.analysis.splits import Division, Divisions
 from astjit.analysis.survey import Entry, Survey
-from astjit.cli.named_functions import Selection
+from astjit.cli.entry_points import Selection
 from astjit.cli.settings import Settings
 from astjit.cli.terminal import UsageError, shown, with_progress
 from astjit.diagnostics.diagnostic import Diagnostic, Location

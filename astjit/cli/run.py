@@ -20,7 +20,7 @@ from astjit.cli import child
 from astjit.cli.crash import users_place
 from astjit.cli.terminal import UsageError, shown, wants_colour
 from astjit.diagnostics import render
-from astjit.diagnostics.diagnostic import Diagnostic, Location
+from astjit.diagnostics.diagnostic import Diagnostic, Location, character_column
 from astjit.diagnostics.render import counted
 
 _SECONDS_TO_DESCRIBE_A_CRASH = 10
@@ -131,11 +131,11 @@ def _death(number: int, records: list[Record], stack: str) -> Iterator[str]:
         yield f"astjit: the script was killed by {cause}"
         return
     for place, message in zip(places, (f"the script died of {cause} in native code", "the last Python line was this")):
-        line = linecache.getline(place["path"], place["line"]).rstrip().encode()
+        line = linecache.getline(place["path"], place["line"]).rstrip()
         location = _location({key: place[key] for key in ("path", "line", "function")})
         if "call" in place:
-            start, end = (len(line[:offset].decode(errors="replace")) + 1 for offset in (place["column"], place["end"]))
-            location = replace(location, column=start, end_column=end)
+            end = character_column(line, place["end"]) if place["end"] else 0  # a call may go on in the next line
+            location = replace(location, column=character_column(line, place["column"]), end_column=end)
         yield _rendered(Diagnostic("astjit:", message, location))
         if "call" in place:
             yield render.printable(f"call: {place['call']:.300}")

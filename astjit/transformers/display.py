@@ -16,7 +16,7 @@ from astjit.analysis.structure import first_line
 from astjit.diagnostics.render import printable
 
 _FORMAT = "format --isolated --no-cache --line-length 120 --config format.skip-magic-trailing-comma=true -".split()
-_CODING = re.compile(r"#.*coding[:=]")  # the text is not in the file's encoding
+CODING = re.compile(r"#.*coding[:=]")  # the text is not in the file's encoding
 
 
 def unparse(tree: gast.AST, source: Sequence[str] = (), notes: Mapping[int, str] = {}) -> str:
@@ -95,7 +95,7 @@ def _with_comments(text: str, shown: list[tuple[Any, Any]], source: Sequence[str
             continue
         if not source[line - 1][:column].strip():
             gap = list(_gap_above(source, line))[::-1]
-            above[first_line(twin)] = [comment for comment in gap if comment and not _CODING.match(comment)]
+            above[first_line(twin)] = [comment for comment in gap if comment and not CODING.match(comment)]
             if "" in gap:
                 spaced.add(first_line(first[line, column]))
         rest = source[node.end_lineno - 1].encode()[node.end_col_offset :].decode(errors="replace").strip()

@@ -78,6 +78,7 @@ def test_list_passes():
         (["."], "not a regular file"),
         (["model.py:conter"], "did you mean counter?"),
         (["model.py:forward"], "Net.forward, counter.forward"),
+        (["model.py:"], "as FILE:FUNCTION"),
         (["model.py", "--after", "x"], "no pass"),
         ([], "needs FILE"),
     ],
