@@ -10,9 +10,11 @@ from astjit.analysis.scopes import Scope
 
 
 class Liveness:
-    def __init__(self, flow: ControlFlow, scope: Scope) -> None:
+    """In a function that `is_exposed`, a local may be read where no name shows it, so all are always live."""
+
+    def __init__(self, flow: ControlFlow, scope: Scope, is_exposed: bool = False) -> None:
         self._bit = {name: 1 << position for position, name in enumerate(sorted(scope.local))}
-        self._always_live = scope.captured
+        self._always_live = scope.local if is_exposed else scope.captured
         self._ever_deleted = scope.deleted
         self._before: list[list[Point]] = [[] for _ in flow.points]
         for point in flow.points:

@@ -43,7 +43,8 @@ PASSES: Passes = (
 MAX_NODES = 200_000
 MAX_DEPTH = 100
 
-_FRAME_READERS = frozenset({"locals", "vars", "dir", "eval", "exec", "breakpoint"})
+_EVALUATORS = ("eval", "exec")
+_FRAME_READERS = frozenset({"locals", "vars", "dir", "breakpoint", *_EVALUATORS})
 
 
 class Unconvertible(Exception):
@@ -76,7 +77,8 @@ def rewrite(
     has_no_region = all(line in eager_lines for line in range(function.lineno, function.end_lineno + 1))
     constructs = check_convertible(function, inline or has_no_region)
     scope, flow = scope_of(function, free), control_flow(function)
-    facts = Facts(constructs, scope, flow, Liveness(flow, scope), class_name, eager_lines, numpy_calls, inline)
+    liveness = Liveness(flow, scope, is_exposed=not inline and any(map(_may_read_frame, walk_scope(function.body))))
+    facts = Facts(constructs, scope, flow, liveness, class_name, eager_lines, numpy_calls, inline)
     facts.integers = () if inline else integer_names(function, scope, shadowed)
     for transformer in passes:
         transformer(facts).run(function)
@@ -111,7 +113,20 @@ def _nodes_within_limits(function: gast.FunctionDef) -> list[gast.AST]:
 def _check_frame_is_private(function: gast.FunctionDef) -> None:
     """Refuse a call that reads the frame, since a replayed region binds only the names that the source reads."""
     for node in walk_scope(function.body):
-        if isinstance(node, gast.Call) and getattr(node.func, "id", None) in _FRAME_READERS:
-            given_namespace = len(node.args) > (node.func.id in ("eval", "exec"))
+        if (reader := _called_builtin(node)) in _FRAME_READERS:
+            given_namespace = len(node.args) > (reader in _EVALUATORS)
             if not given_namespace:
-                raise Unconvertible("AJ102", f"`{node.func.id}` can read any local variable", node.lineno)
+                raise Unconvertible("AJ102", f"`{reader}` can read any local variable", node.lineno)
+
+
+def _may_read_frame(node: gast.AST) -> bool:
+    """Whether only a run can tell: the namespace of an `eval` may be None, and a frame may be this function's own."""
+    return _called_builtin(node) in _EVALUATORS or (isinstance(node, gast.Attribute) and node.attr == "f_locals")
+
+
+def _called_builtin(node: gast.AST) -> str | None:
+    """The `name` in a call of `name` or of `builtins.name`."""
+    match node:
+        case gast.Call(func=gast.Name(id=name) | gast.Attribute(value=gast.Name(id="builtins"), attr=name)):
+            return str(name)
+    return None
