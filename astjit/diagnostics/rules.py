@@ -153,10 +153,11 @@ _rule(
 _rule(
     "AJ208",
     "A change of state cannot be deferred or undone",
-    "A region either runs whole or leaves no trace. A write into a NumPy array from outside, or to other state that "
-    "astjit can neither put off nor take back, runs as Python. An array that was made before a split is from outside "
-    "to the region after it.",
-    "build a new value instead of writing in place, or keep the state in a tensor",
+    "A region either runs whole or leaves no trace, so a change that astjit can neither put off nor take back runs as "
+    "Python: a write into a NumPy array from outside, or a change of Paddle's own state, as by `paddle.seed` or "
+    "`auto_cast`. An array that was made before a split is from outside to the region after it.",
+    "make the change outside the compiled function; in place of a write into an array, build a new value or keep the "
+    "state in a tensor",
     _step("COUNTS[0] += 1", "return x + 1", before="COUNTS = np.zeros(3)"),
     _step("COUNTS[0] += 1", "return x + 1", before="COUNTS = [0, 0, 0]"),
 )
