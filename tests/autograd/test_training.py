@@ -422,6 +422,20 @@ def a_second_derivative_after_a_change_that_eager_allows(jit):
     return slope, x.grad, w.grad
 
 
+def pooled(x, w):
+    return F.max_pool2d(x + w, 2).square()
+
+
+@scenario
+def a_pool_takes_no_notice_of_infinities_that_it_does_not_pick(jit):
+    seen = []
+    for create_graph, infinity in itertools.product((False, True), (-np.inf, np.inf)):
+        x, w = paddle.rand([1, 1, 4, 4]), leaf(1, 1, 4, 4)
+        x[0, 0, 0, 1] = infinity
+        seen += paddle.grad(jit(pooled)(x, w), w, create_graph=create_graph)
+    return seen
+
+
 @scenario
 def no_second_derivative_where_paddle_has_none(jit):
     x, w = leaf(), leaf()

@@ -129,13 +129,17 @@ def _pool_weights(x: Tensor, kind: str, **window: Any) -> Tensor:
     return counted / counted.sum(2, keepdim=True)
 
 
+def _weighted(values: Tensor, weights: Tensor) -> Tensor:
+    """Their product, in which a value with no weight counts for nothing, even if it is infinite."""
+    return paddle.where(weights == 0, weights, values * weights)
+
+
 def _pool(shape: Shape, dtype: str, x: Tensor, kind: str, **window: Any) -> Tensor:
-    weights = _pool_weights(x, kind, **window)
-    return (_windows(x, 0, **window) * weights).sum(2).reshape(shape)
+    return _weighted(_windows(x, 0, **window), _pool_weights(x, kind, **window)).sum(2).reshape(shape)
 
 
 def _pool_grad(shape: Shape, dtype: str, x: Tensor, dy: Tensor, kind: str, **window: Any) -> Tensor:
-    shares = _pool_weights(x, kind, **window) * dy.reshape([*shape[:2], 1, -1])
+    shares = _weighted(dy.reshape([*shape[:2], 1, -1]), _pool_weights(x, kind, **window))
     return _unpatched(shares.flatten(1, 2), shape, **window)
 
 
