@@ -382,3 +382,26 @@ def test_gradients_flow_through_joins():
         assert_same(observe(run, x), observe(compiled, x))
     ((call,),) = (variant.executable.plan.natives.values() for variant in variants(compiled))
     assert paths(compiled) == 1 and any(block.backwards for block in call.blocks.values())
+
+
+def test_looking_for_the_lists_of_an_object_runs_none_of_its_code():
+    asked = []
+
+    class Slotted:
+        __slots__ = ("items",)
+
+        def __getattr__(self, name):
+            asked.append(name)
+            raise AttributeError(name)
+
+    def function(x):
+        holder = Slotted()
+        holder.items = []
+        if x.sum() > 0:
+            holder.items.append(x * 2)
+        else:
+            holder.items.append(x * 3)
+        return holder.items[0].tanh()
+
+    agree(function, (paddle.ones([4]),), (-paddle.ones([4]),))
+    assert asked == []

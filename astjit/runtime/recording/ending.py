@@ -13,6 +13,7 @@ from typing import Any
 from astjit.ir.graph import Value
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
+from astjit.runtime.recording import storage
 from astjit.runtime.recording.context import HostWork, Stack
 from astjit.runtime.recording.outside import Entry
 from astjit.runtime.recording.recorder import Recorder
@@ -118,7 +119,9 @@ class Ending:
             return self._define(thing, f"{self.literal(kind)}({self._listed((thing.__func__, thing.__self__))})")
         if kind is functools.partial:
             arguments = f"{self._listed((thing.func, *thing.args))} **{self._expression(thing.keywords)}"
-            return self._define(thing, f"{self.literal(kind)}({arguments})")
+            name = self._define(thing, f"{self.literal(kind)}({arguments})")
+            self._attributes(thing, name)
+            return name
         if kind is types.CellType:
             return self._cell(thing)
         if kind is types.FunctionType:
@@ -159,14 +162,16 @@ class Ending:
                 parts = (key, dict.__getitem__(thing, key)) if issubclass(base, dict) else (key,)
                 self.lines.append(f"{fill}({name}, {self._listed(parts)})")
         self._attributes(thing, name)
+        self._slots(thing, name)
         return name
 
     def _attributes(self, thing: Any, name: str) -> None:
-        stored = object.__getattribute__(thing, "__dict__") if type(thing).__dictoffset__ else {}
-        if stored:
+        if stored := storage.attributes(thing):
             self._names[id(stored)] = f"object.__getattribute__({name}, '__dict__')", stored
             items = ", ".join(f"{label!r}: {self._expression(item)}" for label, item in stored.items())
             self.lines.append(f"{self._names[id(stored)][0]}.update({{{items}}})")
+
+    def _slots(self, thing: Any, name: str) -> None:
         members = (member for base in type(thing).__mro__ for member in vars(base).values())
         for member in members:
             is_slot = type(member) is types.MemberDescriptorType and member.__name__ != "__dict__"

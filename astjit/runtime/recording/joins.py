@@ -25,7 +25,7 @@ from astjit.ir.graph import Join, Node, TensorType, Value
 from astjit.ir.rewrite import is_tensor
 from astjit.ops import effects
 from astjit.runtime import kinds
-from astjit.runtime.recording import layouts, lists, scalars
+from astjit.runtime.recording import layouts, lists, scalars, storage
 from astjit.runtime.recording.context import Site, locals_of, location_of
 from astjit.runtime.recording.forks import Fork
 from astjit.runtime.recording.recorder import Recorder
@@ -138,7 +138,7 @@ def _lists_in(recorder: Recorder, holder: Any, depth: int = 2) -> list[list[Any]
     elif kinds.is_a(holder, dict):
         parts = dict.values(holder)
     else:
-        parts = getattr(holder, "__dict__", {}).values() if holder in recorder.made else ()
+        parts = storage.attributes(holder).values() if holder in recorder.made else ()
     return [items for part in parts for items in _lists_in(recorder, part, depth - 1)] if depth else []
 
 

@@ -1,4 +1,4 @@
-"""What a container really holds, whatever methods a subclass has."""
+"""What a container or an instance really holds, whatever methods its class has."""
 
 import contextlib
 from typing import Any
@@ -31,3 +31,8 @@ def contents(container: Any) -> list[Any]:
 def snapshot(container: Any) -> Any:
     keys = list(base_of(container).__iter__(container))
     return {key: dict.__getitem__(container, key) for key in keys} if kinds.is_a(container, dict) else keys
+
+
+def attributes(thing: Any) -> dict[str, Any]:
+    """An object's `__dict__`, or an empty one. Its `__getattr__` is not asked."""
+    return object.__getattribute__(thing, "__dict__") if type(thing).__dictoffset__ else {}
