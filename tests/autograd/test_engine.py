@@ -9,6 +9,7 @@ import weakref
 import numpy as np
 import paddle
 import pytest
+from agreement import ran_natively
 from native_backward import counting_native_backwards
 from paddle import nn
 
@@ -136,7 +137,8 @@ def test_an_exception_of_the_users_hook_is_still_paddles():
             y.backward()
 
     outcome(network())
-    outcome(astjit.compile(network()))
+    outcome(compiled := astjit.compile(network()))
+    assert ran_natively(compiled)
 
 
 def update_weights(optimizer):

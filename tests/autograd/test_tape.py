@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from agreement import variants
+from agreement import ran_natively, variants
 from native_backward import counting_native_backwards
 
 import astjit
@@ -159,6 +159,7 @@ def differentiated_twice(function, x, w, b):
 @pytest.mark.parametrize("play", [retained, changed_in_place, differentiated_twice])
 def test_no_seam_with_autograd(play):
     got, wanted = draw(1), draw(1)
-    play(warmed_up(two_states), *got)
+    play(compiled := warmed_up(two_states), *got)
+    assert ran_natively(compiled)
     play(two_states, *wanted)
     assert_same([x.grad for x in got], [x.grad for x in wanted])

@@ -259,7 +259,7 @@ def test_a_write_after_a_native_loop_reaches_what_the_loop_carried():
         x.scale_(2.0)
         return y + 1
 
-    compared(function, *(lambda n=n: (table(), T(n)) for n in (3, 0, 2)))
+    assert executable_of(compared(function, *(lambda n=n: (table(), T(n)) for n in (3, 0, 2)))).natives
 
 
 @pytest.mark.parametrize("which", range(2))
@@ -351,7 +351,8 @@ def test_an_indexed_write_that_reads_its_own_target_is_eagers(function):
 
 
 def test_a_mask_with_no_axis_is_left_to_paddle():
-    compared(through_one_flag, lambda: (table(), T([-1])), lambda: (table(), T([-1])), lambda: (table(), T([1])))
+    makers = (lambda n=n: (table(), T([n])) for n in (-1, -1, 1))
+    assert writing_calls(compared(through_one_flag, *makers)) == 0
 
 
 def test_a_write_that_eager_never_reaches_leaves_the_version_alone():
