@@ -1,30 +1,25 @@
 """What astjit needs of `paddle.profiler`: to know when one is on, and to add entries to its table of operators."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import paddle
 from paddle.profiler import utils
 
+from astjit.bridge import paddle_watch
 from astjit.bridge.paddle_internals import in_profiler_mode
 
 
 def watch(notify: Callable[[bool], None]) -> None:
     """Tell `notify` whether a profiler is on: at once, and whenever one starts or stops."""
 
-    def notifying(method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def switch(*args: Any, **kwargs: Any) -> Any:
-            try:
-                return method(*args, **kwargs)
-            finally:
-                notify(in_profiler_mode())
+    def switch(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        finally:
+            notify(in_profiler_mode())
 
-        return switch
-
-    for name in ("start", "stop"):
-        setattr(paddle.profiler.Profiler, name, notifying(getattr(paddle.profiler.Profiler, name)))
+    paddle_watch.wrap(paddle.profiler.Profiler, ["start", "stop"], switch)
     notify(in_profiler_mode())
 
 

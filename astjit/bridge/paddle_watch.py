@@ -24,7 +24,9 @@ _draws: Counter[int] = Counter()  # by thread, how many have begun plus how many
 _write_listeners: list[Callable[[int, int], None]] = []
 
 
-def _wrap(owner: Any, names: list[str], around: Callable[..., Any]) -> None:
+def wrap(owner: Any, names: list[str], around: Callable[..., Any]) -> None:
+    """Send each call of these attributes, where they exist, through `around(original, *args, **kwargs)`."""
+
     def wrapped(function: Any) -> Any:
         return functools.wraps(function)(lambda *args, **kwargs: around(function, *args, **kwargs))
 
@@ -36,8 +38,8 @@ def _wrap(owner: Any, names: list[str], around: Callable[..., Any]) -> None:
 @functools.cache
 def watch_draws() -> None:
     """Start counting each thread's uses of the random stream."""
-    _wrap(paddle._C_ops, _DRAWS, draw)
-    _wrap(core.Generator, ["manual_seed", "set_state"], draw)
+    wrap(paddle._C_ops, _DRAWS, draw)
+    wrap(core.Generator, ["manual_seed", "set_state"], draw)
 
 
 def draw(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,10 +67,10 @@ def others_have_drawn(since: dict[int, int]) -> bool:
 def watch_writes(listener: Callable[[int, int], None]) -> None:
     """Have the listener told of each such write: the first address written, and the one past the last."""
     if not _write_listeners:
-        _wrap(paddle._C_ops, _WRITES, _write)
-        _wrap(paddle.Tensor, ["copy_", "set_tensor"], _write)
+        wrap(paddle._C_ops, _WRITES, _write)
+        wrap(paddle.Tensor, ["copy_", "set_tensor"], _write)
         # What is given out through DLPack may be written at any time.
-        _wrap(core.DenseTensor, ["set", "_to_dlpack", "_to_dlpack_versioned"], _write)
+        wrap(core.DenseTensor, ["set", "_to_dlpack", "_to_dlpack_versioned"], _write)
     _write_listeners.append(listener)
 
 
@@ -77,7 +79,7 @@ def _write(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     finally:
         for written in args[:1]:
-            report_written(written)
+            report_writes(written)
 
 
 def operations() -> list[BuiltinFunctionType]:
@@ -86,12 +88,9 @@ def operations() -> list[BuiltinFunctionType]:
     return [function for function in named if type(function) is BuiltinFunctionType]
 
 
-def report_written(argument: Any) -> None:
-    """Report an argument of an operation, which is a tensor or several."""
-    report_writes(argument if isinstance(argument, list | tuple) else [argument])
-
-
-def report_writes(tensors: Any) -> None:
+def report_writes(written: Any) -> None:
+    """Tell the listeners of a write into a tensor, or into each of a list or a tuple."""
+    tensors = written if isinstance(written, list | tuple) else [written]
     for listener in _write_listeners:
         for tensor in tensors:
             if isinstance(tensor, core.DenseTensor) and tensor._is_initialized():

@@ -20,7 +20,7 @@ from astjit.targets.cpu.llvm.registers import Register, Variable, is_null, requi
 _SLOT = BuiltinFunctionType.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)  # the last word of `PyCFunctionObject`
 _TP_CALL = 50  # for `PyType_GetSlot`
 _COUNT_BITS = (1 << 63) - 1  # the top bit of a vectorcall's count is a flag
-_OBJECTS = {"keyword": "out", "none": None, "report": paddle_watch.report_written}
+_OBJECTS = {"keyword": "out", "none": None, "report": paddle_watch.report_writes}
 
 
 @worker.once
