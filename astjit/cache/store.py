@@ -33,9 +33,8 @@ def load(key: str) -> bytes | None:
 
 def _read_own_file(path: Path) -> bytes:
     """Check the file that was opened, as whoever owns a folder above it could swap ours for another."""
-    with open(
-        path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)
-    ) as file:  # a pipe would block
+    # Opening a pipe in the usual way would block.
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
         status = os.fstat(file.fileno())
         is_entry = stat.S_ISREG(status.st_mode) and status.st_size <= MAX_BYTES
         return file.read() if is_entry and _is_private(status) else b""

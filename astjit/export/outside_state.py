@@ -7,8 +7,9 @@ from astjit.export.refusals import StateError, refusal
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording import storage
-from astjit.runtime.recording.context import Stack, location_of
+from astjit.runtime.recording.context import Stack
 from astjit.runtime.recording.outside import Entry
+from astjit.runtime.recording.position import location_of
 from astjit.runtime.recording.recorder import Recorder
 
 _WHOLE = object()  # the key for a read or a write of all that an object holds

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from astjit.runtime.guards import Miss
-from astjit.runtime.recording.context import Decision, Position, Stack
+from astjit.runtime.recording.context import Stack
+from astjit.runtime.recording.position import Decision, Position
 
 
 class Blame(NamedTuple):

@@ -20,8 +20,9 @@ from astjit.runtime import declared, events
 from astjit.runtime.guards import Guards, Miss
 from astjit.runtime.kinds import MISSING, UNBOUND, is_tensor
 from astjit.runtime.models.dispatch import attempt
-from astjit.runtime.recording.context import Position, current, locals_of
+from astjit.runtime.recording.context import current, locals_of
 from astjit.runtime.recording.ending import write_ending
+from astjit.runtime.recording.position import Position
 from astjit.runtime.recording.recorder import Recorder, Stop
 from astjit.runtime.scouting import Scout, is_host_work
 from astjit.runtime.variants import Variant

@@ -17,7 +17,8 @@ from astjit.runtime.decorators import Wrapped
 from astjit.runtime.guards import Miss
 from astjit.runtime.recall import Recall
 from astjit.runtime.record_block import Outcome, RecordBlock
-from astjit.runtime.recording.context import FunctionKey, Stack, location_of
+from astjit.runtime.recording.context import FunctionKey, Stack
+from astjit.runtime.recording.position import location_of
 from astjit.runtime.recording.recorder import Lessons, Options, Recorder, Stop
 from astjit.runtime.recording.sharing import SHARED_STATE, THREADS
 from astjit.runtime.sources import Original

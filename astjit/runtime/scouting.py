@@ -4,7 +4,8 @@ from typing import Any, TypeGuard
 
 from astjit.diagnostics.diagnostic import Diagnostic
 from astjit.runtime.models.dispatch import resolve
-from astjit.runtime.recording.context import GiveUp, HostWork, Stack, frames, location_of
+from astjit.runtime.recording.context import GiveUp, HostWork, Stack, frames
+from astjit.runtime.recording.position import location_of
 from astjit.runtime.recording.recorder import Recorder
 
 MAX_LOOKS = 10_000  # the rest of the call may be a whole training run

@@ -21,10 +21,10 @@ from astjit.bridge import paddle_internals
 from astjit.ir.graph import Loop, TensorType, Value, Varying
 from astjit.runtime import kinds
 from astjit.runtime.recording import lists, scalars
-from astjit.runtime.recording.context import GiveUp, key_of, locals_of, location_of
+from astjit.runtime.recording.context import GiveUp, key_of, locals_of
+from astjit.runtime.recording.position import location_of
 from astjit.runtime.recording.recorder import Recorder
-from astjit.runtime.recording.trace import admits
-from astjit.runtime.recording.values import type_of
+from astjit.runtime.recording.values import admits, type_of
 
 LONG = 64  # rounds
 MAX_FORMS = 4
@@ -193,10 +193,9 @@ class Cycle:
         """Whether the middle rounds may run unrecorded. Each number must be one that `carry` can replace by a copy."""
         tests = sum(counter.is_bounded for counter in self.counters)
         numbers = {id(leaf) for leaf in parameters if kinds.is_number(leaf)}
-        is_straight = self.recorder.trace.decisions == self._decisions + tests and numbers <= set(
-            map(id, self._numbers)
-        )
-        return bool(tests) and self._left() > LONG and is_straight and self.recorder.may_divide
+        are_carried = numbers <= set(map(id, self._numbers))
+        is_straight = self.recorder.trace.decisions == self._decisions + tests
+        return bool(tests) and self._left() > LONG and is_straight and are_carried and self.recorder.may_divide
 
     def _rejoin(self, leaves: list[Any]) -> None:
         """Bind the state after skipped rounds to the parameters of the head where the graph still stands."""

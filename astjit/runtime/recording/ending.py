@@ -15,10 +15,9 @@ from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording import storage
 from astjit.runtime.recording.context import HostWork, Stack
-from astjit.runtime.recording.outside import Entry
+from astjit.runtime.recording.outside import SHARED, Entry
 from astjit.runtime.recording.recorder import Recorder
 
-_SHARED = -1  # in place of an axis of what varied: the container proved to have other references
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__doc__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
 _FILLED_BY = {
     collections.OrderedDict: "__setitem__",
@@ -44,14 +43,14 @@ def write_ending(recorder: Recorder, variables: Sequence[tuple[Any, Stack]]) -> 
 def _is_dropped(recorder: Recorder, entry: Entry) -> bool:
     """Whether a container was written and then replaced in its holder, as a cache is when it is reset."""
     is_replaced = entry.before is not None and entry.holder is not None and dict.get(*entry.holder) is not entry.thing
-    return is_replaced and (entry.slot.label, _SHARED) not in recorder.outside.varied
+    return is_replaced and (entry.slot.label, SHARED) not in recorder.outside.varied
 
 
 def _guard_unshared(recorder: Recorder, entry: Entry) -> None:
     """Guard that nothing but its holder refers to it. The other two references are the guard's own."""
     label = entry.slot.label
     references = recorder.guards.load(label, sys.getrefcount, entry.slot)
-    recorder.guards.test_same(references, 3, "the sharing of", relax=lambda _: [(label, _SHARED)])
+    recorder.guards.test_same(references, 3, "the sharing of", relax=lambda _: [(label, SHARED)])
 
 
 class Ending:

@@ -26,10 +26,11 @@ from astjit.ir.rewrite import is_tensor
 from astjit.ops import effects
 from astjit.runtime import kinds
 from astjit.runtime.recording import layouts, lists, scalars, storage
-from astjit.runtime.recording.context import Site, locals_of, location_of
+from astjit.runtime.recording.context import Site, locals_of
 from astjit.runtime.recording.forks import Fork
+from astjit.runtime.recording.position import location_of
 from astjit.runtime.recording.recorder import Recorder
-from astjit.runtime.recording.trace import admits, of_any_size, without_examples
+from astjit.runtime.recording.values import admits, of_any_size, without_examples
 
 _OUR_REFERENCES = 3  # to an input: from its entry, its slot and its Value
 

@@ -22,8 +22,7 @@ from astjit.runtime.recording.context import Site
 from astjit.runtime.recording.gathering import FollowedList, Read
 from astjit.runtime.recording.outside import LENGTH, Entry
 from astjit.runtime.recording.recorder import Recorder
-from astjit.runtime.recording.trace import of_any_size
-from astjit.runtime.recording.values import type_of
+from astjit.runtime.recording.values import of_any_size, type_of
 from astjit.targets import checks
 
 _TRAITS = ("dtype", "stop_gradient", *["place"] * paddle_internals.HAS_DEVICES)

@@ -37,8 +37,7 @@ class Operation:
         self._guard_layouts()
 
         operands = self.node.operands
-        holds_tensor = lambda part: any(isinstance(v.type, TensorType) for v in values_in(part))  # noqa: E731
-        self.is_sized = op.is_sized(self.node.args, self.node.kwargs, holds_tensor) and bool(self.tensors)
+        self.is_sized = op.is_sized(self.node.args, self.node.kwargs, _holds_tensor) and bool(self.tensors)
         self.is_sized |= op.name == "operator.getitem" and _selects_by_value(self.node.args[1])
         self.varies = self.is_sized or any(isinstance(v.type, TensorType) and not v.type.is_static for v in operands)
         # A number that is only an operand of arithmetic decides no size.
@@ -226,6 +225,10 @@ def _list_and_axis(recorder: Recorder, /, *args: Any, **kwargs: Any) -> tuple[Va
         return None
     scalars.pin(recorder, axis)
     return known.value, axis
+
+
+def _holds_tensor(argument: Any) -> bool:
+    return any(isinstance(value.type, TensorType) for value in values_in(argument))
 
 
 def _may_be_size(op: OpDef, value: Value) -> bool:

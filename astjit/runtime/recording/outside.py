@@ -22,14 +22,18 @@ from astjit.runtime import kinds
 from astjit.runtime.guards import Guards, Slot, Varied
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.recording import storage
-from astjit.runtime.recording.context import GiveUp, HostWork, Position
+from astjit.runtime.recording.context import GiveUp, HostWork
+from astjit.runtime.recording.position import Position
 from astjit.runtime.recording.sharing import Sharing
 from astjit.runtime.recording.values import Values, type_of
 from astjit.targets import checks
 
 MAX_ITEMS = 20_000
-_KEYS = -2  # in place of an axis of what varied: a dict proved to have other keys, or to have them in another order
-LENGTH = -3  # likewise: a list proved to have other lengths
+
+# These stand in a `Varied` in place of an axis, for what a container has proved to have.
+SHARED = -1  # other references than its holder's
+_KEYS = -2  # other keys, or the same in another order
+LENGTH = -3  # other lengths
 
 # Immutable objects are adopted with their parts, after which Python may take them apart unseen.
 _PARTS: dict[type, tuple[str, ...]] = {

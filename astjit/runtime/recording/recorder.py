@@ -24,22 +24,20 @@ from astjit.runtime.recording.classes import Classes
 from astjit.runtime.recording.context import (
     RECORDERS,
     BreakOff,
-    Decision,
     GiveUp,
     HostWork,
-    Position,
     Site,
     Stack,
     current,
     frames,
     locals_of,
-    location_of,
 )
 from astjit.runtime.recording.forks import Forks
 from astjit.runtime.recording.gathering import Gathering
 from astjit.runtime.recording.handlers import Handlers
 from astjit.runtime.recording.lineage import Lineage
 from astjit.runtime.recording.outside import Outside
+from astjit.runtime.recording.position import Decision, Position, location_of
 from astjit.runtime.recording.sharing import THREADS, Sharing, is_alone
 from astjit.runtime.recording.trace import Trace
 from astjit.runtime.recording.values import OwnObjects, Values

@@ -6,27 +6,13 @@ grows a new arm where a condition first comes out differently.
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from astjit.diagnostics.diagnostic import Location
-from astjit.ir.graph import (
-    Block,
-    Graph,
-    Join,
-    Jump,
-    ListType,
-    Loop,
-    Node,
-    Return,
-    Switch,
-    TensorType,
-    Value,
-    Varying,
-    map_values,
-)
+from astjit.ir.graph import Block, Graph, Join, Jump, Loop, Node, Return, Switch, Value, map_values
 from astjit.runtime.kinds import same
 from astjit.runtime.recording.context import BreakOff, Site
+from astjit.runtime.recording.values import without_examples
 
 
 class Parting(NamedTuple):
@@ -224,27 +210,6 @@ class Trace:
             self.diverged += 1
             del self._block.nodes[self._position :]
             self._block.end = None
-
-
-def without_examples(kind: Any) -> Any:
-    """A type that equals another whatever their varying sizes were when recorded."""
-    if isinstance(kind, ListType):
-        return replace(kind, item=without_examples(kind.item))
-    if not isinstance(kind, TensorType) or kind.is_static:
-        return kind
-    return replace(kind, shape=tuple(Varying(0) if isinstance(size, Varying) else size for size in kind.shape))
-
-
-def admits(parameter: Any, kind: Any) -> bool:
-    """Whether a parameter of one type may be given a value of another."""
-    if isinstance(parameter, TensorType) and isinstance(kind, TensorType) and len(parameter.shape) == len(kind.shape):
-        widened = tuple(old if isinstance(old, Varying) else new for old, new in zip(parameter.shape, kind.shape))
-        kind = replace(kind, shape=widened)
-    return bool(without_examples(parameter) == without_examples(kind))
-
-
-def of_any_size(kind: TensorType) -> TensorType:
-    return replace(kind, shape=tuple(map(Varying, kind.example_shape)))
 
 
 def _types(tree: Any) -> Any:

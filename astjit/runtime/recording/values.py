@@ -1,13 +1,14 @@
-"""What a recording knows of the real objects that it made: the Value that each stands for, or else its parts."""
+"""What a recording knows of real objects: the Value that each stands for and its type, or else its parts."""
 
 import sys
 import weakref
 from collections.abc import Collection
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 from astjit.bridge import paddle_internals
-from astjit.ir.graph import ScalarType, TensorType, Value, Varying
+from astjit.ir.graph import ListType, ScalarType, TensorType, Value, Varying
 from astjit.runtime import kinds
 
 
@@ -98,3 +99,24 @@ def type_of(thing: Any, varying: Collection[int] = ()) -> TensorType | ScalarTyp
 def _name_of(dtype: Any) -> str:
     """Paddle searches all its dtypes for a name, which takes longer than a small operation."""
     return str(dtype.name.lower())
+
+
+def without_examples(kind: Any) -> Any:
+    """A type that equals another whatever their varying sizes were when recorded."""
+    if isinstance(kind, ListType):
+        return replace(kind, item=without_examples(kind.item))
+    if not isinstance(kind, TensorType) or kind.is_static:
+        return kind
+    return replace(kind, shape=tuple(Varying(0) if isinstance(size, Varying) else size for size in kind.shape))
+
+
+def admits(parameter: Any, kind: Any) -> bool:
+    """Whether a parameter of one type may be given a value of another."""
+    if isinstance(parameter, TensorType) and isinstance(kind, TensorType) and len(parameter.shape) == len(kind.shape):
+        widened = tuple(old if isinstance(old, Varying) else new for old, new in zip(parameter.shape, kind.shape))
+        kind = replace(kind, shape=widened)
+    return bool(without_examples(parameter) == without_examples(kind))
+
+
+def of_any_size(kind: TensorType) -> TensorType:
+    return replace(kind, shape=tuple(map(Varying, kind.example_shape)))
