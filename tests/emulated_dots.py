@@ -9,8 +9,8 @@ from routine_runner import Narrow, Wide
 from astjit.targets.cpu.llvm import target
 from astjit.targets.cpu.routines import packing
 from astjit.targets.cpu.routines.code import Code
-from astjit.targets.cpu.routines.narrow import formats
-from astjit.targets.cpu.routines.narrow.tiles import recast
+from astjit.targets.cpu.routines.products.narrow import formats
+from astjit.targets.cpu.routines.products.narrow.tiles import recast
 
 
 class Medium(target.Target):

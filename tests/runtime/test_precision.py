@@ -13,7 +13,7 @@ from paddle import nn
 import astjit
 from astjit.cache import requests
 from astjit.compiler import frozen
-from astjit.targets.cpu.routines.narrow import weights
+from astjit.targets.cpu.routines.products.narrow import weights
 
 pytestmark = pytest.mark.usefixtures("serving")
 BOUNDS = {"float32": (0, 1e-5), "bfloat16": (1e-4, 6e-3), "int8": (6e-3, 0.04)}

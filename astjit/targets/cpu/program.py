@@ -60,7 +60,7 @@ def compile_program(
     if any(node.op in CONTRACTIONS for node in graph.nodes()):
         graph, packed = routines_module("selection").select_routines(graph, frozen, precision, halves)
     if any(node.op in LOOKUPS for node in graph.nodes()):  # last, so that they read images in the layout chosen
-        graph = routines_module("lookups").select_lookups(graph)
+        graph = routines_module("lookups.calls").select_lookups(graph)
     steps = schedule(graph, lengthens=bool(frozen))
     text, links, is_hot, arena_bytes = write_entry(steps, reports)
     return Program(graph.name, text, tuple(links), is_hot, tuple(steps.listed()), arena_bytes, tuple(packed))

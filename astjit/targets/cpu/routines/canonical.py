@@ -4,9 +4,12 @@ from astjit.ir.dtypes import Layout
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ir.primitives import POOLINGS
 from astjit.ir.sizes import product
-from astjit.targets.cpu.routines import idle_rows, pooling, tiling, unfolding
+from astjit.targets.cpu.routines.channels_first import pooling, unfolding
+from astjit.targets.cpu.routines.channels_first.winograd import costs as winograd_costs
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.packing import Frozen
+from astjit.targets.cpu.routines.products import idle_rows
+from astjit.targets.cpu.routines.products.forms import add_product
 
 
 def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
@@ -19,14 +22,14 @@ def rewrite(editor: Editor, node: Node, frozen: Frozen) -> list[Node]:
     elif idle_rows.suits(node):
         editor.add(node.op, node.result, node.result.tensor.shape, *node.args, **node.kwargs)
     elif node.op == "matmul":
-        editor.product(*node.args)
+        add_product(editor, *node.args)
     elif node.op in POOLINGS:
         pooling.rewrite(editor, node)
     elif unfolding.has_few_positions(node):
         unfolding.rewrite(editor, node, node.args[1] in frozen and not frozen.is_large)
     elif _is_pointwise(node):
         _pointwise(editor, node)
-    elif unfolding.is_faster(node) and not tiling.is_faster(node):
+    elif unfolding.is_faster(node) and not winograd_costs.is_faster(node):
         unfolding.rewrite(editor, node, node.args[1] in frozen and not frozen.is_large)
     else:
         if node.op == "conv_input_grad":
@@ -47,7 +50,7 @@ def _pointwise(editor: Editor, node: Node) -> None:
     weight = editor.reshaped(weight, (1, *weight.tensor.shape[:2]))
     weight = weight if node.op == "conv" else editor.swapped(weight)
     weight = editor.add("broadcast", weight, (count, *weight.tensor.shape[1:]), weight)
-    result = editor.product(weight, editor.reshaped(images, (count, channels, product(plane))))
+    result = add_product(editor, weight, editor.reshaped(images, (count, channels, product(plane))))
     editor.reshaped(result, node.result.tensor.shape)
 
 

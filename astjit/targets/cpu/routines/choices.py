@@ -11,24 +11,16 @@ from astjit.ir.dtypes import HALVES
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Extent, Shape, product
 from astjit.targets.cpu.abi import Symbol
-from astjit.targets.cpu.routines import (
-    idle_rows,
-    linear,
-    matmul,
-    rolling,
-    sliding,
-    stencils,
-    streaming,
-    tiling,
-)
+from astjit.targets.cpu.routines.channels_first import rolling, sliding, stencils
+from astjit.targets.cpu.routines.channels_first.windows import Window, operands
+from astjit.targets.cpu.routines.channels_first.winograd import costs as winograd_costs
 from astjit.targets.cpu.routines.code import Code
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.epilogue import Epilogue
-from astjit.targets.cpu.routines.narrow.formats import Kind
-from astjit.targets.cpu.routines.narrow.product import WIDENING_ROWS
-from astjit.targets.cpu.routines.narrow.rows import Rows, add_rounding
-from astjit.targets.cpu.routines.unfolding import operands
-from astjit.targets.cpu.routines.windows import Window
+from astjit.targets.cpu.routines.products import idle_rows, linear, matmul, streaming
+from astjit.targets.cpu.routines.products.narrow.formats import Kind
+from astjit.targets.cpu.routines.products.narrow.product import WIDENING_ROWS
+from astjit.targets.cpu.routines.products.narrow.rows import Rows, add_rounding
 
 
 @dataclass
@@ -52,7 +44,7 @@ def plan(editor: Editor, node: Node) -> Call:
         return _without_idle_rows(call, node) if "gradient" in node.kwargs and len(node.args) == 2 else call
     if node.op not in ("pool", "pool_grad"):
         call = _convolution(editor, node)
-        return _in_tiles(call, node) if tiling.is_faster(node) else call
+        return _in_tiles(call, node) if winograd_costs.is_faster(node) else call
     window = _window(node.kwargs["window"], node.kwargs, node.op == "pool_grad")
     return _stencil(editor, node, node.kwargs["kind"], window)
 
@@ -72,11 +64,11 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
     if panels:
         sizes = sizes._replace(b_offset=0, b_step=Code(dtype).panel, b_column=sizes.depth)
     axes = (*a.shape[:3], 1, b.shape[-1])
-    code = (panels and _linear(left, panels, sizes)) or Symbol("matmul", (dtype,))
-    streamed = linear.STREAMED_ROWS if code.module == "linear" else streaming.MOST_ROWS
+    code = (panels and _linear(left, panels, sizes)) or Symbol("products.matmul", (dtype,))
+    streamed = linear.STREAMED_ROWS if code.module == "products.linear" else streaming.MOST_ROWS
     if panels and streaming.suits(sizes, streamed):
         context = *copiers, None if isinstance(sizes.rows, int) else code
-        return Call("matmul", Symbol("streaming", (dtype, streamed)), [a.base, panels], sizes, axes, context)
+        return Call("matmul", Symbol("products.streaming", (dtype, streamed)), [a.base, panels], sizes, axes, context)
     return Call("matmul", code, [a.base, panels or b.base], sizes, axes, copiers)
 
 
@@ -86,7 +78,7 @@ def _linear(left: Value, panels: Value, sizes: matmul.Product) -> Symbol | None:
     is_plain = layout in ("panels", "surveyed_panels") and sizes.outer == sizes.inner == sizes.a_step == 1
     pairs = layout == "surveyed_panels"
     if is_plain and linear.suits(sizes.depth, sizes.columns) and linear.is_faster(sizes, rows, pairs):
-        return Symbol("linear", (left.tensor.dtype, pairs))
+        return Symbol("products.linear", (left.tensor.dtype, pairs))
     return None
 
 
@@ -95,7 +87,7 @@ def _without_idle_rows(blocked: Call, node: Node) -> Call:
         return blocked
     dtype = node.result.tensor.dtype
     context = *blocked.context, blocked.code, Symbol("epilogue", (dtype, Epilogue()), "finish")
-    return replace(blocked, code=Symbol("idle_rows", (dtype, name)), context=context)
+    return replace(blocked, code=Symbol("products.idle_rows", (dtype, name)), context=context)
 
 
 def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) -> Call:
@@ -111,8 +103,8 @@ def _narrow_product(editor: Editor, left: Value, right: Value, weight: Value) ->
     sizes = matmul.Product(1, 1, rows, depth, columns, a.offset, 0, 0, a.strides[0], 1, 0, 0, 0, 0, 0)
     has_few_rows = isinstance(rows, int) and rows <= WIDENING_ROWS
     widens_ahead = form.kind is Kind.HALVES and linear.suits(depth, columns) and not has_few_rows
-    context = [Symbol("linear", (dtype, survey > 0, form)) if widens_ahead else None]
-    code, axes = Symbol("narrow.product", (dtype, form)), (1, 1, rows, 1, columns)
+    context = [Symbol("products.linear", (dtype, survey > 0, form)) if widens_ahead else None]
+    code, axes = Symbol("products.narrow.product", (dtype, form)), (1, 1, rows, 1, columns)
     return Call(f"{precision}_matmul", code, [a.base, weight], sizes, axes, context)
 
 
@@ -134,16 +126,16 @@ def _convolution(editor: Editor, node: Node) -> Call:
     weight_strides = weight_strides[::-1] if backward else weight_strides
     sizes = images, groups, channels, *plane, rows, *result_plane, *weight_strides, *window.geometry()
     if node.op == "conv_weight_grad":
-        code = Symbol("weight_gradient", (weight.tensor.dtype, is_depthwise))
+        code = Symbol("channels_first.weight_gradient", (weight.tensor.dtype, is_depthwise))
         return Call(node.op, code, list(node.args), sizes, None, window.tables())
-    code = Symbol("sliding", (weight.tensor.dtype, sliding.DENSE, None))
+    code = Symbol("channels_first.sliding", (weight.tensor.dtype, sliding.DENSE, None))
     axes = images, groups, rows, *result_plane
     return Call(node.op, code, list(node.args), sizes, axes, window.tables())
 
 
 def _in_tiles(direct: Call, node: Node) -> Call:
-    module = "tiled.weight_gradient" if node.op == "conv_weight_grad" else "tiled.convolution"
-    code = Symbol(module, (node.result.tensor.dtype,))
+    module = "weight_gradient" if node.op == "conv_weight_grad" else "convolution"
+    code = Symbol(f"channels_first.winograd.{module}", (node.result.tensor.dtype,))
     return replace(direct, name=f"tiled_{direct.name}", code=code, context=[*direct.context, direct.code])
 
 
@@ -155,10 +147,10 @@ def _stencil(editor: Editor, node: Node, kind: str, window: Window) -> Call:
         footprint = rolling.Footprint(*window.size, *window.strides, window.backward)
         planes = rolling.Planes._make([images, channels, *plane, *result_plane, *(axis.first for axis in window.axes)])
         axes = images, 1, channels, 1, product(result_plane)
-        return Call(node.op, Symbol("rolling", (dtype, kind, footprint)), list(node.args), planes, axes)
+        return Call(node.op, Symbol("channels_first.rolling", (dtype, kind, footprint)), list(node.args), planes, axes)
     has_one_phase = not window.backward or window.strides == (1, 1)
     unrolled = window.tap_count if has_one_phase and window.tap_count <= stencils.MOST_UNROLLED else None
-    code = Symbol("sliding", (dtype, kind, unrolled))
+    code = Symbol("channels_first.sliding", (dtype, kind, unrolled))
     sizes = images, 1, channels, *plane, channels, *result_plane, 0, 0, *window.geometry()
     return Call(node.op, code, list(node.args), sizes, (images, 1, channels, *result_plane), window.tables())
 

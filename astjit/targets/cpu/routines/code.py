@@ -135,6 +135,11 @@ class Code(Module):
         steps = self.vector([lane * step - (1 << 31) for lane in range(lanes)], "int32")
         return self.constant(start).convert("trunc", "int32") + steps
 
+    def inside(self, first: Register, count: Index, size: Register) -> tuple[Register, Register]:
+        """Of so many positions from `first` on, where those within an axis of this size begin and end."""
+        start = self.min(self.max(-first, 0), count)
+        return start, self.max(self.min(size - first, count), start)
+
     def even_part(self, size: Index, most: Index, multiple: int = 1) -> Register:
         """The length of the parts when `size` is cut into as few as possible of at most about `most`. Never 0."""
         size = self.max(size, 1)

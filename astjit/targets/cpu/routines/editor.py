@@ -8,16 +8,7 @@ from typing import Any
 from astjit.ir.graph import Graph, Node, Size, TensorType, Value
 from astjit.ir.primitives import VIEWS
 from astjit.ir.sizes import Extent, Extents, Shape, dense_strides, quotient, refine
-from astjit.targets.cpu.abi import Routine, Symbol
-from astjit.targets.cpu.routines import matvec
-
-_SHALLOW = 4
-_FEW_COLUMNS = 8
-_FEW_TERMS = 64
-_SHORT_ROW = 64  # a single row of fewer columns does not fill the flattest tile
-_NARROW = 32
-_LARGE = 1 << 16
-_UNCACHED = 1 << 18
+from astjit.targets.cpu.abi import Routine
 
 
 @dataclass(frozen=True)
@@ -74,14 +65,6 @@ class View:
         return runs
 
 
-def _is_thin(depth: Size, columns: Size) -> bool:
-    """Whether a tile would have too few steps to repay its start, or too few columns to fill its vectors."""
-    if not isinstance(depth, int) or depth == 0:
-        return False
-    is_narrow = isinstance(columns, int) and 0 < columns <= _FEW_COLUMNS and depth * columns <= _FEW_TERMS
-    return is_narrow or depth <= _SHALLOW
-
-
 class Editor:
     def __init__(self, graph: Graph) -> None:
         self.definitions = {value: node for node in graph.nodes() for value in node.results}
@@ -109,40 +92,6 @@ class Editor:
             return self.reshaped(matrix, (*batch, columns, rows))
         order = (*range(len(batch)), len(batch) + 1, len(batch))
         return self.add("transpose", matrix, (*batch, columns, rows), matrix, perm=order)
-
-    def product(self, a: Value, b: Value) -> Value:
-        """A matrix product, in the form that is fastest for its shape."""
-        *batch, rows, depth = a.tensor.shape
-        columns = b.tensor.shape[-1]
-        # The routine's vectors run along the columns, so a single column would leave most lanes idle.
-        if (columns == 1 and rows != 1) or self._is_better_transposed(a, b):
-            return self.swapped(self.product(self.swapped(b), self.swapped(a)))
-        if rows == 1 and self._is_large_by_columns(b):
-            view = self.view(b)
-            sizes = matvec.Matrix(view.shape[-1], view.shape[-2], view.offset, view.strides[-1])
-            routine = Routine("matvec", Symbol("matvec", (a.tensor.dtype,)))
-            return self.call(routine, (*batch, rows, columns), [view.base, a], sizes)
-        is_short = isinstance(columns, int) and columns < _SHORT_ROW
-        if not (_is_thin(depth, columns) or (rows == 1 and (is_short or self.view(b).strides[-2] == 1))):
-            return self.add("matmul", a, (*batch, rows, columns), a, b)
-        # An outer product, dot products, or too few terms for a tile: a fused kernel does these better.
-        shape = (*batch, rows, columns, depth)
-        left = self.reshaped(a, (*batch, rows, 1, depth))
-        right = self.reshaped(self.swapped(b), (*batch, 1, columns, depth))
-        terms = self.add("mul", a, shape, *(self.add("broadcast", a, shape, factor) for factor in (left, right)))
-        return self.reshaped(self.add("reduce_sum", a, (*shape[:-1], 1), terms, axes=(len(shape) - 1,)), shape[:-1])
-
-    def _is_large_by_columns(self, b: Value) -> bool:
-        """Whether B is one matrix that outgrows the cache, and has several long, contiguous columns."""
-        *batch, depth, columns = b.tensor.example_shape
-        is_large = depth * columns >= _UNCACHED and depth >= _SHORT_ROW and columns >= _FEW_COLUMNS
-        return is_large and all(size == 1 for size in b.tensor.shape[: len(batch)]) and self.view(b).strides[-2] == 1
-
-    def _is_better_transposed(self, a: Value, b: Value) -> bool:
-        """Whether A is large and transposed, with too few columns to hide reading it a few elements to a line."""
-        (rows, depth), columns = a.tensor.example_shape[-2:], b.tensor.example_shape[-1]
-        is_narrow = 1 < columns <= min(_NARROW, rows // 8)
-        return is_narrow and rows * depth >= _LARGE and self.view(a).strides[-2] == 1
 
     def append(self, node: Node) -> None:
         self._added.append(node)

@@ -16,12 +16,12 @@ from astjit.ir.rewrite import blocks_leading_to, count_elements
 from astjit.ir.sizes import atoms_of
 from astjit.ir.verify import verified
 from astjit.targets.cpu.llvm import target
-from astjit.targets.cpu.routines import linear, pairing
 from astjit.targets.cpu.routines.code import Code, ceil_div
 from astjit.targets.cpu.routines.editor import Editor, View
-from astjit.targets.cpu.routines.narrow import weights
-from astjit.targets.cpu.routines.narrow.formats import Format, Kind, format_for
 from astjit.targets.cpu.routines.pages import fresh_zeros
+from astjit.targets.cpu.routines.products import linear, pairing
+from astjit.targets.cpu.routines.products.narrow import weights
+from astjit.targets.cpu.routines.products.narrow.formats import Format, Kind, format_for
 
 _LARGE_BYTES = 256 << 20
 _LEAST_USES = 4

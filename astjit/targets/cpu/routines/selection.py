@@ -11,15 +11,15 @@ from astjit.ir.verify import verified
 from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.routines import canonical, epilogue
 from astjit.targets.cpu.routines.absorption import Fusion, fuse
-from astjit.targets.cpu.routines.attending import fuse_attention
+from astjit.targets.cpu.routines.attention.finding import fuse_attention
+from astjit.targets.cpu.routines.channels_first.windows import operands
 from astjit.targets.cpu.routines.channels_last.layout import with_channels_last
 from astjit.targets.cpu.routines.channels_last.placing import Placer
 from astjit.targets.cpu.routines.channels_last.problems import SLIDE
 from astjit.targets.cpu.routines.choices import Call, plan
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.packing import Frozen, pack_weights
-from astjit.targets.cpu.routines.picking import pick_rows
-from astjit.targets.cpu.routines.unfolding import operands
+from astjit.targets.cpu.routines.products.picking import pick_rows
 from astjit.targets.cpu.updates import IN_PLACE, make_room
 
 _ABSORBED = VIEWS | epilogue.OPERATIONS | {"full"}

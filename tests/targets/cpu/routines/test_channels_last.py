@@ -360,14 +360,18 @@ def test_only_the_result_is_transposed_and_no_part_is_copied():
 
 def test_a_lone_depthwise_convolution_does_not_repay_transposing():
     net = Network()
-    assert net.checked(net.conv(net.input(1, 32, 32, 32), 32, (3, 3), padding=SAME, groups=32)) == ["rolling"]
+    assert net.checked(net.conv(net.input(1, 32, 32, 32), 32, (3, 3), padding=SAME, groups=32)) == [
+        "channels_first.rolling"
+    ]
 
 
 @pytest.mark.parametrize(("images", "side", "module"), [(1, 2, "matvec"), (3, 1, "matvec"), (2, 3, "matmul")])
 def test_a_large_model_does_not_pack_weights_over_tiny_planes(monkeypatch, images, side, module):
     monkeypatch.setattr(packing, "_LARGE_BYTES", 1 << 20)
     net = Network()
-    assert net.checked(net.conv(net.input(images, 171, side, side), 173, (3, 3), padding=SAME))[-1] == module
+    assert (
+        net.checked(net.conv(net.input(images, 171, side, side), 173, (3, 3), padding=SAME))[-1] == f"products.{module}"
+    )
     assert not net.packed
 
 

@@ -9,10 +9,10 @@ import math
 from typing import Any
 
 from astjit.targets.cpu.llvm.registers import Register
-from astjit.targets.cpu.routines import matvec
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
-from astjit.targets.cpu.routines.narrow.formats import Format
-from astjit.targets.cpu.routines.narrow.rows import Rows
+from astjit.targets.cpu.routines.products import matvec
+from astjit.targets.cpu.routines.products.narrow.formats import Format
+from astjit.targets.cpu.routines.products.narrow.rows import Rows
 
 _SAMPLES = 8  # along each side. Any centre is right, and a rough one is as good as the mean.
 _ELEMENT_COST = 8  # in multiply-adds of a matrix product

@@ -11,10 +11,10 @@ import numpy as np
 
 from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable
+from astjit.targets.cpu.routines.channels_first.stencils import FOLDS, Fold
 from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import Geometry, share_out
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
-from astjit.targets.cpu.routines.stencils import FOLDS, Fold
 
 _TAP_COST = 4  # in multiply-adds of a matrix product
 _LEAST_LINES = 14  # in a block; fewer would not repay filling the ring
@@ -128,7 +128,7 @@ class _Rings:
     ) -> None:
         """Stage some channels of a part of a line, which may reach beyond the image."""
         code, geometry, line = self.code, self.geometry, self.line
-        (start, stop), mask = geometry.inside(code, left, width), code.within(0, channels, line)
+        (start, stop), mask = code.inside(left, width, geometry.width), code.within(0, channels, line)
 
         def pixel(x: Index) -> Pointer:
             return image + y * geometry.line_step + geometry.pixel_step * x

@@ -129,7 +129,7 @@ class _Bands:
 
     def _stage(self, staged: Pointer, image: Pointer, top: Register, lines: Register) -> None:
         code, geometry = self.code, self.geometry
-        start, inner_stop = geometry.inside(code, -geometry.left, self.width)
+        start, inner_stop = code.inside(-geometry.left, self.width, geometry.width)
         is_dense, pixel_bytes = geometry.pixel_step.compare("eq", geometry.channels), geometry.channels * code.itemsize
         for line in code.loop(0, self._staged_lines(lines)):
             y = top + line // self.gap * geometry.gap_y + line % self.gap

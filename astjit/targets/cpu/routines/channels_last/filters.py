@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from astjit.targets.cpu.routines.channels_last.panels import Panels
-from astjit.targets.cpu.routines.channels_last.schemes import DEAD, HEADER, factors_of
 from astjit.targets.cpu.routines.code import LINE_BYTES, ceil_div
-from astjit.targets.cpu.routines.narrow import weights
-from astjit.targets.cpu.routines.narrow.formats import Format
 from astjit.targets.cpu.routines.pages import fresh_zeros
-from astjit.targets.cpu.routines.pairing import is_fixed_point
+from astjit.targets.cpu.routines.products.narrow import weights
+from astjit.targets.cpu.routines.products.narrow.formats import Format
+from astjit.targets.cpu.routines.products.pairing import is_fixed_point
+from astjit.targets.cpu.routines.winograd.schemes import DEAD, HEADER, factors_of
 
 _MOST_VANISHING = 1 / 8  # of a filter's windows
 _LEAST_WATCHED = 4  # live filters, among those whose results `winograd` looks at

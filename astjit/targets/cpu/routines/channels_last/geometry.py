@@ -37,16 +37,6 @@ class Geometry(NamedTuple):
     def at(self, source: Pointer, image: Index, y: Index, x: Index) -> Pointer:
         return source + (self.offset + image * self.image_step + y * self.line_step + x * self.pixel_step)
 
-    def inside(self, code: Code, x: Register, count: Index) -> tuple[Register, Register]:
-        """Of so many columns from `x` on, where those within the source begin and end."""
-        return inside(code, x, count, self.width)
-
-
-def inside(code: Code, first: Register, count: Index, size: Register) -> tuple[Register, Register]:
-    """Of so many positions from `first` on, where those within an axis of this size begin and end."""
-    start = code.min(code.max(-first, 0), count)
-    return start, code.max(code.min(size - first, count), start)
-
 
 def share_out(
     code: Code, workers: Register, copies: Index, size: Register, most: Index, parts: Index

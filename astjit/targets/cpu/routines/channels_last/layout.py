@@ -6,8 +6,8 @@ import math
 from astjit.ir.graph import Graph, Node, Value
 from astjit.ir.rewrite import copy_graph, count_elements
 from astjit.ir.verify import verified
-from astjit.targets.cpu.routines import unfolding
 from astjit.targets.cpu.routines.canonical import require_finite
+from astjit.targets.cpu.routines.channels_first import unfolding
 from astjit.targets.cpu.routines.channels_last.budget import afforded
 from astjit.targets.cpu.routines.channels_last.methods import Channelwise, has_short_window, methods_for
 from astjit.targets.cpu.routines.channels_last.orders import MOVABLE, Mover

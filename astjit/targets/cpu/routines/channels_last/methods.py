@@ -9,18 +9,18 @@ from typing import Any
 from astjit.ir.graph import Node, Value
 from astjit.ir.sizes import Shape, product
 from astjit.targets.cpu.abi import Routine, Symbol
-from astjit.targets.cpu.routines import linear, matmul
 from astjit.targets.cpu.routines.channels_last import centring, direct, narrow, sparse, winograd
 from astjit.targets.cpu.routines.channels_last.channelwise import Strip
 from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, LEAST_HEIGHT, Panels
 from astjit.targets.cpu.routines.channels_last.problems import STREAMED_BYTES, Method, Packed, Problem, axes_of
-from astjit.targets.cpu.routines.channels_last.schemes import HEADER, SCHEMES, factors_of
 from astjit.targets.cpu.routines.choices import Call
 from astjit.targets.cpu.routines.code import LINE_BYTES, ceil_div, round_up
 from astjit.targets.cpu.routines.editor import Editor, View
-from astjit.targets.cpu.routines.narrow.formats import Format, Kind
-from astjit.targets.cpu.routines.narrow.rows import Rows, add_rounding
 from astjit.targets.cpu.routines.packing import Frozen
+from astjit.targets.cpu.routines.products import linear, matmul
+from astjit.targets.cpu.routines.products.narrow.formats import Format, Kind
+from astjit.targets.cpu.routines.products.narrow.rows import Rows, add_rounding
+from astjit.targets.cpu.routines.winograd.schemes import HEADER, SCHEMES, factors_of
 
 _MOST_PLANES = 4
 _CENTRED_PIXELS = 128
@@ -179,7 +179,7 @@ class Paired(Direct):
         shape, pixels = matmul.Product._make([1, 1, rows, depth, columns, *steps]), (1, rows, 1)
         source = View(a.base, (*pixels, depth), (0, a.strides[0], 0, 1), a.offset)
         sizes, code = [*shape, *self.sizes(source, (*pixels, columns))], self.symbol("pointwise")
-        context = *self.links(), self.symbol("direct"), Symbol("linear", ("float32", True))
+        context = *self.links(), self.symbol("direct"), Symbol("products.linear", ("float32", True))
         return Call("paired_conv", code, [a.base, panels], sizes, (1, 1, rows, 1, columns), context)
 
 

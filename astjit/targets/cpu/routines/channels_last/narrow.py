@@ -10,8 +10,8 @@ from astjit.targets.cpu.routines.channels_last import centring
 from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import share_out
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
-from astjit.targets.cpu.routines.narrow.formats import Format
-from astjit.targets.cpu.routines.narrow.tiles import MOST_ROWS, Operands, Weight
+from astjit.targets.cpu.routines.products.narrow.formats import Format
+from astjit.targets.cpu.routines.products.narrow.tiles import MOST_ROWS, Operands, Weight
 
 _PIXELS = 384  # in a task
 _FILTERS = 64  # in a group

@@ -6,7 +6,7 @@ Trained convolutions often have dead channels, and so do not suit. Both routines
 from astjit.targets.cpu.routines.channels_last import direct
 from astjit.targets.cpu.routines.code import Code, Pointer, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import LAYOUT_LENGTH, MOST_OPERANDS, Header
-from astjit.targets.cpu.routines.matmul import Product
+from astjit.targets.cpu.routines.products.matmul import Product
 
 
 @compiled

@@ -1,4 +1,4 @@
-"""3 x 3 convolution by one of Winograd's `schemes`: a product of tiles by filters for each point.
+"""3 x 3 convolution by one of `winograd.schemes`: a product of tiles by filters for each point.
 
 A scheme subtracts, so each result has the rounding error of the largest in its tile, and an infinity would turn into
 NaN. So every tile is looked at. If one is not finite, or has a pixel far smaller than the rest, as under a window of
@@ -13,9 +13,9 @@ from astjit.targets.cpu.routines.channels_last import panels as tiles
 from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import Geometry, share_out
 from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, Panels, Part, Pass
-from astjit.targets.cpu.routines.channels_last.runs import Grid, Run
-from astjit.targets.cpu.routines.channels_last.schemes import DEAD, HEADER, SCHEMES, Scheme
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
+from astjit.targets.cpu.routines.winograd.runs import Grid, Run
+from astjit.targets.cpu.routines.winograd.schemes import DEAD, HEADER, SCHEMES, Scheme
 
 _SMALL = 2.0**-8  # beside the mean of its tile
 _HUGE = 2.0**64  # below this in the channels that are looked at, the others are taken not to overflow
@@ -151,7 +151,7 @@ class _Blocks:
         advance, column_pitch = scheme.results * scheme.stride, scheme.points * line
         top, left = run.y * scheme.stride - geometry.top, run.x * scheme.stride - geometry.left
         columns = (run.tiles - 1) * advance + scheme.inputs
-        start, stop = geometry.inside(code, left, columns)
+        start, stop = code.inside(left, columns, geometry.width)
         for first, last in (0, start), (stop, columns):
             with code.when(last > first):
                 code.clear((between + first * column_pitch).address, (last - first) * column_pitch * code.itemsize)
