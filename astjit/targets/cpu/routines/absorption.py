@@ -22,6 +22,10 @@ class Fusion(NamedTuple):
     operands: list[View]  # over the routine's five axes
     nodes: list[Node]  # the contraction first; only the last one's result is used by others
 
+    def name(self, routine: str) -> str:
+        """As `explain` shows it, such as "matmul+add"."""
+        return "+".join([routine, *(node.op for node in self.nodes[1:] if node.op != "reshape")])
+
 
 def fuse(editor: Editor, contraction: Node, axes: Shape | None, later: Iterable[Node], uses: Counter[Value]) -> Fusion:
     """The longest epilogue for a contraction, from the nodes that follow it and are not part of another."""
@@ -100,10 +104,7 @@ class _Chain:
         return self._term("operand", self.operands.index(view), level)
 
     def _number(self, value: Value) -> float | None:
-        producer = self._editor.definitions.get(self._editor.view(value).base)
-        if producer is None or producer.op != "full" or value.tensor.dtype != self._dtype:
-            return None
-        return None if isinstance(producer.args[0], Value) else float(producer.args[0])
+        return self._editor.fill(self._editor.view(value).base) if value.tensor.dtype == self._dtype else None
 
     def _operation(self, op: str, arguments: list[int | None]) -> int | None:
         return None if None in arguments else self._term(op, *arguments)

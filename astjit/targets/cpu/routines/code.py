@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from astjit.ir.dtypes import dtype_named
 from astjit.targets.cpu.llvm import jit, target, threads
 from astjit.targets.cpu.llvm.assembly import Module
-from astjit.targets.cpu.llvm.registers import Index, Register, Variable, is_null
+from astjit.targets.cpu.llvm.registers import Index, Operand, Register, Variable, is_null
 
 LINE_BYTES = 64
 _STACK_BYTES = 8 << 10  # of scratch memory that is not worth a call of `malloc`
@@ -30,6 +30,23 @@ def ceil_div(size: Any, step: Any) -> Any:
 
 def round_up(size: Any, step: Any) -> Any:
     return ceil_div(size, step) * step
+
+
+def larger(first: Register, second: Operand) -> Register:
+    """The second if either is NaN, which makes it one instruction on x86."""
+    return (first > second).select(first, second)
+
+
+def smaller(first: Register, second: Operand) -> Register:
+    return (first < second).select(first, second)
+
+
+def as_int64(number: Register) -> Register:
+    return number.convert("sext", "int64")
+
+
+def as_int32(number: Register) -> Register:
+    return number.convert("trunc", "int32")
 
 
 @dataclass(frozen=True)
@@ -59,8 +76,8 @@ class Pointer:
     def unless(self, condition: Register, other: Pointer) -> Pointer:
         return replace(self, address=condition.select(other.address, self.address))
 
-    def load(self, lanes: int = 1) -> Register:
-        return self.address.code.load(self.address, self.dtype, lanes)
+    def load(self, lanes: int = 1, mask: Register | None = None) -> Register:
+        return self.address.code.load(self.address, self.dtype, lanes) if mask is None else self.load_where(mask)
 
     def load_where(self, mask: Register, otherwise: Register | float = 0.0) -> Register:
         """Load the lanes of the mask, and touch no memory in the others."""
@@ -86,6 +103,8 @@ class Code(Module):
         self.cpu = target.current()
         self.itemsize = dtype_named(dtype).bytes
         self.lanes = self.cpu.vector_bytes // self.itemsize
+        self.line = LINE_BYTES // self.itemsize  # the elements in a line of the cache
+        self.word = 8 // self.itemsize  # and those that take the room of an int64
         self.panel = self.lanes * self.cpu.vector_registers // 8  # the columns of a register tile
 
     def compile(self) -> jit.MachineCode:
@@ -118,6 +137,14 @@ class Code(Module):
             (table + slot).store(content)
         return table
 
+    def on_stack(self, count: int) -> Pointer:
+        """So many elements, from the start of a line of the cache."""
+        return Pointer(self.stack(count * self.itemsize, LINE_BYTES), self.dtype)
+
+    def odd_lines(self, size: Index) -> Register:
+        """A pitch for rows of this size: an odd number of the cache's lines keeps them out of each other's sets."""
+        return self.constant(round_up(size, self.line)) | self.line
+
     def filled(self, number: float) -> Register:
         return self.constant(number, self.dtype, self.lanes)
 
@@ -133,7 +160,7 @@ class Code(Module):
     def positions(self, start: Index, lanes: int, step: int = 1) -> Register:
         """`start + lane * step`, biased so that a signed comparison, the only cheap one, orders them as unsigned."""
         steps = self.vector([lane * step - (1 << 31) for lane in range(lanes)], "int32")
-        return self.constant(start).convert("trunc", "int32") + steps
+        return as_int32(self.constant(start)) + steps
 
     def inside(self, first: Register, count: Index, size: Register) -> tuple[Register, Register]:
         """Of so many positions from `first` on, where those within an axis of this size begin and end."""
@@ -206,7 +233,7 @@ class Code(Module):
     @contextmanager
     def _scratch(self, sizes: Sequence[Index], failed: Pointer) -> Iterator[list[Pointer]]:
         """Allocate a task's private buffers. Each is aligned, and has a vector to spare."""
-        lengths = [round_up(size + self.lanes, LINE_BYTES // self.itemsize) for size in sizes]
+        lengths = [round_up(size + self.lanes, self.line) for size in sizes]
         size = sum(lengths) * self.itemsize
         taken, is_large = Variable(self.stack(_STACK_BYTES + LINE_BYTES)), self.constant(size) > _STACK_BYTES
         with self.when(is_large, taken):

@@ -66,6 +66,8 @@ class View:
 
 
 class Editor:
+    """Collects the nodes that are to replace one of a graph, and sees the graph's values as views."""
+
     def __init__(self, graph: Graph) -> None:
         self.definitions = {value: node for node in graph.nodes() for value in node.results}
         self._added: list[Node] = []
@@ -113,6 +115,11 @@ class Editor:
     def size(self, extent: Size | Extent) -> int | Value:
         """An extent as a type or an attribute holds it. This adds the nodes that compute it."""
         return self.extents.as_size(extent, self._added)
+
+    def fill(self, value: Value) -> float | None:
+        """The number that a value is full of, if that is known."""
+        node = self.definitions.get(value)
+        return float(node.args[0]) if node and node.op == "full" and not isinstance(node.args[0], Value) else None
 
     def dense(self, value: Value) -> View:
         return View.dense(value, self.shape(value))

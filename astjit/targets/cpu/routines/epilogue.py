@@ -43,6 +43,10 @@ class Epilogue:
 
     terms: tuple[Term, ...] = (Term("product"),)
 
+    @property
+    def is_copy(self) -> bool:
+        return len(self.terms) == 1
+
     def levels(self) -> list[Level]:
         levels: list[Level] = []
         for op, arguments in self.terms:
@@ -179,7 +183,7 @@ class _Loops:
         self, products: Pointer, starts: list[Pointer], column: Index, lanes: int, mask: Register | None
     ) -> None:
         def read(start: Pointer) -> Register:
-            return (start + column).load(lanes) if mask is None else (start + column).load_where(mask)
+            return (start + column).load(lanes, mask)
 
         self.values[0] = read(products)
         self._evaluate(Level.COLUMN, starts, read)

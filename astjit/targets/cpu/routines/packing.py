@@ -53,10 +53,12 @@ class Frozen:
         return self.forms.setdefault((weight, layout), Value(TensorType(weight.tensor.dtype, shape, layout=layout)))
 
     def panels(self, view: View) -> Value:
-        """The panels of a weight that is seen as one matrix."""
+        """The panels of a weight that is seen as one matrix. They suit any number of rows, so variants share them."""
         matrix = _Matrix.of(view)
         assert matrix is not None
-        return _frozen_panels(self, matrix)
+        panel, pairs = Code(matrix.base.tensor.dtype).panel, _takes_pairs(matrix)
+        shape = _shape_of_panels(panel, matrix.depth, matrix.columns, pairs)
+        return self.packed(matrix.base, shape, Layout("surveyed_panels" if pairs else "panels", (panel, *matrix[1:])))
 
     def narrowed(self, view: View) -> Value | None:
         """The right operand of a product in the narrow format, if there is one and it suits this operand."""
@@ -111,7 +113,7 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
     for matrix, nodes in readers.items():
         is_reused = len(nodes) >= _LEAST_USES or not repeated.isdisjoint(nodes)
         if matrix.base in frozen:
-            panels = _frozen_panels(frozen, matrix)
+            panels = frozen.panels(editor.view(nodes[0].args[1]))
         elif is_reused and matrix.is_whole and matrix.depth * matrix.columns <= _MOST_LIVE_ELEMENTS:
             panels = _live_panels(editor, matrix)
         else:
@@ -125,16 +127,6 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
 def _takes_pairs(matrix: _Matrix) -> bool:
     is_float32 = matrix.base.tensor.dtype == "float32"
     return target.current().has_spare_adders and is_float32 and linear.suits(matrix.depth, matrix.columns)
-
-
-def _frozen_panels(frozen: Frozen, matrix: _Matrix) -> Value:
-    """The same for any number of rows, so that all variants share them."""
-    code = Code(matrix.base.tensor.dtype)
-    pairs = _takes_pairs(matrix)
-    shape = _shape_of_panels(code.panel, matrix.depth, matrix.columns, pairs)
-    return frozen.packed(
-        matrix.base, shape, Layout("surveyed_panels" if pairs else "panels", (code.panel, *matrix[1:]))
-    )
 
 
 def _shape_of_panels(panel: int, depth: int, columns: int, is_surveyed: bool) -> tuple[int, int]:

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from astjit.targets.cpu.routines.code import round_up
+
 _HUGE_PAGE_BYTES = 2 << 20
 _REGION_BYTES = 256 << 20  # of addresses; only what is handed out takes memory
 _LEAST_SHARED_BYTES = 128 << 10  # so a small model takes no huge page
@@ -25,7 +27,7 @@ _rooms: list[tuple[mmap.mmap, int]] = []
 def fresh_zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An aligned array, whose pages Linux is asked for all at once: a fault for each takes longer than filling it."""
     count = math.prod(shape)
-    size = -(-max(count * np.dtype(dtype).itemsize, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = round_up(max(count * np.dtype(dtype).itemsize, 1), mmap.PAGESIZE)
     region, start = _take(size) if size >= _LEAST_SHARED_BYTES else (mmap.mmap(-1, size, mmap.MAP_PRIVATE), 0)
     _advise(region, _POPULATE, start, size)
     array = np.frombuffer(region, dtype, count, start)

@@ -96,10 +96,10 @@ def _add_call(editor: Editor, call: Call, fusion: Fusion, placer: Placer | None)
             finish = Symbol("channels_last.finishing", (dtype, fusion.epilogue, steady), "finish")
             views[-1] = placer.view_of(result, call.axes)
             written = views[-1].base
-        sizes += epilogue.Header(len(views) - 1, twin, int(fusion.epilogue == epilogue.Epilogue()))
+        sizes += epilogue.Header(len(views) - 1, twin, int(fusion.epilogue.is_copy))
         sizes += [size for view in views for size in (view.offset, *view.strides[:-1])]
-    name = "+".join([call.name, *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
-    settings = {"routine": Routine(name, call.code, (finish, *call.context)), "sizes": tuple(map(editor.size, sizes))}
+    routine = Routine(fusion.name(call.name), call.code, (finish, *call.context))
+    settings = {"routine": routine, "sizes": tuple(map(editor.size, sizes))}
     editor.append(node := Node("routine", (*call.buffers, *(view.base for view in fusion.operands)), settings, written))
     if placer and written is not result:
         placer.add_part(written, result)

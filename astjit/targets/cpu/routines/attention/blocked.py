@@ -10,7 +10,7 @@ from astjit.ops.definitions.softmax import HAS_VECTORS, LANES, LOWEST_LOGIT
 from astjit.targets.cpu.llvm import elementary
 from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines import tiles, transposing
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, larger, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Strip
 
@@ -42,6 +42,13 @@ class Place(NamedTuple):
     column: Any
 
 
+def read_places(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> tuple[list[Place], Finisher]:
+    """What follows the `Heads`: the four places, and the epilogue of the scores."""
+    first, fields = len(Heads._fields), len(Place._fields)
+    places = [(sizes + first + number * fields).read(Place) for number in range(4)]
+    return places, Finisher(code, context[0], buffers + 3, sizes + first + len(places) * fields)
+
+
 class _Matrix(NamedTuple):
     start: Pointer
     row: Register
@@ -65,9 +72,8 @@ class _Scratch(NamedTuple):
 @compiled
 def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer) -> None:
     """The context holds the epilogue of the scores, and the address of a number by which Q is multiplied."""
-    heads, fields = sizes.read(Heads), len(Place._fields)
-    places = [(sizes + len(heads) + number * fields).read(Place) for number in range(4)]
-    finish = Finisher(code, context[0], buffers + 3, sizes + len(heads) + len(places) * fields)
+    heads = sizes.read(Heads)
+    places, finish = read_places(code, context, buffers, sizes)
     count = heads.outer * heads.middle * heads.inner
     code.return_if((count * heads.queries * heads.width).compare("eq", 0))
     code.return_if(heads.keys.compare("eq", 0), 1)
@@ -87,8 +93,7 @@ class _Head:
 
     def __init__(self, code: Code, heads: Heads, finish: Finisher, scale: Pointer) -> None:
         self.code, self.heads, self.finish, self.scale = code, heads, finish, scale
-        line = LINE_BYTES // code.itemsize
-        self.pitch = round_up(heads.keys, line) | line  # an odd number of lines, so that rows do not collide
+        self.pitch = code.odd_lines(heads.keys)
         self.depth, self.width = round_up(heads.depth, code.lanes), round_up(heads.width, code.panel)
         self.key_panel, self.value_panel = transposing.panel_distance(code, heads.depth), heads.keys * code.panel
         # While K and V stay in the second-level cache, a block's scores stay in the first. Longer ones are read in
@@ -178,10 +183,6 @@ def _pack_rows(
 
 def softmax(code: Code, scores: Pointer, pitch: Register, rows: Register, keys: Register) -> None:
     """Turn rows that have room for whole vectors into the probabilities of `softmax.Logits`."""
-
-    def higher(x: Register, peak: Register) -> Register:
-        return (x > peak).select(x, peak)  # so only a NaN that comes first stays
-
     lanes, in_lanes = code.lanes, keys & (-LANES if HAS_VECTORS else 0)
     whole = in_lanes & -lanes
     code.copies = _ROWS_AT_ONCE
@@ -189,17 +190,17 @@ def softmax(code: Code, scores: Pointer, pitch: Register, rows: Register, keys: 
         # Copies advance in step, so those that repeat the last row read it before any of them writes.
         starts = [scores + code.min(first + copy, rows - 1) * pitch for copy in range(code.copies)]
         row = Pointer(code.per_copy([start.address for start in starts]), code.dtype)
-        peaks = Variable(row.load().spread(lanes))
+        peaks = Variable(row.load().spread(lanes))  # only a NaN that comes first stays
         for key in code.loop(0, whole, lanes, [peaks]):
-            peaks.value = higher((row + key).load(lanes), peaks.value)
+            peaks.value = larger((row + key).load(lanes), peaks.value)
         for key in code.loop(whole, keys, lanes, [peaks]):
-            peaks.value = higher(code.within(key, keys).select((row + key).load(lanes), peaks.value), peaks.value)
-        peak, totals = peaks.value.fold(higher).spread(lanes), Variable(code.filled(0.0))
+            peaks.value = larger(code.within(key, keys).select((row + key).load(lanes), peaks.value), peaks.value)
+        peak, totals = peaks.value.fold(larger).spread(lanes), Variable(code.filled(0.0))
 
         for start, stop in (0, whole), (whole, keys):
             for key in code.loop(start, stop, lanes, [totals]):
                 shifted = (row + key).load(lanes) - peak
-                floored = higher(shifted, code.filled(LOWEST_LOGIT))
+                floored = larger(shifted, code.filled(LOWEST_LOGIT))
                 if stop is keys:
                     floored = (code.within(key, in_lanes) | (shifted < LOWEST_LOGIT)).select(floored, shifted)
                     weights = code.within(key, keys).select(elementary.moderate_exp(floored), 0.0)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from astjit.ir.sizes import Extent, Shape
 from astjit.targets.cpu.llvm.registers import Register
-from astjit.targets.cpu.routines.attention.blocked import Heads, Place, softmax
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
+from astjit.targets.cpu.routines.attention.blocked import Heads, Place, read_places, softmax
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
 from astjit.targets.cpu.routines.editor import View
-from astjit.targets.cpu.routines.epilogue import Finisher, Patch
+from astjit.targets.cpu.routines.epilogue import Patch
 
 MOST_QUERIES = 3  # more repay laying out K and V
 _BANDS = 4
@@ -50,19 +50,18 @@ class _Rows(NamedTuple):
 @compiled
 def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, height: int) -> None:
     """It takes what `blocked` does, with the sharers as the inner axis. If queries may be many, that comes last."""
-    heads, fields = sizes.read(Heads), len(Place._fields)
+    heads = sizes.read(Heads)
     with code.when(heads.queries > MOST_QUERIES):
         code.ret(code.invoke(context[2], context, buffers, sizes))
-    places = [(sizes + len(heads) + number * fields).read(Place) for number in range(4)]
-    finish = Finisher(code, context[0], buffers + 3, sizes + len(heads) + len(places) * fields)
+    places, finish = read_places(code, context, buffers, sizes)
     passes, (q, k, v, result) = heads.outer * heads.queries, places
     code.return_if((passes * heads.middle * heads.inner).compare("eq", 0))
     code.return_if(heads.keys.compare("eq", 0), 1)
     workers = code.thread_count(passes * heads.middle * heads.keys * (heads.depth + heads.width) * _ELEMENT_COST)
     span = (k.middle < k.row).select(ceil_div(heads.middle, ceil_div(workers, passes)), 1)
 
-    line, scale = LINE_BYTES // code.itemsize, context.follow(1, code.dtype).load()
-    pitches = heads.depth, *[round_up(heads.keys, line) | line] * 2, heads.width  # odd lines do not collide
+    scale = context.follow(1, code.dtype).load()
+    pitches = heads.depth, *[code.odd_lines(heads.keys)] * 2, heads.width
     tensors = [*(buffers.follow(number, code.dtype) for number in range(3)), finish.result]
     grid, needs = (heads.outer, heads.queries, ceil_div(heads.middle, span)), [span * heads.inner * n for n in pitches]
     for (outer, query, part), scratch in code.tasks(grid, workers, *needs):

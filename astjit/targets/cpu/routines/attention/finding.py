@@ -115,16 +115,12 @@ class _Finder:
         if isinstance(pattern, list):
             return any(self._fits(choice, value, names) for choice in pattern)
         if not isinstance(pattern, tuple):
-            return bool(self._fill(value) == pattern)
+            return bool(self.editor.fill(value) == pattern)
         node, (op, *operands) = self.editor.definitions.get(value), pattern
         if node is None or node.op != op:
             return False
         along_rows = "axes" not in node.kwargs or list(node.kwargs["axes"]) == [len(value.tensor.shape) - 1]
         return along_rows and all(self._fits(inner, arg, names) for inner, arg in zip(operands, node.args))
-
-    def _fill(self, value: Value) -> float | None:
-        node = self.editor.definitions.get(value)
-        return float(node.args[0]) if node and node.op == "full" and not isinstance(node.args[0], Value) else None
 
     def _suits(self, scoring: Node, weighing: Node, logits: Value) -> bool:
         if scoring.op != "matmul" or logits.tensor.dtype != "float32":
@@ -199,7 +195,7 @@ class _Finder:
         count = len(fusion.operands)
         sizes = [*axes, q.shape[-1], v.shape[-1]]
         sizes += [size for view in (q, k, v, place) for size in (view.offset, *view.strides)]
-        sizes += epilogue.Header(count, count, int(fusion.epilogue == epilogue.Epilogue()))
+        sizes += epilogue.Header(count, count, int(fusion.epilogue.is_copy))
         sizes += [size for view in fusion.operands for size in (view.offset, *view.strides[:-1])]
         dtype = queries.tensor.dtype
         context: list[Any] = [Symbol("epilogue", (dtype, fusion.epilogue), "finish"), np.array([scale], dtype)]
@@ -207,19 +203,18 @@ class _Finder:
         if _has_few_queries(fusion.nodes[0]):
             context += [] if isinstance(axes[-2], int) else [code]
             code = Symbol("attention.decoding", (dtype, decoding.height_for(grid[-1])))
-        name = "+".join(["attention", *(node.op for node in fusion.nodes[1:] if node.op != "reshape")])
         buffers = [view.base for view in (q, k, v, *fusion.operands)]
-        stored = editor.call(Routine(name, code, tuple(context)), result.stored, buffers, sizes)
+        stored = editor.call(Routine(fusion.name("attention"), code, tuple(context)), result.stored, buffers, sizes)
         heads = editor.add("transpose", stored, result.shape, stored, perm=result.inverse)
         editor.reshaped(heads, weighing.result.tensor.shape)
 
     def _unscaled(self, queries: Value) -> tuple[Value, float]:
         """The queries before a number multiplied them, and that number. Adding zero changes no sum of products."""
         node = self.editor.definitions.get(queries)
-        if node and node.op == "add" and self._fill(node.args[1]) == 0:
+        if node and node.op == "add" and self.editor.fill(node.args[1]) == 0:
             return self._unscaled(node.args[0])
         for factor, other in (node.args, node.args[::-1]) if node and node.op == "mul" else ():
-            if (scale := self._fill(factor)) is not None and abs(scale) <= 1:
+            if (scale := self.editor.fill(factor)) is not None and abs(scale) <= 1:
                 return other, scale
         return queries, 1.0
 

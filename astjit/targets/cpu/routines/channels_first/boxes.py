@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines.channels_first import stencils
-from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
+from astjit.targets.cpu.routines.code import Code, Pointer, as_int32, as_int64, ceil_div, compiled, larger
 
 _TASK_ELEMENTS = 1 << 14
 _ELEMENT_COST = 4  # in multiply-adds of a matrix product
@@ -103,7 +103,7 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, kind
     workers = code.thread_count(shape.planes * area * _ELEMENT_COST)
     block = code.even_part(shape.planes, _TASK_ELEMENTS // area)
     axes = (shape.height, shape.windows_down), (shape.width, shape.windows_across)
-    table_sizes = [(windows + 1) * (len(_Run._fields) * 8 // code.itemsize) for _, windows in axes]
+    table_sizes = [(windows + 1) * (len(_Run._fields) * code.word) for _, windows in axes]
     scratch = shape.width, shape.windows_across, *table_sizes
     for (task,), (folded, line, *memory) in code.tasks([ceil_div(shape.planes, block)], workers, *scratch):
         down, across = (_Table(words.to("int64")) for words in memory)
@@ -149,7 +149,7 @@ class _Pooling(NamedTuple):
         return stencils.FOLDS["sum" if self.kind == "sum" else "max"].initial
 
     def _combine(self, state: Register, x: Register) -> Register:
-        return state + x if self.kind == "sum" else (x > state).select(x, state)
+        return state + x if self.kind == "sum" else larger(x, state)
 
     def _fold_lines(self, image: Pointer, lines: _Run) -> Register:
         """Fill `folded`, and tell whether the lines hold a NaN."""
@@ -187,7 +187,7 @@ class _Pooling(NamedTuple):
         for y in code.loop(lines.start, lines.stop, carried=[best]):
             for x in code.loop(columns.start, columns.stop, carried=[best]):
                 value = image[y * self.shape.width + x]
-                best.value = (best.value > value).select(best.value, value)
+                best.value = larger(best.value, value)
         return best.value
 
     def _store_line(self, result: Pointer, start: Register, end: Register) -> None:
@@ -225,6 +225,6 @@ def _find(code: Code, wanted: Register, image: Pointer, width: Register, lines: 
         for y in code.loop(lines.start, lines.stop, carried=[found]):
             start = y * width + x
             hits = mask & (image + start).load_where(mask).compare("eq", wanted)
-            positions = start.convert("trunc", "int32") + code.vector(range(code.lanes), "int32")
+            positions = as_int32(start) + code.vector(range(code.lanes), "int32")
             found.value = found.value.intrinsic("smin", hits.select(positions, _NOWHERE))
-    return found.value.fold(lambda a, b: a.intrinsic("smin", b)).convert("sext", "int64")
+    return as_int64(found.value.fold(lambda a, b: a.intrinsic("smin", b)))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines.channels_first import stencils
 from astjit.targets.cpu.routines.channels_first.windows import Window
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 
 _MOST_TAPS = 49
@@ -142,7 +142,7 @@ class _Rolling:
                     # The CPU cannot foresee this order, so the result and the next block are fetched in theirs.
                     done = (back * block.channels + channel * lanes) * block.lines + line * lanes
                     (block.result + done).prefetch()
-                    for offset in range(0, stride * lanes, LINE_BYTES // code.itemsize):
+                    for offset in range(0, stride * lanes, code.line):
                         (following + done * stride + offset).prefetch()
 
     def _roll(self, column: _Column, top: Register, lines: Register) -> Iterator[tuple[Register, Register]]:

@@ -93,7 +93,7 @@ class _Sliding(ABC):
         code, slide, blocks, phases = self.code, self.slide, self.blocks, self.slide.result_phases_x
         grid, block_rows, workers = blocks.share_out(slide.tap_count * code.max(self.depth, 4))
         tiles.require_offsets(code, self.depth * slide.weight_channel, self.staged * blocks.channel)
-        table_size = self.depth * slide.tap_count * (8 // code.itemsize)
+        table_size = self.depth * slide.tap_count * code.word
         sums_size = self.row_pitch * self.most_rows * phases
         staged_sizes = [blocks.channel * self.staged + stencils.OVERRUN * code.lanes] * len(self.sources)
         sizes = table_size, self.row_pitch, sums_size, (phases > 1).select(sums_size, 0), *staged_sizes

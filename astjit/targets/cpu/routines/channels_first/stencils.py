@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from astjit.targets.cpu.llvm.registers import Register, Variable
-from astjit.targets.cpu.routines.code import Code, Pointer
+from astjit.targets.cpu.routines.code import Code, Pointer, larger
 from astjit.targets.cpu.routines.tiles import offsets_of
 
 MOST_UNROLLED = 25
@@ -72,8 +72,8 @@ def padding(code: Code, kind: str) -> Register:
     return code.constant(bits, f"int{8 * code.itemsize}", code.lanes).reinterpret() if bits else code.filled(0.0)
 
 
-def _larger(best: Register, x: Register, weight: None) -> Register:
-    return x.reinterpret().compare("eq", _PADDING_BITS[x.dtype]).select(best, (best > x).select(best, x))
+def _maximum(best: Register, x: Register, weight: None) -> Register:
+    return x.reinterpret().compare("eq", _PADDING_BITS[x.dtype]).select(best, larger(best, x))
 
 
 class Fold(NamedTuple):
@@ -89,7 +89,7 @@ class Fold(NamedTuple):
 FOLDS = {
     "weighted": Fold(0.0, lambda total, x, weight: x.intrinsic("fmuladd", weight, total)),
     "sum": Fold(0.0, lambda total, x, weight: total + x),
-    "max": Fold(float(np.finfo(np.float32).min), _larger),  # eager starts there in float64 too
+    "max": Fold(float(np.finfo(np.float32).min), _maximum),  # eager starts there in float64 too
 }
 
 

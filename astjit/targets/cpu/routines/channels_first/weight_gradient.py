@@ -42,7 +42,7 @@ def _emit_dense(
     pitch = block_rows + code.lanes
     sums_size = block_channels * slide.tap_count * pitch
     grid = [slide.groups, ceil_div(slide.rows, block_rows), ceil_div(slide.channels, block_channels)]
-    staged_size, word = block_channels * blocks.channel, 8 // code.itemsize
+    staged_size, word = block_channels * blocks.channel, code.word
     scratch = positions * word, block_channels * slide.tap_count * word, staged_size, positions * block_rows, sums_size
     for (group, row_block, channel_block), (table, starts, staged, panels, sums) in code.tasks(grid, workers, *scratch):
         table, starts = table.to("int64"), starts.to("int64")

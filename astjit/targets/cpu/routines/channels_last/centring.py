@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 from astjit.targets.cpu.llvm.registers import Register
-from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
+from astjit.targets.cpu.routines.code import Code, Pointer, as_int32, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.products import matvec
 from astjit.targets.cpu.routines.products.narrow.formats import Format
 from astjit.targets.cpu.routines.products.narrow.rows import Rows
@@ -50,7 +50,7 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
         for number in code.loop(first, first + matrix.rows):
             with code.when(~(abs(own[padded + number]) < math.inf), is_rare=True):
                 failed.store(1)
-    code.ret(failed.load().convert("trunc", "int32"))
+    code.ret(as_int32(failed.load()))
 
 
 def _find_centre(code: Code, image: Pointer, shape: Rows, centre: Pointer, padded: Register) -> None:

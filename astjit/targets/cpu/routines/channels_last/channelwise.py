@@ -11,17 +11,17 @@ import numpy as np
 
 from astjit.targets.cpu.llvm import jit, target
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable
-from astjit.targets.cpu.routines.channels_first.stencils import FOLDS, Fold
+from astjit.targets.cpu.routines.channels_first.stencils import FOLDS
 from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import Geometry, share_out
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
+from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, larger, round_up
 
 _TAP_COST = 4  # in multiply-adds of a matrix product
 _LEAST_LINES = 14  # in a block; fewer would not repay filling the ring
 _HALOS = 3  # a block is at least so many windows wide and high, or a dilated one would be mostly staging
 
 # A maximum is padded with the nearest pixel. That leaves even a NaN its effect, which is to erase what came before it.
-_FOLDS = FOLDS | {"max": Fold(float(np.finfo(np.float32).min), lambda best, x, _: (best > x).select(best, x))}
+_FOLDS = FOLDS | {"max": FOLDS["max"]._replace(combine=lambda best, x, _: larger(best, x))}
 
 
 class Strip(NamedTuple):
@@ -75,15 +75,14 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, kind
 class _Rings:
     def __init__(self, code: Code, kind: str, strip: Strip, geometry: Geometry) -> None:
         self.code, self.kind, self.strip, self.geometry = code, kind, strip, geometry
-        self.line = LINE_BYTES // code.itemsize
         self.slots = (geometry.window_height - 1) * geometry.gap_y + 1
         fitting = code.cpu.l1_bytes // 2 // LINE_BYTES // strip.stride // self.slots
         least = code.max(2 * strip.pixels, _HALOS * (strip.taps - 1) * strip.gap)
         self.columns = code.even_part(geometry.result_width, code.max(fitting, least), strip.pixels)
-        self.slot_size = strip.reach(self.columns) * self.line
+        self.slot_size = strip.reach(self.columns) * code.line
 
     def emit(self, source: Pointer, weights: Pointer, fold: Register, finish: Finisher) -> None:
-        code, geometry, strip, line = self.code, self.geometry, self.strip, self.line
+        code, geometry, strip, line = self.code, self.geometry, self.strip, self.code.line
         taps, parts = geometry.window_height * strip.taps, ceil_div(geometry.channels, line)
         workers = code.thread_count(geometry.pixels() * geometry.channels * taps * _TAP_COST)
         across = ceil_div(geometry.result_width, self.columns)
@@ -92,10 +91,8 @@ class _Rings:
         height, share = share_out(code, workers, geometry.images * across, geometry.result_height, most, parts)
         together = code.even_part(height, code.cpu.l1_bytes // 4 // LINE_BYTES // self.columns)  # for the epilogue
         row_pitch, size, step = self.columns * line, self.slots * self.slot_size, geometry.gap_y * self.slot_size
-        result, is_large = (
-            finish.places[0],
-            geometry.pixels() * geometry.channels > code.cpu.l3_bytes // 16 // code.itemsize,
-        )
+        result = finish.places[0]
+        is_large = geometry.pixels() * geometry.channels > code.cpu.l3_bytes // 16 // code.itemsize
         wanted_step = is_large.select(result.pixel_step, 0)
         grid = geometry.images, ceil_div(geometry.result_height, height), across, ceil_div(parts, share)
         for (image, down, block, own), (ring, sums) in code.tasks(grid, workers, size, together * row_pitch):
@@ -127,7 +124,7 @@ class _Rings:
         self, slot: Pointer, image: Pointer, y: Register, left: Register, width: Register, channels: Register
     ) -> None:
         """Stage some channels of a part of a line, which may reach beyond the image."""
-        code, geometry, line = self.code, self.geometry, self.line
+        code, geometry, line = self.code, self.geometry, self.code.line
         (start, stop), mask = code.inside(left, width, geometry.width), code.within(0, channels, line)
 
         def pixel(x: Index) -> Pointer:
@@ -154,7 +151,7 @@ class _Rings:
 def fold(cpu: target.Target, dtype: str, kind: str, strip: Strip) -> jit.MachineCode:
     """The code for a `_Line` of results. Each column of the source is read once for all the windows that hold it."""
     code, (initial, combine) = Code(dtype), _FOLDS[kind]
-    line = LINE_BYTES // code.itemsize
+    line = code.line
     readers: dict[int, list[tuple[int, int]]] = {}
     for pixel, tap in np.ndindex(strip.pixels, strip.taps):
         readers.setdefault(pixel * strip.stride + tap * strip.gap, []).append((pixel, tap))

@@ -7,10 +7,9 @@ padding. An image that has few channels is read as planes, as it comes from the 
 from typing import Any, NamedTuple
 
 from astjit.targets.cpu.llvm.registers import Register, is_null
-from astjit.targets.cpu.routines.channels_last import panels as tiles
 from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import Geometry, share_out
-from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, Panels, Part, Pass
+from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, Panels, Part, Pass, ahead_step, each_panel
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 
 MARKS = 1 << 12  # bands share them if there are more
@@ -89,7 +88,7 @@ class _Bands:
 
     def emit(self, source: Pointer, weights: Pointer) -> None:
         code, geometry, parts = self.code, self.geometry, self.panels.parts()
-        bands, word = ceil_div(geometry.result_height, self.lines), 8 // code.itemsize
+        bands, word = ceil_div(geometry.result_height, self.lines), code.word
         grid = ceil_div(parts, self.share), geometry.images, bands
         tables = self.lines * geometry.result_width * word, self.segments * word
         sizes = *tables, self.plane * self.depth.planes, (self.depth.pixels + HEIGHT) * self.pitch
@@ -149,10 +148,10 @@ class _Bands:
     ) -> None:
         code, panels, depth = self.code, self.panels, self.depth
         a += part.group * (self.geometry.channels // panels.groups)
-        rate, places = tiles.ahead_step(code, panels, patch.count), self.finish.places
+        rate, places = ahead_step(code, panels, patch.count), self.finish.places
         corners = [place.at(patch.image, patch.pixel) + part.column for place in places]
         end = panels.groups * panels.padded() * self.size
-        for offset, tile in tiles.each_panel(code, panels, part, (self.links.tile, self.links.last_tile)):
+        for offset, tile in each_panel(code, panels, part, (self.links.tile, self.links.last_tile)):
             for first, count in code.parts(0, self.segments, depth.chunk):
                 position = (part.position + offset) * self.size + first * depth.run * panels.panel
                 following = position + count * depth.run * panels.panel

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from astjit.targets.cpu.llvm import elementary, elementwise, jit, target
 from astjit.targets.cpu.llvm.registers import Index, Register
 from astjit.targets.cpu.routines import epilogue
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div
 from astjit.targets.cpu.routines.epilogue import COSTLY, LAYOUT_LENGTH, OPERATIONS, Epilogue, Header, Level, Term
 
 _SHORT_CHAIN, _VECTORS = 11, 4
@@ -95,7 +95,7 @@ class _Sweeps:
             self.is_steady.append(all(self.is_steady[term] for term in arguments) if op in OPERATIONS else is_steady)
 
     def emit(self) -> None:
-        code, columns, block = self.code, self.patch.columns, LINE_BYTES // self.code.itemsize
+        code, columns, block = self.code, self.patch.columns, self.code.line
         # Several vectors at a time hide the latency of a long chain, such as a polynomial.
         is_long = self.is_steady.count(False) > _SHORT_CHAIN or any(term.op in COSTLY for term in self.terms)
         vectors = _VECTORS if is_long else 1
@@ -148,5 +148,4 @@ class _Sweeps:
             elif arguments[1] != Level.COLUMN:
                 values[index] = starts[arguments[0]].load().spread(lanes)
             else:
-                start = starts[arguments[0]] + channel
-                values[index] = start.load(lanes) if mask is None else start.load_where(mask)
+                values[index] = (starts[arguments[0]] + channel).load(lanes, mask)

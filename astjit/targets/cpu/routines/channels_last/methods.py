@@ -14,7 +14,7 @@ from astjit.targets.cpu.routines.channels_last.channelwise import Strip
 from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, LEAST_HEIGHT, Panels
 from astjit.targets.cpu.routines.channels_last.problems import STREAMED_BYTES, Method, Packed, Problem, axes_of
 from astjit.targets.cpu.routines.choices import Call
-from astjit.targets.cpu.routines.code import LINE_BYTES, ceil_div, round_up
+from astjit.targets.cpu.routines.code import ceil_div, round_up
 from astjit.targets.cpu.routines.editor import Editor, View
 from astjit.targets.cpu.routines.packing import Frozen
 from astjit.targets.cpu.routines.products import linear, matmul
@@ -228,7 +228,7 @@ class Channelwise(Method):
     kind: str = "weighted"
 
     def packed(self) -> Packed:
-        problem, line = self.problem, LINE_BYTES // self.problem.code.itemsize
+        problem, line = self.problem, self.problem.code.line
         return Packed(round_up(problem.groups, line) * problem.taps, "lines", (line, problem.is_flipped))
 
     def arithmetic(self) -> float:

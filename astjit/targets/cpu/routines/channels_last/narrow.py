@@ -52,7 +52,7 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
     pitch, groups = width * form.panel, ceil_div(panels, width)
     block, _ = share_out(code, workers, shape.images * groups, pixels, _PIXELS, 1)
     finished = code.cpu.l1_bytes // 2 // code.itemsize // MOST_ROWS // pitch  # strips at once
-    grid, word = (shape.images, ceil_div(pixels, block), groups), 8 // code.itemsize
+    grid, word = (shape.images, ceil_div(pixels, block), groups), code.word
     scratch = block * word, tap_count * word, finished * MOST_ROWS * pitch
     for (image, down, across), (starts, taps, sums) in code.tasks(grid, workers, *scratch):
         starts, taps, top, column = starts.to("int64"), taps.to("int64"), down * block, across * pitch

@@ -126,7 +126,7 @@ def _fetch(code: Code, work: Pass, first: Register, height: int, columns: int) -
     for start, step in (work.first_wanted, work.first_step), (work.second_wanted, work.second_step):
         start += first * step
         for _ in range(height):
-            for column in range(0, columns, LINE_BYTES // code.itemsize):
+            for column in range(0, columns, code.line):
                 (start + column).prefetch()
             start += step
 

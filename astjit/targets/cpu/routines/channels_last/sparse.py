@@ -50,7 +50,7 @@ def shares_of_zeros(nodes: list[Node]) -> Mapping[Value, float]:
 def multiply(cpu: target.Target, dtype: str, width: int, run: int) -> jit.MachineCode:
     """The code of a `Pass` over one segment of this length, for a panel of `width` vectors."""
     code = Code(dtype)
-    line, columns = LINE_BYTES // code.itemsize, range(0, width * code.lanes, code.lanes)
+    line, columns = code.line, range(0, width * code.lanes, code.lanes)
     with passing(code) as work:
         a, share = work.a + work.segments[0], ceil_div(work.panel * (run * code.itemsize), work.pixels)
 

@@ -9,15 +9,13 @@ from typing import Any, NamedTuple
 
 from astjit.targets.cpu.llvm.registers import Register, Variable, is_null
 from astjit.targets.cpu.routines.channels_last import direct
-from astjit.targets.cpu.routines.channels_last import panels as tiles
 from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import Geometry, share_out
-from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, Panels, Part, Pass
+from astjit.targets.cpu.routines.channels_last.panels import HEIGHT, Panels, Part, Pass, ahead_step, each_panel
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.winograd.runs import Grid, Run
-from astjit.targets.cpu.routines.winograd.schemes import DEAD, HEADER, SCHEMES, Scheme
+from astjit.targets.cpu.routines.winograd.schemes import DEAD, HEADER, SCHEMES, SMALL, Scheme
 
-_SMALL = 2.0**-8  # beside the mean of its tile
 _HUGE = 2.0**64  # below this in the channels that are looked at, the others are taken not to overflow
 
 
@@ -104,16 +102,15 @@ class _Blocks:
     ) -> None:
         self.code, self.scheme, self.geometry, self.panels = code, scheme, geometry, panels
         self.links, self.finish = links, finish
-        self.points, self.line = scheme.points**2, LINE_BYTES // code.itemsize
+        self.points = scheme.points**2
         self.grid = Grid(code, scheme.results, geometry.images, geometry.result_height, geometry.result_width)
         self.channels = geometry.channels // panels.groups
         self.point_pitch = round_up(geometry.channels, code.lanes)
-        # An odd number of cache lines keeps the tiles out of each other's sets.
         self.tile_pitch, self.sums_pitch = (
-            round_up(pitch * self.points, self.line) | self.line for pitch in (self.point_pitch, panels.part)
+            code.odd_lines(pitch * self.points) for pitch in (self.point_pitch, panels.part)
         )
         room = code.cpu.l1_bytes // 2 // code.itemsize
-        self.spread_tiles = room // (self.line * scheme.points * scheme.results * scheme.stride)
+        self.spread_tiles = room // (code.line * scheme.points * scheme.results * scheme.stride)
         self.gathered_tiles = code.max(room // 2 // scheme.results**2 // panels.part, 1)
         self.marks, self.has_marks = Pointer(code.stack(direct.MARKS), "int8"), code.variable(0)
         code.clear(self.marks.address, direct.MARKS)
@@ -124,9 +121,9 @@ class _Blocks:
         workers = code.thread_count(total * self.points * geometry.channels * panels.filters)
         block, share = share_out(code, workers, 1, total, most, parts)
         columns = (self.spread_tiles - 1) * scheme.results * scheme.stride + scheme.inputs
-        halfway = code.max(panels.part * scheme.results, columns * self.line) * scheme.points
+        halfway = code.max(panels.part * scheme.results, columns * code.line) * scheme.points
         finished = self.gathered_tiles * scheme.results**2 * panels.part
-        sizes = block * (8 // code.itemsize), self.line, block * self.tile_pitch, (block + HEIGHT) * self.sums_pitch
+        sizes = block * code.word, code.line, block * self.tile_pitch, (block + HEIGHT) * self.sums_pitch
         grid = ceil_div(parts, share), ceil_div(total, block)
         for (own, number), scratch in code.tasks(grid, workers, *sizes, halfway, finished):
             starts, zeros, points, sums, between, results = scratch
@@ -147,7 +144,7 @@ class _Blocks:
 
     def _spread(self, run: Run, source: Pointer, zeros: Pointer, between: Pointer, points: Pointer) -> None:
         """From the source to the points: down each column once, though tiles share some, and then across."""
-        code, scheme, geometry, line = self.code, self.scheme, self.geometry, self.line
+        code, scheme, geometry, line = self.code, self.scheme, self.geometry, self.code.line
         advance, column_pitch = scheme.results * scheme.stride, scheme.points * line
         top, left = run.y * scheme.stride - geometry.top, run.x * scheme.stride - geometry.left
         columns = (run.tiles - 1) * advance + scheme.inputs
@@ -192,7 +189,7 @@ class _Blocks:
     ) -> None:
         """A product for each point. Each fetches the factors and the points of the next."""
         code, panels, channels = self.code, self.panels, self.channels
-        size, rate = panels.groups * panels.padded() * channels, tiles.ahead_step(code, panels, count)
+        size, rate = panels.groups * panels.padded() * channels, ahead_step(code, panels, count)
         own, following = part.position * channels, (part.position + round_up(part.columns, panels.panel)) * channels
         following = (following < size).select(following, 0)
         points += part.group * channels
@@ -200,7 +197,7 @@ class _Blocks:
             is_last = point.compare("eq", self.points - 1)
             onward = factors + (which[is_last.select(0, point + 1)] * size + is_last.select(following, own))
             a, b = points + point * self.point_pitch, factors + (which[point] * size + own)
-            for offset, tile in tiles.each_panel(code, panels, part, (self.links.tile, self.links.last_tile)):
+            for offset, tile in each_panel(code, panels, part, (self.links.tile, self.links.last_tile)):
                 weights, c = b + offset * channels, sums + (point * pitch + offset)
                 ahead = onward.unless(offset + panels.panel < part.columns, weights + panels.panel * channels)
                 # The one segment begins at 0, as the first tile does.
@@ -240,12 +237,12 @@ class _Blocks:
         self, corner: Pointer, pitch: Register, row_pitch: Register, rows: Register, columns: Register
     ) -> Register:
         """Whether a tile may be wrong. Every filter reads all the channels, so a line of them speaks for all."""
-        code, size, line = self.code, self.scheme.results, self.line
+        code, size, line = self.code, self.scheme.results, self.code.line
         total = Variable(code.constant(0.0, code.dtype, line))
         for y in code.loop(0, size, carried=[total]):
             sizes = [abs((corner + y * row_pitch + pitch * x).load(line)) for x in range(size)]
             total.value += sum(sizes[1:], sizes[0])
-        least = total.value * (_SMALL / size**2) + DEAD
+        least = total.value * (SMALL / size**2) + DEAD
         has_small = Variable(code.constant(False, "bool"))
         for y in code.loop(0, rows, carried=[has_small]):
             for x in code.loop(0, columns, carried=[has_small]):

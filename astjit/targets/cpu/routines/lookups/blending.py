@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from astjit.ir.sizes import Extent
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable
-from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
+from astjit.targets.cpu.routines.code import Code, Pointer, as_int64, ceil_div, compiled
 
 _MOST_VECTORS = 4
 _FEWEST_LANES = 2
@@ -81,7 +81,7 @@ class _Listed:
         def taps(carried: Sequence[Variable]) -> Iterator[_Tap]:
             for start in self.code.loop(first, first + self.count, carried=carried):
                 for place in (start + apart * layer for layer in range(self.layers)):
-                    yield _Tap(_wide(self.index[place]), place, self.weights[place] if self.is_weighted else None)
+                    yield _Tap(as_int64(self.index[place]), place, self.weights[place] if self.is_weighted else None)
 
         return taps
 
@@ -97,7 +97,7 @@ class _Paired:
         self.points, self.per_point = self.lines * self.columns, self.down_count * self.across_count
 
     def table_of(self, group: Register) -> Register:
-        return _wide(self.which[group])
+        return as_int64(self.which[group])
 
     def groups_of(self, table: Register) -> Iterator[Register]:
         for group in self.code.loop(0, self.groups):
@@ -111,9 +111,9 @@ class _Paired:
 
         def taps(carried: Sequence[Variable]) -> Iterator[_Tap]:
             for first in code.loop(*downwards, carried=carried):
-                down, share = _wide(self.down[first]), self.down_weights[first]
+                down, share = as_int64(self.down[first]), self.down_weights[first]
                 for second in code.loop(*sideways, carried=carried):
-                    across, weight = _wide(self.across[second]), share * self.across_weights[second]
+                    across, weight = as_int64(self.across[second]), share * self.across_weights[second]
                     yield _Tap(((down | across) < 0).select(-1, down + across), second, weight)
 
         return taps
@@ -127,10 +127,6 @@ class _Paired:
         return start, end.value
 
 
-def _wide(index: Register) -> Register:
-    return index.convert("sext", "int64")
-
-
 class _Channels:
     """One strip of any row. `nowhere` stands for the rows that are out of range."""
 
@@ -141,7 +137,7 @@ class _Channels:
 
     def load(self, start: Pointer) -> list[Register]:
         parts = ((start + number * self.strip.lanes, mask) for number, mask in enumerate(self.masks))
-        return [part.load_where(mask) if mask else part.load(self.strip.lanes) for part, mask in parts]
+        return [part.load(self.strip.lanes, mask) for part, mask in parts]
 
     def store(self, start: Pointer, vectors: Sequence[Register]) -> None:
         for number, (vector, mask) in enumerate(zip(vectors, self.masks)):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from astjit.targets.cpu.llvm.elementwise import least
 from astjit.targets.cpu.llvm.registers import Index, Register, Variable
-from astjit.targets.cpu.routines.code import Code, Pointer, compiled
+from astjit.targets.cpu.routines.code import Code, Pointer, as_int32, as_int64, compiled
 
 SHORT = 16  # so many items are not partitioned. Each array of a `Sorter` needs as many to spare.
 _FEWEST_SELECTED = 3  # likewise, while one item is looked for
@@ -130,19 +130,19 @@ class Sorter:
         code, lefts, rights = self.code, self._lefts, self._rights
         self._swap(first, self._median(first + 1, first + (last - first).apply("lshr", 1), last - 1))
         pivot, left_count, right_count = self[first], Variable(code.constant(0)), Variable(code.constant(1))
-        rights.store(_narrow(first))
+        rights.store(as_int32(first))
         for at in code.loop(first + 1, last, carried=[left_count, right_count]):
             item = self[at]
             for listed, count, pair in ((lefts, left_count, (item, pivot)), (rights, right_count, (pivot, item))):
-                (listed + count.value).store(_narrow(at))
+                (listed + count.value).store(as_int32(at))
                 count.value = count.value + (~self._is_before(*pair)).convert("zext", "int64")
-        (lefts + left_count.value).store(_narrow(last))
-        (rights := rights + right_count.value).store(_narrow(last))
+        (lefts + left_count.value).store(as_int32(last))
+        (rights := rights + right_count.value).store(as_int32(last))
         done = Variable(code.constant(0))
         for _ in code.while_(lambda: lefts[done.value] < rights[~done.value], done):
-            self._swap(_wide(lefts[done.value]), _wide(rights[~done.value]))
+            self._swap(as_int64(lefts[done.value]), as_int64(rights[~done.value]))
             done.value = done.value + 1
-        return code.min(_wide(lefts[done.value]), _wide(rights[-done.value]))
+        return code.min(as_int64(lefts[done.value]), as_int64(rights[-done.value]))
 
     def _median(self, a: Register, b: Register, c: Register) -> Register:
         ab, bc, ac = (self._is_before(self[x], self[y]) for x, y in ((a, b), (b, c), (a, c)))
@@ -155,10 +155,10 @@ class Sorter:
         old_keys, old_places = (Pointer(code.stack(8 * SHORT), array.dtype) for array in (self.keys, self.places))
         old_keys.store(keys)
         old_places.store(places)
-        is_item = lanes < _narrow(last - first)
+        is_item = lanes < as_int32(last - first)
         for at in code.loop(0, last - first):
             item = Item(old_keys[at], old_places[at])
-            is_earlier = places < item.place if self.is_stable else lanes < _narrow(at)
+            is_earlier = places < item.place if self.is_stable else lanes < as_int32(at)
             flags = ((keys < item.key) | (keys.compare("eq", item.key) & is_earlier)) & is_item
             bits = code.emit(f"i{SHORT}", 1, f"bitcast {flags} to i{SHORT}").convert("zext", "int64")
             self[first + bits.intrinsic("ctpop")] = item
@@ -195,14 +195,6 @@ class Sorter:
         self[first + hole.value] = item
 
 
-def _narrow(number: Register) -> Register:
-    return number.convert("trunc", "int32")
-
-
-def _wide(number: Register) -> Register:
-    return number.convert("sext", "int64")
-
-
 @compiled
 def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, method: str) -> None:
     rows, values, result = sizes.read(Rows), buffers.follow(0, code.dtype), buffers.follow(1, "int64")
@@ -213,11 +205,11 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, meth
         whole = rows.length & -code.lanes
         for start, stop, lanes in ((0, whole, code.lanes), (whole, rows.length, 1)):
             for at in code.loop(start, stop, lanes):
-                places = _narrow(at) + (code.vector(range(lanes), "int32") if lanes > 1 else 0)
+                places = as_int32(at) + (code.vector(range(lanes), "int32") if lanes > 1 else 0)
                 items[at] = Item(key_of((source + at).load(lanes), rows.is_descending), places)
         if method.endswith("sort"):
             items.sort(0, rows.length)
         else:
             items.take(0, rows.taken, rows.length, is_sorted=method == "top")
         for at in code.loop(0, rows.taken):
-            (result + row * rows.taken + at).store(_wide(items.places[at]))
+            (result + row * rows.taken + at).store(as_int64(items.places[at]))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from astjit.targets.cpu.llvm.registers import Register, Variable
-from astjit.targets.cpu.routines.code import Code, Pointer, compiled
+from astjit.targets.cpu.routines.code import Code, Pointer, as_int32, as_int64, compiled
 from astjit.targets.cpu.routines.lookups.sorting import SHORT, Item, Sorter, key_of
 
 _GROWTH = 4  # the first batch is so many times the boxes wanted, and each other so many times the one before
@@ -95,7 +95,7 @@ def _count(counter: Pointer, more: int = 0) -> Register:
     count = counter.load()
     if more:
         counter.store(count + more)
-    return count.convert("sext", "int64")
+    return as_int64(count)
 
 
 def _list_candidates(code: Code, items: Sorter, scores: Pointer, sizes: Sizes, least_score: Register) -> Register:
@@ -107,7 +107,7 @@ def _list_candidates(code: Code, items: Sorter, scores: Pointer, sizes: Sizes, l
             high = (scores + row + start).load_where(code.within(start, length), float("-inf")) > least_score
             with code.when(code.any(high), count):
                 for at in code.loop(row + start, row + code.min(start + code.lanes, length), carried=[count]):
-                    items[count.value] = Item(key_of(score := scores[at], 1), at.convert("trunc", "int32"))
+                    items[count.value] = Item(key_of(score := scores[at], 1), as_int32(at))
                     count.value = count.value + (score > least_score).convert("zext", "int64")
     return count.value
 

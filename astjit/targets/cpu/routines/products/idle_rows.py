@@ -109,7 +109,7 @@ def _input_gradient(call: _Call) -> None:
     gradient, is_done = _Matrix(call.a, product.a_row, rows, depth), Variable(code.constant(False, "bool"))
     by_rows, by_columns = (product.b_step, depth, columns), (product.b_column, columns, depth)
     weight = _Matrix(call.b, *map(product.b_column.compare("eq", 1).select, by_rows, by_columns))
-    with code.memory(rows * (8 // code.itemsize)) as (order,):
+    with code.memory(rows * code.word) as (order,):
         order = order.to("int64")
         active = call.survey(gradient, 0.0, order).active
         with code.when(call.is_worth_it(active, rows), is_done):
@@ -127,10 +127,8 @@ def _weight_gradient(call: _Call) -> None:
     """An input, transposed, times the gradient. Faint rows are added after all, if they would show in any sum."""
     code, product, finish = call.code, call.product, call.finish
     rows, size = product.depth, product.rows * product.columns
-    x, gradient = (
-        _Matrix(call.a, product.a_step, rows, product.rows),
-        _Matrix(call.b, product.b_step, rows, product.columns),
-    )
+    x = _Matrix(call.a, product.a_step, rows, product.rows)
+    gradient = _Matrix(call.b, product.b_step, rows, product.columns)
     is_done, reach = Variable(code.constant(False, "bool")), Variable(code.constant(0, code.dtype))
 
     def add_up(result: Pointer, numbers: Pointer, count: Register) -> None:
@@ -139,7 +137,7 @@ def _weight_gradient(call: _Call) -> None:
             call.gather(b, gradient, numbers, count)
             call.multiply(result, a, b, product._replace(depth=count, a_step=x.width, b_step=gradient.width))
 
-    with code.memory(rows * (8 // code.itemsize)) as (order,):
+    with code.memory(rows * code.word) as (order,):
         order = order.to("int64")
         active, faintest, _ = call.survey(gradient, _FAINT, order)
         with code.when(call.is_worth_it(active, rows), is_done, reach):
@@ -175,12 +173,8 @@ def _survey(code: Code, found: Pointer, order: Pointer, lists: Register, limit: 
         Variable(x) for x in (code.constant(0), *(code.constant(n, integer, lanes) for n in (0, top)))
     )
     for row in code.loop(0, matrix.rows, carried=[active, peaks, leasts]):
-        start, step, peak, least = (
-            matrix.start + row * matrix.pitch,
-            Variable(row),
-            Variable(peaks.value),
-            Variable(leasts.value),
-        )
+        start = matrix.start + row * matrix.pitch
+        step, peak, least = map(Variable, (row, peaks.value, leasts.value))
         for column in code.loop(0, matrix.width, step, [peak, least]):
             mask = code.within(column, matrix.width)
             bits = (start + column).load_where(mask).reinterpret() & top
@@ -193,10 +187,8 @@ def _survey(code: Code, found: Pointer, order: Pointer, lists: Register, limit: 
         with code.when(lists > 0):
             (order + is_active.select(active.value, matrix.rows - 1 - (row - active.value))).store(row)
         active.value += is_active.convert("zext", "int64")
-        peaks.value, leasts.value = (
-            is_active.select(peaks.value, peak.value),
-            is_active.select(leasts.value, least.value),
-        )
+        peaks.value = is_active.select(peaks.value, peak.value)
+        leasts.value = is_active.select(leasts.value, least.value)
     found.store(active.value)
     (found + 1).store(peaks.value.fold(lambda a, b: a.intrinsic("smax", b)))
     (found + 2).store(leasts.value.fold(lambda a, b: a.intrinsic("smin", b)))

@@ -111,7 +111,7 @@ class _Tasks:
         # The next piece and a strip pass through the first-level cache too.
         steps = max(code.cpu.l1_bytes * 3 // 8 // (code.panel * code.itemsize), _LEAST_STEPS)
         self.depth = code.even_part(product.depth, steps, GROUP)
-        self.pitch = _COLUMNS + LINE_BYTES // code.itemsize
+        self.pitch = _COLUMNS + code.line
 
     def emit(self, a: Pointer) -> None:
         code, product = self.code, self.product

@@ -4,8 +4,7 @@ A core fetches several streams faster than one. So the rows are cut into a few b
 """
 
 import operator
-from collections.abc import Callable
-from functools import partial, reduce
+from functools import reduce
 from itertools import chain, product
 from typing import Any, NamedTuple
 
@@ -59,21 +58,17 @@ def _step(
     starts = [matrix + (shape.offset + row * shape.row_step) for row in rows]
     sums = [code.sums(len(pairs) * len(rows)) for _ in range(parts)]
 
-    def add(totals: list[Variable], read: Callable[[Pointer], Register]) -> None:
-        elements = list(map(read, starts))
-        factors = (read(vector) for vector, _ in pairs)
+    def add(totals: list[Variable], k: Register, mask: Register | None = None) -> None:
+        elements = [(start + k).load(code.lanes, mask) for start in starts]
+        factors = ((vector + k).load(code.lanes, mask) for vector, _ in pairs)
         for (factor, element), total in zip(((factor, each) for factor in factors for each in elements), totals):
             total.value = element.intrinsic("fmuladd", factor, total.value)
 
     whole = shape.depth & -parts * code.lanes
     for k in code.loop(0, whole, parts * code.lanes, carried=list(chain(*sums))):
         for part, totals in enumerate(sums):
-            add(totals, partial(_read, code, k + part * code.lanes, None))
+            add(totals, k + part * code.lanes)
     for k in code.loop(whole, shape.depth, code.lanes, carried=sums[0]):
-        add(sums[0], partial(_read, code, k, code.within(k, shape.depth)))
+        add(sums[0], k, code.within(k, shape.depth))
     for ((_, result), row), *totals in zip(product(pairs, rows), *sums):
         (result + row).store(reduce(operator.add, (total.value for total in totals)).fold())
-
-
-def _read(code: Code, position: Register, mask: Register | None, start: Pointer) -> Register:
-    return (start + position).load(code.lanes) if mask is None else (start + position).load_where(mask)

@@ -12,6 +12,7 @@ import numpy as np
 
 HEADER = 16  # elements before a weight's factors. The first is 0 if the weight's own panels follow in their place.
 DEAD = 2.0**-100  # a weight or a result below this is as good as zero
+SMALL = 2.0**-8  # of the mean of a tile. A result below that has lost too many digits to the error of the others.
 
 # Of the points 0, ±a, ±b and infinity, these round half as much as the usual 1 and 2 do. Their powers are exact.
 _A, _B = 0.625, 1.5

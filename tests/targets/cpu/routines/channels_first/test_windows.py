@@ -1,3 +1,5 @@
+"""Convolutions, pooling and their gradients, for any window and by each route."""
+
 import itertools
 from unittest import mock
 

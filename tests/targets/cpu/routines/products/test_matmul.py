@@ -1,3 +1,5 @@
+"""Products of every shape and stride, their epilogues, and which routine takes each."""
+
 import numpy as np
 import pytest
 from hypothesis import given

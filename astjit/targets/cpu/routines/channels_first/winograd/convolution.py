@@ -14,7 +14,7 @@ from astjit.targets.cpu.llvm.registers import Index, Register, Variable
 from astjit.targets.cpu.routines import tiles
 from astjit.targets.cpu.routines.channels_first.windows import Slide
 from astjit.targets.cpu.routines.channels_first.winograd import doubting, spreading
-from astjit.targets.cpu.routines.channels_first.winograd.doubting import SMALL, Doubts, Magnitudes
+from astjit.targets.cpu.routines.channels_first.winograd.doubting import Doubts, Magnitudes
 from astjit.targets.cpu.routines.channels_first.winograd.spreading import (
     MATRICES,
     PEAKS,
@@ -25,14 +25,13 @@ from astjit.targets.cpu.routines.channels_first.winograd.spreading import (
     TAPS,
     Matrices,
     Points,
-    larger,
-    smaller,
 )
-from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
+from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, larger, round_up, smaller
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Strip
 from astjit.targets.cpu.routines.transposing import SQUARE
 from astjit.targets.cpu.routines.winograd.runs import Run
+from astjit.targets.cpu.routines.winograd.schemes import SMALL
 
 _TIED = 2.0**-14  # beside the mean of a tile
 _COARSE = 256.0  # weights that are whole when multiplied by this give exact results with whole numbers
@@ -75,7 +74,7 @@ class _Blocks:
 
         pitches = round_up(slide.channels, code.lanes), slab, code.panel
         sizes = block * pitches[0], block * slab, slide.channels * slab
-        distances = [Points.spacing(code, size) for size in sizes]
+        distances = [code.odd_lines(size) for size in sizes]
         scratch = [distance * MATRICES for distance in distances]
         for (number, own), memory in code.tasks([ceil_div(slide.rows, slab), sharers], workers, *scratch):
             points, sums, factors = map(Points, memory, pitches, distances)
@@ -106,11 +105,9 @@ class _Blocks:
 
     def _gather(self, sums: Points, run: Run, first_row: Register, count: Register) -> None:
         code, slide = self.code, self.slide
-        lines, columns = (
-            code.min(SIDE, slide.result_height - run.y),
-            code.min(run.tiles * SIDE, slide.result_width - run.x),
-        )
-        pixels, planes = (spreading.on_stack(code, code.lanes * SIDE * _RUN_PIXELS) for _ in range(2))
+        lines = code.min(SIDE, slide.result_height - run.y)
+        columns = code.min(run.tiles * SIDE, slide.result_width - run.x)
+        pixels, planes = (code.on_stack(code.lanes * SIDE * _RUN_PIXELS) for _ in range(2))
         image = self.source + run.image * slide.channels * slide.height * slide.width
         for offset, rows in code.parts(0, count, code.lanes):
             row, own = first_row + offset, sums._replace(start=sums.at(0, run.first) + offset)
@@ -144,7 +141,7 @@ def _weigh(code: Code, allowance: Pointer, *arguments: Any) -> None:
     factors, filters = Points(*arguments[:3]), _Filters(*arguments[3:])
     lanes, channels = code.lanes, filters.channels
     window = round_up(TAPS, SQUARE) * lanes
-    taps = spreading.on_stack(code, SQUARE * window)
+    taps = code.on_stack(SQUARE * window)
     first_tap, tap_step = (filters.is_turned > 0).select((TAPS - 1) * lanes, 0), (1 - 2 * filters.is_turned) * lanes
     for row, rows in code.parts(0, filters.rows, lanes):
         panel = (row & -code.panel) * channels + (row & code.panel - 1)
@@ -175,7 +172,7 @@ def _gather(code: Code, allowance: Pointer, pixels: Pointer, count: Register, *f
     """From the products of a run of tiles to its lines of pixels, each a vector of filters."""
     sums, lanes = Points(*fields), code.lanes
     line = _RUN_PIXELS * lanes
-    between = spreading.on_stack(code, POINTS * line)
+    between = code.on_stack(POINTS * line)
     for y in code.loop(0, POINTS):
         for tile in code.loop(0, count):
             row = sums.at(y * POINTS, tile)
@@ -232,7 +229,7 @@ class _Place(NamedTuple):
 
 def _mend(code: Code, allowance: Pointer, pixels: Pointer, peaks: Pointer, pitch: Register, *fields: Any) -> None:
     """Replace each result that is in doubt by its plain sum."""
-    place, limits = _Place(*fields), spreading.on_stack(code, code.lanes)
+    place, limits = _Place(*fields), code.on_stack(code.lanes)
     for first, count in code.parts(0, place.columns, SIDE):
         found = Magnitudes(code)
         for y in code.loop(0, place.lines, carried=found.variables):

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines.channels_first.windows import Slide
-from astjit.targets.cpu.routines.channels_first.winograd.spreading import TAPS, WINDOW, larger, smaller
-from astjit.targets.cpu.routines.code import Code, Pointer
+from astjit.targets.cpu.routines.channels_first.winograd.spreading import TAPS, WINDOW
+from astjit.targets.cpu.routines.code import Code, Pointer, larger, smaller
+from astjit.targets.cpu.routines.winograd.schemes import SMALL
 
-SMALL = 2.0**-8  # beside the mean of a tile
 _NOISE = 2.0**-17  # more than the error, beside the product of the peaks
 
 

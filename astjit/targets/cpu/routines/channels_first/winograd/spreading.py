@@ -12,7 +12,7 @@ import numpy as np
 from astjit.targets.cpu.llvm.lanes import transposed
 from astjit.targets.cpu.llvm.registers import Index, Register
 from astjit.targets.cpu.routines.channels_first.windows import Slide
-from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, round_up
+from astjit.targets.cpu.routines.code import Code, Pointer, larger, round_up
 from astjit.targets.cpu.routines.transposing import SQUARE
 from astjit.targets.cpu.routines.winograd.runs import Grid, Run
 from astjit.targets.cpu.routines.winograd.schemes import SCHEMES, weighing
@@ -26,14 +26,6 @@ WINDOW, TAPS = 3, 9
 RUN_TILES = 8
 
 Transform = Callable[..., list[Register]]
-
-
-def larger(first: Register, second: Register) -> Register:
-    return (first > second).select(first, second)
-
-
-def smaller(first: Register, second: Register) -> Register:
-    return (first < second).select(first, second)
 
 
 def times(matrix: np.ndarray, *vectors: Register) -> list[Register]:
@@ -55,22 +47,12 @@ def times_on_both_axes(matrix: np.ndarray, square: Sequence[Register]) -> Iterat
     return (value for row in zip(*columns) for value in times(matrix, *row))
 
 
-def on_stack(code: Code, count: int) -> Pointer:
-    return Pointer(code.stack(count * code.itemsize, LINE_BYTES), code.dtype)
-
-
 class Points(NamedTuple):
     """Scratch memory with a matrix for each point, which has a row of channels for each tile."""
 
     start: Pointer
     pitch: Any  # from row to row
     distance: Any  # from matrix to matrix
-
-    @staticmethod
-    def spacing(code: Code, size: Index) -> Register:
-        """A distance for matrices of this size. An odd number of cache lines keeps them out of each other's sets."""
-        line = LINE_BYTES // code.itemsize
-        return code.constant(round_up(size, line)) | line
 
     def at(self, point: Index, row: Index = 0) -> Pointer:
         return self.start + (self.distance * point + self.pitch * row)
@@ -119,7 +101,7 @@ def _spread(code: Code, side: int, transform: Transform, *arguments: Any) -> Non
     """For one vector of channels at a time: stage the lines with their padding, and transform them down and across."""
     points, planes, crop, lanes = Points(*arguments[:3]), arguments[3], _Crop(*arguments[4:]), code.lanes
     line = (RUN_TILES * SIDE + side - SIDE + SQUARE) * lanes
-    staged, between, peaks = (on_stack(code, lines * line) for lines in (side, POINTS, 1))
+    staged, between, peaks = (code.on_stack(lines * line) for lines in (side, POINTS, 1))
     columns = crop.tiles * SIDE + (side - SIDE)
     top, bottom = code.inside(crop.top, side, crop.height)
     left, right = code.inside(crop.left, columns, crop.width)

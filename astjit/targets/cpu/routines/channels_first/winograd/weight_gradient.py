@@ -12,7 +12,7 @@ from astjit.targets.cpu.llvm.registers import Register, Variable
 from astjit.targets.cpu.routines import tiles
 from astjit.targets.cpu.routines.channels_first.windows import Slide
 from astjit.targets.cpu.routines.channels_first.winograd import doubting, spreading
-from astjit.targets.cpu.routines.channels_first.winograd.doubting import SMALL, Doubts, Magnitudes
+from astjit.targets.cpu.routines.channels_first.winograd.doubting import Doubts, Magnitudes
 from astjit.targets.cpu.routines.channels_first.winograd.spreading import (
     MATRICES,
     PEAKS,
@@ -25,6 +25,7 @@ from astjit.targets.cpu.routines.channels_first.winograd.spreading import (
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.tiles import Strip
 from astjit.targets.cpu.routines.transposing import SQUARE
+from astjit.targets.cpu.routines.winograd.schemes import SMALL
 
 _MENDED = 64  # one element in so many may be computed alone
 _MOST_CHANNELS = 128  # of the source, and of the result, in a task
@@ -62,7 +63,7 @@ def _emit(tiling: spreading.Tiling, shares: Register, doubts: Doubts, *tensors: 
     block = code.even_part(share, code.min(code.max(fitting, _LEAST_TILES), _MOST_TILES))
 
     pitches = most_channels, most_rows, most_rows
-    distances = [Points.spacing(code, count * pitch) for count, pitch in zip((block, block, most_channels), pitches)]
+    distances = [code.odd_lines(count * pitch) for count, pitch in zip((block, block, most_channels), pitches)]
     grid = shares, row_blocks, ceil_div(slide.channels, most_channels)
     for (own, down, across), memory in code.tasks(grid, workers, *(distance * MATRICES for distance in distances)):
         of_source, of_gradient, sums = map(Points, memory, pitches, distances)
@@ -106,7 +107,7 @@ def _gather(code: Code, allowance: Pointer, *arguments: Any) -> None:
     """From the points' sums to the taps of some filters, a few channels at a time."""
     sums, filters, lanes = Points(*arguments[:3]), _Filters(*arguments[3:]), code.lanes
     pitch, length = _MOST_CHANNELS + lanes, round_up(SQUARE * TAPS, lanes)
-    taps, turned = spreading.on_stack(code, SQUARE * TAPS * pitch), spreading.on_stack(code, _MOST_CHANNELS * length)
+    taps, turned = code.on_stack(SQUARE * TAPS * pitch), code.on_stack(_MOST_CHANNELS * length)
     for first, count in code.parts(0, filters.channels, SQUARE):
         for channel in code.loop(0, count):
             peaks = [Variable(code.filled(0.0).reinterpret()) for _ in range(2)]  # as bits, where NaN is the largest

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from astjit.ir.graph import Value
 from astjit.targets.cpu.abi import Routine, Symbol
 from astjit.targets.cpu.llvm.registers import Register, Variable
-from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled, round_up
+from astjit.targets.cpu.routines.code import Code, Pointer, as_int32, ceil_div, compiled, larger, round_up
 from astjit.targets.cpu.routines.editor import Editor
 from astjit.targets.cpu.routines.products.narrow.formats import (
     BLOCK,
@@ -92,7 +92,7 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
                     failed.store(1)
             for row, place in line.rows(code):
                 _round_to_bytes(code, row, weight, place, form)
-    code.ret(failed.load().convert("trunc", "int32"))
+    code.ret(as_int32(failed.load()))
 
 
 class _Row(NamedTuple):
@@ -151,10 +151,6 @@ def _terms(row: _Row, factors: Pointer, block: Register) -> list[Register]:
     return list(map(operator.mul, terms, _quarters(factors + block * BLOCK)))
 
 
-def _greater(first: Register, second: Register | float) -> Register:
-    return (first > second).select(first, second)
-
-
 def _find_scales(code: Code, row: _Row, weight: Pointer, words: Pointer) -> Register:
     """Write each block's scale and the row's product with the weight's mean. Tell whether all of it is finite."""
     blocks, mean = ceil_div(row.depth, BLOCK), weight + round_up(row.depth, BLOCK)
@@ -163,10 +159,10 @@ def _find_scales(code: Code, row: _Row, weight: Pointer, words: Pointer) -> Regi
         terms = _terms(row, weight, block)
         along.value += _dot(terms, _quarters(mean + block * BLOCK))
         halves = terms[:2], terms[2:]
-        largest = _greater(*(abs(first) + abs(second) for first, second in halves)).fold(_greater)
-        length = _greater(*(_dot(half, half).fold() for half in halves)).intrinsic("sqrt")
+        largest = larger(*(abs(first) + abs(second) for first, second in halves)).fold(larger)
+        length = larger(*(_dot(half, half).fold() for half in halves)).intrinsic("sqrt")
         length = (largest < _LEAST_SQUARED).select(largest * BLOCK_STEPS**0.5, length)
-        scale = _greater(_greater(largest * (1 / LARGEST), length * (1 / ROW_LENGTH)), _LEAST_SCALE)
+        scale = larger(larger(largest * (1 / LARGEST), length * (1 / ROW_LENGTH)), _LEAST_SCALE)
         (words + (block * BLOCK_WORDS + SCALE)).store(scale)
         scales.value += scale
     total = along.value.fold()

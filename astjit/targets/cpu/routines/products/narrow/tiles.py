@@ -152,7 +152,7 @@ class _Tile:
     def _scaled_sums(self) -> Iterator[Register]:
         """Integers fill the registers, so the sums of the blocks so far are kept in memory."""
         code, lanes, width, panel = self.code, self.code.lanes, len(self.columns), self.form.panel
-        memory = Pointer(code.stack(len(self.rows) * width * code.cpu.vector_bytes, LINE_BYTES), code.dtype)
+        memory = code.on_stack(len(self.rows) * width * lanes)
         cells = [memory + number * lanes for number in range(len(self.rows) * width)]
         for cell in cells:
             cell.store(code.filled(0.0))
