@@ -22,7 +22,7 @@ _RECIPES = """
 f(3, 4), f(3, 4): operator.add operator.sub operator.mul operator.truediv operator.eq operator.ne operator.lt
 f(3, 4), f(3, 4): operator.le operator.gt operator.ge operator.floordiv operator.mod operator.pow
 f(3, 4): operator.neg operator.pos operator.abs Tensor.T Tensor.mT Tensor.clone Tensor.detach Tensor.contiguous
-f(3, 4): atleast_1d atleast_2d atleast_3d _C_ops.numel _C_ops.square _C_ops.squared_l2_norm
+f(3, 4): _C_ops.numel _C_ops.square _C_ops.squared_l2_norm
 f(3, 4), False: Tensor.set_stop_gradient
 f(3, 4), i(3, 2): operator.getitem
 f(3, 4), i(3, 1), f(1, 4): operator.setitem

@@ -89,6 +89,10 @@ class Blank(Enum):
     TENSOR = "an argument that a call requires and never reads"
 
 
+# What Paddle and NumPy call the first parameter of a function that takes a view or writes in place.
+DATA_KEYWORDS = ("self", "input", "x", "arr", "data", "obj", "a", "ary", "array", "object", "m", "v")
+
+
 @dataclass(eq=False)
 class Node:
     """One call. `op` names an `OpDef`: of a recorded call ("paddle.add"), of a primitive ("add"), or of a pass's own.
@@ -108,7 +112,11 @@ class Node:
 
     @property
     def operands(self) -> list[Value]:
-        return _collect(self.kwargs.values(), _collect(self.args, []))
+        """The Values that it reads. Its data comes first, even where all are given by keyword in another order."""
+        if self.args:
+            return _collect(self.kwargs.values(), _collect(self.args, []))
+        data = {name: self.kwargs[name] for name in DATA_KEYWORDS if name in self.kwargs}
+        return _collect((data | self.kwargs).values(), [])
 
     @property
     def results(self) -> list[Value]:

@@ -3,7 +3,8 @@
 A recorded call's name is a dotted path: "paddle.add", "F.relu", "paddle.linalg.inv", "_C_ops.rnn", "Tensor.clone",
 "operator.add", "numpy.exp". "paddle.add" also serves the method `Tensor.add` and every alias of the function, and
 "numpy.sum" the method `ndarray.sum`, unless the method has a definition of its own. A call that gives Python values,
-takes a callback, warns on every use or has an effect that `OpDef` cannot state has none, and so runs as Python.
+takes a callback, warns on every use or has an effect that `OpDef` cannot state has none, and so runs as Python. One
+that gives a view of each of its operands, as `paddle.atleast_2d` does, has none either, and its body is recorded.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Literal, TypeVar
 
-from astjit.ir.graph import Node, Value
+from astjit.ir.graph import DATA_KEYWORDS, Node, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Writes = Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Any]]
@@ -184,7 +185,7 @@ def argument(args: Sequence[Any], kwargs: Mapping[str, Any], position: int, keyw
 
 def first(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
     """The `writes` of an ordinary in-place operation."""
-    return args[:1] or [kwargs[name] for name in ("input", "x", "arr") if name in kwargs][:1]
+    return args[:1] or [kwargs[name] for name in DATA_KEYWORDS if name in kwargs][:1]
 
 
 def first_if(position: int, keyword: str) -> Writes:

@@ -36,6 +36,7 @@ AS_PYTHON = [
     "row = a[0]; a += 1; a = a * row",
     "a.reshape(-1)[3] = 9",
     "a.T[0] += 1",
+    "a[0] = np.inf; np.nan_to_num(x=a, copy=False)",
     "a[0][1:][0] = 5",
     "row = a[1]; a[1, 1] = 4; a = row",
     "OUTSIDE[0] += 1; a += OUTSIDE",

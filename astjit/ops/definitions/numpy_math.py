@@ -5,7 +5,7 @@ array forms that may warn are called with `checked=True`, and then the run exits
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from astjit.ir.dtypes import dtype_named
 from astjit.ops.arguments import Converted, Real, axes_of, floating, is_constant, numeric
 from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.definitions import linear, reductions, trigonometry, unary
-from astjit.ops.registry import OPS, Function, Kind, after, argument, define, given_at
+from astjit.ops.registry import OPS, Function, Kind, after, argument, define, first, given_at
 from astjit.ops.scalars import Number, kind_of, product
 from astjit.ops.tensors import Tensor, elementwise, full, require, select
 
@@ -53,6 +53,10 @@ def lowers(names: str, warns: tuple[int, ...] | None = None) -> Callable[[Functi
     return register
 
 
+def _first_unless_copied(args: Sequence[Any], kwargs: Any) -> Sequence[Any]:
+    return [] if argument(args, kwargs, 1, "copy", True) else first(args, kwargs)
+
+
 declare_numpy(
     """abs absolute bitwise_not cbrt ceil deg2rad degrees fabs floor invert isfinite isinf isnan isneginf isposinf
     logical_not negative positive rad2deg radians reciprocal rint sign signbit sqrt square trunc""",
@@ -68,7 +72,7 @@ declare_numpy(
 declare_numpy("clip", out=3)
 declare_numpy("cross digitize inner interp isclose isin kron searchsorted sinc")
 declare_numpy("where", sized_when=lambda args, kwargs: len(args) == 1)
-declare_numpy("nan_to_num", writes=lambda args, kwargs: [] if argument(args, kwargs, 1, "copy", True) else args[:1])
+declare_numpy("nan_to_num", writes=_first_unless_copied)
 
 declare_numpy("exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh", out=1, is_series=True)
 declare_numpy("arcsin arccos arctan arcsinh arccosh arctanh", out=1, is_series=True)

@@ -328,7 +328,7 @@ def channel_shuffle(x: Tensor, groups: int, data_format: Literal["NCHW"] = "NCHW
 declare("paddle", "block_diag broadcast_tensors column_stack dstack hstack is_empty rank row_stack vstack")
 declare("paddle", "combinations crop diag diag_embed diagflat rot90", sized_by=after(1))
 declare("paddle", "as_complex view_as view_as_complex", view=True, reads_strides=True)
-declare("paddle", "as_real atleast_1d atleast_2d atleast_3d cartesian_prod view_as_real", view=True)
+declare("paddle", "as_real cartesian_prod view_as_real", view=True)
 declare("paddle", "as_strided", reads_strides=True, **_PICKED)
 declare("paddle", "narrow unfold", **_PICKED)
 declare("paddle", "diagonal", **_PERMUTED)
