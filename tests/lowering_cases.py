@@ -180,7 +180,7 @@ class Recording:
         raise NotImplementedError(ast.dump(tree))
 
     def operate(self, name, *operands):
-        values = list(values_in(_each(lambda tracked: tracked.value, operands)))
+        values = values_in(_each(lambda tracked: tracked.value, operands))
         if not values or (name == "mul" and isinstance(operands[0], tuple | list)):
             return getattr(operator, name)(*operands)
         namespace = "scalar" if all(isinstance(value.type, ScalarType) for value in values) else "operator"

@@ -12,7 +12,6 @@ class DType(str):
 
     kind: Kind
     bytes: int  # of one element in memory
-    computed_in: "DType"  # the dtype of its arithmetic, which may be wider than its storage
 
     @property
     def is_float(self) -> bool:
@@ -33,7 +32,6 @@ def dtype_named(name: str) -> DType:
     dtype = DType(name)
     number: Any = re.fullmatch(r"b?(int|uint|float|complex)(\d+)(_\w+)?", name)
     dtype.kind, dtype.bytes = (number[1], int(number[2]) // 8) if number else ("bool" if name == "bool" else "other", 1)
-    dtype.computed_in = dtype_named("float32") if dtype.is_float and dtype.bytes < 4 else dtype
     return dtype
 
 

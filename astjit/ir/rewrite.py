@@ -1,4 +1,4 @@
-"""Copying and walking graphs, for the passes that rewrite them."""
+"""What the passes share: copying and walking graphs, and simple questions about their values and nodes."""
 
 import math
 from collections import Counter

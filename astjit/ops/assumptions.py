@@ -10,15 +10,11 @@ from typing import Any
 from astjit.ir.graph import Node, ScalarType, Value
 from astjit.ir.primitives import ARITHMETIC, COMPARISONS
 from astjit.ir.sizes import Extent, Polynomial, atom, atoms_of, collect, evaluate, quotient, terms_of
-from astjit.ops.scalars import Scalar, example
+from astjit.ops.scalars import Scalar, example, extent_of
 
 # Larger polynomials become atoms, or a program that squares a sum in a loop would take exponential time.
-MAX_TERMS = 12
-MAX_DEGREE = 6
-
-
-def _form(number: Scalar | int) -> Extent:
-    return number.form if isinstance(number, Scalar) else number
+_MOST_TERMS = 12
+_HIGHEST_DEGREE = 6
 
 
 def _kind(number: Any) -> type:
@@ -50,7 +46,7 @@ class Numbers:
 
     def zeros_among(self, count: int) -> list[Extent]:
         """What has been learnt of the first so many atoms, as extents that are 0."""
-        return [atom(at) - _form(known) for at, known in self._known.items() if at < count and _kind(known) is int]
+        return [atom(at) - extent_of(known) for at, known in self._known.items() if at < count and _kind(known) is int]
 
     def expect_zero(self, form: Extent) -> None:
         """Make the run exit unless the extent is 0."""
@@ -69,12 +65,9 @@ class Numbers:
     def renamed(self, number: Scalar | int, example: Any) -> Scalar:
         """An equal number that has another example. Nothing else is known of it, but for the sign of an integer."""
         kind = _kind(number)
-        self._add(
-            Node(
-                f"scalar.{kind.__name__}", (self.argument(number),), result=(value := Value(ScalarType(kind), example))
-            )
-        )
-        return self.atom(value, kind is int and self._is_natural(_form(number)))
+        value = Value(ScalarType(kind), example)
+        self._add(Node(f"scalar.{kind.__name__}", (self.argument(number),), result=value))
+        return self.atom(value, kind is int and self._is_natural(extent_of(number)))
 
     def resolve(self, number: Any) -> Any:
         """The number in its simplest form, by what has been learnt."""
@@ -86,7 +79,7 @@ class Numbers:
             return number
         if number.kind is not int:
             return known[atoms[0]]
-        form = evaluate(number.form, lambda at: _form(self.resolve(known[at])) if at in known else atom(at))
+        form = evaluate(number.form, lambda at: extent_of(self.resolve(known[at])) if at in known else atom(at))
         return self._integer(form)
 
     def argument(self, number: Any) -> Any:
@@ -128,13 +121,13 @@ class Numbers:
         if not isinstance(number, Scalar) or _kind(constant) is not number.kind:
             return
         if number.kind is int:
-            self._solve(number.form - _form(constant))
+            self._solve(number.form - extent_of(constant))
         elif number.kind is bool or constant != 0:  # a zero's sign stays unknown
             (at,) = atoms_of(number.form)
             self._replace(at, constant)
             difference, truth = self._equalities.get(at, (0, None))
             if truth is constant:
-                self._solve(_form(self.resolve(self._integer(difference))))
+                self._solve(extent_of(self.resolve(self._integer(difference))))
 
     def _solve(self, zero: Extent) -> None:
         """Express the newest atom by the older ones, where that needs no division."""
@@ -165,10 +158,10 @@ class Numbers:
             if name == "neg":
                 return self.compute("sub", 0, a)
             return a if name in ("floor", "ceil") or (name == "abs" and self._is_natural(a.form)) else None
-        left, right = _form(a), _form(b)
+        left, right = extent_of(a), extent_of(b)
         if name in ("add", "sub", "mul"):
             terms = terms_of(form := ARITHMETIC[name](left, right))
-            is_small = len(terms) <= MAX_TERMS and all(len(atoms) <= MAX_DEGREE for atoms, _ in terms)
+            is_small = len(terms) <= _MOST_TERMS and all(len(atoms) <= _HIGHEST_DEGREE for atoms, _ in terms)
             return self._integer(form) if is_small else None
         if name in ("floordiv", "mod") and right:
             return self._simplify_division(name, a, b)
@@ -185,7 +178,7 @@ class Numbers:
         return None
 
     def _simplify_division(self, name: str, a: Any, b: Any) -> Any:
-        exact = quotient(_form(a), _form(b))
+        exact = quotient(extent_of(a), extent_of(b))
         if exact is not None and example(b) != 0:
             self.expect(self.compute("ne", b, 0), True)
             return self._integer(exact) if name == "floordiv" else 0
@@ -204,11 +197,11 @@ class Numbers:
             value = Value(ScalarType(type(outcome)) if recorded is None else recorded.type, outcome)
             self._add(Node(f"scalar.{name}", tuple(map(self.argument, operands)), result=value))
             on_integers = all(_kind(operand) is int for operand in operands)
-            natural = [on_integers and self._is_natural(_form(operand)) for operand in operands]
+            natural = [on_integers and self._is_natural(extent_of(operand)) for operand in operands]
             is_natural = any(natural) if name == "max" else all(natural) and name in ("floordiv", "mod", "min")
             self._made[key] = self.atom(value, is_natural)
             if on_integers and name in ("eq", "ne"):
-                self._equalities[len(self.atoms) - 1] = (_form(operands[0]) - _form(operands[1]), name == "eq")
+                self._equalities[len(self.atoms) - 1] = (extent_of(operands[0]) - extent_of(operands[1]), name == "eq")
         return self.resolve(self._made[key])
 
     def _evaluate(self, form: Extent) -> Any:

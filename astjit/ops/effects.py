@@ -25,7 +25,7 @@ LENGTH = define("astjit.length", python=len).name  # (list)
 TOTAL = define("astjit.total", saves="nothing").name  # (list): Python's `sum` of it
 ROWS = define("astjit.rows").name  # (x, axis): an object whose members are the slices of `x` along the axis
 NATIVE = define("native", Kind.NATIVE, fallible=True).name  # (*inputs): a segment, which gives (index, *slots)
-ROUTINE = define("routine").name  # (*buffers, routine=, sizes=): code that a target has built apart from its kernels
+define("routine")  # (*buffers, routine=, sizes=): code that a target has built apart from its kernels
 PUSH = define("push", fallible=True).name  # (count, x, pile=): put the elements of `x` after so many on a numbered pile
 PILED = define("piled").name  # (pile=): the first elements on it
 MEMBER_SIZE = define("member_size", fallible=True).name  # (list, index, axis): that size of a `MEMBER`

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from astjit.ir.sizes import Extent
 from astjit.ops.builder import BUILDER, Refusal, check
 
 
@@ -70,6 +71,10 @@ def compute(name: str, *operands: Any) -> Any:
 def example(number: Any) -> Any:
     """The value that a number had when it was recorded."""
     return number.example if isinstance(number, Scalar) else number
+
+
+def extent_of(size: Size) -> Extent:
+    return size.form if isinstance(size, Scalar) else size
 
 
 def pinned(number: Any) -> Any:

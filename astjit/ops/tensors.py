@@ -284,3 +284,8 @@ def require(condition: Tensor) -> None:
     """Make the run exit unless every element is true."""
     builder = BUILDER.get()
     builder.expect(builder.item(condition.reduce("reduce_min", range(condition.ndim)), True), True)
+
+
+def require_in_range(index: Tensor, size: Size) -> None:
+    """Make the run exit unless every index is a position on an axis of this size, counted from the start."""
+    require((index >= 0) & (index < size))

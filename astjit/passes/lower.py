@@ -28,7 +28,7 @@ from astjit.ir.verify import verified
 from astjit.ops import OPS, arguments, effects
 from astjit.ops.builder import Refusal, check
 from astjit.ops.emitter import Emitter, Predicate
-from astjit.ops.scalars import Scalar, example, kind_of, same
+from astjit.ops.scalars import Scalar, example, extent_of, kind_of, same
 from astjit.ops.strided_places import Write, place_of, retaken, updated
 from astjit.ops.tensors import Tensor
 from astjit.passes.equal_sizes import like_facts
@@ -131,7 +131,7 @@ class _Lowering(Emitter):
             inputs, self.inputs = self.define(graph.inputs), set(graph.inputs)
             input_atoms = len(self.numbers.atoms)
             shapes = ((value, self.terms[value].shape) for value in filter(is_tensor, graph.inputs))
-            self.input_sizes = {value: [getattr(size, "form", size) for size in shape] for value, shape in shapes}
+            self.input_sizes = {value: list(map(extent_of, shape)) for value, shape in shapes}
             for zero in facts:
                 self.numbers.expect_zero(zero)
             self.assumed = len(self.numbers.zeros_among(input_atoms))
@@ -230,7 +230,7 @@ class _Lowering(Emitter):
                 if isinstance(declared, int):
                     continue
                 shape[axis], *others = (sizes[at][axis][0] for _, sizes in meeting.arrivals)
-                is_older = max(atoms_of(getattr(shape[axis], "form", 0)), default=-1) < meeting.atoms
+                is_older = max(atoms_of(extent_of(shape[axis])), default=-1) < meeting.atoms
                 if not (is_older and all(same(shape[axis], other) for other in others)):
                     further.append(Value(ScalarType(int), declared.example))
                     shape[axis] = self.numbers.atom(further[-1], natural=True)
@@ -345,7 +345,7 @@ class _Lowering(Emitter):
         outcome = arguments.call(function, *map_values(self.term, (node.args, node.kwargs)))
         terms = list(outcome) if isinstance(outcome, tuple | list) else [outcome]
         check(len(terms) == len(results), "it gives further results")
-        made = {made.result for made in self.nodes[start:]}
+        made = {primitive.result for primitive in self.nodes[start:]}
         terms = [self.as_recorded(term, value, made) for term, value in zip(terms, results)]
         self.check_supported(self.nodes[start:])
         self.terms.update(zip(results, terms))

@@ -1,6 +1,6 @@
 """Let tensors stand for NumPy's arrays and numbers, so that calls on them can be lowered like any other.
 
-Such a call becomes a pseudo-operation on cpu tensors. Conversions are put at the borders: before it, of an array that
+Such a call becomes its array form, on cpu tensors. Conversions are put at the borders: before it, of an array that
 something else made, and after it, of a result that something else reads.
 """
 

@@ -92,7 +92,8 @@ def _assign_phases(nodes: list[Node], needs: Needs, is_native: IsNative) -> dict
     for node in nodes:
         at_hand = (other for other in needs[node] if earliest[other] == earliest[node] and other.op != "expect")
         if not effects.is_view(node) and any(other not in movable for other in at_hand):
-            movable -= {node} if node.op != effects.STORE else set()
+            if node.op != effects.STORE:
+                movable.discard(node)
         elif latest[node] == earliest[node]:
             movable.discard(node)
     return _postpone(movable, needs, earliest)

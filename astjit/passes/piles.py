@@ -49,9 +49,8 @@ def _read(emitter: Emitter, node: Node, items: Value, index: Any = None) -> Tens
     shape, index = list(node.result.tensor.shape), emitter.operand(index)
     for axis, size in enumerate(shape):
         if not isinstance(size, int):
-            emitter.add(
-                Node(effects.MEMBER_SIZE, (items, index, axis), result=(read := Value(ScalarType(int), size.example)))
-            )
+            read = Value(ScalarType(int), size.example)
+            emitter.add(Node(effects.MEMBER_SIZE, (items, index, axis), result=read))
             shape[axis] = emitter.numbers.atom(read, natural=True)
     return emitter.emit(node.op, [items, index], {}, node.result.tensor.dtype, shape)
 

@@ -161,7 +161,7 @@ def draws_a_mask(node: Node) -> bool:
     """Whether it is a dropout whose draw needs no more than a shape."""
     if node.op not in ("F.dropout", "F.dropout2d", "F.dropout3d") or node.writes or not 0 < len(node.args) <= 4:
         return False
-    x, p, (axes, training) = node.args[0], argument(node.args, node.kwargs, 1, "p", 0.5), _dropout_options(node)
+    x, (p, axes, training) = node.args[0], _dropout_options(node)
     if training is not True or node.kwargs.get("mode", "upscale_in_train") != "upscale_in_train":
         return False
     if type(p) is not float or not 0 < p < 1 or np.float32(p) == 1:  # at 1 Paddle draws nothing
@@ -171,7 +171,7 @@ def draws_a_mask(node: Node) -> bool:
 
 def _without_draw(node: Node, foreseen: Foreseen) -> list[Node]:
     """A dropout as the draw of its mask, and a product, which checks the mask's sizes."""
-    x, p, (axes, _) = node.args[0], argument(node.args, node.kwargs, 1, "p", 0.5), _dropout_options(node)
+    x, (p, axes, _) = node.args[0], _dropout_options(node)
     nodes, drawn, shape = [], list(x.tensor.shape), list(x.tensor.shape)
     for axis, size in enumerate(x.tensor.shape):
         source = foreseen.get((x, axis), (x, axis)) if axes is None or axis in axes else 1
@@ -186,15 +186,16 @@ def _without_draw(node: Node, foreseen: Foreseen) -> list[Node]:
     return [*nodes, draw, made(op="pure.F.dropout", args=(x, mask, p, axes))]
 
 
-def _dropout_options(node: Node) -> tuple[list[Any] | None, Any]:
-    """The axes along which the mask varies, if not all; and whether the call is in training mode."""
+def _dropout_options(node: Node) -> tuple[Any, list[Any] | None, Any]:
+    """The rate; the axes along which the mask varies, if not all; and whether the call is in training mode."""
+    given = partial(argument, node.args, node.kwargs)
     if node.op == "F.dropout":
-        axis = argument(node.args, node.kwargs, 2, "axis")
+        axis = given(2, "axis")
         axes = None if axis is None else list(axis) if isinstance(axis, tuple | list) else [axis]
-        return axes, argument(node.args, node.kwargs, 3, "training", True)
-    is_channel_last = argument(node.args, node.kwargs, 3, "data_format", "").endswith("C")
+        return given(1, "p", 0.5), axes, given(3, "training", True)
+    is_channel_last = given(3, "data_format", "").endswith("C")
     channel = len(node.result.tensor.shape) - 1 if is_channel_last else 1
-    return [0, channel], argument(node.args, node.kwargs, 2, "training", True)
+    return given(1, "p", 0.5), [0, channel], given(2, "training", True)
 
 
 def _with_own_history(call: Node, earlier: list[Node], leaving: set[Value]) -> list[Node]:
@@ -228,7 +229,7 @@ def _with_own_history(call: Node, earlier: list[Node], leaving: set[Value]) -> l
 
 def _saved_by(node: Node) -> list[Value]:
     if node.op == effects.GRAD:
-        return list(values_in(argument(node.args, node.kwargs, 2, "grad_outputs")))
+        return values_in(argument(node.args, node.kwargs, 2, "grad_outputs"))
     if OPS[node.op].saves == "nothing" or effects.is_view(node):
         return []
     return [*node.operands, *node.results] if OPS[node.op].saves_result else node.operands

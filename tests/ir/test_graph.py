@@ -13,20 +13,20 @@ from astjit.ir.verify import InvalidGraph, verified
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "size", "computed_in"),
+    ("name", "kind", "size"),
     [
-        ("float32", "float", 4, "float32"),
-        ("bfloat16", "float", 2, "float32"),
-        ("float8_e4m3fn", "float", 1, "float32"),
-        ("uint8", "uint", 1, "uint8"),
-        ("int64", "int", 8, "int64"),
-        ("complex128", "complex", 16, "complex128"),
-        ("bool", "bool", 1, "bool"),
+        ("float32", "float", 4),
+        ("bfloat16", "float", 2),
+        ("float8_e4m3fn", "float", 1),
+        ("uint8", "uint", 1),
+        ("int64", "int", 8),
+        ("complex128", "complex", 16),
+        ("bool", "bool", 1),
     ],
 )
-def test_a_dtype_knows_its_kind_and_widths(name, kind, size, computed_in):
+def test_a_dtype_knows_its_kind_and_width(name, kind, size):
     dtype = TensorType(name, ()).dtype
-    assert (dtype.kind, dtype.bytes, dtype.computed_in) == (kind, size, computed_in)
+    assert (dtype.kind, dtype.bytes) == (kind, size)
     assert pickle.loads(pickle.dumps(dtype)) is dtype and paddle.zeros([1]).astype(dtype).dtype == getattr(paddle, name)
 
 
@@ -46,7 +46,7 @@ def constant(array):
     return Graph([], Block([Node("constant", (array,), result=result)], Return(0, (result,))))
 
 
-def test_the_hash_tells_apart_all_that_computes_something_else_and_nothing_more():
+def test_the_canonical_text_tells_apart_all_that_computes_something_else_and_nothing_more():
     graphs = [scaled(), scaled(2.0), scaled(0.0), scaled(-0.0), scaled(shape=(4,)), scaled(op="operator.add")]
     graphs += [constant(np.zeros(2000)), constant(np.eye(1, 2000, 1000)[0]), *(scaled() for _ in range(3))]
     graphs[-1].body.nodes[0].grad_enabled ^= True

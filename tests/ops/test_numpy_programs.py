@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import paddle
 import pytest
+from agreement import recordings, variants
 
 import astjit
 from astjit.bridge.paddle_tensors import tensor_from_numpy
@@ -96,3 +97,4 @@ def test_an_infinite_mask_keeps_the_graph():
 
     for _ in range(100):
         assert masked(paddle.zeros([2]), np.array([0, -np.inf], "float32")).tolist() == [1, 0]
+    assert recordings(masked) < 10 and any(variant.executable for variant in variants(masked))

@@ -1,7 +1,6 @@
 """Operators, comparisons, logic and the other functions of two operands."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from astjit.ir.dtypes import DType
+from astjit.ir.primitives import ARITHMETIC
 from astjit.ops.arguments import Floats, Numeric, is_constant, numeric, tensor
 from astjit.ops.builder import check, is_old_paddle, recorded_dtype
 from astjit.ops.registry import declare, operation
@@ -20,7 +20,7 @@ _CATEGORY = {"bool": 0, "int32": 1, "int64": 1, "float32": 2, "float64": 2}
 _ON_BOOLS = {"add": "or", "mul": "and"}
 
 # What these do to tensors that hold known sizes can be done to the sizes as well.
-_ON_SIZES = {name: getattr(operator, name) for name in ("add", "sub", "mul", "floordiv")}
+_ON_SIZES = ("add", "sub", "mul", "floordiv")
 
 
 def common_dtype(x: Tensor, y: Tensor) -> str:
@@ -73,7 +73,7 @@ def _combine_sizes(op: str, result: Tensor, x: Any, y: Any) -> None:
     if sides[0] and sides[1] and result.ndim <= 1 and all(kind_of(side[0]) is int for side in sides if side):
         count = max(len(sides[0]), len(sides[1]))
         left, right = (side * (count // len(side)) for side in (sides[0], sides[1]))
-        elements = tuple(map(_ON_SIZES[op], left, right))
+        elements = tuple(map(ARITHMETIC[op], left, right))
         if all(abs(element) < 2**31 for element in elements):
             result.elements = elements
 

@@ -15,7 +15,7 @@ from astjit.ops.registry import after, declare, operation
 from astjit.ops.scalars import Number, Scalar, Shape, Size, compute, kind_of, pinned, python_number
 from astjit.ops.tensors import Tensor, concat, constant, full, iota, select
 
-MAX_SIZES = 8  # a longer list of integers is data rather than a shape
+_MOST_SIZES = 8  # a longer list of integers is data rather than a shape
 
 
 def refusing_warnings() -> np.errstate:
@@ -121,16 +121,17 @@ def from_numbers(data: Any, dtype: DType) -> Tensor:
     else:
         with refusing_warnings():
             result = constant(np.array(data).astype(dtype))
-    if kinds == {int} and dtype == "int64" and result.ndim <= 1 and len(leaves) <= MAX_SIZES:
+    if kinds == {int} and dtype == "int64" and result.ndim <= 1 and len(leaves) <= _MOST_SIZES:
         result.elements = tuple(leaves)
     return result
 
 
 def _only_copy(node: Node, used: set[Value]) -> None:
     """Skip the slow wrapper of `to_tensor` where it would only copy an array."""
-    array = node.args[0] if 0 < len(node.args) <= 2 and node.kwargs.keys() <= {"dtype"} else None
-    is_array = isinstance(array, Value) and is_tensor(array) and array.tensor.device == "numpy"
-    if is_array and (node.result.tensor.device, node.result.tensor.dtype) == ("cpu", node.args[0].tensor.dtype):
+    if not (0 < len(node.args) <= 2 and node.kwargs.keys() <= {"dtype"} and is_tensor(node.args[0])):
+        return
+    given, result = node.args[0].tensor, node.result.tensor
+    if (given.device, result.device) == ("numpy", "cpu") and given.dtype == result.dtype:
         node.args, node.kwargs, node.callee = node.args[:1], {}, FROM_NUMPY
 
 

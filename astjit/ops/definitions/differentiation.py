@@ -42,7 +42,10 @@ def _grad(
     allow_unused: bool = False,
     no_grad_vars: Any = None,
 ) -> list[Tensor]:
-    """Differentiate as far back as the segment's inputs, which is right only while `opaque_inputs` have no history."""
+    """Differentiate as far back as the segment's inputs, which is right only while they have no history that matters.
+
+    `opaque_inputs` in `astjit.autograd.differentiate` says of which inputs a run must check that.
+    """
     check(no_grad_vars is None or not leaves_of(no_grad_vars), "`no_grad_vars` is given")
     outputs, inputs = leaves_of(outputs), leaves_of(inputs)
     pairs = zip_longest(outputs, leaves_of(grad_outputs))

@@ -13,7 +13,7 @@ from astjit.ops.effects import has_one_array, is_numpy
 from astjit.ops.registry import Condition, after, argument, declare, operation
 from astjit.ops.scalars import Scalar, Size, broadcast_shapes, compute, example, pinned, product, replaced, same
 from astjit.ops.strided_places import Write, updated
-from astjit.ops.tensors import Tensor, constant, elementwise, emit, full, iota, require, select
+from astjit.ops.tensors import Tensor, constant, elementwise, emit, full, iota, require, require_in_range, select
 
 _ALONG_AN_AXIS = {"fallible": True, "sized_by": (2, "axis", "dim"), "selects": True}
 _SELECTING_VIEW = {"view": True, "shares": True, "selects": True}
@@ -65,7 +65,7 @@ def run_of(item: Any, size: Size) -> Run:
 
 def expand_subscript(subscript: Any, rank: int) -> list[Any]:
     """One item for each axis, and None for each new axis."""
-    items = list(subscript) if isinstance(subscript, tuple) else [subscript]
+    items = subscript_items(subscript)
     at, *more = [index for index, item in enumerate(items) if item is Ellipsis] or [len(items)]
     missing = rank - sum(item is not None and item is not Ellipsis for item in items)
     check(missing >= 0 and not more, "its subscript has too many items")
@@ -179,9 +179,8 @@ def true_positions(mask: Tensor, recorded_count: int) -> Tensor:
     ranks = emit("cumsum", [mask.cast("int64")], "int64", mask.shape, axis=0)
     count = compute("max", BUILDER.get().item(ranks.slice(0, mask.size - 1, 1), recorded_count), 0)
     slots = full([mask.size + 1], 0, "int64")
-    return emit("scatter_add", [slots, ranks, select(mask, iota(mask.shape), 0)], "int64", slots.shape, axis=0).slice(
-        0, 1, count
-    )
+    positions = select(mask, iota(mask.shape), 0)
+    return emit("scatter_add", [slots, ranks, positions], "int64", slots.shape, axis=0).slice(0, 1, count)
 
 
 @operation("operator.getitem", fallible=True, view_when=_is_basic, **_SELECTING_VIEW)
@@ -294,7 +293,7 @@ def _omitted(position: int, keyword: str, default: Any = None) -> Condition:
 def one_hot(x: Tensor, num_classes: Size) -> Tensor:
     index = indices(x)
     check(num_classes > 0, "the values decide the number of classes")
-    require((index >= 0) & (index < num_classes))
+    require_in_range(index, num_classes)
     return index.unsqueeze(index.ndim).eq(iota([num_classes])).cast(recorded_dtype())
 
 
@@ -318,7 +317,7 @@ def scatter(x: Tensor, index: Tensor, updates: Tensor, overwrite: bool = True) -
     if overwrite and not (x.needs_grad or updates.needs_grad):
         check(x.dtype == updates.dtype and x.ndim > 0 and index.ndim == 1, "its operands' dtypes or ranks do not fit")
         index = indices(index)
-        require((index >= 0) & (index < x.shape[0]))
+        require_in_range(index, x.shape[0])
         rows = updates.shaped(replaced(x.shape, 0, index.shape[0]))
         return updated(x, Write(x, rows, index.along(0, x.ndim)))
     hits = add_at(iota([x.shape[axis_of(0, x.ndim)]]) * 0, index, indices(index) * 0 + 1, 0)

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
-from astjit.ir.graph import Value, subscript_items
+from astjit.ir.graph import subscript_items
 from astjit.ir.rewrite import is_tensor
 from astjit.ops import arguments
 from astjit.ops.arguments import axis_of
@@ -19,7 +19,7 @@ from astjit.ops.gradients import variable, zeros_like
 from astjit.ops.registry import EACH, OPS, declare, define, first, pure_form
 from astjit.ops.scalars import Number, example, replaced
 from astjit.ops.strided_places import Write, retaken, updated
-from astjit.ops.tensors import Tensor, full, require, select, with_gradient
+from astjit.ops.tensors import Tensor, full, require_in_range, select, with_gradient
 
 declare("Tensor", "fill_ zero_", writes=first)
 declare("paddle", "increment", writes=first)
@@ -75,7 +75,7 @@ def _at_indices(view: Tensor, value: Tensor, index: Any, axis: int, *others: int
     check(index.ndim == 1 and not others, "its subscript holds more than one vector of indices")
     check(not (view.needs_grad or value.needs_grad), "it has a gradient and a vector of indices")
     index = wrapped(index, view.shape[axis])
-    require((index >= 0) & (index < view.shape[axis]))
+    require_in_range(index, view.shape[axis])
     return Write(view, value.broadcast(replaced(view.shape, axis, index.shape[0])), index.along(axis, view.ndim), axis)
 
 
@@ -96,7 +96,7 @@ def _instead_of(lost: Tensor, kept: Tensor) -> Tensor:
     """`kept`, with a gradient of zeros for `lost`. An optimizer would skip a weight that had None."""
     if not lost.requires_grad:
         return kept
-    return with_gradient(variable(kept), (kept, lambda g: g), (lost, lambda g: full(lost.shape, 0, lost.dtype)))
+    return with_gradient(variable(kept), (kept, lambda g: g), (lost, lambda g: zeros_like(lost)))
 
 
 def _overwritten(x: Tensor, write: Write) -> Tensor:
@@ -126,12 +126,8 @@ def _in_place(namespace: str, stems: str, **facts: Any) -> None:
             pure_form(op.name)(_keeping_shape(decomposition))
 
 
-def _is_tensor(argument: Any) -> bool:
-    return isinstance(argument, Value) and is_tensor(argument)
-
-
 def _rows(x: Any, index: Any = None, *others: Any, **options: Any) -> tuple[Any, ...] | None:
-    return (index,) if _is_tensor(index) and "dim" not in options else None  # a number there is an axis
+    return (index,) if is_tensor(index) and "dim" not in options else None  # a number there is an axis
 
 
 def _indices(x: Any, indices: Any = None, *others: Any, **options: Any) -> tuple[Any, ...] | None:
@@ -139,7 +135,7 @@ def _indices(x: Any, indices: Any = None, *others: Any, **options: Any) -> tuple
 
 
 def _slices(x: Any, index: Any = None, axis: Any = None, *others: Any, **options: Any) -> tuple[Any, ...] | None:
-    if not (_is_tensor(index) and isinstance(axis, int)):
+    if not (is_tensor(index) and isinstance(axis, int)):
         return None
     return (*[slice(None)] * range(len(x.tensor.shape))[axis], index)
 
@@ -147,7 +143,7 @@ def _slices(x: Any, index: Any = None, axis: Any = None, *others: Any, **options
 def _elements(
     x: Any, indices: Any = None, values: Any = None, axis: Any = None, *others: Any, **options: Any
 ) -> tuple[Any, ...] | None:
-    if not (_is_tensor(indices) and isinstance(axis, int)):
+    if not (is_tensor(indices) and isinstance(axis, int)):
         return None
     subscript: list[Any] = [EACH] * len(x.tensor.shape)
     subscript[axis] = indices
@@ -172,7 +168,7 @@ def _put(
     check(values.dtype == x.dtype and indices.ndim == x.ndim, "its operands' dtypes or ranks differ")
     check(indices.shape[axis] <= x.shape[axis], "it has more indices than the axis has places")
     index, shape = arguments.indices(indices), replaced(x.shape, axis, indices.shape[axis])
-    require((index >= 0) & (index < x.shape[axis]))
+    require_in_range(index, x.shape[axis])
     return Write(x, values.broadcast(shape), index, axis)
 
 

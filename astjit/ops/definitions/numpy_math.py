@@ -108,10 +108,14 @@ def operands(*given: Any) -> list[Tensor]:
     return [converted(x, recorded_dtype()) for x in given]
 
 
+def promoted_dtype(*given: Any) -> str:
+    return np.result_type(*(x.dtype if isinstance(x, Tensor) else kind_of(x)(0) for x in given)).name
+
+
 def common(*given: Any) -> list[Tensor]:
     """Arrays or numbers in the dtype that NumPy promotes them to."""
-    samples = [x.dtype if isinstance(x, Tensor) else kind_of(x)(0) for x in given]
-    return [converted(x, np.result_type(*samples).name) for x in given]
+    dtype = promoted_dtype(*given)
+    return [converted(x, dtype) for x in given]
 
 
 def arithmetic(op: str, x: Any, y: Any, *out: Any) -> Tensor:

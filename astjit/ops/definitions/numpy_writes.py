@@ -10,7 +10,7 @@ import numpy as np
 from astjit.ir.graph import subscript_items
 from astjit.ops.builder import check
 from astjit.ops.definitions import mutation
-from astjit.ops.definitions.numpy_math import cast, common, converted, declare_numpy, lowers
+from astjit.ops.definitions.numpy_math import cast, common, converted, declare_numpy, lowers, promoted_dtype
 from astjit.ops.registry import OPS
 from astjit.ops.scalars import kind_of
 from astjit.ops.tensors import Tensor, elementwise
@@ -39,7 +39,7 @@ def setitem(x: Tensor, subscript: Any, value: Any) -> Tensor:
 
 def in_place(name: str, x: Tensor, y: Any) -> Tensor:
     """An operator such as `+=`. Only one that is a single primitive may compute in a wider dtype than the array's."""
-    if np.result_type(x.dtype, y.dtype if isinstance(y, Tensor) else kind_of(y)(0)) == x.dtype:
+    if promoted_dtype(x, y) == x.dtype:
         out_of_place: Any = OPS[f"array.operator.{name}"].decomposition
         return out_of_place(x, y).broadcast(x.shape)
     check(name in ("add", "sub", "mul", "truediv") and x.is_float, "it computes in a wider dtype than the array's")

@@ -1,8 +1,8 @@
 """Reading images at places that data gives: on a grid of points, and in the bins of boxes."""
 
+import itertools
 import math
 from functools import reduce
-from itertools import product as combinations
 from operator import and_, mul
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ def grid_sample(
         place = _in_pixels(points.slice(3, len(sizes) - 1 - axis, 1).drop(3), size, padding_mode, align_corners)
         neighbours.append(_neighbours(place, size, product(sizes[axis + 1 :]), mode))
     index, weights = [], []
-    for corner in combinations(*neighbours):
+    for corner in itertools.product(*neighbours):
         lines, insides, shares = zip(*corner)
         index.append(select(reduce(and_, insides), sum(lines[1:], lines[0]), -1))
         weights.append(reduce(mul, shares))
