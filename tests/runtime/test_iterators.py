@@ -1,5 +1,6 @@
 """Iterators are Python's own, and call the user's methods just when Python's would."""
 
+import collections
 import copy
 import itertools
 import operator
@@ -99,3 +100,40 @@ def run(x):
     for _ in range(4):
         assert_same(outcome(function, x), outcome(compiled, x))
     assert ran_natively(compiled) or expression in OTHERS
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+@pytest.mark.parametrize(
+    ("start", "statement"),
+    [
+        ("[1]", "held.extend(k for k in (2, 1, 2) if k not in held)"),
+        ("[1]", "held += map(lambda k: held[-1] + k, (1, 2, 3))"),
+        ("[1]", "held.extend(Stumbling())"),
+        ("[1]", "held.extend(Indexed(held))"),
+        ("[1]", "held.remove(1, 0)"),
+        ("deque([1])", "held.extend(k for k in (2, 1, 2) if k not in held)"),
+        ("deque([1])", "held.extendleft(held[0] + k for k in (1, 2, 3))"),
+        ("{0: 1}", "held.update((k, held.get(k - 1, 0) + 1) for k in (1, 2, 3))"),
+        ("{0: 1}", "held.update([(1, 2), (3,)])"),
+        ("{0}", "held.update(k for k in (1, 2, 3) if k - 1 in held)"),
+        ("{0}", "held.update(held, Stumbling())"),
+    ],
+)
+def test_a_container_gains_each_item_before_the_next_is_taken(start, statement, is_own):
+    text = f"""
+def make():
+    return {start}
+
+def run(x, held):
+    held = {"make()" if is_own else "held"}
+    try:
+        {statement}
+    except (TypeError, ValueError):
+        x = -x
+    return paddle.exp(x) * 2 + len(held), held if isinstance(held, dict) else list(held)
+"""
+    module, x = load(text, **globals(), deque=collections.deque), paddle.randn([3])
+    compiled = astjit.compile(module["run"])
+    for _ in range(4):
+        assert_same(module["run"](x, module["make"]()), compiled(x, module["make"]()))
+    assert ran_natively(compiled)

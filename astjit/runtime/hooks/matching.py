@@ -8,7 +8,7 @@ from typing import Any
 
 from astjit.runtime import kinds
 from astjit.runtime.models.dispatch import call, truth
-from astjit.runtime.models.iteration import as_key, iterable, pairs
+from astjit.runtime.models.iteration import as_dict, as_key, iterable
 from astjit.runtime.recording.context import current
 
 Bound = dict[str, Any]  # the names that a pattern has captured so far
@@ -117,7 +117,7 @@ def mapping_of(keys: Sequence[Lazy], parts: Sequence[Matcher], rest: str | None)
         if not _all_match(parts, found.values(), bound):
             return False
         if rest:
-            bound[rest] = others = dict(pairs(thing))
+            bound[rest] = others = as_dict(thing)
             for key in wanted:
                 del others[key]
         return True

@@ -5,8 +5,7 @@ from typing import Any
 
 from astjit.runtime import kinds
 from astjit.runtime.hooks.frames import observing, unconverted
-from astjit.runtime.models import iteration
-from astjit.runtime.models.iteration import iterable
+from astjit.runtime.models.iteration import as_dict, iterable
 from astjit.runtime.recording.context import HostWork, current
 from astjit.runtime.recording.recorder import Recorder
 
@@ -44,7 +43,7 @@ def mapping(source: Any) -> Any:
     """Make a value safe for Python to unpack with `**`."""
     if current.recorder is None or not hasattr(type(source), "keys"):
         return source
-    return dict(iteration.pairs(source))
+    return as_dict(source)
 
 
 def _expand_deeply(recorder: Recorder, thing: Any) -> None:

@@ -93,7 +93,9 @@ def update(recorder: Recorder, function: Any, mapping: Any, /, *args: Any, **nam
     store = operator.setitem if function.__objclass__ is collections.OrderedDict else dict.__setitem__
 
     def action() -> Any:
-        for name, value in (*(iteration.pairs(args[0]) if args else ()), *named.items()):
+        if args:
+            iteration.store_pairs(args[0], functools.partial(call, store, mapping))
+        for name, value in named.items():
             call(store, mapping, name, value)
         return mapping if function.__name__ == "__ior__" else None
 
@@ -170,12 +172,27 @@ def rearrange(recorder: Recorder, function: Any, container: Any, /, *args: Any, 
 
 @methods((collections.deque,), "extend extendleft __iadd__")
 def extend(recorder: Recorder, function: Any, container: Any, items: Any, /) -> Action:
-    """Take all the items first. A list comes here too, unless `folds.extended` fills it round by round."""
+    """Add the items in one write, where that looks the same. A list comes here too, by `folds.extended`."""
+    if items is not container and _computes_items(items):
+        return later(_extend_singly, function, container, items)
     if type(items) is not _Items:
         return lambda: call(function, container, _Items(iteration.iterable(items)))
     if _grows(recorder, container, items):
         return None
     return write(recorder, container, MISSING, function, (container, list(items)))
+
+
+def _computes_items(source: Any) -> bool:
+    """Whether taking an item may run the user's code, which may fail, or look at what has been added so far."""
+    is_in_python = any(is_python(kinds.lookup(type(source), name)) for name in ("__iter__", "__getitem__"))
+    return hasattr(type(source), "__next__") or (is_in_python and not kinds.is_tensor(source))
+
+
+def _extend_singly(function: Any, container: Any, items: Any) -> Any:
+    append = getattr(function.__objclass__, "appendleft" if function.__name__ == "extendleft" else "append")
+    for item in iteration.iterable(items):
+        call(append, container, item)
+    return container if function.__name__ == "__iadd__" else None
 
 
 class _Items(list[Any]):
@@ -225,7 +242,8 @@ def search(recorder: Recorder, function: Any, container: Any, wanted: Any, /, *b
     if function.__name__ == "__contains__":
         return lambda: any(is_equal(item, wanted) for item in container)
     plain(recorder, [container, wanted, *bounds], "compares")
-    return write(recorder, container, MISSING, function, (container, wanted)) if function.__name__ == "remove" else None
+    is_change = function.__name__ == "remove"
+    return write(recorder, container, MISSING, function, (container, wanted, *bounds)) if is_change else None
 
 
 def is_equal(first: Any, second: Any) -> bool:
@@ -270,8 +288,9 @@ def change_member(recorder: Recorder, function: Any, container: Any, member: Any
 @methods(SETS, "update")
 def add_members(recorder: Recorder, _: Any, container: Any, /, *groups: Any) -> Action:
     def action() -> None:
-        for member in (member for group in groups for member in list(iteration.iterable(group))):
-            call(set.add, container, member)
+        for group in groups:
+            for member in iteration.iterable(group):
+                call(set.add, container, member)
 
     return action
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import operator
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from astjit.runtime import kinds
@@ -201,13 +201,22 @@ def keys(things: Any) -> Iterator[Any]:
     return map(as_key, iterable(things))
 
 
-def pairs(source: Any) -> list[tuple[Any, Any]]:
-    """What `dict(source)` would store."""
+def store_pairs(source: Any, store: Callable[[Any, Any], Any]) -> None:
+    """Store each key and value as `dict.update` does: before the next is taken, which may depend on it or fail."""
     if call(hasattr, source, "keys"):
         is_dict = kinds.is_a(source, dict) and type(source).__iter__ is dict.__iter__
         read, names = dict.__getitem__ if is_dict else operator.getitem, call(call(getattr, source, "keys"))
-        return [(name, call(read, source, name)) for name in list(iter(iterable(names)))]
-    return [_pair(tuple(iterable(item))) for item in iterable(source)]
+        for name in list(iter(iterable(names))):
+            store(name, call(read, source, name))
+    else:
+        for item in iterable(source):
+            store(*_pair(tuple(iterable(item))))
+
+
+def as_dict(source: Any) -> dict[Any, Any]:
+    made: dict[Any, Any] = {}
+    store_pairs(source, made.__setitem__)
+    return made
 
 
 def _pair(parts: tuple[Any, ...]) -> tuple[Any, Any]:
