@@ -195,3 +195,12 @@ def test_numpy_asks_a_tensor_by_the_method_that_it_has_at_the_time(monkeypatch):
     compiled = agree(convert, (X,), full_graph=False)
     monkeypatch.setattr(paddle.Tensor, "__array__", lambda *_, **unused: np.zeros(3))
     assert_same(convert(X), compiled(X))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("array", [np.ones(2).view(np.recarray), np.array([[1], None], object)], ids=type)
+def test_an_array_that_no_graph_holds_is_copied_by_numpy(duplicate, array):
+    def traits(twin):
+        return type(twin), twin[0] is array[0]
+
+    assert traits(astjit.compile(copying)(X, duplicate, array)[1]) == traits(duplicate(array))

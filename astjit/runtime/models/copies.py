@@ -110,7 +110,9 @@ def copy_queue(recorder: Recorder, _: Any, queue: Any, /) -> Action:
 
 
 @model(np.ndarray.__copy__, np.ndarray.__deepcopy__)
-def copy_array(recorder: Recorder, _: Any, array: Any, /, *memo: Any) -> Action:
+def copy_array(recorder: Recorder, function: Any, array: Any, /, *memo: Any) -> Action:
+    if not kinds.is_array(array) or array.dtype.hasobject:  # `np.copy` would drop a subclass, and share the objects
+        raise host_call(function)
     return later(call, np.copy, array)
 
 
