@@ -217,7 +217,8 @@ class CallPath:
         if kind is functools.partial:
             return functools.partial(self.callee(function.func), *function.args, **function.keywords)
         if type(method := kind.__call__) is FunctionType and not kinds.is_a(function, type):
-            return self.call(MethodType(method, function))
+            is_static = method is not LAYER_CALL and kinds.lookup(kind, "__call__") is not method
+            return function if is_static else self.call(MethodType(method, function))
         return checked(function)
 
     def _twin(self, function: FunctionType, partition: Partition) -> Any:

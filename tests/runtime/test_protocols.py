@@ -142,3 +142,10 @@ def test_an_import_sees_a_module_that_was_put_in_or_replaced(monkeypatch):
         monkeypatch.setitem(sys.modules, "optional_gains", module)
         for _ in range(3):
             assert_same(scaled(X), compiled(X))
+
+
+@pytest.mark.parametrize("method", [staticmethod(lambda x: x * 2), classmethod(lambda cls, x: x * 2)], ids=type)
+def test_a_call_method_may_ignore_its_instance(method):
+    double = type("Double", (), {"__call__": method})()
+    matches_eager(double, X)
+    assert_same(X * 2, astjit.compile(double)(X))
