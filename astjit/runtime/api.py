@@ -5,6 +5,7 @@ import functools
 import inspect
 import linecache
 import types
+from collections.abc import Callable
 from typing import Any
 
 from paddle.nn import Layer
@@ -80,10 +81,7 @@ def compile(target: Any, options: Options) -> Any:
     if not options.full_graph and (inspect.iscoroutinefunction(target) or inspect.isasyncgenfunction(target)):
         return target
     if isinstance(target, type) and issubclass(target, Layer):
-        layer_class: Any = target
-        forward = kinds.lookup(target, "forward") if _ignores_layer(target) else layer_class.forward
-        layer_class.forward = compile(forward, options)
-        return layer_class
+        return _mark_forward(target, functools.partial(compile, options=options))
     if isinstance(target, Layer):
         compile_layer(target, options)
         return target
@@ -96,16 +94,38 @@ def compile(target: Any, options: Options) -> Any:
     return FunctionFacade(wrapper) if inspect.isgeneratorfunction(target) or wrappers.is_importable(target) else wrapper
 
 
-def _ignores_layer(layer_class: type) -> bool:
-    return isinstance(kinds.lookup(layer_class, "forward"), staticmethod | classmethod)
+def _forward_of(layer_class: Any) -> Any:
+    """A class's `forward`, in a form that binds as the class's own does."""
+    stored = kinds.lookup(layer_class, "forward")
+    return stored if isinstance(stored, staticmethod | classmethod) else layer_class.forward
 
 
-def eager(function: Any) -> Any:
-    if isinstance(function, Layer):
-        forward = wrappers.never_compiled(type(function).forward)
-        vars(function)["forward"] = forward if _ignores_layer(type(function)) else types.MethodType(forward, function)
-        return function
-    return wrappers.never_compiled(function)
+def _mark_forward(layer_class: Any, mark: Callable[[Any], Any]) -> Any:
+    layer_class.forward = mark(_forward_of(layer_class))
+    return layer_class
+
+
+def eager(target: Any) -> Any:
+    if isinstance(target, staticmethod | classmethod):
+        return type(target)(eager(target.__func__))
+    if isinstance(target, type) and issubclass(target, Layer):
+        return _mark_forward(target, eager)
+    if isinstance(target, Layer):
+        vars(target)["forward"] = _eager_forward(target)
+        return target
+    return wrappers.never_compiled(target)
+
+
+def _eager_forward(layer: Layer) -> Any:
+    """What the Layer calls, marked as eager. A method stays one, so that a deep copy of the Layer binds it anew."""
+    own = vars(layer).get("forward")
+    if type(own) is CompiledForward:
+        own = own.callable() if own.own_name else None
+    if own is None:
+        return eager(_forward_of(type(layer))).__get__(layer, type(layer))
+    if type(own) is types.MethodType:
+        return types.MethodType(wrappers.never_compiled(own.__func__), own.__self__)
+    return wrappers.never_compiled(own)
 
 
 def reset(target: Any) -> bool:

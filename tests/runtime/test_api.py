@@ -7,6 +7,7 @@ import subprocess
 import sys
 import traceback
 import warnings
+from types import MethodType
 
 import numpy as np
 import paddle
@@ -107,6 +108,30 @@ def test_an_eager_layer_keeps_the_name_of_its_forward():
     assert inspect.signature(layer.forward) == inspect.signature(nn.Tanh().forward)
     with pytest.raises(astjit.GraphBreakError, match=r"`Tanh\.forward` is marked"):
         astjit.compile(lambda x: layer(x) + 1, full_graph=True)(X)
+
+
+@pytest.mark.parametrize("before", [lambda layer: layer, astjit.compile])
+@pytest.mark.parametrize("own", [lambda layer: smooth, lambda layer: MethodType(lambda self, x: smooth(x), layer)])
+def test_an_eager_layer_keeps_a_forward_of_its_own(own, before):
+    layer = nn.Identity()
+    layer.forward = own(layer)
+    assert_same(smooth(X), astjit.eager(before(layer))(X))
+    with pytest.raises(astjit.GraphBreakError, match="AJ209"):
+        astjit.compile(lambda x: layer(x) + 1, full_graph=True)(X)
+
+
+def test_eager_decorates_a_layer_class_and_a_static_method():
+    @astjit.eager
+    class Net(nn.Layer):
+        helper = astjit.eager(staticmethod(smooth))
+
+        def forward(self, x):
+            return self.helper(x)
+
+    assert isinstance(net := Net(), Net)
+    assert_same(smooth(X), net(X))
+    with pytest.raises(astjit.GraphBreakError, match=r"Net\.forward` is marked"):
+        astjit.compile(lambda x: net(x) + 1, full_graph=True)(X)
 
 
 def test_host_work_in_one_sequential_leaves_another_whole(capsys):
