@@ -206,7 +206,7 @@ def can_record(function: types.FunctionType) -> bool:
     """Whether a region follows a call into this function."""
     module, path = module_name(function), function.__code__.co_filename
     if is_standard(path):
-        return module in _RECORDED_STANDARD or module.startswith("test.")
+        return module in _RECORDED_STANDARD or module.startswith("test.")  # CPython's tests are programs
     return not (
         path.startswith(OWN_FOLDER) or module.partition(".")[0] in _HOST_PACKAGES or module.startswith(_HOST_PADDLE)
     )

@@ -18,18 +18,6 @@ from astjit.runtime.recording.context import HostWork, current, locals_of
 from astjit.runtime.recording.recorder import Recorder
 
 
-def observing(bookkeeping: Callable[..., Any]) -> Callable[..., Any]:
-    """A hook that gives back its first argument, and lets the recorder, if there is one, look at all of them."""
-
-    @functools.wraps(bookkeeping)
-    def hook(thing: Any, *more: Any) -> Any:
-        if recorder := current.recorder:
-            attempt(recorder, bookkeeping, recorder, thing, *more)
-        return thing
-
-    return hook
-
-
 def local(name: str) -> Any:
     return locals_of(sys._getframe(1)).get(name, UNBOUND)
 

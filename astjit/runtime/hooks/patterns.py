@@ -4,7 +4,8 @@ import functools
 from typing import Any
 
 from astjit.runtime import kinds
-from astjit.runtime.hooks.frames import observing, unconverted
+from astjit.runtime.hooks.frames import unconverted
+from astjit.runtime.models.dispatch import attempt
 from astjit.runtime.models.iteration import as_dict, iterable
 from astjit.runtime.recording.context import HostWork, current
 from astjit.runtime.recording.recorder import Recorder
@@ -28,12 +29,11 @@ def unpacked(thing: Any, pattern: Any) -> Any:
     return (unpacked(part, pattern[index] if index < len(pattern) else None) for index, part in enumerate(source))
 
 
-@observing
-def shared(recorder: Recorder, thing: Any) -> None:
+def shared(thing: Any) -> Any:
     """Guard a value that is both unpacked and kept whole, and so cannot be replaced."""
-    if not kinds.is_a(thing, list | tuple):
-        raise HostWork("AJ102", f"a `{type(thing).__name__}` is unpacked into one of several targets")
-    _expand_deeply(recorder, thing)
+    if recorder := current.recorder:
+        attempt(recorder, _expand_deeply, recorder, thing)
+    return thing
 
 
 sharing = functools.partial(unconverted, "`with` that unpacks its target")
@@ -47,6 +47,8 @@ def mapping(source: Any) -> Any:
 
 
 def _expand_deeply(recorder: Recorder, thing: Any) -> None:
+    if not kinds.is_a(thing, list | tuple):
+        raise HostWork("AJ102", f"a `{type(thing).__name__}` is unpacked into one of several targets")
     pending, seen = [thing], set()
     while pending:
         part = pending.pop()

@@ -94,6 +94,10 @@ def given(value: Any) -> Action:
     return lambda: value
 
 
+def itself(thing: Any) -> Any:
+    return thing
+
+
 def unseen(recorder: Recorder, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Make a real call whose failure depends on values that no guard covers, with the recorder looking away."""
     current.recorder = None

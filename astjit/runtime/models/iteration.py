@@ -16,6 +16,7 @@ from astjit.runtime.models.dispatch import (
     by_special,
     call,
     given,
+    itself,
     later,
     model,
     perform,
@@ -26,10 +27,6 @@ from astjit.runtime.models.dispatch import (
 from astjit.runtime.recording import lists
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
-
-
-def _itself(thing: Any) -> Any:
-    return thing
 
 
 class _Proxy:
@@ -109,8 +106,8 @@ def _prepare_iterator(recorder: Recorder, _: Any, thing: Any) -> Action:
 
 
 # Each gives something whose iteration by Python does what the original's would, with nothing left unrecorded.
-iterable = functools.partial(perform, _prepare, _itself)
-iterator = functools.partial(perform, _prepare_iterator, _itself)
+iterable = functools.partial(perform, _prepare, itself)
+iterator = functools.partial(perform, _prepare_iterator, itself)
 
 
 @resolver
@@ -194,7 +191,7 @@ def key(recorder: Recorder, thing: Any, container: Any = None) -> None:
 
 
 def as_key(thing: Any) -> Any:
-    return perform(lambda recorder, _, value: key(recorder, value), _itself, thing)
+    return perform(lambda recorder, _, value: key(recorder, value), itself, thing)
 
 
 def keys(things: Any) -> Iterator[Any]:
@@ -250,8 +247,8 @@ _ADAPTERS: dict[str, Any] = {
     "n": lambda groups: map(iterable, iterable(groups)),
     "f": lambda function: functools.partial(call, function),
     "p": lambda test: truth if test is None else lambda item: truth(call(test, item)),
-    "c": _itself,
-    "v": _itself,
+    "c": itself,
+    "v": itself,
 }
 
 

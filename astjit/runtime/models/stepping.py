@@ -10,7 +10,7 @@ from typing import Any
 from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING
 from astjit.runtime.models import tensors
-from astjit.runtime.models.dispatch import attempt, call
+from astjit.runtime.models.dispatch import attempt, call, itself
 from astjit.runtime.recording import lists, scalars
 from astjit.runtime.recording.context import current, frames
 from astjit.runtime.recording.cycles import Cycle
@@ -95,11 +95,7 @@ def backwards(recorder: Recorder, things: Any) -> Iterator[Any] | None:
         return None
     stop: Any = lists.length(recorder, known) if (known := lists.followed(recorder, things)) else forward.stop
     last, before = (scalars.applied(recorder, operator.sub, (end, 1), end - 1) for end in (stop, forward.position))
-    return map(_itself, Stepper(last, before, -1, forward.source, is_symbolic=True))  # user code gets one of C's
-
-
-def _itself(thing: Any) -> Any:
-    return thing
+    return map(itself, Stepper(last, before, -1, forward.source, is_symbolic=True))  # user code gets one of C's
 
 
 def steppers_of(iterator: Any) -> list[Stepper]:
