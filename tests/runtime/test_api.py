@@ -128,7 +128,8 @@ def test_eager_decorates_a_layer_class_and_a_static_method():
         def forward(self, x):
             return self.helper(x)
 
-    assert isinstance(net := Net(), Net)
+    net = Net()
+    assert isinstance(net, Net)
     assert_same(smooth(X), net(X))
     with pytest.raises(astjit.GraphBreakError, match=r"Net\.forward` is marked"):
         astjit.compile(lambda x: net(x) + 1, full_graph=True)(X)

@@ -17,7 +17,20 @@ from astjit.runtime import kinds
 from astjit.runtime.kinds import MISSING, is_python
 from astjit.runtime.models import iteration
 from astjit.runtime.models.attributes import write
-from astjit.runtime.models.dispatch import Action, M, call, given, later, model, plain, pure, then, truth, unseen
+from astjit.runtime.models.dispatch import (
+    Action,
+    M,
+    call,
+    given,
+    itself,
+    later,
+    model,
+    plain,
+    pure,
+    then,
+    truth,
+    unseen,
+)
 from astjit.runtime.models.iteration import key
 from astjit.runtime.recording import lists, scalars
 from astjit.runtime.recording.context import HostWork
@@ -190,7 +203,11 @@ def _computes_items(source: Any) -> bool:
 
 def _extend_singly(function: Any, container: Any, items: Any) -> Any:
     append = getattr(function.__objclass__, "appendleft" if function.__name__ == "extendleft" else "append")
-    for item in iteration.iterable(items):
+    source = iteration.iterable(items)
+    started = map(itself, source)  # unlike what `iter` gives, it can be looped over with no second `__iter__`
+    if function.__objclass__ is list:
+        operator.length_hint(source)  # which a list asks for, and the source may notice
+    for item in started:
         call(append, container, item)
     return container if function.__name__ == "__iadd__" else None
 
