@@ -19,6 +19,7 @@ from typing import Any, cast
 
 import numpy as np
 from paddle import Tensor
+from paddle.amp import GradScaler
 from paddle.optimizer import Optimizer
 
 from astjit import worker
@@ -49,6 +50,7 @@ _CALLED_AS_THEY_ARE: frozenset[type] = frozenset({type, np.ufunc, type(np.sum)})
 _PLAIN_DATA = (np.ndarray, list, dict, tuple, str, set, deque, np.matrix)  # whose subscripts and methods need no check
 _optimizers = worker.once(functools.partial(importlib.import_module, "astjit.runtime.optimizers"))
 _CALL_OF_A_LAYER = None if is_replacement(LAYER_CALL) else LAYER_CALL
+_STEP_OF_A_SCALER = None if is_replacement(GradScaler.step) else GradScaler.step
 
 _Callee = tuple[CodeType, "Partition | None"]
 
@@ -259,6 +261,8 @@ class CallPath:
             return self.call(cast(Any, owner).forward)
         if in_python := programs.in_place_of(method):
             return self.callee(in_python)
+        if function is _STEP_OF_A_SCALER and type(owner) is GradScaler and not cast(Any, owner).is_enable():
+            return lambda optimizer: self.call(optimizer.step)()  # all that a disabled one does, as on any CPU
         may_fuse = issubclass(type(owner), Optimizer) and not self.options.verify
         if may_fuse and (fused := _optimizers().in_place_of(method)):
             return fused

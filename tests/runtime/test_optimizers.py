@@ -166,6 +166,19 @@ def test_particular_options(kind, options):
     assert fused_in_step_with_eager(twins(kind, **options)) == STEPS - 1
 
 
+def test_a_disabled_scaler_leaves_the_update_compiled():
+    def scaled_step(model, optimizer, x, y):
+        optimizer.clear_grad()
+        loss = F.mse_loss(model(x), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        return loss
+
+    scaler = paddle.amp.GradScaler(enable=False)
+    assert fused_in_step_with_eager((Run(Adam, scaled_step), Run(Adam, astjit.compile(scaled_step))), steps=5) == 4
+
+
 def test_changes_between_steps_are_seen():
     def change(run):
         run.optimizer.set_lr(0.02 / run.done)
