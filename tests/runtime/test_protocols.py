@@ -1,6 +1,8 @@
 """Python's own protocols around special methods, where the recorder stands in for them."""
 
 import collections
+import dataclasses
+import math
 import operator
 import sys
 import types
@@ -149,3 +151,10 @@ def test_a_call_method_may_ignore_its_instance(method):
     double = type("Double", (), {"__call__": method})()
     matches_eager(double, X)
     assert_same(X * 2, astjit.compile(double)(X))
+
+
+@pytest.mark.parametrize("first", [1, 2, math.nan])
+def test_dataclasses_are_compared_as_this_version_of_python_does(first):
+    pair = dataclasses.make_dataclass("Pair", ["first", "second"])
+    left, right = pair(first, paddle.ones([])), pair(1 if first == 2 else first, paddle.ones([]))
+    agree(apply, (X, operator.eq, left, right), (X, operator.eq, left, left))

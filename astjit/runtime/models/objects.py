@@ -6,12 +6,13 @@ import enum
 import functools
 import inspect
 import operator
+import sys
 import types
 from typing import Any
 
 from astjit.runtime import kinds
 from astjit.runtime.kinds import is_python
-from astjit.runtime.models.dispatch import Action, call, model, modelled, pure, resolver
+from astjit.runtime.models.dispatch import Action, call, later, model, modelled, pure, resolver, truth
 from astjit.runtime.recording.context import HostWork
 from astjit.runtime.recording.recorder import Recorder
 
@@ -82,7 +83,19 @@ def _compare_fields(recorder: Recorder, function: Any, left: Any, right: Any, /)
     if type(left) is not type(right):
         return None
     names = [field.name for field in dataclasses.fields(_dataclass_of(left, function)) if field.compare]
+    if sys.version_info >= (3, 13):
+        return later(_compare_singly, left, right, names)
     return lambda: call(operator.eq, *(tuple(call(getattr, side, name) for name in names) for side in (left, right)))
+
+
+def _compare_singly(left: Any, right: Any, names: list[str]) -> Any:
+    """`a.x == b.x and a.y == b.y`. Unlike a comparison of tuples, it may give a tensor, and finds no NaN equal."""
+    result = True
+    for name in () if call(operator.is_, left, right) else names:
+        if not truth(result):
+            break
+        result = call(operator.eq, call(getattr, left, name), call(getattr, right, name))
+    return result
 
 
 def _dataclass_of(instance: Any, method: Any) -> Any:
