@@ -34,6 +34,7 @@ arrays: a[:: 2**63]
 arrays: np.maximum(a, b, None)
 arrays: np.roll(a, (1, 2), 0)
 arrays: np.meshgrid(v)
+arrays: np.amax(a, axis=1, keepdims=np.True_)
 arrays: np.pad(a, ((1, 2),))
 arrays: np.pad(a, 1, constant_values=1e50)
 arrays: np.array([1e50], "float32") + a[0, 0]

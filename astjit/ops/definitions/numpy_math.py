@@ -7,7 +7,7 @@ array forms that may warn are called with `checked=True`, and then the run exits
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from astjit.ops.arguments import Converted, Real, axes_of, floating, is_constant
 from astjit.ops.builder import check, recorded_dtype
 from astjit.ops.definitions import linear, reductions, trigonometry, unary
 from astjit.ops.registry import OPS, Function, Kind, after, argument, define, first, given_at
-from astjit.ops.scalars import Number, kind_of, product
+from astjit.ops.scalars import Number, kind_of, product, python_number
 from astjit.ops.tensors import Tensor, elementwise, full, require, select
 
 _SIZE_KEYWORDS = """
@@ -232,16 +232,24 @@ def cast(x: Tensor, dtype: str) -> Tensor:
     return x.cast(dtype)
 
 
+def _flag(given: Any) -> bool:
+    check(kind_of(given) is not np.bool_, "an argument is NumPy's bool")  # which NumPy warns of here, or rejects
+    return bool(python_number(given))
+
+
+Flag = Annotated[bool, _flag]
+
+
 def reduced_axes(x: Tensor, axis: Any) -> tuple[int, ...]:
     check(not isinstance(axis, tuple) or axis, "`axis` is empty")  # which for Paddle means all axes
     return axes_of(axis, x.ndim)
 
 
-def total(op: str, x: Tensor, axis: Any = None, dtype: Any = None, *, keepdim: bool = False) -> Tensor:
+def total(op: str, x: Tensor, axis: Any = None, dtype: Any = None, *, keepdim: Flag = False) -> Tensor:
     return reductions.reduce(op, numeric(cast(x, recorded_dtype())), reduced_axes(x, axis), keepdim)
 
 
-def extremum(op: str, x: Converted, axis: Any = None, *, keepdim: bool = False) -> Tensor:
+def extremum(op: str, x: Converted, axis: Any = None, *, keepdim: Flag = False) -> Tensor:
     return reductions.reduce(op, x, reduced_axes(x, axis), keepdim)
 
 
@@ -255,29 +263,29 @@ lowers("diff", warns=())(reductions.diff)
 
 
 @lowers("count_nonzero")
-def count_nonzero(x: Tensor, axis: Any = None, *, keepdim: bool = False) -> Tensor:
+def count_nonzero(x: Tensor, axis: Any = None, *, keepdim: Flag = False) -> Tensor:
     return total("reduce_sum", x.cast("bool"), axis, keepdim=keepdim)
 
 
 @lowers("mean", warns=(0,))
-def mean(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdim: bool = False) -> Tensor:
+def mean(x: Tensor, axis: Any = None, dtype: Any = None, *, keepdim: Flag = False) -> Tensor:
     axes = reduced_axes(x, axis)
     check(product(x.shape[axis] for axis in axes) > 0, "it is a mean of nothing, of which NumPy warns")
     return reductions.mean(floating(cast(x, recorded_dtype())), axes, keepdim)
 
 
 @lowers("var", warns=(0,))
-def var(x: Real, axis: Any = None, *, ddof: Number = 0, keepdim: bool = False) -> Tensor:
+def var(x: Real, axis: Any = None, *, ddof: Number = 0, keepdim: Flag = False) -> Tensor:
     return reductions.var(x, reduced_axes(x, axis), keepdim=keepdim, correction=ddof)
 
 
 @lowers("std", warns=(0,))
-def std(x: Real, axis: Any = None, *, ddof: Number = 0, keepdim: bool = False) -> Tensor:
+def std(x: Real, axis: Any = None, *, ddof: Number = 0, keepdim: Flag = False) -> Tensor:
     return unary.sqrt(var(x, axis, ddof=ddof, keepdim=keepdim))
 
 
 @lowers("numpy.linalg.norm", warns=(0,))
-def norm(x: Real, p: Any = None, axis: Any = None, keepdim: bool = False) -> Tensor:
+def norm(x: Real, p: Any = None, axis: Any = None, keepdim: Flag = False) -> Tensor:
     axes = reduced_axes(x, axis)
     check(p is None or len(axes) == 1, "it is a norm of matrices")
     return reductions.finish(reductions.p_norm(x, 2 if p is None else p, axes), axes, keepdim)
