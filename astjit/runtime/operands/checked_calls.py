@@ -10,7 +10,7 @@ from typing import Any
 from paddle import Tensor
 
 from astjit.bridge.callees import function_of
-from astjit.bridge.paddle_api import API_MODULES, operation_of, own_functional, own_methods
+from astjit.bridge.paddle_api import API_MODULES, operation_of, own_functional, own_methods, own_paddle
 from astjit.ir.graph import Node, ScalarType
 from astjit.ops import OPS
 from astjit.ops.registry import Kind, argument
@@ -40,6 +40,7 @@ _SUBSTITUTES: dict[Function, Function] = {
     own_functional.nll_loss: nll_loss,
     own_functional.grid_sample: grid_sample,
     own_functional.prelu: prelu,
+    own_paddle.index_put_: subscripts.index_put_,
 }
 _bypasses: dict[Function, Callable[[], Function]] = {}  # by the wrapper
 

@@ -117,6 +117,13 @@ def write(tensor: paddle.Tensor, index: Any, value: Any) -> None:
     tensor[...] = _flipped(copy, axes)
 
 
+def index_put_(*args: Any, **kwargs: Any) -> Any:
+    """Paddle 3.3 looks for the tensor that it returns among the positional arguments, even if there are none."""
+    if not args and (keyword := next((name for name in ("x", "input") if name in kwargs), None)):
+        args = (kwargs.pop(keyword),)
+    return own_paddle.index_put_(*args, **kwargs)
+
+
 def _flipped(tensor: paddle.Tensor, axes: list[int]) -> paddle.Tensor:
     """A contiguous copy, with these axes reversed."""
     return own_paddle.flip(tensor, axes) if axes else own_methods.clone(tensor)

@@ -100,3 +100,14 @@ def test_gradients_pass_through_the_copy():
         np.testing.assert_array_equal(x.grad.numpy(), want)
         np.testing.assert_array_equal(value.grad.numpy(), want[1::2, 1:] / 2)
     assert variants(compiled)[0].executable
+
+
+def test_index_put_takes_its_target_by_keyword():
+    @astjit.compile
+    def put(x, rows):
+        return paddle.index_put_(x=x, indices=(rows,), value=x[:2] * 2)
+
+    for _ in range(3):
+        x = paddle.arange(4.0)
+        assert put(x, paddle.to_tensor([3, 0])) is x
+        assert x.tolist() == [2, 1, 2, 0]
