@@ -54,9 +54,9 @@ def test_a_view_that_a_loop_carries_has_eagers_strides():
     assert layout(compiled(x)) == layout(turn(x))
 
 
-@pytest.mark.parametrize("operand", ["x", "x[1:]"])
-def test_view_raises_for_a_strided_input_as_in_eager(operand):
-    function = load(f"def run(x):\n return paddle.exp({operand}.view([-1]) * 2) + 1")["run"]
+@pytest.mark.parametrize("view", ["x.view([-1])", "x[1:].view([-1])", "paddle.view_as(other=FLAT, x=x)"])
+def test_view_raises_for_a_strided_input_as_in_eager(view):
+    function = load(f"FLAT = paddle.ones([64])\ndef run(x):\n return paddle.exp({view} * 2) + 1")["run"]
     x = paddle.randn([8, 8])
     compiled = agree(function, (x,))
     assert outcome(function, x.t()) == outcome(compiled, x.t()) == "raised ValueError"

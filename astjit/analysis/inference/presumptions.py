@@ -32,9 +32,9 @@ TENSOR_METHODS = frozenset("cast cpu cuda detach expand_as sigmoid tile unsqueez
 
 # The functions of Paddle's that the graph takes and that may give something other than one tensor.
 _GIVE_SEVERAL = frozenset(
-    """adaptive_log_softmax_with_loss atleast_1d atleast_2d atleast_3d broadcast_tensors class_center_sample cummax
-    cummin dsplit eig eigh frexp histogramdd hsplit kthvalue lstsq lu lu_unpack median mode nanmedian pca_lowrank qr
-    split_with_sizes svd svd_lowrank tensor_split unique unique_consecutive vsplit where""".split()
+    """adaptive_log_softmax_with_loss broadcast_tensors class_center_sample cummax cummin dsplit eig eigh frexp
+    histogramdd hsplit kthvalue lstsq lu lu_unpack median mode nanmedian pca_lowrank qr split_with_sizes svd svd_lowrank
+    tensor_split unique unique_consecutive vsplit where""".split()
 )
 _TABLE_NAMES = {"paddle": "paddle", "paddle.nn.functional": "F", "paddle.linalg": "paddle.linalg"}
 _GIVE_ARRAYS = frozenset(

@@ -95,7 +95,7 @@ class Operation:
         for array in filter(kinds.is_array, self.tensors):
             layouts.guard(recorder, array)
         if reads_strides(self.node) and recorder.lineage.shares_input(self.node.operands[0]):
-            base = self.tensors[0]
+            base = next(each for each in self.tensors if recorder.value_of(each) is self.node.operands[0])
             if not recorder.outside.entry(base):
                 lists.require_contiguous(recorder)
             for tensor in [base] if recorder.outside.entry(base) else list(recorder.outside.inputs.values()):
