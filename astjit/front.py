@@ -111,7 +111,7 @@ def _checked_dynamic(dynamic: Dynamic) -> bool | dict[str, tuple[int, ...]]:
 
 def eager(function: Target) -> Target:
     """Never compile this function or Layer: a statement that calls it runs as Python, and so does all that it calls."""
-    if not callable(function):
+    if not (callable(function) or isinstance(function, classmethod)):
         raise TypeError(f"astjit.eager takes a function or a Layer, not {type(function).__name__}")
     api = run_time()
     return api.eager(function) if api else function

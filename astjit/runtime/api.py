@@ -21,6 +21,7 @@ from astjit.runtime.layers import CompiledForward, compile_layer
 from astjit.runtime.models import dispatch, programs
 from astjit.runtime.recording.context import HostWork, current, key_of
 from astjit.runtime.recording.recorder import Options, Recorder
+from astjit.runtime.recording.storage import attributes
 from astjit.runtime.wrappers import EAGER_WRAPPER, WRAPPER, Compiled, FunctionFacade, has_code
 from astjit.transformers import Unconvertible, unparse
 
@@ -169,6 +170,6 @@ def entry_function(target: Any) -> types.FunctionType | None:
         return entry_function(in_python)
     if isinstance(target, types.MethodType | functools.partial):
         return entry_function(target.func if isinstance(target, functools.partial) else target.__func__)
-    function: Any = target if kinds.is_python(target) else getattr(target, "__dict__", {}).get("__wrapped__")
+    function: Any = target if kinds.is_python(target) else attributes(target).get("__wrapped__")
     function = function if kinds.is_python(function) else type(target).__call__
     return unwrapped(function) if kinds.is_python(function) else None

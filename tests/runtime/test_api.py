@@ -120,10 +120,26 @@ def test_an_eager_layer_keeps_a_forward_of_its_own(own, before):
         astjit.compile(lambda x: layer(x) + 1, full_graph=True)(X)
 
 
-def test_eager_decorates_a_layer_class_and_a_static_method():
+def test_compiling_an_object_does_not_ask_its_getattr():
+    class Proxy:
+        __slots__ = ()
+
+        def __getattr__(self, name):
+            if name == "__dict__":
+                return None
+            raise AttributeError(name)
+
+        def __call__(self, x):
+            return smooth(x)
+
+    assert astjit.source(Proxy()) == astjit.source(Proxy.__call__)
+
+
+@pytest.mark.parametrize("method", [staticmethod(smooth), classmethod(lambda cls, x: smooth(x))])
+def test_eager_decorates_a_layer_class_and_its_methods(method):
     @astjit.eager
     class Net(nn.Layer):
-        helper = astjit.eager(staticmethod(smooth))
+        helper = astjit.eager(method)
 
         def forward(self, x):
             return self.helper(x)
