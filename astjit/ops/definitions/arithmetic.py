@@ -142,8 +142,9 @@ def divide(x: Any, y: Any, *, rounding_mode: None = None) -> Tensor:
         are_whole = all(isinstance(side, Tensor) or issubclass(kind_of(side), int) for side in (x, y))
         check(are_whole, "it divides integers and a NumPy float")
         x, y = (side.cast("float32") if isinstance(side, Tensor) else side for side in (x, y))
-    quotient = elementwise("div", x, y)
-    return unsigned_zero(quotient) if is_old_paddle() and not isinstance(y, Tensor) else quotient  # it multiplies
+    if is_old_paddle() and not isinstance(y, Tensor):  # it multiplies by the reciprocal
+        return unsigned_zero(x * (1.0 / full((), y, "float64")).cast(x.dtype))
+    return elementwise("div", x, y)
 
 
 @operation("operator.pow", "paddle.pow", fallible=True, passes=6, saves="operands")
