@@ -105,7 +105,7 @@ def variants(expression, tensors, seen):
     yield from (spelled([*args, extra], kwargs) for extra in ("None", "'name'", "1"))
 
     owner = np.ndarray if tensors is ARRAYS else paddle.Tensor
-    with contextlib.suppress(ValueError):  # a function written in C may have no signature
+    with contextlib.suppress(AttributeError, ValueError):  # it is new in Paddle 3.3, or in C and has no signature
         function = getattr(owner, name) if is_method else eval(name, dict(cases.NAMESPACE))
         parameters = list(inspect.signature(function).parameters.values())
         for names in ({}, ALIASES):
