@@ -104,7 +104,7 @@ def _add_exit(recorder: Recorder, function: Any, stack: Any, /, *args: Any, **kw
     return action
 
 
-@model(sys.exc_info)
+@model(sys.exc_info, getattr(sys, "exception", sys.exc_info))  # the second is new in Python 3.11
 def _handled(recorder: Recorder, function: Any, /) -> None:
     """The exception at hand may be the caller's, which no guard covers. `contextlib` only chains others to it."""
     if next(frames()).f_globals is not vars(contextlib):
