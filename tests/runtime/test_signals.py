@@ -5,6 +5,7 @@ import functools
 import inspect
 import itertools
 import signal
+import subprocess
 import sys
 import time
 import traceback
@@ -133,6 +134,34 @@ def test_a_caller_leaves_a_job_that_then_serves_the_next():
         slowly()
     assert not made
     assert (slowly(), made) == ("made", [1])
+
+
+def test_the_main_thread_never_holds_llvms_lock(tmp_path):
+    """An exception there could leave it held, and then the next compilation would hang."""
+    (script := tmp_path / "script.py").write_text("""
+import gc, threading, llvmlite.binding.ffi as ffi, paddle, astjit
+from astjit.targets.cpu.llvm import jit
+
+def step(net, x):
+    print(end="")
+    net(x).tanh().mean().backward()
+    return paddle.nn.functional.dropout(x)
+
+holders, engines = set(), []
+ffi.register_lock_callback(lambda: holders.add(threading.get_ident()), lambda: None)
+for _ in range(3):
+    net, compiled = paddle.nn.Linear(64, 64), astjit.compile(step)
+    for _ in range(3):
+        compiled(net, paddle.ones([512, 64]))
+    del net, compiled
+    astjit.reset()
+    gc.collect()
+    engines.append(len(jit._engines))
+assert holders and threading.get_ident() not in holders
+assert engines[1] == engines[2], engines
+""")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def relax(x, rounds):

@@ -1,11 +1,15 @@
 """From LLVM IR text to machine code in this process.
 
 Text should hold no addresses, or the disk cache never hits: name what it calls with `define_symbol`, or pass it in.
+
+Only the compiler's worker calls LLVM. llvmlite takes its lock in Python, so a signal handler's exception on the main
+thread could leave that held, and every later compilation would hang.
 """
 
 import ctypes
 import hashlib
 import re
+import weakref
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -22,12 +26,14 @@ _METH_FASTCALL = 0x80
 _SHARED = "astjit_shared_"  # with its module's key, the name of a function that other modules call
 
 _shared: list["MachineCode"] = []  # their callers hold only names
+_engines: dict["weakref.ref[MachineCode]", llvm.ExecutionEngine] = {}  # one each, as an engine frees only all its code
+_dropped: list["weakref.ref[MachineCode]"] = []
 
-worker.hold_during_fork(llvm.ffi.lib._lock._lock)  # whichever thread drops a module takes it, to free the code
+worker.hold_during_fork(llvm.ffi.lib._lock._lock)  # Numba's threads take it too
 
 
 class MachineCode:
-    """A loaded module. Its memory is released with this object, so keep it for as long as an address is in use."""
+    """A loaded module. Keep it for as long as an address is in use: once it is dropped, the next load frees it."""
 
     def __init__(self, text: str, cpu: target.Target | None = None, *, effort: int = 2) -> None:
         """Compile and load the text. `effort` is LLVM's level for code generation: 0 compiles fastest."""
@@ -55,9 +61,12 @@ class MachineCode:
         return loaded
 
     def _load(self, key: str, entry: bytes, cpu: target.Target) -> None:
+        while _dropped:
+            _engines.pop(_dropped.pop()).close()
         self.key = key
-        # An engine frees code only when it is destroyed, so each module has its own.
+        self._addresses: dict[str, int] = {}
         self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(cpu, 0))
+        _engines[weakref.ref(self, _dropped.append)] = self._engine
         for name in _called_by(entry):
             if not llvm.address_of_symbol(name):  # the engine would link a call to address 0
                 raise LookupError(f"this process has no function {name}")
@@ -66,9 +75,9 @@ class MachineCode:
 
     def address(self, name: str) -> int:
         """Where a function or a global variable lies."""
-        if not (address := self._engine.get_function_address(name)):
+        if not (address := self._addresses.get(name) or worker.run(self._engine.get_function_address, name)):
             raise KeyError(name)
-        return address
+        return self._addresses.setdefault(name, address)
 
     def share(self) -> str:
         """Let later modules call its function `subroutine`, by a name that is the same in every process."""

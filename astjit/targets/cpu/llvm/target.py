@@ -4,10 +4,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 from llvmlite import binding as llvm
+
+from astjit import worker
 
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _CPU_INFO = Path("/proc/cpuinfo")
@@ -53,7 +54,7 @@ BASELINE = Target("x86_64-unknown-linux-gnu", "x86-64", frozenset())
 _overrides: list[Target] = []
 
 
-@cache
+@worker.once
 def host() -> Target:
     features = frozenset(name for name, enabled in llvm.get_host_cpu_features().items() if enabled)
     if llvm.get_process_triple().startswith(("aarch64", "arm64")):
