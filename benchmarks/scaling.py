@@ -2,6 +2,7 @@
 
 import gc
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import gast
@@ -42,8 +43,7 @@ def resident_megabytes() -> float:
     return int(status.partition("VmRSS:")[2].split()[0]) / 1024
 
 
-def growth(action: object, warm_up: int, count: int) -> float:
-    assert callable(action)
+def growth(action: Callable[[], object], warm_up: int, count: int) -> float:
     for _ in range(warm_up):
         action()
     before = resident_megabytes()

@@ -104,7 +104,8 @@ def main():
     except (ImportError, OSError) as error:
         parser.error(f"{error}; see --help for what it needs")
 
-    for precision in [options.precision] if options.precision else PRECISIONS if options.messages else PRECISIONS[:1]:
+    by_default = PRECISIONS if options.messages else ["float32"]
+    for precision in [options.precision] if options.precision else by_default:
         print(f"\n{precision}: compiling...", flush=True)
         astjit.reset()  # which frees the weights that were packed at the last precision
         astjit.compile(model, freeze=True, precision=precision)
