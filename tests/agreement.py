@@ -37,7 +37,7 @@ def agree(function, *calls, rounds=4, **options):
         for arguments in calls:
             assert_same(outcome(function, *arguments), outcome(compiled, *arguments))
     assert recordings(compiled) == before
-    assert any(variant.executable for variant in variants(compiled))
+    assert is_compiled(compiled)
     return compiled
 
 
@@ -48,6 +48,11 @@ def load(text, **names):
     namespace = {"__name__": "generated", "paddle": paddle, **names}
     exec(compile(text, path, "exec"), namespace)
     return namespace
+
+
+def is_compiled(compiled):
+    """Whether a graph has been compiled, be it only to Paddle calls."""
+    return any(variant.executable for variant in variants(compiled))
 
 
 def ran_natively(compiled):

@@ -10,6 +10,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 from paddle import nn
+from saved_models import config_of
 
 import astjit
 from astjit.export import decomposed, static_calls
@@ -23,9 +24,7 @@ def tensors(nest):
 
 
 def predictor(path):
-    config = paddle.inference.Config(f"{path}.json", f"{path}.pdiparams")
-    config.disable_glog_info()
-    return paddle.inference.create_predictor(config)
+    return paddle.inference.create_predictor(config_of(path))
 
 
 @pytest.fixture

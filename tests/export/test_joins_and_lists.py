@@ -80,7 +80,7 @@ def test_a_decoder_takes_any_number_of_steps(tmp_path, decoder):
 )
 def test_a_loop_over_rows(tmp_path, function):
     three, five, *others = ((paddle.randn([count, 4]),) for count in (3, 5, 1, 2, 20))
-    exported(tmp_path, function, [three, five], others)
+    assert '"1.while"' in exported(tmp_path, function, [three, five], others)
 
 
 def test_a_write_reaches_what_an_arm_gave(tmp_path):

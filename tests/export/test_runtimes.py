@@ -51,7 +51,7 @@ def test_resizing(is_dynamic, tmp_path):
 
 
 class Block(nn.Layer):
-    """What broke in a decoder and in Swin: a value with several readers, and a write to an empty slice."""
+    """What the runtimes can get wrong: a value with several readers, and a write to an empty slice."""
 
     def __init__(self):
         super().__init__()

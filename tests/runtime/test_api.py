@@ -61,11 +61,6 @@ def test_bad_arguments_are_refused_at_once(bad):
         bad()
 
 
-def test_wrapper_looks_like_the_function():
-    compiled = astjit.compile(full_graph=True)(smooth)
-    assert (compiled.__name__, inspect.signature(compiled)) == ("smooth", inspect.signature(smooth))
-
-
 def test_warm_layer_runs_no_forward():
     net = astjit.compile(nn.Sequential(nn.Linear(2, 3), nn.Sequential(nn.Tanh(), nn.Linear(3, 1))))
     net(X), net(X)
@@ -75,9 +70,8 @@ def test_warm_layer_runs_no_forward():
         net(X)
     finally:
         sys.setprofile(None)
-    assert (
-        sum(code.co_name == "forward" and "/nn/layer/" in code.co_filename for code in called) == 1
-    )  # the root's, which holds the region
+    forwards = [code for code in called if code.co_name == "forward" and "/nn/layer/" in code.co_filename]
+    assert len(forwards) == 1  # the root's, which holds the region
 
 
 def test_layer_follows_a_new_forward_of_its_class():

@@ -6,10 +6,11 @@ import signal
 import numpy as np
 import paddle
 import pytest
-from agreement import agree, assert_same, recordings, variants
+from agreement import agree, assert_same, ran_natively, recordings, variants
 
 import astjit
 from astjit.ir.graph import Loop, Switch
+from astjit.runtime.api import compiled_of
 from astjit.runtime.recording.operations import Operation
 
 
@@ -118,22 +119,25 @@ def test_list_of_changing_length_reuses_the_body():
     for length in range(1, 100):
         parts = [paddle.full([2], float(i)) for i in range(length)]
         assert_same(run(parts), compiled(parts))
-    assert len(variants(compiled)) <= 2
+    assert len(variants(compiled)) <= 2 and ran_natively(compiled)
 
 
 def test_too_many_paths_become_python_control_and_no_fallback():
+    log = []
+
     def run(x):
         total = x * 0
         for i in range(8):
             if x[i] > 0:
                 total = paddle.tanh(total) + x * i
+                log.append(1)  # an arm that changes something outside cannot join
         return total
 
     rng, compiled = np.random.default_rng(0), astjit.compile(run, full_graph=True)
     for _ in range(60):
         x = paddle.to_tensor(rng.standard_normal(8, "float32"))
         assert_same(run(x), compiled(x))
-    assert any(variant.executable for variant in variants(compiled))
+    assert ran_natively(compiled) and any(path.is_divided for path in compiled_of(compiled).root.walk())
 
 
 def test_sizes_and_numbers_become_inputs_once_they_change():
@@ -146,7 +150,7 @@ def test_sizes_and_numbers_become_inputs_once_they_change():
     for n in range(5, 30):
         arguments = paddle.rand([n, n + 3]), 1.0 + n / 7, np.float32(n)
         assert_same(run(*arguments), compiled(*arguments))
-    assert len(variants(compiled)) == recordings(compiled) == 2
+    assert len(variants(compiled)) == recordings(compiled) == 2 and ran_natively(compiled)
 
 
 def test_use_that_is_not_modelled_pins_a_number():
@@ -224,3 +228,4 @@ def test_a_recording_is_not_kept_if_a_skipped_round_raises():
     compiled, rows = astjit.compile(run), paddle.randn([200, 8])
     for rounds in (300, 300, 150, 150, 300, 150):
         assert_same(run(rows, rounds), compiled(rows, rounds))
+    assert ran_natively(compiled)

@@ -9,7 +9,7 @@ import types
 import numpy as np
 import paddle
 import pytest
-from agreement import agree, assert_same, native_calls, recordings
+from agreement import agree, assert_same, is_compiled, native_calls, recordings
 
 import astjit
 
@@ -140,6 +140,7 @@ def test_a_copy_follows_changes_of_sharing_and_of_the_way_to_copy(monkeypatch):
         agrees(compiled, copy.deepcopy, thing)
     monkeypatch.setitem(copyreg.dispatch_table, Stages, lambda stages: (list, ()))
     agrees(compiled, copy.deepcopy, Stages([one, one]))
+    assert native_calls(compiled)
 
 
 def test_no_address_outlives_its_call():
@@ -174,7 +175,7 @@ def test_copies_of_tensors_and_arrays_are_apart_from_the_originals():
     compiled = astjit.compile(branch, full_graph=True)
     for _ in range(4):
         assert_same(run(branch), run(compiled))
-    assert recordings(compiled) == 1
+    assert recordings(compiled) == 1 and is_compiled(compiled)
 
 
 @pytest.mark.parametrize("x", [X, X[0], X.astype("int32"), X.tile([2, 1]).T], ids=["vector", "0-d", "int", "strided"])

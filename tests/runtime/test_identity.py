@@ -5,6 +5,7 @@ import copy
 import functools
 import gc
 import inspect
+import operator
 import os
 import pickle
 import subprocess
@@ -241,7 +242,8 @@ def test_paddles_own_export_takes_a_compiled_layer_and_leaves_it_compiled(make, 
 def test_inspect_sees_the_function(function):
     compiled = astjit.compile(function)
     questions = inspect.isfunction, inspect.isgeneratorfunction, inspect.signature, inspect.getfullargspec
-    for ask in (*questions, inspect.getdoc, inspect.getsource, inspect.getmodule, lambda f: f.__qualname__):
+    names = operator.attrgetter("__name__", "__qualname__")
+    for ask in (*questions, inspect.getdoc, inspect.getsource, inspect.getmodule, names):
         assert ask(compiled) == ask(function)
     assert copy.copy(compiled) is copy.deepcopy(compiled) is compiled
 

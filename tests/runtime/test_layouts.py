@@ -112,6 +112,9 @@ def test_ascontiguousarray_copies_when_numpy_does():
     for given, count in [(a, 8), (a, 7), (a, 6), (a, 6), (a, 3), (a.T, 6), (a[::2], 6), (a, 6)]:
         want, got = ([np.shares_memory(each, a) for each in function(given, count)] for function in (run, compiled))
         assert got == want
+    strict = astjit.compile(run, full_graph=True)
+    with pytest.raises(astjit.GraphBreakError, match="makes a copy only at other sizes"):
+        strict(a, 8), strict(a, 7)
 
 
 @pytest.mark.parametrize("action", ["raise", "warn"])

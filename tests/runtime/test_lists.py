@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from agreement import assert_same, ran_natively, recordings, variants
+from agreement import assert_same, is_compiled, ran_natively, recordings, variants
 from harness import outcome
 
 import astjit
@@ -203,7 +203,7 @@ def test_the_rows_of_an_array_of_any_length():
     compiled = astjit.compile(run, full_graph=True)
     for count in COUNTS[:4] * 2:
         assert_same(run(array := rows(count)[0].numpy()), compiled(array))
-    assert recordings(compiled) == 2
+    assert recordings(compiled) == 2 and is_compiled(compiled)
 
 
 def tracks_an_item(xs, _):
@@ -265,6 +265,7 @@ def test_an_item_of_an_argument_comes_back_as_itself():
     for count in range(2, 30):
         (xs,) = items(count)
         assert compiled(xs) is run(xs)
+    assert ran_natively(compiled)
 
 
 def test_items_that_do_not_fit_together_raise_as_in_eager():
@@ -370,7 +371,7 @@ def test_each_returned_item_has_a_backward_of_its_own():
     compiled = astjit.compile(returns_its_list, full_graph=True)
     for count in COUNTS:
         assert_same(observe(returns_its_list, *rows(count)), observe(compiled, *rows(count)))
-    assert recordings(compiled) == 2
+    assert recordings(compiled) == 2 and is_compiled(compiled)
 
 
 @pytest.mark.parametrize("order", [range(300), range(299, -1, -1), [5, 250, -1, 7, 8, 9, 6]])

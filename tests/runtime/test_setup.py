@@ -12,11 +12,12 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from agreement import agree, assert_same, load, ran_natively, recordings
+from agreement import agree, assert_same, is_compiled, load, ran_natively, recordings
 from harness import outcome
 
 import astjit
 from astjit.bridge import paddle_api, paddle_setup
+from astjit.runtime.optimizers import fused_steps
 
 
 def matches(function, compiled, *arguments):
@@ -114,6 +115,7 @@ def test_a_replacement_need_not_be_a_wrapper(owner, name, replacement, expressio
     function, x = program(expression), paddle.randn([64, 64])
     compiled = astjit.compile(function)
     matches(function, compiled, x)
+    assert is_compiled(compiled)
     with mock.patch.object(owner, name, replacement, create=True):
         function(x)
         matches(function, compiled, x)
@@ -130,6 +132,7 @@ def test_a_replaced_call_of_layers_is_the_one_that_runs(statement):
     function = load(f"def run(x):\n {statement}\n return y * 2 + 1", net=net, np=np)["run"]
     compiled = astjit.compile(function)
     matches(function, compiled, x)
+    assert is_compiled(compiled)
     with mock.patch.object(paddle.nn.Layer, "__call__", doubling(paddle.nn.Layer.__call__)):
         matches(function, compiled, x)
 
@@ -247,6 +250,7 @@ def test_check_nan_inf_reaches_an_optimizers_step():
 
     for _ in range(8):
         step(1e-30)
+    assert fused_steps(optimizer)
     with flag("FLAGS_check_nan_inf", True), pytest.raises(RuntimeError):
         step(1e30)
 
@@ -258,6 +262,7 @@ def test_writes_follow_the_stride_kernels(view, write):
     function, x = load(text)["run"], paddle.randn([8, 8])
     compiled = astjit.compile(function)
     matches(function, compiled, x)
+    assert ran_natively(compiled)
     with flag("FLAGS_use_stride_kernel", False):
         matches(function, compiled, x)
 

@@ -92,7 +92,7 @@ def leaves_first(number, frame):
 
 @pytest.mark.parametrize("handler", [Callable(), Callable().__call__, functools.partial(Callable()), leaves_first])
 def test_a_handlers_exception_is_known_whatever_its_class(handler):
-    with handling(handler), pytest.raises(ValueError) as caught:
+    with handling(handler), pytest.raises(ValueError):
         try:
             signal.raise_signal(signal.SIGALRM)
         except ValueError as error:

@@ -25,7 +25,7 @@ def test_contiguous_takes_strided_and_dense_inputs():
     compiled, base = astjit.compile(lambda x: x.contiguous() * 2 + 1, full_graph=True), paddle.rand([3, 3])
     for _ in range(4):
         assert_same([base.T * 2 + 1, base * 2 + 1], [compiled(base.T), compiled(base)])
-    assert recordings(compiled) == 2
+    assert recordings(compiled) == 2 and ran_natively(compiled)
 
 
 @pytest.mark.parametrize("weight", [None, [1.0, 2.0, 3.0]])
@@ -35,6 +35,7 @@ def test_ignored_labels_do_not_reach_the_kernel_that_overruns(weight):
     want = F.nll_loss(scores[labels != 1], labels[labels != 1], weight)
     compiled = astjit.compile(lambda: F.nll_loss(scores, labels, weight, ignore_index=1), full_graph=True)
     assert_same([want] * 3, [compiled() for _ in range(3)])
+    assert variants(compiled)[0].executable
 
 
 @pytest.mark.parametrize("cell", [nn.SimpleRNNCell, nn.GRUCell, nn.LSTMCell])
@@ -48,7 +49,7 @@ def test_flag_set_on_an_input_before_its_use():
         x.stop_gradient = True
         return paddle.tanh(x * y) + 1
 
-    compiled = astjit.compile(run, verify=False, full_graph=True)
+    compiled = astjit.compile(run, full_graph=True)
     for _ in range(3):
         x, y = (paddle.ones([512, 512]).requires_grad_() for _ in range(2))
         compiled(x, y).sum().backward()
@@ -71,7 +72,7 @@ def test_schedule_is_indexed_by_a_changing_step():
     sigmas = [1 / (1 + step) for step in range(100)]
     compiled, x = astjit.compile(lambda x, t: paddle.tanh(x) * sigmas[t], full_graph=True), paddle.ones([2])
     assert_same([paddle.tanh(x) * sigma for sigma in sigmas], [compiled(x, t) for t in range(100)])
-    assert recordings(compiled) == 2
+    assert recordings(compiled) == 2 and ran_natively(compiled)
 
 
 def test_list_of_changing_length_costs_only_its_statement():
@@ -138,7 +139,7 @@ def test_stores_into_a_cache_that_is_reset_are_dropped_only_if_nobody_else_holds
 @pytest.mark.parametrize("width", [4, 8, 16, 33])
 def test_softmax_of_a_fully_masked_row(width):
     mask = paddle.to_tensor([[0.0], [-np.inf]])
-    agree(lambda x: F.softmax(x + mask), (paddle.rand([2, width]),))
+    assert ran_natively(agree(lambda x: F.softmax(x + mask), (paddle.rand([2, width]),)))
 
 
 def test_verify_leaves_the_callers_autograd_and_views_alone():
@@ -225,6 +226,7 @@ def test_a_backward_pass_sees_what_set_value_wrote():
 
     compiled = astjit.compile(run, full_graph=True)
     assert_same([gradient(run)] * 3, [gradient(compiled) for _ in range(3)])
+    assert variants(compiled)[0].executable
 
 
 def test_moving_average_by_set_value_is_undone_on_an_exit():
@@ -237,6 +239,8 @@ def test_moving_average_by_set_value_is_undone_on_an_exit():
             average.set_value(0.5 * average + 0.5 * x)
             return average * 2 if x.sum() > 0 else average - 1
 
-        return [(run(paddle.full([2], value)), view.clone()) for value in (3.0, 5.0, -1.0, 2.0, -4.0)]
+        return run, [(run(paddle.full([2], value)), view.clone()) for value in (3.0, 5.0, -1.0, 2.0, -4.0)]
 
-    assert_same(history(lambda function: function), history(astjit.compile(full_graph=True)))
+    compiled, got = history(astjit.compile(full_graph=True))
+    assert_same(history(lambda function: function)[1], got)
+    assert ran_natively(compiled)

@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
+from agreement import is_compiled
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -101,6 +102,7 @@ def test_a_row_outside_an_embedding_with_padding_is_refused_also_once_compiled(r
     layer = astjit.compile(paddle.nn.Embedding(5, 3, padding_idx=0))
     for _ in range(3):
         layer(T([0, 4]))
+    assert is_compiled(layer)
     with pytest.raises(IndexError, match="out of range for 5 rows"):
         layer(T([0, row]))
 
@@ -109,6 +111,7 @@ def test_a_sequence_longer_than_its_input_is_refused_also_once_compiled():
     layer, x = astjit.compile(paddle.nn.GRU(4, 3)), paddle.ones([2, 5, 4])
     for _ in range(3):
         layer(x, None, T([3, 5]))
+    assert is_compiled(layer)
     with pytest.raises(ValueError, match="`sequence_length`"):
         layer(x, None, T([3, 6]))
 
@@ -121,6 +124,7 @@ def test_an_image_smaller_than_the_window_is_refused_also_once_compiled(layout, 
     images = [paddle.ones([1, 2, side, side] if layout == "NCHW" else [1, side, side, 2]) for side in (9, 7, 5, 5, 2)]
     for image in images[:-1]:
         layer(image)
+    assert is_compiled(layer)
     with pytest.raises(ValueError, match="too small for the window"):
         layer(images[-1])
 
