@@ -39,7 +39,7 @@ class _Current(threading.local):
 
 
 current = _Current()
-# The recorders that are alive, in any thread. That there is none is several times quicker to test than `current`.
+# The recorders that are at work, in any thread. That there is none is several times quicker to test than `current`.
 RECORDERS: set[weakref.ref[Recorder]] = set()
 
 

@@ -307,6 +307,7 @@ class Recorder:
             current.recorder = None
         if current.paused is self:
             current.paused = None
+        RECORDERS.discard(weakref.ref(self))  # a traceback may keep it for long
         for part in (self.values, self.outside, self.changes, self.made, self._cycles, self.classes, self.handlers):
             part.clear()
         self.forks.clear()

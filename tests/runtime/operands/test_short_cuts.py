@@ -131,6 +131,12 @@ def test_numpy_statements_enter_none_of_the_hooks_python():
     assert len(own_functions_entered(astjit.compile(peaks), np.ones((50, 3)))) < 10
 
 
+def test_a_kept_traceback_of_a_recording_does_not_slow_other_calls():
+    with pytest.raises(astjit.GraphBreakError) as kept:
+        astjit.compile(lambda x: print(x + 1), full_graph=True)(MATRIX)
+    assert len(own_functions_entered(astjit.compile(peaks), np.ones((50, 3)))) < 10 and kept.tb
+
+
 def apply(step, x):
     return print(end="") or step(x)
 
