@@ -89,7 +89,7 @@ class Capture:
                 twin_of(tensor)[...] = before
             if recorder.has_drawn:
                 paddle_internals.set_random_state(random_state)
-            recorder.release()
+            recorder.retire()
         if recorder.has_learnt:
             raise StartOver
 

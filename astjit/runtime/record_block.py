@@ -201,7 +201,7 @@ class RecordBlock:
             elif error is not recorder.stop.error:
                 raise recorder.stop.error  # the user's handler swallowed it
         finally:
-            recorder.release()
+            recorder.retire()
             recorder.position.release()
             self._count_time()
             del self.frame

@@ -307,12 +307,16 @@ class Recorder:
             current.recorder = None
         if current.paused is self:
             current.paused = None
-        RECORDERS.discard(weakref.ref(self))  # a traceback may keep it for long
         for part in (self.values, self.outside, self.changes, self.made, self._cycles, self.classes, self.handlers):
             part.clear()
         self.forks.clear()
         self.gathering.clear()
         self._restore_collector()
+
+    def retire(self) -> None:
+        """End its work when its region ends. Until then a scout follows the call, even if the recording has stopped."""
+        self.release()
+        RECORDERS.discard(weakref.ref(self))  # a traceback may keep it for long
 
     def finish(self) -> None:
         """Add the guards and effects that only the region's end shows to be needed."""
