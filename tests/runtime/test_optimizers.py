@@ -356,9 +356,12 @@ def test_500_steps_follow_eager_in_flat_memory():
         losses = [compiled.train() for _ in range(100)]
         gc.collect()
         objects = len(gc.get_objects())  # first, since the list of them is itself megabytes long
-        size = resident_bytes()
-        losses += [compiled.train() for _ in range(400)]
-    assert resident_bytes() - size < 1 << 20  # one hidden layer's activations for each step would be 3 MiB
+        sizes = [resident_bytes()]
+        for _ in range(4):
+            losses += [compiled.train() for _ in range(100)]
+            sizes.append(resident_bytes())
+    # A leak shows in every stretch: one layer's activations would be 800 KiB. Linux may add a huge page in any one.
+    assert np.median(np.diff(sizes)) < 256 << 10
     assert len(gc.get_objects()) - objects < 100
     np.testing.assert_allclose(losses, wanted, rtol=1e-3)
     assert losses[-1] < losses[0] / 10

@@ -11,7 +11,7 @@ import primitive_reference
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from native_graphs import AARCH64, AVX512
+from native_graphs import AARCH64, AVX2, AVX512, can_run
 from paddle import nn
 from routine_runner import Narrow, Primitives, Wide, emitted_for, result_plane, run
 
@@ -38,6 +38,13 @@ def always():
         patch.setattr(layout, "_planar_cycles", lambda *_: math.inf)
         patch.setattr(layout, "_LEAST_PIXELS", 1)
         patch.setattr(layout.unfolding, "has_few_positions", lambda _: False)
+        yield
+
+
+@pytest.fixture
+def avx2_costs():
+    """For a test of what the cost model picks, which depends on the width of vectors."""
+    with target.targeting(AVX2 if can_run(AVX2) else target.current()):
         yield
 
 
@@ -311,7 +318,7 @@ class Pyramid(nn.Layer):
         return F.interpolate(y, scale_factor=2, mode="bilinear"), x
 
 
-def test_a_network_takes_any_size_without_new_code(routines, serving):
+def test_a_network_takes_any_size_without_new_code(routines, serving, avx2_costs):
     model = Pyramid().eval()
     compiled = astjit.compile(model.forward, full_graph=True, freeze=True)
     for step, plane in enumerate([(24, 30), (26, 34), (28, 22), (31, 45), (4, 3), (9, 130)]):
@@ -375,7 +382,7 @@ def test_a_large_model_does_not_pack_weights_over_tiny_planes(monkeypatch, image
     assert not net.packed
 
 
-def test_memory_goes_to_the_weights_that_gain_most_from_it(monkeypatch):
+def test_memory_goes_to_the_weights_that_gain_most_from_it(monkeypatch, avx2_costs):
     net = Network()
     results = [net.conv(net.input(1, 128, side, side), 128, (3, 3), padding=SAME) for side in (12, 24)]
 
