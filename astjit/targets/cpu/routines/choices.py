@@ -40,7 +40,7 @@ def plan(editor: Editor, node: Node) -> Call:
     if node.op == "matmul" and node.args[-1].tensor.layout.name in ("int8", "bfloat16", HALVES):
         return _narrow_product(editor, *node.args)
     if node.op == "matmul":
-        call = _matmul(editor, *node.args)
+        call = _matmul(editor, *node.args, is_cached=node.kwargs.get("is_cached", False))
         return _without_idle_rows(call, node) if "gradient" in node.kwargs and len(node.args) == 2 else call
     if node.op not in ("pool", "pool_grad"):
         call = _convolution(editor, node)
@@ -49,7 +49,7 @@ def plan(editor: Editor, node: Node) -> Call:
     return _stencil(editor, node, node.kwargs["kind"], window)
 
 
-def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = None) -> Call:
+def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = None, *, is_cached: bool) -> Call:
     dtype = left.tensor.dtype
     b = editor.view(right)
     if not (panels or b.is_contiguous_along(-1) or b.is_contiguous_along(-2)):
@@ -64,22 +64,23 @@ def _matmul(editor: Editor, left: Value, right: Value, panels: Value | None = No
     if panels:
         sizes = sizes._replace(b_offset=0, b_step=Code(dtype).panel, b_column=sizes.depth)
     axes = (*a.shape[:3], 1, b.shape[-1])
-    code = (panels and _linear(left, panels, sizes)) or Symbol("products.matmul", (dtype,))
+    code = (panels and _linear(left, panels, sizes, is_cached)) or Symbol("products.matmul", (dtype,))
     streamed = linear.STREAMED_ROWS if code.module == "products.linear" else streaming.MOST_ROWS
-    if panels and streaming.suits(sizes, streamed):
+    if panels and not is_cached and streaming.suits(sizes, streamed):
         context = *copiers, None if isinstance(sizes.rows, int) else code
         return Call("matmul", Symbol("products.streaming", (dtype, streamed)), [a.base, panels], sizes, axes, context)
     return Call("matmul", code, [a.base, panels or b.base], sizes, axes, copiers)
 
 
-def _linear(left: Value, panels: Value, sizes: matmul.Product) -> Symbol | None:
+def _linear(left: Value, panels: Value, sizes: matmul.Product, is_cached: bool) -> Symbol | None:
     """The routine for contiguous rows times a frozen weight, if that is the product and it is the faster one."""
     layout, rows = panels.tensor.layout.name, math.prod(left.tensor.example_shape[:-1])
     is_plain = layout in ("panels", "surveyed_panels") and sizes.outer == sizes.inner == sizes.a_step == 1
-    pairs = layout == "surveyed_panels"
-    if is_plain and linear.suits(sizes.depth, sizes.columns) and linear.is_faster(sizes, rows, pairs):
-        return Symbol("products.linear", (left.tensor.dtype, pairs))
-    return None
+    if not (is_plain and linear.suits(sizes.depth, sizes.columns)):
+        return None
+    code, pairs = Code(left.tensor.dtype), layout == "surveyed_panels"
+    is_faster = linear.is_faster(code, sizes.depth, rows, pairs, not is_cached and streaming.suits(sizes))
+    return Symbol("products.linear", (code.dtype, pairs)) if is_faster else None
 
 
 def _without_idle_rows(blocked: Call, node: Node) -> Call:

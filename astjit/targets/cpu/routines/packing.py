@@ -99,7 +99,10 @@ class _Matrix(NamedTuple):
 
 @verified
 def pack_weights(graph: Graph, frozen: Frozen) -> None:
-    """Give each product whose right operand is worth packing that operand's panels as a third."""
+    """Give each product whose right operand is worth packing that operand's panels as a third.
+
+    It also learns whether they stay in the cache from one product to the next, as a recurrent cell's do.
+    """
     editor = Editor(graph)
     inputs = set(graph.inputs)
     readers: defaultdict[_Matrix, list[Node]] = defaultdict(list)
@@ -110,6 +113,7 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
                 readers[matrix].append(node)
 
     repeated = {node for loop in graph.loops() for block in blocks_leading_to(loop) for node in block.nodes}
+    are_few = sum(matrix.depth * matrix.columns for matrix in readers) <= _MOST_LIVE_ELEMENTS
     for matrix, nodes in readers.items():
         is_reused = len(nodes) >= _LEAST_USES or not repeated.isdisjoint(nodes)
         if matrix.base in frozen:
@@ -119,7 +123,7 @@ def pack_weights(graph: Graph, frozen: Frozen) -> None:
         else:
             continue
         for node in nodes:
-            node.args = (*node.args, panels)
+            node.args, node.kwargs = (*node.args, panels), {**node.kwargs, "is_cached": is_reused and are_few}
     graph.body.nodes[:0] = editor.added()
     graph.inputs = [*graph.inputs, *(form for form in frozen.forms.values() if form not in inputs)]
 

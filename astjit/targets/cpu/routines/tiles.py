@@ -118,7 +118,7 @@ class _Tiles(NamedTuple):
     fetches: Fetches
 
     def emit(self) -> None:
-        """Cover the columns with the flattest tiles that serve, and what is left with single vectors."""
+        """Cover the columns with the flattest tiles that serve, and what is left with narrower ones."""
         code, strip, panel = self.code, self.strip, self.code.panel
         whole = strip.columns.apply("udiv", panel)
         done = Variable(code.constant(0))
@@ -132,9 +132,13 @@ class _Tiles(NamedTuple):
                         self._fetch(index)
                     self._tile(rows, index, 0, panels * panel, None)
         with code.when(whole * panel < strip.columns):
-            rows = self._rows(1, STRIP_ROWS)
-            for offset in code.loop(0, strip.columns & panel - 1, code.lanes):
-                self._tile(rows, whole, offset, code.lanes, code.within(offset, strip.columns & panel - 1))
+            rows, left = self._rows(1, STRIP_ROWS), strip.columns & panel - 1
+            half = code.constant(0)
+            if panel > 2 * code.lanes:  # single vectors would wait on the latency of their few sums
+                with code.when((half := left & panel // 2) > 0):
+                    self._tile(rows, whole, 0, panel // 2, None)
+            for offset in code.loop(half, left, code.lanes):
+                self._tile(rows, whole, offset, code.lanes, code.within(offset, left))
 
     def _rows(self, least: int, most: int) -> list[tuple[Pointer, Pointer]]:
         """The start of each row of A and of C, for a strip whose height is within these."""

@@ -13,7 +13,7 @@ from astjit.targets.cpu.llvm.registers import Index, Register, Variable
 from astjit.targets.cpu.routines.code import LINE_BYTES, Code, Pointer, ceil_div, compiled, round_up
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.products import pairing, streaming
-from astjit.targets.cpu.routines.products.matmul import Product
+from astjit.targets.cpu.routines.products.matmul import BLOCK_DEPTH, Product
 from astjit.targets.cpu.routines.products.narrow.formats import Format
 from astjit.targets.cpu.routines.products.narrow.tiles import widened
 from astjit.targets.cpu.routines.products.pairing import GROUP, PAIRS
@@ -30,7 +30,7 @@ _MOST_ROWS = 128
 _COLUMNS = 128  # that are finished together
 # The fewer the strips, the more of the next piece each must fetch. Each fetch takes the place of a load.
 _FEWEST_STRIPS, _MANY_STRIPS = 2, 8
-_LEAST_STEPS = 64  # of a piece, or tiles would spend their time on their sums
+_LONG_STEPS = 128  # of a piece. With fewer, tiles spend time on their sums.
 
 
 def suits(depth: int, columns: int) -> bool:
@@ -38,9 +38,11 @@ def suits(depth: int, columns: int) -> bool:
     return depth >= _LEAST_DEPTH and columns >= _LEAST_COLUMNS and depth % GROUP == 0
 
 
-def is_faster(product: Product, rows: int, pairs: bool) -> bool:
+def is_faster(code: Code, depth: int, rows: int, pairs: bool, is_fetched: bool) -> bool:
     """Whether it beats the other routines at about so many rows. A few gain only where the weight has to be fetched."""
-    return (rows > streaming.MOST_ROWS or streaming.suits(product)) and (pairs or rows < _MANY_ROWS)
+    # The blocked product reads such panels from the second-level cache, as it does with AVX-512.
+    has_large_panels = min(depth, BLOCK_DEPTH) * code.panel * code.itemsize > code.cpu.l1_bytes
+    return (rows > streaming.MOST_ROWS or is_fetched) and (pairs or rows < _MANY_ROWS or has_large_panels)
 
 
 class _Notes(NamedTuple):
@@ -108,8 +110,9 @@ class _Tasks:
         size = form.weight_words(product.depth, product.columns) if form else padded * product.depth
         self.surpluses = weight + size if pairs else None
         self.usual = self.surpluses + padded if self.surpluses else None
-        # The next piece and a strip pass through the first-level cache too.
-        steps = max(code.cpu.l1_bytes * 3 // 8 // (code.panel * code.itemsize), _LEAST_STEPS)
+        # The next piece and a strip pass through the first-level cache too. Wide panels leave them less of it.
+        fitting = code.cpu.l1_bytes // (code.panel * code.itemsize)
+        steps = min(max(fitting * 3 // 8, _LONG_STEPS), fitting * 2 // 3)
         self.depth = code.even_part(product.depth, steps, GROUP)
         self.pitch = _COLUMNS + code.line
 

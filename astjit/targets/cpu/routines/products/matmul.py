@@ -9,8 +9,7 @@ from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.products import dots
 from astjit.targets.cpu.routines.tiles import STRIP_ROWS, Fetch, Strip
 
-_BLOCK_BYTES = 96 << 10  # of B, which stays in the second-level cache while every strip passes over it
-_DEPTH = 256
+BLOCK_DEPTH = 256
 _LEAST_DEPTH = 32
 _ROWS = 1024
 _COLUMNS = 512
@@ -91,7 +90,8 @@ class _Blocked:
         self.is_wide = (product.columns >= _COLUMNS) & (product.b_column <= 1)
         self.streams = self.is_wide & ~self.is_transposed & (product.rows <= _STREAMING_ROWS)
         self.depth = code.even_part(product.depth, self.streams.select(_STREAMS, self._most_depth()))
-        block_bytes = (product.a_step > 1).select(2 * _BLOCK_BYTES, _BLOCK_BYTES)  # each block gathers a transposed A
+        usual = code.cpu.l2_bytes * 3 // 16  # of B, which stays in that cache while every strip passes over it
+        block_bytes = (product.a_step > 1).select(2 * usual, usual)  # each block gathers a transposed A
         most_columns = code.max(_FEW_COLUMNS, code.min(block_bytes // code.itemsize // self.depth, _COLUMNS))
         is_read_once = ~self.is_transposed & (product.rows <= STRIP_ROWS)
         most_columns = is_read_once.select(_COLUMNS, most_columns)
@@ -109,11 +109,12 @@ class _Blocked:
     def _most_depth(self) -> Index:
         """The deepest block. With few rows or columns memory is the limit, so long runs of it are read."""
         code, product = self.code, self.product
-        usual = (product.a_step > 1).select(_DEPTH * 3 // 4, _DEPTH)  # a transposed A has a cache line for each step
-        deep = (product.rows <= _FEW_ROWS).select(_DEPTH * 8, usual)
+        # A transposed A has a cache line for each step.
+        usual = (product.a_step > 1).select(BLOCK_DEPTH * 3 // 4, BLOCK_DEPTH)
+        deep = (product.rows <= _FEW_ROWS).select(BLOCK_DEPTH * 8, usual)
         shallow = self.is_wide.select(code.min(code.max(product.rows * _MOST_FETCHED, _LEAST_DEPTH), usual), usual)
         is_narrow = (product.columns <= _FEW_COLUMNS) & (product.a_step <= 1)
-        return is_narrow.select(_DEPTH * 16 // code.itemsize, self.is_transposed.select(deep, shallow))
+        return is_narrow.select(BLOCK_DEPTH * 16 // code.itemsize, self.is_transposed.select(deep, shallow))
 
     def emit(self, a: Pointer, b: Pointer) -> None:
         code, product = self.code, self.product

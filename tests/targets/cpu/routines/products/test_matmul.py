@@ -178,6 +178,17 @@ def test_a_few_rows_stream_through_a_packed_weight(rows, varies, depth, columns,
     assert call.kwargs["routine"].entry.module == "products.streaming"
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize(("side", "module"), [(256, "matmul"), (1100, "streaming")])
+def test_a_weight_that_stays_in_the_cache_between_its_products_is_not_streamed(side, module, is_frozen):
+    graph = Primitives()
+    weight = graph.input(side, side)
+    results = [graph("matmul", (4, side), graph.input(4, side), weight) for _ in range(4)]
+    graph.check(*results, frozen=(frozen := {weight} if is_frozen else set()))
+    calls = [node for node in graph.select(*results, frozen=frozen).nodes() if node.op == "routine"]
+    assert {call.kwargs["routine"].entry.module for call in calls} == {f"products.{module if is_frozen else 'matmul'}"}
+
+
 @pytest.mark.parametrize("varies", [False, True])
 @pytest.mark.parametrize("is_returned", [False, True])
 def test_only_the_rows_that_are_read_are_computed(varies, is_returned):
