@@ -63,6 +63,14 @@ class Finisher:
         pixels = patch.values, patch.pitch, patch.image, 0, patch.pixel, patch.count, patch.column, patch.columns
         self._code.invoke(*self._arguments, *epilogue.Patch(*pixels, patch.row_pitch, 0, patch.rows, patch.width))
 
+    def fetch(self, patch: Patch) -> None:
+        """Prefetch what it will read and write for one run of pixels."""
+        for pixel in self._code.loop(patch.pixel, patch.pixel + patch.count):
+            starts = [place.at(patch.image, pixel) + patch.column for place in self.places]
+            for column in self._code.loop(0, patch.columns, self._code.line):
+                for start in starts:
+                    (start + column).prefetch()
+
 
 def finish(cpu: target.Target, dtype: str, work: Epilogue, steady: tuple[bool, ...]) -> jit.MachineCode:
     """The code that a `Finisher` calls. `steady` tells which operands are the same at every pixel."""

@@ -11,10 +11,10 @@ from astjit.targets.cpu.routines.channels_last.finishing import Finisher, Patch
 from astjit.targets.cpu.routines.channels_last.geometry import share_out
 from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
 from astjit.targets.cpu.routines.products.narrow.formats import Format
-from astjit.targets.cpu.routines.products.narrow.tiles import MOST_ROWS, Operands, Weight
+from astjit.targets.cpu.routines.products.narrow.tiles import MOST_ROWS, Operands, Weight, panels_together
 
 _PIXELS = 384  # in a task
-_FILTERS = 64  # in a group
+_FILTERS = 256  # in a group
 
 
 class Windows(NamedTuple):
@@ -47,8 +47,8 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
 
     weight = Weight(form, buffers.follow(1, code.dtype), shape.channels, shape.filters, tap_count)
     panels = weight.panels()
-    most = (shape.group_filters < shape.filters).select(1, _FILTERS // form.panel)
-    width = code.even_part(panels, code.min(weight.cached_panels(code), most))
+    most = code.min(weight.cached_panels(code), _FILTERS // form.panel)
+    width = (shape.group_filters < shape.filters).select(1, code.even_part(panels, most, panels_together(code, form)))
     pitch, groups = width * form.panel, ceil_div(panels, width)
     block, _ = share_out(code, workers, shape.images * groups, pixels, _PIXELS, 1)
     finished = code.cpu.l1_bytes // 2 // code.itemsize // MOST_ROWS // pitch  # strips at once
@@ -67,6 +67,7 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
             for number in code.loop(first, first + several):
                 start, stop = (count * edge // strips for edge in (number, number + 1))
                 c = sums + (start - begin) * pitch
+                finish.fetch(Patch(c, pitch, image, top + start, stop - start, column, columns))
                 group.multiply(code, Operands(stop - start, a, starts + start, taps, c, pitch), number, strips)
             patch = Patch(sums, pitch, image, top + begin, end - begin, column, columns)
             if is_centred:

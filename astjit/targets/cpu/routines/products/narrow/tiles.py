@@ -22,6 +22,7 @@ from astjit.targets.cpu.routines.products.narrow.formats import (
 # Three rows by two panels would not fit AVX2's registers.
 PANELS = {1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1}
 MOST_ROWS = max(PANELS)
+_LEAST_TWIN_ROWS = MOST_ROWS - 1  # which all the strips of many rows have
 _GROUPS_IN_CACHE = 4  # this one, the next, and room for the rows
 _LEAD_BYTES = 8 << 10  # by which a group's only strip fetches ahead of itself
 
@@ -98,14 +99,25 @@ class Group(NamedTuple):
         code.subroutine(_writer(form), *Strip(**operands._asdict(), **own, ahead=ahead, ahead_step=step))
 
 
+def panels_together(code: Code, form: Format) -> int:
+    """Those of a tall tile. A dot product of bfloat16 takes so long that one panel's sums cannot keep the CPU busy."""
+    return 2 if form.kind is Kind.PAIRS and code.cpu.vector_registers >= 32 else 1
+
+
 @cache
 def _writer(form: Format) -> Callable[..., None]:
     def write(code: Code, *fields: Any) -> None:
         strip = Strip(*fields)
         for height, panels in PANELS.items():
             with code.when(strip.rows.compare("eq", height)):
-                for first in code.loop(0, ceil_div(strip.panels, panels)):
-                    _Tile(code, form, strip, height, first).emit()
+                done = code.constant(0)
+                if height >= _LEAST_TWIN_ROWS and panels_together(code, form) == 2:
+                    for first in code.loop(0, done := strip.panels & -2, 2):
+                        _Tile(code, form, strip, height, [first, first + 1]).emit()
+                band = ceil_div(strip.panels, panels)
+                for first in code.loop(done, band):  # a band that has run out of panels repeats the last
+                    others = (code.min(first + band * number, strip.panels - 1) for number in range(1, panels))
+                    _Tile(code, form, strip, height, [first, *others]).emit()
 
     return write
 
@@ -123,18 +135,15 @@ def recast(vector: Register, dtype: str) -> Register:
 
 
 class _Tile:
-    """Writes one tile. Where a band has run out of panels, it repeats the last."""
+    """Writes one tile, for the panels of these numbers."""
 
-    def __init__(self, code: Code, form: Format, strip: Strip, height: int, first: Register) -> None:
+    def __init__(self, code: Code, form: Format, strip: Strip, height: int, numbers: list[Register]) -> None:
         self.code, self.form, self.strip = code, form, strip
-        band = ceil_div(strip.panels, PANELS[height])
-        numbers = [first, *(code.min(first + band * number, strip.panels - 1) for number in range(1, PANELS[height]))]
         self.steps = form.steps(strip.depth)
         self.rows = [strip.a + strip.starts[row] for row in range(height)]
         self.panels = [strip.b + number * form.panel_words(strip.depth, strip.tap_count) for number in numbers]
-        self.ahead = (
-            strip.ahead + first * strip.tap_count * self.steps * strip.ahead_step if len(numbers) == 1 else None
-        )
+        fetched = numbers if PANELS[height] == 1 else []  # a flat tile leaves that to the CPU
+        self.ahead = [strip.ahead + number * strip.tap_count * self.steps * strip.ahead_step for number in fetched]
         self.columns = [number * form.panel + lane for number in numbers for lane in (0, code.lanes)]
 
     def emit(self) -> None:
@@ -193,9 +202,9 @@ class _Tile:
 
     def _add_step(self, sums: list[Variable], step: Register, word: Register) -> None:
         code, form = self.code, self.form
-        if self.ahead:
+        for ahead in self.ahead:
             for line in range(0, form.step_words * code.itemsize, LINE_BYTES):
-                (self.ahead + step * self.strip.ahead_step + line).prefetch()
+                (ahead + step * self.strip.ahead_step + line).prefetch()
         factors = (row[word].spread(code.lanes) for row in self.rows)
         vectors = (vector for panel in self.panels for vector in self._weights(panel + step * form.step_words))
         # The operands of which there are fewer stay in registers, and the others are loaded as they are needed.
