@@ -48,6 +48,11 @@ class Target:
         """Whether it can start as many vector additions as multiply-adds beside those, as AMD's can since Zen 3."""
         return self.cpu.startswith("znver") and self.cpu not in ("znver1", "znver2") and self.has_fma
 
+    @property
+    def prefers_one_stream(self) -> bool:
+        """Whether it reads memory faster as one prefetched stream than a line at a time from several, as Zen 5 does."""
+        return self.cpu == "znver5" and self.vector_bytes == 64
+
 
 BASELINE = Target("x86_64-unknown-linux-gnu", "x86-64", frozenset())
 

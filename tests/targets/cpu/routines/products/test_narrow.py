@@ -5,12 +5,13 @@ import tracemalloc
 from contextlib import contextmanager
 from unittest import mock
 
+import emulated_dots
 import numpy as np
 import primitive_reference
 import pytest
 from emulated_dots import CPUS, emulating
 from llvmlite import binding as llvm
-from routine_runner import Primitives, emitted_for, result_plane, run
+from routine_runner import Primitives, Wide, emitted_for, result_plane, run
 
 from astjit import cores
 from astjit.targets.cpu.llvm import jit, target
@@ -81,6 +82,15 @@ def test_every_height_and_ragged_sides(cpu, precision):
             assert 0.001 < error(whole, a @ weight, axis=1) < 0.025
         else:
             assert error(whole, (as_bfloat16(a) if kind is Kind.PAIRS else a) @ as_bfloat16(weight), axis=1) < 1e-5
+
+
+def test_a_row_reads_halves_as_one_stream_or_as_several(monkeypatch):
+    a, weight = normal(1, 131), normal(131, 1100)
+    for prefers_one in False, True:
+        kind = type(f"Prefers{prefers_one}", (Wide,), {"prefers_one_stream": prefers_one})
+        monkeypatch.setattr(emulated_dots, "Wide", kind)
+        with emulating("skylake"):
+            assert error(Product(weight, "bfloat16")(a), a @ as_bfloat16(weight), axis=1) < 1e-5
 
 
 @pytest.mark.parametrize("cpu", ["haswell", "skylake"])
@@ -218,6 +228,7 @@ def convolved(precision, x, weight, strides=(1, 1), padding=(0, 0, 0, 0), dilati
         ((2, 131, 5, 8), (97, 1, 1), {"strides": (2, 3)}),
         ((3, 70, 6, 5), (40, 3, 3), {"padding": (1, 1, 1, 1)}),
         ((1, 49, 9, 7), (70, 2, 3), {"strides": (2, 1), "padding": (0, 3, 2, 1), "dilations": (3, 2)}),
+        ((1, 64, 7, 9), (530, 1, 1), {}),
         ((1, 64, 1, 1), (64, 1, 1), {"padding": (1, 0, 0, 0)}),
         ((0, 64, 4, 4), (64, 3, 3), {}),
     ],

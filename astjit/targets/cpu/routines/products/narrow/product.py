@@ -9,7 +9,7 @@ from astjit.targets.cpu.routines.code import Code, Pointer, ceil_div, compiled
 from astjit.targets.cpu.routines.epilogue import Finisher, Patch
 from astjit.targets.cpu.routines.products.matmul import Product
 from astjit.targets.cpu.routines.products.narrow.formats import Format
-from astjit.targets.cpu.routines.products.narrow.tiles import MOST_ROWS, PANELS, Operands, Weight, panels_together
+from astjit.targets.cpu.routines.products.narrow.tiles import MOST_ROWS, Operands, Weight, bands, panels_together
 
 WIDENING_ROWS = MOST_ROWS  # for more, bfloat16 is better widened once than by every tile
 
@@ -39,7 +39,7 @@ def routine(code: Code, context: Pointer, buffers: Pointer, sizes: Pointer, form
     # Threads share out the longer side.
     parts, is_tall = (workers > 1).select(workers * _TASKS, 1), product.rows > product.columns
     height = code.even_part(ceil_div(product.rows, is_tall.select(parts, 1)), _ROWS, MOST_ROWS)
-    together = is_one_strip.select(PANELS[1], panels_together(code, form))
+    together = is_one_strip.select(bands(code, form, 1), panels_together(code, form))
     width = code.even_part(ceil_div(panels, is_tall.select(1, parts)), most, together)
     pitch = width * form.panel
 

@@ -17,11 +17,11 @@ from astjit.targets.cpu.routines.products.narrow.formats import (
     Kind,
 )
 
-# The panels of a tile, by its rows. A flat one waits on memory, and a core fetches several streams faster than one.
+# The bands of a tile, by its rows. A flat one waits on memory, and a core fetches several streams faster than one.
 # So it takes a panel from each of a few bands of the strip, and leaves fetching ahead to the CPU.
 # Three rows by two panels would not fit AVX2's registers.
-PANELS = {1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1}
-MOST_ROWS = max(PANELS)
+_BANDS = {1: 4, 2: 2, 3: 1, 4: 1, 5: 1, 6: 1}
+MOST_ROWS = max(_BANDS)
 _LEAST_TWIN_ROWS = MOST_ROWS - 1  # which all the strips of many rows have
 _GROUPS_IN_CACHE = 4  # this one, the next, and room for the rows
 _LEAD_BYTES = 8 << 10  # by which a group's only strip fetches ahead of itself
@@ -99,6 +99,11 @@ class Group(NamedTuple):
         code.subroutine(_writer(form), *Strip(**operands._asdict(), **own, ahead=ahead, ahead_step=step))
 
 
+def bands(code: Code, form: Format, rows: int) -> int:
+    """The streams that a tile of so many rows reads."""
+    return 1 if form.kind is Kind.HALVES and rows == 1 and code.cpu.prefers_one_stream else _BANDS[rows]
+
+
 def panels_together(code: Code, form: Format) -> int:
     """Those of a tall tile. A dot product of bfloat16 takes so long that one panel's sums cannot keep the CPU busy."""
     return 2 if form.kind is Kind.PAIRS and code.cpu.vector_registers >= 32 else 1
@@ -108,7 +113,8 @@ def panels_together(code: Code, form: Format) -> int:
 def _writer(form: Format) -> Callable[..., None]:
     def write(code: Code, *fields: Any) -> None:
         strip = Strip(*fields)
-        for height, panels in PANELS.items():
+        for height in _BANDS:
+            panels = bands(code, form, height)
             with code.when(strip.rows.compare("eq", height)):
                 done = code.constant(0)
                 if height >= _LEAST_TWIN_ROWS and panels_together(code, form) == 2:
@@ -142,7 +148,7 @@ class _Tile:
         self.steps = form.steps(strip.depth)
         self.rows = [strip.a + strip.starts[row] for row in range(height)]
         self.panels = [strip.b + number * form.panel_words(strip.depth, strip.tap_count) for number in numbers]
-        fetched = numbers if PANELS[height] == 1 else []  # a flat tile leaves that to the CPU
+        fetched = numbers if bands(code, form, height) == 1 else []  # a flat tile leaves that to the CPU
         self.ahead = [strip.ahead + number * strip.tap_count * self.steps * strip.ahead_step for number in fetched]
         self.columns = [number * form.panel + lane for number in numbers for lane in (0, code.lanes)]
 
