@@ -1,5 +1,8 @@
 """Models for the tests of loading, written by Paddle's own exporters in either format."""
 
+import inspect
+import os
+import subprocess
 import sys
 import warnings
 
@@ -41,6 +44,16 @@ def save(model, path, *shapes):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         paddle.jit.save(paddle.jit.to_static(model, input_spec=specs, full_graph=True), str(path))
+    return str(path)
+
+
+def save_apart(function, path, *shapes):
+    """The same in a process of its own. After thousands of tests, Paddle has crashed while it traced `x[i] = y`."""
+    found = f"runpy.run_path({inspect.getfile(function)!r})[{function.__name__!r}]"
+    script = f"import runpy, saved_models; saved_models.save({found}, {str(path)!r}, *{shapes})"
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True
+    )
     return str(path)
 
 

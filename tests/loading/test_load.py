@@ -17,7 +17,7 @@ import pytest
 from agreement import native_calls, ran_natively, recordings
 from command_line import astjit as command
 from paddle import nn
-from saved_models import Reader, assert_close, image, save, save_old, saved_net
+from saved_models import Reader, assert_close, image, save, save_apart, save_old, saved_net
 
 import astjit
 
@@ -112,7 +112,7 @@ def writes(x):
 
 @pytest.mark.parametrize("function", [halvings, writes])
 def test_control_flow_tensor_arrays_and_writes(function, tmp_path):
-    model = astjit.load(save(function, tmp_path / "model", [None, 4]))
+    model = astjit.load(save_apart(function, tmp_path / "model", [None, 4]))
     assert "while " in astjit.source(model) and "_C_ops.array" not in astjit.source(model)
     for run in (model, astjit.compile(copy.deepcopy(model))):
         for x in [image(rows, 4, seed=rows) * 9 for rows in (2, 3, 5, 3)]:
