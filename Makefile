@@ -23,8 +23,10 @@ test-versions: $(BIN)/tox
 	PATH="$$(printf %s: "$$(pyenv root 2>/dev/null)"/versions/3.1*/bin)$$PATH" $(BIN)/tox $(TOX)
 
 # Runs the kernels, routines and threads on an emulated ARM CPU. Needs Debian's packages qemu-user and mmdebstrap.
+# Two tests are left out, since the emulator starts no ARM process and passes on no advice about pages.
 test-aarch64: $(ARM)/.installed
-	PYTHONPATH=$(ARM)/packages qemu-aarch64 -cpu neoverse-n1 -L $(ARM) $(ARM)/usr/bin/python3.11 -m pytest -q $(ARM_TESTS)
+	PYTHONPATH=$(ARM)/packages qemu-aarch64 -cpu neoverse-n1 -L $(ARM) $(ARM)/usr/bin/python3.11 -m pytest -q $(ARM_TESTS) \
+		-k 'not in_a_new_process and not asks_for_huge_pages'
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/pip install -q torch

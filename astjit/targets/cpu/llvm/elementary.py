@@ -227,8 +227,9 @@ def _reduction(dtype: str) -> _Reduction:
 
 
 def _or_beyond(largest: float, x: Register, usual: Sequence[Register], rare: Callable[..., Any]) -> Any:
-    """The usual results, or those of `rare(x)` in the lanes where x is beyond a size."""
-    is_large, results = abs(x) > largest, list(map(Variable, usual))
+    """The usual results, or those of `rare(x)` in the lanes where x is beyond a size, or NaN."""
+    # For ARM, LLVM joins several `>` into one of their maximum, in which a signalling NaN would hide a large number.
+    is_large, results = abs(x).compare("ugt", largest), list(map(Variable, usual))
     with x.code.when(x.code.any(is_large), *results, is_rare=True):
         for result, other in zip(results, rare(x)):
             result.value = is_large.select(other, result.value)
